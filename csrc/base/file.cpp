@@ -1,0 +1,60 @@
+#include "base/file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+#include "base/check.h"
+
+namespace kapitsa {
+
+File::File(std::string path, Mode mode) : path_(std::move(path)) {
+  const int flags = mode == Mode::kRead ? O_RDONLY : O_WRONLY | O_CREAT | O_TRUNC;
+  descriptor_ = ::open(path_.c_str(), flags | O_CLOEXEC, 0666);
+  if (descriptor_ < 0) fail_to("open");
+}
+
+File::~File() { ::close(descriptor_); }
+
+int64_t File::size() const {
+  struct stat status = {};
+  if (::fstat(descriptor_, &status) != 0) fail_to("inspect");
+  return status.st_size;
+}
+
+void File::read(int64_t offset, std::span<std::byte> into) const {
+  while (!into.empty()) {
+    const ssize_t got = ::pread(descriptor_, into.data(), into.size(), offset);
+    if (got < 0 && errno == EINTR) continue;
+    if (got < 0) fail_to("read");
+    require(got > 0, path_, " is truncated: it ends before byte ", offset + 1);
+    into = into.subspan(got);
+    offset += got;
+  }
+}
+
+// NOLINTNEXTLINE(readability-make-member-function-const): it changes the file
+void File::write(int64_t offset, std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t put = ::pwrite(descriptor_, bytes.data(), bytes.size(), offset);
+    if (put < 0 && errno == EINTR) continue;
+    if (put <= 0) fail_to("write");
+    bytes = bytes.subspan(put);
+    offset += put;
+  }
+}
+
+// NOLINTNEXTLINE(readability-make-member-function-const): it changes the file
+void File::sync() {
+  if (::fsync(descriptor_) != 0) fail_to("write");
+}
+
+void File::fail_to(const char* verb) const {
+  fail("cannot ", verb, " ", path_, ": ", std::generic_category().message(errno));
+}
+
+}  // namespace kapitsa

@@ -1,0 +1,29 @@
+#include "base/pages.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+
+#include "base/check.h"
+
+namespace kapitsa {
+
+std::shared_ptr<std::byte> allocate_pages(size_t bytes) {
+  constexpr size_t kHugePage = size_t{2} << 20;
+  const bool huge = bytes >= kHugePage;
+  const size_t mapped = std::max<size_t>(bytes, 1) + (huge ? kHugePage : 0);
+  void* base = ::mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  require(base != MAP_FAILED, "out of memory: cannot allocate ", bytes, " bytes");
+
+  void* start = base;
+  if (huge) {
+    size_t space = mapped;
+    std::align(kHugePage, bytes, start, space);
+#ifdef MADV_HUGEPAGE
+    ::madvise(start, bytes, MADV_HUGEPAGE);  // only a hint, so a refusal is no error
+#endif
+  }
+  return {static_cast<std::byte*>(start), [base, mapped](std::byte*) { ::munmap(base, mapped); }};
+}
+
+}  // namespace kapitsa

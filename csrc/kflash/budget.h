@@ -1,0 +1,99 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kflash/blend.h"
+#include "kflash/calibration.h"
+#include "kflash/candidates.h"
+#include "kflash/cost_model.h"
+#include "kflash/step_value.h"
+
+namespace kapitsa {
+
+// One size that the tree could have.
+struct TreeOption {
+  int rows = 1;
+  double expected = 1;  // E(n): the tokens that the round is expected to emit
+  double cost_ms = 0;
+};
+
+struct RoundOutcome {
+  std::span<const Token> choices;  // the target's choice after each row of the accepted path
+  int rows = 1;
+  int context = 0;
+  double draft_ms = 0;
+  double verify_ms = 0;
+  bool pinned = false;  // the size was not the budget's choice, so it says nothing of its rate
+};
+
+// Decides how large a tree pays on this machine, from acceptance rates and times that it learns.
+// It changes how fast text comes and never which. Not thread-safe.
+class KfBudget {
+ public:
+  KfBudget();
+
+  // The scoring rules: the most expected / cost without a rate, and the most
+  // expected - rate * cost with one. A tie goes to the earlier option.
+  static TreeOption best_of(std::span<const TreeOption> options, std::optional<double> rate);
+
+  // The row counts that the backend offers, and how many rows it can take when that is more than
+  // 8. One row, which is not drafting, is always allowed. At first, every count is.
+  void set_rows(std::span<const int> counts);
+  void set_wide(int capacity);
+  std::span<const int> allowed_rows() const { return allowed_; }
+  int next_allowed(int rows) const;  // the next count up, or the largest
+
+  // Sets the calibrated probability of each child of `parent`.
+  void weigh(Candidates& candidates, int parent) const;
+  float calibrated(int drafter, float raw, int depth) const;
+
+  // The best size for rows of these weights, in best-first order. It may exceed their number where
+  // the backend has no smaller count. `spent_ms` is what drafting has cost this round.
+  TreeOption best(std::span<const double> weights, int context, double spent_ms) const;
+
+  // The same, except that now and then it tries a neighbouring size, to keep its cost fresh.
+  int choose(std::span<const double> weights, int context, double spent_ms);
+
+  bool worth_taking(const DraftStep& step, double rate);
+  void observe_step(const DraftStep& step, double gain, double ms);
+  double first_step_ms(int drafter) const { return steps_[drafter].first_step_ms(); }
+
+  // Learns from one round. Only the children of accepted rows were put to the test, but all of
+  // those were, whether or not they made it into the tree.
+  void observe(const Candidates& candidates, const RoundOutcome& outcome);
+
+  std::optional<double> rate() const;  // recent tokens per millisecond
+  const CostModel& cost() const { return cost_; }
+
+  // What has been learned; it holds no text. load() returns false, and changes nothing, if the
+  // bytes are damaged or of another format.
+  std::string save() const;
+  bool load(std::string_view bytes);
+
+ private:
+  void update_allowed();
+  template <typename Visit>
+  void for_each_opinion(const Candidates& candidates, int parent, Visit visit) const;
+  void learn_children(const Candidates& candidates, int parent, Token choice);
+
+  std::vector<int> counts_;
+  int wide_ = kMaxTreeRows;
+  std::vector<int> allowed_;
+
+  std::array<Calibration, kMaxDrafters> calibrations_;
+  std::array<StepValue, kMaxDrafters> steps_;
+  Blend blend_;
+  CostModel cost_;
+
+  double recent_tokens_ = 0;
+  double recent_ms_ = 0;
+  int64_t rounds_ = 0;
+  int64_t choices_ = 0;
+};
+
+}  // namespace kapitsa

@@ -1,0 +1,46 @@
+#include "kflash/candidates.h"
+
+#include <algorithm>
+
+namespace kapitsa {
+
+void Candidates::reset(Token anchor) {
+  nodes_.clear();
+  nodes_.push_back({.token = anchor, .probability = 1});
+}
+
+int Candidates::offer(int parent, Token token, int drafter, float raw) {
+  int child = find_child(parent, token);
+  if (child < 0) {
+    child = size();
+    nodes_.push_back({.token = token,
+                      .parent = parent,
+                      .depth = nodes_[parent].depth + 1,
+                      .next_sibling = nodes_[parent].first_child});
+    nodes_[parent].first_child = child;
+  }
+  Candidate& node = nodes_[child];
+  node.offered |= 1U << drafter;
+  node.raw[drafter] = std::max(node.raw[drafter], raw);
+  mark_asked(parent, drafter);
+  return child;
+}
+
+void Candidates::mark_asked(int node, int drafter) { nodes_[node].asked |= 1U << drafter; }
+
+int Candidates::find_child(int parent, Token token) const {
+  int child = nodes_[parent].first_child;
+  while (child >= 0 && nodes_[child].token != token) child = nodes_[child].next_sibling;
+  return child;
+}
+
+void Candidates::path_to(int node, std::vector<Token>& path) const {
+  path.resize(nodes_[node].depth);
+  for (; node > 0; node = nodes_[node].parent) path[nodes_[node].depth - 1] = nodes_[node].token;
+}
+
+float Candidates::best_raw(int node) const {
+  return node == 0 ? 1.0F : std::ranges::max(nodes_[node].raw);
+}
+
+}  // namespace kapitsa

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "kapitsa/tree.h"
+
+namespace kapitsa {
+
+inline constexpr int kMaxDrafters = 8;
+
+// A bit for each drafter.
+using DrafterSet = uint8_t;
+
+constexpr bool contains(DrafterSet set, int drafter) { return ((set >> drafter) & 1) != 0; }
+
+struct Candidate {
+  Token token = kNoToken;
+  int parent = -1;
+  int depth = 0;
+  int first_child = -1;
+  int next_sibling = -1;
+  DrafterSet offered = 0;                    // who proposed this node
+  DrafterSet asked = 0;                      // who was asked for its children
+  std::array<float, kMaxDrafters> raw = {};  // each drafter's own probability, given the parent
+  float probability = 0;                     // the calibrated one; see KfBudget::weigh
+};
+
+// Every guess of one round, from all drafters, with equal children merged. Node 0 is the anchor.
+// The tree that the target checks is the best part of it.
+class Candidates {
+ public:
+  // Starts a round. Keeps its memory, so later rounds allocate nothing.
+  void reset(Token anchor);
+
+  // Records that `drafter` expects `token` after `parent`. Returns the child.
+  int offer(int parent, Token token, int drafter, float raw);
+  void mark_asked(int node, int drafter);
+
+  // The child of `parent` that holds `token`, or -1.
+  int find_child(int parent, Token token) const;
+
+  // The tokens after the anchor, down to `node` itself.
+  void path_to(int node, std::vector<Token>& path) const;
+
+  // The highest probability that any drafter gave the node; 1 for the anchor.
+  float best_raw(int node) const;
+
+  template <typename Visit>
+  void for_each_child(int parent, Visit visit) const {
+    for (int child = nodes_[parent].first_child; child >= 0; child = nodes_[child].next_sibling) {
+      visit(child);
+    }
+  }
+
+  int size() const { return static_cast<int>(nodes_.size()); }
+  const Candidate& operator[](int node) const { return nodes_[node]; }
+  Candidate& operator[](int node) { return nodes_[node]; }
+
+ private:
+  std::vector<Candidate> nodes_;
+};
+
+}  // namespace kapitsa

@@ -1,0 +1,65 @@
+#include "kflash/step_value.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace kapitsa {
+namespace {
+
+constexpr double kNegligibleTokens = 0.01;
+constexpr float kFewestSamples = 3;
+constexpr float kMostSamples = 32;
+constexpr int kDeclinesPerProbe = 32;
+
+}  // namespace
+
+StepValue::Gain& StepValue::gain_of(const DraftStep& step) {
+  return gains_[step.first ? 1 : 0][std::min(static_cast<int>(step.need * kNeeds), kNeeds - 1)];
+}
+
+bool StepValue::worth_taking(const DraftStep& step, double rate) {
+  const double price = rate * ms_[step.first ? 1 : 0];
+  if (price < kNegligibleTokens) return true;
+  Gain& gain = gain_of(step);
+  if (gain.samples < kFewestSamples || gain.tokens > price) return true;
+  return ++gain.declined >= kDeclinesPerProbe;
+}
+
+void StepValue::record(const DraftStep& step, double gain, double ms) {
+  Gain& known = gain_of(step);
+  // After a long pause the old samples say little.
+  if (known.declined >= kDeclinesPerProbe) known.samples = std::min(known.samples, kFewestSamples);
+  known.declined = 0;
+  known.samples = std::min(known.samples + 1, kMostSamples);
+  known.tokens += (static_cast<float>(gain) - known.tokens) / known.samples;
+
+  // Time is lost to other processes but never won from them, so high readings count for less.
+  double& usual = ms_[step.first ? 1 : 0];
+  if (usual <= 0 || ms < usual / 2) {
+    usual = std::max(ms, 0.0);
+  } else {
+    usual += 0.1 * (std::min(ms, 2 * usual) - usual);
+  }
+}
+
+void StepValue::forget_gains() { gains_ = {}; }
+
+void StepValue::save(ByteWriter& out) const {
+  out.put(gains_);
+  out.put(ms_);
+}
+
+void StepValue::load(ByteReader& in) {
+  gains_ = in.get<decltype(gains_)>();
+  ms_ = in.get<decltype(ms_)>();
+  for (const double ms : ms_) require(ms >= 0 && ms < 1e9, "a stored step time is out of range");
+  for (auto& gains : gains_) {
+    for (Gain& gain : gains) {
+      require(std::isfinite(gain.tokens) && gain.samples >= 0 && gain.samples <= kMostSamples,
+              "a stored step gain is out of range");
+      gain.declined = 0;
+    }
+  }
+}
+
+}  // namespace kapitsa

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <array>
+
+#include "base/bytes.h"
+
+namespace kapitsa {
+
+// One request to a drafter for the children of some nodes.
+struct DraftStep {
+  int drafter = 0;
+  bool first = true;  // this drafter's first of the round
+  double need = 1;    // the chance that the target reaches one of the nodes and finds no guess
+};
+
+// Learns what one drafter's steps cost and what they add, so that drafting stops when it no longer
+// pays. A kind of step that does not pay is still tried now and then.
+class StepValue {
+ public:
+  // `rate` is in tokens per millisecond.
+  bool worth_taking(const DraftStep& step, double rate);
+
+  // `gain` is how far the step raised the best tree's score, in tokens.
+  void record(const DraftStep& step, double gain, double ms);
+
+  void forget_gains();
+  double first_step_ms() const { return ms_[1]; }
+
+  void save(ByteWriter& out) const;
+  void load(ByteReader& in);
+
+ private:
+  static constexpr int kNeeds = 8;
+  struct Gain {
+    float tokens = 0;
+    float samples = 0;
+    int declined = 0;
+  };
+
+  Gain& gain_of(const DraftStep& step);
+
+  // Both are indexed by DraftStep::first.
+  std::array<std::array<Gain, kNeeds>, 2> gains_ = {};
+  std::array<double, 2> ms_ = {};
+};
+
+}  // namespace kapitsa
