@@ -1,0 +1,15 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "backend/backend.h"
+
+namespace kapitsa::cpu {
+
+inline constexpr int kMaxThreads = 1024;
+
+// No threads means usable_cores(), and no name means the fastest instruction set.
+std::shared_ptr<Backend> make_backend(int threads = 0, std::string_view isa = {});
+
+}  // namespace kapitsa::cpu

@@ -1,0 +1,151 @@
+// Tree attention at logical positions.
+//
+// A score is a chain of FMAs over the head's values, so it does not matter in which slot its key
+// lies. Each query's scores are then gathered into position order. From there on a tree row does
+// exactly what plain decoding does at its position: the same lanes add up the softmax, and values
+// are added one position after another.
+#include "backend/cpu/kernels/multiply_add.h"
+
+namespace kapitsa::cpu::KAPITSA_ISA {
+namespace {
+
+constexpr float kLowest = -3e38F;
+constexpr float kLargestHalf = 65504;
+
+Half* keys_of(const KvHead& head, int block) {
+  return reinterpret_cast<Half*>(head.blocks[block] + head.offset);
+}
+
+Half* values_of(const KvHead& head, int slot) {
+  return keys_of(head, slot / kBlockTokens) +
+         (kBlockTokens + slot % kBlockTokens) * head.padded_size;
+}
+
+float* scores_of(const AttentionTask& task, int query) {
+  return task.scores + static_cast<ptrdiff_t>(query) * task.score_stride;
+}
+
+void score_slots(const AttentionTask& task, int slots) {
+  const KvHead& head = task.head;
+  for (int first = 0; first < slots; first += kBlockTokens) {
+    const int block = first / kBlockTokens;
+    multiply_add(MultiplyAdd<Half>{
+        .rows = task.count,
+        .vectors = (lesser(kBlockTokens, slots - first) + kLanes - 1) / kLanes,
+        .steps = head.size,
+        .left = task.queries,
+        .left_stride = head.padded_size,
+        .right = keys_of(head, block),
+        .right_step = kLanes,
+        .right_vector = head.padded_size * kLanes,
+        .sums = task.scores + first,
+        .sums_stride = task.score_stride,
+        .from_zero = true,
+        .upcoming = first + kBlockTokens < slots ? keys_of(head, block + 1) : values_of(head, 0),
+    });
+  }
+}
+
+// Moves the scores of a query's ancestors from their slots to their positions. Returns how many
+// positions it sees.
+int gather_path(const AttentionTask& task, int query) {
+  if (task.tree == nullptr) return task.history + task.row[query] + 1;
+  float* scores = scores_of(task, query) + task.history;
+  int depth = 0;
+  for (uint64_t rest = task.tree->mask[task.row[query]]; rest != 0; rest &= rest - 1) {
+    scores[depth++] = scores[__builtin_ctzll(rest)];
+  }
+  return task.history + depth;
+}
+
+// Replaces scores by unnormalised softmax weights, and returns their sum.
+float exponentiate(float* scores, int count, float scale) {
+  for (int at = count; at % kLanes != 0; ++at) scores[at] = kLowest;
+  Floats highest = splat(kLowest);
+  for (int at = 0; at < count; at += kLanes) highest = max(highest, load(scores + at));
+  highest = splat(max_of_lanes(highest));
+  Floats total = splat(0);
+  for (int at = 0; at < count; at += kLanes) {
+    const Floats weights = exp((load(scores + at) - highest) * splat(scale));
+    store(scores + at, weights);
+    total = total + weights;
+  }
+  return sum_of_lanes(total);
+}
+
+// Adds the values of `count` positions from `position` on, which lie in the slots from `slot` on.
+void add_values(const AttentionTask& task, int first_query, int queries, int position, int slot,
+                int count) {
+  const KvHead& head = task.head;
+  while (count > 0) {
+    const int steps = lesser(count, kBlockTokens - slot % kBlockTokens);
+    multiply_add(MultiplyAdd<Half>{
+        .rows = queries,
+        .vectors = head.padded_size / kLanes,
+        .steps = steps,
+        .left = scores_of(task, first_query) + position,
+        .left_stride = task.score_stride,
+        .right = values_of(head, slot),
+        .right_step = head.padded_size,
+        .right_vector = kLanes,
+        .sums = task.sums + first_query * head.padded_size,
+        .sums_stride = head.padded_size,
+        .from_zero = position == 0,
+        .upcoming = values_of(head, count > steps ? slot + steps : slot),
+    });
+    position += steps;
+    slot += steps;
+    count -= steps;
+  }
+}
+
+// Adds what a query sees beyond the first `shared` positions.
+void add_own_values(const AttentionTask& task, int query, int shared) {
+  if (task.tree == nullptr) {
+    add_values(task, query, 1, shared, shared, task.history + task.row[query] + 1 - shared);
+    return;
+  }
+  int position = shared;
+  for (uint64_t rest = task.tree->mask[task.row[query]] >> 1; rest != 0; rest &= rest - 1) {
+    add_values(task, query, 1, position++, shared + __builtin_ctzll(rest), 1);
+  }
+}
+
+}  // namespace
+
+void store_kv(const KvHead& head, int slot, const float* key, const float* value) {
+  const int tile = slot % kBlockTokens / kLanes;
+  Half* keys =
+      keys_of(head, slot / kBlockTokens) + tile * head.padded_size * kLanes + slot % kLanes;
+  Half* values = values_of(head, slot);
+  for (int at = 0; at < head.size; at += kLanes) {
+    Half halves[kLanes];
+    store(halves, clamp(load(key + at, head.size - at), -kLargestHalf, kLargestHalf));
+    for (int lane = 0; lane < kLanes; ++lane) keys[(at + lane) * kLanes] = halves[lane];
+    store(values + at, clamp(load(value + at, head.size - at), -kLargestHalf, kLargestHalf));
+  }
+}
+
+void attend(const AttentionTask& task) {
+  const KvHead& head = task.head;
+  score_slots(task, task.history + task.row[task.count - 1] + 1);
+
+  const float scale = 1 / __builtin_sqrtf(static_cast<float>(head.size));
+  float totals[kMaxQueries];
+  for (int query = 0; query < task.count; ++query) {
+    totals[query] = exponentiate(scores_of(task, query), gather_path(task, query), scale);
+  }
+
+  // All rows of a tree see its anchor, and all rows of a chain see those before them.
+  const int shared = task.history + (task.tree != nullptr ? 0 : task.row[0]) + 1;
+  add_values(task, 0, task.count, 0, 0, shared);
+  for (int query = 0; query < task.count; ++query) {
+    add_own_values(task, query, shared);
+    const float* sums = task.sums + query * head.padded_size;
+    for (int at = 0; at < head.size; at += kLanes) {
+      store(task.out[query] + at, load(sums + at) / splat(totals[query]), head.size - at);
+    }
+  }
+}
+
+}  // namespace kapitsa::cpu::KAPITSA_ISA

@@ -1,0 +1,34 @@
+// The kernels of the instruction set being compiled. See Kernels for the arguments.
+#pragma once
+
+#include "backend/cpu/simd/simd.h"
+
+namespace kapitsa::cpu::KAPITSA_ISA {
+
+void quantize_row(const float* in, int width, ActivationGroup* out, int stride);
+void quantized_product(const PanelProduct& product);
+void float_product(const PanelProduct& product);
+void rms_norm(const float* in, const float* gain, float epsilon, int width, float* out);
+void swiglu(float* gate, const float* up, int width);
+void rotate_head(const float* in, int size, const Rotary& rotary, int row, float* out);
+void store_kv(const KvHead& head, int slot, const float* key, const float* value);
+void attend(const AttentionTask& task);
+void top_choices(const float* logits, int width, TopChoices& out);
+
+inline constexpr int kCacheLine = 64;
+// Far enough ahead to cover the latency of memory at full bandwidth.
+inline constexpr int kPrefetchBytes = 4096;
+
+// Writes one row's sums for a panel, after the bias and whatever was there before.
+KAPITSA_INLINE void write_sums(const PanelProduct& product, int row, const float* sums) {
+  float* out = product.out + static_cast<ptrdiff_t>(row) * product.out_stride;
+  for (int at = 0; at < product.outputs; at += kLanes) {
+    const int count = product.outputs - at;
+    Floats value = load(sums + at);
+    if (product.bias != nullptr) value = value + load(product.bias + at, count);
+    if (product.accumulate) value = value + load(out + at, count);
+    store(out + at, value, count);
+  }
+}
+
+}  // namespace kapitsa::cpu::KAPITSA_ISA

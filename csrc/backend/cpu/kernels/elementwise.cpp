@@ -1,0 +1,47 @@
+// Norms, RoPE and the gated activation, on one row or head. `out` may be `in`.
+#include "backend/cpu/kernels/declarations.h"
+
+namespace kapitsa::cpu::KAPITSA_ISA {
+
+void rms_norm(const float* in, const float* gain, float epsilon, int width, float* out) {
+  Floats squares = splat(0);
+  for (int at = 0; at < width; at += kLanes) {
+    const Floats x = load(in + at, width - at);
+    squares = fma(x, x, squares);
+  }
+  const float mean = sum_of_lanes(squares) / static_cast<float>(width);
+  const Floats scale = splat(1 / __builtin_sqrtf(mean + epsilon));
+  for (int at = 0; at < width; at += kLanes) {
+    const int count = width - at;
+    store(out + at, load(in + at, count) * scale * load(gain + at, count), count);
+  }
+}
+
+void swiglu(float* gate, const float* up, int width) {
+  for (int at = 0; at < width; at += kLanes) {
+    const int count = width - at;
+    const Floats x = load(gate + at, count);
+    store(gate + at, x / (splat(1) + exp(splat(0) - x)) * load(up + at, count), count);
+  }
+}
+
+void rotate_head(const float* in, int size, const Rotary& rotary, int row, float* out) {
+  if (rotary.gain != nullptr) {
+    rms_norm(in, rotary.gain, rotary.epsilon, size, out);
+    in = out;
+  }
+  const int pairs = rotary.turns.width / 2;
+  const float* turns = rotary.turns.data + static_cast<ptrdiff_t>(row) * rotary.turns.width;
+  for (int at = 0; at < pairs; at += kLanes) {
+    const int count = pairs - at;
+    const Floats cosine = load(turns + at, count);
+    const Floats sine = load(turns + pairs + at, count);
+    const Floats first = load(in + at, count);
+    const Floats second = load(in + pairs + at, count);
+    store(out + at, first * cosine - second * sine, count);
+    store(out + pairs + at, second * cosine + first * sine, count);
+  }
+  for (int at = 2 * pairs; at < size; ++at) out[at] = in[at];
+}
+
+}  // namespace kapitsa::cpu::KAPITSA_ISA

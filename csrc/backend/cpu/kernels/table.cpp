@@ -1,0 +1,17 @@
+#include "backend/cpu/kernels/declarations.h"
+
+namespace kapitsa::cpu::KAPITSA_ISA {
+
+extern constinit const Kernels kKernels = {
+    .quantize_row = quantize_row,
+    .quantized_product = quantized_product,
+    .float_product = float_product,
+    .rms_norm = rms_norm,
+    .swiglu = swiglu,
+    .rotate_head = rotate_head,
+    .store_kv = store_kv,
+    .attend = attend,
+    .top_choices = top_choices,
+};
+
+}  // namespace kapitsa::cpu::KAPITSA_ISA

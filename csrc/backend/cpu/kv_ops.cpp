@@ -1,0 +1,143 @@
+#include "backend/cpu/kv_ops.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/pages.h"
+
+namespace kapitsa::cpu {
+namespace {
+
+int padded_size(KvShape shape) { return static_cast<int>(round_up(shape.head_size, kLanes)); }
+
+size_t head_bytes(KvShape shape) {
+  return sizeof(uint16_t) * 2 * kBlockTokens * padded_size(shape);
+}
+
+KvHead head_of(KvShape shape, std::span<std::byte* const> blocks, int layer, int head) {
+  return {.blocks = blocks.data(),
+          .offset = head_bytes(shape) * (layer * shape.heads + head),
+          .size = shape.head_size,
+          .padded_size = padded_size(shape)};
+}
+
+float* head_in(Rows rows, int row, int head, int head_size) {
+  return rows.data + static_cast<ptrdiff_t>(row) * rows.width + head * head_size;
+}
+
+void move_slot(const KvHead& head, CompactionPlan::Move move) {
+  const auto start = [&](int slot) {
+    return reinterpret_cast<uint16_t*>(head.blocks[slot / kBlockTokens] + head.offset);
+  };
+  const auto key = [&](int slot) {
+    return start(slot) + slot % kBlockTokens / kLanes * head.padded_size * kLanes + slot % kLanes;
+  };
+  const auto value = [&](int slot) {
+    return start(slot) + (kBlockTokens + slot % kBlockTokens) * head.padded_size;
+  };
+  const uint16_t* from = key(move.from);
+  uint16_t* to = key(move.to);
+  for (int at = 0; at < head.size * kLanes; at += kLanes) to[at] = from[at];
+  std::copy_n(value(move.from), head.size, value(move.to));
+}
+
+}  // namespace
+
+size_t KvOps::block_bytes(KvShape shape) { return head_bytes(shape) * shape.layers * shape.heads; }
+
+void KvOps::reserve_scratch(size_t floats_per_thread) {
+  if (floats_per_thread <= scratch_floats_) return;
+  const size_t floats = std::bit_ceil(floats_per_thread);
+  scratch_ = allocate_pages(floats * sizeof(float) * pool_.threads());
+  scratch_floats_ = floats;
+}
+
+float* KvOps::scratch(int thread) const {
+  return reinterpret_cast<float*>(scratch_.get()) + thread * scratch_floats_;
+}
+
+void KvOps::store(const KvLayer& cache, Rows keys, Rows values, const Rotary& rotary) {
+  const int size = cache.shape.head_size;
+  reserve_scratch(padded_size(cache.shape));
+  pool_.run(cache.shape.heads, [&](int head, int thread) {
+    int input = 0;
+    for (const Segment& segment : cache.segments) {
+      const KvHead stored = head_of(cache.shape, segment.blocks, cache.layer, head);
+      for (int row = segment.first; row < segment.first + segment.count; ++row, ++input) {
+        kernels_.rotate_head(head_in(keys, input, head, size), size, rotary, input,
+                             scratch(thread));
+        kernels_.store_kv(stored, segment.history + row, scratch(thread),
+                          head_in(values, input, head, size));
+      }
+    }
+  });
+}
+
+// Long runs read the history fewer times, but there must be enough of them for the threads.
+void KvOps::plan_runs(const KvLayer& cache, int group) {
+  const int64_t runs_for_threads = ceil_div(pool_.threads(), cache.shape.heads);
+  runs_.clear();
+  int input_row = 0;
+  for (const Segment& segment : cache.segments) {
+    const int queries = segment.count * group;
+    const auto length = static_cast<int>(
+        ceil_div(queries, std::max(runs_for_threads, ceil_div(queries, kMaxQueries))));
+    for (int first = 0; first < queries; first += length) {
+      runs_.push_back({&segment, input_row, first, std::min(length, queries - first)});
+    }
+    input_row += segment.count;
+  }
+}
+
+void KvOps::attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Rows out) {
+  const int size = cache.shape.head_size;
+  const int padded = padded_size(cache.shape);
+  const int group = queries.width / size / cache.shape.heads;
+  plan_runs(cache, group);
+
+  int slots = 0;
+  for (const Segment& segment : cache.segments) {
+    slots = std::max(slots, segment.history + segment.first + segment.count);
+  }
+  // The extra vector keeps the queries' scores out of each other's cache sets.
+  const int score_stride = static_cast<int>(round_up(slots, kBlockTokens)) + kLanes;
+  reserve_scratch(size_t{kMaxQueries} * (2 * padded + score_stride));
+
+  pool_.run(cache.shape.heads * count_of(runs_), [&](int index, int thread) {
+    const int kv_head = index / count_of(runs_);
+    const QueryRun& run = runs_[index % count_of(runs_)];
+    float* rotated = scratch(thread);
+    AttentionTask task = {.head = head_of(cache.shape, run.segment->blocks, cache.layer, kv_head),
+                          .history = run.segment->history,
+                          .tree = run.segment->tree,
+                          .count = run.count,
+                          .row = {},
+                          .out = {},
+                          .queries = rotated,
+                          .sums = rotated + kMaxQueries * padded,
+                          .scores = rotated + 2 * kMaxQueries * padded,
+                          .score_stride = score_stride};
+    for (int query = 0; query < run.count; ++query) {
+      const int row = (run.first + query) / group;
+      const int head = kv_head * group + (run.first + query) % group;
+      const int input = run.input_row + row;
+      task.row[query] = run.segment->first + row;
+      task.out[query] = head_in(out, input, head, size);
+      kernels_.rotate_head(head_in(queries, input, head, size), size, rotary, input,
+                           rotated + query * padded);
+    }
+    kernels_.attend(task);
+  });
+}
+
+void KvOps::compact(KvShape shape, std::span<std::byte* const> blocks, const CompactionPlan& plan) {
+  if (plan.count == 0) return;
+  pool_.run(shape.layers, [&](int layer, int /*thread*/) {
+    for (int head = 0; head < shape.heads; ++head) {
+      const KvHead stored = head_of(shape, blocks, layer, head);
+      for (int move = 0; move < plan.count; ++move) move_slot(stored, plan.moves[move]);
+    }
+  });
+}
+
+}  // namespace kapitsa::cpu

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/cpu/kernels.h"
+#include "backend/cpu/thread_pool.h"
+
+namespace kapitsa::cpu {
+
+// The Backend operations on the KV cache. Threads divide them by head and by query.
+class KvOps {
+ public:
+  KvOps(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
+
+  static size_t block_bytes(KvShape shape);
+
+  void store(const KvLayer& cache, Rows keys, Rows values, const Rotary& rotary);
+  void attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Rows out);
+  void compact(KvShape shape, std::span<std::byte* const> blocks, const CompactionPlan& plan);
+
+ private:
+  // Consecutive queries of one segment, counted row by row and within a row head by head.
+  struct QueryRun {
+    const Segment* segment;
+    int input_row;  // where the segment starts in the pass
+    int first;
+    int count;
+  };
+
+  void plan_runs(const KvLayer& cache, int group);
+  void reserve_scratch(size_t floats_per_thread);
+  float* scratch(int thread) const;
+
+  const Kernels& kernels_;
+  ThreadPool& pool_;
+  std::vector<QueryRun> runs_;
+  Buffer scratch_;
+  size_t scratch_floats_ = 0;
+};
+
+}  // namespace kapitsa::cpu

@@ -1,0 +1,129 @@
+// NEON with dot products: a vector is four registers. Include simd.h instead of this file.
+#pragma once
+
+#include <arm_neon.h>
+
+namespace kapitsa::cpu::neon {
+
+inline constexpr int kFloatSums = 5;
+inline constexpr int kDotRows = 4;
+inline constexpr int kDotVectors = 1;
+
+template <typename Register>
+struct Quad {
+  Register quarter[4];
+};
+
+template <typename Quarter>
+KAPITSA_INLINE auto each_quarter(Quarter value_of) {
+  return Quad<decltype(value_of(0))>{{value_of(0), value_of(1), value_of(2), value_of(3)}};
+}
+
+using Floats = Quad<float32x4_t>;
+
+KAPITSA_INLINE uint16x4_t load_64(const void* from) {
+  uint16x4_t bits;
+  std::memcpy(&bits, from, sizeof bits);
+  return bits;
+}
+
+KAPITSA_INLINE Floats splat(float value) {
+  return each_quarter([=](int) { return vdupq_n_f32(value); });
+}
+KAPITSA_INLINE Floats load(const float* from) {
+  return each_quarter([=](int q) { return vld1q_f32(from + 4 * q); });
+}
+KAPITSA_INLINE Floats load(const Half* from) {
+  return each_quarter(
+      [=](int q) { return vcvt_f32_f16(vreinterpret_f16_u16(load_64(from + 4 * q))); });
+}
+KAPITSA_INLINE Floats load(const BFloat* from) {
+  return each_quarter(
+      [=](int q) { return vreinterpretq_f32_u32(vshll_n_u16(load_64(from + 4 * q), 16)); });
+}
+KAPITSA_INLINE void store(float* to, Floats x) {
+  KAPITSA_UNROLL
+  for (int q = 0; q < 4; ++q) vst1q_f32(to + 4 * q, x.quarter[q]);
+}
+KAPITSA_INLINE void store(Half* to, Floats x) {
+  const auto halves = each_quarter([&](int q) { return vcvt_f16_f32(x.quarter[q]); });
+  std::memcpy(to, &halves, sizeof halves);
+}
+
+KAPITSA_INLINE Floats operator+(Floats a, Floats b) {
+  return each_quarter([&](int q) { return vaddq_f32(a.quarter[q], b.quarter[q]); });
+}
+KAPITSA_INLINE Floats operator-(Floats a, Floats b) {
+  return each_quarter([&](int q) { return vsubq_f32(a.quarter[q], b.quarter[q]); });
+}
+KAPITSA_INLINE Floats operator*(Floats a, Floats b) {
+  return each_quarter([&](int q) { return vmulq_f32(a.quarter[q], b.quarter[q]); });
+}
+KAPITSA_INLINE Floats operator/(Floats a, Floats b) {
+  return each_quarter([&](int q) { return vdivq_f32(a.quarter[q], b.quarter[q]); });
+}
+KAPITSA_INLINE Floats min(Floats a, Floats b) {
+  return each_quarter([&](int q) { return vminq_f32(a.quarter[q], b.quarter[q]); });
+}
+KAPITSA_INLINE Floats max(Floats a, Floats b) {
+  return each_quarter([&](int q) { return vmaxq_f32(a.quarter[q], b.quarter[q]); });
+}
+KAPITSA_INLINE Floats fma(Floats a, Floats b, Floats c) {
+  return each_quarter([&](int q) { return vfmaq_f32(c.quarter[q], a.quarter[q], b.quarter[q]); });
+}
+KAPITSA_INLINE Floats low_bits_as_exponent(Floats x) {
+  return each_quarter([&](int q) {
+    return vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(x.quarter[q]), 23));
+  });
+}
+
+KAPITSA_INLINE float sum_of_lanes(Floats x) {
+  const float32x4_t four = (x.quarter[0] + x.quarter[2]) + (x.quarter[1] + x.quarter[3]);
+  return (four[0] + four[2]) + (four[1] + four[3]);
+}
+KAPITSA_INLINE float max_of_lanes(Floats x) {
+  return vmaxvq_f32(
+      vmaxq_f32(vmaxq_f32(x.quarter[0], x.quarter[1]), vmaxq_f32(x.quarter[2], x.quarter[3])));
+}
+
+KAPITSA_INLINE int32_t store_codes(int8_t* to, Floats x) {
+  const auto narrow = [&](int q) {
+    return vmovn_s16(vcombine_s16(vmovn_s32(vcvtnq_s32_f32(x.quarter[q])),
+                                  vmovn_s32(vcvtnq_s32_f32(x.quarter[q + 1]))));
+  };
+  const int8x16_t bytes = vcombine_s8(narrow(0), narrow(2));
+  vst1q_s8(to, bytes);
+  return vaddlvq_s8(bytes);
+}
+
+template <int Bits>
+struct Dot {
+  using Codes = Quad<int8x16_t>;
+  using Sums = Quad<int32x4_t>;
+
+  static KAPITSA_INLINE Sums start(const ActivationGroup& group) {
+    return each_quarter([&](int) { return vdupq_n_s32(Bits == 4 ? group.q4_offset : 0); });
+  }
+
+  static KAPITSA_INLINE Codes unpack(const std::byte* codes, int part) {
+    const auto* from = reinterpret_cast<const uint8_t*>(codes) + sizeof(Codes) * (part * Bits / 8);
+    return each_quarter([=](int q) {
+      uint8x16_t bytes = vld1q_u8(from + 16 * q);
+      if (Bits == 4) bytes = part % 2 == 0 ? vandq_u8(bytes, vdupq_n_u8(15)) : vshrq_n_u8(bytes, 4);
+      return vreinterpretq_s8_u8(bytes);
+    });
+  }
+
+  static KAPITSA_INLINE Sums add(Sums sums, Codes codes, const int8_t* four) {
+    int32_t word = 0;
+    std::memcpy(&word, four, sizeof word);
+    const int8x16_t x = vreinterpretq_s8_s32(vdupq_n_s32(word));
+    return each_quarter([&](int q) { return vdotq_s32(sums.quarter[q], codes.quarter[q], x); });
+  }
+
+  static KAPITSA_INLINE Floats finish(Sums sums, const ActivationGroup& /*group*/) {
+    return each_quarter([&](int q) { return vcvtq_f32_s32(sums.quarter[q]); });
+  }
+};
+
+}  // namespace kapitsa::cpu::neon
