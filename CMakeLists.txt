@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.20)
+project(kapitsa VERSION 0.1.0 LANGUAGES CXX)
+
+option(KAPITSA_PYTHON "Build the Python module" ${SKBUILD})
+option(KAPITSA_TESTS "Build the C++ tests" OFF)
+option(KAPITSA_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES AND CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+# The exactness contract: the compiler may neither reorder sums nor fuse operations on its own.
+add_compile_options(-fno-fast-math -ffp-contract=off -fno-math-errno)
+add_compile_options(-Wall -Wextra -Wpedantic -Wshadow $<$<BOOL:${KAPITSA_WERROR}>:-Werror>)
+
+add_subdirectory(csrc)
+if(KAPITSA_TESTS)
+  add_subdirectory(tests/cpp)
+endif()

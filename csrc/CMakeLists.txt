@@ -1,0 +1,96 @@
+find_package(Threads REQUIRED)
+
+add_library(kapitsa STATIC
+  base/dtype.cpp
+  base/file.cpp
+  base/pages.cpp
+  kflash/blend.cpp
+  kflash/budget.cpp
+  kflash/builder.cpp
+  kflash/calibration.cpp
+  kflash/candidates.cpp
+  kflash/cost_model.cpp
+  kflash/guesses.cpp
+  kflash/step_value.cpp
+  kflash/tree.cpp
+  backend/cpu/cores.cpp
+  backend/cpu/cpu_backend.cpp
+  backend/cpu/isa.cpp
+  backend/cpu/kv_ops.cpp
+  backend/cpu/packed_matrix.cpp
+  backend/cpu/thread_pool.cpp
+  cache/kv_cache.cpp
+  cache/kv_pool.cpp
+  model/builder.cpp
+  model/decoder.cpp
+  model/native_file.cpp
+  model/native_format.cpp
+  model/native_writer.cpp
+  model/quantize.cpp
+  model/spec.cpp
+  model/vocabulary.cpp
+  draft/context_drafter.cpp
+  draft/drafter.cpp
+  draft/model_drafter.cpp
+  draft/suffix_index.cpp
+  engine/engine.cpp
+  engine/planner.cpp
+  engine/request.cpp
+  engine/sampler.cpp
+  engine/scorer.cpp
+  engine/sequence.cpp
+  engine/stop_matcher.cpp
+)
+add_library(kapitsa::kapitsa ALIAS kapitsa)
+target_include_directories(kapitsa PUBLIC include .)
+target_compile_features(kapitsa PUBLIC cxx_std_20)
+target_link_libraries(kapitsa PUBLIC Threads::Threads)
+
+# Compiles the CPU kernels once more, in the namespace `name` and with the given flags. Nothing else
+# is built with such flags, so the library runs on any processor of its architecture.
+function(kapitsa_add_isa name)
+  add_library(kapitsa_${name} OBJECT
+    backend/cpu/kernels/attention.cpp
+    backend/cpu/kernels/elementwise.cpp
+    backend/cpu/kernels/float_product.cpp
+    backend/cpu/kernels/quantized_product.cpp
+    backend/cpu/kernels/table.cpp
+    backend/cpu/kernels/top_choices.cpp
+  )
+  target_include_directories(kapitsa_${name} PRIVATE include .)
+  target_compile_definitions(kapitsa_${name} PRIVATE
+    KAPITSA_ISA=${name} KAPITSA_ISA_HEADER="backend/cpu/simd/${name}.h")
+  target_compile_options(kapitsa_${name} PRIVATE ${ARGN})
+  target_sources(kapitsa PRIVATE $<TARGET_OBJECTS:kapitsa_${name}>)
+endfunction()
+
+set(architecture ${CMAKE_SYSTEM_PROCESSOR})
+if(CMAKE_OSX_ARCHITECTURES)
+  set(architecture ${CMAKE_OSX_ARCHITECTURES})
+endif()
+
+kapitsa_add_isa(portable)
+if(architecture MATCHES "^(x86_64|AMD64|amd64)$")
+  kapitsa_add_isa(avx2 -mavx2 -mfma -mf16c)
+  kapitsa_add_isa(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512vl -mavx512vnni)
+  target_compile_definitions(kapitsa PRIVATE KAPITSA_X86)
+elseif(architecture MATCHES "^(aarch64|arm64)$")
+  kapitsa_add_isa(neon -march=armv8.2-a+dotprod)
+  target_compile_definitions(kapitsa PRIVATE KAPITSA_ARM)
+endif()
+
+if(KAPITSA_PYTHON)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  pybind11_add_module(_core NO_EXTRAS
+    bindings/engine.cpp
+    bindings/kflash.cpp
+    bindings/model.cpp
+    bindings/module.cpp
+    bindings/python_drafter.cpp
+  )
+  target_link_libraries(_core PRIVATE kapitsa)
+  target_compile_definitions(_core PRIVATE KAPITSA_VERSION="${PROJECT_VERSION}")
+  target_compile_options(_core PRIVATE -O1)  # only conversions live here, and they compile slowly
+  install(TARGETS _core DESTINATION kapitsa)
+endif()

@@ -1,0 +1,25 @@
+// The private module kapitsa._core: conversion and the GIL, and nothing else. The classes in the
+// Python package check argument types and carry the documentation.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <memory>
+
+#include "draft/drafter.h"
+
+namespace kapitsa::bindings {
+
+namespace py = pybind11;
+
+using ReleaseGil = py::call_guard<py::gil_scoped_release>;
+
+void bind_kflash(py::module_& module);
+void bind_model(py::module_& module);
+void bind_engine(py::module_& module);
+
+// `open_session()` makes an object with the methods extend, propose and commit; see _drafter.py.
+std::shared_ptr<Drafter> make_python_drafter(py::object open_session, int vocabulary);
+
+}  // namespace kapitsa::bindings

@@ -1,0 +1,127 @@
+#include "engine/engine.h"
+
+#include <pybind11/functional.h>
+#include <pybind11/numpy.h>
+
+#include <optional>
+#include <vector>
+
+#include "bindings/bindings.h"
+#include "draft/context_drafter.h"
+#include "draft/model_drafter.h"
+#include "engine/scorer.h"
+
+namespace kapitsa::bindings {
+namespace {
+
+void bind_request(py::module_& module) {
+  py::class_<Sampling>(module, "Sampling")
+      .def_readwrite("temperature", &Sampling::temperature)
+      .def_readwrite("top_k", &Sampling::top_k)
+      .def_readwrite("top_p", &Sampling::top_p)
+      .def_readwrite("min_p", &Sampling::min_p)
+      .def_readwrite("seed", &Sampling::seed)
+      .def_readwrite("repetition_penalty", &Sampling::repetition_penalty)
+      .def_readwrite("presence_penalty", &Sampling::presence_penalty)
+      .def_readwrite("frequency_penalty", &Sampling::frequency_penalty);
+  py::class_<Request>(module, "Request")
+      .def(py::init())
+      .def_readwrite("prompt", &Request::prompt)
+      .def_readonly("sampling", &Request::sampling)
+      .def_readwrite("max_tokens", &Request::max_tokens)
+      .def_readwrite("end_tokens", &Request::end_tokens)
+      .def_readwrite("stop", &Request::stop)
+      .def_readwrite("trim_first_space", &Request::trim_first_space)
+      .def_readwrite("logprobs", &Request::logprobs)
+      .def_readwrite("speculate", &Request::speculate)
+      .def_readwrite("rows", &Request::rows)
+      .def_readwrite("trace", &Request::trace)
+      .def("check", &Request::check);
+}
+
+std::optional<std::string_view> finish_reason(const Output& output) {
+  if (output.finish == Finish::kNotYet) return std::nullopt;
+  return output.finish == Finish::kStop ? "stop" : "length";
+}
+
+void bind_output(py::module_& module) {
+  py::class_<TokenLogprob>(module, "TokenLogprob")
+      .def_readonly("logprob", &TokenLogprob::logprob)
+      .def_readonly("top", &TokenLogprob::top);
+  py::class_<RoundTrace>(module, "RoundTrace")
+      .def_readonly("tree", &RoundTrace::tree)
+      .def_readonly("draft_probabilities", &RoundTrace::draft_probabilities)
+      .def_property_readonly("path",
+                             [](const RoundTrace& round) {
+                               return std::vector(round.path.row,
+                                                  round.path.row + round.path.length);
+                             })
+      .def_readonly("ms", &RoundTrace::ms);
+  py::class_<Progress>(module, "Progress")
+      .def_readonly("rounds", &Progress::rounds)
+      .def_readonly("drafted", &Progress::drafted)
+      .def_readonly("accepted", &Progress::accepted)
+      .def_readonly("prefill_ms", &Progress::prefill_ms)
+      .def_readonly("draft_ms", &Progress::draft_ms)
+      .def_readonly("verify_ms", &Progress::verify_ms)
+      .def_readonly("first_token_ms", &Progress::first_token_ms)
+      .def_readonly("last_token_ms", &Progress::last_token_ms);
+  py::class_<Output>(module, "Output")
+      .def_readonly("tokens", &Output::tokens)
+      .def_property_readonly("text", [](const Output& output) { return py::bytes(output.text); })
+      .def_readonly("logprobs", &Output::logprobs)
+      .def_readonly("rounds", &Output::rounds)
+      .def_property_readonly("finish_reason", finish_reason)
+      .def_readonly("progress", &Output::progress);
+}
+
+template <typename Pass>
+py::array_t<float> run_pass(const Pass& pass) {
+  Rows rows = {};
+  {
+    const py::gil_scoped_release release;
+    rows = pass().rows;
+  }
+  return py::array_t<float>({rows.count, rows.width}, rows.data);
+}
+
+void bind_scorer(py::module_& module) {
+  py::class_<Scorer>(module, "Scorer")
+      .def(py::init<std::shared_ptr<const Model>, std::shared_ptr<Backend>>())
+      .def("pace", &Scorer::pace)
+      .def("read", [](Scorer& scorer, const std::vector<Token>& tokens,
+                      int wanted) { return run_pass([&] { return scorer.read(tokens, wanted); }); })
+      .def("branch",
+           [](Scorer& scorer, const KfTree& tree) {
+             return run_pass([&] { return scorer.branch(tree); });
+           })
+      .def("commit", &Scorer::commit);
+}
+
+}  // namespace
+
+void bind_engine(py::module_& module) {
+  bind_request(module);
+  bind_output(module);
+  bind_scorer(module);
+
+  const py::classh<Drafter> drafter(module, "Drafter");
+  module.def("context_drafter", make_context_drafter);
+  module.def("model_drafter", make_model_drafter);
+  module.def("python_drafter", make_python_drafter);
+  module.def("check_same_vocabulary", check_same_vocabulary);
+
+  using Drafters = std::vector<std::shared_ptr<Drafter>>;
+  py::class_<Engine>(module, "Engine")
+      .def(py::init<std::shared_ptr<const Model>, std::shared_ptr<Backend>, Drafters, int>())
+      .def(py::init<std::shared_ptr<const Model>, std::shared_ptr<Backend>, Drafters, int, Clock>())
+      .def("add", &Engine::add)
+      .def("step", &Engine::step, ReleaseGil())
+      .def("take", &Engine::take)
+      .def("cancel", &Engine::cancel)
+      .def("busy", &Engine::busy)
+      .def_property_readonly("budget", &Engine::budget)
+      .def_property_readonly("kv_blocks_in_use", &Engine::kv_blocks_in_use);
+}
+
+}  // namespace kapitsa::bindings

@@ -1,0 +1,85 @@
+#include <pybind11/numpy.h>
+
+#include <string>
+#include <vector>
+
+#include "backend/cpu/cores.h"
+#include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/isa.h"
+#include "base/clock.h"
+#include "bindings/bindings.h"
+#include "model/builder.h"
+#include "model/native_writer.h"
+
+namespace kapitsa::bindings {
+namespace {
+
+void bind_backend(py::module_& module) {
+  py::classh<Backend>(module, "Backend").def_property_readonly("name", &Backend::name);
+  module.def("cpu_backend", &cpu::make_backend);
+  module.def("usable_cores", [](const std::string& root) { return cpu::usable_cores(root); });
+  module.def("cpu_isas", [] {
+    std::vector<std::string_view> names;
+    for (const cpu::Isa& isa : cpu::available_isas()) names.push_back(isa.name);
+    return names;
+  });
+}
+
+void bind_files(py::module_& module) {
+  py::class_<NativeWriter>(module, "NativeWriter")
+      .def(py::init<std::string>())
+      .def("add_bytes", &NativeWriter::add_bytes)
+      .def("add_vocabulary",
+           [](NativeWriter& writer, const std::vector<std::string>& tokens) {
+             writer.add_bytes("vocabulary", Vocabulary::store(tokens));
+           })
+      .def("add_tensor",
+           [](NativeWriter& writer, std::string name, std::string_view type, int rows, int cols) {
+             return writer.add_tensor(std::move(name), {dtype_from_name(type), rows, cols});
+           })
+      .def("write_rows",
+           [](NativeWriter& writer, int tensor, int first_row, std::string_view type,
+              const py::array_t<uint8_t, py::array::c_style>& rows) {
+             const auto bytes = std::as_bytes(std::span(rows.data(), rows.size()));
+             const py::gil_scoped_release release;
+             writer.write_rows(tensor, first_row, dtype_from_name(type), bytes);
+           })
+      .def("finish", &NativeWriter::finish, ReleaseGil());
+
+  py::class_<NativeFile>(module, "NativeFile")
+      .def(py::init<std::string>())
+      .def("has", &NativeFile::has)
+      .def("read", [](const NativeFile& file, std::string_view name) {
+        return py::bytes(file.read(name));
+      });
+}
+
+// Lets Ctrl-C through during a load, taking the GIL only a few times a second.
+std::function<void()> signal_poller() {
+  return [due = steady_ms()]() mutable {
+    if (steady_ms() < due) return;
+    due = steady_ms() + 100;
+    const py::gil_scoped_acquire acquire;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  };
+}
+
+}  // namespace
+
+void bind_model(py::module_& module) {
+  bind_backend(module);
+  bind_files(module);
+  py::classh<Model>(module, "Model")
+      .def_property_readonly("vocabulary", [](const Model& model) { return model.spec.vocabulary; })
+      .def_property_readonly("context", [](const Model& model) { return model.spec.context; })
+      .def_readonly("weight_bytes", &Model::weight_bytes);
+  module.def("check_spec", [](std::string_view text) { Spec::parse(text); });
+  module.def(
+      "load_model",
+      [](const NativeFile& file, Backend& backend) {
+        return load_model(file, backend, signal_poller());
+      },
+      ReleaseGil());
+}
+
+}  // namespace kapitsa::bindings

@@ -1,0 +1,33 @@
+#include <exception>
+#include <new>
+
+#include "bindings/bindings.h"
+#include "kapitsa/error.h"
+
+namespace {
+
+// A message may quote a path or a name from a damaged file, so it need not be valid UTF-8.
+void raise(const char* message) {
+  namespace py = pybind11;
+  const py::object text = py::bytes(message).attr("decode")("utf-8", "replace");
+  py::set_error(py::module_::import("kapitsa._errors").attr("KapitsaError"), text);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_core, module) {
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature
+  pybind11::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      if (thrown) std::rethrow_exception(thrown);
+    } catch (const kapitsa::Error& error) {
+      raise(error.what());
+    } catch (const std::bad_alloc&) {
+      raise("out of memory");
+    }
+  });
+  module.attr("VERSION") = KAPITSA_VERSION;
+  kapitsa::bindings::bind_kflash(module);
+  kapitsa::bindings::bind_model(module);
+  kapitsa::bindings::bind_engine(module);
+}

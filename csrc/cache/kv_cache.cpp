@@ -1,0 +1,29 @@
+#include "cache/kv_cache.h"
+
+namespace kapitsa {
+
+void KvCache::reserve(int slots) {
+  while (count_of(blocks_) * kBlockTokens < slots) blocks_.push_back(pool_->acquire());
+  while (addresses_.size() < blocks_.size()) addresses_.push_back(blocks_[addresses_.size()].get());
+}
+
+Segment KvCache::chain(int count) {
+  reserve(length_ + count);
+  return {.blocks = addresses_, .history = length_, .count = count};
+}
+
+Segment KvCache::tree(const KfTree& tree, int first_row) {
+  reserve(length_ + tree.rows);
+  return {.blocks = addresses_,
+          .history = length_,
+          .tree = &tree,
+          .first = first_row,
+          .count = tree.rows - first_row};
+}
+
+void KvCache::commit_path(const KfPath& path) {
+  pool_->backend().compact_kv(pool_->shape(), addresses_, plan_compaction(path, length_));
+  length_ += path.length;
+}
+
+}  // namespace kapitsa

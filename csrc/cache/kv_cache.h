@@ -1,0 +1,35 @@
+#pragma once
+
+#include <vector>
+
+#include "cache/kv_pool.h"
+
+namespace kapitsa {
+
+// The keys and values of one sequence. Block b holds the slots from b * kBlockTokens on.
+//
+// A pass writes its rows into the slots after the history, where they count for nothing until they
+// are committed. A rejected row is simply overwritten by the next pass.
+class KvCache {
+ public:
+  explicit KvCache(KvPool& pool) : pool_(&pool) {}
+
+  int length() const { return length_; }
+
+  // Makes room for a pass. The segment is valid until the next of these calls.
+  Segment chain(int count);
+  Segment tree(const KfTree& tree, int first_row = 0);
+
+  void commit_chain(int count) { length_ += count; }
+  void commit_path(const KfPath& path);
+
+ private:
+  void reserve(int slots);
+
+  KvPool* pool_;
+  std::vector<Buffer> blocks_;
+  std::vector<std::byte*> addresses_;
+  int length_ = 0;
+};
+
+}  // namespace kapitsa

@@ -1,0 +1,149 @@
+#include "draft/context_drafter.h"
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "base/numbers.h"
+#include "draft/suffix_index.h"
+
+namespace kapitsa {
+namespace {
+
+// These only rank guesses against each other. The budget learns what they are really worth.
+constexpr int kRecycledOrders = 3;
+constexpr std::array<float, kRecycledOrders> kTrustByOrder = {0.3F, 0.55F, 0.75F};
+constexpr float kMatchPower = 1.3F;  // a match counts as its length to this power
+constexpr float kDoubt = 3.5F;       // and this much always speaks for some other token
+constexpr int kMostChildren = 6;
+
+// The target's latest top choices after each ending of one to three tokens. 5 MB in all.
+class RecycledChoices {
+ public:
+  struct Found {
+    const TopChoices* top = nullptr;
+    int order = 0;
+  };
+
+  void remember(std::span<const Token> ending, const TopChoices& top) {
+    for (int order = 1; order <= std::min(kRecycledOrders, count_of(ending)); ++order) {
+      const uint64_t key = hash_ending(ending, order);
+      slots_[key % kSlots] = {key, top};
+    }
+  }
+
+  Found recall(std::span<const Token> ending) const {
+    for (int order = std::min(kRecycledOrders, count_of(ending)); order > 0; --order) {
+      const uint64_t key = hash_ending(ending, order);
+      if (slots_[key % kSlots].key == key) return {&slots_[key % kSlots].top, order};
+    }
+    return {};
+  }
+
+ private:
+  static constexpr size_t kSlots = 1 << 16;
+  struct Slot {
+    uint64_t key;
+    TopChoices top;
+  };
+  std::vector<Slot> slots_ = std::vector<Slot>(kSlots);
+};
+
+class ContextSession final : public DraftSession {
+ public:
+  explicit ContextSession(RecycledChoices& recycled) : recycled_(recycled) {}
+
+  void catch_up(std::span<const Token> tokens) override { index_.extend(tokens); }
+
+  void expand(const Expansion& expansion) override {
+    const std::span<const Token> tokens = expansion.tokens;
+    for (const int node : expansion.nodes) {
+      expansion.candidates.path_to(node, ending_);
+      const auto tail = tokens.last(std::min(count_of(tokens), SuffixIndex::kLongestMatch));
+      ending_.insert(ending_.begin(), tail.begin(), tail.end());
+
+      guesses_.clear();
+      guess_from_matches(tokens);
+      guess_from_recycled(expansion.steering, expansion.child_position(node));
+      const auto kept = guesses_.begin() + std::min(kMostChildren, count_of(guesses_));
+      std::ranges::partial_sort(guesses_, kept, std::greater(), &Guess::probability);
+      for (auto guess = guesses_.begin(); guess != kept; ++guess) {
+        expansion.offer(node, guess->token, guess->probability);
+      }
+    }
+  }
+
+  // The accepted rows go last, so that theirs are the choices that stay.
+  void commit(const Commit& commit) override {
+    for (int row = commit.tree.rows - 1; row > 0; --row) recycle(commit, row);
+    for (int depth = 0; depth < commit.path.length; ++depth)
+      recycle(commit, commit.path.row[depth]);
+  }
+
+ private:
+  struct Guess {
+    Token token;
+    float probability;
+  };
+
+  float& probability_of(Token token) {
+    const auto found = std::ranges::find(guesses_, token, &Guess::token);
+    return (found != guesses_.end() ? *found : guesses_.emplace_back(Guess{token, 0})).probability;
+  }
+
+  void guess_from_matches(std::span<const Token> tokens) {
+    index_.find(tokens, ending_, matches_);
+    float total = kDoubt;
+    for (const auto [next, length] : matches_) {
+      const float evidence = std::pow(static_cast<float>(length), kMatchPower);
+      probability_of(next) += evidence;
+      total += evidence;
+    }
+    for (Guess& guess : guesses_) guess.probability /= total;
+  }
+
+  // The recycled choices share out the probability that the matches have left.
+  void guess_from_recycled(const Steering& steering, int position) {
+    const auto [top, order] = recycled_.recall(ending_);
+    if (top == nullptr) return;
+    float left = 1;
+    for (const Guess& guess : guesses_) left -= guess.probability;
+    const auto probabilities = steering.probabilities(*top, position);
+    for (int place = 0; place < kTopChoices && top->token[place] != kNoToken; ++place) {
+      probability_of(top->token[place]) += left * kTrustByOrder[order - 1] * probabilities[place];
+    }
+  }
+
+  void recycle(const Commit& commit, int row) {
+    std::array<Token, kRecycledOrders> ending = {};
+    int start = kRecycledOrders;
+    for (int at = row; at >= 0 && start > 0; at = commit.tree.parent[at]) {
+      ending[--start] = commit.tree.token[at];
+    }
+    int history = count_of(commit.tokens) - commit.path.length - 1;
+    while (history > 0 && start > 0) ending[--start] = commit.tokens[--history];
+    recycled_.remember(std::span(ending).subspan(start), commit.top[row]);
+  }
+
+  RecycledChoices& recycled_;
+  SuffixIndex index_;
+  std::vector<Token> ending_;
+  std::vector<SuffixIndex::Match> matches_;
+  std::vector<Guess> guesses_;
+};
+
+class ContextDrafter final : public Drafter {
+ public:
+  std::unique_ptr<DraftSession> open() override {
+    return std::make_unique<ContextSession>(recycled_);
+  }
+
+ private:
+  RecycledChoices recycled_;
+};
+
+}  // namespace
+
+std::shared_ptr<Drafter> make_context_drafter() { return std::make_shared<ContextDrafter>(); }
+
+}  // namespace kapitsa

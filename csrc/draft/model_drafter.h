@@ -1,0 +1,18 @@
+#pragma once
+
+#include <memory>
+
+#include "draft/drafter.h"
+#include "model/model.h"
+
+namespace kapitsa {
+
+// Throws unless both models mean the same by each id. Their tables may be padded differently.
+void check_same_vocabulary(const Model& target, const Model& draft);
+
+// Guesses with a smaller model. Each step is one pass over a growing tree of its own, so it expands
+// several nodes at once, and scores the other drafters' guesses along the way.
+std::shared_ptr<Drafter> make_model_drafter(const Model& target, std::shared_ptr<const Model> draft,
+                                            const std::shared_ptr<Backend>& backend);
+
+}  // namespace kapitsa

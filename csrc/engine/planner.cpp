@@ -1,0 +1,120 @@
+#include "engine/planner.h"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "base/numbers.h"
+
+namespace kapitsa {
+namespace {
+
+constexpr double kLeastWeight = 0.03;  // the children of a lighter node never earn a row
+constexpr int kStepsBeforeCosts = 6;   // in the very first round, when no time is known yet
+
+int context_of(const PlanRequest& request) { return count_of(request.tokens) - 1; }
+
+}  // namespace
+
+KfTree Planner::plan(const PlanRequest& request) {
+  const double started = clock_();
+  candidates_.reset(request.tokens.back());
+  steps_.clear();
+  declined_ = 0;
+  rebuild(request);
+  rate_ = budget_.rate().value_or(1 / best_.cost_ms);
+
+  std::array<int, kMaxDrafters> numbers = {};
+  std::iota(numbers.begin(), numbers.end(), 0);
+  const auto drafters = std::span(numbers).first(request.sessions.size());
+  for (size_t at = 0; at < drafters.size(); ++at) {
+    const auto rest = drafters.subspan(at);
+    std::swap(rest[0], *std::ranges::min_element(rest, {}, [this](int drafter) {
+                return budget_.first_step_ms(drafter);
+              }));
+  }
+  while (std::ranges::any_of(drafters, [&](int drafter) { return try_step(request, drafter); })) {
+  }
+
+  if (request.rows) return builder_.tree(*request.rows);
+  if (budget_.cost().measured()) report_steps();
+  return builder_.tree(budget_.choose(builder_.weights(), context_of(request), clock_() - started));
+}
+
+void Planner::rebuild(const PlanRequest& request) {
+  builder_.build(candidates_, request.rows.value_or(budget_.allowed_rows().back()));
+  best_ = budget_.best(builder_.weights(), context_of(request), 0);
+}
+
+// Collects the nodes whose children this drafter might still get into the tree: those in it, and a
+// few beyond. Returns the chance that the target reaches one of them and finds no guess there.
+double Planner::find_frontier(const PlanRequest& request, int drafter) {
+  const int horizon = request.rows ? *request.rows - 1
+                                   : std::min(budget_.next_allowed(best_.rows + best_.rows / 4),
+                                              budget_.allowed_rows().back() - 1);
+  frontier_.clear();
+  double need = 0;
+  for (int row = 0; row < std::min(horizon, builder_.size()); ++row) {
+    const int node = builder_.node(row);
+    const double weight = builder_.weights()[row];
+    if (contains(candidates_[node].asked, drafter)) continue;
+    if (!request.rows && (weight < kLeastWeight || candidates_[node].depth >= request.max_depth)) {
+      continue;
+    }
+    double unguessed = 1;
+    candidates_.for_each_child(node,
+                               [&](int child) { unguessed -= candidates_[child].probability; });
+    need += weight * std::max(unguessed, 0.0);
+    frontier_.push_back(node);
+  }
+  return need;
+}
+
+bool Planner::try_step(const PlanRequest& request, int drafter) {
+  if (contains(declined_, drafter)) return false;
+  const double need = find_frontier(request, drafter);
+  if (frontier_.empty()) return false;
+  const DraftStep step = {drafter, !contains(candidates_[0].asked, drafter), need};
+
+  // A new text is a new chance for a drafter that did badly on the last one.
+  const bool obliged = request.rows || (request.first_round && step.first);
+  const bool worthwhile = budget_.cost().measured() ? budget_.worth_taking(step, rate_)
+                                                    : count_of(steps_) < kStepsBeforeCosts;
+  if (!obliged && !worthwhile) {
+    declined_ |= 1U << drafter;
+    return false;
+  }
+  expand(request, step);
+  return true;
+}
+
+void Planner::expand(const PlanRequest& request, const DraftStep& step) {
+  DraftSession& session = *request.sessions[step.drafter];
+  // Not part of the step's time: a backlog has to be read sooner or later, whatever is decided.
+  if (step.first) session.catch_up(request.tokens);
+
+  const double started = clock_();
+  session.expand({request.tokens, frontier_, candidates_, step.drafter, request.steering});
+  const double ms = clock_() - started;
+
+  for (const int node : frontier_) {
+    candidates_.mark_asked(node, step.drafter);
+    budget_.weigh(candidates_, node);
+  }
+  const TreeOption before = best_;
+  rebuild(request);
+  const double gain = best_.expected - before.expected - rate_ * (best_.cost_ms - before.cost_ms);
+  steps_.push_back({step, gain, ms});
+}
+
+// A step is also credited with what the same drafter's later steps netted, since it led to them.
+void Planner::report_steps() {
+  std::array<double, kMaxDrafters> later = {};
+  for (auto taken = steps_.rbegin(); taken != steps_.rend(); ++taken) {
+    double& net = later[taken->step.drafter];
+    budget_.observe_step(taken->step, taken->gain + net, taken->ms);
+    net += taken->gain - rate_ * taken->ms;
+  }
+}
+
+}  // namespace kapitsa

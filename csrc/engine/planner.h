@@ -1,0 +1,62 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "base/clock.h"
+#include "draft/drafter.h"
+#include "kflash/budget.h"
+#include "kflash/builder.h"
+
+namespace kapitsa {
+
+struct PlanRequest {
+  std::span<const Token> tokens;  // the last one is the anchor
+  std::span<const std::unique_ptr<DraftSession>> sessions;
+  const Steering& steering;
+  std::optional<int> rows;  // a pinned size
+  int max_depth;            // deeper tokens would fall beyond the length limit
+  bool first_round;
+};
+
+// The drafting half of a round. It asks the drafters for the children of the most promising nodes,
+// the cheapest drafter first, for as long as the budget expects a step to pay for its time. Then it
+// cuts the best-first order at the size that the budget chooses.
+class Planner {
+ public:
+  Planner(KfBudget& budget, const Clock& clock) : budget_(budget), clock_(clock) {}
+
+  KfTree plan(const PlanRequest& request);
+
+  // Of the last plan.
+  const Candidates& candidates() const { return candidates_; }
+  float draft_probability(int row) const { return candidates_.best_raw(builder_.node(row)); }
+
+ private:
+  struct TakenStep {
+    DraftStep step;
+    double gain;
+    double ms;
+  };
+
+  void rebuild(const PlanRequest& request);
+  double find_frontier(const PlanRequest& request, int drafter);
+  bool try_step(const PlanRequest& request, int drafter);
+  void expand(const PlanRequest& request, const DraftStep& step);
+  void report_steps();
+
+  KfBudget& budget_;
+  const Clock& clock_;
+  Candidates candidates_;
+  TreeBuilder builder_;
+
+  TreeOption best_;
+  double rate_ = 0;
+  DrafterSet declined_ = 0;
+  std::vector<int> frontier_;
+  std::vector<TakenStep> steps_;
+};
+
+}  // namespace kapitsa

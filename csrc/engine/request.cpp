@@ -1,0 +1,46 @@
+#include "engine/request.h"
+
+#include "base/check.h"
+#include "model/vocabulary.h"
+
+namespace kapitsa {
+namespace {
+
+constexpr int kMostLogprobs = 100;
+constexpr double kMostPenalty = 100;
+
+// Written so that a value that is not a number fails too.
+template <typename T>
+void check_range(const char* name, T value, T least, T most) {
+  require(value >= least && value <= most, name, " must be from ", least, " to ", most, ", not ",
+          value);
+}
+
+}  // namespace
+
+void Request::check(int vocabulary, int context, bool has_drafters) const {
+  require(!prompt.empty(), "the prompt is empty");
+  require(std::ssize(prompt) < context, "the prompt is too long: its ", prompt.size(),
+          " tokens leave no room for a reply in a context of ", context);
+  check_tokens(prompt, vocabulary);
+
+  check_range("temperature", sampling.temperature, 0.0, 1e6);
+  require(sampling.top_k >= 0, "top_k must be 0 (off) or more, not ", sampling.top_k);
+  require(sampling.top_p > 0 && sampling.top_p <= 1, "top_p must be above 0 and at most 1, not ",
+          sampling.top_p);
+  check_range("min_p", sampling.min_p, 0.0, 1.0);
+  check_range("repetition_penalty", sampling.repetition_penalty, 1 / kMostPenalty, kMostPenalty);
+  check_range("presence_penalty", sampling.presence_penalty, -kMostPenalty, kMostPenalty);
+  check_range("frequency_penalty", sampling.frequency_penalty, -kMostPenalty, kMostPenalty);
+
+  if (max_tokens) require(*max_tokens >= 1, "max_tokens must be at least 1, not ", *max_tokens);
+  if (logprobs) check_range("logprobs", *logprobs, 0, kMostLogprobs);
+  if (rows) check_range("rows", *rows, 1, kMaxTreeRows);
+  if (rows && *rows > 1) {
+    require(speculate && has_drafters, "rows=", *rows, " needs speculation, but ",
+            speculate ? "there is no drafter" : "it is turned off");
+  }
+  for (const std::string& text : stop) require(!text.empty(), "a stop string must not be empty");
+}
+
+}  // namespace kapitsa

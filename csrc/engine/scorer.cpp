@@ -1,0 +1,40 @@
+#include "engine/scorer.h"
+
+#include <utility>
+
+#include "base/check.h"
+#include "base/clock.h"
+
+namespace kapitsa {
+
+Scorer::Scorer(std::shared_ptr<const Model> model, const std::shared_ptr<Backend>& backend)
+    : pool_(backend, model->kv_shape()), decoder_(std::move(model), backend), cache_(pool_) {}
+
+Logits Scorer::read(std::span<const Token> tokens, int wanted) {
+  require(!tokens.empty() && wanted >= 0 && wanted <= count_of(tokens), "cannot give ", wanted,
+          " rows of logits for ", tokens.size(), " tokens");
+  check_tokens(tokens, decoder_.model().spec.vocabulary);
+  tree_.rows = 0;
+  const double started = steady_ms();
+  const Logits logits = decoder_.forward(cache_.chain(count_of(tokens)), tokens, wanted);
+  cache_.commit_chain(count_of(tokens));
+  pacer_.record(count_of(tokens), steady_ms() - started);
+  return logits;
+}
+
+Logits Scorer::branch(const KfTree& tree) {
+  check_tokens(std::span(tree.token).first(tree.rows), decoder_.model().spec.vocabulary);
+  tree_ = tree;
+  return decoder_.forward(cache_.tree(tree_), tree_.rows);
+}
+
+void Scorer::commit(int row) {
+  require(row >= 0 && row < tree_.rows, "there is no tree row ", row, " to commit");
+  KfPath path = {};
+  path.length = tree_.depth[row] + 1;
+  for (; row >= 0; row = tree_.parent[row]) path.row[tree_.depth[row]] = row;
+  cache_.commit_path(path);
+  tree_.rows = 0;
+}
+
+}  // namespace kapitsa

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "cache/kv_cache.h"
+#include "engine/pacer.h"
+#include "model/decoder.h"
+
+namespace kapitsa {
+
+// Gives the logits of chains and trees after a growing history, without generating.
+class Scorer {
+ public:
+  Scorer(std::shared_ptr<const Model> model, const std::shared_ptr<Backend>& backend);
+
+  // How many tokens to read at once, to be back within a fraction of a second.
+  int pace() const { return std::min(pacer_.rows(), kMaxTreeRows); }
+
+  // Appends tokens to the history, and gives logits for the last `wanted`.
+  Logits read(std::span<const Token> tokens, int wanted);
+
+  // Gives the logits of a tree whose row 0 follows the history, which stays as it is.
+  Logits branch(const KfTree& tree);
+
+  // Appends the path down to `row`, in the tree that was just given to branch().
+  void commit(int row);
+
+ private:
+  KvPool pool_;
+  Decoder decoder_;
+  KvCache cache_;
+  Pacer pacer_;
+  KfTree tree_ = {};
+};
+
+}  // namespace kapitsa

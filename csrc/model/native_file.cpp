@@ -1,0 +1,93 @@
+#include "model/native_file.h"
+
+#include <atomic>
+#include <utility>
+
+#include "base/bytes.h"
+#include "base/checksum.h"
+
+namespace kapitsa {
+namespace {
+
+constexpr int kMaxRows = 1 << 24;
+
+}  // namespace
+
+NativeFile::NativeFile(std::string path) : file_(std::move(path), File::Mode::kRead) {
+  NativeHeader header = {};
+  const int64_t size = file_.size();
+  if (std::cmp_greater_equal(size, sizeof header)) {
+    file_.read(0, std::as_writable_bytes(std::span(&header, 1)));
+  }
+  require(header.magic == kNativeMagic, file_.path(), " is not a Kapitsa model file");
+  require(header.version == kNativeVersion, file_.path(), " has format version ", header.version,
+          ", but this Kapitsa reads version ", kNativeVersion);
+  require(header.directory_offset >= 0 && header.directory_offset <= size &&
+              header.directory_size == size - header.directory_offset,
+          file_.path(), " is truncated or damaged: its directory does not end at its last byte");
+  read_directory(header);
+}
+
+void NativeFile::read_directory(const NativeHeader& header) {
+  std::string directory(header.directory_size, '\0');
+  const auto bytes = std::as_writable_bytes(std::span(directory));
+  file_.read(header.directory_offset, bytes);
+  require(checksum(bytes, 0) == header.directory_checksum, path(),
+          " is damaged: its directory fails its checksum");
+
+  int64_t end = sizeof header;
+  for (ByteReader in(directory); !in.done();) {
+    const std::string_view name = in.get_text();
+    NativeEntry entry;
+    MatrixShape& shape = entry.shape;
+    shape.type = in.get<DType>();
+    shape.rows = in.get<int32_t>();
+    shape.cols = in.get<int32_t>();
+    entry.offset = in.get<int64_t>();
+    entry.checksum = in.get<uint64_t>();
+    const bool valid = static_cast<int>(shape.type) < kDTypeCount && shape.rows > 0 &&
+                       shape.rows <= kMaxRows && shape.cols >= 0 && entry.offset >= end &&
+                       shape.bytes() <= header.directory_offset - entry.offset;
+    require(valid && entries_.emplace(name, entry).second, path(), " is damaged: entry ", name,
+            " is repeated, or has an impossible type, shape or place");
+    end = entry.offset + shape.bytes();
+  }
+}
+
+const NativeEntry& NativeFile::entry(std::string_view name) const {
+  const auto found = entries_.find(name);
+  require(found != entries_.end(), path(), " has no entry ", name);
+  return found->second;
+}
+
+void NativeFile::verify(std::string_view name, uint64_t sum) const {
+  require(sum == entry(name).checksum, path(), " is damaged: ", name, " fails its checksum");
+}
+
+std::string NativeFile::read(std::string_view name) const {
+  const NativeEntry& stored = entry(name);
+  std::string contents(stored.shape.bytes(), '\0');
+  const auto bytes = std::as_writable_bytes(std::span(contents));
+  file_.read(stored.offset, bytes);
+  const std::byte* scales = bytes.data() + (stored.scales_offset(0) - stored.offset);
+  verify(name, checksum_rows(stored.shape, 0, stored.shape.rows, bytes.data(), scales));
+  return contents;
+}
+
+std::unique_ptr<Matrix> NativeFile::load_matrix(std::string_view name, Backend& backend) const {
+  const NativeEntry& stored = entry(name);
+  const MatrixShape shape = stored.shape;
+  require(shape.type != DType::kBytes && shape.cols > 0, path(), ": ", name, " is not a matrix");
+  std::atomic<uint64_t> sum = 0;
+  auto matrix =
+      backend.load_matrix(shape, [&](int first, int count, std::byte* values, std::byte* scales) {
+        const auto rows = static_cast<size_t>(count);
+        file_.read(stored.values_offset(first), {values, rows * shape.value_bytes_per_row()});
+        file_.read(stored.scales_offset(first), {scales, rows * shape.scale_bytes_per_row()});
+        sum += checksum_rows(shape, first, count, values, scales);
+      });
+  verify(name, sum);
+  return matrix;
+}
+
+}  // namespace kapitsa

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "backend/backend.h"
+#include "base/file.h"
+#include "model/native_format.h"
+
+namespace kapitsa {
+
+// An open native file. It trusts nothing in it: every entry is checked to lie within the file, and
+// whatever is read is checked against its checksum.
+class NativeFile {
+ public:
+  using Entries = std::map<std::string, NativeEntry, std::less<>>;
+
+  explicit NativeFile(std::string path);
+
+  const std::string& path() const { return file_.path(); }
+  const Entries& entries() const { return entries_; }
+  bool has(std::string_view name) const { return entries_.contains(name); }
+  const NativeEntry& entry(std::string_view name) const;
+
+  // The stored bytes of an entry.
+  std::string read(std::string_view name) const;
+  std::unique_ptr<Matrix> load_matrix(std::string_view name, Backend& backend) const;
+
+ private:
+  void read_directory(const NativeHeader& header);
+  void verify(std::string_view name, uint64_t sum) const;
+
+  File file_;
+  Entries entries_;
+};
+
+}  // namespace kapitsa

@@ -1,0 +1,126 @@
+#include "model/native_writer.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+#include "base/bytes.h"
+#include "base/checksum.h"
+#include "base/half.h"
+#include "model/quantize.h"
+
+namespace kapitsa {
+namespace {
+
+constexpr int64_t kMatrixAlignment = 16 << 10;  // a page on Apple silicon, so a GPU can map it
+constexpr int64_t kVectorAlignment = 64;
+
+void widen(DType type, const std::byte* from, std::span<float> to) {
+  const auto convert = [&](auto to_float) {
+    for (size_t i = 0; i < to.size(); ++i) {
+      uint16_t bits = 0;
+      std::memcpy(&bits, from + i * sizeof bits, sizeof bits);
+      to[i] = to_float(bits);
+    }
+  };
+  if (type == DType::kF32) {
+    std::memcpy(to.data(), from, to.size_bytes());
+  } else if (type == DType::kF16) {
+    convert([](uint16_t bits) { return half_to_float(bits); });
+  } else {
+    convert([](uint16_t bits) { return bfloat_to_float(bits); });
+  }
+}
+
+bool all_within(std::span<const float> values, float limit) {
+  int outside = 0;
+  for (const float value : values) outside += std::abs(value) <= limit ? 0 : 1;
+  return outside == 0;
+}
+
+}  // namespace
+
+int NativeWriter::add_tensor(std::string name, MatrixShape shape) {
+  require(shape.rows > 0 && shape.cols >= 0, "tensor ", name, " has an empty shape");
+  const int64_t offset = round_up(end_, shape.rows > 1 ? kMatrixAlignment : kVectorAlignment);
+  end_ = offset + shape.bytes();
+  items_.push_back({.name = std::move(name), .entry = {.shape = shape, .offset = offset}});
+  return count_of(items_) - 1;
+}
+
+void NativeWriter::add_bytes(std::string name, std::string_view bytes) {
+  require(bytes.size() <= std::numeric_limits<int>::max(), name, " is too large to store");
+  const int index = add_tensor(std::move(name), {DType::kBytes, 1, count_of(bytes)});
+  store_rows(items_[index], 0, 1, reinterpret_cast<const std::byte*>(bytes.data()), nullptr);
+}
+
+void NativeWriter::write_rows(int tensor, int first_row, DType source,
+                              std::span<const std::byte> rows) {
+  Item& item = items_.at(tensor);
+  const MatrixShape shape = item.entry.shape;
+  const bool quantized = is_quantized(shape.type);
+  require(source != DType::kBytes && !is_quantized(source) &&
+              (quantized || shape.type == source || shape.type == DType::kF32),
+          "cannot store ", dtype_name(source), " values as ", dtype_name(shape.type));
+  const int64_t source_bytes = MatrixShape{source, 1, shape.cols}.bytes();
+  require(source_bytes > 0 && std::ssize(rows) % source_bytes == 0 && first_row >= 0 &&
+              first_row + std::ssize(rows) / source_bytes <= shape.rows,
+          "the data for tensor ", item.name, " does not match its shape");
+
+  const auto count = static_cast<int>(std::ssize(rows) / source_bytes);
+  const float limit = quantized ? kHalfMax : std::numeric_limits<float>::max();
+  std::vector<float> floats(shape.cols);
+  std::vector<std::byte> values(count * shape.value_bytes_per_row());
+  std::vector<std::byte> scales(count * shape.scale_bytes_per_row());
+  for (int row = 0; row < count; ++row) {
+    const std::byte* from = &rows[row * source_bytes];
+    std::byte* to = &values[row * shape.value_bytes_per_row()];
+    widen(source, from, floats);
+    require(all_within(floats, limit), "row ", first_row + row,
+            " holds a value that is not finite, or too large to quantise");
+    if (quantized) {
+      quantize_weights(floats, shape.type, to, &scales[row * shape.scale_bytes_per_row()]);
+    } else {
+      std::memcpy(to, shape.type == source ? static_cast<const void*>(from) : floats.data(),
+                  shape.value_bytes_per_row());
+    }
+  }
+  store_rows(item, first_row, count, values.data(), scales.data());
+}
+
+void NativeWriter::store_rows(Item& item, int first, int count, const std::byte* values,
+                              const std::byte* scales) {
+  NativeEntry& entry = item.entry;
+  const auto rows = static_cast<size_t>(count);
+  file_.write(entry.values_offset(first), {values, rows * entry.shape.value_bytes_per_row()});
+  file_.write(entry.scales_offset(first), {scales, rows * entry.shape.scale_bytes_per_row()});
+  const uint64_t sum = checksum_rows(entry.shape, first, count, values, scales);
+  const std::scoped_lock lock(totals_mutex_);
+  entry.checksum += sum;
+  item.rows_written += count;
+}
+
+void NativeWriter::finish() {
+  ByteWriter directory;
+  for (const auto& [name, entry, rows_written] : items_) {
+    require(rows_written == entry.shape.rows, "tensor ", name, " is incomplete");
+    directory.put_text(name);
+    directory.put(entry.shape.type);
+    directory.put<int32_t>(entry.shape.rows);
+    directory.put<int32_t>(entry.shape.cols);
+    directory.put(entry.offset);
+    directory.put(entry.checksum);
+  }
+  const auto bytes = std::as_bytes(std::span(directory.bytes()));
+  const NativeHeader header = {.magic = kNativeMagic,
+                               .version = kNativeVersion,
+                               .directory_offset = end_,
+                               .directory_size = std::ssize(bytes),
+                               .directory_checksum = checksum(bytes, 0)};
+  file_.write(end_, bytes);
+  file_.write(0, std::as_bytes(std::span(&header, 1)));
+  file_.sync();
+}
+
+}  // namespace kapitsa
