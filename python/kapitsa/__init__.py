@@ -1,0 +1,29 @@
+"""A local LLM engine with tree speculative decoding that returns exactly the text of plain decoding.
+
+The names exported here are the whole public interface. Every submodule is private.
+"""
+
+from kapitsa._core import VERSION as _VERSION
+from kapitsa._drafter import Drafter
+from kapitsa._errors import KapitsaError
+from kapitsa._kflash import KfBudget, Tree, kf_accept
+from kapitsa._llm import LLM
+from kapitsa._load import load
+from kapitsa._reply import Chunk, Logprob, Reply, Round, Stats
+
+__version__ = _VERSION
+
+__all__ = [
+    "LLM",
+    "Chunk",
+    "Drafter",
+    "KapitsaError",
+    "KfBudget",
+    "Logprob",
+    "Reply",
+    "Round",
+    "Stats",
+    "Tree",
+    "kf_accept",
+    "load",
+]

@@ -1,0 +1,5 @@
+import sys
+
+from kapitsa.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,41 @@
+"""Keeps what a budget has learned from one run to the next."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from kapitsa import _core
+from kapitsa._home import digest, home
+
+_LARGEST_FILE = 1 << 20
+
+
+class BudgetStore:
+    """One budget's file, or none. Losing it costs only a few slower rounds, so nothing here fails."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self._path = path
+
+    @classmethod
+    def for_setup(cls, model: str, drafters: Sequence[str], device: str) -> "BudgetStore":
+        return cls(home() / "budgets" / f"{digest(model, drafters, device, _core.VERSION)}.budget")
+
+    def restore(self, budget: _core.Budget) -> None:
+        """A missing or damaged file leaves the budget fresh."""
+        if self._path is not None:
+            with contextlib.suppress(OSError), self._path.open("rb") as file:
+                budget.load(file.read(_LARGEST_FILE))
+
+    def save(self, state: bytes) -> None:
+        if self._path is None:
+            return
+        partial = self._path.with_suffix(f".{os.getpid()}-{threading.get_ident()}.partial")
+        with contextlib.suppress(OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                partial.write_bytes(state)
+                partial.replace(self._path)
+            finally:
+                partial.unlink(missing_ok=True)

@@ -1,0 +1,80 @@
+"""Argument types, checked at the public boundary. Ranges are checked by the C++ that uses them."""
+
+import numbers
+import operator
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from kapitsa._errors import KapitsaError
+
+_INT32 = range(-(2**31), 2**31)
+
+
+def wrong_type(name: str, expected: str, value: object) -> KapitsaError:
+    return KapitsaError(f"{name} must be {expected}, not {' '.join(reprlib.repr(value).split())}")
+
+
+def integer(name: str, value: Any, allowed: range = _INT32) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise wrong_type(name, "a whole number", value) from None
+    if isinstance(value, bool):
+        raise wrong_type(name, "a whole number", value)
+    if number not in allowed:
+        if allowed is _INT32:
+            raise KapitsaError(f"{name} is out of range: {number}")
+        raise KapitsaError(f"{name} must be from {allowed[0]} to {allowed[-1]}, not {number}")
+    return number
+
+
+def real(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise wrong_type(name, "a number", value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise wrong_type(name, "a number that fits a float", value) from None
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise wrong_type(name, "True or False", value)
+    return bool(value)
+
+
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise wrong_type(name, "a string", value)
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise KapitsaError(f"{name} is not valid Unicode at character {error.start}") from None
+    return value
+
+
+def items(name: str, values: object) -> list[Any]:
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        raise wrong_type(name, "a list", values)
+    try:
+        iterator = iter(values)
+    except TypeError:  # an array without dimensions
+        raise wrong_type(name, "a list", values) from None
+    return list(iterator)
+
+
+def integers(name: str, values: object) -> list[int]:
+    return [integer(f"each item of {name}", value) for value in items(name, values)]
+
+
+def reals(name: str, values: object) -> list[float]:
+    return [real(f"each item of {name}", value) for value in items(name, values)]
+
+
+def choice(name: str, value: object, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise wrong_type(name, "one of " + ", ".join(map(repr, choices)), value)
+    return value

@@ -1,0 +1,19 @@
+"""How Kapitsa tells its user that something is wrong, or worth knowing."""
+
+import logging
+
+
+class KapitsaError(Exception):
+    """Bad input, or a resource that ran out. The message is one line and names the cause."""
+
+    __module__ = "kapitsa"
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's message, fit to be quoted in ours."""
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+def notice(message: str) -> None:
+    """Goes to stderr, unless the program has set up logging."""
+    logging.getLogger("kapitsa").warning("kapitsa: %s", message)

@@ -1,0 +1,20 @@
+"""Where converted models and learned budgets are kept. No prompt or reply is ever written there."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def home() -> Path:
+    chosen = os.environ.get("KAPITSA_HOME")
+    return (
+        Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("kapitsa")
+    )
+
+
+def digest(*parts: object) -> str:
+    """A short name for these JSON values."""
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]

@@ -1,0 +1,125 @@
+"""A loaded model."""
+
+import time
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kapitsa import _checks, _core
+from kapitsa._budget_store import BudgetStore
+from kapitsa._errors import KapitsaError
+from kapitsa._generate import Generation, Job, join
+from kapitsa._kflash import Tree, native_tree
+from kapitsa._options import Options, make_request
+from kapitsa._reply import Chunk, Reply
+from kapitsa.formats.settings import Settings
+from kapitsa.text.tokenizer import Tokenizer
+
+Prompt = str | Iterable[int] | Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What `load` prepares. Any number of engines can be made from it, to run one at a time."""
+
+    model: _core.Model
+    settings: Settings
+    tokenizer: Tokenizer
+    backend: _core.Backend
+    drafters: list[tuple[str, Callable[[], _core.Drafter]]]  # a label and a maker for each
+    context: int
+
+
+class LLM:
+    """A model with its drafters, made by `kapitsa.load`. It may be used from several threads.
+
+    A prompt is a list of messages, which goes through the model's chat template, or a string or a
+    list of token ids, which the model continues as it is.
+    """
+
+    def __init__(self, parts: Parts, budgets: BudgetStore) -> None:
+        self._parts = parts
+        drafters = [make() for _, make in parts.drafters]
+        engine = _core.Engine(parts.model, parts.backend, drafters, parts.context)
+        budgets.restore(engine.budget)
+        self._generation = Generation(engine, bool(drafters), budgets.save)
+
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
+        """The whole reply. Its text is the same with speculation on or off."""
+        return self._run(self._prepare(prompt, options))
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Chunk, None, None]:
+        """The reply as it is made. Closing or dropping the stream cancels the rest."""
+        return self._generation.stream(self._prepare(prompt, options))
+
+    def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Reply]:
+        """A reply for each prompt, one after another. All are checked before the first starts."""
+        jobs = []
+        for index, prompt in enumerate(_checks.items("prompts", prompts)):
+            try:
+                jobs.append(self._prepare(prompt, options))
+            except KapitsaError as error:
+                raise KapitsaError(f"prompts[{index}]: {error}") from None
+        return [self._run(job) for job in jobs]
+
+    def logits(self, ids: Iterable[int], tree: Tree | None = None) -> NDArray[np.float32]:
+        """The logits after each id or, given a tree whose row 0 follows the ids, after each row."""
+        tokens = _checks.integers("ids", ids)
+        branches = None if tree is None else native_tree(tree)
+        length = len(tokens) + (0 if branches is None else 1 + max(branches.depths))
+        if length == 0:
+            raise KapitsaError("ids is empty")
+        if length > self._parts.context:
+            raise KapitsaError(
+                f"the input is too long: {length} tokens in a context of {self._parts.context}"
+            )
+
+        scorer = _core.Scorer(self._parts.model, self._parts.backend)
+        rows = len(tokens) if branches is None else 0
+        logits = np.empty((rows, self._parts.model.vocabulary), np.float32)
+        done = 0
+        while piece := tokens[done : done + scorer.pace()]:
+            with self._generation.exclusive():
+                if branches is None:
+                    logits[done : done + len(piece)] = scorer.read(piece, len(piece))
+                else:
+                    scorer.read(piece, 0)
+            done += len(piece)
+        if branches is None:
+            return logits
+        with self._generation.exclusive():
+            return scorer.branch(branches)
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        """The ids that `generate` would give the model for this prompt."""
+        return self._encode(prompt)[0]
+
+    def _encode(self, prompt: object) -> tuple[list[int], bool]:
+        """The ids, and whether they came from messages."""
+        if isinstance(prompt, str):
+            return self._parts.tokenizer.encode(_checks.text("the prompt", prompt)), False
+        if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
+            raise _checks.wrong_type("the prompt", "a string, messages or token ids", prompt)
+        items = _checks.items("the prompt", prompt)
+        if items and isinstance(items[0], Mapping):
+            return self._parts.tokenizer.encode_chat(items), True
+        return [_checks.integer("a token id in the prompt", item) for item in items], False
+
+    def _prepare(self, prompt: Prompt, options: Mapping[str, Any]) -> Job:
+        parts = self._parts
+        submitted = time.perf_counter()
+        request = make_request(options, parts.settings, parts.tokenizer)
+        request.prompt, is_chat = self._encode(prompt)
+        request.trim_first_space = is_chat and parts.settings.prefix_space
+        request.check(parts.model.vocabulary, parts.context, bool(parts.drafters))
+        return Job(request, submitted, time.perf_counter() - submitted)
+
+    def _run(self, job: Job) -> Reply:
+        stream = self._generation.stream(job)
+        try:
+            return join(stream)
+        finally:
+            stream.close()

@@ -1,0 +1,74 @@
+"""Generation options, from keyword arguments to a request for the engine."""
+
+import difflib
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+from kapitsa import _checks, _core
+from kapitsa._errors import KapitsaError
+from kapitsa.formats.settings import Settings
+from kapitsa.text.tokenizer import Tokenizer
+
+
+class Options(TypedDict, total=False):
+    """None is the same as leaving an option out. docs/python.md describes each."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    stop: str | Sequence[str] | None
+    logprobs: int | None
+    ignore_eos: bool | None
+    speculate: bool | None
+    rows: int | None
+    trace: bool | None
+
+
+OPTION_NAMES = tuple(Options.__annotations__)
+_REALS = (
+    "temperature",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
+_SEEDS = range(2**64)
+
+
+def make_request(
+    options: Mapping[str, Any], settings: Settings, tokenizer: Tokenizer
+) -> _core.Request:
+    """A request without its prompt."""
+    for name in options.keys() - OPTION_NAMES:
+        close = difflib.get_close_matches(name, OPTION_NAMES, n=1)
+        hint = f"did you mean {close[0]}?" if close else "there are " + ", ".join(OPTION_NAMES)
+        raise KapitsaError(f"unknown option {name}: {hint}")
+    values = settings.defaults | {key: value for key, value in options.items() if value is not None}
+
+    request = _core.Request()
+    for name in values.keys() & _REALS:
+        setattr(request.sampling, name, _checks.real(name, values[name]))
+    request.sampling.top_k = _checks.integer("top_k", values.get("top_k", 0))
+    request.sampling.seed = _checks.integer(
+        "seed", values.get("seed", secrets.randbits(64)), _SEEDS
+    )
+    for name in values.keys() & ("max_tokens", "logprobs", "rows"):
+        setattr(request, name, _checks.integer(name, values[name]))
+    for name in values.keys() & ("speculate", "trace"):
+        setattr(request, name, _checks.flag(name, values[name]))
+
+    stop = values.get("stop", [])
+    stops = [stop] if isinstance(stop, str) else _checks.items("stop", stop)
+    request.stop = [_checks.text("each stop string", text) for text in stops]
+    ignore_eos = _checks.flag("ignore_eos", values.get("ignore_eos", False))
+    # Special tokens add no text, so a stop string that names one has to be matched by its id.
+    request.end_tokens = ([] if ignore_eos else settings.end_tokens) + tokenizer.special_ids(stops)
+    return request

@@ -1,0 +1,79 @@
+"""What generation returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from kapitsa._kflash import Tree
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """From the model's own distribution, before penalties, temperature and filters."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+    """The likeliest tokens at this position, with their logprobs, best first."""
+
+
+@dataclass(frozen=True)
+class Round:
+    """One pass of the target over a tree. It emits one token for each row of its path."""
+
+    tree: Tree
+    draft_probs: list[float]
+    """For each row, the highest probability that a drafter gave it, uncalibrated; 1 for row 0."""
+    path: list[int]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Counts and times for one reply. The prompt's pass gives the first token, and is no round."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    """Prompt tokens that were not computed. Always 0: every prompt is read in full."""
+    rounds: int
+    drafted: int
+    accepted: int
+    tokenize_s: float
+    queue_s: float
+    """Time before the first token that went to other requests."""
+    prefill_s: float
+    ttft_s: float
+    decode_s: float
+    """Wall time from the first token to the last."""
+    draft_s: float
+    verify_s: float
+    total_s: float
+    no_speculation: str | None
+    """Why nothing was drafted, if nothing was."""
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """What is new in a stream. Its text is whole characters, and may lag behind its tokens."""
+
+    text: str
+    tokens: list[int]
+    logprobs: list[Logprob] | None
+    rounds: list[Round]
+    finish_reason: FinishReason | None
+    """Set in the last chunk only, as are the statistics."""
+    stats: Stats | None
+
+
+@dataclass(frozen=True)
+class Reply:
+    """The tokens include the one that ended the reply. The text has no end token or stop string."""
+
+    text: str
+    tokens: list[int]
+    logprobs: list[Logprob] | None
+    rounds: list[Round]
+    """Empty unless trace=True."""
+    finish_reason: FinishReason
+    stats: Stats

@@ -1,0 +1,1 @@
+"""Finding checkpoints, reading them, and converting them to native files."""

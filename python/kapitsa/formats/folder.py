@@ -1,0 +1,118 @@
+"""The files of a model folder in the Hugging Face layout."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from kapitsa._errors import KapitsaError, one_line
+
+INDEX = "model.safetensors.index.json"
+SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    INDEX,
+)
+_SHARD = re.compile(r"model-(\d+)-of-(\d+)\.safetensors")
+
+
+def read_text(path: Path) -> str | None:
+    """The file's text, or None if there is no such file."""
+    try:
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))  # copes with what Windows editors save
+    except FileNotFoundError:
+        return None
+    except (OSError, UnicodeDecodeError) as error:
+        raise KapitsaError(f"cannot read {path}: {one_line(error)}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The file's JSON object, or an empty one if there is no such file."""
+    text = read_text(path)
+    try:
+        value = {} if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise KapitsaError(f"{path} is not valid JSON: {one_line(error)}") from None
+    if not isinstance(value, dict):
+        raise KapitsaError(f"{path} must hold a JSON object")
+    return value
+
+
+def choose_weights(where: str, names: Collection[str], index: Callable[[], Path]) -> list[str]:
+    """Which of these files are the weights. Any other is a stray, however it is named.
+
+    As in transformers, a single model.safetensors wins over an index, since saving one leaves the
+    other behind.
+    """
+    if "model.safetensors" in names:
+        return ["model.safetensors"]
+    if INDEX in names:
+        return _indexed_shards(index())
+    counts = {match[2] for name in names if (match := _SHARD.fullmatch(name))}
+    if len(counts) == 1:
+        count = counts.pop()
+        return [f"model-{n + 1:0{len(count)}}-of-{count}.safetensors" for n in range(int(count))]
+    others = sorted(
+        name
+        for name in names
+        if name.endswith(".safetensors") and not name.startswith((".", "adapter_"))
+    )
+    if len(others) == 1:
+        return others
+    if others:
+        raise KapitsaError(f"{where} has no {INDEX} to choose among {', '.join(others[:4])}")
+    foreign = sorted(name for name in names if name.endswith((".gguf", ".bin", ".pth", ".pt")))
+    hint = f"; {foreign[0]} is in a format that Kapitsa does not read" if foreign else ""
+    raise KapitsaError(f"{where} has no model.safetensors{hint}")
+
+
+def _indexed_shards(index: Path) -> list[str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise KapitsaError(f"{index} has no weight_map")
+    for name in weight_map.values():
+        if not isinstance(name, str) or name.startswith("/") or ".." in PurePosixPath(name).parts:
+            raise KapitsaError(f"{index} names {name!r}, which is not a file in its folder")
+    return sorted(set(weight_map.values()))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Raises unless the folder has a config and every one of its weight files."""
+    try:
+        names = {path.name for path in folder.iterdir()}
+    except OSError as error:
+        raise KapitsaError(f"cannot read {folder}: {error.strerror}") from None
+    if "config.json" not in names:
+        raise KapitsaError(f"{folder} has no config.json")
+    files = [folder / name for name in choose_weights(str(folder), names, lambda: folder / INDEX)]
+    for file in files:
+        if not file.is_file():
+            raise KapitsaError(f"the shard {file} is missing")
+    return files
+
+
+def state_of(folder: Path) -> list[object]:
+    """Changes whenever a file that conversion reads does.
+
+    Weights are too large to hash at every load. Their change time stands in: unlike the
+    modification time, no program can set it back.
+    """
+    state: list[object] = []
+    try:
+        for file in weight_files(folder):
+            stat = file.stat()
+            state.append([file.name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino])
+        for name in SMALL_FILES:
+            if (folder / name).is_file():
+                state.append([name, hashlib.sha256((folder / name).read_bytes()).hexdigest()])
+    except OSError as error:
+        raise KapitsaError(f"cannot read {error.filename}: {error.strerror}") from None
+    return state

@@ -1,0 +1,46 @@
+"""RoPE frequencies. The decoder takes them as data, so a kind of scaling needs no C++."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kapitsa._errors import KapitsaError
+from kapitsa.models.config import Config
+
+_DEFAULT_THETA = 10_000.0  # what configs from before the key existed were trained with
+
+
+def rope_frequencies(config: Config, size: int) -> NDArray[np.float32]:
+    """Radians per position for each pair, from either the flat or the nested form of config."""
+    nested = Config(config.section("rope_scaling") or config.section("rope_parameters"))
+    rope = Config(config.values | Config(config.section("rope_parameters")).values | nested.values)
+    if rope.positive("partial_rotary_factor", 1.0) != 1:
+        raise KapitsaError("partial_rotary_factor is not supported for this family")
+
+    # In single precision, as transformers works: the models were trained with that rounding.
+    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
+    powers = rope.positive("rope_theta", _DEFAULT_THETA) ** exponents.astype(np.float64)
+    frequencies = np.reciprocal(powers.astype(np.float32))
+
+    kind = nested.get("rope_type", nested.get("type", "default"))
+    if kind == "default":
+        return frequencies
+    if kind == "linear":
+        return frequencies / np.float32(rope.positive("factor"))
+    if kind == "llama3":
+        return _llama3(frequencies, rope)
+    raise KapitsaError(
+        f"RoPE type {kind!r} is not supported: Kapitsa has default, linear and llama3"
+    )
+
+
+def _llama3(frequencies: NDArray[np.float32], rope: Config) -> NDArray[np.float32]:
+    """Slows the pairs that turn few times within the original context, and blends in between."""
+    low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
+    if high <= low:
+        raise KapitsaError(f"high_freq_factor ({high}) must exceed low_freq_factor ({low})")
+    turns = rope.size("original_max_position_embeddings") * frequencies / (2 * math.pi)
+    kept = np.clip((turns - low) / (high - low), 0, 1)
+    blended = kept * frequencies + (1 - kept) * frequencies / rope.positive("factor")
+    return np.asarray(blended, np.float32)

@@ -1,0 +1,29 @@
+import os
+
+import hypothesis
+import pytest
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_home(tmp_path_factory):
+    """Tests never see the user's converted models or learned budgets."""
+    os.environ["KAPITSA_HOME"] = str(tmp_path_factory.mktemp("home"))
+    os.environ.pop("KAPITSA_ISA", None)
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """An empty KAPITSA_HOME for one test."""
+    monkeypatch.setenv("KAPITSA_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random Llama with a tokenizer. Copy it before changing it."""
+    from support.tiny import save_model  # torch takes seconds to import
+
+    return save_model(tmp_path_factory.mktemp("tiny"))
