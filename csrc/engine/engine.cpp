@@ -122,7 +122,8 @@ void Engine::run_round(Sequence& sequence) {
                                           .context = history,
                                           .draft_ms = drafted - started,
                                           .verify_ms = verified - drafted,
-                                          .pinned = sequence.request().rows.has_value()});
+                                          .pinned = sequence.request().rows.has_value(),
+                                          .expected = planner_.expected(tree.rows)});
   for (const auto& session : sequence.sessions) {
     session->commit({sequence.tokens(), tree, path, logits.top});
   }

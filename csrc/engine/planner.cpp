@@ -104,16 +104,19 @@ void Planner::expand(const PlanRequest& request, const DraftStep& step) {
   const TreeOption before = best_;
   rebuild(request);
   const double gain = best_.expected - before.expected - rate_ * (best_.cost_ms - before.cost_ms);
-  steps_.push_back({step, gain, ms});
+  steps_.push_back({step, gain, ms, !budget_.pays(step, rate_)});
 }
 
 // A step is also credited with what the same drafter's later steps netted, since it led to them.
+// What trials lose is the price of learning, and is not held against the steps before them.
 void Planner::report_steps() {
   std::array<double, kMaxDrafters> later = {};
-  for (auto taken = steps_.rbegin(); taken != steps_.rend(); ++taken) {
-    double& net = later[taken->step.drafter];
-    budget_.observe_step(taken->step, taken->gain + net, taken->ms);
-    net += taken->gain - rate_ * taken->ms;
+  for (int at = count_of(steps_) - 1; at >= 0; --at) {
+    const TakenStep& taken = steps_[at];
+    double& net = later[taken.step.drafter];
+    budget_.observe_step(taken.step, taken.gain + net, taken.ms);
+    net += taken.gain - rate_ * taken.ms;
+    if (taken.trial) net = std::max(net, 0.0);
   }
 }
 

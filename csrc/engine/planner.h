@@ -32,13 +32,15 @@ class Planner {
 
   // Of the last plan.
   const Candidates& candidates() const { return candidates_; }
+  double expected(int rows) const { return builder_.expected(rows); }
   float draft_probability(int row) const { return candidates_.best_raw(builder_.node(row)); }
 
  private:
   struct TakenStep {
     DraftStep step;
-    double gain;
-    double ms;
+    double gain = 0;
+    double ms = 0;
+    bool trial = false;  // taken to learn its worth
   };
 
   void rebuild(const PlanRequest& request);

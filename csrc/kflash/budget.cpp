@@ -175,14 +175,16 @@ void KfBudget::observe(const Candidates& candidates, const RoundOutcome& outcome
   // One stall must not pass for a slow machine.
   const double ms =
       std::min(outcome.draft_ms + outcome.verify_ms, 4 * cost_(billed, outcome.context));
-  recent_tokens_ = kRateDecay * recent_tokens_ + static_cast<double>(outcome.choices.size());
+  const auto tokens = static_cast<double>(outcome.choices.size());
+  recent_tokens_ = kRateDecay * recent_tokens_ + tokens;
+  recent_expected_ = kRateDecay * recent_expected_ + outcome.expected.value_or(tokens);
   recent_ms_ = kRateDecay * recent_ms_ + ms;
   ++rounds_;
 }
 
 std::optional<double> KfBudget::rate() const {
   if (rounds_ < kRoundsBeforeRate || recent_ms_ <= 0) return std::nullopt;
-  return recent_tokens_ / recent_ms_;
+  return std::min(recent_tokens_, recent_expected_) / recent_ms_;
 }
 
 // The rate is left out: it belongs to the text at hand.

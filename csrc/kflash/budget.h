@@ -29,6 +29,7 @@ struct RoundOutcome {
   double draft_ms = 0;
   double verify_ms = 0;
   bool pinned = false;  // the size was not the budget's choice, so it says nothing of its rate
+  std::optional<double> expected = std::nullopt;  // E(n) of the tree, if it is known
 };
 
 // Decides how large a tree pays on this machine, from acceptance rates and times that it learns.
@@ -59,6 +60,9 @@ class KfBudget {
   // The same, except that now and then it tries a neighbouring size, to keep its cost fresh.
   int choose(std::span<const double> weights, int context, double spent_ms);
 
+  bool pays(const DraftStep& step, double rate) const {
+    return steps_[step.drafter].pays(step, rate);
+  }
   bool worth_taking(const DraftStep& step, double rate);
   void observe_step(const DraftStep& step, double gain, double ms);
   double first_step_ms(int drafter) const { return steps_[drafter].first_step_ms(); }
@@ -67,7 +71,9 @@ class KfBudget {
   // those were, whether or not they made it into the tree.
   void observe(const Candidates& candidates, const RoundOutcome& outcome);
 
-  std::optional<double> rate() const;  // recent tokens per millisecond
+  // Recent tokens per millisecond, but no more than the trees promised. Against a rate that the
+  // calibrated weights cannot reach no guess seems to pay, so good luck would stop the drafting.
+  std::optional<double> rate() const;
   const CostModel& cost() const { return cost_; }
 
   // What has been learned; it holds no text. load() returns false, and changes nothing, if the
@@ -91,6 +97,7 @@ class KfBudget {
   CostModel cost_;
 
   double recent_tokens_ = 0;
+  double recent_expected_ = 0;
   double recent_ms_ = 0;
   int64_t rounds_ = 0;
   int64_t choices_ = 0;

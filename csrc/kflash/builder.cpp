@@ -1,6 +1,7 @@
 #include "kflash/builder.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "kflash/tree.h"
 
@@ -26,6 +27,10 @@ void TreeBuilder::build(const Candidates& candidates, int max_rows) {
       std::ranges::push_heap(heap_, lighter);
     });
   }
+}
+
+double TreeBuilder::expected(int rows) const {
+  return std::accumulate(weights_, weights_ + std::min(rows, tree_.rows), 0.0);
 }
 
 KfTree TreeBuilder::tree(int rows) const {

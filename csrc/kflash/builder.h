@@ -18,6 +18,7 @@ class TreeBuilder {
   int size() const { return tree_.rows; }
   int node(int row) const { return nodes_[row]; }
   std::span<const double> weights() const { return {weights_, static_cast<size_t>(tree_.rows)}; }
+  double expected(int rows) const;  // E(n)
 
   // The first `rows` rows, or all of them if there are fewer.
   KfTree tree(int rows) const;

@@ -13,16 +13,20 @@ constexpr int kDeclinesPerProbe = 32;
 
 }  // namespace
 
-StepValue::Gain& StepValue::gain_of(const DraftStep& step) {
-  return gains_[step.first ? 1 : 0][std::min(static_cast<int>(step.need * kNeeds), kNeeds - 1)];
+int StepValue::need_of(const DraftStep& step) {
+  return std::min(static_cast<int>(step.need * kNeeds), kNeeds - 1);
+}
+
+bool StepValue::pays(const DraftStep& step, double rate) const {
+  const int kind = step.first ? 1 : 0;
+  const double price = rate * ms_[kind];
+  const Gain& gain = gains_[kind][need_of(step)];
+  return price < kNegligibleTokens || (gain.samples >= kFewestSamples && gain.tokens > price);
 }
 
 bool StepValue::worth_taking(const DraftStep& step, double rate) {
-  const double price = rate * ms_[step.first ? 1 : 0];
-  if (price < kNegligibleTokens) return true;
   Gain& gain = gain_of(step);
-  if (gain.samples < kFewestSamples || gain.tokens > price) return true;
-  return ++gain.declined >= kDeclinesPerProbe;
+  return pays(step, rate) || gain.samples < kFewestSamples || ++gain.declined >= kDeclinesPerProbe;
 }
 
 void StepValue::record(const DraftStep& step, double gain, double ms) {

@@ -17,7 +17,9 @@ struct DraftStep {
 // pays. A kind of step that does not pay is still tried now and then.
 class StepValue {
  public:
-  // `rate` is in tokens per millisecond.
+  // Whether the step is known to pay, and whether it either is or should be tried. `rate` is in
+  // tokens per millisecond.
+  bool pays(const DraftStep& step, double rate) const;
   bool worth_taking(const DraftStep& step, double rate);
 
   // `gain` is how far the step raised the best tree's score, in tokens.
@@ -37,7 +39,8 @@ class StepValue {
     int declined = 0;
   };
 
-  Gain& gain_of(const DraftStep& step);
+  static int need_of(const DraftStep& step);
+  Gain& gain_of(const DraftStep& step) { return gains_[step.first ? 1 : 0][need_of(step)]; }
 
   // Both are indexed by DraftStep::first.
   std::array<std::array<Gain, kNeeds>, 2> gains_ = {};
