@@ -1,0 +1,123 @@
+"""Builds the C++ tests, and runs them here and on emulated processors."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+
+x86_linux = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"),
+    reason="other processors are emulated on x86 Linux only",
+)
+
+
+def tool(name, package):
+    found = shutil.which(name, path=PATH)
+    if found is None:
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop(f"NOT TESTED: {name} is missing; install {package}")
+    return found
+
+
+def run(*command):
+    result = subprocess.run(
+        command,
+        env=os.environ | {"PATH": PATH},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        check=False,
+    )
+    if result.returncode != 0:
+        line = " ".join(map(str, command))
+        pytest.fail(f"{line} exited with {result.returncode}\n{result.stdout}", pytrace=False)
+    return result.stdout
+
+
+def build(name, *options):
+    cmake = tool("cmake", "cmake")
+    tool("ninja", "ninja-build")
+    folder = ROOT / "build" / name
+    options += ("-DKAPITSA_TESTS=ON", "-DKAPITSA_WERROR=ON", "-DKAPITSA_PYTHON=OFF")
+    run(cmake, "-S", ROOT, "-B", folder, "-G", "Ninja", *options)
+    run(cmake, "--build", folder, "--parallel", str(os.cpu_count() or 1))
+    return folder
+
+
+def executable(folder):
+    return folder / "tests" / "cpp" / "kapitsa_tests"
+
+
+def instruction_sets(*command):
+    # qemu warns about features of the processor that it leaves out.
+    return [line for line in run(*command, "--isas").splitlines() if not line.startswith("qemu")]
+
+
+def check_suite(*command):
+    assert run(*command).endswith(" passed, 0 failed\n")
+
+
+def check_kernel_symbols(nm, folder, isa):
+    """The linker keeps one copy of a shared symbol, and might keep one that the processor lacks."""
+    objects = sorted((folder / "csrc" / "CMakeFiles" / f"kapitsa_{isa}.dir").rglob("*.o"))
+    lines = run(nm, "--defined-only", "--extern-only", "--portability", *objects).splitlines()
+    symbols = [line.split()[0] for line in lines if line and not line.endswith(":")]
+    # Mangled, because a demangled template begins with its return type. Z marks a local name, such
+    # as a lambda, and K a const member.
+    own = f"7kapitsa3cpu{len(isa)}{isa}"
+    assert any("kKernels" in symbol for symbol in symbols)
+    foreign = [symbol for symbol in symbols if not symbol.lstrip("_ZNK").startswith(own)]
+    assert [symbol for symbol in foreign if symbol != "DW.ref.__gxx_personality_v0"] == []
+
+
+@pytest.fixture(scope="module")
+def native():
+    return build("native")
+
+
+@pytest.fixture(scope="module")
+def arm():
+    tool("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu")
+    return build("aarch64", f"-DCMAKE_TOOLCHAIN_FILE={ROOT / 'tests' / 'cpp' / 'aarch64.cmake'}")
+
+
+def test_on_this_processor(native):
+    check_suite(executable(native))
+
+
+def test_kernels_define_symbols_only_in_their_own_namespace(native):
+    x86 = platform.machine() == "x86_64"
+    for isa in ["avx2", "avx512"] if x86 else ["neon"]:
+        check_kernel_symbols(tool("nm", "binutils"), native, isa)
+
+
+@x86_linux
+def test_cross_compiled_kernels_define_symbols_only_in_their_own_namespace(arm):
+    check_kernel_symbols(tool("aarch64-linux-gnu-nm", "binutils-aarch64-linux-gnu"), arm, "neon")
+
+
+@x86_linux
+@pytest.mark.parametrize(
+    ("cpu", "expected"), [("neoverse-n1", ["neon", "portable"]), ("cortex-a72", ["portable"])]
+)
+def test_on_an_emulated_arm_processor(arm, cpu, expected):
+    command = [tool("qemu-aarch64", "qemu-user"), "-cpu", cpu, executable(arm)]
+    assert instruction_sets(*command) == expected
+    check_suite(*command)
+
+
+@x86_linux
+@pytest.mark.parametrize(
+    ("cpu", "expected"), [("Haswell", ["avx2", "portable"]), ("Nehalem", ["portable"])]
+)
+def test_on_an_emulated_x86_processor(native, cpu, expected):
+    command = [tool("qemu-x86_64", "qemu-user"), "-cpu", cpu, executable(native)]
+    assert instruction_sets(*command) == expected
+    check_suite(*command)
