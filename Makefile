@@ -1,0 +1,87 @@
+# Each target sets up what it needs, in .venv/ and build/.
+#
+#   make demo     answers a prompt with a small model
+#   make test     runs the Python and C++ tests; for example, make test ARGS="-k budget"
+#   make lint     checks formatting, types and warnings
+#   make format   rewrites the sources in the project's layout
+#   make clean    removes the environment and every build
+
+# The first interpreter that is new enough. The python3 that comes with macOS is not.
+PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
+  $$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
+  && echo $$python && break; done)
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+
+VENV := .venv
+# Old versions of make look for a command without the PATH that they export, so recipes call this.
+RUN := PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
+INSTALL := $(RUN) python -m pip install --quiet --disable-pip-version-check
+
+# Folders count as inputs so that removing a file also rebuilds.
+CORE_INPUTS := CMakeLists.txt $(shell find csrc)
+CPP_FILES := $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h')
+CPP_UNITS := $(filter %.cpp,$(CPP_FILES))
+KERNEL_UNITS := $(filter csrc/backend/cpu/kernels/%,$(CPP_UNITS))
+TIDY := $(RUN) xargs -n 1 -P $(JOBS) clang-tidy --quiet
+
+.PHONY: demo test lint lint-python lint-cpp format clean
+.NOTPARALLEL:  # the targets share one environment
+
+demo: $(VENV)/.kapitsa
+	$(RUN) kapitsa run HuggingFaceTB/SmolLM2-135M-Instruct \
+	  "Write a Python class for a stack, with push, pop and peek methods." --max-tokens 200
+
+test: $(VENV)/.kapitsa $(VENV)/.group-test
+	$(RUN) python -m pytest $(ARGS)
+
+lint: lint-python lint-cpp
+
+lint-python: $(VENV)/.kapitsa $(VENV)/.group-lint
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
+
+# Shares its build folders with tests/cpp/test_cpp.py, so after the tests only the bindings compile.
+# clang-tidy reads a kernel once for each instruction set in the build.
+lint-cpp: $(VENV)/.group-build $(VENV)/.group-lint
+	@$(RUN) clang-format --dry-run --Werror $(CPP_FILES)
+	$(RUN) cmake -S . -B build/native -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+	  -DKAPITSA_WERROR=ON -DKAPITSA_TESTS=ON -DKAPITSA_PYTHON=ON \
+	  -DPython_EXECUTABLE="$(CURDIR)/$(VENV)/bin/python" \
+	  -Dpybind11_DIR="$$($(VENV)/bin/python -m pybind11 --cmakedir)"
+	$(RUN) cmake --build build/native --parallel $(JOBS)
+	@echo clang-tidy; echo $(CPP_UNITS) | $(TIDY) -p build/native $(TIDY_FLAGS)
+ifneq ($(shell command -v aarch64-linux-gnu-g++),)
+	$(RUN) cmake -S . -B build/aarch64 -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+	  -DKAPITSA_WERROR=ON -DKAPITSA_TESTS=ON -DCMAKE_TOOLCHAIN_FILE="$(CURDIR)/tests/cpp/aarch64.cmake"
+	@echo clang-tidy for Arm; echo $(KERNEL_UNITS) csrc/backend/cpu/isa.cpp | $(TIDY) -p build/aarch64
+endif
+
+# Apple's compiler finds its SDK without a flag, and clang-tidy does not.
+ifeq ($(shell uname),Darwin)
+TIDY_FLAGS = --extra-arg=-isysroot"$$(xcrun --show-sdk-path)"
+endif
+
+format: $(VENV)/.group-lint
+	$(RUN) ruff check --select I --fix
+	$(RUN) ruff format
+	@$(RUN) clang-format -i $(CPP_FILES)
+
+clean:
+	rm -rf $(VENV) build
+
+# Dependency groups need pip 25.1.
+$(VENV)/.created:
+	@test -n "$(PYTHON)" || { echo "Kapitsa needs Python 3.11 or later: set PYTHON." >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) "pip>=25.1"
+	@touch $@
+
+$(VENV)/.group-build $(VENV)/.group-test $(VENV)/.group-lint: $(VENV)/.group-%: pyproject.toml $(VENV)/.created
+	$(INSTALL) --group $*
+	@touch $@
+
+$(VENV)/.kapitsa: $(VENV)/.group-build $(CORE_INPUTS)
+	@echo "Building Kapitsa. The first time takes a few minutes."
+	$(INSTALL) --no-build-isolation --config-settings=build-dir=build/python --editable .
+	@touch $@
