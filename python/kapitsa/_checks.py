@@ -13,8 +13,15 @@ from kapitsa._errors import KapitsaError
 _INT32 = range(-(2**31), 2**31)
 
 
+def _shown(value: object) -> str:
+    try:
+        return " ".join(reprlib.repr(value).split())
+    except ValueError:  # Python refuses to print thousands of digits
+        return "a number too long to show"
+
+
 def wrong_type(name: str, expected: str, value: object) -> KapitsaError:
-    return KapitsaError(f"{name} must be {expected}, not {' '.join(reprlib.repr(value).split())}")
+    return KapitsaError(f"{name} must be {expected}, not {_shown(value)}")
 
 
 def integer(name: str, value: Any, allowed: range = _INT32) -> int:
@@ -26,8 +33,8 @@ def integer(name: str, value: Any, allowed: range = _INT32) -> int:
         raise wrong_type(name, "a whole number", value)
     if number not in allowed:
         if allowed is _INT32:
-            raise KapitsaError(f"{name} is out of range: {number}")
-        raise KapitsaError(f"{name} must be from {allowed[0]} to {allowed[-1]}, not {number}")
+            raise KapitsaError(f"{name} is out of range: {_shown(number)}")
+        raise wrong_type(name, f"from {allowed[0]} to {allowed[-1]}", number)
     return number
 
 
@@ -56,8 +63,15 @@ def text(name: str, value: object) -> str:
     return value
 
 
-def items(name: str, values: object) -> list[Any]:
-    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+def is_list(values: object, any_order: bool = False) -> bool:
+    """Text and bytes can be iterated too, and so can a set, but not in its writer's order."""
+    if isinstance(values, str | bytes | bytearray | Mapping):
+        return False
+    return isinstance(values, Iterable) and (any_order or not isinstance(values, set | frozenset))
+
+
+def items(name: str, values: Any, any_order: bool = False) -> list[Any]:
+    if not is_list(values, any_order):
         raise wrong_type(name, "a list", values)
     try:
         iterator = iter(values)
@@ -66,8 +80,8 @@ def items(name: str, values: object) -> list[Any]:
     return list(iterator)
 
 
-def integers(name: str, values: object) -> list[int]:
-    return [integer(f"each item of {name}", value) for value in items(name, values)]
+def integers(name: str, values: object, any_order: bool = False) -> list[int]:
+    return [integer(f"each item of {name}", value) for value in items(name, values, any_order)]
 
 
 def reals(name: str, values: object) -> list[float]:

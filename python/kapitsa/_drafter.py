@@ -41,7 +41,8 @@ class Session:
 
     def propose(self, path: list[int]) -> list[tuple[int, float]]:
         guesses = self._drafter.propose(self._context, path)
-        return [_guess(guess) for guess in _checks.items("a drafter's proposal", guesses)]
+        listed = _checks.items("a drafter's proposal", guesses, any_order=True)
+        return [_guess(guess) for guess in listed]
 
     def commit(self, count: int) -> None:
         self._drafter.commit(self._context, self._context[-count:])

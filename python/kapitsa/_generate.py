@@ -3,15 +3,16 @@
 import codecs
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from kapitsa import _core
 from kapitsa._errors import KapitsaError
 from kapitsa._kflash import Tree
 from kapitsa._reply import Chunk, Logprob, Reply, Round, Stats
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -32,61 +33,72 @@ class Generation:
         self._save_budget = save_budget
         self._lock = threading.RLock()
         self._inside = False
-        self._abandoned: deque[int] = deque()
+        self._ended: dict[int, Job] = {}  # sequences that the engine has yet to free
 
-    @contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """Must be held for any use of the engine or its backend."""
+    def exclusively(self, action: Callable[..., T], *arguments: object) -> T:
+        """Every use of the engine or its backend goes through here.
+
+        Ctrl-C can land between a Python context manager and its block, and leave the lock held.
+        """
         with self._lock:
             if self._inside:
                 raise KapitsaError("an LLM cannot be used from inside one of its own rounds")
             try:
                 self._inside = True
-                while self._abandoned:
-                    self.engine.cancel(self._abandoned.popleft())
-                yield
+                self._free_ended()
+                result = action(*arguments)
+                self._free_ended()
+                return result
             finally:
                 self._inside = False
 
     def stream(self, job: Job) -> Generator[Chunk, None, None]:
         # Holds back the start of a character until its other bytes have come.
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        sequence = None
+        owned: list[int] = []
         try:
-            with self.exclusive():
-                added = time.perf_counter()
-                sequence = self.engine.add(job.request)
-            while (output := self._advance(sequence)).finish_reason is None:
+            added = self.exclusively(self._add, job, owned)
+            while (output := self.exclusively(self._advance, owned[0])).finish_reason is None:
                 if output.tokens:
                     yield _chunk(job, output, decoder.decode(output.text), None)
-            if self._has_drafters and job.request.speculate:
-                with self.exclusive():
-                    self._save_budget(self.engine.budget.save())
-        finally:
-            if sequence is not None:
-                self._release(sequence)
+            self.exclusively(self._ended.update, {owned[0]: job})
+        except BaseException:
+            if owned:
+                self._abandon(owned[0], job)
+            raise
         stats = self._stats(job, output.progress, added)
         yield _chunk(job, output, decoder.decode(output.text, final=True), stats)
 
+    def _add(self, job: Job, owned: list[int]) -> float:
+        added = time.perf_counter()
+        # In one call, so that Ctrl-C cannot come between making the sequence and noting its id.
+        owned.extend(map(self.engine.add, [job.request]))
+        return added
+
     def _advance(self, sequence: int) -> _core.Output:
         """Python handles Ctrl-C between steps, when the engine is always in order."""
-        with self.exclusive():
-            output = self.engine.take(sequence)
-            if output.tokens:  # somebody else's step made them
-                return output
-            self.engine.step()
-            return self.engine.take(sequence)
+        output = self.engine.take(sequence)
+        if output.tokens:  # somebody else's step made them
+            return output
+        self.engine.step()
+        return self.engine.take(sequence)
 
-    def _release(self, sequence: int) -> None:
+    def _abandon(self, sequence: int, job: Job) -> None:
         """Never waits, since the garbage collector may close a stream at any moment."""
-        self._abandoned.append(sequence)
+        self._ended[sequence] = job
         if self._lock.acquire(blocking=False):
             try:
                 if not self._inside:
-                    with self.exclusive():
-                        pass
+                    self.exclusively(self._free_ended)
             finally:
                 self._lock.release()
+
+    def _free_ended(self) -> None:
+        for sequence in list(self._ended):
+            self.engine.cancel(sequence)
+            job = self._ended.pop(sequence)
+            if self._has_drafters and job.request.speculate:
+                self._save_budget(self.engine.budget.save())
 
     def _stats(self, job: Job, progress: _core.Progress, added: float) -> Stats:
         ttft_s = added - job.submitted + progress.first_token_ms / 1000

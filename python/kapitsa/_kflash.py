@@ -104,7 +104,7 @@ class KfBudget:
 
     def set_rows(self, counts: Iterable[int]) -> None:
         """Allows only these row counts, and 1, which is not drafting."""
-        self._native.set_rows(_checks.integers("counts", counts))
+        self._native.set_rows(_checks.integers("counts", counts, any_order=True))
 
     def set_wide(self, capacity: int) -> None:
         """Allows counts above 8 only up to `capacity`. With 0, none are."""

@@ -1,7 +1,7 @@
 """A loaded model."""
 
 import time
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Unpack
 
@@ -57,10 +57,15 @@ class LLM:
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Reply]:
         """A reply for each prompt, one after another. All are checked before the first starts."""
+        shared = {
+            name: list(value) if isinstance(value, Iterator) else value
+            for name, value in options.items()
+        }
+        self._prepare([0], shared)  # so that a bad option is not blamed on a prompt
         jobs = []
         for index, prompt in enumerate(_checks.items("prompts", prompts)):
             try:
-                jobs.append(self._prepare(prompt, options))
+                jobs.append(self._prepare(prompt, shared))
             except KapitsaError as error:
                 raise KapitsaError(f"prompts[{index}]: {error}") from None
         return [self._run(job) for job in jobs]
@@ -81,17 +86,14 @@ class LLM:
         rows = len(tokens) if branches is None else 0
         logits = np.empty((rows, self._parts.model.vocabulary), np.float32)
         done = 0
+        exclusively = self._generation.exclusively
         while piece := tokens[done : done + scorer.pace()]:
-            with self._generation.exclusive():
-                if branches is None:
-                    logits[done : done + len(piece)] = scorer.read(piece, len(piece))
-                else:
-                    scorer.read(piece, 0)
+            if branches is None:
+                logits[done : done + len(piece)] = exclusively(scorer.read, piece, len(piece))
+            else:
+                exclusively(scorer.read, piece, 0)
             done += len(piece)
-        if branches is None:
-            return logits
-        with self._generation.exclusive():
-            return scorer.branch(branches)
+        return logits if branches is None else exclusively(scorer.branch, branches)
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         """The ids that `generate` would give the model for this prompt."""
@@ -101,7 +103,7 @@ class LLM:
         """The ids, and whether they came from messages."""
         if isinstance(prompt, str):
             return self._parts.tokenizer.encode(_checks.text("the prompt", prompt)), False
-        if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
+        if not _checks.is_list(prompt):
             raise _checks.wrong_type("the prompt", "a string, messages or token ids", prompt)
         items = _checks.items("the prompt", prompt)
         if items and isinstance(items[0], Mapping):

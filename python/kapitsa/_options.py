@@ -66,7 +66,7 @@ def make_request(
         setattr(request, name, _checks.flag(name, values[name]))
 
     stop = values.get("stop", [])
-    stops = [stop] if isinstance(stop, str) else _checks.items("stop", stop)
+    stops = [stop] if isinstance(stop, str) else _checks.items("stop", stop, any_order=True)
     request.stop = [_checks.text("each stop string", text) for text in stops]
     ignore_eos = _checks.flag("ignore_eos", values.get("ignore_eos", False))
     # Special tokens add no text, so a stop string that names one has to be matched by its id.
