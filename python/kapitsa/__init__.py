@@ -1,4 +1,4 @@
-"""A local LLM engine with tree speculative decoding that returns exactly the text of plain decoding.
+"""A local LLM engine whose tree speculative decoding returns exactly the text of plain decoding.
 
 The names exported here are the whole public interface. Every submodule is private.
 """

@@ -13,7 +13,7 @@ _LARGEST_FILE = 1 << 20
 
 
 class BudgetStore:
-    """One budget's file, or none. Losing it costs only a few slower rounds, so nothing here fails."""
+    """One budget's file, or none. Losing it costs a few slower rounds, so nothing here fails."""
 
     def __init__(self, path: Path | None = None) -> None:
         self._path = path

@@ -10,9 +10,9 @@ import platformdirs
 
 def home() -> Path:
     chosen = os.environ.get("KAPITSA_HOME")
-    return (
-        Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("kapitsa")
-    )
+    if not chosen:
+        return platformdirs.user_cache_path("kapitsa")
+    return Path(os.path.expanduser(chosen)).absolute()  # noqa: PTH111  (Path's can raise)
 
 
 def digest(*parts: object) -> str:
