@@ -1,0 +1,165 @@
+"""A row's logits depend only on the tokens on its path, bit for bit."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import kapitsa
+from kapitsa import _core
+from kapitsa.formats.loader import load_model
+from support.drafters import load, path_to
+from support.tiny import SMOL, VOCABULARY, make_model, save_model
+
+WEIGHTS = {
+    "f32": (torch.float32, "none"),
+    "f16": (torch.float16, "none"),
+    "bf16": (torch.bfloat16, "none"),
+    "q8": (torch.float32, "q8"),
+    "q4": (torch.float32, "q4"),
+}
+SHAPES = {
+    "grouped": ("llama", {}),
+    "awkward": (
+        "qwen2",
+        {
+            "vocab_size": 331,
+            "hidden_size": 70,
+            "intermediate_size": 101,
+            "num_attention_heads": 7,
+            "num_key_value_heads": 1,
+            "head_dim": 10,
+        },
+    ),
+    "ungrouped": (
+        "qwen3",
+        {"hidden_size": 96, "num_attention_heads": 3, "num_key_value_heads": 3, "head_dim": 64},
+    ),
+}
+CHECKPOINTS = [("awkward", weights) for weights in WEIGHTS]
+CHECKPOINTS += [("grouped", "f32"), ("grouped", "q8"), ("ungrouped", "q4")]
+# Rows and history. KV blocks hold 64 tokens: trees end before, on and beyond their edges.
+TREES = [(1, 63), (2, 63), (3, 64), (5, 0), (8, 60), (13, 127), (17, 1), (33, 120), (64, 65)]
+
+
+@pytest.fixture(scope="module", params=CHECKPOINTS, ids="-".join)
+def checkpoint(request, tmp_path_factory):
+    (family, sizes), (dtype, quantize) = SHAPES[request.param[0]], WEIGHTS[request.param[1]]
+    folder = tmp_path_factory.mktemp("model")
+    return save_model(folder, make_model(family, **sizes), dtype, tokenizer=False), quantize
+
+
+@pytest.fixture(params=_core.cpu_isas())
+def scorers(request, checkpoint):
+    """For a thread count, a maker of empty sequences."""
+
+    def with_threads(threads):
+        backend = _core.cpu_backend(threads, request.param)
+        model = load_model(str(checkpoint[0]), checkpoint[1], backend).model
+        return lambda: _core.Scorer(model, backend)
+
+    return with_threads
+
+
+def random_tokens(rng, count):
+    return [rng.randrange(VOCABULARY) for _ in range(count)]
+
+
+def random_tree(rng, rows):
+    reach = rng.choice([2, 5, 64])  # from deep to bushy
+    parents = [-1] + [rng.randrange(max(0, row - reach), row) for row in range(1, rows)]
+    return _core.Tree(random_tokens(rng, rows), parents)
+
+
+def tokens_to(tree, row):
+    return [tree.tokens[at] for at in path_to(tree, row)]
+
+
+def read(scorer, tokens, chunk):
+    pieces = [tokens[at : at + chunk] for at in range(0, len(tokens), chunk)]
+    return np.concatenate([scorer.read(piece, len(piece)) for piece in pieces])
+
+
+def assert_same_bits(actual, expected):
+    assert np.isfinite(expected).all()
+    assert np.ptp(expected) > 1
+    np.testing.assert_array_equal(actual.view(np.uint32), expected.view(np.uint32))
+
+
+def test_each_row_of_a_tree_equals_its_path_as_a_chain(scorers):
+    fresh, rng = scorers(1), random.Random(1)
+    for rows, length in TREES:
+        history, tree = random_tokens(rng, length), random_tree(rng, rows)
+        scorer = fresh()
+        if history:
+            read(scorer, history, rng.randint(1, 70))
+        logits = scorer.branch(tree)
+        for leaf in set(range(rows)) - set(tree.parents):
+            path = path_to(tree, leaf)
+            assert_same_bits(logits[path], fresh().read(history + tokens_to(tree, leaf), len(path)))
+
+
+def test_chains_of_every_length_equal_one_row_at_a_time(scorers):
+    fresh, tokens = scorers(1), random_tokens(random.Random(2), 94)
+    expected = read(fresh(), tokens, 1)
+    scorer = fresh()
+    scorer.read(tokens[:30], 0)
+    for rows in range(1, 65):
+        chain = _core.Tree(tokens[30 : 30 + rows], range(-1, rows - 1))
+        assert_same_bits(scorer.branch(chain), expected[30 : 30 + rows])
+
+
+def test_prompt_chunking_changes_nothing(scorers):
+    fresh, tokens = scorers(1), random_tokens(random.Random(3), 270)
+    expected = read(fresh(), tokens, 1)
+    for chunk in (2, 7, 16, 63, 64, 65, 270):
+        assert_same_bits(read(fresh(), tokens, chunk), expected)
+
+
+def test_thread_count_changes_nothing(scorers):
+    def run(threads):
+        rng, scorer = random.Random(4), scorers(threads)()
+        passes = [scorer.read(random_tokens(rng, 140), 140)]
+        passes += [scorer.branch(random_tree(rng, rows)) for rows in (1, 6, 19, 64)]
+        return np.concatenate(passes)
+
+    expected = run(1)
+    for threads in (2, 3, 5):
+        assert_same_bits(run(threads), expected)
+
+
+def test_rejected_branches_leave_no_trace_round_after_round(scorers):
+    fresh, rng = scorers(1), random.Random(5)
+    scorer, tokens = fresh(), random_tokens(rng, 50)
+    passes = [scorer.read(tokens, 50)]
+    while len(tokens) < 200:
+        rows = rng.randint(1, 64)
+        tree, row = random_tree(rng, rows), rng.randrange(rows)
+        passes.append(scorer.branch(tree)[path_to(tree, row)])
+        scorer.commit(row)
+        tokens += tokens_to(tree, row)
+    assert_same_bits(np.concatenate(passes), read(fresh(), tokens, 256))
+
+
+def test_any_branch_can_be_committed_across_a_block_edge(scorers):
+    fresh, rng = scorers(1), random.Random(6)
+    history = random_tokens(rng, 61)
+    tree = _core.Tree(random_tokens(rng, 9), [-1, 0, 0, 2, 1, 2, 5, 3, 6])
+    for row in range(9):
+        scorer = fresh()
+        scorer.read(history, 0)
+        scorer.branch(tree)
+        scorer.commit(row)
+        assert_same_bits(scorer.read([7], 1), fresh().read([*history, *tokens_to(tree, row), 7], 1))
+
+
+def test_a_real_quantised_model_is_exact_too():
+    llm = load(SMOL, quantize="q4")
+    history = llm.tokenize("A tree of guesses is checked in one pass. " * 7)[:58]
+    tree = kapitsa.Tree(range(300, 320), [-1, 0, 0, 1, 2, 2, 3, 5, *range(6, 18)])
+    logits = llm.logits(history, tree)
+    for leaf in set(range(len(tree))) - set(tree.parents):
+        chain = llm.logits(history + tokens_to(tree, leaf))
+        assert_same_bits(logits[path_to(tree, leaf)], chain[len(history) :])
+    assert_same_bits(llm.logits(history, kapitsa.Tree([300], [-1])), logits[:1])
