@@ -1,0 +1,97 @@
+"""The context drafter and model drafters, alone and together."""
+
+import pytest
+import scipy.special
+import torch
+
+from support.drafters import PROMPT, Scripted, load, outcome, path_lengths, path_to, set_clock
+from support.tiny import make_model, save_model
+
+GREEDY = {"max_tokens": 1000, "ignore_eos": True}
+SEEDED = GREEDY | {"temperature": 0.4, "top_k": 8, "seed": 7}
+each_sampling = pytest.mark.parametrize("options", [GREEDY, SEEDED], ids=["greedy", "seeded"])
+
+
+@pytest.fixture(scope="module")
+def cousin(tmp_path_factory):
+    """The tiny model with noise on its weights: often right, and often wrong."""
+    model = make_model()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.1 * parameter.std() * torch.randn_like(parameter)
+    return save_model(tmp_path_factory.mktemp("cousin"), model)
+
+
+@each_sampling
+@pytest.mark.parametrize(
+    ("names", "rows"),
+    [
+        ("context", 12),
+        ("model", 12),
+        ("model", None),
+        ("context model", 12),
+        ("context model", None),
+    ],
+)
+def test_replies_equal_plain_decoding(tiny, cousin, options, rows, names):
+    llm = set_clock(load(tiny, [cousin if name == "model" else name for name in names.split()]))
+    reply = llm.generate(PROMPT, rows=rows, **options)
+    assert outcome(reply) == outcome(llm.generate(PROMPT, speculate=False, **options))
+    assert 100 < reply.stats.accepted < reply.stats.drafted
+
+
+@each_sampling
+def test_the_target_as_its_own_drafter_is_right_round_after_round(tiny, options):
+    """With two rows only its first choice is tried, so it must add the target's own noise."""
+    reply = load(tiny, tiny).generate(PROMPT * 20, rows=2, trace=True, **options)
+    assert set(path_lengths(reply)[:-1]) == {2}
+
+
+@each_sampling
+def test_a_confident_target_as_its_own_drafter_fills_the_tree(tmp_path, options):
+    model = make_model()
+    with torch.no_grad():
+        model.lm_head.weight *= 30
+    folder = save_model(tmp_path, model)
+    lengths = path_lengths(load(folder, folder).generate(PROMPT, rows=8, trace=True, **options))
+    assert sum(lengths) / len(lengths) > 7
+
+
+def test_a_models_draft_probs_are_its_softmax_on_every_branch(tiny, cousin):
+    reply = load(tiny, cousin).generate(PROMPT, rows=16, trace=True, **GREEDY | {"max_tokens": 150})
+    drafter, done = load(cousin), 0
+    for item in reply.rounds:
+        logits = drafter.logits(PROMPT + reply.tokens[:done], item.tree)
+        expected = scipy.special.softmax(logits, axis=1)[item.tree.parents, item.tree.tokens]
+        assert item.draft_probs[1:] == pytest.approx(expected[1:], abs=1e-5)
+        done += len(item.path)
+    assert any(item.path != list(range(len(item.path))) for item in reply.rounds)
+
+
+def test_the_context_drafter_continues_a_passage_that_it_has_seen(tiny):
+    start = load(tiny).generate(PROMPT, max_tokens=1).tokens
+    passage = [*PROMPT, *start, 101, 102, 103]
+    for padding in range(2, 320):  # until the reply starts as the passage did
+        prompt = [*passage, padding, *PROMPT]
+        reply = load(tiny, "context").generate(prompt, rows=4, max_tokens=5, trace=True)
+        if reply.tokens[:1] == start:
+            break
+    tree = reply.rounds[0].tree
+    assert [tree.tokens[row] for row in path_to(tree, len(tree) - 1)] == [*start, 101, 102, 103]
+
+
+def test_the_context_drafter_recycles_the_targets_choices(tiny):
+    llm = load(tiny, "context")
+    options = GREEDY | {"max_tokens": 30, "rows": 16}
+    first, second = llm.generate(PROMPT, **options), llm.generate(PROMPT, **options)
+    assert second.tokens == first.tokens
+    assert second.stats.rounds < first.stats.rounds / 1.5
+
+
+def test_drafters_in_a_list_feed_one_tree_and_equal_guesses_merge(tiny):
+    options = GREEDY | {"max_tokens": 100}
+    script = PROMPT + load(tiny).generate(PROMPT, **options).tokens
+    llm = load(tiny, [Scripted(script, right=0), Scripted(script, right=3), Scripted(script, 3)])
+    reply = llm.generate(PROMPT, rows=16, trace=True, **options)
+    assert PROMPT + reply.tokens == script
+    assert {(len(item.tree), len(item.path)) for item in reply.rounds[:-1]} == {(8, 4)}

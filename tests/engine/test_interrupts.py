@@ -1,0 +1,102 @@
+"""Ctrl-C takes effect at the end of a short step, and the model works afterwards."""
+
+import itertools
+import signal
+import sys
+
+import pytest
+
+from kapitsa import _core
+from support.drafters import PROMPT, engine_of, load, set_clock
+
+OPTIONS = {"max_tokens": 40, "ignore_eos": True}
+
+
+class Interrupting:
+    """An engine whose user presses Ctrl-C during a given step."""
+
+    def __init__(self, engine, step):
+        self.engine, self.steps_left, self.blocks = engine, step, None
+
+    def __getattr__(self, name):
+        return getattr(self.engine, name)
+
+    def step(self):
+        self.engine.step()
+        self.steps_left -= 1
+        if self.steps_left == 0:
+            self.blocks = self.engine.kv_blocks_in_use
+            signal.raise_signal(signal.SIGINT)
+
+
+@pytest.fixture(autouse=True)
+def _usual_handler():
+    """A background job starts with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.parametrize("prompt", [PROMPT * 280, PROMPT], ids=["in the prompt", "in the reply"])
+def test_sigint_stops_the_work_and_the_next_reply_is_right(tiny, plain, prompt):
+    llm = set_clock(load(tiny, ["context", tiny]))
+    engine = llm._generation.engine = Interrupting(engine_of(llm), step=4)
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate(prompt, rows=4, **OPTIONS)
+    assert engine.steps_left == 0
+    assert 0 < engine.blocks < 10  # the long prompt needs 31
+    assert (engine.kv_blocks_in_use, engine.busy()) == (0, False)
+    assert (
+        llm.generate(prompt, rows=4, **OPTIONS).tokens == plain.generate(prompt, **OPTIONS).tokens
+    )
+
+
+@pytest.mark.parametrize("ms_per_token", [2, 20, 100])
+def test_no_step_of_a_prompt_takes_a_second_on_a_slow_machine(plain, ms_per_token):
+    class Meter:
+        """A drafter is shown each piece of the prompt, so it can charge for it."""
+
+        now = 0.0
+
+        def extend(self, tokens):
+            Meter.now += ms_per_token * len(tokens)
+
+    parts = plain._parts
+    drafters = [_core.python_drafter(Meter, parts.model.vocabulary)]
+    engine = _core.Engine(parts.model, parts.backend, drafters, 2048, lambda: Meter.now)
+    engine.add(plain._prepare([9] * 1000, {"max_tokens": 1}).request)
+    while engine.busy():
+        started = Meter.now
+        engine.step()
+        assert 0 < Meter.now - started < 1000
+    assert Meter.now == 1000 * ms_per_token
+
+
+def interrupt_at(moment):
+    """A profiler that raises where Python handles signals: entering a function, or leaving C."""
+    moments = itertools.count()
+
+    def profile(frame, event, argument):
+        if event in ("call", "c_return") and next(moments) == moment:
+            raise KeyboardInterrupt
+
+    return profile
+
+
+def test_an_interrupt_at_any_moment_leaves_the_model_in_order(tiny):
+    llm = load(tiny)
+    options = OPTIONS | {"max_tokens": 3}
+    expected = llm.generate([9], **options).tokens
+    kept = []  # as an interactive prompt keeps its last traceback, and every frame in it
+    for moment in itertools.count():
+        try:
+            sys.setprofile(interrupt_at(moment))
+            llm.generate([9], **options)
+            sys.setprofile(None)
+        except KeyboardInterrupt as interrupt:
+            kept.append(interrupt)
+        else:
+            break
+        assert (engine_of(llm).kv_blocks_in_use, engine_of(llm).busy()) == (0, False), moment
+        assert llm.generate([9], **options).tokens == expected
+    assert len(kept) > 100
