@@ -1,0 +1,1 @@
+"""The `kapitsa` command. Text goes to stdout; progress and statistics go to stderr."""

@@ -1,0 +1,59 @@
+"""The flags that commands share. They are the Python options' names, with dashes."""
+
+import argparse
+from typing import cast
+
+import kapitsa
+from kapitsa._load import DEVICES, QUANTIZATIONS
+from kapitsa._options import OPTION_NAMES, Options
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub id, a folder or a native file")
+    add = parser.add_argument_group("loading").add_argument
+    add("--draft", action="append", help="auto (default), none, context or a model; may repeat")
+    add("--quantize", default="auto", choices=QUANTIZATIONS, help="auto (default) is q8")
+    add("--device", default="auto", choices=DEVICES)
+    add("--threads", type=int, metavar="N", help="default: the usable physical cores")
+    add("--max-context", type=int, metavar="N", help="most tokens in a prompt and its reply")
+
+
+def add_sampling_flags(parser: argparse.ArgumentParser, max_tokens: int | None = None) -> None:
+    add = parser.add_argument_group("sampling (defaults come from the model)").add_argument
+    limit = max_tokens or "the end of the context"
+    add("--max-tokens", type=int, default=max_tokens, metavar="N", help=f"default: {limit}")
+    add("--temperature", type=float, metavar="X", help="0 is greedy")
+    add("--top-k", type=int, metavar="N", help="0 is off")
+    add("--top-p", type=float, metavar="X", help="1 is off")
+    add("--min-p", type=float, metavar="X", help="0 is off")
+    add("--seed", type=int, metavar="N", help="gives one text, with or without speculation")
+    add("--repetition-penalty", type=float, metavar="X", help="1 is off")
+    add("--presence-penalty", type=float, metavar="X", help="0 is off")
+    add("--frequency-penalty", type=float, metavar="X", help="0 is off")
+    add("--stop", action="append", metavar="TEXT", help="end the reply here; may repeat")
+    add("--rows", type=int, metavar="N", help="pin the tree size, 1 to 64")
+
+
+def add_reply_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the reply").add_argument
+    add("--system", metavar="TEXT", help="a system message")
+    add("--ignore-eos", action="store_true", help="go on past the model's end token")
+    add("--speculate", action=argparse.BooleanOptionalAction, help="default: on")
+    add("--logprobs", type=int, metavar="N", help="list each token with N alternatives")
+    add("--trace", action="store_true", help="list each round")
+
+
+def load(arguments: argparse.Namespace) -> kapitsa.LLM:
+    return kapitsa.load(
+        arguments.model,
+        draft=arguments.draft or "auto",
+        quantize=arguments.quantize,
+        device=arguments.device,
+        threads=arguments.threads,
+        max_context=arguments.max_context,
+    )
+
+
+def options(arguments: argparse.Namespace) -> Options:
+    given = {name: getattr(arguments, name, None) for name in OPTION_NAMES}
+    return cast(Options, {name: value for name, value in given.items() if value is not None})

@@ -1,0 +1,143 @@
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import kapitsa
+from support.tiny import SMOL
+
+TEXT = "naïve trees\nof guesses"
+SHORT = ("--max-tokens", 24, "--ignore-eos")
+
+
+def expected(folder, prompt, **options):
+    text = kapitsa.load(folder).generate(prompt, max_tokens=24, ignore_eos=True, **options).text
+    return text if text.endswith("\n") else text + "\n"
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def test_text_goes_to_stdout_and_a_line_of_statistics_ends_stderr(kapitsa_command, tiny):
+    result = kapitsa_command("run", tiny, TEXT, *SHORT, "--draft", tiny, "--rows", 4)
+    assert (result.status, result.out) == (0, expected(tiny, user(TEXT)))
+    pattern = r"\[24 tokens \(length\) \| [\d.]+ tok/s \| [\d.]+ tokens per round \| [1-9]\d* of"
+    assert re.match(pattern, result.err.splitlines()[-1])
+
+
+def test_the_statistics_say_why_nothing_was_drafted(kapitsa_command, tiny):
+    assert "turned off" in kapitsa_command("run", tiny, TEXT, *SHORT, "--no-speculate").err
+    assert "no drafter" in kapitsa_command("run", tiny, TEXT, *SHORT, "--draft", "none").err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_a_file_or_a_pipe_gives_the_same_prompt(
+    kapitsa_command, tiny, tmp_path, encoding, line_end
+):
+    data = (TEXT + "\n").replace("\n", line_end).encode(encoding)
+    (tmp_path / "prompt.txt").write_bytes(data)
+    outputs = {
+        kapitsa_command("run", tiny, *SHORT, "--file", tmp_path / "prompt.txt").out,
+        kapitsa_command("run", tiny, *SHORT, stdin=data).out,
+        kapitsa_command("run", tiny, *SHORT, "-", stdin=data).out,
+    }
+    assert outputs == {expected(tiny, user(TEXT))}
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"top_k": 2},
+        {"top_p": 0.3},
+        {"min_p": 0.5},
+        {"seed": 8},
+        {"temperature": 0.2},
+        {"repetition_penalty": 3.0},
+        {"presence_penalty": -4.0},
+        {"frequency_penalty": -4.0},
+    ],
+    ids=str,
+)
+def test_each_sampling_flag_takes_effect(kapitsa_command, tiny, option):
+    usual = {"temperature": 1.0, "seed": 7}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in (usual | option).items()]
+    out = kapitsa_command("run", tiny, *flags, TEXT, *SHORT).out
+    assert out == expected(tiny, user(TEXT), **(usual | option))
+    assert out != expected(tiny, user(TEXT), **usual)
+
+
+def test_raw_and_system_shape_the_prompt(kapitsa_command, tiny):
+    assert kapitsa_command("run", tiny, TEXT, *SHORT, "--raw").out == expected(tiny, TEXT)
+    messages = [{"role": "system", "content": "be brief"}, *user(TEXT)]
+    result = kapitsa_command("run", tiny, TEXT, *SHORT, "--system", "be brief")
+    assert result.out == expected(tiny, messages)
+
+
+def test_logprobs_and_rounds_are_listed_on_stderr(kapitsa_command, tiny):
+    result = kapitsa_command(
+        "run", tiny, TEXT, *SHORT, "--logprobs", 2, "--trace", "--no-speculate"
+    )
+    assert len(re.findall(r"^round \d+: 1 rows", result.err, re.MULTILINE)) == 23
+    assert len(re.findall(r"-\d+\.\d{3}\b", result.err)) == 24 * 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([""], "empty"),
+        ([], "empty"),
+        (["hi", "--file", "x"], "not both"),
+        (["--file", "no-such-file"], "no-such-file"),
+        (["hi", "--temperature", "-1"], "temperature"),
+        (["hi", "--top-p", "nan"], "top_p"),
+        (["hi", "--top-k", "many"], "--top-k"),
+        (["hi", "--rows", "65"], "rows"),
+        (["hi", "--rows", "4", "--no-speculate"], "rows"),
+        (["hi", "--threads", "0"], "threads"),
+        (["hi", "--quantize", "q3"], "q3"),
+        (["hi", "--device", "metal"], "metal"),
+        (["hi", "--temp", "1"], "--temp"),
+        (["hi", "--raw", "--system", "x"], "--system"),
+        (["hi " * 50, "--max-context", "16"], "too long"),
+    ],
+)
+def test_bad_input_is_one_line_and_a_failure(kapitsa_command, tiny, arguments, cause):
+    result = kapitsa_command("run", tiny, *arguments)
+    result.assert_fails_with(cause)
+    assert result.out == ""
+
+
+def test_a_prompt_that_is_not_text_is_refused(kapitsa_command, tiny):
+    kapitsa_command("run", tiny, stdin=b"caf\xe9").assert_fails_with("not UTF-8")
+
+
+def start_endless_reply():
+    command = [sys.executable, "-m", "kapitsa", "run", SMOL, "Tell a story.", "--ignore-eos"]
+    process = subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a runner may ignore it
+    )
+    assert process.stdout.read(10)  # it streams, or this would wait for thousands of tokens
+    return process
+
+
+def test_ctrl_c_ends_the_command_quietly():
+    with start_endless_reply() as process:
+        process.send_signal(signal.SIGINT)
+        _, err = process.communicate()
+    assert process.returncode == 130
+    assert b"Traceback" not in err
+
+
+def test_a_closed_pipe_ends_the_command_quietly():
+    with start_endless_reply() as process:
+        process.stdout.close()
+        err = process.stderr.read()
+    assert process.returncode == 141
+    assert b"BrokenPipe" not in err
