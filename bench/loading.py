@@ -1,0 +1,95 @@
+"""Peak memory through a first load and a long prompt, and the time of a warm load, at 4 bits.
+
+Each measurement is a new process, and imports are not timed.
+"""
+
+import json
+import multiprocessing
+import os
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import kapitsa
+import peer
+from kapitsa.cli.prompts import as_prompt, read_prompt_set
+from kapitsa.cli.table import format_table
+from kapitsa.formats import hub
+from kapitsa.models import map_model
+
+_WARM_LOADS = 7
+_MB = 1e6
+_Result = TypeVar("_Result")
+
+
+def in_new_process(work: Callable[[str, int], _Result], model: str, threads: int) -> _Result:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(work, (model, threads))
+
+
+def first_use(model: str, threads: int) -> tuple[int, int, list[str]]:
+    """Peak resident bytes, the tokens in the cache, and the drafters."""
+    llm = kapitsa.load(model, quantize="q4", threads=threads)
+    texts = sorted((prompt.text for prompt in read_prompt_set(None)), key=len)
+    reply = llm.generate(as_prompt(llm, "\n\n".join(texts[-3:])), max_tokens=128, ignore_eos=True)
+    unit = 1 if sys.platform == "darwin" else 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    drafters = [label for label, _ in llm._parts.drafters if label != "context"]
+    return peak, reply.stats.prompt_tokens + len(reply.tokens), drafters
+
+
+def warm_load(model: str, threads: int) -> float:
+    started = time.perf_counter()
+    llm = kapitsa.load(model, quantize="q4", threads=threads)
+    seconds = time.perf_counter() - started
+    del llm
+    return seconds
+
+
+def sizes(model: str, quantize: str) -> tuple[int, int]:
+    """The bytes of its weights, and of one token's keys and values."""
+    spec = map_model(json.loads((hub.fetch(model) / "config.json").read_text())).spec
+    weights = kapitsa.load(model, "none", quantize)._parts.model.weight_bytes
+    return weights, 2 * 2 * spec.layers * spec.kv_heads * spec.head_size
+
+
+def main() -> None:
+    arguments = peer.parser(__doc__, "HuggingFaceTB/SmolLM2-1.7B-Instruct").parse_args()
+    model, threads = arguments.model, arguments.threads
+    llama = peer.Peer(arguments.llama_cpp, threads)
+    gguf = llama.gguf(model, "Q4_0")
+
+    with tempfile.TemporaryDirectory() as empty_home:
+        os.environ["KAPITSA_HOME"] = empty_home
+        peak, tokens, drafters = in_new_process(first_use, model, threads)
+        llama.probe(gguf)  # brings its file into the page cache, where ours is
+        loads = [
+            (in_new_process(warm_load, model, threads), llama.probe(gguf))
+            for _ in range(_WARM_LOADS)
+        ]
+        models = [sizes(model, "q4"), *(sizes(drafter, "q8") for drafter in drafters)]
+
+    weights = sum(size for size, _ in models)
+    cache = tokens * sum(size for _, size in models)
+    ours, theirs = (
+        f"{statistics.median(times):.2f} s ({min(times):.2f} to {max(times):.2f})"
+        for times in zip(*loads, strict=True)
+    )
+    rows = [
+        [" + ".join([model, *drafters]), ""],
+        ["weights", f"{weights / _MB:.0f} MB"],
+        [f"keys and values of {tokens} tokens", f"{cache / _MB:.0f} MB"],
+        ["peak RSS, conversion included", f"{peak / _MB:.0f} MB"],
+        ["1.25 x weights + KV + 300 MB", f"{(1.25 * weights + cache) / _MB + 300:.0f} MB"],
+        [f"warm load, median of {_WARM_LOADS}", ours],
+        ["llama.cpp's, without a drafter", theirs],
+    ]
+    print(format_table(rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,124 @@
+"""Runs llama.cpp from a tree outside the project. docs/performance.md says how to build it."""
+
+import argparse
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kapitsa.formats import hub
+
+_START_SECONDS = 120
+
+
+def parser(description: str | None, model: str) -> argparse.ArgumentParser:
+    """The flags of every benchmark."""
+    flags = argparse.ArgumentParser(description=description)
+    flags.add_argument("--llama-cpp", type=Path, required=True, help="its tree, built in build/")
+    flags.add_argument("--model", default=model, help="a hub id")
+    flags.add_argument("--threads", type=int, default=2)
+    return flags
+
+
+def _run_quietly(*command: object) -> str:
+    done = subprocess.run([str(part) for part in command], capture_output=True, check=False)
+    if done.returncode != 0:
+        sys.exit(f"{command[0]} failed:\n{done.stderr.decode(errors='replace')[-2000:]}")
+    return done.stdout.decode(errors="replace")
+
+
+@dataclass(frozen=True)
+class Server:
+    port: int
+
+    def call(self, route: str, body: object = None) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{self.port}{route}", data, {"Content-Type": "application/json"}
+        )
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+            return json.load(response)
+
+    def decode(self, ids: Sequence[int], max_tokens: int) -> tuple[int, float]:
+        """Greedy. Returns the number of tokens after the first, and their seconds."""
+        body = {"prompt": ids, "n_predict": max_tokens, "temperature": 0, "cache_prompt": False}
+        timings = self.call("/completion", body | {"samplers": ["top_k"], "top_k": 1})["timings"]
+        return timings["predicted_n"] - 1, timings["predicted_ms"] / 1000
+
+
+@dataclass(frozen=True)
+class Peer:
+    tree: Path
+    threads: int
+
+    @property
+    def _bin(self) -> Path:
+        return self.tree.resolve() / "build" / "bin"
+
+    def gguf(self, model: str, kind: str) -> Path:
+        """The model as the peer's own tools convert it, with every matrix of this kind."""
+        path = self._bin.parent / "models" / f"{model.replace('/', '--')}-{kind}.gguf"
+        if not path.exists():
+            path.parent.mkdir(exist_ok=True)
+            partial = path.with_suffix(".partial")
+            if kind == "bf16":
+                script = self.tree / "convert_hf_to_gguf.py"
+                folder = hub.fetch(model)
+                _run_quietly(
+                    sys.executable, script, folder, "--outtype", kind, "--outfile", partial
+                )
+            else:
+                source = self.gguf(model, "bf16")
+                _run_quietly(self._bin / "llama-quantize", "--pure", source, partial, kind)
+            partial.replace(path)
+        return path
+
+    def probe(self, gguf: Path, *files: Path) -> float:
+        """Runs peer_probe.cpp. Returns the seconds that loading took."""
+        source, program = Path(__file__).with_name("peer_probe.cpp"), self._bin / "kapitsa-probe"
+        if not program.exists() or program.stat().st_mtime < source.stat().st_mtime:
+            includes = [f"-I{self.tree / 'include'}", f"-I{self.tree / 'ggml' / 'include'}"]
+            libraries = [f"-L{self._bin}", f"-Wl,-rpath,{self._bin}", "-lllama"]
+            compiler = os.environ.get("CXX", "c++")
+            _run_quietly(
+                compiler, "-std=c++20", "-O2", source, *includes, *libraries, "-o", program
+            )
+        return float(_run_quietly(program, gguf, self.threads, *files))
+
+    @contextmanager
+    def serve(self, gguf: Path, *options: str) -> Iterator[Server]:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            server = Server(probe.getsockname()[1])
+        command = [str(self._bin / "llama-server"), "-m", str(gguf), "-t", str(self.threads)]
+        command += ["--host", "127.0.0.1", "--port", str(server.port), "-c", "2048", "-np", "1"]
+        command += ["--cache-ram", "0", *options]
+        with subprocess.Popen(
+            command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        ) as child:
+            try:
+                _wait_until_ready(server, child)
+                yield server
+            finally:
+                child.terminate()
+
+
+def _wait_until_ready(server: Server, child: subprocess.Popen[bytes]) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while child.poll() is None and time.monotonic() < deadline:
+        try:
+            server.call("/health")
+        except (urllib.error.URLError, ConnectionError):
+            time.sleep(0.2)
+        else:
+            return
+    sys.exit(f"llama-server did not start: {child.args!r}")
