@@ -1,10 +1,11 @@
 """Checked access to the values in a config.json."""
 
-import math
 from typing import Any
 
 from kapitsa import _checks
 from kapitsa._errors import KapitsaError
+
+_LEAST, _MOST = 1e-30, 1e30  # well inside what the decoder's single precision holds
 
 
 class Config:
@@ -24,8 +25,10 @@ class Config:
 
     def positive(self, key: str, default: float | None = None) -> float:
         value = _checks.real(f"{key} in config.json", self.get(key, default))
-        if not 0 < value < math.inf:
-            raise KapitsaError(f"{key} in config.json must be positive, not {value}")
+        if not _LEAST <= value <= _MOST:
+            raise KapitsaError(
+                f"{key} in config.json must be from {_LEAST} to {_MOST}, not {value}"
+            )
         return value
 
     def flag(self, key: str) -> bool:

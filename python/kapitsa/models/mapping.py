@@ -1,5 +1,6 @@
 """What a family says about a checkpoint."""
 
+import re
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
@@ -52,7 +53,7 @@ class ModelMapping:
     @staticmethod
     def usual_name(name: str) -> str:
         """A tensor's name as transformers saves a causal model, however it was wrapped."""
-        name = name.removeprefix("_orig_mod.").removeprefix("module.")  # torch.compile, DDP
+        name = re.sub(r"^(_orig_mod\.|module\.)+", "", name)  # torch.compile, DDP
         return name if name.startswith(("model.", "lm_head.")) else f"model.{name}"
 
     @staticmethod

@@ -22,6 +22,7 @@ def _refuse_sliding_window(config: Config) -> None:
     """Published configs name a window and leave it off, or start it beyond their last layer."""
     if "layer_types" in config.values:
         kinds = _checks.items("layer_types in config.json", config.get("layer_types"))
+        kinds = [_checks.text("each of layer_types in config.json", kind) for kind in kinds]
         other = next((kind for kind in kinds if kind != "full_attention"), None)
     elif config.flag("use_sliding_window"):
         first = _checks.integer("max_window_layers", config.get("max_window_layers", 28))

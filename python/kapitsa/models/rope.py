@@ -15,6 +15,9 @@ def rope_frequencies(config: Config, size: int) -> NDArray[np.float32]:
     """Radians per position for each pair, from either the flat or the nested form of config."""
     nested = Config(config.section("rope_scaling") or config.section("rope_parameters"))
     rope = Config(config.values | Config(config.section("rope_parameters")).values | nested.values)
+    for key, value in nested.values.items():
+        if isinstance(value, dict):
+            raise KapitsaError(f"RoPE settings for each type of layer ({key}) are not supported")
     if rope.positive("partial_rotary_factor", 1.0) != 1:
         raise KapitsaError("partial_rotary_factor is not supported for this family")
 
