@@ -8,7 +8,7 @@ from functools import partial
 from kapitsa import _checks, _core
 from kapitsa._budget_store import BudgetStore
 from kapitsa._drafter import Drafter, Session
-from kapitsa._errors import KapitsaError, notice
+from kapitsa._errors import KapitsaError, notice, one_line
 from kapitsa._llm import LLM, Parts
 from kapitsa.formats.loader import LoadedModel, load_model
 from kapitsa.models.pairs import known_drafter
@@ -46,7 +46,10 @@ def load(
         max_context = _checks.integer("max_context", max_context)
     backend = _open_backend(device, threads)
 
-    target = load_model(name, quantize, backend)
+    try:
+        target = load_model(name, quantize, backend)
+    except KapitsaError as error:  # names that it quotes from files may hold line breaks
+        raise KapitsaError(" ".join(str(error).splitlines())) from None
     drafting = _Drafting(target, backend, quantize)
     entries = [entry for item in wanted for entry in drafting.resolve(item)]
     parts = Parts(
@@ -67,6 +70,8 @@ def _source(name: str, value: object) -> str:
     path = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(path, str) or not path:
         raise _checks.wrong_type(name, "a hub id or a path", value)
+    if isinstance(value, os.PathLike) and not path.startswith(("/", "~", ".")):
+        path = f"./{path}"  # never a hub id or a keyword
     return _checks.text(name, path)
 
 
@@ -79,14 +84,14 @@ def _open_backend(device: object, threads: object) -> _core.Backend:
 
 def _wanted_drafters(draft: object) -> list[str | Drafter]:
     items = list(draft) if isinstance(draft, list | tuple) else [draft]
-    if items == ["none"]:
-        return []
-    if "none" in items:
-        raise KapitsaError("draft 'none' cannot be combined with other drafters")
     for item in items:
         if not isinstance(item, str | os.PathLike | Drafter):
             expected = "'auto', 'none', 'context', a model, a Drafter or a list of them"
             raise _checks.wrong_type("draft", expected, item)
+    if items == ["none"]:
+        return []
+    if "none" in items:
+        raise KapitsaError("draft 'none' cannot be combined with other drafters")
     return [item if isinstance(item, Drafter) else _source("draft", item) for item in items]
 
 
@@ -124,12 +129,12 @@ class _Drafting:
             return []
 
     def _model(self, name: str) -> _Entry:
-        # At 4 bits a small model guesses so much worse that its cheaper steps do not make up for it.
+        # At 4 bits a small model guesses so much worse that its cheaper steps are no gain.
         precision = "none" if self.quantize == "none" else "auto"
         try:
-            drafter = load_model(name, precision, self.backend, announce=False)
+            drafter = load_model(name, precision, self.backend, drafting=True)
             _core.check_same_vocabulary(self.target.model, drafter.model)
         except KapitsaError as error:
-            raise KapitsaError(f"{name} cannot draft: {error}") from None
+            raise KapitsaError(f"{name} cannot draft: {one_line(error)}") from None
         make = partial(_core.model_drafter, self.target.model, drafter.model, self.backend)
         return _Entry(name, drafter.settings.fingerprint, make)

@@ -48,20 +48,21 @@ def convert(folder: Path, out: Path, quantize: str, fingerprint: str, label: str
 
 def _match(mapping: ModelMapping, found: dict[str, Tensor], folder: Path) -> dict[str, Tensor]:
     """The checkpoint's tensor for each native name. Every one must fit, and none may be left."""
-    left = {mapping.usual_name(name): tensor for name, tensor in found.items()}
-    head, embedding = mapping.tensors["head"].name, mapping.tensors["embedding"].name
-    tied = mapping.tied
-    if tied and head in left:
-        # A tied pair may be saved under either name or both. If the two differ, they are not tied.
-        if embedding not in left or left[head].equals(left[embedding]):
-            left[embedding] = left.pop(head)
-        else:
-            tied = False
+    left: dict[str, Tensor] = {}
+    for name, tensor in found.items():
+        if (first := left.setdefault(mapping.usual_name(name), tensor)) is not tensor:
+            raise KapitsaError(f"{folder} has one tensor under two names: {first.name} and {name}")
+
+    expected = dict(mapping.tensors)
+    head, embedding = expected["head"].name, expected["embedding"].name
+    # A tied pair may be saved under either name or both. If the two differ, they are not tied.
+    if mapping.tied and head in left and embedding not in left:
+        left[embedding] = left.pop(head)
+    if mapping.tied and head not in left:
+        del expected["head"]
 
     matched = {}
-    for native, (name, shape) in mapping.tensors.items():
-        if tied and native == "head":
-            continue
+    for native, (name, shape) in expected.items():
         if name not in left:
             raise KapitsaError(f"tensor {name} is missing from {folder}")
         tensor = matched[native] = left.pop(name)
@@ -75,6 +76,8 @@ def _match(mapping: ModelMapping, found: dict[str, Tensor], folder: Path) -> dic
     for name, tensor in left.items():
         if not mapping.is_spare(name):
             raise KapitsaError(f"tensor {name} in {tensor.file} has no place under config.json")
+    if mapping.tied and "head" in matched and matched["head"].equals(matched["embedding"]):
+        del matched["head"]
     return matched
 
 

@@ -21,14 +21,24 @@ SMALL_FILES = (
     INDEX,
 )
 _SHARD = re.compile(r"model-(\d+)-of-(\d+)\.safetensors")
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as stream:
+        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise KapitsaError(f"{path} is a Git LFS pointer: run `git lfs pull`") from None
 
 
 def read_text(path: Path) -> str | None:
     """The file's text, or None if there is no such file."""
     try:
+        refuse_lfs_pointer(path)
         data = path.read_bytes()
         return data.decode(json.detect_encoding(data))  # copes with what Windows editors save
     except FileNotFoundError:
+        if path.is_symlink():  # as in a snapshot that was copied out of the hub's cache
+            raise KapitsaError(f"{path} is a link to a file that is missing") from None
         return None
     except (OSError, UnicodeDecodeError) as error:
         raise KapitsaError(f"cannot read {path}: {one_line(error)}") from None

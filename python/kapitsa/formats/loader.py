@@ -25,28 +25,29 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 @dataclass(frozen=True)
 class LoadedModel:
-    file: _core.NativeFile
     settings: Settings
     spec: Spec
     model: _core.Model
+    packed_tokenizer: bytes | None  # read with the weights, so that damage to it shows as early
 
     def read_tokenizer(self) -> Tokenizer:
-        stored = self.file.has("tokenizer")
-        definition = zlib.decompress(self.file.read("tokenizer")).decode() if stored else None
+        packed = self.packed_tokenizer
+        definition = None if packed is None else zlib.decompress(packed).decode()
         return Tokenizer(definition, self.settings.chat_template, self.settings.special_tokens)
 
 
 def load_model(
-    name: str, quantize: str, backend: _core.Backend, announce: bool = True
+    name: str, quantize: str, backend: _core.Backend, drafting: bool = False
 ) -> LoadedModel:
+    """A model for `drafting` gets no notice and, if it is a native file, keeps its precision."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111  (Path's raises for an unknown user)
-    if path.suffix.lower() == ".gguf":
-        raise KapitsaError(f"{name}: GGUF is not supported; use the model's safetensors")
-    if os.path.isfile(path):  # noqa: PTH113  (Path's raises for a name that is too long)
-        return _load_native(path, quantize, backend)
-    if os.path.isdir(path):  # noqa: PTH112
+    if os.path.isdir(path):  # noqa: PTH112  (Path's raises for a name that is too long)
         folder = path.resolve()
         source = str(folder)
+    elif path.suffix.lower() == ".gguf":
+        raise KapitsaError(f"{name}: GGUF is not supported; use the model's safetensors")
+    elif os.path.isfile(path):  # noqa: PTH113
+        return _load_native(path, "auto" if drafting else quantize, backend)
     elif _HUB_ID.fullmatch(name):
         folder, source = hub.fetch(name), name
     else:
@@ -54,7 +55,7 @@ def load_model(
 
     precision = "q8" if quantize == "auto" else quantize
     loaded = _Conversion(folder, source, precision, backend).load()
-    if quantize == "auto" and announce:
+    if quantize == "auto" and not drafting:
         notice(f"{name} runs as q8; set quantize to q4 for more speed, or none for its own weights")
     return loaded
 
@@ -78,7 +79,36 @@ def _open(path: Path) -> tuple[_core.NativeFile, Settings]:
 
 def _build(file: _core.NativeFile, settings: Settings, backend: _core.Backend) -> LoadedModel:
     model = _core.load_model(file, backend)
-    return LoadedModel(file, settings, Spec.from_text(file.read("spec").decode()), model)
+    tokenizer = file.read("tokenizer") if file.has("tokenizer") else None
+    return LoadedModel(settings, Spec.from_text(file.read("spec").decode()), model, tokenizer)
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """The holder removes the file, so one who waited on it must start again with a new one."""
+    while True:
+        with path.open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                current = os.path.samestat(os.fstat(lock.fileno()), path.stat())
+            except FileNotFoundError:
+                current = False
+            if current:
+                try:
+                    yield
+                finally:
+                    with contextlib.suppress(OSError):
+                        path.unlink()
+                return
+
+
+def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    try:
+        return tempfile.TemporaryDirectory()
+    except OSError as error:
+        raise KapitsaError(
+            f"no temporary folder ({error.strerror}): set KAPITSA_HOME to a writable one"
+        ) from None
 
 
 class _Conversion:
@@ -116,11 +146,12 @@ class _Conversion:
             path = self._path
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                fcntl.flock(stack.enter_context(path.with_suffix(".lock").open("w")), fcntl.LOCK_EX)
+                stack.enter_context(_locked(path.with_suffix(".lock")))
                 path.with_suffix(".partial").touch()
+                path.with_suffix(".partial").unlink()
             except OSError as error:
                 notice(f"converting without a cache: cannot write {path.parent}: {error.strerror}")
-                path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / path.name
+                path = Path(stack.enter_context(_scratch_folder())) / path.name
             yield path
 
     def _convert(self, path: Path) -> LoadedModel:

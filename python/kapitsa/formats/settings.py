@@ -1,6 +1,7 @@
 """What Python needs to know about a model, gathered from its several config files."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,20 @@ from kapitsa._errors import KapitsaError
 from kapitsa.formats.folder import read_json, read_text
 from kapitsa.text.token_bytes import strips_first_space
 
-_SPECIAL_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
-_SAMPLING = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty")
+_SPECIAL_ROLES = tuple(
+    f"{role}_token" for role in ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
+)
+_GENERATION: dict[str, Callable[[str, Any], object]] = {
+    "do_sample": _checks.flag,
+    "max_new_tokens": _checks.integer,
+    "temperature": _checks.real,
+    "top_k": _checks.integer,
+    "top_p": _checks.real,
+    "min_p": _checks.real,
+    "repetition_penalty": _checks.real,
+    "presence_penalty": _checks.real,
+    "frequency_penalty": _checks.real,
+}
 
 
 @dataclass(frozen=True)
@@ -42,15 +55,13 @@ class Settings:
 def read_settings(
     folder: Path, tokenizer: tokenizers.Tokenizer | None, fingerprint: str, quantize: str
 ) -> Settings:
-    generation = read_json(folder / "generation_config.json")
-    tokenizer_config = read_json(folder / "tokenizer_config.json")
-    roles = [read_json(folder / "special_tokens_map.json"), tokenizer_config]
-    special_tokens = _special_tokens(roles[0]) | _special_tokens(roles[1])
+    mapped = _special_tokens(folder / "special_tokens_map.json")
+    configured = _special_tokens(folder / "tokenizer_config.json")
 
     # Fine-tunes often update only one of these places, so a token in any of them ends a reply.
-    end_tokens = _end_tokens(generation) | _end_tokens(read_json(folder / "config.json"))
-    for source in roles:
-        name = _special_tokens(source).get("eos_token")
+    generation = folder / "generation_config.json"
+    end_tokens = _end_tokens(generation) | _end_tokens(folder / "config.json")
+    for name in (mapped.get("eos_token"), configured.get("eos_token")):
         if tokenizer is not None and name and (token := tokenizer.token_to_id(name)) is not None:
             end_tokens.add(token)
 
@@ -59,49 +70,64 @@ def read_settings(
         quantize=quantize,
         end_tokens=sorted(end_tokens),
         defaults=_defaults(generation),
-        chat_template=_chat_template(folder, tokenizer_config),
-        special_tokens=special_tokens,
+        chat_template=read_chat_template(folder),
+        special_tokens=mapped | configured,
         prefix_space=tokenizer is not None and strips_first_space(tokenizer),
     )
 
 
-def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
+def _special_tokens(path: Path) -> dict[str, str]:
+    config = read_json(path)
     found = {}
     for role in _SPECIAL_ROLES:
         value = config.get(role)
         value = value.get("content") if isinstance(value, dict) else value
-        if isinstance(value, str):
-            found[role] = value
+        if value is not None:
+            found[role] = _checks.text(f"{role} in {path.name}", value)
     return found
 
 
-def _end_tokens(config: dict[str, Any]) -> set[int]:
-    value = config.get("eos_token_id")
+def _end_tokens(path: Path) -> set[int]:
+    value = read_json(path).get("eos_token_id")
     ids = value if isinstance(value, list) else [value]
-    return {_checks.integer("eos_token_id", token) for token in ids if token is not None}
+    name = f"eos_token_id in {path.name}"
+    return {_checks.integer(name, token) for token in ids if token is not None}
 
 
-def _defaults(generation: dict[str, Any]) -> dict[str, Any]:
-    stated = {key: value for key, value in generation.items() if value is not None}
-    defaults = {name: stated[name] for name in _SAMPLING if name in stated}
-    if stated.get("do_sample"):  # without it transformers is greedy, whatever the temperature
-        defaults["temperature"] = stated.get("temperature", 1.0)
-    if "max_new_tokens" in stated:
-        defaults["max_tokens"] = stated["max_new_tokens"]
+def _defaults(path: Path) -> dict[str, Any]:
+    defaults = {
+        key: _GENERATION[key](f"{key} in {path.name}", value)
+        for key, value in read_json(path).items()
+        if key in _GENERATION and value is not None
+    }
+    temperature = defaults.pop("temperature", 1.0)
+    if defaults.pop("do_sample", False):  # without it transformers is greedy
+        defaults["temperature"] = temperature
+    if "max_new_tokens" in defaults:
+        defaults["max_tokens"] = defaults.pop("max_new_tokens")
     if defaults.get("top_k") == -1:  # how vLLM writes "off"
         del defaults["top_k"]
     return defaults
 
 
-def _chat_template(folder: Path, tokenizer_config: dict[str, Any]) -> str | None:
-    template = (
+def read_chat_template(folder: Path) -> str | None:
+    return (
         read_text(folder / "chat_template.jinja")
-        or tokenizer_config.get("chat_template")
-        or read_json(folder / "chat_template.json").get("chat_template")
+        or _template_in(folder / "tokenizer_config.json")
+        or _template_in(folder / "chat_template.json")
     )
+
+
+def _template_in(path: Path) -> str | None:
+    """Of several named templates, the default."""
+    name = f"chat_template in {path.name}"
+    template = read_json(path).get("chat_template")
     if isinstance(template, list):
-        named = {
-            item.get("name"): item.get("template") for item in template if isinstance(item, dict)
+        template = {
+            _checks.text(f"each name of {name}", item.get("name")): item.get("template")
+            for item in template
+            if isinstance(item, dict)
         }
-        template = named.get("default")
-    return None if template is None else _checks.text("chat_template", template)
+    if isinstance(template, dict):
+        template = template.get("default")
+    return None if template is None else _checks.text(name, template)

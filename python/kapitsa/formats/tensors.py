@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from kapitsa._errors import KapitsaError, one_line
+from kapitsa.formats.folder import refuse_lfs_pointer
 
 _SLICE_VALUES = 1 << 21
 
@@ -24,9 +25,7 @@ def _opened(file: Path) -> Iterator[Any]:
     except OSError as error:
         raise KapitsaError(f"cannot read {file}: {one_line(error)}") from None
     except SafetensorError as error:
-        with file.open("rb") as stream:
-            if stream.read(23) == b"version https://git-lfs":
-                raise KapitsaError(f"{file} is a Git LFS pointer: run `git lfs pull`") from None
+        refuse_lfs_pointer(file)
         raise KapitsaError(f"{file} is truncated or damaged: {one_line(error)}") from None
 
 
