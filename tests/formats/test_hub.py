@@ -1,0 +1,136 @@
+"""Loading by hub id, in a process of its own because the hub's client reads its settings once."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import kapitsa
+from support.checkpoints import IDS, edit_json, edit_tensors
+from support.mock_hub import REPO, MockHub
+
+PROGRAM = f"""
+import sys, kapitsa
+try:
+    llm = kapitsa.load(sys.argv[1], draft="none", quantize="none", threads=1)
+except kapitsa.KapitsaError as error:
+    print(error)
+    sys.exit(3)
+llm.tokenize([dict(role="user", content="needs the tokenizer and the template")])
+print(llm.logits({IDS})[-1].tolist())
+"""
+
+
+@pytest.fixture
+def hub():
+    server = MockHub()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def run(hub, tmp_path):
+    def run(repo=REPO, status=0, **settings):
+        """The last logits or, for another status, the error."""
+        environment = {
+            "HF_ENDPOINT": hub.url,
+            "HF_HOME": str(tmp_path / "hf"),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "KAPITSA_HOME": str(tmp_path / "home"),
+            "PYTHONPATH": str(Path(kapitsa.__file__).parents[1]),
+            "NO_PROXY": "127.0.0.1",
+        }
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
+        result = subprocess.run(
+            [sys.executable, "-c", PROGRAM, repo],
+            env=inherited | environment | settings,
+            capture_output=True,
+            text=True,
+        )
+        assert result.returncode == status, result.stdout + result.stderr
+        (line,) = result.stdout.splitlines()
+        return line if status else json.loads(line)
+
+    return run
+
+
+def downloaded(hub):
+    return sorted(name for name, _ in hub.downloads)
+
+
+@pytest.mark.parametrize("layout", ["folder", "sharded"])
+def test_only_what_is_needed_is_fetched_and_then_loads_offline(request, layout, hub, run, expected):
+    folder = request.getfixturevalue(layout)
+    needed = sorted(path.name for path in folder.iterdir())
+    for name in ("README.md", "pytorch_model.bin", "consolidated.safetensors", "model.onnx"):
+        (folder / name).write_text(name)
+    hub.publish(folder)
+    assert run() == expected[-1].tolist()
+    assert downloaded(hub) == needed
+    hub.stop()
+    assert run(**({"HF_HUB_OFFLINE": "1"} if layout == "sharded" else {})) == expected[-1].tolist()
+
+
+def test_a_file_that_the_repository_lacks_is_not_sought_again(folder, hub, run):
+    (folder / "generation_config.json").unlink()
+    hub.publish(folder)
+    first, requests = run(), hub.requests
+    assert run() == first
+    assert hub.requests == requests
+
+
+def test_a_template_that_another_program_skipped_is_fetched(folder, hub, run, tmp_path):
+    hub.publish(folder)
+    first = run()
+    next((tmp_path / "hf").rglob("chat_template.jinja")).unlink()
+    assert run() == first
+
+
+def test_a_dropped_connection_resumes_within_the_file(folder, hub, run, expected):
+    # The client keeps whole pieces of 10 MiB, so a spare tensor makes the file longer than one.
+    edit_tensors(folder, {"model.rotary_emb.table": torch.zeros(3 << 20)})
+    hub.publish(folder)
+    hub.cut_after["model.safetensors"] = 11 << 20
+    assert run() == expected[-1].tolist()
+    starts = [first for name, first in hub.downloads if name == "model.safetensors"]
+    assert len(starts) == 2
+    assert starts[1] > 0
+
+
+def test_a_failed_download_goes_on_from_the_shards_it_has(sharded, hub, run, expected):
+    hub.publish(sharded)
+    last = max(path.name for path in sharded.glob("*.safetensors"))
+    hub.forbidden = {last}
+    assert "is gated" in run(status=3)
+    hub.forbidden, hub.downloads = set(), []
+    assert run() == expected[-1].tolist()
+    assert downloaded(hub) == [last]
+
+
+def test_a_push_during_the_download_does_not_mix_revisions(folder, hub, run, expected):
+    hub.publish(folder)
+    edit_tensors(folder, {"model.norm.weight": torch.zeros(64)})
+    hub.after_download = lambda name: name == "tokenizer.json" and hub.publish(folder)
+    assert run() == expected[-1].tolist()
+
+
+def test_an_unknown_architecture_is_refused_before_its_weights_come(folder, hub, run):
+    edit_json(folder / "config.json", model_type="mamba", architectures=["MambaForCausalLM"])
+    hub.publish(folder)
+    assert "unknown architecture MambaForCausalLM" in run(status=3)
+    assert downloaded(hub) == ["config.json"]
+
+
+def test_an_unknown_repository_is_named(run):
+    message = run("someone/absent", status=3)
+    assert message.startswith("someone/absent is not a folder here")
+    assert "the hub has no such model" in message
+
+
+def test_a_model_never_fetched_cannot_load_offline(hub, run):
+    assert "offline" in run(status=3, HF_HUB_OFFLINE="1").lower()
+    assert hub.requests == 0
