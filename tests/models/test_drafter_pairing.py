@@ -1,0 +1,89 @@
+"""Which models may draft for which."""
+
+import shutil
+
+import pytest
+import torch
+
+from kapitsa import KapitsaError
+from kapitsa.formats import hub
+from kapitsa.models import map_model, pairs
+from support.checkpoints import IDS, edit_json, edit_tensors, load, read_tensors, refusal
+from support.tiny import SMOL, VOCABULARY, make_model, make_tokenizer, save_model
+
+OPTIONS = {"max_tokens": 48, "ignore_eos": True}
+TINY_SIZES = (2, 64, 112, VOCABULARY)
+
+
+@pytest.fixture
+def padded(tiny, tmp_path):
+    """The tiny model with 32 more ids than tokens. They are sometimes its first choice."""
+    folder = shutil.copytree(tiny, tmp_path / "padded")
+    tensors = read_tensors(folder / "model.safetensors")
+    names = ("lm_head.weight", "model.embed_tokens.weight")
+    edit_tensors(folder, {n: torch.cat([tensors[n], -1.2 * tensors[n][:32]]) for n in names})
+    edit_json(folder / "config.json", vocab_size=VOCABULARY + 32)
+    return folder
+
+
+@pytest.mark.parametrize("target_is_padded", [True, False])
+def test_a_difference_of_padding_alone_is_accepted(tiny, padded, target_is_padded):
+    target, draft = (padded, tiny) if target_is_padded else (tiny, padded)
+    llm = load(target, draft=draft)
+    reply = llm.generate(IDS, rows=8, **OPTIONS)
+    assert reply.tokens == llm.generate(IDS, speculate=False, **OPTIONS).tokens
+    assert reply.stats.accepted > 0
+    assert (max(reply.tokens) >= VOCABULARY) == target_is_padded
+
+
+def test_another_number_of_tokens_is_refused_with_both(tiny, tmp_path):
+    message = refusal(tiny, draft=save_model(tmp_path, tokenizer=make_tokenizer(size=300)))
+    assert f"{tmp_path} cannot draft" in message
+    assert "300 tokens against the target's 320" in message
+
+
+def test_other_tokens_are_refused_with_both(tiny, tmp_path):
+    tokenizer = make_tokenizer(["zq"])
+    tokenizer.add_tokens([f"<{n}>" for n in range(VOCABULARY - len(tokenizer))])
+    message = refusal(tiny, draft=save_model(tmp_path, tokenizer=tokenizer))
+    assert f"token 258 is 'zq' and the target's is '{make_tokenizer().decode([258])}'" in message
+
+
+def test_without_a_tokenizer_the_sizes_must_agree(tiny, tmp_path):
+    other = save_model(tmp_path, make_model(vocab_size=352), tokenizer=False)
+    assert "352 tokens against the target's 320" in refusal(tiny, draft=other)
+
+
+def test_smollm2_1_7b_is_paired_with_135m():
+    config = {
+        "model_type": "llama",
+        "num_hidden_layers": 24,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_attention_heads": 32,
+        "vocab_size": 49152,
+        "max_position_embeddings": 8192,
+    }
+    spec = map_model(config).spec
+    assert pairs.known_drafter(spec, chat=True) == SMOL
+    assert pairs.known_drafter(spec, chat=False) == SMOL.removesuffix("-Instruct")
+    assert pairs.known_drafter(map_model(config | {"num_hidden_layers": 30}).spec, True) is None
+
+
+def test_auto_drafts_with_the_known_partner(tiny, monkeypatch):
+    alone = load(tiny, draft="auto").generate(IDS, rows=8, **OPTIONS)
+    monkeypatch.setitem(pairs._PAIRS, TINY_SIZES, ("./for-base-models", str(tiny)))
+    paired = load(tiny, draft="auto").generate(IDS, rows=8, **OPTIONS)
+    assert paired.tokens == alone.tokens
+    assert paired.stats.accepted > alone.stats.accepted
+
+
+def test_a_partner_that_cannot_be_fetched_gets_only_a_notice(tiny, monkeypatch, caplog):
+    def unreachable(repo):
+        raise KapitsaError(f"{repo} cannot be downloaded")
+
+    monkeypatch.setattr(hub, "fetch", unreachable)
+    monkeypatch.setitem(pairs._PAIRS, TINY_SIZES, ("someone/base", "someone/chat"))
+    assert load(tiny, draft="auto").generate(IDS * 2, rows=8, **OPTIONS).stats.drafted > 0
+    assert "someone/chat cannot be downloaded" in caplog.text
+    assert "someone/chat cannot draft" in refusal(tiny, draft="someone/chat")

@@ -1,0 +1,64 @@
+"""A real model against transformers in f32."""
+
+import pytest
+import torch
+import transformers
+
+from support.checkpoints import load
+from support.tiny import SMOL
+
+TEXT = """\
+The ferry left the north pier at a quarter past six, as it had every morning for thirty years. Marta
+counted the passengers twice, wrote 41 in the log, and went below to see why the second pump was
+knocking again. It was the bearing. She had ordered a new one in March, and the supplier had sent,
+in turn, an apology, an invoice, and a box of the wrong gaskets.
+
+Tides are caused mostly by the Moon, whose pull is stronger on the near side of the Earth than on
+the far side. Since the Moon moves on while the Earth turns, high water comes about 50 minutes later
+each day. If it is at 06:15 on Monday, then on Thursday it is at 06:15 + 3 * 50 min = 08:45.
+
+def next_tide(hour: float, days: int) -> float:
+    \"\"\"The time of high water after some days.\"\"\"
+    return (hour + days * 50 / 60) % 24
+
+for day in range(7):
+    print(f"{day}: {next_tide(6.25, day):.2f}")
+
+{"port": "Ærøskøbing", "berths": [1, 2, 5], "open": true}
+
+Le dernier bateau part à vingt heures, sauf le dimanche. Die Fähre fällt bei Nebel aus. 港は静かだ。
+"""
+
+
+@pytest.fixture(scope="module")
+def llm():
+    return load(SMOL, threads=2)
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).eval()
+
+
+@torch.no_grad()
+def test_mean_kl_is_below_1e_4(llm, reference):
+    ids = llm.tokenize(TEXT)
+    assert len(ids) > 300
+    theirs = reference(torch.tensor([ids])).logits[0].double().log_softmax(-1)
+    ours = torch.from_numpy(llm.logits(ids)).double().log_softmax(-1)
+    kl = (theirs.exp() * (theirs - ours)).sum(-1)
+    print(f"KL over {len(ids)} tokens: mean {kl.mean():.2e}, largest {kl.max():.2e}")
+    assert kl.mean() < 1e-4
+
+
+def test_the_greedy_chat_reply_is_the_same(llm, reference):
+    messages = [{"role": "user", "content": "What is the capital of Denmark?"}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    prompt = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_tensors="pt"
+    )
+    output = reference.generate(**prompt, do_sample=False, max_new_tokens=24)
+    tokens = output[0, prompt["input_ids"].shape[1] :].tolist()
+    reply = llm.generate(messages, max_tokens=24)
+    assert reply.tokens == tokens
+    assert reply.text == tokenizer.decode(tokens, skip_special_tokens=True)

@@ -1,0 +1,96 @@
+"""The bytes of a text's tokens, joined, are what the tokenizer decodes."""
+
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import decoders, normalizers, pre_tokenizers
+
+from kapitsa.formats.hub import fetch
+from kapitsa.text.token_bytes import strips_first_space, token_bytes
+from support.tiny import SMOL, make_tokenizer
+
+ADDED = ["<think>", " two words", "日本", "\n\n", "<é▁ü>"]
+PIECES = [*ADDED, "<|im_end|>", "</s>", " ", "  ", "the", " tree", "é", "🌲", "<0x41>"]
+TEXTS = st.lists(st.sampled_from(PIECES) | st.text(max_size=6), max_size=10).map("".join)
+
+
+def sentencepiece():
+    merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "▁"), ("r", "e")]
+    names = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁theré"]
+    names += ["".join(pair) for pair in merges]
+    vocabulary = {name: token for token, name in enumerate(names)}
+    model = tokenizers.models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True)
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.add_special_tokens(names[:3])
+    return tokenizer
+
+
+def llama2():
+    tokenizer = sentencepiece()
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    return tokenizer
+
+
+def metaspace():
+    tokenizer = sentencepiece()
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.decoder = decoders.Metaspace()
+    return tokenizer
+
+
+MAKERS = {
+    "smollm2": lambda: tokenizers.Tokenizer.from_file(str(fetch(SMOL) / "tokenizer.json")),
+    "byte-level": lambda: make_tokenizer().backend_tokenizer,
+    "llama2": llama2,
+    "metaspace": metaspace,
+}
+
+
+@pytest.fixture(scope="module", params=MAKERS)
+def spelled(request):
+    tokenizer = MAKERS[request.param]()
+    tokenizer.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in ADDED])
+    return tokenizer, token_bytes(tokenizer)
+
+
+def joined(tokenizer, table, ids):
+    text = b"".join(table[token] for token in ids).decode(errors="replace")
+    return text.removeprefix(" ") if strips_first_space(tokenizer) else text
+
+
+@given(TEXTS)
+def test_an_encoded_text_is_spelled_as_it_is_decoded(spelled, text):
+    tokenizer, table = spelled
+    ids = tokenizer.encode(" the" + text).ids
+    assert joined(tokenizer, table, ids) == tokenizer.decode(ids)
+
+
+def test_every_token_is_spelled_as_it_is_decoded(spelled):
+    tokenizer, table = spelled
+    assert len(table) == tokenizer.get_vocab_size()
+    pairs = [[tokenizer.token_to_id("e"), token] for token in range(len(table))]
+    texts = [(b"e" + spelling).decode(errors="replace") for spelling in table]
+    assert texts == tokenizer.decode_batch(pairs)
+
+
+@given(st.lists(st.integers(0, 319), max_size=12))
+def test_bytes_that_are_no_character_are_replaced_alike(byte_level, ids):
+    tokenizer, table = byte_level
+    assert joined(tokenizer, table, ids) == tokenizer.decode(ids)
+
+
+@pytest.fixture(scope="module")
+def byte_level():
+    tokenizer = make_tokenizer().backend_tokenizer
+    return tokenizer, token_bytes(tokenizer)
+
+
+def test_ids_without_a_token_add_nothing():
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 3}, []))
+    tokenizer.decoder = decoders.ByteLevel()
+    assert token_bytes(tokenizer) == [b"a", b"", b"", b"b"]
