@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(kapitsa VERSION 0.1.0 LANGUAGES CXX)
 
-option(KAPITSA_PYTHON "Build the Python module" ${SKBUILD})
+option(KAPITSA_PYTHON "Build the Python module" OFF)
 option(KAPITSA_TESTS "Build the C++ tests" OFF)
 option(KAPITSA_WERROR "Treat warnings as errors" OFF)
 
