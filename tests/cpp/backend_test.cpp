@@ -468,7 +468,7 @@ TEST(attention_over_chains_trees_and_compacted_paths_matches_the_reference) {
 void check_top_choices(const Table& logits, int row, int width, const TopChoices& top) {
   std::vector<Token> order(width);
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](Token token) { return -logits.at(row, token); });
+  std::ranges::sort(order, {}, [&](Token id) { return std::pair(-logits.at(row, id), id); });
   for (int place = 0; place < kTopChoices; ++place) {
     const Token token = place < width ? order[place] : kNoToken;
     CHECK(top.token[place] == token, "width ", width, " place ", place);
