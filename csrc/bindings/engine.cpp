@@ -117,6 +117,7 @@ void bind_engine(py::module_& module) {
       .def(py::init<std::shared_ptr<const Model>, std::shared_ptr<Backend>, Drafters, int, Clock>())
       .def("add", &Engine::add)
       .def("step", &Engine::step, ReleaseGil())
+      .def_property_readonly("last_stepped", &Engine::last_stepped)
       .def("take", &Engine::take)
       .def("cancel", &Engine::cancel)
       .def("busy", &Engine::busy)

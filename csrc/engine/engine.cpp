@@ -41,6 +41,7 @@ Engine::Id Engine::add(Request request) {
 void Engine::step() {
   for (auto& [id, sequence] : sequences_) {
     if (sequence.finished()) continue;
+    last_stepped_ = id;
     if (sequence.reading_prompt()) {
       read_prompt(sequence);
     } else {

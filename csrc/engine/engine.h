@@ -28,6 +28,9 @@ class Engine {
   // every sequence stays whole, and may go on or be cancelled.
   void step();
 
+  // The sequence that step() last worked on, and so the one to blame if it threw.
+  Id last_stepped() const { return last_stepped_; }
+
   Output take(Id id);
 
   // Ends a sequence, finished or not, and frees its memory. Every sequence needs this once.
@@ -53,6 +56,7 @@ class Engine {
   Pacer pacer_;
   std::map<Id, Sequence> sequences_;  // last, because they use the pool and the drafters
   Id next_id_ = 0;
+  Id last_stepped_ = -1;
 };
 
 }  // namespace kapitsa

@@ -22,7 +22,7 @@ KfTree Planner::plan(const PlanRequest& request) {
   steps_.clear();
   declined_ = 0;
   rebuild(request);
-  rate_ = budget_.rate().value_or(1 / best_.cost_ms);
+  rate_ = budget_.early_rate().value_or(1 / best_.cost_ms);
 
   std::array<int, kMaxDrafters> numbers = {};
   std::iota(numbers.begin(), numbers.end(), 0);
@@ -108,7 +108,8 @@ void Planner::expand(const PlanRequest& request, const DraftStep& step) {
 }
 
 // A step is also credited with what the same drafter's later steps netted, since it led to them.
-// What trials lose is the price of learning, and is not held against the steps before them.
+// Of their losses it bears at most one step's, since drafting could have stopped, and none of a
+// trial's, which is the price of learning.
 void Planner::report_steps() {
   std::array<double, kMaxDrafters> later = {};
   for (int at = count_of(steps_) - 1; at >= 0; --at) {
@@ -116,7 +117,7 @@ void Planner::report_steps() {
     double& net = later[taken.step.drafter];
     budget_.observe_step(taken.step, taken.gain + net, taken.ms);
     net += taken.gain - rate_ * taken.ms;
-    if (taken.trial) net = std::max(net, 0.0);
+    net = std::max(net, taken.trial ? 0 : -rate_ * taken.ms);
   }
 }
 

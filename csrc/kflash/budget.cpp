@@ -131,6 +131,7 @@ bool KfBudget::worth_taking(const DraftStep& step, double rate) {
 
 void KfBudget::observe_step(const DraftStep& step, double gain, double ms) {
   steps_[step.drafter].record(step, gain, ms);
+  steps_ms_ += steps_[step.drafter].usual_ms(step.first);
 }
 
 void KfBudget::learn_children(const Candidates& candidates, int parent, Token choice) {
@@ -173,8 +174,10 @@ void KfBudget::observe(const Candidates& candidates, const RoundOutcome& outcome
   cost_.record(billed, outcome.context, outcome.verify_ms);
   if (outcome.pinned) return;
   // One stall must not pass for a slow machine.
+  const double usual = cost_(billed, outcome.context);
   const double ms =
-      std::min(outcome.draft_ms + outcome.verify_ms, 4 * cost_(billed, outcome.context));
+      std::min(outcome.verify_ms, 4 * usual) + std::min(outcome.draft_ms, 4 * (usual + steps_ms_));
+  steps_ms_ = 0;
   const auto tokens = static_cast<double>(outcome.choices.size());
   recent_tokens_ = kRateDecay * recent_tokens_ + tokens;
   recent_expected_ = kRateDecay * recent_expected_ + outcome.expected.value_or(tokens);
@@ -183,7 +186,11 @@ void KfBudget::observe(const Candidates& candidates, const RoundOutcome& outcome
 }
 
 std::optional<double> KfBudget::rate() const {
-  if (rounds_ < kRoundsBeforeRate || recent_ms_ <= 0) return std::nullopt;
+  return rounds_ < kRoundsBeforeRate ? std::nullopt : early_rate();
+}
+
+std::optional<double> KfBudget::early_rate() const {
+  if (recent_ms_ <= 0) return std::nullopt;
   return std::min(recent_tokens_, recent_expected_) / recent_ms_;
 }
 

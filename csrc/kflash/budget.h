@@ -65,7 +65,7 @@ class KfBudget {
   }
   bool worth_taking(const DraftStep& step, double rate);
   void observe_step(const DraftStep& step, double gain, double ms);
-  double first_step_ms(int drafter) const { return steps_[drafter].first_step_ms(); }
+  double first_step_ms(int drafter) const { return steps_[drafter].usual_ms(true); }
 
   // Learns from one round. Only the children of accepted rows were put to the test, but all of
   // those were, whether or not they made it into the tree.
@@ -74,6 +74,7 @@ class KfBudget {
   // Recent tokens per millisecond, but no more than the trees promised. Against a rate that the
   // calibrated weights cannot reach no guess seems to pay, so good luck would stop the drafting.
   std::optional<double> rate() const;
+  std::optional<double> early_rate() const;  // the same from the first round on, so noisier
   const CostModel& cost() const { return cost_; }
 
   // What has been learned; it holds no text. load() returns false, and changes nothing, if the
@@ -99,6 +100,7 @@ class KfBudget {
   double recent_tokens_ = 0;
   double recent_expected_ = 0;
   double recent_ms_ = 0;
+  double steps_ms_ = 0;  // what this round's draft steps usually take
   int64_t rounds_ = 0;
   int64_t choices_ = 0;
 };

@@ -26,7 +26,7 @@ class StepValue {
   void record(const DraftStep& step, double gain, double ms);
 
   void forget_gains();
-  double first_step_ms() const { return ms_[1]; }
+  double usual_ms(bool first) const { return ms_[first ? 1 : 0]; }
 
   void save(ByteWriter& out) const;
   void load(ByteReader& in);

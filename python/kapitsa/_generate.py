@@ -34,6 +34,7 @@ class Generation:
         self._lock = threading.RLock()
         self._inside = False
         self._ended: dict[int, Job] = {}  # sequences that the engine has yet to free
+        self._failures: dict[int, Exception] = {}  # raised while another stream was stepping
 
     def exclusively(self, action: Callable[..., T], *arguments: object) -> T:
         """Every use of the engine or its backend goes through here.
@@ -77,10 +78,18 @@ class Generation:
 
     def _advance(self, sequence: int) -> _core.Output:
         """Python handles Ctrl-C between steps, when the engine is always in order."""
+        if sequence in self._failures:
+            raise self._failures.pop(sequence)
         output = self.engine.take(sequence)
         if output.tokens:  # somebody else's step made them
             return output
-        self.engine.step()
+        try:
+            self.engine.step()
+        except Exception as error:
+            if (culprit := self.engine.last_stepped) == sequence:
+                raise
+            self._failures[culprit] = error
+            self.engine.cancel(culprit)
         return self.engine.take(sequence)
 
     def _abandon(self, sequence: int, job: Job) -> None:
@@ -96,6 +105,7 @@ class Generation:
     def _free_ended(self) -> None:
         for sequence in list(self._ended):
             self.engine.cancel(sequence)
+            self._failures.pop(sequence, None)
             job = self._ended.pop(sequence)
             if self._has_drafters and job.request.speculate:
                 self._save_budget(self.engine.budget.save())

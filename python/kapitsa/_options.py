@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 from kapitsa import _checks, _core
-from kapitsa._errors import KapitsaError
+from kapitsa._errors import KapitsaError, notice
 from kapitsa.formats.settings import Settings
 from kapitsa.text.tokenizer import Tokenizer
 
@@ -40,6 +40,7 @@ _REALS = (
     "presence_penalty",
     "frequency_penalty",
 )
+_FILTERS = ("top_k", "top_p", "min_p")
 _SEEDS = range(2**64)
 
 
@@ -52,6 +53,10 @@ def make_request(
         hint = f"did you mean {close[0]}?" if close else "there are " + ", ".join(OPTION_NAMES)
         raise KapitsaError(f"unknown option {name}: {hint}")
     values = settings.defaults | {key: value for key, value in options.items() if value is not None}
+    if "temperature" not in values and (
+        idle := [n for n in _FILTERS if options.get(n) is not None]
+    ):
+        notice(f"this model is greedy by default, so {idle[0]} does nothing without a temperature")
 
     request = _core.Request()
     for name in values.keys() & _REALS:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -19,6 +18,9 @@ _SLICE_VALUES = 1 << 21
 
 @contextmanager
 def _opened(file: Path) -> Iterator[Any]:
+    # It teaches numpy bfloat16. That takes most of a second, which a warm load need not spend.
+    import ml_dtypes  # noqa: F401
+
     try:
         with safe_open(file, framework="numpy") as handle:
             yield handle
