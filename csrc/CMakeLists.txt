@@ -15,12 +15,16 @@ add_library(kapitsa STATIC
   kflash/tree.cpp
   backend/cpu/cores.cpp
   backend/cpu/cpu_backend.cpp
+  backend/cpu/delta_ops.cpp
+  backend/cpu/expert_ops.cpp
   backend/cpu/isa.cpp
   backend/cpu/kv_ops.cpp
   backend/cpu/packed_matrix.cpp
+  backend/cpu/products.cpp
   backend/cpu/thread_pool.cpp
   cache/kv_cache.cpp
   cache/kv_pool.cpp
+  cache/recurrent_state.cpp
   model/builder.cpp
   model/decoder.cpp
   model/native_file.cpp
@@ -51,6 +55,7 @@ target_link_libraries(kapitsa PUBLIC Threads::Threads)
 function(kapitsa_add_isa name)
   add_library(kapitsa_${name} OBJECT
     backend/cpu/kernels/attention.cpp
+    backend/cpu/kernels/delta.cpp
     backend/cpu/kernels/elementwise.cpp
     backend/cpu/kernels/float_product.cpp
     backend/cpu/kernels/quantized_product.cpp

@@ -19,6 +19,19 @@
 
 namespace kapitsa {
 
+inline float* row_of(Rows rows, int row) {
+  return rows.data + static_cast<ptrdiff_t>(row) * rows.width;
+}
+
+inline Rows slice(Rows rows, int first, int count) {
+  return {row_of(rows, first), count, rows.width};
+}
+
+// What a delta layer convolves: all queries, then all keys, then all values.
+constexpr int channels_of(DeltaShape shape) {
+  return 2 * shape.key_heads * shape.key_size + shape.value_heads * shape.value_size;
+}
+
 // Zeroed memory that both the host and the device can address. Activations, gains, biases and KV
 // blocks all lie in buffers.
 using Buffer = std::shared_ptr<std::byte>;
@@ -47,6 +60,27 @@ struct Projection {
   bool accumulate = false;
 };
 
+// Stacks with a part for each expert, of which a row uses `used`.
+struct Experts {
+  const Matrix* gate = nullptr;
+  const Matrix* up = nullptr;
+  const Matrix* down = nullptr;
+  int used = 0;
+  bool renormalize = false;  // the softmax is over the chosen experts only
+};
+
+// A sequence's memory for its delta layers; see cache/recurrent_state.h.
+struct Recurrent {
+  std::byte* state = nullptr;
+  std::byte* stash = nullptr;    // the inputs of the rows of its latest tree
+  std::span<const int> pending;  // those of them that this pass applies to the state first
+};
+
+struct RecurrentBytes {
+  size_t state = 0;
+  size_t stash = 0;
+};
+
 // The rows of one sequence in a pass. Row r keeps its keys and values in slot history + r.
 struct Segment {
   std::span<std::byte* const> blocks;  // the sequence's KV blocks, enough for every row
@@ -54,6 +88,7 @@ struct Segment {
   const KfTree* tree = nullptr;  // none for a chain, which may have any length
   int first = 0;                 // earlier rows of the tree were stored by an earlier pass
   int count = 0;
+  Recurrent recurrent = {};
 
   int position(int row) const { return history + (tree != nullptr ? tree->depth[row] : row); }
 };
@@ -64,6 +99,19 @@ struct KvLayer {
   KvShape shape;
   int layer = 0;
   std::span<const Segment> segments;
+};
+
+struct DeltaLayer {
+  DeltaShape shape;
+  int layer = 0;
+  std::span<const Segment> segments;
+};
+
+struct DeltaInputs {
+  Rows mixed;     // the convolution's channels
+  Rows gate;      // for each output value
+  Rows time;      // for each value head, before its bias and softplus
+  Rows strength;  // and before its sigmoid
 };
 
 // The tree sizes that a backend runs well; see KfBudget::set_rows and set_wide.
@@ -82,8 +130,11 @@ class Backend {
   virtual RowCounts row_counts() const = 0;
 
   virtual Buffer allocate(size_t bytes) = 0;
-  virtual std::unique_ptr<Matrix> load_matrix(MatrixShape shape, const RowReader& read) = 0;
+  // The rows are a stack of `parts` equal matrices.
+  virtual std::unique_ptr<Matrix> load_matrix(MatrixShape shape, int parts,
+                                              const RowReader& read) = 0;
   virtual size_t kv_block_bytes(KvShape shape) const = 0;
+  virtual RecurrentBytes recurrent_bytes(DeltaShape shape) const = 0;
 
   virtual void embed(const Matrix& table, std::span<const Token> tokens, Rows out) = 0;
   virtual void rms_norm(Rows in, const float* gain, float epsilon, Rows out) = 0;
@@ -95,6 +146,22 @@ class Backend {
   // gate = silu(gate) * up
   virtual void swiglu(Rows gate, Rows up) = 0;
 
+  // values *= sigmoid(gate)
+  virtual void sigmoid_gate(Rows values, Rows gate) = 0;
+
+  // out += sigmoid(gate) * in, with one gate value for each row.
+  virtual void add_gated(Rows in, Rows gate, Rows out) = 0;
+
+  // Adds to each row its best experts' feed-forward outputs, weighted by the softmax of `scores`.
+  // A tie goes to the lower index, and outputs are added best first.
+  virtual void add_experts(const Experts& experts, Rows in, Rows scores, Rows out) = 0;
+
+  // The gated delta rule, token by token, with its convolution, output norm and gate. It first
+  // applies each segment's pending path. A chain then changes the state. A tree does not: each row
+  // continues from its parent and convolves over its ancestors, and its inputs are stashed.
+  virtual void delta(const DeltaLayer& layer, const DeltaWeights& weights, const DeltaInputs& in,
+                     Rows out) = 0;
+
   // Norms and turns the keys, and stores keys and values as halves.
   virtual void store_kv(const KvLayer& cache, Rows keys, Rows values, const Rotary& rotary) = 0;
 
@@ -105,7 +172,12 @@ class Backend {
   virtual void compact_kv(KvShape shape, std::span<std::byte* const> blocks,
                           const CompactionPlan& plan) = 0;
 
-  virtual void top_choices(Rows logits, TopChoices* out) = 0;
+  // One slot's halves: layer by layer and head by head, the key and then the value.
+  virtual void read_kv(KvShape shape, std::span<std::byte* const> blocks, int slot,
+                       uint16_t* out) = 0;
+
+  // Only the first `choices` tokens are ranked, but all count in the softmax.
+  virtual void top_choices(Rows logits, int choices, TopChoices* out) = 0;
 
   // Waits until every operation so far has taken effect.
   virtual void finish() = 0;

@@ -30,6 +30,27 @@ struct Rotary {
   Rows turns;  // for each row of the pass, the cosines and then the sines
 };
 
+inline constexpr int kMostTaps = 8;
+
+// The gated delta net layers of a model. Each value head has a state of [key_size, value_size].
+struct DeltaShape {
+  int layers;
+  int key_heads;
+  int value_heads;
+  int key_size;
+  int value_size;
+  int taps;          // of the convolution over time
+  bool tiled_heads;  // value head j uses key head j % key_heads, and not j / (their ratio)
+};
+
+struct DeltaWeights {
+  const float* convolution;  // [taps][channels], oldest first
+  const float* log_decay;    // for each value head, per unit of time; negative
+  const float* time_bias;
+  const float* gain;  // of the RMS norm of each head's output
+  float epsilon;
+};
+
 inline constexpr int kTopChoices = 8;
 
 // The highest logits of a row, best first, with ties going to the lowest token. Places beyond the

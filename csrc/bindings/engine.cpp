@@ -95,7 +95,8 @@ void bind_scorer(py::module_& module) {
            [](Scorer& scorer, const KfTree& tree) {
              return run_pass([&] { return scorer.branch(tree); });
            })
-      .def("commit", &Scorer::commit);
+      .def("commit", &Scorer::commit)
+      .def("snapshot", [](Scorer& scorer) { return py::bytes(scorer.snapshot()); });
 }
 
 }  // namespace

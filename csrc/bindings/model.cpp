@@ -14,6 +14,12 @@
 namespace kapitsa::bindings {
 namespace {
 
+using Bytes = py::array_t<uint8_t, py::array::c_style>;
+
+std::span<const uint8_t> span_of(const Bytes& bytes) {
+  return {bytes.data(), static_cast<size_t>(bytes.size())};
+}
+
 void bind_backend(py::module_& module) {
   py::classh<Backend>(module, "Backend").def_property_readonly("name", &Backend::name);
   module.def("cpu_backend", &cpu::make_backend);
@@ -39,15 +45,22 @@ void bind_files(py::module_& module) {
            })
       .def("write_rows",
            [](NativeWriter& writer, int tensor, int first_row, std::string_view type,
-              const py::array_t<uint8_t, py::array::c_style>& rows) {
-             const auto bytes = std::as_bytes(std::span(rows.data(), rows.size()));
+              const Bytes& rows) {
              const py::gil_scoped_release release;
-             writer.write_rows(tensor, first_row, dtype_from_name(type), bytes);
+             writer.write_rows(tensor, first_row, dtype_from_name(type),
+                               std::as_bytes(span_of(rows)));
+           })
+      .def("write_codes",
+           [](NativeWriter& writer, int tensor, int first_row, const Bytes& codes,
+              const Bytes& records) {
+             const py::gil_scoped_release release;
+             writer.write_codes(tensor, first_row, span_of(codes), std::as_bytes(span_of(records)));
            })
       .def("finish", &NativeWriter::finish, ReleaseGil());
 
   py::class_<NativeFile>(module, "NativeFile")
       .def(py::init<std::string>())
+      .def_property_readonly("size", &NativeFile::size)
       .def("has", &NativeFile::has)
       .def("read", [](const NativeFile& file, std::string_view name) {
         return py::bytes(file.read(name));
@@ -73,6 +86,9 @@ void bind_model(py::module_& module) {
       .def_property_readonly("vocabulary", [](const Model& model) { return model.spec.vocabulary; })
       .def_property_readonly("context", [](const Model& model) { return model.spec.context; })
       .def_readonly("weight_bytes", &Model::weight_bytes);
+  module.def("tensor_bytes", [](std::string_view type, int rows, int cols) {
+    return MatrixShape{dtype_from_name(type), rows, cols}.bytes();
+  });
   module.def("check_spec", [](std::string_view text) { Spec::parse(text); });
   module.def(
       "load_model",

@@ -26,4 +26,15 @@ void KvCache::commit_path(const KfPath& path) {
   length_ += path.length;
 }
 
+std::vector<uint16_t> KvCache::contents() const {
+  const KvShape shape = pool_->shape();
+  const size_t per_slot = size_t{2} * shape.layers * shape.heads * shape.head_size;
+  std::vector<uint16_t> halves(per_slot * length_);
+  for (int slot = 0; slot < length_; ++slot) {
+    pool_->backend().read_kv(shape, addresses_, slot, halves.data() + slot * per_slot);
+  }
+  pool_->backend().finish();
+  return halves;
+}
+
 }  // namespace kapitsa

@@ -23,6 +23,9 @@ class KvCache {
   void commit_chain(int count) { length_ += count; }
   void commit_path(const KfPath& path);
 
+  // The history's keys and values, position by position.
+  std::vector<uint16_t> contents() const;
+
  private:
   void reserve(int slots);
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/check.h"
-#include "cache/kv_cache.h"
+#include "cache/sequence_cache.h"
 #include "model/decoder.h"
 
 namespace kapitsa {
@@ -36,7 +36,8 @@ class ModelDrafter final : public Drafter {
 
 class ModelSession final : public DraftSession {
  public:
-  explicit ModelSession(ModelDrafter& drafter) : drafter_(drafter), cache_(drafter.pool_) {}
+  explicit ModelSession(ModelDrafter& drafter)
+      : drafter_(drafter), cache_(drafter.pool_, drafter.decoder_.model().delta_shape()) {}
 
   void catch_up(std::span<const Token> tokens) override {
     tree_.rows = 0;
@@ -110,7 +111,7 @@ class ModelSession final : public DraftSession {
   }
 
   ModelDrafter& drafter_;
-  KvCache cache_;
+  SequenceCache cache_;
   KfTree tree_ = {};              // this round's rows, after the committed history
   int nodes_[kMaxTreeRows] = {};  // the candidate of each, or -1 on the trunk
   std::vector<Token> chunk_;

@@ -29,7 +29,7 @@ Engine::Id Engine::add(Request request) {
   const Model& model = decoder_.model();
   request.check(model.spec.vocabulary, context_, !drafters_.empty());
   const bool speculating = request.speculate && request.rows != 1;
-  Sequence sequence(std::move(request), model.vocabulary, context_, pool_);
+  Sequence sequence(std::move(request), model.vocabulary, context_, {pool_, model.delta_shape()});
   if (speculating) {
     for (const auto& drafter : drafters_) sequence.sessions.push_back(drafter->open());
   }

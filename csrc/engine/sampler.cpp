@@ -50,7 +50,9 @@ Token Sampler::sample(std::span<const float> logits, const TopChoices& top, int 
   if (!penalizing()) return settings_.temperature == 0 ? top.token[0] : draw(logits, position);
 
   adjusted_.assign(logits.begin(), logits.end());
-  for (const auto& [token, uses] : uses_) adjusted_[token] = penalized(logits[token], uses);
+  for (const auto& [token, uses] : uses_) {
+    if (token < count_of(logits)) adjusted_[token] = penalized(logits[token], uses);
+  }
   const Token token =
       settings_.temperature == 0
           ? static_cast<Token>(std::ranges::max_element(adjusted_) - adjusted_.begin())

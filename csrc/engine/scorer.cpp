@@ -8,7 +8,9 @@
 namespace kapitsa {
 
 Scorer::Scorer(std::shared_ptr<const Model> model, const std::shared_ptr<Backend>& backend)
-    : pool_(backend, model->kv_shape()), decoder_(std::move(model), backend), cache_(pool_) {}
+    : pool_(backend, model->kv_shape()),
+      decoder_(std::move(model), backend),
+      cache_(pool_, decoder_.model().delta_shape()) {}
 
 Logits Scorer::read(std::span<const Token> tokens, int wanted) {
   require(!tokens.empty() && wanted >= 0 && wanted <= count_of(tokens), "cannot give ", wanted,
@@ -35,6 +37,16 @@ void Scorer::commit(int row) {
   for (; row >= 0; row = tree_.parent[row]) path.row[tree_.depth[row]] = row;
   cache_.commit_path(path);
   tree_.rows = 0;
+}
+
+std::string Scorer::snapshot() {
+  decoder_.flush(cache_);
+  const std::vector<uint16_t> halves = cache_.kv().contents();
+  std::string bytes;
+  for (const auto part : {std::as_bytes(std::span(halves)), cache_.recurrent().bytes()}) {
+    bytes.append(reinterpret_cast<const char*>(part.data()), part.size());
+  }
+  return bytes;
 }
 
 }  // namespace kapitsa

@@ -2,8 +2,8 @@
 
 #include <memory>
 #include <span>
+#include <string>
 
-#include "cache/kv_cache.h"
 #include "engine/pacer.h"
 #include "model/decoder.h"
 
@@ -26,10 +26,13 @@ class Scorer {
   // Appends the path down to `row`, in the tree that was just given to branch().
   void commit(int row);
 
+  // All that the model remembers of the history: its keys and values, and its recurrent state.
+  std::string snapshot();
+
  private:
   KvPool pool_;
   Decoder decoder_;
-  KvCache cache_;
+  SequenceCache cache_;
   Pacer pacer_;
   KfTree tree_ = {};
 };

@@ -5,8 +5,8 @@
 
 namespace kapitsa {
 
-Sequence::Sequence(Request request, const Vocabulary& vocabulary, int context, KvPool& pool)
-    : cache(pool),
+Sequence::Sequence(Request request, const Vocabulary& vocabulary, int context, SequenceCache empty)
+    : cache(std::move(empty)),
       request_(std::move(request)),
       vocabulary_(vocabulary),
       tokens_(request_.prompt),

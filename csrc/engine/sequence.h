@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "cache/kv_cache.h"
+#include "cache/sequence_cache.h"
 #include "draft/drafter.h"
 #include "engine/request.h"
 #include "engine/sampler.h"
@@ -16,7 +16,7 @@ namespace kapitsa {
 // One request in progress. Between rounds, its cache holds all of its tokens but the anchor.
 class Sequence {
  public:
-  Sequence(Request request, const Vocabulary& vocabulary, int context, KvPool& pool);
+  Sequence(Request request, const Vocabulary& vocabulary, int context, SequenceCache empty);
 
   const Request& request() const { return request_; }
   std::span<const Token> tokens() const { return tokens_; }
@@ -33,7 +33,7 @@ class Sequence {
   // Leaves the totals and the finish in place.
   Output take_output();
 
-  KvCache cache;
+  SequenceCache cache;
   std::vector<std::unique_ptr<DraftSession>> sessions;  // none if it does not speculate
   Output output;
   double added_ms = 0;

@@ -17,16 +17,15 @@ class ModelBuilder {
   // Matrices are loaded in the order in which a pass reads them.
   Model build() && {
     model_.spec = Spec::parse(file_.read("spec"));
-    const Spec& spec = model_.spec;
     if (file_.has("vocabulary")) model_.vocabulary = Vocabulary(file_.read("vocabulary"));
     model_.norm_epsilon = floats("norm_epsilon", 1)[0];
-    model_.rope_frequencies = floats("rope_frequencies", spec.rotary_size / 2);
-    for (int index = 0; index < spec.layers; ++index) {
+    model_.rope_frequencies = floats("rope_frequencies", spec().rotary_size / 2);
+    for (int index = 0; index < spec().layers; ++index) {
       model_.layers.push_back(layer("layers." + std::to_string(index) + "."));
     }
-    model_.final_gain = vector("final_norm", spec.hidden);
-    if (file_.has("head")) model_.head = linear("head", spec.vocabulary, spec.hidden);
-    model_.embedding = matrix("embedding", spec.vocabulary, spec.hidden);
+    model_.final_gain = vector("final_norm", spec().hidden);
+    if (file_.has("head")) model_.head = linear("head", spec().vocabulary, spec().hidden);
+    model_.embedding = matrix("embedding", spec().vocabulary, spec().hidden);
     if (!model_.head.matrix) model_.head.matrix = model_.embedding;
 
     for (const auto& [name, entry] : file_.entries()) {
@@ -38,39 +37,96 @@ class ModelBuilder {
 
  private:
   Layer layer(const std::string& prefix) {
-    const Spec& spec = model_.spec;
-    const int query_width = spec.heads * spec.head_size;
-    const int kv_width = spec.kv_heads * spec.head_size;
-    return {
-        .mixer_gain = vector(prefix + "mixer_norm", spec.hidden),
-        .mixer = {.query = linear(prefix + "attention.query", query_width, spec.hidden),
-                  .key = linear(prefix + "attention.key", kv_width, spec.hidden),
-                  .value = linear(prefix + "attention.value", kv_width, spec.hidden),
-                  .out = linear(prefix + "attention.out", spec.hidden, query_width),
-                  .query_gain = optional(prefix + "attention.query_norm", spec.head_size),
-                  .key_gain = optional(prefix + "attention.key_norm", spec.head_size)},
-        .feed_forward_gain = vector(prefix + "feed_forward_norm", spec.hidden),
-        .feed_forward = {.gate =
-                             linear(prefix + "feed_forward.gate", spec.feed_forward, spec.hidden),
-                         .up = linear(prefix + "feed_forward.up", spec.feed_forward, spec.hidden),
-                         .down =
-                             linear(prefix + "feed_forward.down", spec.hidden, spec.feed_forward)},
-    };
+    Layer layer;
+    layer.mixer_gain = vector(prefix + "mixer_norm", spec().hidden);
+    if (file_.has(prefix + "delta.mixed")) {
+      layer.mixer = delta_net(prefix + "delta.");
+    } else {
+      layer.mixer = attention(prefix + "attention.");
+    }
+    layer.feed_forward_gain = vector(prefix + "feed_forward_norm", spec().hidden);
+    if (file_.has(prefix + "router")) {
+      layer.feed_forward = mixture(prefix);
+    } else {
+      layer.feed_forward = feed_forward(prefix + "feed_forward.", spec().feed_forward);
+    }
+    return layer;
   }
+
+  Attention attention(const std::string& prefix) {
+    const int hidden = spec().hidden;
+    const int queries = spec().heads * spec().head_size;
+    const int keys = spec().kv_heads * spec().head_size;
+    return {
+        .query = linear(prefix + "query", queries, hidden),
+        .key = linear(prefix + "key", keys, hidden),
+        .value = linear(prefix + "value", keys, hidden),
+        .gate = file_.has(prefix + "gate") ? linear(prefix + "gate", queries, hidden) : Linear{},
+        .out = linear(prefix + "out", hidden, queries),
+        .query_gain = optional(prefix + "query_norm", spec().head_size),
+        .key_gain = optional(prefix + "key_norm", spec().head_size),
+        .cache_layer = model_.attention_layers++};
+  }
+
+  DeltaNet delta_net(const std::string& prefix) {
+    const DeltaShape shape = model_.delta_shape();
+    require(shape.key_heads > 0 && shape.key_size > 0, file_.path(), " has no sizes for ", prefix);
+    const int hidden = spec().hidden;
+    const int values = shape.value_heads * shape.value_size;
+    return {
+        .mixed = linear(prefix + "mixed", channels_of(shape), hidden),
+        .gate = linear(prefix + "gate", values, hidden),
+        .time = linear(prefix + "time", shape.value_heads, hidden),
+        .strength = linear(prefix + "strength", shape.value_heads, hidden),
+        .out = linear(prefix + "out", hidden, values),
+        .weights = {.convolution = vector(prefix + "convolution", shape.taps * channels_of(shape)),
+                    .log_decay = vector(prefix + "log_decay", shape.value_heads),
+                    .time_bias = vector(prefix + "time_bias", shape.value_heads),
+                    .gain = vector(prefix + "norm", shape.value_size),
+                    .epsilon = model_.norm_epsilon},
+        .cache_layer = count_of(model_.layers) - model_.attention_layers};
+  }
+
+  FeedForward feed_forward(const std::string& prefix, int width) {
+    return {.gate = linear(prefix + "gate", width, spec().hidden),
+            .up = linear(prefix + "up", width, spec().hidden),
+            .down = linear(prefix + "down", spec().hidden, width)};
+  }
+
+  Mixture mixture(const std::string& prefix) {
+    require(spec().experts_used > 0, file_.path(), " has no sizes for ", prefix, "experts");
+    const int hidden = spec().hidden;
+    Mixture mixture;
+    mixture.router = linear(prefix + "router", spec().experts, hidden);
+    if (spec().shared_expert_size > 0) {
+      mixture.shared_gate = linear(prefix + "shared_gate", 1, hidden);
+      mixture.shared = feed_forward(prefix + "shared.", spec().shared_expert_size);
+    }
+    const auto stack = [&](const char* name, int rows, int cols) {
+      return Linear{matrix(prefix + "experts." + name, rows, cols, spec().experts)};
+    };
+    mixture.experts = {.gate = stack("gate", spec().expert_size, hidden),
+                       .up = stack("up", spec().expert_size, hidden),
+                       .down = stack("down", hidden, spec().expert_size)};
+    return mixture;
+  }
+
+  const Spec& spec() const { return model_.spec; }
 
   MatrixShape take(const std::string& name, int rows, int cols) {
     if (poll_) poll_();
     const MatrixShape shape = file_.entry(name).shape;
     require(shape.rows == rows && shape.cols == cols, file_.path(), ": tensor ", name,
             " has shape [", shape.rows, ", ", shape.cols, "], expected [", rows, ", ", cols, "]");
+    require(cols > 0, file_.path(), ": tensor ", name, " is empty");
     used_.insert(name);
     model_.weight_bytes += shape.bytes();
     return shape;
   }
 
-  std::shared_ptr<const Matrix> matrix(const std::string& name, int rows, int cols) {
-    take(name, rows, cols);
-    return file_.load_matrix(name, backend_);
+  std::shared_ptr<const Matrix> matrix(const std::string& name, int rows, int cols, int parts = 1) {
+    take(name, parts * rows, cols);
+    return file_.load_matrix(name, parts, backend_);
   }
 
   Linear linear(const std::string& name, int rows, int cols) {

@@ -8,15 +8,11 @@
 namespace kapitsa {
 namespace {
 
-Projection into(const Linear& linear, Rows out) { return {linear.matrix.get(), linear.bias, out}; }
-
 std::array<Projection, 1> added_to(const Linear& linear, Rows out) {
   return {Projection{linear.matrix.get(), linear.bias, out, true}};
 }
 
-Rows last_rows(Rows rows, int count) {
-  return {rows.data + static_cast<ptrdiff_t>(rows.count - count) * rows.width, count, rows.width};
-}
+Rows last_rows(Rows rows, int count) { return slice(rows, rows.count - count, count); }
 
 }  // namespace
 
@@ -39,15 +35,31 @@ Logits Decoder::forward(std::span<const Segment> segments, std::span<const Token
   const Rows state = state_.rows(*backend_, count_of(tokens), spec.hidden);
   backend_->embed(*model_->embedding, tokens, state);
   for (int index = 0; index < spec.layers; ++index) {
-    // Rows without logits owe the last layer only their keys and values.
+    // Rows without logits owe the last layer only what it keeps of them.
     const Rows needed = index + 1 < spec.layers ? state : last_rows(state, wanted);
     const Layer& layer = model_->layers[index];
-    mix(layer, {model_->kv_shape(), index, segments}, turns, state, needed.count > 0);
-    if (needed.count > 0) feed_forward(layer, needed);
+    const Pass pass = {segments, turns, state, needed.count > 0};
+    std::visit([&](const auto& mixer) { mix(mixer, normed(state, layer.mixer_gain), pass); },
+               layer.mixer);
+    if (needed.count == 0) break;
+    const Rows in = normed(needed, layer.feed_forward_gain);
+    std::visit([&](const auto& weights) { feed_forward(weights, in, needed); }, layer.feed_forward);
   }
   const Logits logits = wanted > 0 ? read_out(last_rows(state, wanted)) : Logits{};
   backend_->finish();
   return logits;
+}
+
+void Decoder::flush(SequenceCache& cache) {
+  if (!cache.pending()) return;
+  const Segment no_rows = cache.chain(0);
+  for (const Layer& layer : model_->layers) {
+    if (const auto* net = std::get_if<DeltaNet>(&layer.mixer)) {
+      backend_->delta({model_->delta_shape(), net->cache_layer, {&no_rows, 1}}, net->weights, {},
+                      {});
+    }
+  }
+  backend_->finish();
 }
 
 // The angle is rounded to a float first, as it was when the models were trained.
@@ -74,41 +86,82 @@ Rows Decoder::normed(Rows state, const float* gain) {
   return out;
 }
 
-void Decoder::mix(const Layer& layer, const KvLayer& cache, Rows turns, Rows state,
-                  bool output_needed) {
-  const Spec& spec = model_->spec;
-  const Attention& attention = layer.mixer;
-  const Rows queries = queries_.rows(*backend_, state.count, spec.heads * spec.head_size);
-  const Rows keys = keys_.rows(*backend_, state.count, spec.kv_heads * spec.head_size);
-  const Rows values = values_.rows(*backend_, state.count, keys.width);
-  backend_->project(normed(state, layer.mixer_gain),
-                    std::array{into(attention.query, queries), into(attention.key, keys),
-                               into(attention.value, values)});
-  backend_->store_kv(cache, keys, values, {attention.key_gain, model_->norm_epsilon, turns});
-  if (!output_needed) return;
-
-  const Rows mixed = mixed_.rows(*backend_, state.count, queries.width);
-  backend_->attend(cache, queries, {attention.query_gain, model_->norm_epsilon, turns}, mixed);
-  backend_->project(mixed, added_to(attention.out, state));
+Projection Decoder::into(const Linear& linear, Scratch& scratch, int rows) {
+  if (!linear.matrix) return {};
+  return {linear.matrix.get(), linear.bias,
+          scratch.rows(*backend_, rows, linear.matrix->shape().rows)};
 }
 
-void Decoder::feed_forward(const Layer& layer, Rows state) {
-  const FeedForward& weights = layer.feed_forward;
-  const Rows gate = gate_.rows(*backend_, state.count, model_->spec.feed_forward);
-  const Rows up = up_.rows(*backend_, state.count, gate.width);
-  backend_->project(normed(state, layer.feed_forward_gain),
-                    std::array{into(weights.gate, gate), into(weights.up, up)});
-  backend_->swiglu(gate, up);
-  backend_->project(gate, added_to(weights.down, state));
+void Decoder::mix(const Attention& attention, Rows in, const Pass& pass) {
+  const std::array projections = {into(attention.query, projected_[0], in.count),
+                                  into(attention.key, projected_[1], in.count),
+                                  into(attention.value, projected_[2], in.count),
+                                  into(attention.gate, projected_[3], in.count)};
+  const auto& [queries, keys, values, gate] = projections;
+  backend_->project(in, std::span(projections).first(gate.matrix != nullptr ? 4 : 3));
+
+  const KvLayer cache = {model_->kv_shape(), attention.cache_layer, pass.segments};
+  const float epsilon = model_->norm_epsilon;
+  backend_->store_kv(cache, keys.out, values.out, {attention.key_gain, epsilon, pass.turns});
+  if (!pass.output_needed) return;
+
+  const Rows mixed = mixed_.rows(*backend_, in.count, queries.out.width);
+  backend_->attend(cache, queries.out, {attention.query_gain, epsilon, pass.turns}, mixed);
+  if (gate.matrix != nullptr) backend_->sigmoid_gate(mixed, gate.out);
+  backend_->project(mixed, added_to(attention.out, pass.state));
+}
+
+void Decoder::mix(const DeltaNet& net, Rows in, const Pass& pass) {
+  const std::array projections = {
+      into(net.mixed, projected_[0], in.count), into(net.gate, projected_[1], in.count),
+      into(net.time, projected_[2], in.count), into(net.strength, projected_[3], in.count)};
+  const auto& [channels, gate, time, strength] = projections;
+  backend_->project(in, projections);
+
+  const Rows mixed = mixed_.rows(*backend_, in.count, gate.out.width);
+  backend_->delta({model_->delta_shape(), net.cache_layer, pass.segments}, net.weights,
+                  {channels.out, gate.out, time.out, strength.out}, mixed);
+  if (pass.output_needed) backend_->project(mixed, added_to(net.out, pass.state));
+}
+
+void Decoder::feed_forward(const FeedForward& weights, Rows in, Rows state) {
+  const std::array projections = {into(weights.gate, projected_[0], in.count),
+                                  into(weights.up, projected_[1], in.count)};
+  const auto& [gate, up] = projections;
+  backend_->project(in, projections);
+  backend_->swiglu(gate.out, up.out);
+  backend_->project(gate.out, added_to(weights.down, state));
+}
+
+void Decoder::feed_forward(const Mixture& mixture, Rows in, Rows state) {
+  const std::array projections = {into(mixture.router, projected_[0], in.count),
+                                  into(mixture.shared_gate, projected_[1], in.count),
+                                  into(mixture.shared.gate, projected_[2], in.count),
+                                  into(mixture.shared.up, projected_[3], in.count)};
+  const auto& [scores, shared_gate, gate, up] = projections;
+  const bool shared = shared_gate.matrix != nullptr;
+  backend_->project(in, std::span(projections).first(shared ? 4 : 1));
+
+  backend_->add_experts({.gate = mixture.experts.gate.matrix.get(),
+                         .up = mixture.experts.up.matrix.get(),
+                         .down = mixture.experts.down.matrix.get(),
+                         .used = model_->spec.experts_used,
+                         .renormalize = model_->spec.renormalize != 0},
+                        in, scores.out, state);
+  if (!shared) return;
+  const std::array down = {into(mixture.shared.down, mixed_, in.count)};
+  backend_->swiglu(gate.out, up.out);
+  backend_->project(gate.out, down);
+  backend_->add_gated(down[0].out, shared_gate.out, state);
 }
 
 Logits Decoder::read_out(Rows state) {
-  const Rows logits = logits_.rows(*backend_, state.count, model_->spec.vocabulary);
+  const std::array head = {into(model_->head, logits_, state.count)};
   auto* top = reinterpret_cast<TopChoices*>(
       top_.rows(*backend_, state.count, sizeof(TopChoices) / sizeof(float)).data);
-  backend_->project(normed(state, model_->final_gain), std::array{into(model_->head, logits)});
-  backend_->top_choices(logits, top);
-  return {logits, {top, static_cast<size_t>(state.count)}};
+  backend_->project(normed(state, model_->final_gain), head);
+  backend_->top_choices(head[0].out, model_->choosable_tokens(), top);
+  return {head[0].out, {top, static_cast<size_t>(state.count)}, model_->choosable_tokens()};
 }
 
 }  // namespace kapitsa

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <span>
 
+#include "cache/sequence_cache.h"
 #include "model/model.h"
 
 namespace kapitsa {
@@ -11,9 +13,11 @@ namespace kapitsa {
 struct Logits {
   Rows rows = {};
   std::span<const TopChoices> top;
+  int choosable = 0;
 
+  // The logits of the tokens that may be chosen.
   std::span<const float> operator[](int row) const {
-    return {rows.data + static_cast<ptrdiff_t>(row) * rows.width, static_cast<size_t>(rows.width)};
+    return {row_of(rows, row), static_cast<size_t>(choosable)};
   }
 };
 
@@ -37,6 +41,9 @@ class Decoder {
                    wanted);
   }
 
+  // Applies the pending path, as the next pass would. Needed before a cache is read or copied.
+  void flush(SequenceCache& cache);
+
   const Model& model() const { return *model_; }
 
  private:
@@ -49,15 +56,26 @@ class Decoder {
     size_t floats_ = 0;
   };
 
+  struct Pass {
+    std::span<const Segment> segments;
+    Rows turns;
+    Rows state;  // the residual stream
+    bool output_needed;
+  };
+
   Rows write_turns(std::span<const Segment> segments, int rows);
-  void mix(const Layer& layer, const KvLayer& cache, Rows turns, Rows state, bool output_needed);
-  void feed_forward(const Layer& layer, Rows state);
+  void mix(const Attention& attention, Rows in, const Pass& pass);
+  void mix(const DeltaNet& net, Rows in, const Pass& pass);
+  void feed_forward(const FeedForward& weights, Rows in, Rows state);
+  void feed_forward(const Mixture& mixture, Rows in, Rows state);
+  Projection into(const Linear& linear, Scratch& scratch, int rows);
   Logits read_out(Rows state);
   Rows normed(Rows state, const float* gain);
 
   std::shared_ptr<const Model> model_;
   std::shared_ptr<Backend> backend_;
-  Scratch state_, normed_, turns_, queries_, keys_, values_, mixed_, gate_, up_, logits_, top_;
+  Scratch state_, normed_, turns_, mixed_, logits_, top_;
+  std::array<Scratch, 4> projected_;  // a mixer's, and then the feed-forward's
 };
 
 }  // namespace kapitsa

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
+#include <variant>
 #include <vector>
 
 #include "backend/backend.h"
@@ -15,21 +17,37 @@ struct Linear {
 };
 
 struct Attention {
-  Linear query, key, value, out;
+  Linear query, key, value;
+  Linear gate;  // of the output, if the model has one
+  Linear out;
   const float* query_gain = nullptr;  // for an RMS norm of each head, if the model has one
   const float* key_gain = nullptr;
+  int cache_layer = 0;  // counts attention layers only
+};
+
+struct DeltaNet {
+  Linear mixed, gate, time, strength, out;
+  DeltaWeights weights = {};
+  int cache_layer = 0;  // counts delta layers only
 };
 
 struct FeedForward {
   Linear gate, up, down;
 };
 
+struct Mixture {
+  Linear router;
+  FeedForward shared;  // the expert that every row uses, if the model has one
+  Linear shared_gate;
+  FeedForward experts;  // stacks
+};
+
 // x += mixer(norm(x)), then x += feed_forward(norm(x)).
 struct Layer {
   const float* mixer_gain = nullptr;
-  Attention mixer;
+  std::variant<Attention, DeltaNet> mixer;
   const float* feed_forward_gain = nullptr;
-  FeedForward feed_forward;
+  std::variant<FeedForward, Mixture> feed_forward;
 };
 
 // A model is data: every family is some choice of these fields. It never changes once built, so any
@@ -48,7 +66,20 @@ struct Model {
   std::vector<Buffer> vectors;  // owns the gains and biases
   int64_t weight_bytes = 0;
 
-  KvShape kv_shape() const { return {spec.layers, spec.kv_heads, spec.head_size}; }
+  int attention_layers = 0;
+
+  KvShape kv_shape() const { return {attention_layers, spec.kv_heads, spec.head_size}; }
+  DeltaShape delta_shape() const {
+    return {spec.layers - attention_layers, spec.delta_key_heads,
+            spec.delta_value_heads,         spec.delta_key_size,
+            spec.delta_value_size,          spec.delta_taps,
+            spec.tiled_heads != 0};
+  }
+
+  // Ids from here on pad the model's tables beyond its tokenizer, and are never chosen.
+  int choosable_tokens() const {
+    return vocabulary.size() > 0 ? std::min(vocabulary.size(), spec.vocabulary) : spec.vocabulary;
+  }
 };
 
 }  // namespace kapitsa

@@ -74,13 +74,14 @@ std::string NativeFile::read(std::string_view name) const {
   return contents;
 }
 
-std::unique_ptr<Matrix> NativeFile::load_matrix(std::string_view name, Backend& backend) const {
+std::unique_ptr<Matrix> NativeFile::load_matrix(std::string_view name, int parts,
+                                                Backend& backend) const {
   const NativeEntry& stored = entry(name);
   const MatrixShape shape = stored.shape;
   require(shape.type != DType::kBytes && shape.cols > 0, path(), ": ", name, " is not a matrix");
   std::atomic<uint64_t> sum = 0;
-  auto matrix =
-      backend.load_matrix(shape, [&](int first, int count, std::byte* values, std::byte* scales) {
+  auto matrix = backend.load_matrix(
+      shape, parts, [&](int first, int count, std::byte* values, std::byte* scales) {
         const auto rows = static_cast<size_t>(count);
         file_.read(stored.values_offset(first), {values, rows * shape.value_bytes_per_row()});
         file_.read(stored.scales_offset(first), {scales, rows * shape.scale_bytes_per_row()});

@@ -20,13 +20,14 @@ class NativeFile {
   explicit NativeFile(std::string path);
 
   const std::string& path() const { return file_.path(); }
+  int64_t size() const { return file_.size(); }
   const Entries& entries() const { return entries_; }
   bool has(std::string_view name) const { return entries_.contains(name); }
   const NativeEntry& entry(std::string_view name) const;
 
   // The stored bytes of an entry.
   std::string read(std::string_view name) const;
-  std::unique_ptr<Matrix> load_matrix(std::string_view name, Backend& backend) const;
+  std::unique_ptr<Matrix> load_matrix(std::string_view name, int parts, Backend& backend) const;
 
  private:
   void read_directory(const NativeHeader& header);

@@ -7,6 +7,7 @@
 
 #include "base/bytes.h"
 #include "base/checksum.h"
+#include "base/codes.h"
 #include "base/half.h"
 #include "model/quantize.h"
 
@@ -59,7 +60,7 @@ void NativeWriter::write_rows(int tensor, int first_row, DType source,
                               std::span<const std::byte> rows) {
   Item& item = items_.at(tensor);
   const MatrixShape shape = item.entry.shape;
-  const bool quantized = is_quantized(shape.type);
+  const bool quantized = shape.type == DType::kQ4 || shape.type == DType::kQ8;
   require(source != DType::kBytes && !is_quantized(source) &&
               (quantized || shape.type == source || shape.type == DType::kF32),
           "cannot store ", dtype_name(source), " values as ", dtype_name(shape.type));
@@ -87,6 +88,31 @@ void NativeWriter::write_rows(int tensor, int first_row, DType source,
     }
   }
   store_rows(item, first_row, count, values.data(), scales.data());
+}
+
+void NativeWriter::write_codes(int tensor, int first_row, std::span<const uint8_t> codes,
+                               std::span<const std::byte> records) {
+  Item& item = items_.at(tensor);
+  const MatrixShape shape = item.entry.shape;
+  const Format format = format_of(shape.type);
+  require(is_quantized(shape.type) && shape.cols > 0 && shape.cols % format.span == 0, "tensor ",
+          item.name, " cannot hold codes");
+  const auto count = static_cast<int>(std::ssize(codes) / shape.cols);
+  require(std::ssize(codes) % shape.cols == 0 && first_row >= 0 &&
+              count <= shape.rows - first_row &&
+              std::ssize(records) == count * shape.scale_bytes_per_row(),
+          "the data for tensor ", item.name, " does not match its shape");
+
+  std::array<float, 2> floats = {};
+  for (size_t at = 0; at < records.size(); at += format.record_size) {
+    widen(format.float_type, &records[at], std::span(floats).first(format.floats));
+    require(all_within(floats, std::numeric_limits<float>::max()), "a scale is not finite");
+  }
+  std::vector<std::byte> values(count * shape.value_bytes_per_row());
+  for (size_t at = 0; at < codes.size(); at += kGroup) {
+    pack_codes(format.bits, &codes[at], &values[at * format.bits / 8]);
+  }
+  store_rows(item, first_row, count, values.data(), records.data());
 }
 
 void NativeWriter::store_rows(Item& item, int first, int count, const std::byte* values,

@@ -26,6 +26,10 @@ class NativeWriter {
   // and f32 takes any. Threads may write different rows at once, but not while an entry is added.
   void write_rows(int tensor, int first_row, DType source, std::span<const std::byte> rows);
 
+  // The same for rows that are quantised already: an unsigned byte for each code, and the records.
+  void write_codes(int tensor, int first_row, std::span<const uint8_t> codes,
+                   std::span<const std::byte> records);
+
   void finish();
 
  private:

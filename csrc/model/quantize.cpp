@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "base/codes.h"
 #include "base/half.h"
 
 namespace kapitsa {
@@ -76,17 +77,12 @@ void quantize_weights(std::span<const float> row, DType type, std::byte* values,
     std::memcpy(scales, &scale, sizeof scale);
 
     const float inverse = half_to_float(scale) == 0 ? 0 : 1 / half_to_float(scale);
-    std::array<int, kGroup> codes = {};
+    std::array<uint8_t, kGroup> codes = {};
     for (int i = 0; i < kGroup; ++i) {
-      codes[i] = static_cast<int>(nearest_code(group[i] * inverse, limit));
+      codes[i] = static_cast<uint8_t>(nearest_code(group[i] * inverse, limit) + limit);
     }
-    if (q4) {
-      for (int i = 0; i < kGroup / 2; ++i) {
-        *values++ = static_cast<std::byte>((codes[i] + 8) | (codes[i + kGroup / 2] + 8) << 4);
-      }
-    } else {
-      for (const int code : codes) *values++ = static_cast<std::byte>(code);
-    }
+    pack_codes(dtype_bits(type), codes.data(), values);
+    values += kGroup * dtype_bits(type) / 8;
   }
 }
 

@@ -96,7 +96,7 @@ class Weights {
   const Vector& operator[](int row) const { return exact_[row]; }
 
   std::unique_ptr<Matrix> load(Backend& backend) const {
-    return backend.load_matrix(shape_, [&](int first, int count, auto* values, auto* scales) {
+    return backend.load_matrix(shape_, 1, [&](int first, int count, auto* values, auto* scales) {
       std::copy(values_of(first), values_of(first + count), values);
       std::copy(scales_of(first), scales_of(first + count), scales);
     });
@@ -493,7 +493,7 @@ TEST(top_choices_give_ties_to_the_lowest_token) {
       }
       Table logits(values, width);
       std::array<TopChoices, 4> top = {};
-      backend->top_choices(logits.rows(), top.data());
+      backend->top_choices(logits.rows(), width, top.data());
       backend->finish();
       for (int row = 0; row < 4; ++row) check_top_choices(logits, row, width, top[row]);
     }
@@ -510,7 +510,7 @@ TEST(top_choices_report_a_logit_that_is_not_finite) {
         std::vector<float> logits = random.floats(37);
         logits[at] = bad;
         TopChoices top = {};
-        backend->top_choices({logits.data(), 1, 37}, &top);
+        backend->top_choices({logits.data(), 1, 37}, 37, &top);
         backend->finish();
         CHECK(std::isnan(top.log_total), bad, " at ", at);
         for (const Token token : top.token) CHECK(token >= kNoToken && token < 37, bad, " at ", at);

@@ -1,12 +1,15 @@
 #include "backend/cpu/cpu_backend.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "backend/cpu/cores.h"
+#include "backend/cpu/delta_ops.h"
+#include "backend/cpu/expert_ops.h"
 #include "backend/cpu/isa.h"
 #include "backend/cpu/kv_ops.h"
-#include "backend/cpu/packed_matrix.h"
+#include "backend/cpu/products.h"
 #include "base/check.h"
 #include "base/pages.h"
 
@@ -15,18 +18,17 @@ namespace {
 
 constexpr int kWideRows = 32;  // beyond this a row costs a CPU more than any guess is worth
 constexpr size_t kArenaBytes = size_t{256} << 20;
-constexpr int64_t kValuesWorthSharing = 8192;  // fewer take less time than a hand-over
-
-float* row_of(Rows rows, int row) { return rows.data + static_cast<ptrdiff_t>(row) * rows.width; }
-
-const PackedMatrix& packed(const Matrix& matrix) {
-  return static_cast<const PackedMatrix&>(matrix);
-}
 
 class CpuBackend final : public Backend {
  public:
   CpuBackend(int threads, Isa isa)
-      : pool_(threads), isa_(isa), kernels_(*isa.kernels), kv_(kernels_, pool_) {}
+      : pool_(threads),
+        isa_(isa),
+        kernels_(*isa.kernels),
+        kv_(kernels_, pool_),
+        delta_(kernels_, pool_),
+        products_(kernels_, pool_),
+        experts_(kernels_, pool_, products_) {}
 
   std::string name() const override {
     return "cpu-" + std::string(isa_.name) + "-" + std::to_string(pool_.threads()) + "t";
@@ -42,8 +44,9 @@ class CpuBackend final : public Backend {
 
   // Matrices lie end to end in the order of loading, which is the order of use. So small ones
   // share huge pages, and prefetching runs on from one into the next.
-  std::unique_ptr<Matrix> load_matrix(MatrixShape shape, const RowReader& read) override {
-    const size_t bytes = PackedMatrix::bytes_needed(shape);
+  std::unique_ptr<Matrix> load_matrix(MatrixShape shape, int parts,
+                                      const RowReader& read) override {
+    const size_t bytes = PackedMatrix::bytes_needed(shape, parts);
     if (bytes > arena_free_) {
       const size_t size = std::max(bytes, kArenaBytes);
       arena_ = allocate_pages(size);
@@ -52,41 +55,54 @@ class CpuBackend final : public Backend {
     const Buffer memory = arena_;
     arena_ = Buffer(memory, memory.get() + bytes);
     arena_free_ -= bytes;
-    return std::make_unique<PackedMatrix>(shape, memory, read, pool_);
+    return std::make_unique<PackedMatrix>(shape, parts, memory, read, pool_);
   }
 
   size_t kv_block_bytes(KvShape shape) const override { return KvOps::block_bytes(shape); }
+  RecurrentBytes recurrent_bytes(DeltaShape shape) const override { return DeltaOps::bytes(shape); }
 
   void embed(const Matrix& table, std::span<const Token> tokens, Rows out) override {
-    for_each_row(out, [&](int row) { packed(table).unpack_row(tokens[row], row_of(out, row)); });
+    for_each_row(pool_, out,
+                 [&](int row) { packed(table).unpack_row(tokens[row], row_of(out, row)); });
   }
 
   void rms_norm(Rows in, const float* gain, float epsilon, Rows out) override {
-    for_each_row(in, [&](int row) {
+    for_each_row(pool_, in, [&](int row) {
       kernels_.rms_norm(row_of(in, row), gain, epsilon, in.width, row_of(out, row));
     });
   }
 
   void project(Rows in, std::span<const Projection> projections) override {
-    int panels = 0;
-    bool quantized = false;
-    for (const Projection& projection : projections) {
-      panels += packed(*projection.matrix).panels();
-      quantized = quantized || is_quantized(projection.matrix->shape().type);
-    }
-    if (quantized) quantize(in);
-    pool_.run(panels, [&](int panel, int /*thread*/) {
-      const Projection* projection = projections.data();
-      for (; panel >= packed(*projection->matrix).panels(); ++projection) {
-        panel -= packed(*projection->matrix).panels();
-      }
-      multiply_panel(in, *projection, panel);
-    });
+    jobs_.clear();
+    for (const Projection& projection : projections) jobs_.push_back({projection, 0, 0, in.count});
+    products_.run(in, jobs_);
   }
 
   void swiglu(Rows gate, Rows up) override {
-    for_each_row(gate,
+    for_each_row(pool_, gate,
                  [&](int row) { kernels_.swiglu(row_of(gate, row), row_of(up, row), gate.width); });
+  }
+
+  void sigmoid_gate(Rows values, Rows gate) override {
+    for_each_row(pool_, values, [&](int row) {
+      kernels_.sigmoid_gate(row_of(values, row), row_of(gate, row), values.width);
+    });
+  }
+
+  void add_gated(Rows in, Rows gate, Rows out) override {
+    for_each_row(pool_, in, [&](int row) {
+      const float factor = 1 / (1 + std::exp(-gate.data[row]));
+      kernels_.add_scaled(row_of(in, row), factor, in.width, row_of(out, row));
+    });
+  }
+
+  void add_experts(const Experts& experts, Rows in, Rows scores, Rows out) override {
+    experts_.run(experts, in, scores, out);
+  }
+
+  void delta(const DeltaLayer& layer, const DeltaWeights& weights, const DeltaInputs& in,
+             Rows out) override {
+    delta_.run(layer, weights, in, out);
   }
 
   void store_kv(const KvLayer& cache, Rows keys, Rows values, const Rotary& rotary) override {
@@ -102,55 +118,28 @@ class CpuBackend final : public Backend {
     kv_.compact(shape, blocks, plan);
   }
 
-  void top_choices(Rows logits, TopChoices* out) override {
-    for_each_row(logits, [&](int row) {
-      kernels_.top_choices(row_of(logits, row), logits.width, out[row]);
+  void read_kv(KvShape shape, std::span<std::byte* const> blocks, int slot,
+               uint16_t* out) override {
+    KvOps::read(shape, blocks, slot, out);
+  }
+
+  void top_choices(Rows logits, int choices, TopChoices* out) override {
+    for_each_row(pool_, logits, [&](int row) {
+      kernels_.top_choices(row_of(logits, row), logits.width, choices, out[row]);
     });
   }
 
   void finish() override {}  // every operation has run by the time it returns
 
  private:
-  template <typename Work>
-  void for_each_row(Rows rows, const Work& work) {
-    if (int64_t{rows.count} * rows.width < kValuesWorthSharing) {
-      for (int row = 0; row < rows.count; ++row) work(row);
-    } else {
-      pool_.run(rows.count, [&](int row, int /*thread*/) { work(row); });
-    }
-  }
-
-  void quantize(Rows in) {
-    const int64_t groups = ceil_div(in.width, kGroup);
-    activations_.resize(std::max<size_t>(activations_.size(), in.count * groups));
-    for_each_row(in, [&](int row) {
-      const int band = row / kBandRows * kBandRows;
-      kernels_.quantize_row(row_of(in, row), in.width, &activations_[band * groups + row - band],
-                            std::min(kBandRows, in.count - band));
-    });
-  }
-
-  void multiply_panel(Rows in, const Projection& projection, int panel) const {
-    const MatrixShape& shape = projection.matrix->shape();
-    const int first = panel * kPanel;
-    const auto kernel =
-        is_quantized(shape.type) ? kernels_.quantized_product : kernels_.float_product;
-    kernel({.panel = packed(*projection.matrix).panel(panel),
-            .type = shape.type,
-            .in = in,
-            .quantized = activations_.data(),
-            .outputs = std::min(kPanel, shape.rows - first),
-            .bias = projection.bias != nullptr ? projection.bias + first : nullptr,
-            .out = projection.out.data + first,
-            .out_stride = projection.out.width,
-            .accumulate = projection.accumulate});
-  }
-
   ThreadPool pool_;
   Isa isa_;
   const Kernels& kernels_;
   KvOps kv_;
-  std::vector<ActivationGroup> activations_;
+  DeltaOps delta_;
+  Products products_;
+  ExpertOps experts_;
+  std::vector<Product> jobs_;
   Buffer arena_;  // points at the first free byte
   size_t arena_free_ = 0;
 };

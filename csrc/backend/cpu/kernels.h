@@ -20,30 +20,30 @@ inline constexpr int kLanes = 16;
 // Weights are packed in panels of 32 outputs, in the order in which they are read.
 //
 //   floats      for each column, the 32 outputs' weights
-//   quantised   for each group of 32 columns: 32 half scales, then the codes of the first 16
-//               outputs, then those of the other 16
+//   quantised   for each span: its records, field by field for the 32 outputs; then for each of
+//               its groups, the codes of the first 16 outputs and those of the other 16
 //
 // The codes of 16 outputs come in eight parts. Part p holds four columns of each output, starting
-// at column 4 * (p / 2) + 16 * (p % 2). A q8 part is 64 bytes; two q4 parts share 64, the even one
-// in the low four bits.
+// at column 4 * (p / 2) + 16 * (p % 2). At 8 bits a part is 64 bytes. Otherwise two parts share 64,
+// the even one in the low four bits; and at 6 bits 128 bytes follow, in which four parts share 64.
 inline constexpr int kPanel = 2 * kLanes;
 inline constexpr int kParts = 8;
-inline constexpr int kScaleBytes = 2 * kPanel;
 
-// Quantised activations lie in bands of up to 16 rows: band by band, group by group, row by row.
-inline constexpr int kBandRows = 16;
+// Quantised activations lie in bands of up to 8 rows: band by band, group by group, row by row.
+inline constexpr int kBandRows = 8;
 
 struct ActivationGroup {
   int8_t codes[kGroup];
   float scale;
-  int32_t q4_offset;  // -8 times the sum of the codes: undoes the zero point of q4 weights
-  int32_t q8_offset;  // -128 times it, for instructions that need q8 weights unsigned
+  float total;              // the sum of the values that the codes stand for
+  int32_t negated_sums[3];  // of the first 16 codes, the last 16, and all: to centre the weights
 };
 
 // One panel times all input rows.
 struct PanelProduct {
   const std::byte* panel;
   DType type;
+  Format format;
   Rows in;
   const ActivationGroup* quantized;  // the same input, if the weights are quantised
   int outputs;                       // at most kPanel
@@ -78,16 +78,49 @@ struct AttentionTask {
   int score_stride;      // at least the slots in use, rounded up to whole blocks
 };
 
+// The slot of a delta step that is the sequence's own state. Others are scratch.
+inline constexpr int kCommitted = -1;
+
+// One token's turn in a delta layer. The pointers are to rows of all heads.
+struct DeltaStep {
+  const float* taps[kMostTaps];  // the convolution's inputs, oldest first
+  const float* time;
+  const float* strength;
+  const float* gate;  // these two are null for a row that is only replayed
+  float* out;
+  int from;  // the slot of its parent's state
+  int to;
+};
+
+// One value head, through steps that come after their parents. Sizes are padded to whole vectors.
+struct DeltaTask {
+  DeltaShape shape;
+  DeltaWeights weights;
+  int channels;
+  int padded_key_size;
+  int padded_value_size;
+  int head;
+  int key_head;
+  const DeltaStep* steps;
+  int count;
+  float* state;        // [strip][key value][16 columns]
+  float* strips;       // scratch, a strip for each slot
+  float* step_values;  // scratch: for each step, two keys, a value and a vector more
+};
+
 struct Kernels {
   void (*quantize_row)(const float* in, int width, ActivationGroup* out, int stride);
   void (*quantized_product)(const PanelProduct& product);
   void (*float_product)(const PanelProduct& product);
   void (*rms_norm)(const float* in, const float* gain, float epsilon, int width, float* out);
   void (*swiglu)(float* gate, const float* up, int width);
+  void (*sigmoid_gate)(float* values, const float* gate, int width);
+  void (*add_scaled)(const float* in, float factor, int width, float* out);
   void (*rotate_head)(const float* in, int size, const Rotary& rotary, int row, float* out);
   void (*store_kv)(const KvHead& head, int slot, const float* key, const float* value);
   void (*attend)(const AttentionTask& task);
-  void (*top_choices)(const float* logits, int width, TopChoices& out);
+  void (*delta_head)(const DeltaTask& task);
+  void (*top_choices)(const float* logits, int width, int choices, TopChoices& out);
 };
 
 }  // namespace kapitsa::cpu

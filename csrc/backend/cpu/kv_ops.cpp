@@ -1,9 +1,6 @@
 #include "backend/cpu/kv_ops.h"
 
 #include <algorithm>
-#include <bit>
-
-#include "base/pages.h"
 
 namespace kapitsa::cpu {
 namespace {
@@ -22,51 +19,52 @@ KvHead head_of(KvShape shape, std::span<std::byte* const> blocks, int layer, int
 }
 
 float* head_in(Rows rows, int row, int head, int head_size) {
-  return rows.data + static_cast<ptrdiff_t>(row) * rows.width + head * head_size;
+  return row_of(rows, row) + head * head_size;
+}
+
+// A key's values lie a vector apart.
+struct Slot {
+  uint16_t* key;
+  uint16_t* value;
+};
+
+Slot slot_of(const KvHead& head, int slot) {
+  auto* start = reinterpret_cast<uint16_t*>(head.blocks[slot / kBlockTokens] + head.offset);
+  const int place = slot % kBlockTokens;
+  return {start + place / kLanes * head.padded_size * kLanes + place % kLanes,
+          start + (kBlockTokens + place) * head.padded_size};
 }
 
 void move_slot(const KvHead& head, CompactionPlan::Move move) {
-  const auto start = [&](int slot) {
-    return reinterpret_cast<uint16_t*>(head.blocks[slot / kBlockTokens] + head.offset);
-  };
-  const auto key = [&](int slot) {
-    return start(slot) + slot % kBlockTokens / kLanes * head.padded_size * kLanes + slot % kLanes;
-  };
-  const auto value = [&](int slot) {
-    return start(slot) + (kBlockTokens + slot % kBlockTokens) * head.padded_size;
-  };
-  const uint16_t* from = key(move.from);
-  uint16_t* to = key(move.to);
-  for (int at = 0; at < head.size * kLanes; at += kLanes) to[at] = from[at];
-  std::copy_n(value(move.from), head.size, value(move.to));
+  const Slot from = slot_of(head, move.from);
+  const Slot to = slot_of(head, move.to);
+  for (int at = 0; at < head.size * kLanes; at += kLanes) to.key[at] = from.key[at];
+  std::copy_n(from.value, head.size, to.value);
 }
 
 }  // namespace
 
 size_t KvOps::block_bytes(KvShape shape) { return head_bytes(shape) * shape.layers * shape.heads; }
 
-void KvOps::reserve_scratch(size_t floats_per_thread) {
-  if (floats_per_thread <= scratch_floats_) return;
-  const size_t floats = std::bit_ceil(floats_per_thread);
-  scratch_ = allocate_pages(floats * sizeof(float) * pool_.threads());
-  scratch_floats_ = floats;
-}
-
-float* KvOps::scratch(int thread) const {
-  return reinterpret_cast<float*>(scratch_.get()) + thread * scratch_floats_;
+void KvOps::read(KvShape shape, std::span<std::byte* const> blocks, int slot, uint16_t* out) {
+  for (int index = 0; index < shape.layers * shape.heads; ++index) {
+    const Slot from = slot_of(head_of(shape, blocks, 0, index), slot);
+    for (int at = 0; at < shape.head_size; ++at) *out++ = from.key[at * kLanes];
+    out = std::copy_n(from.value, shape.head_size, out);
+  }
 }
 
 void KvOps::store(const KvLayer& cache, Rows keys, Rows values, const Rotary& rotary) {
   const int size = cache.shape.head_size;
-  reserve_scratch(padded_size(cache.shape));
+  scratch_.reserve(padded_size(cache.shape));
   pool_.run(cache.shape.heads, [&](int head, int thread) {
     int input = 0;
     for (const Segment& segment : cache.segments) {
       const KvHead stored = head_of(cache.shape, segment.blocks, cache.layer, head);
       for (int row = segment.first; row < segment.first + segment.count; ++row, ++input) {
         kernels_.rotate_head(head_in(keys, input, head, size), size, rotary, input,
-                             scratch(thread));
-        kernels_.store_kv(stored, segment.history + row, scratch(thread),
+                             scratch_[thread]);
+        kernels_.store_kv(stored, segment.history + row, scratch_[thread],
                           head_in(values, input, head, size));
       }
     }
@@ -101,12 +99,12 @@ void KvOps::attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Row
   }
   // The extra vector keeps the queries' scores out of each other's cache sets.
   const int score_stride = static_cast<int>(round_up(slots, kBlockTokens)) + kLanes;
-  reserve_scratch(size_t{kMaxQueries} * (2 * padded + score_stride));
+  scratch_.reserve(size_t{kMaxQueries} * (2 * padded + score_stride));
 
   pool_.run(cache.shape.heads * count_of(runs_), [&](int index, int thread) {
     const int kv_head = index / count_of(runs_);
     const QueryRun& run = runs_[index % count_of(runs_)];
-    float* rotated = scratch(thread);
+    float* rotated = scratch_[thread];
     AttentionTask task = {.head = head_of(cache.shape, run.segment->blocks, cache.layer, kv_head),
                           .history = run.segment->history,
                           .tree = run.segment->tree,

@@ -5,15 +5,18 @@
 #include "backend/backend.h"
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/thread_pool.h"
+#include "backend/cpu/thread_scratch.h"
 
 namespace kapitsa::cpu {
 
 // The Backend operations on the KV cache. Threads divide them by head and by query.
 class KvOps {
  public:
-  KvOps(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
+  KvOps(const Kernels& kernels, ThreadPool& pool)
+      : kernels_(kernels), pool_(pool), scratch_(pool.threads()) {}
 
   static size_t block_bytes(KvShape shape);
+  static void read(KvShape shape, std::span<std::byte* const> blocks, int slot, uint16_t* out);
 
   void store(const KvLayer& cache, Rows keys, Rows values, const Rotary& rotary);
   void attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Rows out);
@@ -29,14 +32,11 @@ class KvOps {
   };
 
   void plan_runs(const KvLayer& cache, int group);
-  void reserve_scratch(size_t floats_per_thread);
-  float* scratch(int thread) const;
 
   const Kernels& kernels_;
   ThreadPool& pool_;
   std::vector<QueryRun> runs_;
-  Buffer scratch_;
-  size_t scratch_floats_ = 0;
+  ThreadScratch scratch_;
 };
 
 }  // namespace kapitsa::cpu

@@ -5,6 +5,7 @@
 #include <exception>
 #include <utility>
 
+#include "base/codes.h"
 #include "base/half.h"
 
 namespace kapitsa::cpu {
@@ -19,24 +20,17 @@ size_t bytes_per_panel(MatrixShape shape) {
   return shape.bytes();
 }
 
-// Where one output's share of each group lies within its panel.
-struct GroupLayout {
-  GroupLayout(DType type, int output)
-      : words(dtype_bits(type)),
-        stride(kScaleBytes + kPanel * words * kWord),
-        scale(output * sizeof(uint16_t)),
-        first_word(kScaleBytes + output / kLanes * words * kPartBytes + output % kLanes * kWord) {}
+// The place of word `index` of one output's canonical group, within the panel's codes for that
+// group. 8-bit parts alternate between the two halves of the group.
+constexpr size_t word_offset(int bits, int output, size_t index) {
+  const size_t part = bits == 8 ? index % 4 * 2 + index / 4 : index;
+  return (output / kLanes * bits + part) * kPartBytes + output % kLanes * kWord;
+}
 
-  // The place of word `index` of the canonical group. q8 parts alternate between its two halves.
-  size_t word(size_t index) const {
-    return first_word + (words == kParts ? index % 4 * 2 + index / 4 : index) * kPartBytes;
-  }
-
-  size_t words;
-  size_t stride;
-  size_t scale;
-  size_t first_word;
-};
+// The place of one output's field, given the field's offset and size in a canonical record.
+constexpr size_t field_offset(int offset, int size, int output) {
+  return offset * kPanel + output * size;
+}
 
 template <typename T>
 T read_as(const std::byte* from) {
@@ -52,27 +46,76 @@ void scatter_columns(const std::byte* from, int columns, std::byte* to) {
   }
 }
 
-template <DType Type>
-void scatter_groups(const std::byte* values, const std::byte* scales, int64_t groups, int output,
-                    std::byte* to) {
-  const GroupLayout layout(Type, output);
-  for (int64_t group = 0; group < groups; ++group, to += layout.stride) {
-    std::memcpy(to + layout.scale, scales + group * sizeof(uint16_t), sizeof(uint16_t));
-    for (size_t word = 0; word < layout.words; ++word, values += kWord) {
-      std::memcpy(to + layout.word(word), values, kWord);
+void scatter_record(const Format& format, const std::byte* record, int output, std::byte* to) {
+  int at = 0;
+  for (; at < format.floats * format.float_size; at += format.float_size) {
+    std::byte* field = to + field_offset(at, format.float_size, output);
+    std::memcpy(field, record + at, 2);
+    if (format.float_size == 4) std::memcpy(field + 2, record + at + 2, 2);
+  }
+  for (; at < format.record_size; ++at) to[field_offset(at, 1, output)] = record[at];
+}
+
+template <int Bits>
+void scatter_spans(MatrixShape shape, const std::byte* codes, const std::byte* records, int output,
+                   std::byte* to) {
+  const Format format = format_of(shape.type);
+  for (int64_t left = shape.spans(); left > 0; --left, records += format.record_size) {
+    scatter_record(format, records, output, to);
+    to += format.record_size * kPanel;
+    for (int column = 0; column < format.span; column += kGroup, to += kPanel * Bits * kWord) {
+      for (size_t word = 0; word < Bits; ++word, codes += kWord) {
+        std::memcpy(to + word_offset(Bits, output, word), codes, kWord);
+      }
     }
+  }
+}
+
+float float_at(DType type, const std::byte* from) {
+  if (type == DType::kF32) return read_as<float>(from);
+  return (type == DType::kF16 ? half_to_float : bfloat_to_float)(read_as<uint16_t>(from));
+}
+
+// `column` counts from the start of the span, and `span` points at the panel's records for it.
+float weight_at(const Format& format, const std::byte* span, int output, int column) {
+  const auto wide = [&](int index) {
+    return float_at(format.float_type,
+                    span + field_offset(index * format.float_size, format.float_size, output));
+  };
+  const auto narrow = [&](int index) -> float {
+    return read_as<int8_t>(span +
+                           field_offset(format.floats * format.float_size + index, 1, output));
+  };
+  const int group = column / kGroup;
+  const std::byte* codes = span + kPanel * (format.record_size + group * format.bits * kWord);
+  const auto code = static_cast<float>(code_at(format.bits, column % kGroup, [&](int byte) {
+    return read_as<uint8_t>(codes + word_offset(format.bits, output, byte / kWord) + byte % kWord);
+  }));
+  const float centred = code - static_cast<float>(1 << (format.bits - 1));
+  switch (format.scaling) {
+    case Scaling::kAffine:
+      return wide(0) * code + wide(1);
+    case Scaling::kTwoLevel:
+      return wide(0) * narrow(group) * code - wide(1) * narrow(8 + group);
+    case Scaling::kTwoLevelHalves:
+      return wide(0) * narrow(column / (kGroup / 2)) * centred;
+    default:
+      return wide(0) * centred;
   }
 }
 
 }  // namespace
 
-size_t PackedMatrix::bytes_needed(MatrixShape shape) {
-  return ceil_div(shape.rows, kPanel) * bytes_per_panel(shape);
+size_t PackedMatrix::bytes_needed(MatrixShape shape, int parts) {
+  return parts * ceil_div(shape.rows / parts, kPanel) * bytes_per_panel(shape);
 }
 
-PackedMatrix::PackedMatrix(MatrixShape shape, Buffer memory, const RowReader& read,
+PackedMatrix::PackedMatrix(MatrixShape shape, int parts, Buffer memory, const RowReader& read,
                            ThreadPool& pool)
-    : Matrix(shape), memory_(std::move(memory)), panel_bytes_(bytes_per_panel(shape)) {
+    : Matrix(shape),
+      memory_(std::move(memory)),
+      panel_bytes_(bytes_per_panel(shape)),
+      part_rows_(shape.rows / parts) {
   const int64_t value_bytes = shape.value_bytes_per_row();
   const int64_t scale_bytes = shape.scale_bytes_per_row();
   const int slice_rows = static_cast<int>(round_up(ceil_div(kSliceBytes, value_bytes), kPanel));
@@ -99,45 +142,34 @@ PackedMatrix::PackedMatrix(MatrixShape shape, Buffer memory, const RowReader& re
   }
 }
 
-void PackedMatrix::pack_row(int row, const std::byte* values, const std::byte* scales) {
-  std::byte* to = memory_.get() + row / kPanel * panel_bytes_;
-  const int output = row % kPanel;
-  if (shape().type == DType::kQ4) {
-    scatter_groups<DType::kQ4>(values, scales, shape().groups(), output, to);
-  } else if (shape().type == DType::kQ8) {
-    scatter_groups<DType::kQ8>(values, scales, shape().groups(), output, to);
-  } else if (shape().type == DType::kF32) {
-    scatter_columns<sizeof(float)>(values, shape().cols, to + output * sizeof(float));
-  } else {
-    scatter_columns<sizeof(uint16_t)>(values, shape().cols, to + output * sizeof(uint16_t));
+void PackedMatrix::pack_row(int row, const std::byte* values, const std::byte* scales) const {
+  std::byte* to = panel(row / part_rows_, row % part_rows_ / kPanel);
+  const int output = row % part_rows_ % kPanel;
+  switch (dtype_bits(shape().type)) {
+    case 4:
+      return scatter_spans<4>(shape(), values, scales, output, to);
+    case 6:
+      return scatter_spans<6>(shape(), values, scales, output, to);
+    case 8:
+      return scatter_spans<8>(shape(), values, scales, output, to);
+    case 16:
+      return scatter_columns<2>(values, shape().cols, to + 2 * output);
+    default:
+      return scatter_columns<4>(values, shape().cols, to + 4 * output);
   }
 }
 
 void PackedMatrix::unpack_row(int row, float* out) const {
   const DType type = shape().type;
-  const std::byte* from = panel(row / kPanel);
+  const Format format = format_of(type);
   const int output = row % kPanel;
-  if (!is_quantized(type)) {
-    for (int column = 0; column < shape().cols; ++column) {
-      const std::byte* at = from + (int64_t{column} * kPanel + output) * dtype_bits(type) / 8;
-      if (type == DType::kF32) {
-        out[column] = read_as<float>(at);
-      } else {
-        out[column] =
-            (type == DType::kF16 ? half_to_float : bfloat_to_float)(read_as<uint16_t>(at));
-      }
+  const std::byte* span = panel(0, row / kPanel);
+  const int span_bytes = kPanel * (format.record_size + format.span * format.bits / 8);
+  for (int first = 0; first < shape().cols; first += format.span, span += span_bytes) {
+    for (int column = 0; column < std::min(format.span, shape().cols - first); ++column) {
+      out[first + column] = is_quantized(type) ? weight_at(format, span, output, column)
+                                               : float_at(type, span + output * format.bits / 8);
     }
-    return;
-  }
-  const GroupLayout layout(type, output);
-  for (int column = 0; column < shape().cols; ++column) {
-    const std::byte* group = from + column / kGroup * layout.stride;
-    const size_t byte = column % (layout.words * kWord);
-    const std::byte* at = group + layout.word(byte / kWord) + byte % kWord;
-    const int code = type == DType::kQ8
-                         ? read_as<int8_t>(at)
-                         : (read_as<uint8_t>(at) >> (column % kGroup / 16 * 4) & 15) - 8;
-    out[column] = half_to_float(read_as<uint16_t>(group + layout.scale)) * static_cast<float>(code);
   }
 }
 

@@ -10,10 +10,13 @@ void quantized_product(const PanelProduct& product);
 void float_product(const PanelProduct& product);
 void rms_norm(const float* in, const float* gain, float epsilon, int width, float* out);
 void swiglu(float* gate, const float* up, int width);
+void sigmoid_gate(float* values, const float* gate, int width);
+void add_scaled(const float* in, float factor, int width, float* out);
 void rotate_head(const float* in, int size, const Rotary& rotary, int row, float* out);
 void store_kv(const KvHead& head, int slot, const float* key, const float* value);
 void attend(const AttentionTask& task);
-void top_choices(const float* logits, int width, TopChoices& out);
+void delta_head(const DeltaTask& task);
+void top_choices(const float* logits, int width, int choices, TopChoices& out);
 
 inline constexpr int kCacheLine = 64;
 // Far enough ahead to cover the latency of memory at full bandwidth.

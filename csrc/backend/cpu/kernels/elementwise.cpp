@@ -1,4 +1,4 @@
-// Norms, RoPE and the gated activation, on one row or head. `out` may be `in`.
+// Norms, RoPE and gates, on one row or head. `out` may be `in`.
 #include "backend/cpu/kernels/declarations.h"
 
 namespace kapitsa::cpu::KAPITSA_ISA {
@@ -20,8 +20,21 @@ void rms_norm(const float* in, const float* gain, float epsilon, int width, floa
 void swiglu(float* gate, const float* up, int width) {
   for (int at = 0; at < width; at += kLanes) {
     const int count = width - at;
-    const Floats x = load(gate + at, count);
-    store(gate + at, x / (splat(1) + exp(splat(0) - x)) * load(up + at, count), count);
+    store(gate + at, silu(load(gate + at, count)) * load(up + at, count), count);
+  }
+}
+
+void sigmoid_gate(float* values, const float* gate, int width) {
+  for (int at = 0; at < width; at += kLanes) {
+    const int count = width - at;
+    store(values + at, times_sigmoid(load(values + at, count), load(gate + at, count)), count);
+  }
+}
+
+void add_scaled(const float* in, float factor, int width, float* out) {
+  for (int at = 0; at < width; at += kLanes) {
+    const int count = width - at;
+    store(out + at, fma(splat(factor), load(in + at, count), load(out + at, count)), count);
   }
 }
 

@@ -1,8 +1,8 @@
 // Quantised weights times 8-bit activations.
 //
-// Each output is built group by group in column order: the exact integer dot product, times the
-// product of the two scales, is added by one FMA. The row count only decides how much of that is in
-// registers at once.
+// Each output is built group by group in column order: the exact integer dot product of the
+// centred codes, times the product of the two scales, is added by one FMA, and a bias by another.
+// The row count only decides how much of that is in registers at once.
 #include "backend/cpu/kernels/declarations.h"
 
 namespace kapitsa::cpu::KAPITSA_ISA {
@@ -12,26 +12,74 @@ constexpr int kVectors = kPanel / kLanes;
 
 template <int Bits>
 constexpr int kCodeBytes = kLanes * kGroup * Bits / 8;
-template <int Bits>
-constexpr int kGroupBytes = kScaleBytes + kVectors * kCodeBytes<Bits>;
 
-// One group, for `Rows` rows and kDotVectors vectors of outputs. Codes are unpacked once for all.
-template <int Bits, int Rows>
-KAPITSA_INLINE void add_tile(const std::byte* weights, int first_vector, const ActivationGroup* in,
-                             Floats (*totals)[kVectors]) {
+// One group of a panel.
+struct Group {
+  const std::byte* records;  // of its span
+  int index;                 // within the span
+  const std::byte* codes;
+  DType float_type;
+};
+
+struct Factors {
+  Floats scale;
+  Floats bias;  // the weight that a centred code of zero stands for
+};
+
+template <typename Element>
+KAPITSA_INLINE Floats field(const Group& group, int offset, int vector) {
+  return load(reinterpret_cast<const Element*>(group.records + offset * kPanel) + vector * kLanes);
+}
+
+template <typename Element>
+KAPITSA_INLINE Factors affine_factors(const Group& group, int vector) {
+  return {field<Element>(group, 0, vector), field<Element>(group, sizeof(Element), vector)};
+}
+
+template <int Bits, Scaling Kind>
+KAPITSA_INLINE Factors factors_of(const Group& group, int half, int vector) {
+  Factors factors = {field<Half>(group, 0, vector), splat(0)};
+  if constexpr (Kind == Scaling::kTwoLevelHalves) {
+    factors.scale = factors.scale * field<int8_t>(group, 2 + 2 * group.index + half, vector);
+  } else if constexpr (Kind == Scaling::kTwoLevel) {
+    factors.scale = factors.scale * field<int8_t>(group, 4 + group.index, vector);
+    factors.bias =
+        splat(0) - field<Half>(group, 2, vector) * field<int8_t>(group, 12 + group.index, vector);
+  } else if constexpr (Kind == Scaling::kAffine) {
+    if (group.float_type == DType::kBF16) {
+      factors = affine_factors<BFloat>(group, vector);
+    } else if (group.float_type == DType::kF16) {
+      factors = affine_factors<Half>(group, vector);
+    } else {
+      factors = affine_factors<float>(group, vector);
+    }
+  }
+  factors.bias = fma(factors.scale, splat(1 << (Bits - 1)), factors.bias);
+  return factors;
+}
+
+// One group, or one half of it, for `Rows` rows and kDotVectors vectors of outputs. Codes are
+// unpacked once for all of the rows.
+template <int Bits, Scaling Kind, int Rows>
+KAPITSA_TILE void add_tile(const Group& group, int half, int first_vector,
+                             const ActivationGroup* in, Floats (*totals)[kVectors]) {
   using Ops = Dot<Bits>;
+  constexpr bool kHalves = Kind == Scaling::kTwoLevelHalves;
+  const auto negated_sum = [&](int row) { return in[row].negated_sums[kHalves ? half : 2]; };
+
   typename Ops::Sums sums[Rows][kDotVectors];
   KAPITSA_UNROLL
   for (int row = 0; row < Rows; ++row) {
     KAPITSA_UNROLL
-    for (int v = 0; v < kDotVectors; ++v) sums[row][v] = Ops::start(in[row]);
+    for (int v = 0; v < kDotVectors; ++v) sums[row][v] = Ops::start(negated_sum(row));
   }
   KAPITSA_UNROLL
-  for (int part = 0; part < kParts; ++part) {
+  for (int step = 0; step < (kHalves ? kParts / 2 : kParts); ++step) {
+    const int part = kHalves ? 2 * step + half : step;
     typename Ops::Codes codes[kDotVectors];
     KAPITSA_UNROLL
     for (int v = 0; v < kDotVectors; ++v) {
-      codes[v] = Ops::unpack(weights + kScaleBytes + (first_vector + v) * kCodeBytes<Bits>, part);
+      codes[v] = Ops::unpack(group.codes + (first_vector + v) * kCodeBytes<Bits>, part);
     }
     KAPITSA_UNROLL
     for (int row = 0; row < Rows; ++row) {
@@ -42,36 +90,59 @@ KAPITSA_INLINE void add_tile(const std::byte* weights, int first_vector, const A
   }
   KAPITSA_UNROLL
   for (int v = 0; v < kDotVectors; ++v) {
-    const Floats scales =
-        load(reinterpret_cast<const Half*>(weights) + (first_vector + v) * kLanes);
+    const Factors factors = factors_of<Bits, Kind>(group, half, first_vector + v);
     KAPITSA_UNROLL
     for (int row = 0; row < Rows; ++row) {
       Floats& total = totals[row][first_vector + v];
-      total = fma(Ops::finish(sums[row][v], in[row]), scales * splat(in[row].scale), total);
+      const Floats dot = Ops::finish(sums[row][v], negated_sum(row));
+      total = fma(dot, factors.scale * splat(in[row].scale), total);
+      if constexpr (Kind == Scaling::kAffine || Kind == Scaling::kTwoLevel) {
+        total = fma(factors.bias, splat(in[row].total), total);
+      }
     }
   }
 }
 
+template <int Bits, Scaling Kind, int Rows>
+KAPITSA_INLINE void add_group(const Group& group, int half, const ActivationGroup* in,
+                              Floats (*totals)[kVectors]) {
+  constexpr int kWhole = Rows / kDotRows * kDotRows;
+  for (int vector = 0; vector < kVectors; vector += kDotVectors) {
+    for (int row = 0; row < kWhole; row += kDotRows) {
+      add_tile<Bits, Kind, kDotRows>(group, half, vector, in + row, totals + row);
+    }
+    if constexpr (Rows > kWhole) {
+      add_tile<Bits, Kind, Rows - kWhole>(group, half, vector, in + kWhole, totals + kWhole);
+    }
+  }
+}
+
+// Passes over `bytes` of weights, and asks for as many further on.
+KAPITSA_INLINE const std::byte* take(const std::byte*& weights, int bytes) {
+  KAPITSA_UNROLL
+  for (int at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(weights + kPrefetchBytes + at);
+  weights += bytes;
+  return weights - bytes;
+}
+
 // Takes all rows through a group before the next, so that reading memory and multiplying overlap.
-template <int Bits, int Rows>
-void multiply_band(const PanelProduct& product, int first_row, int groups) {
-  constexpr int kWholeTiles = Rows / kDotRows * kDotRows;
-  Floats totals[Rows][kVectors] = {};
+template <int Bits, Scaling Kind, int Rows>
+void multiply_band(const PanelProduct& product, int first_row) {
+  const int groups = (product.in.width + kGroup - 1) / kGroup;
+  const int span_mask = Kind == Scaling::kSymmetric ? 0 : product.format.span / kGroup - 1;
+  const int record_bytes = kPanel * (Kind == Scaling::kSymmetric ? 2 : product.format.record_size);
   const std::byte* weights = product.panel;
   const ActivationGroup* in = product.quantized + static_cast<ptrdiff_t>(first_row) * groups;
-  for (int group = 0; group < groups; ++group, weights += kGroupBytes<Bits>, in += Rows) {
-    KAPITSA_UNROLL
-    for (int at = 0; at < kGroupBytes<Bits>; at += kCacheLine) {
-      __builtin_prefetch(weights + kPrefetchBytes + at);
-    }
-    for (int vector = 0; vector < kVectors; vector += kDotVectors) {
-      for (int row = 0; row < kWholeTiles; row += kDotRows) {
-        add_tile<Bits, kDotRows>(weights, vector, in + row, totals + row);
-      }
-      if constexpr (Rows > kWholeTiles) {
-        add_tile<Bits, Rows - kWholeTiles>(weights, vector, in + kWholeTiles, totals + kWholeTiles);
-      }
-    }
+
+  Floats totals[Rows][kVectors] = {};
+  Group group = {nullptr, 0, nullptr, product.format.float_type};
+  for (int index = 0; index < groups; ++index, in += Rows) {
+    group.index = index & span_mask;
+    if (group.index == 0) group.records = take(weights, record_bytes);
+    group.codes = take(weights, kVectors * kCodeBytes<Bits>);
+    add_group<Bits, Kind, Rows>(group, 0, in, totals);
+    if constexpr (Kind == Scaling::kTwoLevelHalves)
+      add_group<Bits, Kind, Rows>(group, 1, in, totals);
   }
   for (int row = 0; row < Rows; ++row) {
     float sums[kPanel];
@@ -80,12 +151,17 @@ void multiply_band(const PanelProduct& product, int first_row, int groups) {
   }
 }
 
-template <int Bits, int Rows = 1>
-void multiply_band_of(int rows, const PanelProduct& product, int first_row, int groups) {
-  if constexpr (Rows < kBandRows) {
-    if (rows > Rows) return multiply_band_of<Bits, Rows + 1>(rows, product, first_row, groups);
+template <int Bits, Scaling Kind, int Rows = kBandRows>
+void multiply(const PanelProduct& product, int row = 0) {
+  for (; row + Rows <= product.in.count; row += Rows) multiply_band<Bits, Kind, Rows>(product, row);
+  if constexpr (Rows > 1) {
+    if (row < product.in.count) multiply<Bits, Kind, Rows - 1>(product, row);
   }
-  return multiply_band<Bits, Rows>(product, first_row, groups);
+}
+
+template <Scaling Kind, int... Bits>
+void multiply_any_of(const PanelProduct& product) {
+  ((product.format.bits == Bits ? multiply<Bits, Kind>(product) : void()), ...);
 }
 
 }  // namespace
@@ -97,23 +173,22 @@ void quantize_row(const float* in, int width, ActivationGroup* out, int stride) 
     const Floats high = count > kLanes ? load(in + at + kLanes, count - kLanes) : splat(0);
     const float largest = max_of_lanes(max(max(low, high), splat(0) - min(low, high)));
     const Floats inverse = splat(largest > 1e-30F ? 127 / largest : 0);
-    const int32_t sum =
-        store_codes(out->codes, low * inverse) + store_codes(out->codes + kLanes, high * inverse);
+    const int32_t low_sum = store_codes(out->codes, low * inverse);
+    const int32_t high_sum = store_codes(out->codes + kLanes, high * inverse);
     out->scale = largest / 127;
-    out->q4_offset = -8 * sum;
-    out->q8_offset = -128 * sum;
+    out->total = out->scale * static_cast<float>(low_sum + high_sum);
+    out->negated_sums[0] = -low_sum;
+    out->negated_sums[1] = -high_sum;
+    out->negated_sums[2] = -low_sum - high_sum;
   }
 }
 
 void quantized_product(const PanelProduct& product) {
-  const int groups = (product.in.width + kGroup - 1) / kGroup;
-  for (int row = 0; row < product.in.count; row += kBandRows) {
-    if (product.type == DType::kQ4) {
-      multiply_band_of<4>(product.in.count - row, product, row, groups);
-    } else {
-      multiply_band_of<8>(product.in.count - row, product, row, groups);
-    }
-  }
+  const Scaling scaling = product.format.scaling;
+  if (scaling == Scaling::kSymmetric) multiply_any_of<Scaling::kSymmetric, 4, 6, 8>(product);
+  if (scaling == Scaling::kAffine) multiply_any_of<Scaling::kAffine, 4, 6, 8>(product);
+  if (scaling == Scaling::kTwoLevel) multiply_any_of<Scaling::kTwoLevel, 4, 6>(product);
+  if (scaling == Scaling::kTwoLevelHalves) multiply_any_of<Scaling::kTwoLevelHalves, 6>(product);
 }
 
 }  // namespace kapitsa::cpu::KAPITSA_ISA

@@ -8,9 +8,12 @@ extern constinit const Kernels kKernels = {
     .float_product = float_product,
     .rms_norm = rms_norm,
     .swiglu = swiglu,
+    .sigmoid_gate = sigmoid_gate,
+    .add_scaled = add_scaled,
     .rotate_head = rotate_head,
     .store_kv = store_kv,
     .attend = attend,
+    .delta_head = delta_head,
     .top_choices = top_choices,
 };
 

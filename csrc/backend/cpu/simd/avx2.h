@@ -44,6 +44,13 @@ KAPITSA_INLINE Floats load(const BFloat* from) {
   return {shifted(_mm256_cvtepu16_epi32(load_128(from)), 16),
           shifted(_mm256_cvtepu16_epi32(load_128(from + 8)), 16)};
 }
+KAPITSA_INLINE Floats load(const int8_t* from) {
+  const auto eight = [](const int8_t* bytes) {
+    return _mm256_cvtepi32_ps(
+        _mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(bytes))));
+  };
+  return {eight(from), eight(from + 8)};
+}
 KAPITSA_INLINE void store(float* to, Floats x) {
   _mm256_storeu_ps(to, x.low);
   _mm256_storeu_ps(to + 8, x.high);
@@ -109,59 +116,52 @@ KAPITSA_INLINE Integers zeros() { return {_mm256_setzero_si256(), _mm256_setzero
 
 KAPITSA_INLINE __m256i add_pairs(__m256i x) { return _mm256_madd_epi16(x, _mm256_set1_epi16(1)); }
 
+// Some bits of each byte, after a shift to the left or, if it is negative, to the right.
+KAPITSA_INLINE Integers masked(Integers x, int shift, char mask) {
+  const auto apply = [=](__m256i bytes) {
+    if (shift > 0) bytes = _mm256_slli_epi16(bytes, shift);
+    if (shift < 0) bytes = _mm256_srli_epi16(bytes, -shift);
+    return bytes & _mm256_set1_epi8(mask);
+  };
+  return {apply(x.low), apply(x.high)};
+}
+
 template <int Bits>
-struct Dot;
-
-// Sixteen products of a 4-bit code and an activation fit 16 bits, so sums widen once per group.
-template <>
-struct Dot<4> {
+struct Dot {
   using Codes = Integers;
   using Sums = Integers;
 
-  static KAPITSA_INLINE Sums start(const ActivationGroup& /*group*/) { return zeros(); }
+  static KAPITSA_INLINE Sums start(int32_t /*negated_sum*/) { return zeros(); }
 
   static KAPITSA_INLINE Codes unpack(const std::byte* codes, int part) {
-    Integers bytes = load_integers(codes + sizeof(Integers) * (part / 2));
-    if (part % 2 == 1) bytes = {_mm256_srli_epi16(bytes.low, 4), _mm256_srli_epi16(bytes.high, 4)};
-    return {bytes.low & _mm256_set1_epi8(15), bytes.high & _mm256_set1_epi8(15)};
+    const auto line = [codes](int index) { return load_integers(codes + sizeof(Codes) * index); };
+    if (Bits == 8) return line(part);
+    const Integers low = masked(line(part / 2), -4 * (part % 2), 15);
+    if (Bits == 4) return low;
+    const Integers top = masked(line(4 + part / 4), 4 - part % 4 * 2, 48);
+    return {low.low | top.low, low.high | top.high};
   }
 
+  // Sixteen products of a 4-bit code and an activation fit 16 bits, so those sums widen only at the
+  // end. Unsigned 8-bit codes would overflow at once, so each one's sign moves to its activation.
   static KAPITSA_INLINE Sums add(Sums sums, Codes codes, const int8_t* four) {
     const __m256i x = broadcast_four(four);
-    return pinned({_mm256_add_epi16(sums.low, _mm256_maddubs_epi16(codes.low, x)),
-                   _mm256_add_epi16(sums.high, _mm256_maddubs_epi16(codes.high, x))});
-  }
-
-  static KAPITSA_INLINE Floats finish(Sums sums, const ActivationGroup& group) {
-    const __m256i offset = _mm256_set1_epi32(group.q4_offset);
-    return {_mm256_cvtepi32_ps(_mm256_add_epi32(add_pairs(sums.low), offset)),
-            _mm256_cvtepi32_ps(_mm256_add_epi32(add_pairs(sums.high), offset))};
-  }
-};
-
-// Unsigned 8-bit codes would overflow vpmaddubsw, so each code's sign moves to its activation.
-template <>
-struct Dot<8> {
-  using Codes = Integers;
-  using Sums = Integers;
-
-  static KAPITSA_INLINE Sums start(const ActivationGroup& /*group*/) { return zeros(); }
-
-  static KAPITSA_INLINE Codes unpack(const std::byte* codes, int part) {
-    return load_integers(codes + sizeof(Integers) * part);
-  }
-
-  static KAPITSA_INLINE Sums add(Sums sums, Codes codes, const int8_t* four) {
-    const __m256i x = broadcast_four(four);
-    const auto dot = [x](__m256i w) {
-      return add_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w)));
+    const auto add_to = [x](__m256i sum, __m256i w) {
+      if (Bits == 4) return _mm256_add_epi16(sum, _mm256_maddubs_epi16(w, x));
+      if (Bits == 6) return _mm256_add_epi32(sum, add_pairs(_mm256_maddubs_epi16(w, x)));
+      return _mm256_add_epi32(
+          sum, add_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w))));
     };
-    return pinned(
-        {_mm256_add_epi32(sums.low, dot(codes.low)), _mm256_add_epi32(sums.high, dot(codes.high))});
+    return pinned({add_to(sums.low, codes.low), add_to(sums.high, codes.high)});
   }
 
-  static KAPITSA_INLINE Floats finish(Sums sums, const ActivationGroup& /*group*/) {
-    return {_mm256_cvtepi32_ps(sums.low), _mm256_cvtepi32_ps(sums.high)};
+  static KAPITSA_INLINE Floats finish(Sums sums, int32_t negated_sum) {
+    const __m256i offset = _mm256_slli_epi32(_mm256_set1_epi32(negated_sum), Bits - 1);
+    const auto centred = [offset](__m256i sum) {
+      if (Bits == 8) return _mm256_cvtepi32_ps(sum);
+      return _mm256_cvtepi32_ps(_mm256_add_epi32(Bits == 4 ? add_pairs(sum) : sum, offset));
+    };
+    return {centred(sums.low), centred(sums.high)};
   }
 };
 

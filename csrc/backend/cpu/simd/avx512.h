@@ -30,6 +30,10 @@ KAPITSA_INLINE Floats load(const Half* from) { return {_mm512_cvtph_ps(load_256(
 KAPITSA_INLINE Floats load(const BFloat* from) {
   return {_mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_256(from)), 16))};
 }
+KAPITSA_INLINE Floats load(const int8_t* from) {
+  return {_mm512_cvtepi32_ps(
+      _mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))))};
+}
 KAPITSA_INLINE void store(float* to, Floats x) { _mm512_storeu_ps(to, x.all); }
 KAPITSA_INLINE void store(Half* to, Floats x) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
@@ -70,14 +74,22 @@ struct Dot {
   using Codes = __m512i;
   using Sums = __m512i;
 
-  static KAPITSA_INLINE Sums start(const ActivationGroup& group) {
-    return _mm512_set1_epi32(Bits == 4 ? group.q4_offset : group.q8_offset);
+  static KAPITSA_INLINE Sums start(int32_t negated_sum) {
+    return _mm512_slli_epi32(_mm512_set1_epi32(negated_sum), Bits - 1);
   }
 
   static KAPITSA_INLINE Codes unpack(const std::byte* codes, int part) {
-    const __m512i bytes = _mm512_loadu_si512(codes + sizeof(__m512i) * (part * Bits / 8));
-    if (Bits == 8) return bytes ^ _mm512_set1_epi8(-128);
-    return (part % 2 == 0 ? bytes : _mm512_srli_epi16(bytes, 4)) & _mm512_set1_epi8(15);
+    const auto line = [codes](int index) {
+      return _mm512_loadu_si512(codes + sizeof(Codes) * index);
+    };
+    if (Bits == 8) return line(part) ^ _mm512_set1_epi8(-128);
+    const __m512i pair = line(part / 2);
+    const __m512i low = (part % 2 == 0 ? pair : _mm512_srli_epi16(pair, 4)) & _mm512_set1_epi8(15);
+    if (Bits == 4) return low;
+    const int shift = 4 - part % 4 * 2;
+    const __m512i tops = line(4 + part / 4);
+    const __m512i top = shift < 0 ? _mm512_srli_epi16(tops, 2) : _mm512_slli_epi16(tops, shift);
+    return low | (top & _mm512_set1_epi8(48));
   }
 
   static KAPITSA_INLINE Sums add(Sums sums, Codes codes, const int8_t* four) {
@@ -86,7 +98,7 @@ struct Dot {
     return _mm512_dpbusd_epi32(sums, codes, _mm512_set1_epi32(word));
   }
 
-  static KAPITSA_INLINE Floats finish(Sums sums, const ActivationGroup& /*group*/) {
+  static KAPITSA_INLINE Floats finish(Sums sums, int32_t /*negated_sum*/) {
     return {_mm512_cvtepi32_ps(sums)};
   }
 };

@@ -41,6 +41,12 @@ KAPITSA_INLINE Floats load(const BFloat* from) {
   return each_quarter(
       [=](int q) { return vreinterpretq_f32_u32(vshll_n_u16(load_64(from + 4 * q), 16)); });
 }
+KAPITSA_INLINE Floats load(const int8_t* from) {
+  return each_quarter([=](int q) {
+    const int16x8_t eight = vmovl_s8(vld1_s8(from + q / 2 * 8));
+    return vcvtq_f32_s32(vmovl_s16(q % 2 == 0 ? vget_low_s16(eight) : vget_high_s16(eight)));
+  });
+}
 KAPITSA_INLINE void store(float* to, Floats x) {
   KAPITSA_UNROLL
   for (int q = 0; q < 4; ++q) vst1q_f32(to + 4 * q, x.quarter[q]);
@@ -101,16 +107,23 @@ struct Dot {
   using Codes = Quad<int8x16_t>;
   using Sums = Quad<int32x4_t>;
 
-  static KAPITSA_INLINE Sums start(const ActivationGroup& group) {
-    return each_quarter([&](int) { return vdupq_n_s32(Bits == 4 ? group.q4_offset : 0); });
+  static KAPITSA_INLINE Sums start(int32_t negated_sum) {
+    return each_quarter(
+        [=](int) { return vdupq_n_s32(Bits == 8 ? 0 : negated_sum * (1 << (Bits - 1))); });
   }
 
   static KAPITSA_INLINE Codes unpack(const std::byte* codes, int part) {
-    const auto* from = reinterpret_cast<const uint8_t*>(codes) + sizeof(Codes) * (part * Bits / 8);
     return each_quarter([=](int q) {
-      uint8x16_t bytes = vld1q_u8(from + 16 * q);
-      if (Bits == 4) bytes = part % 2 == 0 ? vandq_u8(bytes, vdupq_n_u8(15)) : vshrq_n_u8(bytes, 4);
-      return vreinterpretq_s8_u8(bytes);
+      const auto line = [=](int index) {
+        return vld1q_u8(reinterpret_cast<const uint8_t*>(codes) + sizeof(Codes) * index + 16 * q);
+      };
+      if (Bits == 8) return vreinterpretq_s8_u8(line(part));
+      const uint8x16_t pair = line(part / 2);
+      const uint8x16_t low = part % 2 == 0 ? vandq_u8(pair, vdupq_n_u8(15)) : vshrq_n_u8(pair, 4);
+      if (Bits == 4) return vreinterpretq_s8_u8(low);
+      const int8x16_t shift = vdupq_n_s8(static_cast<int8_t>(4 - part % 4 * 2));
+      return vreinterpretq_s8_u8(
+          vbslq_u8(vdupq_n_u8(48), vshlq_u8(line(4 + part / 4), shift), low));
     });
   }
 
@@ -121,7 +134,7 @@ struct Dot {
     return each_quarter([&](int q) { return vdotq_s32(sums.quarter[q], codes.quarter[q], x); });
   }
 
-  static KAPITSA_INLINE Floats finish(Sums sums, const ActivationGroup& /*group*/) {
+  static KAPITSA_INLINE Floats finish(Sums sums, int32_t /*negated_sum*/) {
     return each_quarter([&](int q) { return vcvtq_f32_s32(sums.quarter[q]); });
   }
 };

@@ -7,6 +7,9 @@
 
 #include "base/half.h"
 
+// No sums fit in registers here, and a copy for each row count would take minutes to compile.
+#define KAPITSA_TILE __attribute__((noinline))
+
 // This set alone may call inline functions from outside: it is compiled with the same flags.
 namespace kapitsa::cpu::portable {
 
@@ -37,6 +40,9 @@ KAPITSA_INLINE Floats load(const Half* from) {
 }
 KAPITSA_INLINE Floats load(const BFloat* from) {
   return each_lane([=](int i) { return bfloat_to_float(static_cast<uint16_t>(from[i])); });
+}
+KAPITSA_INLINE Floats load(const int8_t* from) {
+  return each_lane([=](int i) { return static_cast<float>(from[i]); });
 }
 KAPITSA_INLINE void store(float* to, const Floats& x) { std::memcpy(to, x.lane, sizeof x.lane); }
 KAPITSA_INLINE void store(Half* to, const Floats& x) {
@@ -101,8 +107,9 @@ KAPITSA_INLINE int32_t store_codes(int8_t* to, const Floats& x) {
   return sum;
 }
 
-// The exact integer dot products of one group of activations with the codes of 16 outputs: start,
-// then add each part (kernels.h) times its four activations, then finish.
+// The exact integer dot products of some activations with the centred codes of 16 outputs: start,
+// then add each part (kernels.h) times its four activations, then finish. Both ends are given the
+// negated sum of those activations, for instructions that leave the codes uncentred.
 template <int Bits>
 struct Dot {
   struct Codes {
@@ -112,17 +119,22 @@ struct Dot {
     int32_t lane[kLanes];
   };
 
-  static KAPITSA_INLINE Sums start(const ActivationGroup& /*group*/) { return {}; }
+  static KAPITSA_INLINE Sums start(int32_t /*negated_sum*/) { return {}; }
 
   static KAPITSA_INLINE Codes unpack(const std::byte* codes, int part) {
     uint32_t words[kLanes];
-    std::memcpy(words, codes + sizeof words * (part * Bits / 8), sizeof words);
+    uint32_t tops[kLanes] = {};
+    std::memcpy(words, codes + sizeof words * (Bits == 8 ? part : part / 2), sizeof words);
+    if (Bits == 6) std::memcpy(tops, codes + sizeof tops * (4 + part / 4), sizeof tops);
+    for (int i = 0; i < kLanes; ++i) {
+      const uint32_t top = (tops[i] >> (part % 4 * 2) & 0x03030303U) << 4;
+      words[i] =
+          Bits == 8 ? words[i] ^ 0x80808080U : (words[i] >> (part % 2 * 4) & 0x0F0F0F0FU) | top;
+    }
     Codes unpacked;  // NOLINT(cppcoreguidelines-pro-type-member-init)
     for (int column = 0; column < 4; ++column) {
       for (int i = 0; i < kLanes; ++i) {
-        const uint32_t byte = words[i] >> (8 * column);
-        const auto code =
-            static_cast<int>(Bits == 4 ? byte >> (part % 2 * 4) & 15 : (byte ^ 128) & 255);
+        const auto code = static_cast<int>(words[i] >> (8 * column) & 255);
         unpacked.column[column][i] = static_cast<int16_t>(code - (1 << (Bits - 1)));
       }
     }
@@ -139,7 +151,7 @@ struct Dot {
     return sums;
   }
 
-  static KAPITSA_INLINE Floats finish(const Sums& sums, const ActivationGroup& /*group*/) {
+  static KAPITSA_INLINE Floats finish(const Sums& sums, int32_t /*negated_sum*/) {
     return each_lane([&](int i) { return static_cast<float>(sums.lane[i]); });
   }
 };

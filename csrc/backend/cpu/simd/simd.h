@@ -21,6 +21,11 @@ constexpr int lesser(int a, int b) { return a < b ? a : b; }
 
 #include KAPITSA_ISA_HEADER
 
+// For the innermost tile of a product, whose sums stay in registers only if it is inlined.
+#ifndef KAPITSA_TILE
+#define KAPITSA_TILE KAPITSA_INLINE
+#endif
+
 namespace kapitsa::cpu::KAPITSA_ISA {
 
 // Loads `count` floats if that is less than a vector, and fills the other lanes.
@@ -63,5 +68,11 @@ KAPITSA_INLINE Floats exp(Floats x) {
   for (const float coefficient : kTaylor) series = fma(series, rest, splat(coefficient));
   return series * low_bits_as_exponent(rounded);
 }
+
+KAPITSA_INLINE Floats times_sigmoid(Floats x, Floats gate) {
+  return x / (splat(1) + exp(splat(0) - gate));
+}
+
+KAPITSA_INLINE Floats silu(Floats x) { return times_sigmoid(x, x); }
 
 }  // namespace kapitsa::cpu::KAPITSA_ISA

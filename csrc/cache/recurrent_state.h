@@ -1,0 +1,35 @@
+#pragma once
+
+#include <span>
+
+#include "backend/backend.h"
+
+namespace kapitsa {
+
+// One sequence's state in all of its recurrent layers.
+//
+// That state cannot be wound back, and is too large to keep for each row of a tree. So a tree's
+// pass leaves it alone and stashes each row's small inputs. The accepted path is then pending, and
+// the sequence's next pass replays exactly those rows before its own.
+class RecurrentState {
+ public:
+  RecurrentState(Backend& backend, DeltaShape shape);
+
+  // For a pass that is about to run, and that takes over the pending path.
+  Recurrent begin_pass();
+
+  void commit(const KfPath& path) { pending_ = path; }
+  bool pending() const { return pending_.length > 0; }
+
+  // In the backend's layout, and without the pending path.
+  std::span<const std::byte> bytes() const { return {state_.get(), size_}; }
+
+ private:
+  size_t size_ = 0;
+  Buffer state_;
+  Buffer stash_;
+  KfPath pending_ = {};
+  KfPath replaying_ = {};
+};
+
+}  // namespace kapitsa

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "cache/kv_cache.h"
+#include "cache/recurrent_state.h"
+
+namespace kapitsa {
+
+// All that a model remembers of one sequence. Each segment is for one pass, and is valid until the
+// next call here.
+class SequenceCache {
+ public:
+  SequenceCache(KvPool& pool, DeltaShape shape) : kv_(pool), recurrent_(pool.backend(), shape) {}
+
+  int length() const { return kv_.length(); }
+
+  // A chain is part of the sequence for certain, so recurrent layers take it in at once. Commit it
+  // after its pass.
+  Segment chain(int count) { return with_state(kv_.chain(count)); }
+  void commit_chain(int count) { kv_.commit_chain(count); }
+
+  // A tree leaves no trace until one of its paths is committed. It may grow over several passes.
+  Segment tree(const KfTree& tree, int first_row = 0) {
+    return with_state(kv_.tree(tree, first_row));
+  }
+  void commit_path(const KfPath& path) {
+    kv_.commit_path(path);
+    recurrent_.commit(path);
+  }
+
+  // The cache is complete only after a pass or Decoder::flush has applied the last committed path.
+  bool pending() const { return recurrent_.pending(); }
+  const KvCache& kv() const { return kv_; }
+  const RecurrentState& recurrent() const { return recurrent_; }
+
+ private:
+  Segment with_state(Segment segment) {
+    segment.recurrent = recurrent_.begin_pass();
+    return segment;
+  }
+
+  KvCache kv_;
+  RecurrentState recurrent_;
+};
+
+}  // namespace kapitsa
