@@ -11,6 +11,7 @@ from kapitsa import _core
 from kapitsa._errors import KapitsaError
 from kapitsa._kflash import Tree
 from kapitsa._reply import Chunk, Logprob, Reply, Round, Stats
+from kapitsa.text.reasoning import ReasoningSplitter
 
 T = TypeVar("T")
 
@@ -18,6 +19,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Job:
     request: _core.Request
+    reasoning_prompt: str | None
     submitted: float
     tokenize_s: float
 
@@ -56,19 +58,21 @@ class Generation:
     def stream(self, job: Job) -> Generator[Chunk, None, None]:
         # Holds back the start of a character until its other bytes have come.
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        splitter = ReasoningSplitter(job.reasoning_prompt)
         owned: list[int] = []
         try:
             added = self.exclusively(self._add, job, owned)
             while (output := self.exclusively(self._advance, owned[0])).finish_reason is None:
                 if output.tokens:
-                    yield _chunk(job, output, decoder.decode(output.text), None)
+                    yield _chunk(job, output, splitter.feed(decoder.decode(output.text)), None)
             self.exclusively(self._ended.update, {owned[0]: job})
         except BaseException:
             if owned:
                 self._abandon(owned[0], job)
             raise
         stats = self._stats(job, output.progress, added)
-        yield _chunk(job, output, decoder.decode(output.text, final=True), stats)
+        last = splitter.feed(decoder.decode(output.text, final=True), final=True)
+        yield _chunk(job, output, last, stats)
 
     def _add(self, job: Job, owned: list[int]) -> float:
         added = time.perf_counter()
@@ -142,7 +146,8 @@ class Generation:
         return "the drafters had no guess that was worth a row"
 
 
-def _chunk(job: Job, output: _core.Output, text: str, stats: Stats | None) -> Chunk:
+def _chunk(job: Job, output: _core.Output, parts: tuple[str, str], stats: Stats | None) -> Chunk:
+    reasoning, text = parts
     tokens = output.tokens
     logprobs = None
     if job.request.logprobs is not None:
@@ -152,7 +157,7 @@ def _chunk(job: Job, output: _core.Output, text: str, stats: Stats | None) -> Ch
         Round(Tree(r.tree.tokens, r.tree.parents), r.draft_probabilities, r.path, r.ms / 1000)
         for r in output.rounds
     ]
-    return Chunk(text, tokens, logprobs, rounds, output.finish_reason, stats)
+    return Chunk(text, reasoning, tokens, logprobs, rounds, output.finish_reason, stats)
 
 
 def join(stream: Iterable[Chunk]) -> Reply:
@@ -164,6 +169,7 @@ def join(stream: Iterable[Chunk]) -> Reply:
     logprobs = [entry for chunk in chunks for entry in chunk.logprobs or ()]
     return Reply(
         text="".join(chunk.text for chunk in chunks),
+        reasoning="".join(chunk.reasoning for chunk in chunks),
         tokens=[token for chunk in chunks for token in chunk.tokens],
         logprobs=None if last.logprobs is None else logprobs,
         rounds=[item for chunk in chunks for item in chunk.rounds],

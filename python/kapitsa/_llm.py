@@ -13,10 +13,10 @@ from kapitsa._budget_store import BudgetStore
 from kapitsa._errors import KapitsaError
 from kapitsa._generate import Generation, Job, join
 from kapitsa._kflash import Tree, native_tree
-from kapitsa._options import Options, make_request
+from kapitsa._options import Options, make_request, template_options
 from kapitsa._reply import Chunk, Reply
 from kapitsa.formats.settings import Settings
-from kapitsa.text.tokenizer import Tokenizer
+from kapitsa.text.tokenizer import Encoded, Tokenizer
 
 Prompt = str | Iterable[int] | Sequence[Mapping[str, Any]]
 
@@ -61,7 +61,7 @@ class LLM:
             name: list(value) if isinstance(value, Iterator) else value
             for name, value in options.items()
         }
-        self._prepare([0], shared)  # so that a bad option is not blamed on a prompt
+        self._check_options(shared)  # so that a bad option is not blamed on a prompt
         jobs = []
         for index, prompt in enumerate(_checks.items("prompts", prompts)):
             try:
@@ -95,29 +95,42 @@ class LLM:
             done += len(piece)
         return logits if branches is None else exclusively(scorer.branch, branches)
 
-    def tokenize(self, prompt: Prompt) -> list[int]:
-        """The ids that `generate` would give the model for this prompt."""
-        return self._encode(prompt)[0]
+    def tokenize(self, prompt: Prompt, **options: Unpack[Options]) -> list[int]:
+        """The ids that `generate` would give the model for this prompt and these options."""
+        return self._encode(prompt, options).ids
 
-    def _encode(self, prompt: object) -> tuple[list[int], bool]:
-        """The ids, and whether they came from messages."""
+    def _encode(self, prompt: object, options: Mapping[str, Any]) -> Encoded:
+        tokenizer = self._parts.tokenizer
+        passed = template_options(options, tokenizer)
         if isinstance(prompt, str):
-            return self._parts.tokenizer.encode(_checks.text("the prompt", prompt)), False
-        if not _checks.is_list(prompt):
+            ids = tokenizer.encode(_checks.text("the prompt", prompt))
+        elif not _checks.is_list(prompt):
             raise _checks.wrong_type("the prompt", "a string, messages or token ids", prompt)
-        items = _checks.items("the prompt", prompt)
-        if items and isinstance(items[0], Mapping):
-            return self._parts.tokenizer.encode_chat(items), True
-        return [_checks.integer("a token id in the prompt", item) for item in items], False
+        elif (items := _checks.items("the prompt", prompt)) and isinstance(items[0], Mapping):
+            return tokenizer.encode_chat(items, passed)
+        else:
+            ids = [_checks.integer("a token id in the prompt", item) for item in items]
+        for name in passed:
+            raise KapitsaError(f"{name} is for the chat template, which only messages go through")
+        return Encoded(ids)
+
+    def _request(self, prompt: Encoded, options: Mapping[str, Any]) -> _core.Request:
+        parts = self._parts
+        request = make_request(options, parts.settings, parts.tokenizer)
+        request.prompt = prompt.ids
+        request.trim_first_space = prompt.is_chat and parts.settings.prefix_space
+        request.check(parts.model.vocabulary, parts.context, bool(parts.drafters))
+        return request
+
+    def _check_options(self, options: Mapping[str, Any]) -> None:
+        template_options(options, self._parts.tokenizer)
+        self._request(Encoded([0]), options)
 
     def _prepare(self, prompt: Prompt, options: Mapping[str, Any]) -> Job:
-        parts = self._parts
         submitted = time.perf_counter()
-        request = make_request(options, parts.settings, parts.tokenizer)
-        request.prompt, is_chat = self._encode(prompt)
-        request.trim_first_space = is_chat and parts.settings.prefix_space
-        request.check(parts.model.vocabulary, parts.context, bool(parts.drafters))
-        return Job(request, submitted, time.perf_counter() - submitted)
+        encoded = self._encode(prompt, options)
+        request = self._request(encoded, options)
+        return Job(request, encoded.reasoning_prompt, submitted, time.perf_counter() - submitted)
 
     def _run(self, job: Job) -> Reply:
         stream = self._generation.stream(job)

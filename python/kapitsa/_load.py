@@ -31,10 +31,12 @@ def load(
     """Loads a model. The first time, that downloads and converts it.
 
     Args:
-        model: A Hugging Face hub id, a folder of safetensors, or a native file.
+        model: A Hugging Face hub id, a folder of safetensors, a GGUF file, "hub/id:quant" for one
+            on the hub, or a native file.
         draft: "auto", "none", "context", a smaller model with the same vocabulary, a Drafter, or a
             list of them. "auto" is "context" plus the model's known partner, if it has one.
-        quantize: "none", "q8" or "q4". "auto" is "q8", and leaves a native file as it is.
+        quantize: "none", "q8" or "q4". "auto" is "q8", and leaves quantised weights and
+            native files as they are.
         device: "auto" or "cpu".
         threads: By default, the physical cores that the process may use.
         max_context: The most tokens in a prompt and its reply; by default, the model's limit.

@@ -29,6 +29,8 @@ class Options(TypedDict, total=False):
     speculate: bool | None
     rows: int | None
     trace: bool | None
+    enable_thinking: bool | None
+    template_options: Mapping[str, Any] | None
 
 
 OPTION_NAMES = tuple(Options.__annotations__)
@@ -44,14 +46,27 @@ _FILTERS = ("top_k", "top_p", "min_p")
 _SEEDS = range(2**64)
 
 
+def template_options(options: Mapping[str, Any], tokenizer: Tokenizer) -> dict[str, object]:
+    """What goes to the chat template. Any keyword that is neither its own nor ours is an error."""
+    given = options.get("template_options")
+    if not isinstance(given, Mapping | None):
+        raise _checks.wrong_type("template_options", "a dict", given)
+    passed = dict(given or {})
+    if options.get("enable_thinking") is not None:
+        passed["enable_thinking"] = _checks.flag("enable_thinking", options["enable_thinking"])
+    for name in options.keys() - OPTION_NAMES:
+        if tokenizer.template is None or name not in tokenizer.template.option_names:
+            close = difflib.get_close_matches(name, OPTION_NAMES, n=1)
+            hint = f"did you mean {close[0]}?" if close else "there are " + ", ".join(OPTION_NAMES)
+            raise KapitsaError(f"unknown option {name}: {hint}")
+        passed[name] = options[name]
+    return passed
+
+
 def make_request(
     options: Mapping[str, Any], settings: Settings, tokenizer: Tokenizer
 ) -> _core.Request:
     """A request without its prompt."""
-    for name in options.keys() - OPTION_NAMES:
-        close = difflib.get_close_matches(name, OPTION_NAMES, n=1)
-        hint = f"did you mean {close[0]}?" if close else "there are " + ", ".join(OPTION_NAMES)
-        raise KapitsaError(f"unknown option {name}: {hint}")
     values = settings.defaults | {key: value for key, value in options.items() if value is not None}
     if "temperature" not in values and (
         idle := [n for n in _FILTERS if options.get(n) is not None]

@@ -58,6 +58,7 @@ class Chunk:
     """What is new in a stream. Its text is whole characters, and may lag behind its tokens."""
 
     text: str
+    reasoning: str
     tokens: list[int]
     logprobs: list[Logprob] | None
     rounds: list[Round]
@@ -71,6 +72,8 @@ class Reply:
     """The tokens include the one that ended the reply. The text has no end token or stop string."""
 
     text: str
+    reasoning: str
+    """What a reasoning model thought before its answer. The tokens cover both."""
     tokens: list[int]
     logprobs: list[Logprob] | None
     rounds: list[Round]

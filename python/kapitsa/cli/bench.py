@@ -47,10 +47,10 @@ def main(arguments: argparse.Namespace) -> int:
     options.setdefault("seed", 0)
     options["ignore_eos"] = arguments.fixed_length
 
-    llm.stream([0], **options).close()
+    llm._check_options(options)
     reply_room = arguments.max_tokens if arguments.fixed_length else 1
     for number, item in enumerate(prompts, 1):
-        length = len(llm.tokenize(as_prompt(llm, item.text)))
+        length = len(llm.tokenize(as_prompt(llm, item.text), **options))
         if length + reply_room > llm._parts.context:
             raise KapitsaError(
                 f"prompt {number} is too long: {length} tokens and a reply of {reply_room} "
@@ -63,7 +63,7 @@ def main(arguments: argparse.Namespace) -> int:
         print(f"{len(pairs)}/{len(prompts) * arguments.repeats} {pair.category}", file=sys.stderr)
     report = {
         "model": arguments.model,
-        "quantize": llm._parts.settings.quantize,
+        "quantize": llm._parts.settings.precision,
         "drafters": [label for label, _ in llm._parts.drafters],
         "device": llm._parts.backend.name,
         "options": llm._parts.settings.defaults | dict(options),

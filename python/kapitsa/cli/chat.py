@@ -29,7 +29,7 @@ def main(arguments: argparse.Namespace) -> int:
     if not has_template(llm):
         raise KapitsaError(f"{arguments.model} has no chat template: use `kapitsa run`")
     options = flags.options(arguments)
-    llm.stream([0], **options).close()  # a bad option should fail before anything is typed
+    llm._check_options(options)  # a bad option should fail before anything is typed
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
@@ -82,4 +82,7 @@ def _turn(llm: LLM, messages: Messages, options: Options) -> Messages:
         print("\n[stopped]", file=sys.stderr)
         if not chunks:
             return messages[:-1]
-    return [*messages, {"role": "assistant", "content": "".join(chunk.text for chunk in chunks)}]
+    turn = {"role": "assistant", "content": "".join(chunk.text for chunk in chunks)}
+    if reasoning := "".join(chunk.reasoning for chunk in chunks):
+        turn["reasoning_content"] = reasoning  # the template decides whether the model sees it
+    return [*messages, turn]

@@ -33,8 +33,9 @@ def warmed_up(llm: LLM, options: Options) -> LLM:
     """A new engine on the same weights. Its budget starts from nothing, and is not saved."""
     fresh = LLM(llm._parts, BudgetStore())
     for text in WARM_UP_PROMPTS:
-        ids = llm.tokenize(as_prompt(llm, text))[-max(1, llm._parts.context // 2) :]
-        fresh.generate(ids, **(options | {"max_tokens": WARM_UP_TOKENS}))
+        ids = llm.tokenize(as_prompt(llm, text), **options)[-max(1, llm._parts.context // 2) :]
+        raw: Options = {"enable_thinking": None, "template_options": None}
+        fresh.generate(ids, **(options | raw | {"max_tokens": WARM_UP_TOKENS}))
     return fresh
 
 

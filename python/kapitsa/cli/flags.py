@@ -1,6 +1,7 @@
 """The flags that commands share. They are the Python options' names, with dashes."""
 
 import argparse
+import json
 from typing import cast
 
 import kapitsa
@@ -9,7 +10,7 @@ from kapitsa._options import OPTION_NAMES, Options
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub id, a folder or a native file")
+    parser.add_argument("model", metavar="MODEL", help="a hub id, id:quant, a folder or a file")
     add = parser.add_argument_group("loading").add_argument
     add("--draft", action="append", help="auto (default), none, context or a model; may repeat")
     add("--quantize", default="auto", choices=QUANTIZATIONS, help="auto (default) is q8")
@@ -32,6 +33,20 @@ def add_sampling_flags(parser: argparse.ArgumentParser, max_tokens: int | None =
     add("--frequency-penalty", type=float, metavar="X", help="0 is off")
     add("--stop", action="append", metavar="TEXT", help="end the reply here; may repeat")
     add("--rows", type=int, metavar="N", help="pin the tree size, 1 to 64")
+
+    add = parser.add_argument_group("the chat template").add_argument
+    add("--enable-thinking", action=argparse.BooleanOptionalAction, help="default: the template's")
+    add("--template-options", type=_json_object, metavar="JSON", help="its other variables")
+
+
+def _json_object(text: str) -> dict[str, object]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
+    return value
 
 
 def add_reply_flags(parser: argparse.ArgumentParser) -> None:

@@ -11,9 +11,14 @@ from kapitsa._options import Options
 
 def stream_reply(llm: LLM, prompt: Prompt, options: Options, chunks: list[Chunk]) -> Reply:
     """Fills `chunks` as it goes, so that an interrupted caller knows what was shown."""
+    thinking = False
     with closing(llm.stream(prompt, **options)) as stream:
         for chunk in stream:
             chunks.append(chunk)
+            thinking = thinking or bool(chunk.reasoning)
+            ended = thinking and bool(chunk.text or chunk.finish_reason)
+            print(chunk.reasoning, end="\n\n" if ended else "", file=sys.stderr, flush=True)
+            thinking = thinking and not ended
             print(chunk.text, end="", flush=True)
     reply = join(chunks)
     if not reply.text.endswith("\n"):

@@ -79,9 +79,15 @@ def choose_weights(where: str, names: Collection[str], index: Callable[[], Path]
         return others
     if others:
         raise KapitsaError(f"{where} has no {INDEX} to choose among {', '.join(others[:4])}")
-    foreign = sorted(name for name in names if name.endswith((".gguf", ".bin", ".pth", ".pt")))
+    foreign = sorted(name for name in names if name.endswith((".bin", ".pth", ".pt")))
     hint = f"; {foreign[0]} is in a format that Kapitsa does not read" if foreign else ""
+    hint = _gguf_hint(names) or hint
     raise KapitsaError(f"{where} has no model.safetensors{hint}")
+
+
+def _gguf_hint(names: Collection[str]) -> str:
+    files = sorted(name for name in names if name.lower().endswith(".gguf"))
+    return f"; to load a GGUF file, name it, such as {files[0]}" if files else ""
 
 
 def _indexed_shards(index: Path) -> list[str]:
@@ -101,7 +107,7 @@ def weight_files(folder: Path) -> list[Path]:
     except OSError as error:
         raise KapitsaError(f"cannot read {folder}: {error.strerror}") from None
     if "config.json" not in names:
-        raise KapitsaError(f"{folder} has no config.json")
+        raise KapitsaError(f"{folder} has no config.json{_gguf_hint(names)}")
     files = [folder / name for name in choose_weights(str(folder), names, lambda: folder / INDEX)]
     for file in files:
         if not file.is_file():
@@ -109,20 +115,19 @@ def weight_files(folder: Path) -> list[Path]:
     return files
 
 
-def state_of(folder: Path) -> list[object]:
-    """Changes whenever a file that conversion reads does.
+def state_of(weights: list[Path], small_files: list[Path]) -> list[object]:
+    """Changes whenever one of these files does, or one of the small ones comes or goes.
 
     Weights are too large to hash at every load. Their change time stands in: unlike the
     modification time, no program can set it back.
     """
     state: list[object] = []
     try:
-        for file in weight_files(folder):
+        for file in weights:
             stat = file.stat()
             state.append([file.name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino])
-        for name in SMALL_FILES:
-            if (folder / name).is_file():
-                state.append([name, hashlib.sha256((folder / name).read_bytes()).hexdigest()])
+        for file in filter(Path.is_file, small_files):
+            state.append([file.name, hashlib.sha256(file.read_bytes()).hexdigest()])
     except OSError as error:
         raise KapitsaError(f"cannot read {error.filename}: {error.strerror}") from None
     return state

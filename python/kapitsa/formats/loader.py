@@ -7,20 +7,25 @@ import re
 import tempfile
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kapitsa import _core
 from kapitsa._errors import KapitsaError, notice
 from kapitsa._home import digest, home
 from kapitsa.formats import hub
-from kapitsa.formats.convert import CONVERTER_VERSION, convert
-from kapitsa.formats.folder import state_of
+from kapitsa.formats.checkpoint import Checkpoint, read_folder
+from kapitsa.formats.convert import CONVERTER_VERSION, convert, weight_bytes
+from kapitsa.formats.folder import SMALL_FILES, state_of, weight_files
+from kapitsa.formats.gguf import read_gguf
+from kapitsa.formats.gguf.container import part_files
+from kapitsa.formats.memory import check_fits
 from kapitsa.formats.settings import Settings
-from kapitsa.models.mapping import Spec
+from kapitsa.models.layout import Spec
 from kapitsa.text.tokenizer import Tokenizer
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_ID = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?::([\w./-]+))?", re.ASCII)
+_KEPT = "kept"  # in place of a precision, for a checkpoint that is quantised already
 
 
 @dataclass(frozen=True)
@@ -41,32 +46,43 @@ def load_model(
 ) -> LoadedModel:
     """A model for `drafting` gets no notice and, if it is a native file, keeps its precision."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111  (Path's raises for an unknown user)
-    if os.path.isdir(path):  # noqa: PTH112  (Path's raises for a name that is too long)
-        folder = path.resolve()
-        source = str(folder)
-    elif path.suffix.lower() == ".gguf":
-        raise KapitsaError(f"{name}: GGUF is not supported; use the model's safetensors")
-    elif os.path.isfile(path):  # noqa: PTH113
+    is_file = os.path.isfile(path)  # noqa: PTH113  (Path's raises for a name that is too long)
+    if is_file and not _is_gguf(path):
         return _load_native(path, "auto" if drafting else quantize, backend)
-    elif _HUB_ID.fullmatch(name):
-        folder, source = hub.fetch(name), name
+    match = _HUB_ID.fullmatch(name)
+    if is_file:
+        path = path.parent.resolve() / path.name  # a link's own name tells its other parts
+        source = str(path)
+    elif os.path.isdir(path):  # noqa: PTH112
+        path = path.resolve()
+        source = str(path)
+    elif match and match[2]:
+        path, source = hub.fetch_gguf(match[1], match[2]), name
+    elif match and path.suffix.lower() not in (".gguf", ".kap"):
+        path, source = hub.fetch(name), name
     else:
         raise KapitsaError(f"there is no model at {name}, and it is not a hub id")
 
-    precision = "q8" if quantize == "auto" else quantize
-    loaded = _Conversion(folder, source, precision, backend).load()
-    if quantize == "auto" and not drafting:
+    loaded = _Conversion(path, source, quantize, backend).load()
+    if quantize == "auto" and not drafting and not loaded.settings.published_bits:
         notice(f"{name} runs as q8; set quantize to q4 for more speed, or none for its own weights")
     return loaded
+
+
+def _is_gguf(path: Path) -> bool:
+    """Some programs store GGUF files under a hash."""
+    with contextlib.suppress(OSError), path.open("rb") as stream:
+        return path.suffix.lower() == ".gguf" or stream.read(4) == b"GGUF"
+    return False
 
 
 def _load_native(path: Path, quantize: str, backend: _core.Backend) -> LoadedModel:
     if path.suffix in (".safetensors", ".json"):
         raise KapitsaError(f"{path} is one file of a model: give its folder, {path.parent}")
     file, settings = _open(path)
-    if quantize not in ("auto", settings.quantize):
+    if quantize not in ("auto", settings.quantize, settings.precision):
         raise KapitsaError(
-            f"{path} was converted with quantize={settings.quantize!r} and cannot become "
+            f"{path} was converted with quantize={settings.precision!r} and cannot become "
             f"{quantize!r}: load the original checkpoint"
         )
     return _build(file, settings, backend)
@@ -74,6 +90,7 @@ def _load_native(path: Path, quantize: str, backend: _core.Backend) -> LoadedMod
 
 def _open(path: Path) -> tuple[_core.NativeFile, Settings]:
     file = _core.NativeFile(os.fsencode(path))
+    check_fits(str(path), file.size)
     return file, Settings.from_json(file.read("settings"))
 
 
@@ -114,36 +131,64 @@ def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
 class _Conversion:
     """Each source and precision has one place in the cache, so a changed checkpoint replaces it."""
 
-    def __init__(self, folder: Path, source: str, quantize: str, backend: _core.Backend) -> None:
-        self._folder = folder
+    def __init__(self, path: Path, source: str, quantize: str, backend: _core.Backend) -> None:
+        self._path = path
+        self._source = source
         self._quantize = quantize
         self._backend = backend
         self._label = re.sub(r"[^\w.-]", "_", Path(source).name, flags=re.ASCII)[:80]
-        self._path = home() / "models" / f"{self._label}-{quantize}-{digest(source)[:12]}.kap"
-        self._fingerprint = self._take_fingerprint()
+        self._state = self._read_state()
 
-    def _take_fingerprint(self) -> str:
-        return digest(state_of(self._folder), self._quantize, CONVERTER_VERSION)
+    def _read_state(self) -> list[object]:
+        if self._path.is_dir():
+            return state_of(weight_files(self._path), [self._path / name for name in SMALL_FILES])
+        return state_of(part_files(self._path), [])
+
+    def _fingerprint(self, precision: str) -> str:
+        return digest(self._state, precision, CONVERTER_VERSION)
+
+    def _place(self, precision: str) -> Path:
+        return home() / "models" / f"{self._label}-{precision}-{digest(self._source)[:12]}.kap"
 
     def load(self) -> LoadedModel:
-        if (cached := self._load_cached()) is not None:
+        precision = "q8" if self._quantize == "auto" else self._quantize
+        if cached := self._load_cached(precision) or self._load_cached(_KEPT):
+            self._check_request(cached.settings.published_bits)
             return cached
-        with self._writable_place() as path:
-            # Another process may have done the work while this one waited for the lock.
-            return self._load_cached() or self._convert(path)
 
-    def _load_cached(self) -> LoadedModel | None:
+        checkpoint = read_folder(self._path) if self._path.is_dir() else read_gguf(self._path)
+        bits = checkpoint.quantized_bits()
+        self._check_request(bits)
+        quantize, precision = ("none", _KEPT) if bits else (precision, precision)
+        check_fits(self._source, weight_bytes(checkpoint, quantize))
+        settings = replace(
+            checkpoint.settings,
+            fingerprint=self._fingerprint(precision),
+            quantize=quantize,
+            published_bits=bits,
+        )
+        with self._writable_place(self._place(precision)) as path:
+            # Another process may have done the work while this one waited for the lock.
+            return self._load_cached(precision) or self._convert(checkpoint, settings, path)
+
+    def _check_request(self, published_bits: int) -> None:
+        if published_bits and self._quantize not in ("auto", "none", f"q{published_bits}"):
+            raise KapitsaError(
+                f"{self._source} is quantised to {published_bits} bits already, and is never "
+                f"rounded again: leave out quantize={self._quantize!r}, or load the original"
+            )
+
+    def _load_cached(self, precision: str) -> LoadedModel | None:
         try:
-            file, settings = _open(self._path)
-            current = settings.fingerprint == self._fingerprint
+            file, settings = _open(self._place(precision))
+            current = settings.fingerprint == self._fingerprint(precision)
             return _build(file, settings, self._backend) if current else None
         except KapitsaError:  # missing or damaged
             return None
 
     @contextlib.contextmanager
-    def _writable_place(self) -> Iterator[Path]:
+    def _writable_place(self, path: Path) -> Iterator[Path]:
         with contextlib.ExitStack() as stack:
-            path = self._path
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(_locked(path.with_suffix(".lock")))
@@ -154,12 +199,12 @@ class _Conversion:
                 path = Path(stack.enter_context(_scratch_folder())) / path.name
             yield path
 
-    def _convert(self, path: Path) -> LoadedModel:
+    def _convert(self, checkpoint: Checkpoint, settings: Settings, path: Path) -> LoadedModel:
         partial = path.with_suffix(".partial")
         try:
-            convert(self._folder, partial, self._quantize, self._fingerprint, self._label)
-            if self._take_fingerprint() != self._fingerprint:
-                raise KapitsaError(f"{self._folder} changed while it was being converted")
+            convert(checkpoint, partial, settings, self._label)
+            if self._read_state() != self._state:
+                raise KapitsaError(f"{self._path} changed while it was being converted")
             partial.replace(path)
         except OSError as error:
             raise KapitsaError(f"cannot write {path}: {error.strerror}") from None

@@ -33,13 +33,19 @@ _GENERATION: dict[str, Callable[[str, Any], object]] = {
 class Settings:
     """Stored in the native file as JSON."""
 
-    fingerprint: str  # of the checkpoint, the quantisation and the converter
-    quantize: str
     end_tokens: list[int]
     defaults: dict[str, Any]  # generation options
     chat_template: str | None
     special_tokens: dict[str, str]  # by role, for the template
     prefix_space: bool  # the tokenizer puts a space before a text, which is not part of it
+    # Conversion fills in the rest.
+    fingerprint: str = ""  # of the checkpoint, the quantisation and the converter
+    quantize: str = "none"  # what conversion did to the weights
+    published_bits: int = 0  # of most codes, if the checkpoint was quantised already
+
+    @property
+    def precision(self) -> str:
+        return f"q{self.published_bits}" if self.published_bits else self.quantize
 
     def to_json(self) -> bytes:
         return json.dumps(asdict(self)).encode()
@@ -52,9 +58,7 @@ class Settings:
             raise KapitsaError(f"the model file's settings are damaged: {error}") from None
 
 
-def read_settings(
-    folder: Path, tokenizer: tokenizers.Tokenizer | None, fingerprint: str, quantize: str
-) -> Settings:
+def read_settings(folder: Path, tokenizer: tokenizers.Tokenizer | None) -> Settings:
     mapped = _special_tokens(folder / "special_tokens_map.json")
     configured = _special_tokens(folder / "tokenizer_config.json")
 
@@ -66,8 +70,6 @@ def read_settings(
             end_tokens.add(token)
 
     return Settings(
-        fingerprint=fingerprint,
-        quantize=quantize,
         end_tokens=sorted(end_tokens),
         defaults=_defaults(generation),
         chat_template=read_chat_template(folder),
@@ -88,8 +90,10 @@ def _special_tokens(path: Path) -> dict[str, str]:
 
 
 def _end_tokens(path: Path) -> set[int]:
-    value = read_json(path).get("eos_token_id")
-    ids = value if isinstance(value, list) else [value]
+    config = read_json(path)
+    levels = [level for level in (config, config.get("text_config")) if isinstance(level, dict)]
+    values = [level.get("eos_token_id") for level in levels]
+    ids = [token for value in values for token in (value if isinstance(value, list) else [value])]
     name = f"eos_token_id in {path.name}"
     return {_checks.integer(name, token) for token in ids if token is not None}
 

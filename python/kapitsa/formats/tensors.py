@@ -1,70 +1,131 @@
-"""Tensors in safetensors files, read a slice at a time."""
+"""Tensors of any checkpoint format, as rows that can be read a slice at a time.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+Quantised rows are moved whole, so regrouping a tensor never touches its codes.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
-from kapitsa._errors import KapitsaError, one_line
-from kapitsa.formats.folder import refuse_lfs_pointer
+from kapitsa._errors import KapitsaError
 
+Bytes = NDArray[np.uint8]
+
+FLOATS = ("f32", "f16", "bf16")
 _SLICE_VALUES = 1 << 21
 
 
-@contextmanager
-def _opened(file: Path) -> Iterator[Any]:
-    # It teaches numpy bfloat16. That takes most of a second, which a warm load need not spend.
-    import ml_dtypes  # noqa: F401
+class Block(NamedTuple):
+    """Some rows, as NativeWriter takes them."""
 
-    try:
-        with safe_open(file, framework="numpy") as handle:
-            yield handle
-    except OSError as error:
-        raise KapitsaError(f"cannot read {file}: {one_line(error)}") from None
-    except SafetensorError as error:
-        refuse_lfs_pointer(file)
-        raise KapitsaError(f"{file} is truncated or damaged: {one_line(error)}") from None
+    values: Bytes  # the floats' bytes, or an unsigned byte for each code
+    records: Bytes  # of scales; no columns for floats
+
+    @classmethod
+    def plain(cls, values: Bytes) -> "Block":
+        return cls(values, values[:, :0])
+
+    @classmethod
+    def join(cls, blocks: Sequence["Block"]) -> "Block":
+        return (
+            blocks[0] if len(blocks) == 1 else cls(*map(np.concatenate, zip(*blocks, strict=True)))
+        )
 
 
 @dataclass(frozen=True)
 class Tensor:
+    """Its rows run over all dimensions but the last."""
+
     name: str
     file: Path
-    dtype: str  # as native files name it, if they have it: f32, f16, bf16
+    dtype: str  # the native type that holds it without loss, if there is one
     shape: tuple[int, ...]
+    reader: Callable[[slice], Block]
+    quantized_bits: int = 0  # of the codes as they were published
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
 
     def slices(self) -> list[slice]:
-        """Ranges of the first dimension, of a few megabytes each. A vector is one."""
-        rows = self.shape[0]
-        step = rows if len(self.shape) == 1 else max(1, _SLICE_VALUES // self.shape[1])
-        return [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
+        """Ranges of rows, of a few megabytes each."""
+        step = max(1, _SLICE_VALUES // self.shape[-1])
+        return [slice(first, min(first + step, self.rows)) for first in range(0, self.rows, step)]
 
-    def read(self, rows: slice) -> NDArray[np.uint8]:
-        """Opens the file anew, because pages of an open mapping would count as our memory."""
-        with _opened(self.file) as handle:
-            return np.ascontiguousarray(handle.get_slice(self.name)[rows]).view(np.uint8)
+    def read(self, rows: slice) -> Block:
+        return self.reader(rows)
 
     def equals(self, other: "Tensor") -> bool:
         return (self.dtype, self.shape) == (other.dtype, other.shape) and all(
-            np.array_equal(self.read(rows), other.read(rows)) for rows in self.slices()
+            all(map(np.array_equal, self.read(rows), other.read(rows))) for rows in self.slices()
         )
 
+    def floats(self) -> NDArray[np.float32]:
+        """All of a small tensor."""
+        if self.dtype not in FLOATS:
+            raise KapitsaError(
+                f"tensor {self.name} is {self.dtype}, not one of {', '.join(FLOATS)}"
+            )
+        values = self.read(slice(0, self.rows)).values
+        if self.dtype == "bf16":
+            values = (values.view("<u2").astype("<u4") << 16).view(np.uint8)
+        numbers = values.view("<f2" if self.dtype == "f16" else "<f4")
+        return numbers.astype(np.float32).reshape(self.shape)
 
-def list_tensors(files: list[Path], homes: dict[str, str]) -> dict[str, Tensor]:
-    """`homes` is the index's file for each name. It decides if a tensor is in several."""
-    tensors: dict[str, Tensor] = {}
-    for file in files:
-        with _opened(file) as handle:
-            for name in handle.keys():  # noqa: SIM118  (not a dict)
-                if name in tensors and name not in homes:
-                    raise KapitsaError(f"tensor {name} is in both {tensors[name].file} and {file}")
-                if name not in tensors or Path(homes[name]).name == file.name:
-                    view = handle.get_slice(name)
-                    shape = tuple(view.get_shape())
-                    tensors[name] = Tensor(name, file, view.get_dtype().lower(), shape)
-    return tensors
+    def with_values(self, values: NDArray[np.floating]) -> "Tensor":
+        """A vector that was computed from this tensor, and that errors still blame on it."""
+        data = np.ascontiguousarray(values, "<f4").reshape(1, -1).view(np.uint8)
+        return Tensor(self.name, self.file, "f32", (values.size,), lambda _: Block.plain(data))
+
+    def pick(self, order: NDArray[np.intp]) -> "Tensor":
+        """These rows of a matrix, or these values of a vector, in this order."""
+        order = order.ravel()
+        if len(self.shape) == 1:
+            return self.with_values(self.floats()[order])
+
+        def reader(rows: slice) -> Block:
+            first = int(order[rows].min())
+            block = self.read(slice(first, int(order[rows].max()) + 1))
+            return Block(block.values[order[rows] - first], block.records[order[rows] - first])
+
+        return replace(self, shape=(len(order), self.shape[-1]), reader=reader)
+
+
+def stack(parts: Sequence[Tensor]) -> Tensor:
+    """Matrices of one shape, one after another."""
+    first = parts[0]
+    for part in parts:
+        if part.dtype != first.dtype:
+            raise KapitsaError(
+                f"tensor {part.name} is {part.dtype}, but {first.name} is {first.dtype}"
+            )
+    height = first.rows
+
+    def reader(rows: slice) -> Block:
+        starts = range(rows.start - rows.start % height, rows.stop, height)
+        ranges = ((at, max(rows.start, at), min(rows.stop, at + height)) for at in starts)
+        return Block.join([parts[at // height].read(slice(a - at, b - at)) for at, a, b in ranges])
+
+    return replace(first, shape=(len(parts), *first.shape), reader=reader)
+
+
+def read_rows(name: str, file: Path, offset: int, row_bytes: int, rows: slice) -> Bytes:
+    """Does not map the file, because pages of a mapping would count as our memory."""
+    data = np.empty((rows.stop - rows.start, row_bytes), np.uint8)
+    try:
+        with file.open("rb") as stream:
+            stream.seek(offset + rows.start * row_bytes)
+            if stream.readinto(data.data) != data.size:
+                raise truncated(name, file)
+    except OSError as error:
+        raise KapitsaError(f"cannot read {file}: {error.strerror}") from None
+    return data
+
+
+def truncated(name: str, file: Path) -> KapitsaError:
+    return KapitsaError(f"{file} is truncated: it ends before tensor {name} does")

@@ -5,28 +5,34 @@ from typing import Any
 
 from kapitsa._errors import KapitsaError
 from kapitsa.models.config import Config
+from kapitsa.models.layout import Layout
 from kapitsa.models.llama import map_llama
-from kapitsa.models.mapping import ModelMapping
-from kapitsa.models.qwen import map_qwen2, map_qwen3
+from kapitsa.models.qwen import map_qwen2, map_qwen3, map_qwen3_moe
+from kapitsa.models.qwen3_5 import map_qwen3_5, map_qwen3_5_moe
 
-# By model_type: the transformers class, and the mapping.
-_FAMILIES: dict[str, tuple[str, Callable[[Config], ModelMapping]]] = {
+# By model_type: how the names of its transformers classes start, and the mapping.
+_FAMILIES: dict[str, tuple[str, Callable[[Config], Layout]]] = {
     "llama": ("Llama", map_llama),
     "qwen2": ("Qwen2", map_qwen2),
     "qwen3": ("Qwen3", map_qwen3),
+    "qwen3_moe": ("Qwen3Moe", map_qwen3_moe),
+    "qwen3_5": ("Qwen3_5", map_qwen3_5),
+    "qwen3_5_moe": ("Qwen3_5Moe", map_qwen3_5_moe),
 }
+_CLASS_ENDINGS = ("ForCausalLM", "ForConditionalGeneration", "Model", "TextModel")
 
 
-def map_model(values: dict[str, Any]) -> ModelMapping:
-    """The mapping for the contents of a config.json."""
+def map_model(values: dict[str, Any], source: str = "config.json") -> Layout:
+    """The layout for the contents of a config.json."""
     kind = values.get("model_type")
     listed = values.get("architectures")
     architecture = str(listed[0]) if isinstance(listed, list) and listed else None
     for model_type, (prefix, mapper) in _FAMILIES.items():
-        classes = (f"{prefix}ForCausalLM".lower(), f"{prefix}Model".lower())
+        typed = kind in (model_type, f"{model_type}_text")
+        classes = [f"{prefix}{ending}".lower() for ending in _CLASS_ENDINGS]
         named = architecture is not None and architecture.lower() in classes
-        if (kind == model_type and architecture is None) or (kind in (model_type, None) and named):
-            return mapper(Config(values))
+        if (typed and architecture is None) or (named and (typed or kind is None)):
+            return mapper(Config(values, source))
     raise KapitsaError(
         f"unknown architecture {architecture or kind} (model_type {kind}): "
         f"Kapitsa runs {', '.join(_FAMILIES)}"

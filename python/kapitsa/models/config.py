@@ -1,4 +1,4 @@
-"""Checked access to the values in a config.json."""
+"""Checked access to the values in a config.json, or in the metadata that stands for one."""
 
 from typing import Any
 
@@ -11,31 +11,40 @@ _LEAST, _MOST = 1e-30, 1e30  # well inside what the decoder's single precision h
 class Config:
     """A null counts as missing, and a missing value is an error unless there is a default."""
 
-    def __init__(self, values: dict[str, Any]) -> None:
+    def __init__(self, values: dict[str, Any], source: str = "config.json") -> None:
+        self.source = source
         self.values = {key: value for key, value in values.items() if value is not None}
+
+    def merged(self, values: dict[str, Any]) -> "Config":
+        """With these values laid over its own."""
+        return Config(self.values | Config(values).values, self.source)
 
     def get(self, key: str, default: object = None) -> Any:
         value = self.values.get(key, default)
         if value is None:
-            raise KapitsaError(f"config.json has no {key}")
+            raise KapitsaError(f"{self.source} has no {key}")
         return value
 
     def size(self, key: str, default: int | None = None) -> int:
-        return _checks.integer(f"{key} in config.json", self.get(key, default), range(1, 2**31))
+        return _checks.integer(f"{key} in {self.source}", self.get(key, default), range(1, 2**31))
 
     def positive(self, key: str, default: float | None = None) -> float:
-        value = _checks.real(f"{key} in config.json", self.get(key, default))
+        value = _checks.real(f"{key} in {self.source}", self.get(key, default))
         if not _LEAST <= value <= _MOST:
             raise KapitsaError(
-                f"{key} in config.json must be from {_LEAST} to {_MOST}, not {value}"
+                f"{key} in {self.source} must be from {_LEAST} to {_MOST}, not {value}"
             )
         return value
 
     def flag(self, key: str) -> bool:
-        return _checks.flag(f"{key} in config.json", self.get(key, False))
+        return _checks.flag(f"{key} in {self.source}", self.get(key, False))
+
+    def texts(self, key: str) -> list[str]:
+        items = _checks.items(f"{key} in {self.source}", self.get(key))
+        return [_checks.text(f"each of {key} in {self.source}", item) for item in items]
 
     def section(self, key: str) -> dict[str, Any]:
         value = self.get(key, {})
         if not isinstance(value, dict):
-            raise _checks.wrong_type(f"{key} in config.json", "an object", value)
+            raise _checks.wrong_type(f"{key} in {self.source}", "an object", value)
         return value

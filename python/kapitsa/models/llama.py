@@ -1,11 +1,13 @@
 """Llama 2 and 3, and the models that borrow their type, such as SmolLM2."""
 
+from dataclasses import replace
+
 from kapitsa.models.config import Config
-from kapitsa.models.dense import ATTENTION, FEED_FORWARD, map_dense
-from kapitsa.models.mapping import ModelMapping
+from kapitsa.models.layout import ATTENTION, FEED_FORWARD, Layout, basic_layout
 
 
-def map_llama(config: Config) -> ModelMapping:
+def map_llama(config: Config) -> Layout:
     attention = ATTENTION if config.flag("attention_bias") else ()
     feed_forward = FEED_FORWARD if config.flag("mlp_bias") else ()
-    return map_dense(config, biased=attention + feed_forward)
+    layout = basic_layout(config, feed_forward=config.size("intermediate_size"))
+    return replace(layout, biased=attention + feed_forward)

@@ -1,6 +1,6 @@
 """Which small model drafts for which target under draft="auto"."""
 
-from kapitsa.models.mapping import Spec
+from kapitsa.models.layout import Spec
 
 # Targets go by their sizes, so that local copies and fine-tunes are recognised too. The vocabulary
 # is compared when the drafter loads.

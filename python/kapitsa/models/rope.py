@@ -5,20 +5,31 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from kapitsa import _checks
 from kapitsa._errors import KapitsaError
 from kapitsa.models.config import Config
 
 _DEFAULT_THETA = 10_000.0  # what configs from before the key existed were trained with
 
 
-def rope_frequencies(config: Config, size: int) -> NDArray[np.float32]:
-    """Radians per position for each pair, from either the flat or the nested form of config."""
-    nested = Config(config.section("rope_scaling") or config.section("rope_parameters"))
-    rope = Config(config.values | Config(config.section("rope_parameters")).values | nested.values)
-    for key, value in nested.values.items():
+def _nested(config: Config) -> Config:
+    return Config(
+        config.section("rope_scaling") or config.section("rope_parameters"), config.source
+    )
+
+
+def rope_settings(config: Config) -> Config:
+    """From either the flat or the nested form of config."""
+    for key, value in _nested(config).values.items():
         if isinstance(value, dict):
             raise KapitsaError(f"RoPE settings for each type of layer ({key}) are not supported")
-    if rope.positive("partial_rotary_factor", 1.0) != 1:
+    return config.merged(config.section("rope_parameters")).merged(_nested(config).values)
+
+
+def rope_frequencies(config: Config, size: int, partial: bool) -> NDArray[np.float32]:
+    """Radians per position for each pair, of the `size` values that turn."""
+    nested, rope = _nested(config), rope_settings(config)
+    if not partial and rope.positive("partial_rotary_factor", 1.0) != 1:
         raise KapitsaError("partial_rotary_factor is not supported for this family")
 
     # In single precision, as transformers works: the models were trained with that rounding.
@@ -31,6 +42,11 @@ def rope_frequencies(config: Config, size: int) -> NDArray[np.float32]:
         return frequencies
     if kind == "linear":
         return frequencies / np.float32(rope.positive("factor"))
+    if kind == "divided":  # how a GGUF file gives Llama 3's
+        divisors = np.array(_checks.reals("divisors", rope.get("divisors")), np.float32)
+        if divisors.shape != frequencies.shape or not (divisors > 0).all():
+            raise KapitsaError(f"tensor rope_freqs must hold {len(frequencies)} positive divisors")
+        return frequencies / divisors
     if kind == "llama3":
         return _llama3(frequencies, rope)
     raise KapitsaError(

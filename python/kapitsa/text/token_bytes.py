@@ -11,14 +11,20 @@ from typing import Any
 
 import tokenizers
 
+from kapitsa.text.reasoning import CLOSE, OPEN
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 def token_bytes(tokenizer: tokenizers.Tokenizer) -> list[bytes]:
-    """By id. Special tokens add nothing."""
+    """By id. Special tokens add nothing, except those that mark reasoning."""
     names = {token: name for name, token in tokenizer.get_vocab().items()}
     added = tokenizer.get_added_tokens_decoder()
-    special = {token for token, entry in added.items() if entry.special}
+    special = {
+        token
+        for token, entry in added.items()
+        if entry.special and entry.content not in (OPEN, CLOSE)
+    }
     spell = _speller(tokenizer, min(names.keys() - special, default=0))
     return [
         spell(token, names[token]) if token in names and token not in special else b""

@@ -1,11 +1,19 @@
 """From prompts to token ids."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import tokenizers
 
 from kapitsa._errors import KapitsaError, one_line
 from kapitsa.text.chat import ChatTemplate
+
+
+@dataclass(frozen=True)
+class Encoded:
+    ids: list[int]
+    is_chat: bool = False
+    reasoning_prompt: str | None = None  # the conversation, if the model may reason after it
 
 
 class Tokenizer:
@@ -35,10 +43,12 @@ class Tokenizer:
         """With a start token, if the model uses one. Empty text has no tokens at all."""
         return self._ids(text, add_special_tokens=True) if text else []
 
-    def encode_chat(self, messages: Sequence[object]) -> list[int]:
+    def encode_chat(self, messages: Sequence[object], options: Mapping[str, object]) -> Encoded:
         if self.template is None:
             raise KapitsaError("the model has no chat template: give it a string or token ids")
-        return self._ids(self.template.render(messages), add_special_tokens=False)
+        text = self.template.render(messages, options)
+        ids = self._ids(text, add_special_tokens=False)
+        return Encoded(ids, True, text if self.template.has_reasoning else None)
 
     def special_ids(self, stops: Sequence[str]) -> list[int]:
         """The ids of those stop strings that are special tokens."""
