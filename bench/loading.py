@@ -4,15 +4,12 @@ Each measurement is a new process, and imports are not timed.
 """
 
 import json
-import multiprocessing
 import os
 import resource
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from typing import TypeVar
 
 import kapitsa
 import peer
@@ -23,12 +20,6 @@ from kapitsa.models import map_model
 
 _WARM_LOADS = 7
 _MB = 1e6
-_Result = TypeVar("_Result")
-
-
-def in_new_process(work: Callable[[str, int], _Result], model: str, threads: int) -> _Result:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(work, (model, threads))
 
 
 def first_use(model: str, threads: int) -> tuple[int, int, list[str]]:
@@ -65,10 +56,10 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as empty_home:
         os.environ["KAPITSA_HOME"] = empty_home
-        peak, tokens, drafters = in_new_process(first_use, model, threads)
-        llama.probe(gguf)  # brings its file into the page cache, where ours is
+        peak, tokens, drafters = peer.in_new_process(first_use, model, threads)
+        llama.load_seconds(gguf)  # brings its file into the page cache, where ours is
         loads = [
-            (in_new_process(warm_load, model, threads), llama.probe(gguf))
+            (peer.in_new_process(warm_load, model, threads), llama.load_seconds(gguf))
             for _ in range(_WARM_LOADS)
         ]
         models = [sizes(model, "q4"), *(sizes(drafter, "q8") for drafter in drafters)]

@@ -2,31 +2,43 @@
 
 import argparse
 import json
+import multiprocessing
 import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
+
+from kapitsa.cli.differences import Logits
 from kapitsa.formats import hub
 
 _START_SECONDS = 120
+_Result = TypeVar("_Result")
 
 
-def parser(description: str | None, model: str) -> argparse.ArgumentParser:
+def parser(description: str | None, model: str | None = None) -> argparse.ArgumentParser:
     """The flags of every benchmark."""
     flags = argparse.ArgumentParser(description=description)
     flags.add_argument("--llama-cpp", type=Path, required=True, help="its tree, built in build/")
-    flags.add_argument("--model", default=model, help="a hub id")
+    if model is not None:
+        flags.add_argument("--model", default=model, help="a hub id")
     flags.add_argument("--threads", type=int, default=2)
     return flags
+
+
+def in_new_process(work: Callable[..., _Result], *arguments: object) -> _Result:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(work, arguments)
 
 
 def _run_quietly(*command: object) -> str:
@@ -64,11 +76,15 @@ class Peer:
     def _bin(self) -> Path:
         return self.tree.resolve() / "build" / "bin"
 
+    @property
+    def models(self) -> Path:
+        (folder := self._bin.parent / "models").mkdir(exist_ok=True)
+        return folder
+
     def gguf(self, model: str, kind: str) -> Path:
         """The model as the peer's own tools convert it, with every matrix of this kind."""
-        path = self._bin.parent / "models" / f"{model.replace('/', '--')}-{kind}.gguf"
+        path = self.models / f"{model.replace('/', '--')}-{kind}.gguf"
         if not path.exists():
-            path.parent.mkdir(exist_ok=True)
             partial = path.with_suffix(".partial")
             if kind == "bf16":
                 script = self.tree / "convert_hf_to_gguf.py"
@@ -82,8 +98,21 @@ class Peer:
             partial.replace(path)
         return path
 
-    def probe(self, gguf: Path, *files: Path) -> float:
-        """Runs peer_probe.cpp. Returns the seconds that loading took."""
+    def load_seconds(self, gguf: Path) -> float:
+        return float(self._probe(gguf, "load"))
+
+    def pass_ms(self, gguf: Path, rows: int, context: int, count: int) -> float:
+        return float(self._probe(gguf, "pass", rows, context, count))
+
+    def logits(self, gguf: Path, ids: Sequence[int]) -> Logits:
+        with tempfile.TemporaryDirectory() as folder:
+            ids_file, logits_file = Path(folder, "ids"), Path(folder, "logits")
+            np.array(ids, np.int32).tofile(ids_file)
+            self._probe(gguf, "logits", ids_file, logits_file)
+            return np.fromfile(logits_file, np.float32).reshape(len(ids), -1)
+
+    def _probe(self, gguf: Path, *words: object) -> str:
+        """Runs peer_probe.cpp."""
         source, program = Path(__file__).with_name("peer_probe.cpp"), self._bin / "kapitsa-probe"
         if not program.exists() or program.stat().st_mtime < source.stat().st_mtime:
             includes = [f"-I{self.tree / 'include'}", f"-I{self.tree / 'ggml' / 'include'}"]
@@ -92,7 +121,7 @@ class Peer:
             _run_quietly(
                 compiler, "-std=c++20", "-O2", source, *includes, *libraries, "-o", program
             )
-        return float(_run_quietly(program, gguf, self.threads, *files))
+        return _run_quietly(program, gguf, self.threads, *words)
 
     @contextmanager
     def serve(self, gguf: Path, *options: str) -> Iterator[Server]:

@@ -4,29 +4,18 @@ The text is each prompt with the unquantised model's greedy reply. The reference
 Kapitsa's unquantised ones, which the tests hold to those of transformers.
 """
 
-import tempfile
 from collections import defaultdict
 from pathlib import Path
-
-import numpy as np
 
 import kapitsa
 import peer
 from kapitsa._home import home
-from kapitsa.cli.differences import Logits, mean_kl
+from kapitsa.cli.differences import mean_kl
 from kapitsa.cli.prompts import as_prompt, read_prompt_set
 from kapitsa.cli.table import format_table
 
 _KINDS = {"q4": "Q4_0", "q8": "Q8_0"}
 _REPLY_TOKENS = 128
-
-
-def peer_logits(llama: peer.Peer, gguf: Path, ids: list[int]) -> Logits:
-    with tempfile.TemporaryDirectory() as folder:
-        ids_file, logits_file = Path(folder, "ids"), Path(folder, "logits")
-        np.array(ids, np.int32).tofile(ids_file)
-        llama.probe(gguf, ids_file, logits_file)
-        return np.fromfile(logits_file, np.float32).reshape(len(ids), -1)
 
 
 def main() -> None:
@@ -50,7 +39,7 @@ def main() -> None:
         for ours, theirs in _KINDS.items():
             gguf = llama.gguf(arguments.model, theirs)
             sums[ours] += len(ids) * mean_kl(reference, models[ours].logits(ids))
-            sums[theirs] += len(ids) * mean_kl(reference, peer_logits(llama, gguf, ids))
+            sums[theirs] += len(ids) * mean_kl(reference, llama.logits(gguf, ids))
 
     rows = [[f"{tokens} tokens", "mean KL", "llama.cpp's", "file bytes", "llama.cpp's", "ratio"]]
     for ours, theirs in _KINDS.items():

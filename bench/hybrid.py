@@ -1,0 +1,98 @@
+"""The cost of a pass through recurrent and expert layers, beside llama.cpp on the same GGUF file.
+
+The weights are random, so this measures cost and says nothing of acceptance. Each pass gives logits
+for all of its rows. Ours also commits a path, which its next pass applies within the timing.
+"""
+
+import random
+import statistics
+import time
+from pathlib import Path
+
+import kapitsa
+import peer
+import random_models
+from kapitsa import _core
+from kapitsa.cli.table import format_table
+
+_CONTEXT = 128
+_TURNS = 5  # how often the two sides alternate
+_PASSES = 8  # of each size in a turn
+_TREES = {
+    1: [-1],
+    8: [-1, 0, 1, 0, 2, 1, 4, 3],  # its path to row 6 has five rows
+    32: [-1, *(max(0, row - 3) for row in range(1, 32))],
+}
+_MB = 1e6
+
+
+def _tree(dice: random.Random, rows: int) -> _core.Tree:
+    return _core.Tree(dice.sample(range(random_models.VOCABULARY), rows), _TREES[rows])
+
+
+def _after_context(llm: kapitsa.LLM, dice: random.Random, piece: int) -> _core.Scorer:
+    scorer = _core.Scorer(llm._parts.model, llm._parts.backend)
+    for _ in range(0, _CONTEXT, piece):
+        scorer.read(dice.sample(range(random_models.VOCABULARY), piece), 0)
+    return scorer
+
+
+def our_ms(llm: kapitsa.LLM, rows: int) -> float:
+    dice = random.Random(0)
+    scorer = _after_context(llm, dice, 64)
+    times = []
+    for _ in range(_PASSES + 1):
+        tree = _tree(dice, rows)
+        started = time.perf_counter()
+        scorer.branch(tree)
+        scorer.commit(max(0, rows - 2))
+        times.append(1000 * (time.perf_counter() - started))
+    return statistics.median(times[1:])
+
+
+def _resident_bytes() -> int:
+    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return 1024 * int(fields["RssAnon"].split()[0])
+
+
+def tree_memory(path: Path, threads: int) -> int:
+    """What a 32-row tree adds to a process that has only ever run single rows, logits aside."""
+    llm = kapitsa.load(path, draft="none", threads=threads)
+    dice = random.Random(0)
+    scorer = _after_context(llm, dice, 1)
+    scorer.branch(_tree(dice, 1))
+    before = _resident_bytes()
+    scorer.branch(_tree(dice, 32))
+    scorer.commit(31)
+    scorer.branch(_tree(dice, 1))
+    return _resident_bytes() - before - 31 * 4 * random_models.VOCABULARY
+
+
+def main() -> None:
+    arguments = peer.parser(__doc__).parse_args()
+    llama = peer.Peer(arguments.llama_cpp, arguments.threads)
+    times = [["ms for a pass", "Kapitsa", "llama.cpp", "ratio", "lowest", "highest"]]
+    memory = [["MB", "file", "extra for 32 rows", "two recurrent states"]]
+    for shape in (random_models.DENSE, random_models.MOE):
+        path = llama.models / f"random-{shape.name}.gguf"
+        if not path.exists():
+            random_models.write(shape, path)
+        llm = kapitsa.load(path, draft="none", threads=arguments.threads)
+        turns: dict[int, list[tuple[float, float]]] = {1: [], 8: []}
+        for _ in range(_TURNS):
+            for rows, pairs in turns.items():
+                pairs.append((our_ms(llm, rows), llama.pass_ms(path, rows, _CONTEXT, _PASSES)))
+        for rows, pairs in turns.items():
+            medians = [statistics.median(side) for side in zip(*pairs, strict=True)]
+            ratios = [ours / theirs for ours, theirs in pairs]
+            spread = [statistics.median(ratios), min(ratios), max(ratios)]
+            label = f"{shape.name}, {rows} row{'s' * (rows > 1)}"
+            times.append([label, *(f"{x:.1f}" for x in medians), *(f"{x:.2f}" for x in spread)])
+        extra = peer.in_new_process(tree_memory, path, arguments.threads)
+        sizes = (path.stat().st_size, extra, 2 * shape.recurrent_state_bytes)
+        memory.append([shape.name, *(f"{size / _MB:.0f}" for size in sizes)])
+    print(format_table(times), format_table(memory), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()
