@@ -16,6 +16,7 @@ add_library(kapitsa STATIC
   backend/cpu/cores.cpp
   backend/cpu/cpu_backend.cpp
   backend/cpu/delta_ops.cpp
+  backend/cpu/draft_ops.cpp
   backend/cpu/expert_ops.cpp
   backend/cpu/isa.cpp
   backend/cpu/kv_ops.cpp
@@ -60,7 +61,7 @@ function(kapitsa_add_isa name)
     backend/cpu/kernels/float_product.cpp
     backend/cpu/kernels/quantized_product.cpp
     backend/cpu/kernels/table.cpp
-    backend/cpu/kernels/top_choices.cpp
+    backend/cpu/kernels/rank.cpp
   )
   target_include_directories(kapitsa_${name} PRIVATE include .)
   target_compile_definitions(kapitsa_${name} PRIVATE

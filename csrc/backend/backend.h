@@ -52,7 +52,8 @@ class Matrix {
 // row once, from any thread.
 using RowReader = std::function<void(int first, int count, std::byte* values, std::byte* scales)>;
 
-// out = matrix * in + bias, or out += the same.
+// out = matrix * in + bias, or out += the same. If `out` is narrower than the matrix has rows, only
+// the first outputs are computed.
 struct Projection {
   const Matrix* matrix = nullptr;
   const float* bias = nullptr;
@@ -93,12 +94,19 @@ struct Segment {
   int position(int row) const { return history + (tree != nullptr ? tree->depth[row] : row); }
 };
 
+// What a row of a chain attends to, where that is not its whole past. Block drafters need it.
+struct Visibility {
+  int window = 0;              // only positions fewer than this many away; 0 for no limit
+  bool bidirectional = false;  // the chain's later rows too
+};
+
 // The layer of the cache that an operation works on. Its input rows are those of the segments, one
 // segment after another.
 struct KvLayer {
   KvShape shape;
   int layer = 0;
   std::span<const Segment> segments;
+  Visibility visibility = {};
 };
 
 struct DeltaLayer {
@@ -114,6 +122,27 @@ struct DeltaInputs {
   Rows strength;  // and before its sigmoid
 };
 
+enum class Combine : uint8_t { kCopy, kAdd, kMultiply };
+
+// out[r][c] = the sum over t < taps, t <= r of
+//             (base[t][c] + dynamic[r][first + t * width / group + c / group]) * in[r - t][c]
+struct RowConvolution {
+  const float* base = nullptr;
+  Rows dynamic = {};
+  int first = 0;
+  int taps = 0;
+  int group = 0;
+  bool accumulate = false;
+};
+
+// Sampling with no filter or penalty: see base/random.h. A temperature of 0 takes the best token.
+struct Draw {
+  double temperature = 0;
+  uint64_t seed = 0;
+  int position = 0;  // of the token that follows row 0
+  int choices = 0;   // later tokens are never drawn
+};
+
 // The tree sizes that a backend runs well; see KfBudget::set_rows and set_wide.
 struct RowCounts {
   std::vector<int> counts;
@@ -121,6 +150,9 @@ struct RowCounts {
 };
 
 // Holds threads and scratch memory, so it serves one caller at a time.
+//
+// Rows, gains and results lie in its buffers, which the host must leave alone from the moment an
+// operation names them until finish(). Trees, segments and other spans are copied when needed.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -136,6 +168,7 @@ class Backend {
   virtual size_t kv_block_bytes(KvShape shape) const = 0;
   virtual RecurrentBytes recurrent_bytes(DeltaShape shape) const = 0;
 
+  // The tokens may also be those of a Ranking that is not finished yet. kNoToken reads as token 0.
   virtual void embed(const Matrix& table, std::span<const Token> tokens, Rows out) = 0;
   virtual void rms_norm(Rows in, const float* gain, float epsilon, Rows out) = 0;
 
@@ -146,7 +179,7 @@ class Backend {
   // gate = silu(gate) * up
   virtual void swiglu(Rows gate, Rows up) = 0;
 
-  // values *= sigmoid(gate)
+  // values *= sigmoid(gate). The two may be the same rows.
   virtual void sigmoid_gate(Rows values, Rows gate) = 0;
 
   // out += sigmoid(gate) * in, with one gate value for each row.
@@ -179,8 +212,39 @@ class Backend {
   // Only the first `choices` tokens are ranked, but all count in the softmax.
   virtual void top_choices(Rows logits, int choices, TopChoices* out) = 0;
 
+  // The same for any count up to kMostRanks. The softmax is over the first `choices` only.
+  virtual void rank(Rows logits, int choices, const Ranking& out) = 0;
+
+  // Draws the target's choices from each row's logits, and walks the tree by kf_accept.
+  virtual void accept(const KfTree& tree, Rows logits, const TopChoices* top, const Draw& draw,
+                      KfPath* out) = 0;
+
+  // Row i of `to`, from `column` on, becomes, gains or is multiplied by row rows[i] of `from`, or
+  // row i if `rows` is empty.
+  virtual void combine(Combine how, Rows from, std::span<const int> rows, Rows to, int column) = 0;
+
+  // The rest serve trained drafters only. `in` and `out` are different rows.
+  virtual void convolve_rows(const RowConvolution& convolution, Rows in, Rows out) = 0;
+
+  // Every row attends to every row, with no cache and no RoPE. A row of `in` is its queries, its
+  // keys and its values. `bias` is [heads][query][key], and is added to the scaled scores.
+  virtual void attend_densely(Rows in, int heads, const float* bias, Rows out) = 0;
+
+  // A row of kRankFeatures for each ranked token, with l its log-probability and j its rank:
+  // l, exp(l), l less the best one's, j / max(count - 1, 1), and whether j is 0. Then a layer norm.
+  virtual void describe_ranks(const Ranking& ranking, const float* gain, const float* bias,
+                              Rows out) = 0;
+
   // Waits until every operation so far has taken effect.
   virtual void finish() = 0;
+
+  // The total time that finish() has waited beyond what the device spent on our work. It comes from
+  // other programs, so the budget leaves it out.
+  virtual double queued_ms() const { return 0; }
+
+  // A backend that runs each operation at once, for the small steps that follow one another inside
+  // a draft. It can read this one's buffers after finish(), but loads its own matrices.
+  virtual Backend& host() { return *this; }
 };
 
 }  // namespace kapitsa

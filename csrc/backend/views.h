@@ -61,4 +61,16 @@ struct TopChoices {
   float log_total;  // the log of the softmax's denominator; not a number if any logit is not finite
 };
 
+inline constexpr int kMostRanks = 64;
+inline constexpr int kRankFeatures = 5;
+inline constexpr float kRankEpsilon = 1e-5F;
+
+// The `count` highest logits of each row, as in TopChoices, one row after another.
+struct Ranking {
+  Token* tokens;
+  float* logits;
+  float* log_totals;  // one for each row
+  int count;
+};
+
 }  // namespace kapitsa

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <limits>
 #include <numbers>
 
 namespace kapitsa {
@@ -38,6 +39,30 @@ class GumbelNoise {
 
  private:
   uint64_t key_;
+};
+
+// Finds the token with the greatest score + noise, which is a sample from the scores' softmax.
+class GumbelRace {
+ public:
+  explicit GumbelRace(GumbelNoise noise) : noise_(noise) {}
+
+  void enter(int32_t token, float score) {
+    if (score + noise_.bound(token) < best_) return;
+    if (const double value = score + noise_(token); value > best_) {
+      best_ = value;
+      winner_ = token;
+      score_ = score;
+    }
+  }
+
+  int32_t winner() const { return winner_; }  // -1 if no score was a number
+  float winning_score() const { return score_; }
+
+ private:
+  GumbelNoise noise_;
+  double best_ = -std::numeric_limits<double>::infinity();
+  int32_t winner_ = -1;
+  float score_ = 0;
 };
 
 }  // namespace kapitsa

@@ -2,16 +2,19 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <numeric>
 
 #include "backend/cpu/cores.h"
 #include "backend/cpu/delta_ops.h"
+#include "backend/cpu/draft_ops.h"
 #include "backend/cpu/expert_ops.h"
 #include "backend/cpu/isa.h"
 #include "backend/cpu/kv_ops.h"
 #include "backend/cpu/products.h"
 #include "base/check.h"
 #include "base/pages.h"
+#include "base/random.h"
 
 namespace kapitsa::cpu {
 namespace {
@@ -28,7 +31,8 @@ class CpuBackend final : public Backend {
         kv_(kernels_, pool_),
         delta_(kernels_, pool_),
         products_(kernels_, pool_),
-        experts_(kernels_, pool_, products_) {}
+        experts_(kernels_, pool_, products_),
+        draft_(kernels_, pool_) {}
 
   std::string name() const override {
     return "cpu-" + std::string(isa_.name) + "-" + std::to_string(pool_.threads()) + "t";
@@ -62,8 +66,9 @@ class CpuBackend final : public Backend {
   RecurrentBytes recurrent_bytes(DeltaShape shape) const override { return DeltaOps::bytes(shape); }
 
   void embed(const Matrix& table, std::span<const Token> tokens, Rows out) override {
-    for_each_row(pool_, out,
-                 [&](int row) { packed(table).unpack_row(tokens[row], row_of(out, row)); });
+    for_each_row(pool_, out, [&](int row) {
+      packed(table).unpack_row(std::max(tokens[row], 0), row_of(out, row));
+    });
   }
 
   void rms_norm(Rows in, const float* gain, float epsilon, Rows out) override {
@@ -125,8 +130,57 @@ class CpuBackend final : public Backend {
 
   void top_choices(Rows logits, int choices, TopChoices* out) override {
     for_each_row(pool_, logits, [&](int row) {
-      kernels_.top_choices(row_of(logits, row), logits.width, choices, out[row]);
+      TopChoices& top = out[row];
+      kernels_.rank(row_of(logits, row), logits.width, choices,
+                    {top.token, top.logit, &top.log_total, kTopChoices});
     });
+  }
+
+  void rank(Rows logits, int choices, const Ranking& out) override {
+    for_each_row(pool_, logits, [&](int row) {
+      const int first = row * out.count;
+      kernels_.rank(row_of(logits, row), choices, choices,
+                    {out.tokens + first, out.logits + first, out.log_totals + row, out.count});
+    });
+  }
+
+  // Only the rows on the path are drawn from.
+  void accept(const KfTree& tree, Rows logits, const TopChoices* top, const Draw& draw,
+              KfPath* out) override {
+    *out = kf_accept(tree, [&](int row) {
+      if (draw.temperature == 0) return top[row].token[0];
+      GumbelRace race({draw.seed, draw.position + tree.depth[row]});
+      const float* values = row_of(logits, row);
+      const double highest = top[row].logit[0];
+      for (Token token = 0; token < draw.choices; ++token) {
+        race.enter(token, static_cast<float>((values[token] - highest) / draw.temperature));
+      }
+      return race.winner();
+    });
+  }
+
+  void combine(Combine how, Rows from, std::span<const int> rows, Rows to, int column) override {
+    for_each_row(pool_, {to.data, to.count, from.width}, [&](int row) {
+      const float* in = row_of(from, rows.empty() ? row : rows[row]);
+      float* out = row_of(to, row) + column;
+      if (how == Combine::kCopy) std::copy_n(in, from.width, out);
+      if (how == Combine::kAdd) kernels_.add_scaled(in, 1, from.width, out);
+      if (how == Combine::kMultiply)
+        std::transform(in, in + from.width, out, out, std::multiplies());
+    });
+  }
+
+  void convolve_rows(const RowConvolution& convolution, Rows in, Rows out) override {
+    draft_.convolve_rows(convolution, in, out);
+  }
+
+  void attend_densely(Rows in, int heads, const float* bias, Rows out) override {
+    draft_.attend_densely(in, heads, bias, out);
+  }
+
+  void describe_ranks(const Ranking& ranking, const float* gain, const float* bias,
+                      Rows out) override {
+    DraftOps::describe_ranks(ranking, gain, bias, out);
   }
 
   void finish() override {}  // every operation has run by the time it returns
@@ -139,6 +193,7 @@ class CpuBackend final : public Backend {
   DeltaOps delta_;
   Products products_;
   ExpertOps experts_;
+  DraftOps draft_;
   std::vector<Product> jobs_;
   Buffer arena_;  // points at the first free byte
   size_t arena_free_ = 0;

@@ -69,6 +69,8 @@ struct AttentionTask {
   KvHead head;
   int history;
   const KfTree* tree;  // none for a chain
+  int window;          // these two as in Visibility, for a chain
+  int visible_slots;   // 0 unless it is bidirectional
   int count;
   int row[kMaxQueries];  // each query's row in the tree or chain, ascending
   float* out[kMaxQueries];
@@ -120,7 +122,8 @@ struct Kernels {
   void (*store_kv)(const KvHead& head, int slot, const float* key, const float* value);
   void (*attend)(const AttentionTask& task);
   void (*delta_head)(const DeltaTask& task);
-  void (*top_choices)(const float* logits, int width, int choices, TopChoices& out);
+  void (*rank)(const float* logits, int width, int choices, const Ranking& out);  // of one row
+  float (*dot)(const float* a, const float* b, int width);
 };
 
 }  // namespace kapitsa::cpu

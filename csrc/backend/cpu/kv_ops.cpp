@@ -105,21 +105,28 @@ void KvOps::attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Row
     const int kv_head = index / count_of(runs_);
     const QueryRun& run = runs_[index % count_of(runs_)];
     float* rotated = scratch_[thread];
-    AttentionTask task = {.head = head_of(cache.shape, run.segment->blocks, cache.layer, kv_head),
-                          .history = run.segment->history,
-                          .tree = run.segment->tree,
-                          .count = run.count,
-                          .row = {},
-                          .out = {},
-                          .queries = rotated,
-                          .sums = rotated + kMaxQueries * padded,
-                          .scores = rotated + 2 * kMaxQueries * padded,
-                          .score_stride = score_stride};
+    const Segment& segment = *run.segment;
+    const auto [window, bidirectional] = cache.visibility;
+    const int skipped = window > 0 ? std::max(0, segment.history - window) / kBlockTokens : 0;
+    const int history = segment.history - skipped * kBlockTokens;
+    AttentionTask task = {
+        .head = head_of(cache.shape, segment.blocks.subspan(skipped), cache.layer, kv_head),
+        .history = history,
+        .tree = segment.tree,
+        .window = window,
+        .visible_slots = bidirectional ? history + segment.count : 0,
+        .count = run.count,
+        .row = {},
+        .out = {},
+        .queries = rotated,
+        .sums = rotated + kMaxQueries * padded,
+        .scores = rotated + 2 * kMaxQueries * padded,
+        .score_stride = score_stride};
     for (int query = 0; query < run.count; ++query) {
       const int row = (run.first + query) / group;
       const int head = kv_head * group + (run.first + query) % group;
       const int input = run.input_row + row;
-      task.row[query] = run.segment->first + row;
+      task.row[query] = segment.first + row;
       task.out[query] = head_in(out, input, head, size);
       kernels_.rotate_head(head_in(queries, input, head, size), size, rotary, input,
                            rotated + query * padded);

@@ -10,7 +10,7 @@ void Products::run(Rows in, std::span<const Product> products) {
   panel_ends_.clear();
   for (const Product& product : products) {
     const PackedMatrix& matrix = packed(*product.projection.matrix);
-    panels += matrix.panels_per_part();
+    panels += static_cast<int>(ceil_div(product.projection.out.width, kPanel));
     panel_ends_.push_back(panels);
     quantized = quantized || is_quantized(matrix.shape().type);
   }
@@ -51,7 +51,7 @@ void Products::multiply_panel(Rows in, const Product& product, int panel) const 
           .format = format_of(type),
           .in = slice(in, product.first_row, product.rows),
           .quantized = is_quantized(type) ? &activations_[first_group] : nullptr,
-          .outputs = std::min(kPanel, matrix.part_rows() - first),
+          .outputs = std::min(kPanel, projection.out.width - first),
           .bias = projection.bias != nullptr ? projection.bias + first : nullptr,
           .out = row_of(projection.out, product.first_row) + first,
           .out_stride = projection.out.width,

@@ -58,6 +58,18 @@ int gather_path(const AttentionTask& task, int query) {
   return task.history + depth;
 }
 
+// Leaves a weight of e^-80 to what a query may not see. Only drafters come here.
+int mask_scores(const AttentionTask& task, int query, int slots) {
+  const int position = task.history + task.row[query];
+  const int reach = task.window > 0 ? task.window : slots;
+  float* scores = scores_of(task, query);
+  for (int slot = 0; slot <= position - reach; ++slot) scores[slot] = kLowest;
+  for (int slot = position + (task.visible_slots > 0 ? reach : 1); slot < slots; ++slot) {
+    scores[slot] = kLowest;
+  }
+  return slots;
+}
+
 // Replaces scores by unnormalised softmax weights, and returns their sum.
 float exponentiate(float* scores, int count, float scale) {
   for (int at = count; at % kLanes != 0; ++at) scores[at] = kLowest;
@@ -128,19 +140,23 @@ void store_kv(const KvHead& head, int slot, const float* key, const float* value
 
 void attend(const AttentionTask& task) {
   const KvHead& head = task.head;
-  score_slots(task, task.history + task.row[task.count - 1] + 1);
+  const bool masked = task.window > 0 || task.visible_slots > 0;
+  const int slots =
+      task.visible_slots > 0 ? task.visible_slots : task.history + task.row[task.count - 1] + 1;
+  score_slots(task, slots);
 
   const float scale = 1 / __builtin_sqrtf(static_cast<float>(head.size));
   float totals[kMaxQueries];
   for (int query = 0; query < task.count; ++query) {
-    totals[query] = exponentiate(scores_of(task, query), gather_path(task, query), scale);
+    const int seen = masked ? mask_scores(task, query, slots) : gather_path(task, query);
+    totals[query] = exponentiate(scores_of(task, query), seen, scale);
   }
 
   // All rows of a tree see its anchor, and all rows of a chain see those before them.
-  const int shared = task.history + (task.tree != nullptr ? 0 : task.row[0]) + 1;
+  const int shared = masked ? slots : task.history + (task.tree != nullptr ? 0 : task.row[0]) + 1;
   add_values(task, 0, task.count, 0, 0, shared);
   for (int query = 0; query < task.count; ++query) {
-    add_own_values(task, query, shared);
+    if (!masked) add_own_values(task, query, shared);
     const float* sums = task.sums + query * head.padded_size;
     for (int at = 0; at < head.size; at += kLanes) {
       store(task.out[query] + at, load(sums + at) / splat(totals[query]), head.size - at);

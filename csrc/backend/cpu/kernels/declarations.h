@@ -16,7 +16,8 @@ void rotate_head(const float* in, int size, const Rotary& rotary, int row, float
 void store_kv(const KvHead& head, int slot, const float* key, const float* value);
 void attend(const AttentionTask& task);
 void delta_head(const DeltaTask& task);
-void top_choices(const float* logits, int width, int choices, TopChoices& out);
+void rank(const float* logits, int width, int choices, const Ranking& out);
+float dot(const float* a, const float* b, int width);
 
 inline constexpr int kCacheLine = 64;
 // Far enough ahead to cover the latency of memory at full bandwidth.

@@ -38,6 +38,14 @@ void add_scaled(const float* in, float factor, int width, float* out) {
   }
 }
 
+float dot(const float* a, const float* b, int width) {
+  Floats sum = splat(0);
+  for (int at = 0; at < width; at += kLanes) {
+    sum = fma(load(a + at, width - at), load(b + at, width - at), sum);
+  }
+  return sum_of_lanes(sum);
+}
+
 void rotate_head(const float* in, int size, const Rotary& rotary, int row, float* out) {
   if (rotary.gain != nullptr) {
     rms_norm(in, rotary.gain, rotary.epsilon, size, out);

@@ -14,7 +14,8 @@ extern constinit const Kernels kKernels = {
     .store_kv = store_kv,
     .attend = attend,
     .delta_head = delta_head,
-    .top_choices = top_choices,
+    .rank = rank,
+    .dot = dot,
 };
 
 }  // namespace kapitsa::cpu::KAPITSA_ISA
