@@ -7,6 +7,7 @@ from functools import partial
 
 from kapitsa import _checks, _core
 from kapitsa._budget_store import BudgetStore
+from kapitsa._device import open_backend
 from kapitsa._drafter import Drafter, Session
 from kapitsa._errors import KapitsaError, notice, one_line
 from kapitsa._llm import LLM, Parts
@@ -17,7 +18,6 @@ Source = str | os.PathLike[str]
 Draft = Source | Drafter | Sequence[Source | Drafter]
 
 QUANTIZATIONS = ("auto", "none", "q8", "q4")
-DEVICES = ("auto", "cpu", "metal")
 
 
 def load(
@@ -46,7 +46,7 @@ def load(
     wanted = _wanted_drafters(draft)
     if max_context is not None:
         max_context = _checks.integer("max_context", max_context)
-    backend = _open_backend(device, threads)
+    backend = open_backend(device, threads)
 
     try:
         target = load_model(name, quantize, backend)
@@ -75,13 +75,6 @@ def _source(name: str, value: object) -> str:
     if isinstance(value, os.PathLike) and not path.startswith(("/", "~", ".")):
         path = f"./{path}"  # never a hub id or a keyword
     return _checks.text(name, path)
-
-
-def _open_backend(device: object, threads: object) -> _core.Backend:
-    if _checks.choice("device", device, DEVICES) == "metal":
-        raise KapitsaError("device 'metal' is not available: this build has only the CPU backend")
-    count = 0 if threads is None else _checks.integer("threads", threads, range(1, 1025))
-    return _core.cpu_backend(count, os.environ.get("KAPITSA_ISA", ""))
 
 
 def _wanted_drafters(draft: object) -> list[str | Drafter]:

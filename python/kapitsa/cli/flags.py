@@ -5,7 +5,8 @@ import json
 from typing import cast
 
 import kapitsa
-from kapitsa._load import DEVICES, QUANTIZATIONS
+from kapitsa._device import DEVICES
+from kapitsa._load import QUANTIZATIONS
 from kapitsa._options import OPTION_NAMES, Options
 
 
