@@ -1,5 +1,7 @@
 """Tiny models with every parameter random, written by transformers."""
 
+import copy
+
 import tokenizers
 import torch
 import transformers
@@ -30,6 +32,30 @@ _SIZES = {
     "bos_token_id": None,
     "eos_token_id": END_TOKEN,
 }
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+# With as many value heads as key heads, a wrong pairing of the two would go unseen.
+_HYBRID = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    },
+}
+MOE, HYBRID, HYBRID_MOE = "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"
+_FAMILY_SIZES = {
+    MOE: _EXPERTS,
+    HYBRID: _HYBRID,
+    HYBRID_MOE: _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 48},
+}
 
 
 def make_tokenizer(corpus=_CORPUS, size=VOCABULARY):
@@ -49,17 +75,29 @@ def make_tokenizer(corpus=_CORPUS, size=VOCABULARY):
     )
 
 
+def sizes_of(family, **config):
+    return copy.deepcopy(_SIZES | _FAMILY_SIZES.get(family, {}) | config)
+
+
 def make_model(family="llama", seed=0, **config):
+    settings = transformers.AutoConfig.for_model(family, **sizes_of(family, **config))
+    return randomized(transformers.AutoModelForCausalLM, settings, seed)
+
+
+@torch.no_grad()
+def randomized(auto_class, settings, seed=0):
     """Gains and biases are random too: at their usual 1 and 0, ignoring them would go unseen."""
     torch.manual_seed(seed)
-    settings = transformers.AutoConfig.for_model(family, **(_SIZES | config))
-    model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.float32)
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if parameter.dim() > 1:
-                parameter.normal_(0, 1.5 / parameter.shape[-1] ** 0.5)
-            else:
-                parameter.normal_(1 if name.endswith("norm.weight") else 0, 0.25)
+    model = auto_class.from_config(settings, dtype=torch.float32)
+    zero_centred = settings.model_type.startswith("qwen3_5")
+    for name, parameter in model.named_parameters():
+        if parameter.dim() > 1:
+            parameter.normal_(0, 1.5 / parameter.shape[-1] ** 0.5)
+        elif name.endswith("A_log"):  # some heads forget within a few tokens, and some in hundreds
+            parameter.uniform_(-5, 0)
+        else:
+            gain = name.endswith("linear_attn.norm.weight" if zero_centred else "norm.weight")
+            parameter.normal_(1 if gain else 0, 0.25)
     return model.eval()
 
 
