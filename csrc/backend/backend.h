@@ -15,6 +15,7 @@
 
 #include "backend/views.h"
 #include "base/dtype.h"
+#include "base/file.h"
 #include "kflash/tree.h"
 
 namespace kapitsa {
@@ -159,12 +160,19 @@ class Backend {
 
   // Names all that speed depends on, such as "cpu-avx2-8t". Learned budgets are filed under it.
   virtual std::string name() const = 0;
-  virtual RowCounts row_counts() const = 0;
+  // Each further row brings further experts, so a model with them has no rows that come free.
+  virtual RowCounts row_counts(bool has_experts) const = 0;
 
   virtual Buffer allocate(size_t bytes) = 0;
   // The rows are a stack of `parts` equal matrices.
   virtual std::unique_ptr<Matrix> load_matrix(MatrixShape shape, int parts,
                                               const RowReader& read) = 0;
+  // A backend that computes on the canonical layout calls `map` and shares the file's pages. Any
+  // other returns null.
+  virtual std::unique_ptr<Matrix> map_matrix(MatrixShape /*shape*/, int /*parts*/,
+                                             const std::function<Mapping()>& /*map*/) {
+    return nullptr;
+  }
   virtual size_t kv_block_bytes(KvShape shape) const = 0;
   virtual RecurrentBytes recurrent_bytes(DeltaShape shape) const = 0;
 

@@ -1,6 +1,7 @@
 #include "base/file.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -9,6 +10,7 @@
 #include <utility>
 
 #include "base/check.h"
+#include "base/numbers.h"
 
 namespace kapitsa {
 
@@ -35,6 +37,27 @@ void File::read(int64_t offset, std::span<std::byte> into) const {
     into = into.subspan(got);
     offset += got;
   }
+}
+
+Mapping File::map(int64_t offset, int64_t bytes) const {
+  require(offset + bytes <= size(), path_, " is truncated: it ends before byte ", offset + bytes);
+  const int64_t first = offset / kSharedPageBytes * kSharedPageBytes;
+  const auto length = static_cast<size_t>(round_up(offset + bytes, kSharedPageBytes) - first);
+
+  // The system's own pages may be smaller, so the mapping is aligned within a reservation.
+  const size_t reserved = length + kSharedPageBytes;
+  void* base = ::mmap(nullptr, reserved, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (base == MAP_FAILED) fail_to("map");
+  void* start = base;
+  size_t space = reserved;
+  std::align(kSharedPageBytes, length, start, space);
+  std::shared_ptr<std::byte> pages(static_cast<std::byte*>(start),
+                                   [base, reserved](std::byte*) { ::munmap(base, reserved); });
+  if (::mmap(start, length, PROT_READ, MAP_SHARED | MAP_FIXED, descriptor_, first) == MAP_FAILED) {
+    fail_to("map");
+  }
+  ::madvise(start, length, MADV_WILLNEED);  // only a hint, so a refusal is no error
+  return {std::move(pages), length, static_cast<size_t>(offset - first)};
 }
 
 // NOLINTNEXTLINE(readability-make-member-function-const): it changes the file

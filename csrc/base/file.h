@@ -2,10 +2,21 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 
 namespace kapitsa {
+
+// A page on Apple silicon, whose GPU can share only whole ones.
+inline constexpr int64_t kSharedPageBytes = 16 << 10;
+
+// Read-only pages of a file, which start and end at multiples of kSharedPageBytes.
+struct Mapping {
+  std::shared_ptr<std::byte> pages;
+  size_t size = 0;
+  size_t offset = 0;  // of the bytes that were asked for
+};
 
 // An open file, read and written at offsets. Reads may come from several threads at once.
 class File {
@@ -20,6 +31,8 @@ class File {
   const std::string& path() const { return path_; }
   int64_t size() const;
   void read(int64_t offset, std::span<std::byte> into) const;
+  // The mapping may outlive this object, and the file's name.
+  Mapping map(int64_t offset, int64_t bytes) const;
   void write(int64_t offset, std::span<const std::byte> bytes);
   void sync();
 

@@ -7,25 +7,14 @@
 #include <limits>
 #include <numbers>
 
+#include "base/mix.h"
+
 namespace kapitsa {
-
-inline constexpr uint64_t kGoldenGamma = 0x9E3779B97F4A7C15ULL;
-
-// The SplitMix64 finaliser: a bijection in which every input bit reaches every output bit.
-constexpr uint64_t mix(uint64_t x) {
-  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9ULL;
-  x = (x ^ (x >> 27)) * 0x94D049BB133111EBULL;
-  return x ^ (x >> 31);
-}
-
-constexpr uint64_t mix(uint64_t key, uint64_t value) {
-  return mix(key + (value + 1) * kGoldenGamma);
-}
 
 // Gumbel noise for every token at one position. Changing it changes the text of every seed.
 class GumbelNoise {
  public:
-  GumbelNoise(uint64_t seed, int64_t position) : key_(mix(mix(0, seed), position)) {}
+  GumbelNoise(uint64_t seed, int64_t position) : key_(noise_key(seed, position)) {}
 
   double operator()(int32_t token) const {
     const double uniform = (static_cast<double>(mix(key_, token) >> 12) + 0.5) * 0x1p-52;

@@ -20,7 +20,7 @@ Engine::Engine(std::shared_ptr<const Model> model, const std::shared_ptr<Backend
           ", not ", context);
   require(drafters_.size() <= kMaxDrafters, "at most ", kMaxDrafters,
           " drafters can feed one tree, not ", drafters_.size());
-  const RowCounts rows = backend->row_counts();
+  const RowCounts rows = backend->row_counts(decoder_.model().spec.experts > 0);
   budget_.set_rows(rows.counts);
   budget_.set_wide(rows.wide);
 }

@@ -10,6 +10,7 @@ namespace kapitsa {
 namespace {
 
 constexpr int kMaxRows = 1 << 24;
+constexpr int kMappedAlignment = 16;  // of a kernel's widest load; our own files always have it
 
 }  // namespace
 
@@ -79,6 +80,17 @@ std::unique_ptr<Matrix> NativeFile::load_matrix(std::string_view name, int parts
   const NativeEntry& stored = entry(name);
   const MatrixShape shape = stored.shape;
   require(shape.type != DType::kBytes && shape.cols > 0, path(), ": ", name, " is not a matrix");
+  if (stored.offset % kMappedAlignment == 0) {
+    auto mapped = backend.map_matrix(shape, parts, [&] {
+      Mapping mapping = file_.map(stored.offset, shape.bytes());
+      const std::byte* values = mapping.pages.get() + mapping.offset;
+      const std::byte* scales = values + (stored.scales_offset(0) - stored.offset);
+      verify(name, checksum_rows(shape, 0, shape.rows, values, scales));
+      return mapping;
+    });
+    if (mapped) return mapped;
+  }
+
   std::atomic<uint64_t> sum = 0;
   auto matrix = backend.load_matrix(
       shape, parts, [&](int first, int count, std::byte* values, std::byte* scales) {

@@ -38,7 +38,7 @@ class CpuBackend final : public Backend {
     return "cpu-" + std::string(isa_.name) + "-" + std::to_string(pool_.threads()) + "t";
   }
 
-  RowCounts row_counts() const override {
+  RowCounts row_counts(bool /*has_experts*/) const override {
     RowCounts rows = {.counts = std::vector<int>(kWideRows), .wide = kWideRows};
     std::iota(rows.counts.begin(), rows.counts.end(), 1);
     return rows;
