@@ -18,7 +18,8 @@ def memory_limit(root: Path = Path("/")) -> int:
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             controllers, _, group = line.partition(":")[2].partition(":")
             if not controllers or "memory" in controllers.split(","):
-                groups += [own := Path(group.lstrip("/")), *own.parents]
+                own = Path(group.lstrip("/"))
+                groups += [own, *own.parents]
     mount = root / "sys/fs/cgroup"
     for group_path in groups:
         for file in (group_path / "memory.max", "memory" / group_path / "memory.limit_in_bytes"):

@@ -49,7 +49,7 @@ def _hybrid(config: Config, **sizes: int) -> Layout:
         biased=ATTENTION if config.flag("attention_bias") else (),
         head_norms=True,
         gated_attention=True,
-        zero_centred_norms=True,
+        zero_centred_norms=not config.flag("shifted_norms"),
         delta_layers=_delta_layers(config, layout.spec.layers),
     )
 

@@ -41,12 +41,12 @@ def rope_frequencies(config: Config, size: int, partial: bool) -> NDArray[np.flo
     if kind == "default":
         return frequencies
     if kind == "linear":
-        return frequencies / np.float32(rope.positive("factor"))
+        return np.divide(frequencies, rope.positive("factor"), dtype=np.float32)
     if kind == "divided":  # how a GGUF file gives Llama 3's
         divisors = np.array(_checks.reals("divisors", rope.get("divisors")), np.float32)
         if divisors.shape != frequencies.shape or not (divisors > 0).all():
             raise KapitsaError(f"tensor rope_freqs must hold {len(frequencies)} positive divisors")
-        return frequencies / divisors
+        return np.divide(frequencies, divisors, dtype=np.float32)
     if kind == "llama3":
         return _llama3(frequencies, rope)
     raise KapitsaError(

@@ -24,8 +24,14 @@ def _fields(data: Bytes, run: int, bits: int) -> Bytes:
     return fields.reshape(len(data), -1)
 
 
-def _five_bits(data: Bytes) -> Bytes:
-    return _fields(data[:, 4:], 16, 4) | np.unpackbits(data[:, :4], axis=1, bitorder="little") << 4
+def _codes(low: Bytes, high: Bytes, offset: int = 0) -> Bytes:
+    """From the low four bits of each, and the rest."""
+    return np.asarray((low | high << 4) + offset, np.uint8)
+
+
+def _five_bits(data: Bytes, offset: int = 0) -> Bytes:
+    high = np.unpackbits(data[:, :4], axis=1, bitorder="little")
+    return _codes(_fields(data[:, 4:], 16, 4), high, offset)
 
 
 def _two_level_record(blocks: Bytes) -> Bytes:
@@ -42,12 +48,12 @@ def _q4_k(blocks: Bytes) -> Block:
 
 
 def _q5_k(blocks: Bytes) -> Block:
-    codes = _fields(blocks[:, 48:], 32, 4) | _fields(blocks[:, 16:48], 32, 1) << 4
+    codes = _codes(_fields(blocks[:, 48:], 32, 4), _fields(blocks[:, 16:48], 32, 1))
     return Block(codes, _two_level_record(blocks))
 
 
 def _q6_k(blocks: Bytes) -> Block:
-    codes = _fields(blocks[:, :128], 64, 4) | _fields(blocks[:, 128:192], 32, 2) << 4
+    codes = _codes(_fields(blocks[:, :128], 64, 4), _fields(blocks[:, 128:192], 32, 2))
     return Block(codes, np.concatenate([blocks[:, 208:], blocks[:, 192:208]], axis=1))
 
 
@@ -60,9 +66,9 @@ TYPES = {
     3: BlockType(
         "Q4_1", "a4g32f16", 4, 32, 20, lambda b: Block(_fields(b[:, 4:], 16, 4), b[:, :4])
     ),
-    6: BlockType("Q5_0", "q6", 5, 32, 22, lambda b: Block(_five_bits(b[:, 2:]) + 16, b[:, :2])),
+    6: BlockType("Q5_0", "q6", 5, 32, 22, lambda b: Block(_five_bits(b[:, 2:], 16), b[:, :2])),
     7: BlockType("Q5_1", "a6g32f16", 5, 32, 24, lambda b: Block(_five_bits(b[:, 4:]), b[:, :4])),
-    8: BlockType("Q8_0", "q8", 8, 32, 34, lambda b: Block(b[:, 2:] ^ 128, b[:, :2])),
+    8: BlockType("Q8_0", "q8", 8, 32, 34, lambda b: Block(b[:, 2:] ^ np.uint8(128), b[:, :2])),
     12: BlockType("Q4_K", "k4", 4, 256, 144, _q4_k),
     13: BlockType("Q5_K", "k6", 5, 256, 176, _q5_k),
     14: BlockType("Q6_K", "k6h", 6, 256, 210, _q6_k),
@@ -93,4 +99,6 @@ OTHER_TYPES = {
     39: "MXFP4",
     40: "NVFP4",
     41: "Q1_0",
+    42: "Q2_0",
+    43: "F8_E4M3",
 }

@@ -92,8 +92,11 @@ class _Header:
                 f"tensor {name} in {self._file} is {OTHER_TYPES.get(number, f'of type {number}')}, "
                 "which is not supported: use a Q4_K_M, Q4_0, Q5_K_M, Q6_K or Q8_0 file"
             )
-        if not shape or shape[-1] % kind.weights:
-            raise KapitsaError(f"tensor {name} has shape {list(shape)}, which {kind.name} cannot")
+        if not shape or 0 in shape or shape[-1] % kind.weights:
+            raise KapitsaError(
+                f"tensor {name} in {self._file} has shape {list(shape)}, "
+                f"which is impossible for {kind.name}"
+            )
         row_bytes = shape[-1] // kind.weights * kind.size
         if offset + math.prod(shape[:-1]) * row_bytes > self._size:
             raise truncated(name, self._file)

@@ -8,6 +8,7 @@ import numpy as np
 
 from kapitsa import _checks
 from kapitsa._errors import KapitsaError
+from kapitsa.formats.gguf.merged import separate
 from kapitsa.formats.tensors import Tensor
 from kapitsa.models.config import Config
 
@@ -67,7 +68,7 @@ _WHOLE_NAMES = {
 
 def translate(
     metadata: Config, stored: dict[str, Tensor]
-) -> tuple[dict[str, Any], dict[str, Tensor]]:
+) -> tuple[dict[str, Any], list[tuple[str, Tensor]]]:
     architecture = _checks.text("general.architecture", metadata.get("general.architecture"))
     if architecture not in _MODEL_TYPES:
         raise KapitsaError(
@@ -77,17 +78,41 @@ def translate(
     own = {k.removeprefix(prefix): v for k, v in metadata.values.items() if k.startswith(prefix)}
     config = _config(architecture, Config(own, metadata.source), stored)
 
-    renamed = {}
-    for name, tensor in stored.items():
+    if architecture.endswith("moe"):
+        _require_experts(stored, config["num_hidden_layers"], metadata.source)
+
+    renamed = []
+    for name, tensor in separate(stored, Config(config, metadata.source)).items():
         match = re.fullmatch(r"blk\.(\d+)\.(.+)", name)
         if match is None and name != "rope_freqs.weight":
             module, dot, kind = name.partition(".")
-            renamed[_OUTER.get(module, module) + dot + kind] = tensor
+            renamed.append((_OUTER.get(module, module) + dot + kind, tensor))
         elif match and not _is_mtp(int(match[1]), config["num_hidden_layers"], own["block_count"]):
             module, dot, kind = match[2].partition(".")
             inner = _WHOLE_NAMES.get(match[2], _MODULES.get(module, module) + dot + kind)
-            renamed[f"model.layers.{match[1]}.{inner}"] = _restore(module, tensor, config)
+            renamed.append((f"model.layers.{match[1]}.{inner}", _restore(module, tensor, config)))
     return config, renamed
+
+
+def gguf_names(name: str) -> list[str]:
+    """What a file may call a tensor that the translation would have given this name."""
+    match = re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name)
+    prefix, inner, modules = (
+        (f"blk.{match[1]}.", match[2], _MODULES) if match else ("", name, _OUTER)
+    )
+    module, _, kind = inner.rpartition(".")
+    names = [own for own, usual in _WHOLE_NAMES.items() if usual == inner.removesuffix("_log")]
+    names += [f"{own}.{kind}" for own, usual in modules.items() if usual == module]
+    return [prefix + own for own in names]
+
+
+def _require_experts(stored: dict[str, Tensor], layers: int, source: str) -> None:
+    """Placement would look for them under several names, none of which is the file's."""
+    for layer in range(layers):
+        fused = f"blk.{layer}.ffn_gate_up_exps.weight" in stored
+        for kind in ("gate_up", "down") if fused else ("gate", "up", "down"):
+            if (name := f"blk.{layer}.ffn_{kind}_exps.weight") not in stored:
+                raise KapitsaError(f"tensor {name} is missing from {source}")
 
 
 def _is_mtp(block: int, layers: int, blocks: int) -> bool:
@@ -116,24 +141,27 @@ def _config(architecture: str, own: Config, stored: dict[str, Tensor]) -> dict[s
         "partial_rotary_factor": own.size("rope.dimension_count", head_size) / head_size,
         "rope_scaling": _rope_scaling(own, stored),
     }
-    blocks = range(min(layers, len(stored)))
-    if architecture == "qwen3moe":
-        config["mlp_only_layers"] = [n for n in blocks if f"blk.{n}.ffn_up.weight" in stored]
+    if layers > len(stored):
+        raise KapitsaError(f"{own.source} has too few tensors for a block_count of {layers}")
     if architecture.startswith("qwen35"):
         config["linear_value_head_dim"] = own.size("ssm.inner_size") // own.size(
             "ssm.time_step_rank"
         )
         config["tiled_value_heads"] = True  # undoing that would split the blocks of ssm_out
+        config["shifted_norms"] = True
+        recurrent = {name.partition(".ssm_")[0] for name in stored}
         config["layer_types"] = [
-            "linear_attention" if f"blk.{n}.ssm_out.weight" in stored else "full_attention"
-            for n in blocks
+            "linear_attention" if f"blk.{n}" in recurrent else "full_attention"
+            for n in range(layers)
         ]
     return config
 
 
 def _rope_scaling(own: Config, stored: dict[str, Tensor]) -> dict[str, Any]:
-    if (kind := own.get("rope.scaling.type", "none")) != "none":
-        return {"rope_type": kind, "factor": own.values.get("rope.scaling.factor")}
+    # As in llama.cpp, a factor without a type is linear. Older files have only the second key.
+    factor = own.values.get("rope.scaling.factor") or own.values.get("rope.scale_linear")
+    if (kind := own.get("rope.scaling.type", "none" if factor is None else "linear")) != "none":
+        return {"rope_type": kind, "factor": factor}
     if (divisors := stored.get("rope_freqs.weight")) is not None:
         return {"rope_type": "divided", "divisors": divisors.floats().ravel().tolist()}
     return {}
@@ -143,7 +171,7 @@ def _restore(module: str, tensor: Tensor, config: dict[str, Any]) -> Tensor:
     if module == "ffn_gate_inp_shexp" and len(tensor.shape) == 1:
         return replace(tensor, shape=(1, *tensor.shape))
     if module == "ssm_conv1d" and len(tensor.shape) == 2:
-        # MLX's shape for it, which marks a checkpoint whose norms already have their 1 added.
+        # Placement takes the kernel in MLX's shape, as from any converted checkpoint.
         return replace(tensor.with_values(tensor.floats()), shape=(*tensor.shape, 1))
     size = config["head_dim"]
     if config["model_type"] == "llama" and module in ("attn_q", "attn_k"):

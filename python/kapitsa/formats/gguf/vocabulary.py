@@ -51,12 +51,11 @@ class _Splitting(NamedTuple):
 
     pattern: str | None = None  # None is GPT-2's
     single_digits: bool = False
-    nfc: bool = False
     llama3: bool = False  # whole words skip the merges, and a text starts with a token
 
 
 _LLAMA3 = _Splitting(_word_pattern(r"\p{L}", r"\p{N}{1,3}"), llama3=True)
-_QWEN2 = _Splitting(_word_pattern(r"\p{L}", r"\p{N}"), nfc=True)
+_QWEN2 = _Splitting(_word_pattern(r"\p{L}", r"\p{N}"))
 _SPLITTINGS = {
     "gpt-2": _Splitting(),
     "smollm": _Splitting(single_digits=True),
@@ -65,7 +64,7 @@ _SPLITTINGS = {
     "llama-v3": _LLAMA3,
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
-    "qwen35": _Splitting(_word_pattern(r"\p{L}\p{M}", r"\p{N}"), nfc=True),
+    "qwen35": _Splitting(_word_pattern(r"\p{L}\p{M}", r"\p{N}")),
 }
 
 
@@ -129,7 +128,8 @@ def _byte_level(metadata: Config, ids: dict[str, int]) -> tuple[Tokenizer, bool]
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitting.pattern))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     tokenizer.decoder = decoders.ByteLevel()
-    if splitting.nfc:
+    # Qwen's own tokenizers always do this. llama.cpp and its test vectors go by the file.
+    if metadata.flag("tokenizer.ggml.normalizer.nfc"):
         tokenizer.normalizer = normalizers.NFC()
     return tokenizer, splitting.llama3
 
