@@ -1,8 +1,17 @@
 add_executable(kapitsa_tests
-  backend_test.cpp
+  attention_test.cpp
+  cpu_test.cpp
+  delta_test.cpp
+  elementwise_test.cpp
+  experts_test.cpp
   harness.cpp
   model_test.cpp
   planner_test.cpp
+  product_test.cpp
+  random_model.cpp
+  rounding_test.cpp
+  top_choices_test.cpp
+  weights.cpp
 )
 target_link_libraries(kapitsa_tests PRIVATE kapitsa)
 target_compile_options(kapitsa_tests PRIVATE -O1)  # compiles faster; the library keeps its own level

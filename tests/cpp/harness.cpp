@@ -3,12 +3,10 @@
 // kapitsa_tests --isas   prints the instruction sets that this machine runs, the default first
 #include "harness.h"
 
-#include <cstring>
 #include <iostream>
 #include <utility>
 
 #include "backend/cpu/isa.h"
-#include "base/half.h"
 
 namespace kapitsa::testing {
 namespace {
@@ -16,13 +14,6 @@ namespace {
 std::vector<std::pair<std::string_view, void (*)()>>& tests() {
   static std::vector<std::pair<std::string_view, void (*)()>> all;
   return all;
-}
-
-template <typename T>
-T element(const std::byte* array, int index) {
-  T value{};
-  std::memcpy(&value, array + index * sizeof value, sizeof value);
-  return value;
 }
 
 bool run_tests(std::string_view word) {
@@ -85,16 +76,6 @@ KfPath path_to(const KfTree& tree, int row) {
   path.length = tree.depth[row] + 1;
   for (; row >= 0; row = tree.parent[row]) path.row[tree.depth[row]] = row;
   return path;
-}
-
-double weight_at(DType type, const std::byte* values, const std::byte* scales, int column) {
-  if (type == DType::kF32) return element<float>(values, column);
-  if (type == DType::kF16) return half_to_float(element<uint16_t>(values, column));
-  if (type == DType::kBF16) return bfloat_to_float(element<uint16_t>(values, column));
-  const double scale = half_to_float(element<uint16_t>(scales, column / kGroup));
-  if (type == DType::kQ8) return scale * element<int8_t>(values, column);
-  const int pair = element<uint8_t>(values, column / kGroup * 16 + column % 16);
-  return scale * ((column % kGroup < 16 ? pair & 15 : pair >> 4) - 8);
 }
 
 }  // namespace kapitsa::testing

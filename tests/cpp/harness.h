@@ -31,9 +31,6 @@
 
 namespace kapitsa::testing {
 
-inline constexpr DType kWeightTypes[] = {DType::kF32, DType::kF16, DType::kBF16, DType::kQ8,
-                                         DType::kQ4};
-
 bool add_test(const char* name, void (*body)()) noexcept;
 
 // Runs `body` for each instruction set of this machine, and names the one that fails.
@@ -58,8 +55,5 @@ class Random {
 
 // The rows from the anchor down to `row`.
 KfPath path_to(const KfTree& tree, int row);
-
-// One weight of a row in the canonical layout, read as base/dtype.h describes it.
-double weight_at(DType type, const std::byte* values, const std::byte* scales, int column);
 
 }  // namespace kapitsa::testing

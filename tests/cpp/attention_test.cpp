@@ -1,0 +1,184 @@
+// Attention and the KV cache.
+#include <cstring>
+
+#include "operands.h"
+
+namespace kapitsa::testing {
+namespace {
+
+struct HeadLayout {
+  int heads;
+  int kv_heads;
+  int size;
+  int rotary_size;
+  bool normed;
+};
+
+// One sequence's cache in a backend, beside a list of the same keys and values in doubles.
+class AttentionCheck {
+ public:
+  AttentionCheck(Backend& backend, HeadLayout layout, int seed)
+      : backend_(backend),
+        layout_(layout),
+        shape_{2, layout.kv_heads, layout.size},
+        random_(seed),
+        gain_(random_.floats(layout.size, 1.5F)) {
+    for (int block = 0; block < 4; ++block) {
+      blocks_.push_back(
+          buffers_.emplace_back(backend.allocate(backend.kv_block_bytes(shape_))).get());
+      std::memset(blocks_.back(), 0xFF, backend.kv_block_bytes(shape_));  // stale slots are NaNs
+    }
+  }
+
+  void chain(int count) {
+    pass({.blocks = blocks_, .history = history_, .count = count});
+    history_ += count;
+  }
+
+  // Runs a random tree in two passes, and commits the path to its last row.
+  void tree(int rows) {
+    const KfTree tree = random_.tree(rows, 1);
+    const int split = random_.below(rows);
+    if (split > 0) pass({blocks_, history_, &tree, 0, split});
+    pass({blocks_, history_, &tree, split, rows - split});
+
+    const KfPath path = path_to(tree, rows - 1);
+    backend_.compact_kv(shape_, blocks_, plan_compaction(path, history_));
+    for (int depth = 0; depth < path.length; ++depth) {
+      slots_[history_ + depth] = slots_[history_ + path.row[depth]];
+    }
+    history_ += path.length;
+    slots_.resize(history_);
+  }
+
+ private:
+  struct Head {
+    Vector key;
+    Vector value;
+    double key_length;
+  };
+
+  Vector rotated(const Table& table, const Table& turns, int row, int head) const {
+    Vector x = table.part(row, head * layout_.size, layout_.size);
+    if (layout_.normed) x = normed(x, gain_.data());
+    const int pairs = layout_.rotary_size / 2;
+    for (int i = 0; i < pairs; ++i) {
+      const double cosine = turns.at(row, i);
+      const double sine = turns.at(row, pairs + i);
+      const double first = x[i];
+      x[i] = first * cosine - x[pairs + i] * sine;
+      x[pairs + i] = x[pairs + i] * cosine + first * sine;
+    }
+    return x;
+  }
+
+  Table random_turns(int rows) {
+    std::vector<float> turns;
+    for (int row = 0; row < rows; ++row) {
+      const std::vector<float> angles = random_.floats(layout_.rotary_size / 2, 3);
+      for (const float angle : angles) turns.push_back(std::cos(angle));
+      for (const float angle : angles) turns.push_back(std::sin(angle));
+    }
+    return {turns, layout_.rotary_size};
+  }
+
+  void pass(const Segment& segment) {
+    const int size = layout_.size;
+    Table queries = random_table(random_, segment.count, layout_.heads * size, 2);
+    Table keys = random_table(random_, segment.count, layout_.kv_heads * size);
+    Table values = random_table(random_, segment.count, layout_.kv_heads * size);
+    Table out = random_table(random_, segment.count, layout_.heads * size);
+    Table turns = random_turns(segment.count);
+    for (int row = 0; row < segment.count; ++row) {
+      std::vector<Head>& slot = slots_.emplace_back();
+      for (int head = 0; head < layout_.kv_heads; ++head) {
+        const Vector key = rotated(keys, turns, row, head);
+        slot.push_back({key, values.part(row, head * size, size), std::sqrt(dot(key, key))});
+      }
+    }
+
+    const KvLayer layer = {shape_, 1, {&segment, 1}};
+    const Rotary rotary = {layout_.normed ? gain_.data() : nullptr, kEpsilon, turns.rows()};
+    backend_.store_kv(layer, keys.rows(), values.rows(), rotary);
+    backend_.store_kv({shape_, 0, {&segment, 1}}, values.rows(), keys.rows(), rotary);  // a decoy
+    backend_.attend(layer, queries.rows(), rotary, out.rows());
+    backend_.finish();
+    for (int row = 0; row < segment.count; ++row) {
+      for (int head = 0; head < layout_.heads; ++head) {
+        compare(out.part(row, head * size, size), rotated(queries, turns, row, head),
+                visible(segment, segment.first + row, head / (layout_.heads / layout_.kv_heads)));
+      }
+    }
+    CHECK(out.intact(), "head size ", size);
+  }
+
+  std::vector<const Head*> visible(const Segment& segment, int row, int kv_head) const {
+    std::vector<const Head*> heads;
+    for (; row >= 0; row = segment.tree != nullptr ? segment.tree->parent[row] : row - 1) {
+      heads.push_back(&slots_[history_ + row][kv_head]);
+    }
+    for (int slot = 0; slot < history_; ++slot) heads.push_back(&slots_[slot][kv_head]);
+    return heads;
+  }
+
+  // Rounding a key to halves moves its score by at most kHalfRounding * |query| * |key|, and the
+  // norms, turns and products in floats add a little. Scores within d move a softmax weight by a
+  // factor of at most exp(2d). Values are halves too, and both sums round once per position.
+  void compare(const Vector& actual, const Vector& query,
+               const std::vector<const Head*>& heads) const {
+    const int size = layout_.size;
+    const double scale = 1 / std::sqrt(size);
+    Vector sums(size);
+    Vector magnitudes(size);
+    double total = 0;
+    double longest = 0;
+    for (const Head* head : heads) {
+      const double weight = std::exp(dot(query, head->key) * scale);
+      total += weight;
+      longest = std::max(longest, head->key_length);
+      for (int i = 0; i < size; ++i) {
+        sums[i] += weight * head->value[i];
+        magnitudes[i] += weight * std::abs(head->value[i]);
+      }
+    }
+    const double drift = (kHalfRounding + (2 * size + 24) * kRounding) * scale * longest *
+                         std::sqrt(dot(query, query));
+    const double error =
+        std::expm1(2 * drift) + kHalfRounding + 2 * (count_of(heads) + kExpRoundings) * kRounding;
+    for (int i = 0; i < size; ++i) {
+      CHECK_NEAR(actual[i], sums[i] / total, error * magnitudes[i] / total + kRounding,
+                 "head size ", size, " history ", history_, " positions ", heads.size());
+    }
+  }
+
+  Backend& backend_;
+  HeadLayout layout_;
+  KvShape shape_;
+  Random random_;
+  std::vector<float> gain_;
+  std::vector<Buffer> buffers_;
+  std::vector<std::byte*> blocks_;
+  std::vector<std::vector<Head>> slots_;
+  int history_ = 0;
+};
+
+TEST(attention_over_chains_trees_and_compacted_paths_matches_the_reference) {
+  constexpr HeadLayout kLayouts[] = {
+      {1, 1, 2, 2, false}, {6, 2, 10, 6, true}, {2, 2, 16, 16, false}, {1, 1, 116, 100, true}};
+  for_each_isa([&](std::string_view isa) {
+    const auto backend = cpu::make_backend(3, isa);
+    for (const HeadLayout& layout : kLayouts) {
+      AttentionCheck sequence(*backend, layout, layout.size);
+      sequence.tree(9);  // without any history
+      sequence.chain(1);
+      sequence.chain(35);
+      sequence.tree(64);  // across the edge of a block
+      sequence.tree(1);
+      sequence.chain(layout.size < 16 ? 70 : 3);
+      sequence.tree(17);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace kapitsa::testing

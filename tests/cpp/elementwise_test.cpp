@@ -1,0 +1,89 @@
+// Norms and gates.
+#include "operands.h"
+
+namespace kapitsa::testing {
+namespace {
+
+TEST(rms_norm_matches_the_reference) {
+  for_each_isa([](std::string_view isa) {
+    const auto backend = cpu::make_backend(2, isa);
+    Random random(2);
+    for (const int width : kWidths) {
+      for (const float size : {1e-3F, 300.0F}) {  // epsilon dominates, and is negligible
+        Table in = random_table(random, 5, width, size);
+        Table out = random_table(random, 5, width);
+        const std::vector<float> gain = random.floats(width, 2);
+        backend->rms_norm(in.rows(), gain.data(), kEpsilon, out.rows());
+        backend->finish();
+        // The root halves the error of the sum, the mean and epsilon; four roundings follow.
+        const double error = ((width + 2) / 2.0 + 4) * kRounding;
+        for (int row = 0; row < 5; ++row) {
+          const Vector expected = normed(in.part(row, 0, width), gain.data());
+          for (int i = 0; i < width; ++i) {
+            CHECK_NEAR(out.at(row, i), expected[i], error * std::abs(expected[i]), "width ", width);
+          }
+        }
+        CHECK(out.intact(), "width ", width);
+      }
+    }
+  });
+}
+
+TEST(swiglu_matches_the_reference) {
+  for_each_isa([](std::string_view isa) {
+    const auto backend = cpu::make_backend(2, isa);
+    Random random(3);
+    for (const int width : kWidths) {
+      for (const float size : {4.0F, 200.0F}) {
+        const Table gate = random_table(random, 5, width, size);
+        Table up = random_table(random, 5, width);
+        Table out = gate;
+        backend->swiglu(out.rows(), up.rows());
+        backend->finish();
+        for (int row = 0; row < 5; ++row) {
+          for (int i = 0; i < width; ++i) {
+            const double x = gate.at(row, i);
+            const double expected = x / (1 + std::exp(-x)) * up.at(row, i);
+            const double tolerance = (kExpRoundings + 3) * kRounding * std::abs(expected) +
+                                     size * std::exp(-80.0);  // exp is constant beyond 80
+            CHECK_NEAR(out.at(row, i), expected, tolerance, "gate ", x, " width ", width);
+          }
+        }
+        CHECK(out.intact(), "width ", width);
+      }
+    }
+  });
+}
+
+TEST(sigmoid_gates_match_the_reference) {
+  for_each_isa([](std::string_view isa) {
+    const auto backend = cpu::make_backend(2, isa);
+    Random random(4);
+    for (const int width : kWidths) {
+      Table in = random_table(random, 5, width);
+      Table gates = random_table(random, 5, width, 9);
+      Table row_gates = random_table(random, 5, 1, 9);
+      const Table before = random_table(random, 5, width);
+      Table gated = in;
+      Table added = before;
+      backend->sigmoid_gate(gated.rows(), gates.rows());
+      backend->add_gated(in.rows(), row_gates.rows(), added.rows());
+      backend->finish();
+      const double error = (kExpRoundings + 4) * kRounding;
+      for (int row = 0; row < 5; ++row) {
+        for (int i = 0; i < width; ++i) {
+          const double product = in.at(row, i) / (1 + std::exp(-gates.at(row, i)));
+          CHECK_NEAR(gated.at(row, i), product, error * std::abs(product), "width ", width);
+          const double term = in.at(row, i) / (1 + std::exp(-row_gates.at(row, 0)));
+          const double old = before.at(row, i);
+          CHECK_NEAR(added.at(row, i), old + term,
+                     error * std::abs(term) + kRounding * std::abs(old), "width ", width);
+        }
+      }
+      CHECK(gated.intact() && added.intact(), "width ", width);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace kapitsa::testing

@@ -1,0 +1,65 @@
+// For testing backend operations against plain arithmetic in doubles.
+//
+// Tolerances count roundings: n of them in a row move a sum by at most n * kRounding times the sum
+// of its terms' magnitudes.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+
+#include "backend/cpu/cpu_backend.h"
+#include "harness.h"
+
+namespace kapitsa::testing {
+
+inline constexpr double kRounding = 0x1p-24;
+inline constexpr double kHalfRounding = 0x1p-11;
+inline constexpr double kExpRoundings = 4;  // the kernels' exp is good to 2 ulp
+inline constexpr float kEpsilon = 1e-5F;
+inline constexpr int kWidths[] = {1, 7, 15, 16, 17, 33, 100, 2051};
+
+using Vector = std::vector<double>;
+
+// Rows followed by a guard, which shows a write past their end.
+class Table {
+ public:
+  Table(std::vector<float> values, int width)
+      : values_(std::move(values)), count_(count_of(values_) / width), width_(width) {
+    values_.resize(values_.size() + kGuards, kGuard);
+  }
+
+  Rows rows() { return rows(0, count_); }
+  Rows rows(int first, int count) { return {&values_[first * width_], count, width_}; }
+  double at(int row, int column) const { return values_[row * width_ + column]; }
+  Vector part(int row, int column, int count) const {
+    const float* first = &values_[row * width_ + column];
+    return {first, first + count};
+  }
+  bool intact() const {
+    return std::count(values_.end() - kGuards, values_.end(), kGuard) == kGuards;
+  }
+
+ private:
+  static constexpr int kGuards = 32;
+  static constexpr float kGuard = 12345;
+
+  std::vector<float> values_;
+  int count_;
+  int width_;
+};
+
+inline Table random_table(Random& random, int count, int width, float limit = 1) {
+  return {random.floats(count * width, limit), width};
+}
+
+inline double dot(const Vector& a, const Vector& b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+}
+
+inline Vector normed(Vector x, const float* gain) {
+  const double scale = 1 / std::sqrt(dot(x, x) / count_of(x) + kEpsilon);
+  for (int i = 0; i < count_of(x); ++i) x[i] *= scale * gain[i];
+  return x;
+}
+
+}  // namespace kapitsa::testing

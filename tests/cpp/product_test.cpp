@@ -1,0 +1,159 @@
+// Matrix products and embeddings, for every type of weight.
+#include <array>
+
+#include "operands.h"
+#include "weights.h"
+
+namespace kapitsa::testing {
+namespace {
+
+// Activations whose rounding to 8 bits is known. Each group has a power of two for its step and a
+// value of 127 steps. The first two rows hold only extreme codes, and the third starts with zeros.
+struct Activations {
+  Activations(Random& random, int rows, int width) {
+    for (int row = 0; row < rows; ++row) {
+      for (int first = 0; first < width; first += kGroup) {
+        const float step = row == 2 && first == 0 ? 0 : std::ldexp(1.0F, -random.below(10));
+        const int size = std::min(kGroup, width - first);
+        const int extreme = random.below(size);
+        for (int i = 0; i < size; ++i) {
+          const bool full = row < 2 || i == extreme;
+          const int code = full ? 127 - 254 * (row % 2) : random.below(253) - 126;
+          rounded.push_back(step * code);
+          exact.push_back(step * (code + (full ? 0 : random.between(-0.49F, 0.49F))));
+        }
+      }
+    }
+  }
+
+  std::vector<float> exact;
+  std::vector<float> rounded;
+};
+
+// Projects one input through all the shapes in one call. `variant` turns bias and accumulation on.
+void check_projections(Backend& backend, const std::vector<MatrixShape>& shapes, int rows,
+                       int variant) {
+  Random random(rows);
+  const int width = shapes[0].cols;
+  const Activations input(random, rows, width);
+  std::vector<Weights> weights;
+  std::vector<std::unique_ptr<Matrix>> matrices;
+  std::vector<std::vector<float>> biases;
+  std::vector<Table> outputs;
+  std::vector<Projection> projections;
+  outputs.reserve(shapes.size());
+  for (const MatrixShape& shape : shapes) {
+    matrices.push_back(weights.emplace_back(random, shape).load(backend));
+    biases.push_back(random.floats(shape.rows, 50));
+    outputs.push_back(random_table(random, rows, shape.rows, 50));
+    projections.push_back({matrices.back().get(), variant % 2 == 1 ? biases.back().data() : nullptr,
+                           outputs.back().rows(), variant / 2 % 2 == 1});
+    ++variant;
+  }
+  const std::vector<Table> before = outputs;
+  backend.project(Table(input.exact, width).rows(), projections);
+  backend.finish();
+
+  for (int m = 0; m < count_of(shapes); ++m) {
+    const bool quantized = is_quantized(shapes[m].type);
+    const std::vector<float>& x = quantized ? input.rounded : input.exact;
+    // A group adds one term, or two if it has a bias or halves. Their factors then round three
+    // times.
+    const bool symmetric = format_of(shapes[m].type).scaling == Scaling::kSymmetric;
+    const int64_t per_sum = symmetric ? shapes[m].groups() + 1 : 2 * shapes[m].groups() + 3;
+    const int64_t roundings = (quantized ? per_sum : width) + 2;
+    for (int row = 0; row < rows; ++row) {
+      for (int out = 0; out < shapes[m].rows; ++out) {
+        const double bias = projections[m].bias != nullptr ? biases[m][out] : 0;
+        const double old = projections[m].accumulate ? before[m].at(row, out) : 0;
+        double sum = bias + old;
+        double magnitude = std::abs(bias) + std::abs(old);
+        for (int i = 0; i < width; ++i) {
+          sum += weights[m].at(out, i).value * x[row * width + i];
+          magnitude += weights[m].at(out, i).magnitude * std::abs(x[row * width + i]);
+        }
+        CHECK_NEAR(outputs[m].at(row, out), sum, roundings * kRounding * magnitude,
+                   dtype_name(shapes[m].type), " width ", width, " row ", row, " of ", rows,
+                   " output ", out);
+      }
+    }
+    CHECK(outputs[m].intact(), dtype_name(shapes[m].type), " rows ", rows);
+  }
+}
+
+TEST(products_match_the_reference_at_every_row_count) {
+  for_each_isa([](std::string_view isa) {
+    const auto backend = cpu::make_backend(2, isa);
+    std::vector<MatrixShape> shapes;
+    for (const DType type : weight_types()) shapes.push_back({type, 35, 75});
+    for (int rows = 1; rows <= 17; ++rows) check_projections(*backend, shapes, rows, rows);
+    check_projections(*backend, shapes, 51, 0);
+  });
+}
+
+TEST(products_match_the_reference_at_awkward_shapes) {
+  for_each_isa([](std::string_view isa) {
+    const auto backend = cpu::make_backend(3, isa);
+    int variant = 0;
+    for (const DType type : weight_types()) {
+      for (const auto& [outputs, width] : {std::pair{1, 1}, {16, 32}, {81, 17}, {32, 301}}) {
+        check_projections(*backend, {{type, outputs, width}}, 5, variant++);
+      }
+      check_projections(*backend, {{type, 3, 500}}, 18, variant++);  // threads share the rounding
+    }
+  });
+}
+
+TEST(embedding_returns_the_stored_rows) {
+  for_each_isa([](std::string_view isa) {
+    const auto backend = cpu::make_backend(2, isa);
+    Random random(1);
+    for (const DType type : weight_types()) {
+      const int rows = type == DType::kF32 ? 300 : 70;  // 300 rows are loaded in several slices
+      const Weights weights(random, {type, rows, 277});
+      const std::array<Token, 7> tokens = {0, rows - 1, 1, 31, 32, 48, 0};
+      Table out = random_table(random, count_of(tokens), 277);
+      backend->embed(*weights.load(*backend), tokens, out.rows());
+      backend->finish();
+      for (int row = 0; row < count_of(tokens); ++row) {
+        for (int i = 0; i < 277; ++i) {
+          const Weight& weight = weights.at(tokens[row], i);
+          const int roundings =
+              format_of(type).floats == 2 ? 2 : 0;  // only a bias makes it inexact
+          CHECK_NEAR(out.at(row, i), weight.value, roundings * kRounding * weight.magnitude,
+                     dtype_name(type), " row ", row);
+        }
+      }
+      CHECK(out.intact(), dtype_name(type));
+    }
+  });
+}
+
+TEST(a_product_gives_a_row_the_same_bits_among_any_number_of_rows) {
+  for_each_isa([](std::string_view isa) {
+    const auto backend = cpu::make_backend(1, isa);
+    const auto threaded = cpu::make_backend(3, isa);
+    Random random(2);
+    for (const DType type : weight_types()) {
+      const auto matrix = Weights(random, {type, 35, 290}).load(*backend);
+      Table in = random_table(random, 19, 290);
+      Table alone = random_table(random, 19, 35);
+      for (int row = 0; row < 19; ++row) {
+        backend->project(in.rows(row, 1),
+                         std::array{Projection{matrix.get(), nullptr, alone.rows(row, 1)}});
+      }
+      backend->finish();
+      for (const int rows : {2, 3, 5, 8, 19}) {
+        Table out = random_table(random, rows, 35);
+        threaded->project(in.rows(0, rows),
+                          std::array{Projection{matrix.get(), nullptr, out.rows()}});
+        threaded->finish();
+        CHECK(out.part(0, 0, rows * 35) == alone.part(0, 0, rows * 35), dtype_name(type), " rows ",
+              rows);
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace kapitsa::testing
