@@ -4,50 +4,15 @@ import random
 
 import numpy as np
 import pytest
-import torch
 
 import kapitsa
 from kapitsa import _core
 from kapitsa.formats.loader import load_model
 from support.drafters import load, path_to
-from support.tiny import SMOL, VOCABULARY, make_model, save_model
+from support.tiny import SMOL, VOCABULARY
 
-WEIGHTS = {
-    "f32": (torch.float32, "none"),
-    "f16": (torch.float16, "none"),
-    "bf16": (torch.bfloat16, "none"),
-    "q8": (torch.float32, "q8"),
-    "q4": (torch.float32, "q4"),
-}
-SHAPES = {
-    "grouped": ("llama", {}),
-    "awkward": (
-        "qwen2",
-        {
-            "vocab_size": 331,
-            "hidden_size": 70,
-            "intermediate_size": 101,
-            "num_attention_heads": 7,
-            "num_key_value_heads": 1,
-            "head_dim": 10,
-        },
-    ),
-    "ungrouped": (
-        "qwen3",
-        {"hidden_size": 96, "num_attention_heads": 3, "num_key_value_heads": 3, "head_dim": 64},
-    ),
-}
-CHECKPOINTS = [("awkward", weights) for weights in WEIGHTS]
-CHECKPOINTS += [("grouped", "f32"), ("grouped", "q8"), ("ungrouped", "q4")]
 # Rows and history. KV blocks hold 64 tokens: trees end before, on and beyond their edges.
 TREES = [(1, 63), (2, 63), (3, 64), (5, 0), (8, 60), (13, 127), (17, 1), (33, 120), (64, 65)]
-
-
-@pytest.fixture(scope="module", params=CHECKPOINTS, ids="-".join)
-def checkpoint(request, tmp_path_factory):
-    (family, sizes), (dtype, quantize) = SHAPES[request.param[0]], WEIGHTS[request.param[1]]
-    folder = tmp_path_factory.mktemp("model")
-    return save_model(folder, make_model(family, **sizes), dtype, tokenizer=False), quantize
 
 
 @pytest.fixture(params=_core.cpu_isas())
@@ -139,19 +104,35 @@ def test_rejected_branches_leave_no_trace_round_after_round(scorers):
         passes.append(scorer.branch(tree)[path_to(tree, row)])
         scorer.commit(row)
         tokens += tokens_to(tree, row)
-    assert_same_bits(np.concatenate(passes), read(fresh(), tokens, 256))
+    plain = fresh()
+    assert_same_bits(np.concatenate(passes), read(plain, tokens, 256))
+    assert scorer.snapshot() == plain.snapshot()
 
 
-def test_any_branch_can_be_committed_across_a_block_edge(scorers):
+@pytest.mark.parametrize("length", [1, 61])  # within the convolution's reach, and a block's edge
+def test_any_commit_leaves_the_state_of_one_token_at_a_time(scorers, length):
+    """A snapshot is the keys and values, the recurrent state and the convolution's history."""
     fresh, rng = scorers(1), random.Random(6)
-    history = random_tokens(rng, 61)
-    tree = _core.Tree(random_tokens(rng, 9), [-1, 0, 0, 2, 1, 2, 5, 3, 6])
-    for row in range(9):
+    history = random_tokens(rng, length)
+    tree = _core.Tree(random_tokens(rng, 12), [-1, 0, 0, 2, 1, 2, 5, 3, 6, 8, 0, 9])
+
+    def committed(row):
         scorer = fresh()
         scorer.read(history, 0)
+        scorer.branch(random_tree(rng, 5))  # of which nothing is accepted
         scorer.branch(tree)
         scorer.commit(row)
-        assert_same_bits(scorer.read([7], 1), fresh().read([*history, *tokens_to(tree, row), 7], 1))
+        return scorer
+
+    snapshots = set()
+    for row in range(12):
+        plain, flushed, pending = fresh(), committed(row), committed(row)
+        read(plain, history + tokens_to(tree, row), 1)
+        snapshots.add(plain.snapshot())
+        assert flushed.snapshot() == plain.snapshot()
+        assert_same_bits(pending.read([7], 1), plain.read([7], 1))
+        assert pending.snapshot() == plain.snapshot()
+    assert len(snapshots) == 12
 
 
 def test_a_real_quantised_model_is_exact_too():

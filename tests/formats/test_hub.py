@@ -10,8 +10,10 @@ import pytest
 import torch
 
 import kapitsa
-from support.checkpoints import IDS, edit_json, edit_tensors
+from support.checkpoints import IDS, edit_json, edit_tensors, logits
+from support.gguf_files import contents_of
 from support.mock_hub import REPO, MockHub
+from support.tiny import make_model, make_tokenizer
 
 PROGRAM = f"""
 import sys, kapitsa
@@ -134,3 +136,39 @@ def test_an_unknown_repository_is_named(run):
 def test_a_model_never_fetched_cannot_load_offline(hub, run):
     assert "offline" in run(status=3, HF_HUB_OFFLINE="1").lower()
     assert hub.requests == 0
+
+
+@pytest.fixture
+def ggufs(hub, tmp_path):
+    """A repository in which only the Q4_K_M and Q8_0 files are real. The second is in parts."""
+    (folder := tmp_path / "repository" / "Q8_0").mkdir(parents=True)
+    contents = contents_of(make_model(), tokenizer=make_tokenizer())
+    contents.write(folder.parent / "tiny-Q4_K_M.gguf")
+    contents.write(folder / "tiny-Q8_0.gguf", split_max_tensors=12)
+    for name in ("tiny-UD-Q4_K_M", "tiny-Q4_K_S", "mmproj-Q4_K_M", "a-F16", "b-F16"):
+        (folder.parent / f"{name}.gguf").write_text("not to be fetched")
+    hub.publish(folder.parent)
+    return folder.parent
+
+
+@pytest.mark.parametrize(("quant", "pattern"), [("q4_k_m", "tiny-Q4_K_M.gguf"), ("Q8_0", "Q8_0/*")])
+def test_a_gguf_model_is_fetched_alone_and_then_loads_offline(hub, run, ggufs, quant, pattern):
+    files = sorted(ggufs.glob(pattern))
+    assert run(f"{REPO}:{quant}") == logits(files[0])[-1].tolist()
+    assert [ggufs / name for name, _ in hub.downloads] == files
+    hub.requests = 0
+    assert run(f"{REPO}:{files[0].name}") == logits(files[0])[-1].tolist()
+    assert hub.requests == 0
+
+
+@pytest.mark.parametrize(
+    ("suffix", "choices"),
+    [
+        ("", "Q4_K_M, Q4_K_S, Q8_0"),
+        (":Q6_K", "Q4_K_M, Q4_K_S, Q8_0"),
+        (":F16", "a-F16.gguf, b-F16.gguf"),
+    ],
+)
+def test_an_unclear_gguf_request_lists_the_choices(hub, run, ggufs, suffix, choices):
+    assert choices in run(REPO + suffix, status=3)
+    assert hub.downloads == []

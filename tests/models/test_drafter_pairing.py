@@ -27,13 +27,15 @@ def padded(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("target_is_padded", [True, False])
-def test_a_difference_of_padding_alone_is_accepted(tiny, padded, target_is_padded):
+def test_a_difference_of_padding_alone_is_accepted_and_never_chosen(tiny, padded, target_is_padded):
     target, draft = (padded, tiny) if target_is_padded else (tiny, padded)
     llm = load(target, draft=draft)
     reply = llm.generate(IDS, rows=8, **OPTIONS)
     assert reply.tokens == llm.generate(IDS, speculate=False, **OPTIONS).tokens
     assert reply.stats.accepted > 0
-    assert (max(reply.tokens) >= VOCABULARY) == target_is_padded
+    assert max(reply.tokens) < VOCABULARY
+    best = llm.logits(IDS + reply.tokens)[len(IDS) - 1 : -1].argmax(axis=1)
+    assert (best.max() >= VOCABULARY) == target_is_padded
 
 
 def test_another_number_of_tokens_is_refused_with_both(tiny, tmp_path):

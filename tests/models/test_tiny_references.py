@@ -5,17 +5,10 @@ import json
 import numpy as np
 import pytest
 import torch
-import transformers
 
 from support.checkpoints import edit_json, load
-from support.tiny import make_model, save_model
-
-IDS = np.random.default_rng(0).integers(0, 300, 100).tolist()
-
-# Only the KV cache is narrower than f32, and the reference rounds its own to f16 too. What is left
-# is the rare entry that falls on the other side of a rounding boundary, and moves by one step. Even
-# if all did, values would change by 2**-10 of their size at most.
-TOLERANCE = 2**-10
+from support.reference import IDS, TOLERANCE, errors, is_matrix, median_margin, reference, rounded
+from support.tiny import HYBRID, HYBRID_MOE, MOE, make_model, save_model
 
 AWKWARD = {
     "vocab_size": 301,
@@ -38,6 +31,22 @@ MODELS = {
     "qwen3": ("qwen3", {}),
     "qwen3-bias": ("qwen3", {"attention_bias": True, "head_dim": 128}),
     "qwen3-awkward": ("qwen3", AWKWARD),
+    "moe": (MOE, {}),
+    "moe-renormalised": (MOE, {"norm_topk_prob": True, "num_experts_per_tok": 3}),
+    "moe-every-expert": (MOE, AWKWARD | {"num_experts_per_tok": 6, "moe_intermediate_size": 13}),
+    "moe-dense-layers": (
+        MOE,
+        {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    ),
+    "hybrid": (HYBRID, {}),
+    "hybrid-tied-bias": (HYBRID, {"tie_word_embeddings": True, "attention_bias": True}),
+    "hybrid-epsilon": (HYBRID, {"rms_norm_eps": 0.1}),
+    "hybrid-equal-heads": (HYBRID, {"linear_num_value_heads": 2, "linear_conv_kernel_dim": 2}),
+    "hybrid-awkward": (
+        HYBRID,
+        AWKWARD | {"head_dim": 34, "linear_key_head_dim": 7, "linear_value_head_dim": 19},
+    ),
+    "hybrid-moe": (HYBRID_MOE, {}),
 }
 SCALINGS = {
     "default": {},
@@ -50,21 +59,6 @@ SCALINGS = {
         "original_max_position_embeddings": 64,
     },
 }
-
-
-class HalfCache(transformers.DynamicCache):
-    def update(self, keys, values, *arguments, **options):
-        return super().update(keys.half().float(), values.half().float(), *arguments, **options)
-
-
-@torch.no_grad()
-def reference(model):
-    return model(torch.tensor([IDS]), cache=HalfCache()).logits[0].numpy()
-
-
-def errors(ours, theirs):
-    """Relative, for each position."""
-    return np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -101,13 +95,6 @@ def test_keys_that_older_configs_lack_take_their_defaults(tmp_path, family, head
     assert errors(load(tmp_path).logits(IDS), reference(model)).max() < TOLERANCE
 
 
-def rounded(values, bits):
-    """To the nearest step, with one scale for each 32 values of a row."""
-    groups = values.split(32, dim=-1)
-    steps = [group.abs().amax(-1, keepdim=True) / (2 ** (bits - 1) - 1) for group in groups]
-    return torch.cat([(g / s).round() * s for g, s in zip(groups, steps, strict=True)], -1)
-
-
 @pytest.mark.parametrize("name", ["llama", "llama-awkward", "qwen2", "qwen3"])
 @pytest.mark.parametrize("bits", [8, 4])
 def test_quantising_costs_no_more_than_plain_rounding(tmp_path, name, bits):
@@ -127,3 +114,16 @@ def test_quantising_costs_no_more_than_plain_rounding(tmp_path, name, bits):
             module.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0], 8))
     bound = errors(reference(model), exact).mean() * (1 + 3 * (2 / len(IDS)) ** 0.5)
     assert TOLERANCE < errors(ours, exact).mean() < bound
+
+
+@pytest.mark.parametrize("family", [MOE, HYBRID, HYBRID_MOE])
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantising_experts_and_delta_layers_costs_no_more_either(tmp_path, family, bits):
+    model = make_model(family)
+    exact = reference(model)
+    ours = load(save_model(tmp_path, model, tokenizer=False), quantize=f"q{bits}").logits(IDS)
+    names = [name for name, values in model.named_parameters() if is_matrix(name, values)]
+    for name in names:
+        model.get_parameter(name).data = rounded(model.get_parameter(name).data, bits)
+    bound = np.median(errors(reference(model, names), exact)) * median_margin(len(IDS))
+    assert TOLERANCE < np.median(errors(ours, exact)) < bound

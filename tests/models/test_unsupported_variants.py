@@ -1,10 +1,12 @@
 """What would load and then give the wrong text is refused by name."""
 
+import re
+
 import pytest
 from numpy.testing import assert_array_equal
 
 from support.checkpoints import edit_json, logits, refusal
-from support.tiny import make_model, save_model
+from support.tiny import HYBRID, HYBRID_MOE, MOE, make_model, save_model
 
 SLIDING = {"layer_types": ..., "use_sliding_window": True, "sliding_window": 8}
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
@@ -30,12 +32,26 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_f
         ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
         ("qwen3", {"layer_types": [None, "sliding_attention"]}, "layer_types"),
         ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "full_attention"),
+        ("qwen3", {"quantization": {"mode": "mxfp4", "bits": 4}}, "mxfp4"),
+        ("qwen3", {"quantization_config": {"quant_method": "fp8"}}, "fp8 .* use the original"),
+        (MOE, {"use_sliding_window": True}, "use_sliding_window"),
+        (MOE, {"num_experts_per_tok": 7}, "7"),
+        (HYBRID, {"model_type": "qwen3_next", "architectures": ...}, "qwen3_next.*qwen3_5"),
+        (HYBRID, {"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "yarn.*default"),
+        (HYBRID, {"rope_parameters": {"rope_type": "default"}}, "rope_theta"),
+        (HYBRID, {"layer_types": ["linear_attention"] * 3}, "3 layers"),
+        (HYBRID, {"layer_types": ["sliding_attention"] * 4}, "sliding_attention"),
+        (HYBRID, {"layer_types": ["linear_attention"] * 4}, "layers.2.linear_attn"),
+        (HYBRID, {"linear_num_key_heads": 4}, "4"),
+        (HYBRID, {"linear_key_head_dim": ...}, "linear_key_head_dim"),
+        (HYBRID, {"linear_conv_kernel_dim": 3}, "conv1d.weight"),
+        (HYBRID_MOE, {"moe_intermediate_size": 32}, "experts"),
     ],
 )
 def test_a_variant_is_refused_by_name(tmp_path, family, changes, cause):
     save_model(tmp_path, make_model(family), tokenizer=False)
     edit_json(tmp_path / "config.json", **changes)
-    assert cause in refusal(tmp_path)
+    assert re.search(cause, refusal(tmp_path).replace(str(tmp_path), ""))
 
 
 @pytest.mark.parametrize("unused", [{"max_window_layers": 2}, {"use_sliding_window": False}])

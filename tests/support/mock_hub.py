@@ -22,8 +22,11 @@ class MockHub(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def publish(self, folder):
+        files = (path for path in folder.rglob("*") if path.is_file())
         self.main = f"{len(self.commits) + 1:040x}"
-        self.commits[self.main] = {path.name: path.read_bytes() for path in folder.iterdir()}
+        self.commits[self.main] = {
+            str(path.relative_to(folder)): path.read_bytes() for path in files
+        }
 
     def stop(self):
         self.shutdown()

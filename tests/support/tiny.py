@@ -84,6 +84,26 @@ def make_model(family="llama", seed=0, **config):
     return randomized(transformers.AutoModelForCausalLM, settings, seed)
 
 
+def make_multimodal(family=HYBRID, **config):
+    """A hybrid with a vision tower, as Qwen3.5 is published."""
+    text = sizes_of(family, **config)
+    vision = {
+        "depth": 1,
+        "hidden_size": 16,
+        "intermediate_size": 8,
+        "num_heads": 2,
+        "patch_size": 2,
+    }
+    settings = transformers.AutoConfig.for_model(
+        family.removesuffix("_text"),
+        text_config=text,
+        vision_config=vision
+        | {"out_hidden_size": text["hidden_size"], "num_position_embeddings": 4},
+        tie_word_embeddings=text.get("tie_word_embeddings", False),
+    )
+    return randomized(transformers.AutoModelForImageTextToText, settings)
+
+
 @torch.no_grad()
 def randomized(auto_class, settings, seed=0):
     """Gains and biases are random too: at their usual 1 and 0, ignoring them would go unseen."""

@@ -1,0 +1,59 @@
+import pytest
+import torch
+
+from support.gguf_files import BLOCK_SIZES, QUANTIZED, contents_of
+from support.mlx_files import save_mlx
+from support.tiny import HYBRID, HYBRID_MOE, MOE, make_model, save_model
+
+WEIGHTS = {
+    "f32": (torch.float32, "none"),
+    "f16": (torch.float16, "none"),
+    "bf16": (torch.bfloat16, "none"),
+    "q8": (torch.float32, "q8"),
+    "q4": (torch.float32, "q4"),
+}
+SHAPES = {
+    "grouped": ("llama", {}),
+    "awkward": (
+        "qwen2",
+        {
+            "vocab_size": 331,
+            "hidden_size": 70,
+            "intermediate_size": 101,
+            "num_attention_heads": 7,
+            "num_key_value_heads": 1,
+            "head_dim": 10,
+        },
+    ),
+    "ungrouped": (
+        "qwen3",
+        {"hidden_size": 96, "num_attention_heads": 3, "num_key_value_heads": 3, "head_dim": 64},
+    ),
+    "moe": (MOE, {}),
+    "hybrid": (HYBRID, {}),
+    "hybrid_moe": (HYBRID_MOE, {}),
+}
+CHECKPOINTS = [("awkward", weights) for weights in WEIGHTS]
+CHECKPOINTS += [("grouped", "f32"), ("grouped", "q8"), ("ungrouped", "q4")]
+CHECKPOINTS += [("moe", "q8"), ("hybrid", "f32"), ("hybrid_moe", "q4")]
+# Each of these has matrices of every type that its format brings.
+CHECKPOINTS += [("hybrid_moe", "gguf"), ("hybrid_moe", "mlx")]
+
+_TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+_MLX_FORMATS = [(4, 64), (6, 32), (8, 128), (3, 32), (5, 64), (8, 32), (2, 128)]
+
+
+@pytest.fixture(scope="session", params=CHECKPOINTS, ids="-".join)
+def checkpoint(request, tmp_path_factory):
+    """A model's path, and how to quantise it."""
+    (family, sizes), weights = SHAPES[request.param[0]], request.param[1]
+    folder = tmp_path_factory.mktemp("model")
+    if weights == "gguf":
+        model = make_model(family, **BLOCK_SIZES | _TWO_LAYERS)
+        return contents_of(model, QUANTIZED).write(folder / "model.gguf"), "none"
+    if weights == "mlx":
+        model = make_model(family, **BLOCK_SIZES | _TWO_LAYERS | {"hidden_size": 128})
+        save_mlx(folder, model, _MLX_FORMATS)
+        return folder, "none"
+    dtype, quantize = WEIGHTS[weights]
+    return save_model(folder, make_model(family, **sizes), dtype, tokenizer=False), quantize

@@ -1,0 +1,56 @@
+"""Any model can draft, though a hybrid's state cannot be wound back."""
+
+import pytest
+import torch
+
+from support.drafters import PROMPT, load, outcome, set_clock
+from support.tiny import HYBRID, HYBRID_MOE, MOE, make_model, save_model
+
+GREEDY = {"max_tokens": 200, "ignore_eos": True, "logprobs": 1}
+# A draft model offers only its best few tokens, so sampling must stay among them.
+SEEDED = GREEDY | {"temperature": 0.1, "seed": 5}
+
+
+@pytest.fixture(scope="module", params=[MOE, HYBRID, HYBRID_MOE])
+def pair(request, tmp_path_factory):
+    """A target, and a blurred copy that is often right and often wrong."""
+    model = make_model(request.param)
+    target = save_model(tmp_path_factory.mktemp("target"), model)
+    for parameter in model.parameters():
+        parameter.data *= 1 + 0.06 * torch.randn_like(parameter)
+    return target, save_model(tmp_path_factory.mktemp("draft"), model)
+
+
+@pytest.mark.parametrize("options", [GREEDY, SEEDED], ids=["greedy", "seeded"])
+def test_the_target_is_a_perfect_drafter_for_itself(pair, options):
+    llm = set_clock(load(pair[0], pair[0]))
+    reply = llm.generate(PROMPT, rows=8, trace=True, **options)
+    assert outcome(reply) == outcome(llm.generate(PROMPT, speculate=False, **options))
+    for item in reply.rounds:  # so a path ends only where the tree does
+        assert item.path[-1] not in item.tree.parents or item is reply.rounds[-1]
+    assert reply.stats.accepted >= reply.stats.rounds - 1
+
+
+def test_rejected_guesses_leave_no_trace_in_the_drafter(pair):
+    """Each row's best child is the drafter's own choice after reading that path afresh."""
+    llm, drafter = set_clock(load(*pair)), load(pair[1])
+    options = GREEDY | {"max_tokens": 80}
+    reply = llm.generate(PROMPT, rows=12, trace=True, **options)
+    assert outcome(reply) == outcome(llm.generate(PROMPT, speculate=False, **options))
+    history, off_first_branch = list(PROMPT), 0
+    for item in reply.rounds:
+        tree = item.tree
+        best = drafter.logits(history, tree).argmax(axis=1)
+        for row in set(tree.parents[1:]):
+            assert tree.tokens[tree.parents.index(row)] == best[row]
+        off_first_branch += item.path != list(range(len(item.path)))
+        history += [tree.tokens[row] for row in item.path]
+    assert off_first_branch > 3
+
+
+def test_families_may_be_mixed(pair, tiny):
+    for target, draft in [(pair[0], tiny), (tiny, pair[0])]:
+        llm = load(target, [draft, "context"])
+        reply = llm.generate(PROMPT, rows=6, **SEEDED)
+        assert outcome(reply) == outcome(llm.generate(PROMPT, speculate=False, **SEEDED))
+        assert reply.stats.accepted > 0

@@ -1,0 +1,142 @@
+"""GGUF files of tiny models, written with the gguf package."""
+
+import itertools
+import json
+from dataclasses import dataclass
+
+import gguf
+import numpy as np
+
+from support.gguf_layout import ARCHITECTURES, gather, places
+
+Type = gguf.GGMLQuantizationType
+
+# The byte offset of each half in a block, and a value for it that centres the weights.
+_HALVES = {
+    "Q4_0": {0: 1},
+    "Q4_1": {0: 1, 2: -7.5},
+    "Q5_0": {0: 1},
+    "Q5_1": {0: 1, 2: -15.5},
+    "Q8_0": {0: 1},
+    "Q4_K": {0: 1, 2: 7.5},
+    "Q5_K": {0: 1, 2: 15.5},
+    "Q6_K": {208: 1},
+}
+QUANTIZED = tuple(_HALVES)
+# Rows of the K types are whole blocks of 256, and those of the others of 32.
+BLOCK_SIZES = {
+    "hidden_size": 256,
+    "intermediate_size": 32,
+    "head_dim": 32,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 64,
+}
+_KEYS = {
+    "block_count": "num_hidden_layers",
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.state_size": "linear_key_head_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.time_step_rank": "linear_num_value_heads",
+}
+
+
+@dataclass
+class Contents:
+    """Change them, and then write them."""
+
+    architecture: str
+    metadata: dict
+    tensors: dict  # by name: the data, and its type if that is not f32
+
+    def set(self, key, value):
+        self.metadata[f"{self.architecture}.{key}"] = value
+
+    def write(self, path, **options):
+        writer = gguf.GGUFWriter(path, self.architecture, **options)
+        for key, value in self.metadata.items():
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        for name, (data, kind) in self.tensors.items():
+            writer.add_tensor(name, data, raw_dtype=kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return path
+
+
+def random_blocks(random, kind, shape):
+    """Every bit is random but the halves, which give the weights the spread of a tiny model's."""
+    weights, size = gguf.GGML_QUANT_SIZES[Type[kind]]
+    blocks = random.integers(0, 256, (np.prod(shape) // weights, size), np.uint8)
+
+    def set_halves(scales):
+        for offset, value in _HALVES[kind].items():
+            blocks[:, offset : offset + 2] = (value * scales).astype(np.float16).view(np.uint8)
+
+    scales = random.uniform(0.5, 1, (len(blocks), 1)) * random.choice([-1, 1], (len(blocks), 1))
+    set_halves(scales)
+    set_halves(scales * 1.5 / shape[-1] ** 0.5 / gguf.dequantize(blocks, Type[kind]).std())
+    return blocks.reshape(*shape[:-1], -1)
+
+
+def contents_of(model, kinds=("F32",), joined=(), tokenizer=None):
+    """Matrices take the `kinds` in turn. Quantised ones are random, for the model to adopt."""
+    architecture = gguf.MODEL_ARCH_NAMES[ARCHITECTURES[model.config.model_type]]
+    contents = Contents(architecture, {} if tokenizer is None else _vocabulary(tokenizer), {})
+    _add_sizes(contents, model.config)
+    random, turns = np.random.default_rng(0), itertools.cycle(kinds)
+    for name, parts in places(model, joined).items():
+        values = gather(model, parts)
+        if values.ndim == 1 or "conv1d" in name or "gate_inp" in name:
+            contents.tensors[name] = values, None
+            continue
+        kind = next(turns)
+        if values.shape[-1] % gguf.GGML_QUANT_SIZES[Type[kind]][0]:
+            kind = "Q8_0"
+        if kind in QUANTIZED:
+            contents.tensors[name] = random_blocks(random, kind, values.shape), Type[kind]
+        else:
+            contents.tensors[name] = gguf.quantize(values, Type[kind]), Type[kind]
+    return contents
+
+
+def _add_sizes(contents, config):
+    for key, name in _KEYS.items():
+        if hasattr(config, name):
+            contents.set(key, getattr(config, name))
+    rope = config.rope_parameters
+    contents.set("rope.freq_base", float(rope["rope_theta"]))
+    contents.set(
+        "rope.dimension_count", int(config.head_dim * rope.get("partial_rotary_factor", 1))
+    )
+    if hasattr(config, "linear_value_head_dim"):
+        contents.set("ssm.inner_size", config.linear_num_value_heads * config.linear_value_head_dim)
+
+
+def _vocabulary(tokenizer):
+    definition = json.loads(tokenizer.backend_tokenizer.to_str())
+    added = {entry["id"]: entry["special"] for entry in definition["added_tokens"]}
+    kinds = {True: gguf.TokenType.CONTROL, False: gguf.TokenType.USER_DEFINED}
+    ids = range(len(tokenizer))
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "gpt-2",
+        "tokenizer.ggml.tokens": tokenizer.convert_ids_to_tokens(list(ids)),
+        "tokenizer.ggml.token_type": [
+            int(kinds.get(added.get(n), gguf.TokenType.NORMAL)) for n in ids
+        ],
+        "tokenizer.ggml.merges": [" ".join(pair) for pair in definition["model"]["merges"]],
+        "tokenizer.ggml.eos_token_id": tokenizer.eos_token_id,
+        "tokenizer.chat_template": tokenizer.chat_template,
+    }
