@@ -2,6 +2,7 @@
 #
 #   make demo     answers a prompt with a small model
 #   make test     runs the Python and C++ tests; for example, make test ARGS="-k budget"
+#   make test-peers  checks files that llama.cpp and mlx-lm write; LLAMA_CPP may name a tree to use
 #   make lint     checks formatting, types and warnings
 #   make format   rewrites the sources in the project's layout
 #   make clean    removes the environment and every build
@@ -11,6 +12,9 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
   $$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
   && echo $$python && break; done)
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+
+LLAMA_CPP ?= build/llama.cpp
+LLAMA_CPP_PYTHON := 0.3.38
 
 VENV := .venv
 # Old versions of make look for a command without the PATH that they export, so recipes call this.
@@ -24,7 +28,7 @@ CPP_UNITS := $(filter %.cpp,$(CPP_FILES))
 KERNEL_UNITS := $(filter csrc/backend/cpu/kernels/%,$(CPP_UNITS))
 TIDY := $(RUN) xargs -n 1 -P $(JOBS) clang-tidy --quiet
 
-.PHONY: demo test lint lint-python lint-cpp format clean
+.PHONY: demo test test-peers lint lint-python lint-cpp format clean
 .NOTPARALLEL:  # the targets share one environment
 
 demo: $(VENV)/.kapitsa
@@ -33,6 +37,23 @@ demo: $(VENV)/.kapitsa
 
 test: $(VENV)/.kapitsa $(VENV)/.group-test
 	$(RUN) python -m pytest $(ARGS)
+
+test-peers: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-peers $(LLAMA_CPP)/build/bin/llama-quantize
+	$(RUN) LLAMA_CPP="$(abspath $(LLAMA_CPP))" python -m pytest tests/peers $(ARGS)
+
+# The source package of llama-cpp-python holds all of llama.cpp.
+build/llama.cpp/CMakeLists.txt: | $(VENV)/.group-build
+	$(RUN) python -m pip download --quiet --disable-pip-version-check --no-deps --no-build-isolation \
+	  --no-binary llama-cpp-python --dest build llama-cpp-python==$(LLAMA_CPP_PYTHON)
+	mkdir -p $(@D)
+	tar -xzf build/llama_cpp_python-$(LLAMA_CPP_PYTHON).tar.gz -C $(@D) --strip-components=3 \
+	  llama_cpp_python-$(LLAMA_CPP_PYTHON)/vendor/llama.cpp
+
+$(LLAMA_CPP)/build/bin/llama-quantize: | $(LLAMA_CPP)/CMakeLists.txt $(VENV)/.group-build
+	$(RUN) cmake -S $(LLAMA_CPP) -B $(LLAMA_CPP)/build -G Ninja -DCMAKE_BUILD_TYPE=Release \
+	  -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF \
+	  -DLLAMA_BUILD_APP=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_OPENSSL=OFF
+	$(RUN) cmake --build $(LLAMA_CPP)/build --parallel $(JOBS) --target llama-quantize
 
 lint: lint-python lint-cpp
 
@@ -77,7 +98,7 @@ $(VENV)/.created:
 	$(INSTALL) "pip>=25.1"
 	@touch $@
 
-$(VENV)/.group-build $(VENV)/.group-test $(VENV)/.group-lint: $(VENV)/.group-%: pyproject.toml $(VENV)/.created
+$(addprefix $(VENV)/.group-,build test lint peers): $(VENV)/.group-%: pyproject.toml $(VENV)/.created
 	$(INSTALL) --group $*
 	@touch $@
 

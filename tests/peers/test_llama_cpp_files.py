@@ -1,0 +1,103 @@
+"""Files from llama.cpp's own converter and quantiser give the logits that their weights imply."""
+
+import subprocess
+import sys
+
+import gguf
+import pytest
+import torch
+
+from kapitsa.formats import hub
+from support.checkpoints import edit_tensors, load, read_tensors
+from support.gguf_layout import adopt
+from support.reference import IDS, assert_implied
+from support.tiny import HYBRID, HYBRID_MOE, MOE, SMOL, make_model, make_multimodal, save_model
+
+# The converter knows pre-tokenizers by a hash of their output, and so not a tiny one.
+CONVERT = """
+import runpy, sys
+sys.path[:0] = [sys.argv[1], sys.argv[1] + "/gguf-py"]
+import conversion.base
+conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
+runpy.run_path(sys.argv.pop(1) + "/convert_hf_to_gguf.py", run_name="__main__")
+"""
+# Qwen's tokenizer classes add a token, and the rest of the vocabulary is padding.
+SIZES = {
+    "vocab_size": 352,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "head_dim": 64,
+    "moe_intermediate_size": 256,
+}
+HYBRID_SIZES = SIZES | {
+    "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+    "head_dim": 32,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "shared_expert_intermediate_size": 64,
+}
+
+
+def run(*command):
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    assert result.returncode == 0, result.stderr[-3000:]
+
+
+def quantize(llama_cpp, source, kind):
+    path = source.with_name(f"{kind}.gguf")
+    run(llama_cpp / "build" / "bin" / "llama-quantize", source, path, kind, "2")
+    return path
+
+
+def types_in(path):
+    return {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+
+
+def add_mtp_head(folder):
+    tensors = read_tensors(folder / "model.safetensors")
+    head = {f"layers.0.{n.partition('.3.')[2]}": t for n, t in tensors.items() if ".layers.3." in n}
+    norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+    head |= {f"{name}.weight": torch.ones(256) for name in norms}
+    head["fc.weight"] = torch.randn(256, 512)
+    edit_tensors(folder, {f"mtp.{name}": tensor for name, tensor in head.items()})
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "kinds"),
+    [
+        ("llama", ["--fuse-qkv"], {"Q4_0": "Q4_0", "Q4_1": "Q4_1"}),
+        ("qwen2", [], {"Q5_0": "Q5_0", "Q5_1": "Q5_1"}),
+        (MOE, [], {"Q4_K_M": "Q4_K", "Q8_0": "Q8_0"}),
+        (HYBRID, [], {"Q4_K_M": "Q4_K", "Q5_K_M": "Q5_K", "Q6_K": "Q6_K"}),
+        (HYBRID_MOE, [], {"Q4_K_M": "Q4_K"}),
+        (HYBRID_MOE, ["--fuse-gate-up-exps", "--fuse-qkv"], {"Q5_K_M": "Q5_K"}),
+    ],
+)
+def test_tiny_models(llama_cpp, tmp_path, family, flags, kinds):
+    """`kinds` has each recipe, and a type that it must bring."""
+    folder, floats = tmp_path / "model", tmp_path / "f32.gguf"
+    if family in (HYBRID, HYBRID_MOE):
+        published = make_multimodal(family, mtp_num_hidden_layers=1, **HYBRID_SIZES)
+        add_mtp_head(save_model(folder, published))
+        model = make_model(family, **HYBRID_SIZES)
+        model.model, model.lm_head = published.model.language_model, published.lm_head
+    else:
+        model = make_model(family, norm_topk_prob=True, **SIZES)
+        save_model(folder, model)
+    options = ["--outtype", "f32", "--outfile", floats, *flags]
+    run(sys.executable, "-c", CONVERT, llama_cpp, folder, *options)
+    assert_implied(load(floats).logits(IDS), model)
+    for recipe, kind in kinds.items():
+        path = quantize(llama_cpp, floats, recipe)
+        assert kind in types_in(path)
+        assert_implied(load(path).logits(IDS), model, adopt(model, path))
+
+
+def test_smollm2_at_q4_k_m(llama_cpp, tmp_path, smol, check_smol):
+    script, floats = llama_cpp / "convert_hf_to_gguf.py", tmp_path / "bf16.gguf"
+    run(sys.executable, script, hub.fetch(SMOL), "--outtype", "bf16", "--outfile", floats)
+    path = quantize(llama_cpp, floats, "Q4_K_M")
+    llm = load(path)
+    ids = check_smol(llm)
+    assert_implied(llm.logits(ids), smol, adopt(smol, path), ids)

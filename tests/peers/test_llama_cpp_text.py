@@ -1,0 +1,73 @@
+"""Real vocabularies and the real Qwen3.5 template, from llama.cpp's tree."""
+
+import pytest
+import transformers
+
+from kapitsa.formats.gguf.container import read_container
+from kapitsa.formats.gguf.vocabulary import read_settings, read_tokenizer
+from kapitsa.text.reasoning import ReasoningSplitter
+from kapitsa.text.token_bytes import token_bytes
+from kapitsa.text.tokenizer import Tokenizer
+
+TOOL = {"type": "function", "function": {"name": "tide", "description": "<Ærø> & more"}}
+CALL = {"type": "function", "function": {"name": "tide", "arguments": {"day": 2, "at": ["é"]}}}
+MESSAGES = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Hello"},
+    {"role": "assistant", "content": "Hi", "reasoning_content": "A greeting."},
+    {"role": "user", "content": " When is high water? "},
+    {"role": "assistant", "content": "", "reasoning_content": "Look it up.", "tool_calls": [CALL]},
+    {"role": "tool", "content": "06:15"},
+]
+
+
+def vocabulary(llama_cpp, name):
+    return llama_cpp / "models" / f"ggml-vocab-{name}.gguf"
+
+
+@pytest.mark.parametrize("name", ["qwen35", "qwen2", "llama-bpe", "llama-spm", "gpt-2"])
+def test_the_tokenizer_vectors(llama_cpp, name):
+    path = vocabulary(llama_cpp, name)
+    tokenizer = read_tokenizer(read_container(path)[0])
+    texts = (
+        path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    )
+    lines = path.with_suffix(".gguf.out").read_text().splitlines()
+    assert len(texts) > 40
+    spellings = token_bytes(tokenizer)
+    for text, line in zip(texts, lines, strict=True):
+        ids = tokenizer.encode(text, add_special_tokens=False).ids
+        assert ids == [int(word) for word in line.split()], text
+        lead = " " if name == "llama-spm" and text else ""
+        assert b"".join(spellings[token] for token in ids).decode() == lead + text
+
+
+@pytest.fixture(scope="module")
+def qwen(llama_cpp):
+    metadata = read_container(vocabulary(llama_cpp, "qwen35"))[0]
+    tokenizer = read_tokenizer(metadata)
+    settings = read_settings(metadata, tokenizer)
+    template = (llama_cpp / "models" / "templates" / "Qwen3.5-4B.jinja").read_text()
+    ours = Tokenizer(tokenizer.to_str(), template, settings.special_tokens)
+    theirs = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, chat_template=template
+    )
+    return ours, theirs, settings
+
+
+def test_both_of_qwens_end_tokens_end_a_reply(qwen):
+    _, theirs, settings = qwen
+    assert set(theirs.convert_ids_to_tokens(settings.end_tokens)) == {"<|im_end|>", "<|endoftext|>"}
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"enable_thinking": True, "tools": [TOOL]}, {"enable_thinking": False}]
+)
+def test_the_qwen3_5_template(qwen, options):
+    ours, theirs, _ = qwen
+    encoded = ours.encode_chat(MESSAGES, options)
+    expected = theirs.apply_chat_template(MESSAGES, add_generation_prompt=True, **options)
+    assert encoded.ids == expected["input_ids"]
+    reply = "So.\n</think>\n\nAt 06:15."
+    parts = ("So.", "At 06:15.") if options.get("enable_thinking", True) else ("", reply)
+    assert ReasoningSplitter(encoded.reasoning_prompt).feed(reply, final=True) == parts

@@ -1,0 +1,99 @@
+"""Folders from mlx-lm's own converter give the logits that their weights imply."""
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+import torch
+
+from kapitsa.formats import hub
+from support.checkpoints import edit_json, load, refusal, write_tensors
+from support.mlx_files import converted_tensors
+from support.reference import IDS, assert_implied
+from support.tiny import HYBRID, HYBRID_MOE, MOE, SMOL, make_model, make_multimodal, save_model
+
+SIZES = {
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "head_dim": 32,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+
+
+@torch.no_grad()
+def adopt(model, folder):
+    """Gives the model the folder's weights as MLX reads them, and names the quantised ones."""
+    stored, storages = mx.load(str(folder / "model.safetensors")), set()
+    parameters = dict(model.named_parameters())
+    for name, values in converted_tensors(model).items():
+        module, weights = name.removesuffix(".weight"), stored[name]
+        if f"{module}.scales" in stored:
+            scales, biases = (
+                stored[f"{module}.{x}"].astype(mx.float32) for x in ("scales", "biases")
+            )
+            columns = values.shape[-1]
+            sizes = columns // scales.shape[-1], 32 * weights.shape[-1] // columns
+            weights = mx.dequantize(weights, scales, biases, *sizes)
+            storages.add(values.untyped_storage().data_ptr())
+        weights = torch.from_numpy(np.array(weights.astype(mx.float32)))
+        if name.endswith("norm.weight"):  # which may be a shifted copy
+            parameters[name.removeprefix("language_model.")] += weights - values
+        elif "conv1d" in name:
+            parameters[name.removeprefix("language_model.")].copy_(weights.transpose(1, 2))
+        else:
+            values.copy_(weights)
+    return [name for name, p in parameters.items() if p.untyped_storage().data_ptr() in storages]
+
+
+def convert(tmp_path, family, **options):
+    model = published = make_model(family, **SIZES)
+    if family in (HYBRID, HYBRID_MOE):
+        published = make_multimodal(family, full_attention_interval=3, **SIZES)
+        model.model, model.lm_head = published.model.language_model, published.lm_head
+    # mlx-lm reads only the experts and config keys that these families are published with.
+    save_model(tmp_path / "original", published)
+    if family == HYBRID_MOE:
+        write_tensors(tmp_path / "original" / "model.safetensors", published.state_dict())
+    if family == MOE:
+        theta = model.config.rope_parameters["rope_theta"]
+        edit_json(tmp_path / "original" / "config.json", num_experts=6, rope_theta=theta)
+    mlx_lm.convert(str(tmp_path / "original"), str(tmp_path / "mlx"), **options)
+    return model, tmp_path / "mlx"
+
+
+@pytest.mark.parametrize("family", [MOE, HYBRID, HYBRID_MOE])
+def test_an_unquantised_conversion_equals_the_original(tmp_path, family):
+    model, folder = convert(tmp_path, family, dtype="float32")
+    assert_implied(load(folder).logits(IDS), model)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        *((HYBRID, {"q_bits": bits, "q_group_size": 32}) for bits in (2, 3, 5, 6, 8)),
+        (HYBRID, {"quant_predicate": "mixed_3_6", "dtype": "float16"}),
+        (HYBRID_MOE, {"dtype": "bfloat16"}),
+        (MOE, {"dtype": "bfloat16"}),
+        ("qwen2", {"q_group_size": 128}),
+    ],
+)
+def test_tiny_quantised_models(tmp_path, family, options):
+    model, folder = convert(tmp_path, family, quantize=True, **options)
+    quantized = adopt(model, folder)
+    assert len(quantized) > 10
+    assert_implied(load(folder).logits(IDS), model, quantized)
+
+
+def test_a_mode_that_is_not_affine_is_refused(tmp_path):
+    _, folder = convert(tmp_path, HYBRID, quantize=True, q_mode="mxfp4")
+    assert "quantised with mxfp4" in refusal(folder)
+
+
+def test_smollm2_at_4_bits(tmp_path, smol, check_smol):
+    mlx_lm.convert(str(hub.fetch(SMOL)), str(tmp_path / "mlx"), quantize=True)
+    llm = load(tmp_path / "mlx")
+    ids = check_smol(llm)
+    assert_implied(llm.logits(ids), smol, adopt(smol, tmp_path / "mlx"), ids)
