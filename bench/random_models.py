@@ -39,6 +39,19 @@ MOE = Shape(
 )
 
 
+def _delta_inputs(shape: Shape) -> dict[str, int]:
+    """The rows of each projection. llama.cpp's converter joins them in pairs in a dense model."""
+    heads, values = shape.value_heads, shape.value_heads * _DELTA_HEAD
+    if not shape.experts:
+        return {"attn_qkv_gate.weight": shape.channels + values, "ssm_beta_alpha.weight": 2 * heads}
+    return {
+        "attn_qkv.weight": shape.channels,
+        "attn_gate.weight": values,
+        "ssm_alpha.weight": heads,
+        "ssm_beta.weight": heads,
+    }
+
+
 def _tensors(shape: Shape) -> Iterator[tuple[str, tuple[int, ...]]]:
     hidden, width, values = shape.hidden, shape.feed_forward, shape.value_heads * _DELTA_HEAD
     yield "token_embd.weight", (VOCABULARY, hidden)
@@ -49,11 +62,8 @@ def _tensors(shape: Shape) -> Iterator[tuple[str, tuple[int, ...]]]:
             "post_attention_norm.weight": (hidden,),
         }
         if (layer + 1) % _INTERVAL:
+            sizes |= {name: (rows, hidden) for name, rows in _delta_inputs(shape).items()}
             sizes |= {
-                "attn_qkv.weight": (shape.channels, hidden),
-                "attn_gate.weight": (values, hidden),
-                "ssm_alpha.weight": (shape.value_heads, hidden),
-                "ssm_beta.weight": (shape.value_heads, hidden),
                 "ssm_conv1d.weight": (shape.channels, _TAPS),
                 "ssm_a": (shape.value_heads,),
                 "ssm_dt.bias": (shape.value_heads,),
