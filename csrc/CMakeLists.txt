@@ -10,6 +10,7 @@ add_library(kapitsa STATIC
   kflash/calibration.cpp
   kflash/candidates.cpp
   kflash/cost_model.cpp
+  kflash/division.cpp
   kflash/guesses.cpp
   kflash/step_value.cpp
   kflash/tree.cpp
@@ -28,19 +29,36 @@ add_library(kapitsa STATIC
   cache/recurrent_state.cpp
   model/builder.cpp
   model/decoder.cpp
+  model/named_integers.cpp
   model/native_file.cpp
   model/native_format.cpp
   model/native_writer.cpp
   model/quantize.cpp
   model/spec.cpp
+  model/sublayers.cpp
+  model/tensor_source.cpp
   model/vocabulary.cpp
+  draft/block/backbone.cpp
+  draft/block/block_drafter.cpp
+  draft/block/block_model.cpp
+  draft/block/dflash.cpp
+  draft/block/dflash2.cpp
+  draft/block/dspark.cpp
+  draft/block/lilicorr.cpp
+  draft/block/read_out.cpp
   draft/context_drafter.cpp
   draft/drafter.cpp
+  draft/frequent_tokens.cpp
   draft/model_drafter.cpp
+  draft/mtp_drafter.cpp
   draft/suffix_index.cpp
   engine/engine.cpp
+  engine/output.cpp
   engine/planner.cpp
+  engine/prefix_cache.cpp
   engine/request.cpp
+  engine/round.cpp
+  engine/sampled_chain.cpp
   engine/sampler.cpp
   engine/scorer.cpp
   engine/sequence.cpp
@@ -93,6 +111,7 @@ if(KAPITSA_PYTHON)
     bindings/kflash.cpp
     bindings/model.cpp
     bindings/module.cpp
+    bindings/python_constraint.cpp
     bindings/python_drafter.cpp
   )
   target_link_libraries(_core PRIVATE kapitsa)

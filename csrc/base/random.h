@@ -11,15 +11,21 @@
 
 namespace kapitsa {
 
+// Strictly between 0 and 1.
+constexpr double uniform(uint64_t key, uint64_t value) {
+  return (static_cast<double>(mix(key, value) >> 12) + 0.5) * 0x1p-52;
+}
+
+// Mixed with a seed, these keep the ratio rule's draws apart from each other and from the noise.
+inline constexpr uint64_t kProposalKey = 1;
+inline constexpr uint64_t kJudgeKey = 2;
+
 // Gumbel noise for every token at one position. Changing it changes the text of every seed.
 class GumbelNoise {
  public:
   GumbelNoise(uint64_t seed, int64_t position) : key_(noise_key(seed, position)) {}
 
-  double operator()(int32_t token) const {
-    const double uniform = (static_cast<double>(mix(key_, token) >> 12) + 0.5) * 0x1p-52;
-    return -std::log(-std::log(uniform));
-  }
+  double operator()(int32_t token) const { return -std::log(-std::log(uniform(key_, token))); }
 
   // An upper bound that takes no logarithm, from -log(-log u) <= -log(1 - u).
   double bound(int32_t token) const {

@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "draft/drafter.h"
+#include "engine/constraint.h"
 
 namespace kapitsa::bindings {
 
@@ -21,5 +22,16 @@ void bind_engine(py::module_& module);
 
 // `open_session()` makes an object with the methods extend, propose and commit; see _drafter.py.
 std::shared_ptr<Drafter> make_python_drafter(py::object open_session, int vocabulary);
+
+// `object.mask()` gives None or the words as bytes, and `object.advance(token)` takes a token.
+std::shared_ptr<Constraint> make_python_constraint(py::object object);
+
+// A reference that may be dropped by a thread that does not hold the GIL.
+inline std::shared_ptr<py::object> share(py::object object) {
+  return {new py::object(std::move(object)), [](py::object* held) {
+            const py::gil_scoped_acquire acquire;
+            delete held;
+          }};
+}
 
 }  // namespace kapitsa::bindings

@@ -7,8 +7,10 @@
 #include <vector>
 
 #include "bindings/bindings.h"
+#include "draft/block/block_drafter.h"
 #include "draft/context_drafter.h"
 #include "draft/model_drafter.h"
+#include "draft/mtp_drafter.h"
 #include "engine/scorer.h"
 
 namespace kapitsa::bindings {
@@ -23,10 +25,16 @@ void bind_request(py::module_& module) {
       .def_readwrite("seed", &Sampling::seed)
       .def_readwrite("repetition_penalty", &Sampling::repetition_penalty)
       .def_readwrite("presence_penalty", &Sampling::presence_penalty)
-      .def_readwrite("frequency_penalty", &Sampling::frequency_penalty);
+      .def_readwrite("frequency_penalty", &Sampling::frequency_penalty)
+      .def_readwrite("ratio_rule", &Sampling::ratio_rule)
+      .def_readwrite("keyed_drafts", &Sampling::keyed_drafts);
+  const py::classh<Constraint> constraint(module, "Constraint");
+  module.def("python_constraint", make_python_constraint);
   py::class_<Request>(module, "Request")
       .def(py::init())
       .def_readwrite("prompt", &Request::prompt)
+      .def_readwrite("boundaries", &Request::boundaries)
+      .def_readwrite("constraint", &Request::constraint)
       .def_readonly("sampling", &Request::sampling)
       .def_readwrite("max_tokens", &Request::max_tokens)
       .def_readwrite("end_tokens", &Request::end_tokens)
@@ -35,6 +43,7 @@ void bind_request(py::module_& module) {
       .def_readwrite("logprobs", &Request::logprobs)
       .def_readwrite("speculate", &Request::speculate)
       .def_readwrite("rows", &Request::rows)
+      .def_readwrite("chain", &Request::chain)
       .def_readwrite("trace", &Request::trace)
       .def("check", &Request::check);
 }
@@ -56,8 +65,18 @@ void bind_output(py::module_& module) {
                                return std::vector(round.path.row,
                                                   round.path.row + round.path.length);
                              })
+      .def_readonly("calibrated", &RoundTrace::calibrated)
+      .def_readonly("proposers", &RoundTrace::proposers)
+      .def_readonly("sizes", &RoundTrace::sizes)
       .def_readonly("ms", &RoundTrace::ms);
+  py::class_<TreeOption>(module, "TreeOption")
+      .def_readonly("rows", &TreeOption::rows)
+      .def_readonly("expected", &TreeOption::expected)
+      .def_readonly("cost_ms", &TreeOption::cost_ms);
   py::class_<Progress>(module, "Progress")
+      .def_readonly("cached", &Progress::cached)
+      .def_readonly("tested", &Progress::tested)
+      .def_readonly("right", &Progress::right)
       .def_readonly("rounds", &Progress::rounds)
       .def_readonly("drafted", &Progress::drafted)
       .def_readonly("accepted", &Progress::accepted)
@@ -72,6 +91,7 @@ void bind_output(py::module_& module) {
       .def_readonly("logprobs", &Output::logprobs)
       .def_readonly("rounds", &Output::rounds)
       .def_property_readonly("finish_reason", finish_reason)
+      .def_readonly("stop", &Output::stop)
       .def_readonly("progress", &Output::progress);
 }
 
@@ -109,6 +129,8 @@ void bind_engine(py::module_& module) {
   const py::classh<Drafter> drafter(module, "Drafter");
   module.def("context_drafter", make_context_drafter);
   module.def("model_drafter", make_model_drafter);
+  module.def("block_drafter", make_block_drafter);
+  module.def("mtp_drafter", make_mtp_drafter);
   module.def("python_drafter", make_python_drafter);
   module.def("check_same_vocabulary", check_same_vocabulary);
 
@@ -118,7 +140,11 @@ void bind_engine(py::module_& module) {
       .def(py::init<std::shared_ptr<const Model>, std::shared_ptr<Backend>, Drafters, int, Clock>())
       .def("add", &Engine::add)
       .def("step", &Engine::step, ReleaseGil())
-      .def_property_readonly("last_stepped", &Engine::last_stepped)
+      .def("ready", &Engine::ready)
+      .def("failed", &Engine::failed)
+      .def("set_cache_capacity", &Engine::set_cache_capacity)
+      .def("set_token_room", &Engine::set_token_room)
+      .def_property_readonly("cache_bytes", &Engine::cache_bytes)
       .def("take", &Engine::take)
       .def("cancel", &Engine::cancel)
       .def("busy", &Engine::busy)

@@ -8,6 +8,8 @@
 #include "backend/cpu/isa.h"
 #include "base/clock.h"
 #include "bindings/bindings.h"
+#include "draft/block/block_model.h"
+#include "draft/mtp_drafter.h"
 #include "model/builder.h"
 #include "model/native_writer.h"
 
@@ -77,6 +79,17 @@ std::function<void()> signal_poller() {
   };
 }
 
+template <typename Weights, auto Load>
+void bind_trained_drafter(py::module_& module, const char* type, const char* loader) {
+  const py::classh<Weights> weights(module, type);
+  module.def(
+      loader,
+      [](const NativeFile& file, std::shared_ptr<const Model> target, Backend& backend) {
+        return Load(file, std::move(target), backend, signal_poller());
+      },
+      ReleaseGil());
+}
+
 }  // namespace
 
 void bind_model(py::module_& module) {
@@ -85,7 +98,13 @@ void bind_model(py::module_& module) {
   py::classh<Model>(module, "Model")
       .def_property_readonly("vocabulary", [](const Model& model) { return model.spec.vocabulary; })
       .def_property_readonly("context", [](const Model& model) { return model.spec.context; })
-      .def_readonly("weight_bytes", &Model::weight_bytes);
+      .def_readonly("weight_bytes", &Model::weight_bytes)
+      .def("kv_bytes_per_token", [](const Model& model, const Backend& backend) {
+        return backend.kv_block_bytes(model.kv_shape()) / kBlockTokens;
+      });
+  bind_trained_drafter<BlockModel, load_block_model>(module, "BlockModel", "load_block_model");
+  bind_trained_drafter<MtpHead, load_mtp_head>(module, "MtpHead", "load_mtp_head");
+  module.def("has_mtp_head", has_mtp_head);
   module.def("tensor_bytes", [](std::string_view type, int rows, int cols) {
     return MatrixShape{dtype_from_name(type), rows, cols}.bytes();
   });

@@ -8,14 +8,6 @@
 namespace kapitsa::bindings {
 namespace {
 
-// A reference that may be dropped by a thread that does not hold the GIL.
-std::shared_ptr<py::object> share(py::object object) {
-  return {new py::object(std::move(object)), [](py::object* held) {
-            const py::gil_scoped_acquire acquire;
-            delete held;
-          }};
-}
-
 std::vector<Token> copy(std::span<const Token> tokens) { return {tokens.begin(), tokens.end()}; }
 
 class PythonSession final : public DraftSession {

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "cache/holding.h"
 #include "cache/kv_pool.h"
 
 namespace kapitsa {
@@ -22,6 +23,11 @@ class KvCache {
 
   void commit_chain(int count) { length_ += count; }
   void commit_path(const KfPath& path);
+
+  // A cache of the first `length` positions. It shares their blocks, and whichever of the two
+  // writes to a shared block first takes a copy.
+  KvCache fork(int length) const;
+  void list(Holdings& holdings) const;
 
   // The history's keys and values, position by position.
   std::vector<uint16_t> contents() const;

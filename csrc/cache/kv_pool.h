@@ -20,11 +20,14 @@ class KvPool {
 
   Backend& backend() const { return *backend_; }
   KvShape shape() const { return shape_; }
+  size_t block_bytes() const { return block_bytes_; }
   int blocks_in_use() const { return in_use_; }
 
  private:
   std::shared_ptr<Backend> backend_;
   KvShape shape_;
+  size_t block_bytes_;
+  size_t most_idle_;
   std::vector<Buffer> idle_;
   int in_use_ = 0;
 };

@@ -1,18 +1,27 @@
 #include "cache/recurrent_state.h"
 
+#include <cstring>
 #include <utility>
 
 namespace kapitsa {
 
-RecurrentState::RecurrentState(Backend& backend, DeltaShape shape) {
-  if (shape.layers == 0) return;
-  const RecurrentBytes bytes = backend.recurrent_bytes(shape);
-  size_ = bytes.state;
-  state_ = backend.allocate(bytes.state);
-  stash_ = backend.allocate(bytes.stash);
+RecurrentState::RecurrentState(Backend& backend, DeltaShape shape)
+    : backend_(&backend),
+      shape_(shape),
+      bytes_(shape.layers > 0 ? backend.recurrent_bytes(shape) : RecurrentBytes{}) {}
+
+RecurrentState RecurrentState::fork() const {
+  RecurrentState copy(*backend_, shape_);
+  if (state_) {
+    copy.state_ = backend_->allocate(bytes_.state);
+    std::memcpy(copy.state_.get(), state_.get(), bytes_.state);
+  }
+  return copy;
 }
 
 Recurrent RecurrentState::begin_pass() {
+  if (exists() && !state_) state_ = backend_->allocate(bytes_.state);
+  if (exists() && !stash_) stash_ = backend_->allocate(bytes_.stash);
   replaying_ = std::exchange(pending_, {});
   return {state_.get(), stash_.get(), std::span(replaying_.row).first(replaying_.length)};
 }

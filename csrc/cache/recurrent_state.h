@@ -15,6 +15,11 @@ class RecurrentState {
  public:
   RecurrentState(Backend& backend, DeltaShape shape);
 
+  bool exists() const { return shape_.layers > 0; }
+
+  // A copy of a state that has nothing pending or unfinished.
+  RecurrentState fork() const;
+
   // For a pass that is about to run, and that takes over the pending path.
   Recurrent begin_pass();
 
@@ -22,11 +27,13 @@ class RecurrentState {
   bool pending() const { return pending_.length > 0; }
 
   // In the backend's layout, and without the pending path.
-  std::span<const std::byte> bytes() const { return {state_.get(), size_}; }
+  std::span<const std::byte> bytes() const { return {state_.get(), state_ ? bytes_.state : 0}; }
 
  private:
-  size_t size_ = 0;
-  Buffer state_;
+  Backend* backend_;
+  DeltaShape shape_;
+  RecurrentBytes bytes_;
+  Buffer state_;  // these two are allocated by the first pass
   Buffer stash_;
   KfPath pending_ = {};
   KfPath replaying_ = {};

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "cache/kv_cache.h"
 #include "cache/recurrent_state.h"
 
@@ -32,7 +34,20 @@ class SequenceCache {
   const KvCache& kv() const { return kv_; }
   const RecurrentState& recurrent() const { return recurrent_; }
 
+  // Without recurrent layers, any start of a sequence can be had from the whole.
+  bool rewinds() const { return !recurrent_.exists(); }
+
+  // A copy of a flushed cache. `length` may be less than its own only if it rewinds.
+  SequenceCache fork(int length) const { return {kv_.fork(length), recurrent_.fork()}; }
+
+  void list(Holdings& holdings) const {
+    kv_.list(holdings);
+    if (!rewinds()) holdings.push_back({recurrent_.bytes().data(), recurrent_.bytes().size()});
+  }
+
  private:
+  SequenceCache(KvCache kv, RecurrentState recurrent)
+      : kv_(std::move(kv)), recurrent_(std::move(recurrent)) {}
   Segment with_state(Segment segment) {
     segment.recurrent = recurrent_.begin_pass();
     return segment;

@@ -108,7 +108,7 @@ class ContextSession final : public DraftSession {
     if (top == nullptr) return;
     float left = 1;
     for (const Guess& guess : guesses_) left -= guess.probability;
-    const auto probabilities = steering.probabilities(*top, position);
+    const auto probabilities = steering.probabilities(scores_of(*top), position);
     for (int place = 0; place < kTopChoices && top->token[place] != kNoToken; ++place) {
       probability_of(top->token[place]) += left * kTrustByOrder[order - 1] * probabilities[place];
     }

@@ -1,24 +1,40 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 #include <memory>
 #include <span>
 
 #include "backend/views.h"
+#include "cache/holding.h"
 #include "kflash/candidates.h"
 
 namespace kapitsa {
 
-// What the sampler will do to the target's logits: its penalties and its keyed noise. A drafter
-// that does the same to its own guesses right more often, and cannot affect the output.
+inline constexpr float kHugeLogit = 3e38F;
+
+// Some of the tokens that might come at one position, as a drafter scores them.
+struct Scores {
+  std::span<const Token> tokens;  // at most kMostRanks; kNoToken is skipped
+  std::span<const float> logits;
+  float log_total;  // of the softmax, which may cover more tokens than these
+};
+
+inline Scores scores_of(const TopChoices& top) { return {top.token, top.logit, top.log_total}; }
+
+// What the sampler will do to the target's logits: its penalties, filters and keyed noise. A
+// drafter that does the same to its own guesses right more often, and cannot affect the output.
 class Steering {
  public:
   virtual ~Steering() = default;
   virtual float steer(Token token, float logit, int position) const = 0;
 
+  // The lowest of these logits that its filters would let through.
+  virtual float cutoff(const Scores& /*scores*/) const { return -kHugeLogit; }
+
   // How likely each of these choices is to be the token at `position`. Without penalties or noise,
   // that is their softmax probability.
-  std::array<float, kTopChoices> probabilities(const TopChoices& top, int position) const;
+  std::array<float, kMostRanks> probabilities(const Scores& scores, int position) const;
 };
 
 // A request for the children of some nodes.
@@ -33,10 +49,20 @@ struct Expansion {
     candidates.offer(parent, token, drafter, probability);
   }
 
+  // Steers the scores and offers those below `vocabulary`. `trust` is as in Candidate::claim.
+  void offer(int parent, const Scores& scores, int vocabulary, float trust = 1) const;
+
   // Where in the sequence a child of this node would stand.
   int child_position(int node) const {
     return static_cast<int>(tokens.size()) + candidates[node].depth;
   }
+};
+
+// What the target computed for positions that have just become part of the sequence.
+struct Features {
+  std::span<const Token> tokens;  // at those positions
+  Rows taps;                      // of the whole pass: the tapped layers side by side
+  std::span<const int> rows;      // where in them each position is
 };
 
 // A finished round.
@@ -48,7 +74,8 @@ struct Commit {
 };
 
 // A drafter's state for one sequence. In a round it gets catch_up() and then any number of
-// expand() calls, or neither if the budget passes it over, and in the end commit().
+// expand() calls, or neither if the budget passes it over, and in the end observe() and commit().
+// No other session of the drafter is called between its catch_up() and its last expand().
 class DraftSession {
  public:
   virtual ~DraftSession() = default;
@@ -57,13 +84,28 @@ class DraftSession {
   virtual void catch_up(std::span<const Token> tokens) = 0;
   virtual void expand(const Expansion& expansion) = 0;
   virtual void commit(const Commit& commit) = 0;
+
+  // For a drafter with taps: gets every position once and in order, the prompt's too.
+  virtual void observe(const Features& /*features*/) {}
+
+  // For the prefix cache: a session that knows the first `length` positions, with nothing pending.
+  // Null if a new session will do. `length` is all of them unless the drafter rewinds.
+  virtual std::unique_ptr<DraftSession> fork(int /*length*/) { return nullptr; }
+  virtual void list(Holdings& /*holdings*/) const {}
 };
 
 // Belongs to one engine, and outlives its sessions. It offers only ids that the target has.
 class Drafter {
  public:
+  // What a session knows that the tokens alone do not quickly tell.
+  enum class Memory : uint8_t { kNone, kRewinds, kFixed };
+
   virtual ~Drafter() = default;
   virtual std::unique_ptr<DraftSession> open() = 0;
+  virtual Memory memory() const { return Memory::kNone; }
+
+  // The target's layers that it reads; see Tap.
+  virtual std::span<const int> taps() const { return {}; }
 };
 
 }  // namespace kapitsa

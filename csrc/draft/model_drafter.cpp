@@ -8,6 +8,8 @@
 
 #include "base/check.h"
 #include "cache/sequence_cache.h"
+#include "draft/draft_tree.h"
+#include "draft/frequent_tokens.h"
 #include "model/decoder.h"
 
 namespace kapitsa {
@@ -19,105 +21,99 @@ constexpr int kChunkRows = 128;
 class ModelDrafter final : public Drafter {
  public:
   ModelDrafter(std::shared_ptr<const Model> draft, const std::shared_ptr<Backend>& backend,
-               int target_vocabulary)
+               int target_tokens, bool frequent_only)
       : pool_(backend, draft->kv_shape()),
         decoder_(std::move(draft), backend),
-        target_vocabulary_(target_vocabulary) {}
+        target_tokens_(target_tokens),
+        frequent_only_(frequent_only) {}
 
   std::unique_ptr<DraftSession> open() override;
+
+  Memory memory() const override {
+    return decoder_.model().delta_shape().layers > 0 ? Memory::kFixed : Memory::kRewinds;
+  }
 
  private:
   friend class ModelSession;
 
   KvPool pool_;
   Decoder decoder_;
-  int target_vocabulary_;
+  int target_tokens_;
+  bool frequent_only_;
 };
 
 class ModelSession final : public DraftSession {
  public:
-  explicit ModelSession(ModelDrafter& drafter)
-      : drafter_(drafter), cache_(drafter.pool_, drafter.decoder_.model().delta_shape()) {}
+  ModelSession(ModelDrafter& drafter, SequenceCache cache)
+      : drafter_(drafter),
+        decoder_(drafter.decoder_),
+        cache_(std::move(cache)),
+        rows_(decoder_.model().spec.vocabulary) {}
 
   void catch_up(std::span<const Token> tokens) override {
-    tree_.rows = 0;
+    rows_.clear();
     while (count_of(tokens) - cache_.length() > kRidingRows) {
       const int count = std::min(kChunkRows, count_of(tokens) - cache_.length() - 1);
       chunk_.clear();
-      for (const Token token : tokens.subspan(cache_.length(), count)) chunk_.push_back(own(token));
-      drafter_.decoder_.forward(cache_.chain(count), chunk_, 0);
+      for (const Token token : tokens.subspan(cache_.length(), count)) {
+        chunk_.push_back(rows_.own(token));
+      }
+      decoder_.forward(cache_.chain(count), chunk_, 0);
       cache_.commit_chain(count);
     }
   }
 
   void expand(const Expansion& expansion) override {
-    const int first_new = tree_.rows;
-    if (first_new == 0) {  // the unread tokens are the trunk from which the anchor grows
-      for (int at = cache_.length(); at + 1 < count_of(expansion.tokens); ++at) {
-        add(expansion.tokens[at], tree_.rows - 1, -1);
-      }
-    }
-    const int first_node = tree_.rows;
-    for (const int node : expansion.nodes) {
-      const Candidate& candidate = expansion.candidates[node];
-      const int parent = node == 0 ? first_node - 1 : row_of(candidate.parent);
-      if (tree_.rows < kMaxTreeRows && (node == 0 || parent >= 0))
-        add(candidate.token, parent, node);
-    }
-    if (tree_.rows == first_node) return;
+    const std::span<const Token> tokens = expansion.tokens;
+    const int first_new = rows_.rows();
+    const int first_node =
+        rows_.grow(tokens.first(tokens.size() - 1).subspan(cache_.length()), expansion);
+    const int nodes = rows_.rows() - first_node;
+    if (nodes == 0) return;
 
-    const Logits logits =
-        drafter_.decoder_.forward(cache_.tree(tree_, first_new), tree_.rows - first_node);
-    for (int row = first_node; row < tree_.rows; ++row) {
-      offer_choices(expansion, nodes_[row], logits.top[row - first_node]);
+    const Segment segment = cache_.tree(rows_.tree(), first_new);
+    const Vocabulary& vocabulary = decoder_.model().vocabulary;
+    const int scored = drafter_.frequent_only_ ? frequent_tokens(tokens, vocabulary) : 0;
+    const Logits logits = decoder_.start(
+        {&segment, 1}, std::span(rows_.tree().token).subspan(first_new, segment.count),
+        {nodes, scored});
+    decoder_.backend().finish();
+    for (int at = 0; at < nodes; ++at) {
+      expansion.offer(rows_.node(first_node + at), scores_of(logits.top[at]),
+                      drafter_.target_tokens_);
     }
   }
 
   // Keeps the rows that the target's tokens lead through, short of the new anchor.
   void commit(const Commit& commit) override {
-    if (tree_.rows == 0) return;
-    cache_.commit_path(kf_accept(tree_, [&](int row) {
-      const int next = cache_.length() + tree_.depth[row] + 1;
-      return next + 1 < count_of(commit.tokens) ? own(commit.tokens[next]) : kNoToken;
+    if (rows_.rows() == 0) return;
+    cache_.commit_path(kf_accept(rows_.tree(), [&](int row) {
+      const int next = cache_.length() + rows_.tree().depth[row] + 1;
+      return next + 1 < count_of(commit.tokens) ? rows_.own(commit.tokens[next]) : kNoToken;
     }));
-    tree_.rows = 0;
+    rows_.clear();
   }
+
+  std::unique_ptr<DraftSession> fork(int length) override {
+    if (length < cache_.length() && !cache_.rewinds()) return nullptr;
+    decoder_.flush(cache_);
+    return std::make_unique<ModelSession>(drafter_, cache_.fork(std::min(length, cache_.length())));
+  }
+
+  void list(Holdings& holdings) const override { cache_.list(holdings); }
 
  private:
-  // An id from the target's padding may be beyond this model's tables. Any token can stand in.
-  Token own(Token token) const {
-    return token < drafter_.decoder_.model().spec.vocabulary ? token : 0;
-  }
-
-  void add(Token token, int parent_row, int node) {
-    nodes_[add_row(tree_, own(token), parent_row)] = node;
-  }
-
-  int row_of(int node) const {
-    for (int row = 0; row < tree_.rows; ++row) {
-      if (nodes_[row] == node) return row;
-    }
-    return -1;
-  }
-
-  void offer_choices(const Expansion& expansion, int node, const TopChoices& top) const {
-    const auto probabilities =
-        expansion.steering.probabilities(top, expansion.child_position(node));
-    for (int place = 0; place < kTopChoices; ++place) {
-      if (top.token[place] != kNoToken && top.token[place] < drafter_.target_vocabulary_) {
-        expansion.offer(node, top.token[place], probabilities[place]);
-      }
-    }
-  }
-
   ModelDrafter& drafter_;
+  Decoder& decoder_;
   SequenceCache cache_;
-  KfTree tree_ = {};              // this round's rows, after the committed history
-  int nodes_[kMaxTreeRows] = {};  // the candidate of each, or -1 on the trunk
+  DraftTree rows_;
   std::vector<Token> chunk_;
 };
 
-std::unique_ptr<DraftSession> ModelDrafter::open() { return std::make_unique<ModelSession>(*this); }
+std::unique_ptr<DraftSession> ModelDrafter::open() {
+  return std::make_unique<ModelSession>(*this,
+                                        SequenceCache(pool_, decoder_.model().delta_shape()));
+}
 
 // A token's bytes for a message: part of a character is not valid text, so those are escaped.
 std::string printable(std::string_view bytes) {
@@ -150,9 +146,11 @@ void check_same_vocabulary(const Model& target, const Model& draft) {
 }
 
 std::shared_ptr<Drafter> make_model_drafter(const Model& target, std::shared_ptr<const Model> draft,
-                                            const std::shared_ptr<Backend>& backend) {
+                                            const std::shared_ptr<Backend>& backend,
+                                            bool frequent_only) {
   check_same_vocabulary(target, *draft);
-  return std::make_shared<ModelDrafter>(std::move(draft), backend, target.spec.vocabulary);
+  return std::make_shared<ModelDrafter>(std::move(draft), backend, target.choosable_tokens(),
+                                        frequent_only);
 }
 
 }  // namespace kapitsa

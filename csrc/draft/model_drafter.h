@@ -11,8 +11,10 @@ namespace kapitsa {
 void check_same_vocabulary(const Model& target, const Model& draft);
 
 // Guesses with a smaller model. Each step is one pass over a growing tree of its own, so it expands
-// several nodes at once, and scores the other drafters' guesses along the way.
+// several nodes at once, and scores the other drafters' guesses along the way. With
+// `frequent_only` it scores the tokens that frequent_tokens() gives.
 std::shared_ptr<Drafter> make_model_drafter(const Model& target, std::shared_ptr<const Model> draft,
-                                            const std::shared_ptr<Backend>& backend);
+                                            const std::shared_ptr<Backend>& backend,
+                                            bool frequent_only = false);
 
 }  // namespace kapitsa

@@ -6,6 +6,20 @@
 #include "base/check.h"
 
 namespace kapitsa {
+namespace {
+
+constexpr int kMostRunning = 32;
+constexpr int kMostPinnedRows = 128;  // in one pass, each with its logits
+
+Drafter::Memory most_demanding(std::span<const std::shared_ptr<Drafter>> drafters) {
+  Drafter::Memory most = Drafter::Memory::kNone;
+  for (const auto& drafter : drafters) most = std::max(most, drafter->memory());
+  return most;
+}
+
+bool drafting(const Sequence& sequence) { return !sequence.sessions.empty(); }
+
+}  // namespace
 
 Engine::Engine(std::shared_ptr<const Model> model, const std::shared_ptr<Backend>& backend,
                std::vector<std::shared_ptr<Drafter>> drafters, int context, Clock clock)
@@ -14,7 +28,8 @@ Engine::Engine(std::shared_ptr<const Model> model, const std::shared_ptr<Backend
       pool_(backend, model->kv_shape()),
       decoder_(std::move(model), backend),
       drafters_(std::move(drafters)),
-      planner_(budget_, clock_) {
+      round_(decoder_, budget_, drafters_, clock_),
+      prefixes_(most_demanding(drafters_)) {
   const int most = decoder_.model().spec.context;
   require(context >= 2 && context <= most, "max_context must be from 2 to the model's ", most,
           ", not ", context);
@@ -33,21 +48,159 @@ Engine::Id Engine::add(Request request) {
   if (speculating) {
     for (const auto& drafter : drafters_) sequence.sessions.push_back(drafter->open());
   }
+  if (drafting(sequence) && sequence.request().sampling.by_ratio())
+    sequence.sampled_chain.emplace();
   sequence.added_ms = clock_();
   sequences_.emplace(next_id_, std::move(sequence));
   return next_id_++;
 }
 
 void Engine::step() {
+  replying_.clear();
   for (auto& [id, sequence] : sequences_) {
-    if (sequence.finished()) continue;
-    last_stepped_ = id;
-    if (sequence.reading_prompt()) {
-      read_prompt(sequence);
-    } else {
-      run_round(sequence);
+    if (sequence.active() && !sequence.reading_prompt()) replying_.push_back(&sequence);
+  }
+  Pacer& pacer = replying_.empty() ? pacer_ : shared_pacer_;
+  const int rows = pacer.rows();
+  Sequence* reader = next_reader(rows);
+  if (reader == nullptr) {
+    run_rounds({});
+  } else {
+    if (!reader->running) start(*reader);
+    const int count = std::min(rows, reader->next_pause() - reader->cache.length());
+    const bool pausing = reader->cache.length() + count == reader->next_pause();
+    const double started = clock_();
+    run_rounds({reader, count});
+    pacer.record(count, clock_() - started);
+    if (pausing && reader->reading_prompt()) park(*reader);
+  }
+  for (auto& [id, sequence] : sequences_) {
+    if (sequence.finished()) retire(sequence);
+  }
+}
+
+void Engine::run_rounds(PromptPiece piece) {
+  std::span<Sequence* const> rest = replying_;
+  while (!rest.empty() || piece.sequence != nullptr) {
+    size_t count = 0;
+    for (int pinned = 0; count < rest.size() && pinned < kMostPinnedRows; ++count) {
+      pinned += rest[count]->request().rows.value_or(0);
+    }
+    round_.run(rest.first(count), std::exchange(piece, {}));
+    rest = rest.subspan(count);
+  }
+}
+
+bool Engine::has_room_for(const Sequence& sequence) const {
+  int running = 0;
+  int64_t tokens = count_of(sequence.tokens());
+  for (const auto& [id, other] : sequences_) {
+    if (!other.running) continue;
+    ++running;
+    tokens += count_of(other.tokens());
+  }
+  return running == 0 || (running < kMostRunning && tokens <= token_room_);
+}
+
+// The oldest prompt, so that later ones with the same start find it in the cache. But in every
+// other step, one that a single piece would finish may overtake it.
+Sequence* Engine::next_reader(int rows) {
+  const bool may_overtake = !std::exchange(overtaken_, false);
+  Sequence* oldest = nullptr;
+  for (auto& [id, sequence] : sequences_) {
+    if (!sequence.active() || !sequence.reading_prompt()) continue;
+    if (!sequence.running && !has_room_for(sequence)) continue;
+    if (oldest == nullptr) {
+      oldest = &sequence;
+      if (!may_overtake || !sequence.running) break;
+      continue;
+    }
+    const int known = sequence.running
+                          ? sequence.cache.length()
+                          : prefixes_.find(sequence.tokens(), drafting(sequence)).length;
+    if (count_of(sequence.tokens()) - known <= rows) {
+      overtaken_ = true;
+      return &sequence;
     }
   }
+  return oldest;
+}
+
+void Engine::start(Sequence& sequence) {
+  const std::span<const Token> prompt = sequence.tokens();
+  for (auto& [id, other] : sequences_) {
+    const bool useful = other.running && prefixes_.rewinds(other.cache, drafting(other)) &&
+                        common_start(other.tokens(), prompt) >= kBlockTokens;
+    if (useful) park(other);
+  }
+
+  sequence.failed = true;  // until the copies are whole
+  const PrefixCache::Match match = prefixes_.find(prompt, drafting(sequence));
+  prefixes_.touch(prompt, match);
+  if (const Snapshot* snapshot = match.snapshot) {
+    sequence.cache = snapshot->cache.fork(match.length);
+    for (size_t at = 0; at < std::min(sequence.sessions.size(), snapshot->sessions.size()); ++at) {
+      if (snapshot->sessions[at])
+        sequence.sessions[at] = snapshot->sessions[at]->fork(match.length);
+    }
+  }
+  sequence.output.progress.cached = match.length;
+  if (prefixes_.capacity() > 0 && !prefixes_.rewinds(sequence.cache, drafting(sequence))) {
+    sequence.plan_pauses(match.shared);
+  }
+  sequence.failed = false;
+  sequence.running = true;
+}
+
+// A snapshot that is too large is cut short if it can be.
+void Engine::park(Sequence& sequence) {
+  if (sequence.failed || prefixes_.capacity() == 0) return;
+  for (int length = sequence.cache.length(); length > 0; length = length * 3 / 4) {
+    const std::span<const Token> tokens = sequence.tokens().first(length);
+    if (prefixes_.covers(tokens, drafting(sequence))) return;
+    sequence.failed = true;  // flushing is part of a pass
+    decoder_.flush(sequence.cache);
+    Snapshot snapshot = {{tokens.begin(), tokens.end()}, sequence.cache.fork(length), {}};
+    for (const auto& session : sequence.sessions)
+      snapshot.sessions.push_back(session->fork(length));
+    sequence.failed = false;
+    if (prefixes_.store(std::move(snapshot))) return;
+    if (!prefixes_.rewinds(sequence.cache, drafting(sequence))) return;
+  }
+}
+
+void Engine::retire(Sequence& sequence) {
+  if (!std::exchange(sequence.running, false)) return;
+  try {
+    park(sequence);
+  } catch (const Error&) {
+    sequence.failed = false;  // its reply is whole, and only the cache has lost something
+  }
+  sequence.sessions.clear();
+  sequence.cache = {pool_, decoder_.model().delta_shape()};
+}
+
+void Engine::cancel(Id id) {
+  const auto found = sequences_.find(id);
+  if (found == sequences_.end()) return;
+  retire(found->second);
+  sequences_.erase(found);
+}
+
+std::vector<Engine::Id> Engine::failed() const {
+  std::vector<Id> ids;
+  for (const auto& [id, sequence] : sequences_) {
+    if (sequence.failed) ids.push_back(id);
+  }
+  return ids;
+}
+
+std::vector<Engine::Id> Engine::ready() const {
+  std::vector<Id> ids;
+  for (const auto& [id, sequence] : sequences_) {
+    if (!sequence.output.tokens.empty() && !sequence.failed) ids.push_back(id);
+  }
+  return ids;
 }
 
 Output Engine::take(Id id) {
@@ -57,78 +210,7 @@ Output Engine::take(Id id) {
 }
 
 bool Engine::busy() const {
-  return std::ranges::any_of(sequences_, [](const auto& item) { return !item.second.finished(); });
-}
-
-void Engine::read_prompt(Sequence& sequence) {
-  const double started = clock_();
-  const auto unread = sequence.tokens().subspan(sequence.cache.length());
-  const int count = std::min(pacer_.rows(), count_of(unread));
-  const bool last = count == count_of(unread);
-  for (const auto& session : sequence.sessions) {
-    session->catch_up(sequence.tokens().first(sequence.cache.length() + count));
-  }
-  const Logits logits =
-      decoder_.forward(sequence.cache.chain(count), unread.first(count), last ? 1 : 0);
-  if (last) sequence.emit(logits[0], logits.top[0]);
-  sequence.cache.commit_chain(count);
-
-  const double ended = clock_();
-  pacer_.record(count, ended - started);
-  Progress& progress = sequence.output.progress;
-  progress.prefill_ms += ended - started;
-  if (last) progress.first_token_ms = progress.last_token_ms = ended - sequence.added_ms;
-}
-
-KfTree Engine::draft(const Sequence& sequence) {
-  return planner_.plan({.tokens = sequence.tokens(),
-                        .sessions = sequence.sessions,
-                        .steering = sequence.steering(),
-                        .rows = sequence.sessions.empty() ? 1 : sequence.request().rows,
-                        .max_depth = sequence.tokens_left() - 1,
-                        .first_round = sequence.output.progress.rounds == 0});
-}
-
-// Draft, verify, accept, commit, learn. Plain decoding is the same round with a tree of one row.
-void Engine::run_round(Sequence& sequence) {
-  const double started = clock_();
-  const int history = sequence.cache.length();
-  const KfTree tree = draft(sequence);
-  const double drafted = clock_();
-
-  const Logits logits = decoder_.forward(sequence.cache.tree(tree), tree.rows);
-  const KfPath path = kf_accept(tree, [&](int row) {
-    const Token token = sequence.emit(logits[row], logits.top[row]);
-    return sequence.finished() ? kNoToken : token;
-  });
-  sequence.cache.commit_path(path);
-  const double verified = clock_();
-
-  Progress& progress = sequence.output.progress;
-  progress.rounds += 1;
-  progress.drafted += tree.rows - 1;
-  progress.accepted += path.length - 1;
-  progress.draft_ms += drafted - started;
-  progress.verify_ms += verified - drafted;
-  progress.last_token_ms = verified - sequence.added_ms;
-  if (sequence.request().trace) {
-    std::vector<float> probabilities(tree.rows);
-    for (int row = 0; row < tree.rows; ++row) probabilities[row] = planner_.draft_probability(row);
-    sequence.output.rounds.push_back({tree, std::move(probabilities), path, verified - started});
-  }
-
-  if (sequence.sessions.empty()) return;
-  budget_.observe(planner_.candidates(), {.choices = sequence.tokens().last(path.length),
-                                          .rows = tree.rows,
-                                          .context = history,
-                                          .draft_ms = drafted - started,
-                                          .verify_ms = verified - drafted,
-                                          .pinned = sequence.request().rows.has_value(),
-                                          .expected = planner_.expected(tree.rows)});
-  for (const auto& session : sequence.sessions) {
-    session->commit({sequence.tokens(), tree, path, logits.top});
-  }
-  progress.draft_ms += clock_() - verified;
+  return std::ranges::any_of(sequences_, [](const auto& item) { return item.second.active(); });
 }
 
 }  // namespace kapitsa

@@ -1,19 +1,20 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <map>
 #include <memory>
 #include <vector>
 
 #include "base/clock.h"
 #include "engine/pacer.h"
-#include "engine/planner.h"
-#include "engine/sequence.h"
-#include "model/decoder.h"
+#include "engine/prefix_cache.h"
+#include "engine/round.h"
 
 namespace kapitsa {
 
-// Holds all that changes while a model generates. One caller at a time.
+// Holds all that changes while a model generates, and decides who is in each round. Sequences may
+// join and leave between any two steps. One caller at a time.
 class Engine {
  public:
   using Id = int64_t;
@@ -22,41 +23,57 @@ class Engine {
   Engine(std::shared_ptr<const Model> model, const std::shared_ptr<Backend>& backend,
          std::vector<std::shared_ptr<Drafter>> drafters, int context, Clock clock = steady_ms);
 
+  // The prefix cache is off until it is given memory.
+  void set_cache_capacity(size_t bytes) { prefixes_.set_capacity(bytes); }
+  size_t cache_bytes() const { return prefixes_.bytes(); }
+
+  // A prompt waits while it and the running sequences would have more tokens than this.
+  void set_token_room(int64_t tokens) { token_room_ = tokens; }
+
   Id add(Request request);
 
-  // For each unfinished sequence, one round or the next piece of its prompt. If a drafter throws,
-  // every sequence stays whole, and may go on or be cancelled.
+  // One pass: a round for every sequence that is replying, and the next piece of one prompt. If it
+  // throws, failed() names the sequences that cannot go on. The others are unharmed.
   void step();
+  std::vector<Id> failed() const;
 
-  // The sequence that step() last worked on, and so the one to blame if it threw.
-  Id last_stepped() const { return last_stepped_; }
-
+  // The sequences that have tokens to be taken.
+  std::vector<Id> ready() const;
   Output take(Id id);
 
-  // Ends a sequence, finished or not, and frees its memory. Every sequence needs this once.
-  void cancel(Id id) { sequences_.erase(id); }
+  // Ends a sequence, finished or not, and keeps what it has read in the prefix cache. Every
+  // sequence needs this once.
+  void cancel(Id id);
 
   bool busy() const;
 
   KfBudget& budget() { return budget_; }
-  int kv_blocks_in_use() const { return pool_.blocks_in_use(); }
+  // Beyond those that the prefix cache holds.
+  int kv_blocks_in_use() const { return pool_.blocks_in_use() - prefixes_.kv_blocks(); }
 
  private:
-  void read_prompt(Sequence& sequence);
-  void run_round(Sequence& sequence);
-  KfTree draft(const Sequence& sequence);
+  bool has_room_for(const Sequence& sequence) const;
+  Sequence* next_reader(int rows);
+  void start(Sequence& sequence);
+  void run_rounds(PromptPiece piece);
+  void park(Sequence& sequence);
+  void retire(Sequence& sequence);
 
   Clock clock_;
   int context_;
+  int64_t token_room_ = std::numeric_limits<int64_t>::max();
   KvPool pool_;
   Decoder decoder_;
   std::vector<std::shared_ptr<Drafter>> drafters_;
   KfBudget budget_;
-  Planner planner_;
+  Round round_;
   Pacer pacer_;
-  std::map<Id, Sequence> sequences_;  // last, because they use the pool and the drafters
+  Pacer shared_pacer_{200, 16};  // for when others are waiting for their next tokens
+  PrefixCache prefixes_;         // these two last, because they use the pool and the drafters
+  std::map<Id, Sequence> sequences_;
+  std::vector<Sequence*> replying_;
   Id next_id_ = 0;
-  Id last_stepped_ = -1;
+  bool overtaken_ = false;  // the oldest prompt, in the last step
 };
 
 }  // namespace kapitsa

@@ -8,21 +8,25 @@ namespace kapitsa {
 // second on any machine. The size may follow the clock because it never changes a result.
 class Pacer {
  public:
+  explicit Pacer(double target_ms = 350, int fewest_rows = 1)
+      : target_ms_(target_ms), fewest_rows_(fewest_rows), rows_(std::max(8, fewest_rows)) {}
+
   int rows() const { return rows_; }
 
   void record(int rows, double ms) {
-    if (rows < rows_ && ms < kTargetMs) return;  // the end of a prompt says little
-    const double fitting = std::min(rows * kTargetMs / std::max(ms, 1e-3), 4.0 * rows);
-    rows_ = std::clamp(static_cast<int>(fitting), 1, kMostRows);
+    if (rows < rows_ && ms < target_ms_) return;  // the end of a prompt says little
+    const double fitting = std::min(rows * target_ms_ / std::max(ms, 1e-3), 4.0 * rows);
+    rows_ = std::clamp(static_cast<int>(fitting), fewest_rows_, kMostRows);
     if (rows_ > kTile) rows_ -= rows_ % kTile;
   }
 
  private:
-  static constexpr double kTargetMs = 350;
   static constexpr int kTile = 16;
   static constexpr int kMostRows = 256;
 
-  int rows_ = 8;
+  double target_ms_;
+  int fewest_rows_;
+  int rows_;
 };
 
 }  // namespace kapitsa

@@ -16,13 +16,13 @@ int context_of(const PlanRequest& request) { return count_of(request.tokens) - 1
 
 }  // namespace
 
-KfTree Planner::plan(const PlanRequest& request) {
-  const double started = clock_();
+int Planner::grow(const PlanRequest& request, const Company& others) {
+  others_ = others;
   candidates_.reset(request.tokens.back());
   steps_.clear();
   declined_ = 0;
   rebuild(request);
-  rate_ = budget_.early_rate().value_or(1 / best_.cost_ms);
+  rate_ = budget_.early_rate().value_or(best_.expected / best_.cost_ms);
 
   std::array<int, kMaxDrafters> numbers = {};
   std::iota(numbers.begin(), numbers.end(), 0);
@@ -36,22 +36,22 @@ KfTree Planner::plan(const PlanRequest& request) {
   while (std::ranges::any_of(drafters, [&](int drafter) { return try_step(request, drafter); })) {
   }
 
-  if (request.rows) return builder_.tree(*request.rows);
+  if (request.rows) return *request.rows;
   if (budget_.cost().measured()) report_steps();
-  return builder_.tree(budget_.choose(builder_.weights(), context_of(request), clock_() - started));
+  return best_rows();
 }
 
 void Planner::rebuild(const PlanRequest& request) {
-  builder_.build(candidates_, request.rows.value_or(budget_.allowed_rows().back()));
-  best_ = budget_.best(builder_.weights(), context_of(request), 0);
+  builder_.build(candidates_, request.rows.value_or(budget_.allowed_rows().back()), request.chain);
+  best_ = budget_.best({builder_.weights(), context_of(request)}, others_);
 }
 
 // Collects the nodes whose children this drafter might still get into the tree: those in it, and a
 // few beyond. Returns the chance that the target reaches one of them and finds no guess there.
 double Planner::find_frontier(const PlanRequest& request, int drafter) {
-  const int horizon = request.rows ? *request.rows - 1
-                                   : std::min(budget_.next_allowed(best_.rows + best_.rows / 4),
-                                              budget_.allowed_rows().back() - 1);
+  const int most = std::min(budget_.next_allowed(best_.rows + best_rows() / 4),
+                            budget_.allowed_rows().back() - 1);
+  const int horizon = request.rows ? *request.rows - 1 : most - others_.load.rows;
   frontier_.clear();
   double need = 0;
   for (int row = 0; row < std::min(horizon, builder_.size()); ++row) {

@@ -19,21 +19,23 @@ struct PlanRequest {
   std::optional<int> rows;  // a pinned size
   int max_depth;            // deeper tokens would fall beyond the length limit
   bool first_round;
+  bool chain = false;
 };
 
 // The drafting half of a round. It asks the drafters for the children of the most promising nodes,
-// the cheapest drafter first, for as long as the budget expects a step to pay for its time. Then it
-// cuts the best-first order at the size that the budget chooses.
+// the cheapest drafter first, for as long as the budget expects a step to pay for its time.
 class Planner {
  public:
   Planner(KfBudget& budget, const Clock& clock) : budget_(budget), clock_(clock) {}
 
-  KfTree plan(const PlanRequest& request);
+  // Returns the size that would be best beside `others`, or the pinned one.
+  int grow(const PlanRequest& request, const Company& others = {});
 
-  // Of the last plan.
+  // Of the last round.
+  std::span<const double> weights() const { return builder_.weights(); }
+  KfTree tree(int rows) const { return builder_.tree(rows); }
   const Candidates& candidates() const { return candidates_; }
   double expected(int rows) const { return builder_.expected(rows); }
-  float draft_probability(int row) const { return candidates_.best_raw(builder_.node(row)); }
 
  private:
   struct TakenStep {
@@ -43,6 +45,7 @@ class Planner {
     bool trial = false;  // taken to learn its worth
   };
 
+  int best_rows() const { return best_.rows - others_.load.rows; }
   void rebuild(const PlanRequest& request);
   double find_frontier(const PlanRequest& request, int drafter);
   bool try_step(const PlanRequest& request, int drafter);
@@ -54,7 +57,8 @@ class Planner {
   Candidates candidates_;
   TreeBuilder builder_;
 
-  TreeOption best_;
+  Company others_;
+  TreeOption best_;  // of the whole pass
   double rate_ = 0;
   DrafterSet declined_ = 0;
   std::vector<int> frontier_;

@@ -1,13 +1,13 @@
-// What goes into the engine for one reply, and what comes out.
+// What goes into the engine for one reply.
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
-#include "kapitsa/tree.h"
+#include "engine/constraint.h"
 
 namespace kapitsa {
 
@@ -21,11 +21,17 @@ struct Sampling {
   double repetition_penalty = 1;  // for tokens in the prompt or the reply
   double presence_penalty = 0;    // these two, for tokens in the reply
   double frequency_penalty = 0;
+  bool ratio_rule = false;   // keeps the distribution, but not the text of a seed
+  bool keyed_drafts = true;  // drafters add the sampler's noise; turned off only to measure that
+
+  bool by_ratio() const { return ratio_rule && temperature > 0; }
 };
 
 struct Request {
   std::vector<Token> prompt;
+  std::vector<int> boundaries;  // in the prompt, where later prompts are likely to part from it
   Sampling sampling;
+  std::shared_ptr<Constraint> constraint;
   std::optional<int> max_tokens;  // the context's end is a limit in any case
   std::vector<Token> end_tokens;
   std::vector<std::string> stop;
@@ -33,47 +39,11 @@ struct Request {
   std::optional<int> logprobs;    // how many alternatives to report with each token
   bool speculate = true;
   std::optional<int> rows;  // pins the tree size
+  bool chain = false;       // no branches
   bool trace = false;
 
   // Throws, naming the field, unless such an engine can serve it.
   void check(int vocabulary, int context, bool has_drafters) const;
-};
-
-// From the model's own distribution, before penalties, temperature and filters.
-struct TokenLogprob {
-  float logprob = 0;
-  std::vector<std::pair<Token, float>> top;
-};
-
-struct RoundTrace {
-  KfTree tree = {};
-  std::vector<float> draft_probabilities;
-  KfPath path = {};
-  double ms = 0;
-};
-
-enum class Finish : uint8_t { kNotYet, kStop, kLength };
-
-// Totals for the reply so far. The two moments count from when the request was added.
-struct Progress {
-  int rounds = 0;
-  int drafted = 0;
-  int accepted = 0;
-  double prefill_ms = 0;
-  double draft_ms = 0;
-  double verify_ms = 0;
-  double first_token_ms = 0;
-  double last_token_ms = 0;
-};
-
-// What has been produced since it was last taken.
-struct Output {
-  std::vector<Token> tokens;
-  std::string text;  // bytes that cannot be part of a stop string; may end inside a character
-  std::vector<TokenLogprob> logprobs;
-  std::vector<RoundTrace> rounds;
-  Finish finish = Finish::kNotYet;
-  Progress progress;
 };
 
 }  // namespace kapitsa

@@ -15,12 +15,23 @@ namespace {
 constexpr double kHopeless = -41;
 // Scores below this add less than a part in a million to the total of any real vocabulary.
 constexpr float kWeightless = -27;
+constexpr float kForbidden = -std::numeric_limits<float>::infinity();
 
 }  // namespace
 
-Sampler::Sampler(const Sampling& settings, std::span<const Token> prompt) : settings_(settings) {
+Sampler::Sampler(const Request& request)
+    : settings_(request.sampling), constraint_(request.constraint) {
   if (settings_.repetition_penalty == 1) return;
-  for (const Token token : prompt) uses_.emplace(token, 0);
+  for (const Token token : request.prompt) uses_.emplace(token, 0);
+}
+
+std::optional<Draw> Sampler::plain_draw(int position, int choices) const {
+  const bool filtered = settings_.top_k > 0 || settings_.top_p < 1 || settings_.min_p > 0;
+  if (penalizing() || constraint_ || settings_.by_ratio() ||
+      (filtered && settings_.temperature > 0)) {
+    return std::nullopt;
+  }
+  return Draw{settings_.temperature, settings_.seed, position, choices};
 }
 
 bool Sampler::penalizing() const {
@@ -40,24 +51,67 @@ float Sampler::steer(Token token, float logit, int position) const {
     logit = penalized(logit, used->second);
   }
   if (settings_.temperature == 0) return logit;
+  if (settings_.ratio_rule) return static_cast<float>(logit / settings_.temperature);
+  if (!settings_.keyed_drafts) return logit;
   const GumbelNoise noise(settings_.seed, position);
   return logit + static_cast<float>(settings_.temperature * noise(token));
 }
 
-Token Sampler::sample(std::span<const float> logits, const TopChoices& top, int position) {
-  require(std::isfinite(top.log_total), "the model's logits for position ", position,
-          " are not finite");
-  if (!penalizing()) return settings_.temperature == 0 ? top.token[0] : draw(logits, position);
+float Sampler::cutoff(const Scores& scores) const {
+  if (settings_.temperature == 0) return -kHugeLogit;
+  std::array<float, kMostRanks> memory = {};
+  const std::span<float> logits = std::span(memory).first(scores.logits.size());
+  std::ranges::transform(scores.logits, logits.begin(),
+                         [](float logit) { return std::isnan(logit) ? -kHugeLogit : logit; });
+  std::ranges::sort(logits, std::greater());
+  const auto weight = [&](float logit) {
+    return std::exp((logit - logits[0]) / settings_.temperature);
+  };
+  double total = 0;
+  for (const float logit : logits) total += weight(logit);
+  double above = weight(logits[0]);
+  for (int rank = 1; rank < count_of(logits); above += weight(logits[rank++])) {
+    const bool beyond_nucleus = settings_.top_p < 1 && above >= settings_.top_p * total;
+    if (rank == settings_.top_k || beyond_nucleus || weight(logits[rank]) < settings_.min_p) {
+      return logits[rank - 1];
+    }
+  }
+  return -kHugeLogit;
+}
+
+// Fills adjusted_, unless there is nothing to adjust.
+bool Sampler::adjust(std::span<const float> logits, int position) {
+  if (constraint_) allowed_.assign(ceil_div(count_of(logits), 32), 0);
+  const bool masked = constraint_ && constraint_->mask(allowed_);
+  if (!masked && !penalizing()) return false;
 
   adjusted_.assign(logits.begin(), logits.end());
   for (const auto& [token, uses] : uses_) {
     if (token < count_of(logits)) adjusted_[token] = penalized(logits[token], uses);
   }
-  const Token token =
-      settings_.temperature == 0
-          ? static_cast<Token>(std::ranges::max_element(adjusted_) - adjusted_.begin())
-          : draw(adjusted_, position);
-  ++uses_[token];
+  if (!masked) return true;
+  for (Token token = 0; token < count_of(logits); ++token) {
+    if ((allowed_[token / 32] >> token % 32 & 1) == 0) adjusted_[token] = kForbidden;
+  }
+  require(std::ranges::max(adjusted_) > kForbidden, "the constraint allows no token at position ",
+          position);
+  return true;
+}
+
+Token Sampler::sample(std::span<const float> logits, const TopChoices& top, int position,
+                      const Proposal* proposal) {
+  const bool adjusted = adjust(logits, position);
+  if (adjusted) logits = adjusted_;
+  Token token = top.token[0];
+  if (proposal != nullptr) {
+    token = judge(logits, position, *proposal);
+  } else if (settings_.temperature > 0) {
+    token = draw(logits, position);
+  } else if (adjusted) {
+    token = static_cast<Token>(std::ranges::max_element(logits) - logits.begin());
+  }
+  if (penalizing()) ++uses_[token];
+  if (constraint_) constraint_->advance(token);
   return token;
 }
 
@@ -70,7 +124,14 @@ void Sampler::keep_best(int count) {
   pool_.erase(end, pool_.end());
 }
 
-Token Sampler::draw(std::span<const float> logits, int position) {
+double Sampler::weight_above(float floor) const {
+  double sum = 0;
+  for (const Scored& entry : pool_) sum += entry.score > floor ? std::exp(entry.score) : 0;
+  return sum;
+}
+
+// Applies all filters but top_p. Returns the weight that fills its nucleus.
+double Sampler::fill_pool(std::span<const float> logits) {
   const double highest = std::ranges::max(logits);
   pool_.clear();
   for (Token token = 0; token < count_of(logits); ++token) {
@@ -80,33 +141,58 @@ Token Sampler::draw(std::span<const float> logits, int position) {
   }
   if (settings_.top_k > 0) keep_best(settings_.top_k);
 
-  const auto weight_above = [this](float floor) {
-    double sum = 0;
-    for (const Scored& entry : pool_) sum += entry.score > floor ? std::exp(entry.score) : 0;
-    return sum;
-  };
   const double nucleus = settings_.top_p < 1 ? settings_.top_p * weight_above(kWeightless) : 0;
   if (settings_.min_p > 0) {
     const double floor = std::log(settings_.min_p);
     std::erase_if(pool_, [floor](const Scored& entry) { return entry.score < floor; });
   }
 
-  // A token is in the nucleus if the better ones do not fill it. Testing only the winner saves the
-  // sort: if it is out, so is everything below it, and the winner of the rest is tested in turn.
-  const GumbelNoise noise(settings_.seed, position);
+  return nucleus;
+}
+
+// A token is in the nucleus if the better ones do not fill it. Testing only the winner saves the
+// sort: if it is out, so is everything below it, and the winner of the rest is tested in turn.
+Token Sampler::draw(std::span<const float> logits, int position) {
+  const double nucleus = fill_pool(logits);
   while (true) {
-    Scored winner = {};
-    double best = -std::numeric_limits<double>::infinity();
-    for (const Scored& entry : pool_) {
-      if (entry.score + noise.bound(entry.token) < best) continue;
-      if (const double value = entry.score + noise(entry.token); value > best) {
-        best = value;
-        winner = entry;
-      }
-    }
-    if (settings_.top_p == 1 || weight_above(winner.score) < nucleus) return winner.token;
-    std::erase_if(pool_, [&](const Scored& entry) { return entry.score <= winner.score; });
+    GumbelRace race({settings_.seed, position});
+    for (const auto [token, score] : pool_) race.enter(token, score);
+    const float least = race.winning_score();
+    if (settings_.top_p == 1 || weight_above(least) < nucleus) return race.winner();
+    std::erase_if(pool_, [least](const Scored& entry) { return entry.score <= least; });
   }
+}
+
+Token Sampler::judge(std::span<const float> logits, int position, const Proposal& proposal) {
+  const double nucleus = fill_pool(logits);
+  if (settings_.top_p < 1) {
+    std::erase_if(pool_, [](const Scored& entry) { return entry.score <= kWeightless; });
+    keep_best(count_of(pool_));
+    int kept = 1;
+    for (double above = std::exp(pool_[0].score); kept < count_of(pool_); ++kept) {
+      if (above >= nucleus && pool_[kept].score < pool_[kept - 1].score) break;
+      above += std::exp(pool_[kept].score);
+    }
+    pool_.resize(kept);
+  }
+
+  const auto find = [](std::span<const Scored> entries, Token token, float otherwise) {
+    const auto found = std::ranges::find(entries, token, &Scored::token);
+    return found != entries.end() ? found->score : otherwise;
+  };
+  const double total = weight_above(kForbidden);
+  const auto p = [&](float score) { return std::exp(score) / total; };
+  const auto q = [&](Token token) { return find(proposal.probabilities, token, 0); };
+  const double chance = uniform(mix(kJudgeKey, settings_.seed), position);
+  if (chance * q(proposal.token) < p(find(pool_, proposal.token, kForbidden)))
+    return proposal.token;
+
+  GumbelRace race({settings_.seed, position});
+  for (const auto [token, score] : pool_) {
+    if (const double rest = p(score) - q(token); rest > 0)
+      race.enter(token, static_cast<float>(std::log(rest)));
+  }
+  return race.winner() != kNoToken ? race.winner() : proposal.token;  // p and q differ by rounding
 }
 
 TokenLogprob Sampler::report(std::span<const float> logits, const TopChoices& top, Token chosen,

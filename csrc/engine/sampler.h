@@ -1,42 +1,65 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <unordered_map>
 #include <vector>
 
+#include "backend/backend.h"
 #include "draft/drafter.h"
+#include "engine/output.h"
 #include "engine/request.h"
 
 namespace kapitsa {
+
+struct Scored {
+  Token token;
+  float score;
+};
+
+// A guess that was drawn at random, and the probabilities that it was drawn by.
+struct Proposal {
+  Token token = kNoToken;
+  std::vector<Scored> probabilities;
+};
 
 // Chooses one sequence's tokens. A choice is the allowed token with the greatest
 // logit / temperature + noise(seed, position, token), which is a sample from their softmax. So it
 // depends on the text so far and the seed, and not on how rounds happened to fall.
 class Sampler final : public Steering {
  public:
-  Sampler(const Sampling& settings, std::span<const Token> prompt);
+  explicit Sampler(const Request& request);
+
+  // The same choices as an operation of the backend, if they need no filter, penalty or mask.
+  std::optional<Draw> plain_draw(int position, int choices) const;
 
   // Picks the token at `position`, and counts it for the penalties of those that follow.
-  Token sample(std::span<const float> logits, const TopChoices& top, int position);
+  //
+  // A proposal is judged by the ratio rule instead: it is kept with probability min(1, p / q), and
+  // otherwise replaced by a sample of what p has beyond q. That too is a sample of p.
+  Token sample(std::span<const float> logits, const TopChoices& top, int position,
+               const Proposal* proposal = nullptr);
 
   float steer(Token token, float logit, int position) const override;
+  float cutoff(const Scores& scores) const override;
 
   TokenLogprob report(std::span<const float> logits, const TopChoices& top, Token chosen,
                       int alternatives);
 
  private:
-  struct Scored {
-    Token token;
-    float score;
-  };
-
   bool penalizing() const;
   float penalized(float logit, int uses) const;
+  bool adjust(std::span<const float> logits, int position);
   void keep_best(int count);
+  double weight_above(float floor) const;
+  double fill_pool(std::span<const float> logits);
   Token draw(std::span<const float> logits, int position);
+  Token judge(std::span<const float> logits, int position, const Proposal& proposal);
 
   Sampling settings_;
+  std::shared_ptr<Constraint> constraint_;
   std::unordered_map<Token, int> uses_;  // in the reply; 0 for a token that only the prompt has
+  std::vector<uint32_t> allowed_;
   std::vector<float> adjusted_;
   std::vector<Scored> pool_;
 };

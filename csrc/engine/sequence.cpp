@@ -1,9 +1,18 @@
 #include "engine/sequence.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
+#include "base/check.h"
+
 namespace kapitsa {
+namespace {
+
+constexpr int kTokensWorthAPause = 32;
+constexpr int kTokensPerRepeat = 20;  // the same prompt again computes at most one in this many
+
+}  // namespace
 
 Sequence::Sequence(Request request, const Vocabulary& vocabulary, int context, SequenceCache empty)
     : cache(std::move(empty)),
@@ -12,12 +21,48 @@ Sequence::Sequence(Request request, const Vocabulary& vocabulary, int context, S
       tokens_(request_.prompt),
       limit_(std::min(
           context, count_of(tokens_) + std::min(context, request_.max_tokens.value_or(context)))),
-      sampler_(request_.sampling, request_.prompt),
+      sampler_(request_),
       stops_(request_.stop),
       trim_space_(request_.trim_first_space) {}
 
-Token Sequence::emit(std::span<const float> logits, const TopChoices& top) {
-  const Token token = sampler_.sample(logits, top, count_of(tokens_));
+void Sequence::plan_pauses(int parting) {
+  std::vector<int> wanted = request_.boundaries;
+  wanted.push_back(parting);
+  std::ranges::sort(wanted);
+  const int length = count_of(tokens_);
+  int last = cache.length();
+  for (const int position : wanted) {
+    if (position >= last + kTokensWorthAPause && position < length)
+      pauses_.push_back(last = position);
+  }
+  if (length - last > std::max(1, length / kTokensPerRepeat)) pauses_.push_back(length - 1);
+}
+
+int Sequence::next_pause() const {
+  const auto next = std::ranges::upper_bound(pauses_, cache.length());
+  return next != pauses_.end() ? *next : count_of(request_.prompt);
+}
+
+KfPath Sequence::accept(const KfTree& tree, const Logits& logits, const KfPath* walked) {
+  return kf_accept(tree, [&](int row) {
+    const TopChoices& top = logits.top[row];
+    const int position = count_of(tokens_);
+    require(std::isfinite(top.log_total), "the model's logits for position ", position,
+            " are not finite");
+    Token token = kNoToken;
+    if (walked != nullptr) {
+      const int next = tree.depth[row] + 1;
+      token = next < walked->length ? tree.token[walked->row[next]] : walked->next;
+    } else {
+      token = sampler_.sample(logits[row], top, position,
+                              sampled_chain ? sampled_chain->after(row) : nullptr);
+    }
+    emit(token, logits[row], top);
+    return finished() ? kNoToken : token;
+  });
+}
+
+void Sequence::emit(Token token, std::span<const float> logits, const TopChoices& top) {
   tokens_.push_back(token);
   output.tokens.push_back(token);
   if (request_.logprobs) {
@@ -25,7 +70,6 @@ Token Sequence::emit(std::span<const float> logits, const TopChoices& top) {
   }
   output.finish = add_text(token);
   if (finished()) stops_.flush(output.text);
-  return token;
 }
 
 Finish Sequence::add_text(Token token) {
@@ -33,13 +77,17 @@ Finish Sequence::add_text(Token token) {
   std::string_view bytes = vocabulary_[token];
   if (!bytes.empty() && std::exchange(trim_space_, false) && bytes[0] == ' ')
     bytes.remove_prefix(1);
-  if (stops_.feed(bytes, output.text)) return Finish::kStop;
+  if (stops_.feed(bytes, output.text)) {
+    output.stop = stops_.matched();
+    return Finish::kStop;
+  }
   return tokens_left() == 0 ? Finish::kLength : Finish::kNotYet;
 }
 
 Output Sequence::take_output() {
   Output next;
   next.finish = output.finish;
+  next.stop = output.stop;
   next.progress = output.progress;
   return std::exchange(output, std::move(next));
 }

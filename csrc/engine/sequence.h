@@ -1,15 +1,17 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "cache/sequence_cache.h"
 #include "draft/drafter.h"
 #include "engine/request.h"
+#include "engine/sampled_chain.h"
 #include "engine/sampler.h"
 #include "engine/stop_matcher.h"
-#include "model/vocabulary.h"
+#include "model/decoder.h"
 
 namespace kapitsa {
 
@@ -24,26 +26,42 @@ class Sequence {
 
   bool reading_prompt() const { return tokens_.size() == request_.prompt.size(); }
   bool finished() const { return output.finish != Finish::kNotYet; }
+  bool active() const { return !finished() && !failed; }
   int tokens_left() const { return limit_ - static_cast<int>(tokens_.size()); }
 
-  // Samples the next token from these logits, appends it, and applies the stops and the length
-  // limit. Every token of every reply comes through here, with or without speculation.
-  Token emit(std::span<const float> logits, const TopChoices& top);
+  // Chooses where reading pauses for a snapshot, for a cache that cannot be cut later. `parting` is
+  // where this prompt left an earlier one.
+  void plan_pauses(int parting);
+  int next_pause() const;  // or the end of the prompt
+
+  std::optional<Draw> plain_draw(int choices) const {
+    return sampler_.plain_draw(count_of(tokens_), choices);
+  }
+
+  // Emits the tokens of the accepted path, up to a stop or the length limit. Every token of every
+  // reply comes through here. `walked` is the result of plain_draw(), if that gave one.
+  KfPath accept(const KfTree& tree, const Logits& logits, const KfPath* walked);
 
   // Leaves the totals and the finish in place.
   Output take_output();
 
   SequenceCache cache;
   std::vector<std::unique_ptr<DraftSession>> sessions;  // none if it does not speculate
+  std::optional<SampledChain> sampled_chain;
+  TreeOption usual;  // its latest tree, which the others of a batch plan around
   Output output;
   double added_ms = 0;
+  bool running = false;  // it holds memory
+  bool failed = false;
 
  private:
+  void emit(Token token, std::span<const float> logits, const TopChoices& top);
   Finish add_text(Token token);
 
   Request request_;
   const Vocabulary& vocabulary_;
   std::vector<Token> tokens_;
+  std::vector<int> pauses_;
   int limit_;
   Sampler sampler_;
   StopMatcher stops_;

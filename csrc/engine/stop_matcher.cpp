@@ -7,7 +7,12 @@ namespace kapitsa {
 bool StopMatcher::feed(std::string_view bytes, std::string& out) {
   held_.append(bytes);
   size_t first_match = std::string::npos;
-  for (const std::string& stop : stops_) first_match = std::min(first_match, held_.find(stop));
+  for (const std::string& stop : stops_) {
+    if (const size_t match = held_.find(stop); match < first_match) {
+      first_match = match;
+      matched_ = stop;
+    }
+  }
   if (first_match != std::string::npos) {
     out.append(held_, 0, first_match);
     held_.clear();

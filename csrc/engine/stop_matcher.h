@@ -16,12 +16,15 @@ class StopMatcher {
   // follows it are dropped.
   bool feed(std::string_view bytes, std::string& out);
 
+  const std::string& matched() const { return matched_; }
+
   // The reply has ended some other way, so what was held back is text after all.
   void flush(std::string& out);
 
  private:
   std::vector<std::string> stops_;
   std::string held_;
+  std::string matched_;
 };
 
 }  // namespace kapitsa

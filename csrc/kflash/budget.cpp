@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include <utility>
 
 #include "base/check.h"
 #include "base/checksum.h"
@@ -15,7 +16,7 @@ constexpr int kNarrowRows = 8;
 constexpr int kRoundsBeforeRate = 8;
 constexpr double kRateDecay = 1 - 1.0 / 24;
 constexpr int kChoicesPerProbe = 24;
-constexpr uint64_t kFormat = 1;  // the checksum's key, so that another format reads as damage
+constexpr uint64_t kFormat = 2;  // the checksum's key, so that another format reads as damage
 
 uint64_t seal(std::string_view bytes) { return checksum(std::as_bytes(std::span(bytes)), kFormat); }
 
@@ -72,7 +73,7 @@ void KfBudget::for_each_opinion(const Candidates& candidates, int parent, Visit 
     Opinions opinions = {.asked = candidates[parent].asked, .offered = node.offered};
     for (int drafter = 0; drafter < kMaxDrafters; ++drafter) {
       if (!contains(node.offered, drafter)) continue;
-      opinions.rate[drafter] = calibrated(drafter, node.raw[drafter], node.depth);
+      opinions.rate[drafter] = calibrated(drafter, node.claim[drafter], node.depth);
     }
     return opinions;
   };
@@ -102,36 +103,49 @@ void KfBudget::weigh(Candidates& candidates, int parent) const {
   }
 }
 
-TreeOption KfBudget::best(std::span<const double> weights, int context, double spent_ms) const {
-  if (!cost_.measured()) spent_ms = 0;  // costs are not in milliseconds yet
-  std::array<TreeOption, kMaxTreeRows> options;
-  size_t count = 0;
-  int filled = 0;
-  double expected = 0;
-  for (const int rows : allowed_) {
-    for (; filled < std::min(rows, count_of(weights)); ++filled) expected += weights[filled];
-    options[count++] = {rows, expected, spent_ms + cost_(rows, context)};
-    if (filled == count_of(weights)) break;
+void KfBudget::set_members(int members) {
+  if (std::exchange(members_, members) == members) return;
+  recent_tokens_ = recent_expected_ = recent_ms_ = 0;
+  rounds_ = 0;
+}
+
+Division KfBudget::sizes(std::span<const Share> shares, const Company& others,
+                         double spent_ms) const {
+  // Until the first measurement, costs are not in milliseconds.
+  return {shares, others, allowed_, cost_, cost_.measured() ? spent_ms : 0, rate().value_or(0)};
+}
+
+TreeOption KfBudget::best(const Share& share, const Company& others) const {
+  return best_of(sizes({&share, 1}, others, 0).options(), rate());
+}
+
+void KfBudget::divide(std::span<Share> shares, const Company& others, double spent_ms) {
+  const Division division = sizes(shares, others, spent_ms);
+  const std::span<const TreeOption> options = division.options();
+  const int rows = best_of(options, rate()).rows;
+  auto chosen = std::ranges::find(options, rows, &TreeOption::rows);
+  if (options.size() > 1 && ++choices_ % kChoicesPerProbe == 0) {
+    const bool go_up = chosen == options.begin() || choices_ / kChoicesPerProbe % 2 == 1;
+    chosen = go_up ? std::min(chosen + 1, options.end() - 1) : chosen - 1;
   }
-  return best_of({options.data(), count}, rate());
+  division.assign(*chosen, shares);
 }
 
 int KfBudget::choose(std::span<const double> weights, int context, double spent_ms) {
-  const int rows = best(weights, context, spent_ms).rows;
-  if (weights.size() == 1 || ++choices_ % kChoicesPerProbe != 0) return rows;
-  const bool go_up = rows == 1 || choices_ / kChoicesPerProbe % 2 == 1;
-  if (go_up) return rows < count_of(weights) ? next_allowed(rows) : rows;
-  return *std::prev(std::ranges::lower_bound(allowed_, rows));
+  Share share = {weights, context};
+  divide({&share, 1}, {}, spent_ms);
+  return share.rows;
 }
 
 bool KfBudget::worth_taking(const DraftStep& step, double rate) {
   if (step.first && calibrations_[step.drafter].improving()) return true;
-  return steps_[step.drafter].worth_taking(step, rate);
+  return steps_[crowded()][step.drafter].worth_taking(step, rate);
 }
 
 void KfBudget::observe_step(const DraftStep& step, double gain, double ms) {
-  steps_[step.drafter].record(step, gain, ms);
-  steps_ms_ += steps_[step.drafter].usual_ms(step.first);
+  StepValue& value = steps_[crowded()][step.drafter];
+  value.record(step, gain, ms);
+  steps_ms_ += value.usual_ms(step.first);
 }
 
 void KfBudget::learn_children(const Candidates& candidates, int parent, Token choice) {
@@ -144,23 +158,34 @@ void KfBudget::learn_children(const Candidates& candidates, int parent, Token ch
   for (int drafter = 0; drafter < kMaxDrafters; ++drafter) {
     if (!contains(asked, drafter)) continue;
     Calibration& calibration = calibrations_[drafter];
-    const Candidate* favourite = nullptr;
     candidates.for_each_child(parent, [&](int child) {
       const Candidate& node = candidates[child];
       if (!contains(node.offered, drafter)) return;
-      calibration.record(node.raw[drafter], node.depth, node.token == choice);
-      if (favourite == nullptr || node.raw[drafter] >= favourite->raw[drafter]) favourite = &node;
+      calibration.record(node.claim[drafter], node.depth, node.token == choice);
     });
-    if (favourite != nullptr &&
-        calibration.watch(favourite->raw[drafter], favourite->depth, favourite->token == choice)) {
-      steps_[drafter].forget_gains();
+    const int favourite = candidates.favourite(parent, drafter);
+    if (favourite < 0) continue;
+    const Candidate& node = candidates[favourite];
+    if (calibration.watch(node.claim[drafter], node.depth, node.token == choice)) {
+      for (auto& steps : steps_) steps[drafter].forget_gains();
     }
   }
 }
 
 void KfBudget::observe(const Candidates& candidates, const RoundOutcome& outcome) {
+  observe_tree(candidates, outcome.choices);
+  const int tokens = count_of(outcome.choices);
+  observe_pass({.load = Load{}.with(outcome.rows, outcome.context),
+                .tokens = tokens,
+                .expected = outcome.expected.value_or(tokens),
+                .draft_ms = outcome.draft_ms,
+                .verify_ms = outcome.verify_ms,
+                .pinned = outcome.pinned});
+}
+
+void KfBudget::observe_tree(const Candidates& candidates, std::span<const Token> choices) {
   int node = 0;
-  for (const Token choice : outcome.choices) {
+  for (const Token choice : choices) {
     if (node < 0) break;
     learn_children(candidates, node, choice);
     node = candidates.find_child(node, choice);
@@ -168,19 +193,21 @@ void KfBudget::observe(const Candidates& candidates, const RoundOutcome& outcome
   for (int drafter = 0; drafter < kMaxDrafters; ++drafter) {
     if (contains(candidates[0].asked, drafter)) calibrations_[drafter].refit();
   }
+}
 
-  // A tree that falls between two counts costs what the larger one does.
-  const int billed = std::max(outcome.rows, next_allowed(outcome.rows - 1));
-  cost_.record(billed, outcome.context, outcome.verify_ms);
+void KfBudget::observe_pass(const PassOutcome& outcome) {
+  // A pass that falls between two counts costs what the larger one does.
+  Load billed = outcome.load;
+  billed.rows = std::max(billed.rows, next_allowed(billed.rows - 1));
+  cost_.record(billed, outcome.verify_ms);
+  const double steps_ms = std::exchange(steps_ms_, 0);
   if (outcome.pinned) return;
   // One stall must not pass for a slow machine.
-  const double usual = cost_(billed, outcome.context);
+  const double usual = cost_(billed);
   const double ms =
-      std::min(outcome.verify_ms, 4 * usual) + std::min(outcome.draft_ms, 4 * (usual + steps_ms_));
-  steps_ms_ = 0;
-  const auto tokens = static_cast<double>(outcome.choices.size());
-  recent_tokens_ = kRateDecay * recent_tokens_ + tokens;
-  recent_expected_ = kRateDecay * recent_expected_ + outcome.expected.value_or(tokens);
+      std::min(outcome.verify_ms, 4 * usual) + std::min(outcome.draft_ms, 4 * (usual + steps_ms));
+  recent_tokens_ = kRateDecay * recent_tokens_ + outcome.tokens;
+  recent_expected_ = kRateDecay * recent_expected_ + outcome.expected;
   recent_ms_ = kRateDecay * recent_ms_ + ms;
   ++rounds_;
 }
@@ -198,7 +225,7 @@ std::optional<double> KfBudget::early_rate() const {
 std::string KfBudget::save() const {
   ByteWriter out;
   for (const Calibration& calibration : calibrations_) calibration.save(out);
-  for (const StepValue& step : steps_) step.save(out);
+  for (const StepValue& step : steps_[0]) step.save(out);
   blend_.save(out);
   cost_.save(out);
 
@@ -218,7 +245,7 @@ bool KfBudget::load(std::string_view bytes) {
 
     ByteReader in(body);
     for (Calibration& calibration : loaded.calibrations_) calibration.load(in);
-    for (StepValue& step : loaded.steps_) step.load(in);
+    for (StepValue& step : loaded.steps_[0]) step.load(in);
     loaded.blend_.load(in);
     loaded.cost_.load(in);
   } catch (const Error&) {

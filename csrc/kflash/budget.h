@@ -11,16 +11,10 @@
 #include "kflash/calibration.h"
 #include "kflash/candidates.h"
 #include "kflash/cost_model.h"
+#include "kflash/division.h"
 #include "kflash/step_value.h"
 
 namespace kapitsa {
-
-// One size that the tree could have.
-struct TreeOption {
-  int rows = 1;
-  double expected = 1;  // E(n): the tokens that the round is expected to emit
-  double cost_ms = 0;
-};
 
 struct RoundOutcome {
   std::span<const Token> choices;  // the target's choice after each row of the accepted path
@@ -30,6 +24,16 @@ struct RoundOutcome {
   double verify_ms = 0;
   bool pinned = false;  // the size was not the budget's choice, so it says nothing of its rate
   std::optional<double> expected = std::nullopt;  // E(n) of the tree, if it is known
+};
+
+// The same for a pass that several sequences may share.
+struct PassOutcome {
+  Load load;
+  int tokens = 0;
+  double expected = 0;
+  double draft_ms = 0;
+  double verify_ms = 0;
+  bool pinned = false;
 };
 
 // Decides how large a tree pays on this machine, from acceptance rates and times that it learns.
@@ -53,23 +57,37 @@ class KfBudget {
   void weigh(Candidates& candidates, int parent) const;
   float calibrated(int drafter, float raw, int depth) const;
 
-  // The best size for rows of these weights, in best-first order. It may exceed their number where
-  // the backend has no smaller count. `spent_ms` is what drafting has cost this round.
-  TreeOption best(std::span<const double> weights, int context, double spent_ms) const;
+  // How many sequences share the coming passes. A rate belongs to one such number.
+  void set_members(int members);
 
-  // The same, except that now and then it tries a neighbouring size, to keep its cost fresh.
+  // The sizes that a pass could have, if these trees join `others`. The last may exceed their rows
+  // where the backend has no smaller count. `spent_ms` is what drafting has cost this round.
+  Division sizes(std::span<const Share> shares, const Company& others, double spent_ms) const;
+
+  // The best of them.
+  TreeOption best(const Share& share, const Company& others) const;
+
+  // Sets each share's rows by the best size, except that now and then it tries a neighbouring one,
+  // to keep its cost fresh.
+  void divide(std::span<Share> shares, const Company& others, double spent_ms);
+
+  // The same for one tree alone.
   int choose(std::span<const double> weights, int context, double spent_ms);
 
   bool pays(const DraftStep& step, double rate) const {
-    return steps_[step.drafter].pays(step, rate);
+    return steps_[crowded()][step.drafter].pays(step, rate);
   }
   bool worth_taking(const DraftStep& step, double rate);
   void observe_step(const DraftStep& step, double gain, double ms);
-  double first_step_ms(int drafter) const { return steps_[drafter].usual_ms(true); }
+  double first_step_ms(int drafter) const { return steps_[crowded()][drafter].usual_ms(true); }
 
   // Learns from one round. Only the children of accepted rows were put to the test, but all of
   // those were, whether or not they made it into the tree.
   void observe(const Candidates& candidates, const RoundOutcome& outcome);
+
+  // The two halves of that: once for each tree of a pass, and once for the pass.
+  void observe_tree(const Candidates& candidates, std::span<const Token> choices);
+  void observe_pass(const PassOutcome& outcome);
 
   // Recent tokens per millisecond, but no more than the trees promised. Against a rate that the
   // calibrated weights cannot reach no guess seems to pay, so good luck would stop the drafting.
@@ -84,6 +102,7 @@ class KfBudget {
 
  private:
   void update_allowed();
+  int crowded() const { return members_ > 1 ? 1 : 0; }
   template <typename Visit>
   void for_each_opinion(const Candidates& candidates, int parent, Visit visit) const;
   void learn_children(const Candidates& candidates, int parent, Token choice);
@@ -93,10 +112,11 @@ class KfBudget {
   std::vector<int> allowed_;
 
   std::array<Calibration, kMaxDrafters> calibrations_;
-  std::array<StepValue, kMaxDrafters> steps_;
+  std::array<std::array<StepValue, kMaxDrafters>, 2> steps_;  // alone, and in company
   Blend blend_;
   CostModel cost_;
 
+  int members_ = 1;
   double recent_tokens_ = 0;
   double recent_expected_ = 0;
   double recent_ms_ = 0;

@@ -7,7 +7,7 @@
 
 namespace kapitsa {
 
-void TreeBuilder::build(const Candidates& candidates, int max_rows) {
+void TreeBuilder::build(const Candidates& candidates, int max_rows, bool chain) {
   // Of equal weights, the node that was offered first goes first.
   const auto lighter = [](const Waiting& a, const Waiting& b) {
     return a.weight != b.weight ? a.weight < b.weight : a.node > b.node;
@@ -18,6 +18,7 @@ void TreeBuilder::build(const Candidates& candidates, int max_rows) {
     std::ranges::pop_heap(heap_, lighter);
     const Waiting best = heap_.back();
     heap_.pop_back();
+    if (chain) heap_.clear();
 
     const int row = add_row(tree_, candidates[best.node].token, best.parent_row);
     nodes_[row] = best.node;

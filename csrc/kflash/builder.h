@@ -13,7 +13,8 @@ namespace kapitsa {
 // the first n rows form a tree, and it is the one of n rows with the greatest expected output.
 class TreeBuilder {
  public:
-  void build(const Candidates& candidates, int max_rows);
+  // A chain takes only the best child of each row.
+  void build(const Candidates& candidates, int max_rows, bool chain = false);
 
   int size() const { return tree_.rows; }
   int node(int row) const { return nodes_[row]; }

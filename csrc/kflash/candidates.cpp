@@ -9,7 +9,7 @@ void Candidates::reset(Token anchor) {
   nodes_.push_back({.token = anchor, .probability = 1});
 }
 
-int Candidates::offer(int parent, Token token, int drafter, float raw) {
+int Candidates::offer(int parent, Token token, int drafter, float raw, float trust) {
   int child = find_child(parent, token);
   if (child < 0) {
     child = size();
@@ -22,6 +22,7 @@ int Candidates::offer(int parent, Token token, int drafter, float raw) {
   Candidate& node = nodes_[child];
   node.offered |= 1U << drafter;
   node.raw[drafter] = std::max(node.raw[drafter], raw);
+  node.claim[drafter] = node.raw[drafter] * trust;
   mark_asked(parent, drafter);
   return child;
 }
@@ -32,6 +33,15 @@ int Candidates::find_child(int parent, Token token) const {
   int child = nodes_[parent].first_child;
   while (child >= 0 && nodes_[child].token != token) child = nodes_[child].next_sibling;
   return child;
+}
+
+int Candidates::favourite(int parent, int drafter) const {
+  int best = -1;
+  for_each_child(parent, [&](int child) {
+    if (!contains(nodes_[child].offered, drafter)) return;
+    if (best < 0 || nodes_[child].raw[drafter] >= nodes_[best].raw[drafter]) best = child;
+  });
+  return best;
 }
 
 void Candidates::path_to(int node, std::vector<Token>& path) const {

@@ -21,10 +21,11 @@ struct Candidate {
   int depth = 0;
   int first_child = -1;
   int next_sibling = -1;
-  DrafterSet offered = 0;                    // who proposed this node
-  DrafterSet asked = 0;                      // who was asked for its children
-  std::array<float, kMaxDrafters> raw = {};  // each drafter's own probability, given the parent
-  float probability = 0;                     // the calibrated one; see KfBudget::weigh
+  DrafterSet offered = 0;                      // who proposed this node
+  DrafterSet asked = 0;                        // who was asked for its children
+  std::array<float, kMaxDrafters> raw = {};    // each drafter's own probability, given the parent
+  std::array<float, kMaxDrafters> claim = {};  // the same, times its trust in itself at that parent
+  float probability = 0;                       // the calibrated one; see KfBudget::weigh
 };
 
 // Every guess of one round, from all drafters, with equal children merged. Node 0 is the anchor.
@@ -35,11 +36,14 @@ class Candidates {
   void reset(Token anchor);
 
   // Records that `drafter` expects `token` after `parent`. Returns the child.
-  int offer(int parent, Token token, int drafter, float raw);
+  int offer(int parent, Token token, int drafter, float raw, float trust = 1);
   void mark_asked(int node, int drafter);
 
   // The child of `parent` that holds `token`, or -1.
   int find_child(int parent, Token token) const;
+
+  // The child that a drafter thinks likeliest, or -1.
+  int favourite(int parent, int drafter) const;
 
   // The tokens after the anchor, down to `node` itself.
   void path_to(int node, std::vector<Token>& path) const;

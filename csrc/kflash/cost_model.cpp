@@ -13,6 +13,7 @@ namespace {
 constexpr double kRowGuess = 0.08;
 constexpr double kContextGuess = 0.15;
 constexpr double kContextRowGuess = 0.02;
+constexpr double kMemberGuess = 0.02;
 constexpr double kNoise = 0.06;        // of one measurement
 constexpr double kCommonDrift = 0.01;  // of all terms together, per round
 constexpr double kOwnDrift = 0.0005;   // of each term by itself
@@ -27,18 +28,21 @@ constexpr int kSlowRoundsForJump = 4;
 CostModel::CostModel() {
   terms_.fill(kRowGuess);
   terms_[0] = 1;
+  terms_[kTerms - 3] = kMemberGuess;
   terms_[kTerms - 2] = kContextGuess;
   terms_[kTerms - 1] = kContextRowGuess;
   reset_uncertainty(1);
 }
 
-CostModel::Vector CostModel::features(int rows, int context) {
+CostModel::Vector CostModel::features(const Load& load) {
   Vector features = {1};
   for (int knot = 1; knot < count_of(kKnots); ++knot) {
-    features[knot] = std::clamp(rows, kKnots[knot - 1], kKnots[knot]) - kKnots[knot - 1];
+    features[knot] = std::clamp(load.rows, kKnots[knot - 1], kKnots[knot]) - kKnots[knot - 1];
   }
-  features[kTerms - 2] = context / 1000.0;
-  features[kTerms - 1] = context / 1000.0 * (rows - 1);
+  features[kKnots.size() - 1] += std::max(0, load.rows - kKnots.back());
+  features[kTerms - 3] = load.members - 1;
+  features[kTerms - 2] = load.context / 1000;
+  features[kTerms - 1] = load.row_context / 1000;
   return features;
 }
 
@@ -53,6 +57,7 @@ void CostModel::reset_uncertainty(double confidence) {
       }
     }
   }
+  covariance_[kTerms - 3][kTerms - 3] += variance(kMemberGuess);
   covariance_[kTerms - 2][kTerms - 2] += variance(kContextGuess);
   covariance_[kTerms - 1][kTerms - 1] += variance(kContextRowGuess);
 }
@@ -74,19 +79,19 @@ void CostModel::drift() {
   }
 }
 
-double CostModel::operator()(int rows, int context) const {
-  const Vector inputs = features(rows, context);
+double CostModel::operator()(const Load& load) const {
+  const Vector inputs = features(load);
   return std::inner_product(inputs.begin(), inputs.end(), terms_.begin(), 0.0);
 }
 
-void CostModel::record(int rows, int context, double ms) {
+void CostModel::record(const Load& load, double ms) {
   ms = std::max(ms, 1e-6);
-  if (!measured_) rescale(ms / (*this)(rows, context));
+  if (!measured_) rescale(ms / (*this)(load));
   measured_ = true;
   drift();
 
-  const Vector inputs = features(rows, context);
-  const double predicted = (*this)(rows, context);
+  const Vector inputs = features(load);
+  const double predicted = (*this)(load);
   Vector spread = {};
   double variance = std::pow(kNoise * predicted, 2);
   for (int i = 0; i < kTerms; ++i) {

@@ -6,9 +6,23 @@
 
 namespace kapitsa {
 
-// The time of a target pass on this machine, by rows and context length:
+// What a pass has to do.
+struct Load {
+  int members = 0;
+  int rows = 0;
+  double context = 0;      // summed over the members
+  double row_context = 0;  // and over their rows beyond the first
+
+  Load with(int member_rows, int member_context) const {
+    return {members + 1, rows + member_rows, context + member_context,
+            row_context + static_cast<double>(member_context) * (member_rows - 1)};
+  }
+};
+
+// The time of a target pass on this machine:
 //
-//   one row + a slope for each stretch of further rows + context * (a + b * rows)
+//   one row + a slope for each stretch of further rows + c * further members
+//           + for each member, its context * (a + b * its further rows)
 //
 // A Kalman filter fits it. So a size that was never tried borrows from its neighbours, and when
 // the whole machine slows down, all sizes move together and not just the one in use.
@@ -17,8 +31,10 @@ class CostModel {
   // Until the first measurement, costs are a guess at the shape, in arbitrary units.
   CostModel();
 
-  double operator()(int rows, int context) const;
-  void record(int rows, int context, double ms);
+  double operator()(const Load& load) const;
+  double operator()(int rows, int context) const { return (*this)(Load{}.with(rows, context)); }
+  double per_row_of_context(int context) const { return terms_[kTerms - 1] * context / 1000; }
+  void record(const Load& load, double ms);
   bool measured() const { return measured_; }
 
   void save(ByteWriter& out) const;
@@ -27,10 +43,10 @@ class CostModel {
  private:
   static constexpr std::array<int, 15> kKnots = {1,  2,  3,  4,  5,  6,  7, 8,
                                                  10, 12, 16, 24, 32, 48, 64};
-  static constexpr int kTerms = kKnots.size() + 2;
+  static constexpr int kTerms = kKnots.size() + 3;
   using Vector = std::array<double, kTerms>;
 
-  static Vector features(int rows, int context);
+  static Vector features(const Load& load);
   void reset_uncertainty(double confidence);
   void rescale(double factor);
   void drift();

@@ -2,15 +2,23 @@
 
 #include <functional>
 #include <memory>
+#include <string>
+#include <string_view>
 
-#include "model/model.h"
-#include "model/native_file.h"
+#include "model/tensor_source.h"
 
 namespace kapitsa {
+
+inline constexpr std::string_view kDrafterEntry = "drafter";  // only a block drafter's file has it
+inline constexpr std::string_view kMtpPrefix = "mtp.";
 
 // Builds a model on a backend. Throws if a tensor is missing, misshapen, damaged or left over.
 // `poll` is called between tensors, and may throw to abandon the load.
 std::shared_ptr<Model> load_model(const NativeFile& file, Backend& backend,
                                   const std::function<void()>& poll = {});
+
+// The pieces that trained drafters share with it. The layer must then be appended to the model.
+void load_constants(TensorSource& source, Model& model);
+Layer load_layer(TensorSource& source, Model& model, const std::string& prefix);
 
 }  // namespace kapitsa

@@ -1,24 +1,44 @@
 #pragma once
 
-#include <array>
 #include <memory>
 #include <span>
 
 #include "cache/sequence_cache.h"
-#include "model/model.h"
+#include "model/sublayers.h"
 
 namespace kapitsa {
 
-// The result of a pass, valid until the decoder's next one.
+// The result of a pass, readable after the backend's finish() and until the decoder's next pass.
 struct Logits {
   Rows rows = {};
   std::span<const TopChoices> top;
   int choosable = 0;
+  Rows hidden = {};  // what the head was given
 
   // The logits of the tokens that may be chosen.
   std::span<const float> operator[](int row) const {
     return {row_of(rows, row), static_cast<size_t>(choosable)};
   }
+
+  Logits part(int first, int count) const {
+    return {slice(rows, first, count), top.subspan(first, count), choosable,
+            slice(hidden, first, count)};
+  }
+};
+
+// Asks for a copy of every row's residual stream as it leaves a layer, for a drafter. Layer -1 is
+// the embedding, and the one after the last is the final norm.
+struct Tap {
+  int layer;
+  Rows out;
+  int column;
+};
+
+// What a pass gives back.
+struct Wanted {
+  int rows = 0;    // logits for the last this many
+  int tokens = 0;  // and for only the first this many tokens; 0 for all
+  std::span<const Tap> taps = {};
 };
 
 // The one forward path. A batch is a list of segments; plain decoding is a tree of one row, and a
@@ -27,15 +47,21 @@ class Decoder {
  public:
   Decoder(std::shared_ptr<const Model> model, std::shared_ptr<Backend> backend);
 
-  // `tokens` has one for each row of the segments, all within the vocabulary. Stores every row's
-  // keys and values, and gives logits for the last `wanted` rows only.
+  // Issues a pass, which the caller must finish before it starts another. `tokens` has one for each
+  // row of the segments, all within the vocabulary. Every row's keys and values are stored.
+  Logits start(std::span<const Segment> segments, std::span<const Token> tokens, Wanted wanted);
+
+  // The same from rows that stand in for the embeddings. They are overwritten.
+  Logits start(std::span<const Segment> segments, Rows state, Wanted wanted);
+
+  // A whole pass.
   Logits forward(std::span<const Segment> segments, std::span<const Token> tokens, int wanted);
 
   Logits forward(const Segment& segment, std::span<const Token> tokens, int wanted) {
     return forward({&segment, 1}, tokens, wanted);
   }
 
-  // A tree's new rows.
+  // The same for a tree's new rows.
   Logits forward(const Segment& segment, int wanted) {
     return forward(segment, std::span(segment.tree->token).subspan(segment.first, segment.count),
                    wanted);
@@ -45,37 +71,17 @@ class Decoder {
   void flush(SequenceCache& cache);
 
   const Model& model() const { return *model_; }
+  Backend& backend() const { return *backend_; }
 
  private:
-  class Scratch {
-   public:
-    Rows rows(Backend& backend, int count, int width);
-
-   private:
-    Buffer buffer_;
-    size_t floats_ = 0;
-  };
-
-  struct Pass {
-    std::span<const Segment> segments;
-    Rows turns;
-    Rows state;  // the residual stream
-    bool output_needed;
-  };
-
-  Rows write_turns(std::span<const Segment> segments, int rows);
-  void mix(const Attention& attention, Rows in, const Pass& pass);
-  void mix(const DeltaNet& net, Rows in, const Pass& pass);
-  void feed_forward(const FeedForward& weights, Rows in, Rows state);
-  void feed_forward(const Mixture& mixture, Rows in, Rows state);
-  Projection into(const Linear& linear, Scratch& scratch, int rows);
-  Logits read_out(Rows state);
+  void copy_taps(std::span<const Tap> taps, int layer, Rows state);
+  Logits read_out(Rows state, int tokens);
   Rows normed(Rows state, const float* gain);
 
   std::shared_ptr<const Model> model_;
   std::shared_ptr<Backend> backend_;
-  Scratch state_, normed_, turns_, mixed_, logits_, top_;
-  std::array<Scratch, 4> projected_;  // a mixer's, and then the feed-forward's
+  Sublayers sublayers_;
+  Scratch state_, normed_, turns_, logits_, top_;
 };
 
 }  // namespace kapitsa

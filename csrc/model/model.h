@@ -23,6 +23,7 @@ struct Attention {
   const float* query_gain = nullptr;  // for an RMS norm of each head, if the model has one
   const float* key_gain = nullptr;
   int cache_layer = 0;  // counts attention layers only
+  Visibility visibility = {};
 };
 
 struct DeltaNet {

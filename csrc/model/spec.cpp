@@ -1,17 +1,16 @@
 #include "model/spec.h"
 
 #include <algorithm>
-#include <charconv>
-#include <iterator>
 
 #include "backend/views.h"
 #include "base/check.h"
+#include "model/named_integers.h"
 
 namespace kapitsa {
 namespace {
 
 struct Field {
-  std::string_view name;
+  const char* name;
   int Spec::* value;
   int most;  // far above any real model, and low enough that no product of sizes overflows
   int least = 1;
@@ -40,32 +39,15 @@ constexpr Field kFields[] = {
     {"renormalize", &Spec::renormalize, 1, 0},
 };
 
-void parse_line(std::string_view line, Spec& spec) {
-  const std::string_view name = line.substr(0, line.find('='));
-  const std::string_view digits = line.substr(std::min(line.size(), name.size() + 1));
-  const auto* field = std::ranges::find(kFields, name, &Field::name);
-  require(field != std::end(kFields), "unknown model setting '", name, "'");
-  const char* first = std::to_address(digits.begin());
-  const char* last = std::to_address(digits.end());
-  const auto [stop, error] = std::from_chars(first, last, spec.*field->value);
-  require(error == std::errc() && stop == last, "model setting ", name,
-          " must be a whole number, not '", digits, "'");
-}
-
 }  // namespace
 
 Spec Spec::parse(std::string_view text) {
+  NamedIntegers settings(text);
   Spec spec;
-  while (!text.empty()) {
-    const std::string_view line = text.substr(0, text.find('\n'));
-    parse_line(line, spec);
-    text.remove_prefix(std::min(text.size(), line.size() + 1));
-  }
   for (const Field& field : kFields) {
-    require(spec.*field.value >= field.least && spec.*field.value <= field.most, "model setting ",
-            field.name, " must be from ", field.least, " to ", field.most, ", not ",
-            spec.*field.value);
+    spec.*field.value = settings.take(field.name, field.least, field.most);
   }
+  settings.check_none_left();
   require(spec.heads % spec.kv_heads == 0, "the model's ", spec.heads,
           " query heads cannot share its ", spec.kv_heads, " key and value heads evenly");
   require(spec.rotary_size % 2 == 0 && spec.rotary_size <= spec.head_size, "RoPE cannot turn ",

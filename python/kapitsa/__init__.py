@@ -3,6 +3,7 @@
 The names exported here are the whole public interface. Every submodule is private.
 """
 
+from kapitsa._constraint import Constraint
 from kapitsa._core import VERSION as _VERSION
 from kapitsa._drafter import Drafter
 from kapitsa._errors import KapitsaError
@@ -16,6 +17,7 @@ __version__ = _VERSION
 __all__ = [
     "LLM",
     "Chunk",
+    "Constraint",
     "Drafter",
     "KapitsaError",
     "KfBudget",

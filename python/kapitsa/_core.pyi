@@ -69,15 +69,27 @@ class Model:
     vocabulary: int
     context: int
     weight_bytes: int
+    def kv_bytes_per_token(self, backend: Backend, /) -> int: ...
 
 def tensor_bytes(dtype: str, rows: int, cols: int, /) -> int: ...
 def check_spec(text: str, /) -> None: ...
 def load_model(file: NativeFile, backend: Backend, /) -> Model: ...
 
+class BlockModel: ...
+class MtpHead: ...
+
+def load_block_model(file: NativeFile, target: Model, backend: Backend, /) -> BlockModel: ...
+def has_mtp_head(file: NativeFile, /) -> bool: ...
+def load_mtp_head(file: NativeFile, target: Model, backend: Backend, /) -> MtpHead: ...
+
 class Drafter: ...
 
 def context_drafter() -> Drafter: ...
-def model_drafter(target: Model, draft: Model, backend: Backend, /) -> Drafter: ...
+def model_drafter(
+    target: Model, draft: Model, backend: Backend, frequent_only: bool, /
+) -> Drafter: ...
+def block_drafter(model: BlockModel, backend: Backend, frequent_only: bool, /) -> Drafter: ...
+def mtp_drafter(head: MtpHead, backend: Backend, frequent_only: bool, /) -> Drafter: ...
 def python_drafter(open_session: Callable[[], object], vocabulary: int, /) -> Drafter: ...
 def check_same_vocabulary(target: Model, draft: Model, /) -> None: ...
 
@@ -90,10 +102,18 @@ class Sampling:
     repetition_penalty: float
     presence_penalty: float
     frequency_penalty: float
+    ratio_rule: bool
+    keyed_drafts: bool
+
+class Constraint: ...
+
+def python_constraint(constraint: object, /) -> Constraint: ...
 
 class Request:
     prompt: list[int]
+    boundaries: list[int]
     sampling: Sampling
+    constraint: Constraint | None
     max_tokens: int | None
     end_tokens: list[int]
     stop: list[str]
@@ -101,6 +121,7 @@ class Request:
     logprobs: int | None
     speculate: bool
     rows: int | None
+    chain: bool
     trace: bool
     def check(self, vocabulary: int, context: int, has_drafters: bool, /) -> None: ...
 
@@ -108,13 +129,24 @@ class TokenLogprob:
     logprob: float
     top: list[tuple[int, float]]
 
+class TreeOption:
+    rows: int
+    expected: float
+    cost_ms: float
+
 class RoundTrace:
     tree: Tree
     draft_probabilities: list[float]
+    calibrated: list[float]
+    proposers: list[int]
+    sizes: list[TreeOption]
     path: list[int]
     ms: float
 
 class Progress:
+    cached: int
+    tested: list[int]
+    right: list[int]
     rounds: int
     drafted: int
     accepted: int
@@ -130,6 +162,7 @@ class Output:
     logprobs: list[TokenLogprob]
     rounds: list[RoundTrace]
     finish_reason: Literal["stop", "length"] | None
+    stop: str
     progress: Progress
 
 class Engine:
@@ -147,7 +180,11 @@ class Engine:
     def take(self, sequence: int, /) -> Output: ...
     def cancel(self, sequence: int, /) -> None: ...
     def busy(self) -> bool: ...
-    last_stepped: int
+    def ready(self) -> list[int]: ...
+    def failed(self) -> list[int]: ...
+    def set_cache_capacity(self, size: int, /) -> None: ...
+    def set_token_room(self, tokens: int, /) -> None: ...
+    cache_bytes: int
     budget: Budget
     kv_blocks_in_use: int
 

@@ -1,19 +1,18 @@
 """The generation loop. C++ runs each round; this decides when, and turns its output into chunks."""
 
 import codecs
-import threading
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from kapitsa import _core
-from kapitsa._errors import KapitsaError
 from kapitsa._kflash import Tree
 from kapitsa._reply import Chunk, Logprob, Reply, Round, Stats
+from kapitsa._sharing import SharedEngine, Ticket
 from kapitsa.text.reasoning import ReasoningSplitter
 
-T = TypeVar("T")
+_TESTS_BEFORE_WARNING = 8
+_NEAR_ZERO = 0.05
 
 
 @dataclass(frozen=True)
@@ -25,101 +24,78 @@ class Job:
 
 
 class Generation:
-    """Shares one engine among threads and streams. A step by any of them advances them all."""
-
     def __init__(
-        self, engine: _core.Engine, has_drafters: bool, save_budget: Callable[[bytes], None]
+        self, engine: _core.Engine, drafters: Sequence[str], save_budget: Callable[[bytes], None]
     ) -> None:
-        self.engine = engine
-        self._has_drafters = has_drafters
-        self._save_budget = save_budget
-        self._lock = threading.RLock()
-        self._inside = False
-        self._ended: dict[int, Job] = {}  # sequences that the engine has yet to free
-        self._failures: dict[int, Exception] = {}  # raised while another stream was stepping
+        def on_end(request: _core.Request) -> None:
+            if drafters and request.speculate:
+                save_budget(self.shared.engine.budget.save())
 
-    def exclusively(self, action: Callable[..., T], *arguments: object) -> T:
-        """Every use of the engine or its backend goes through here.
+        self.shared = SharedEngine(engine, on_end)
+        self._drafters = drafters
 
-        Ctrl-C can land between a Python context manager and its block, and leave the lock held.
-        """
-        with self._lock:
-            if self._inside:
-                raise KapitsaError("an LLM cannot be used from inside one of its own rounds")
-            try:
-                self._inside = True
-                self._free_ended()
-                result = action(*arguments)
-                self._free_ended()
-                return result
-            finally:
-                self._inside = False
+    def stream(self, job: Job, ticket: Ticket | None = None) -> Generator[Chunk, None, None]:
+        """Another thread can end it early, even in a long prompt, by closing the ticket."""
+        ticket = ticket or Ticket(job.request)
+        try:
+            self.shared.open(ticket)
+            yield from self._chunks(job, ticket)
+        finally:
+            self.shared.close(ticket)
 
-    def stream(self, job: Job) -> Generator[Chunk, None, None]:
+    def run(self, jobs: Sequence[Job]) -> list[Reply]:
+        tickets = [Ticket(job.request) for job in jobs]
+        try:
+            for ticket in tickets:
+                self.shared.open(ticket)
+            return [join(chunks) for chunks in map(self._chunks, jobs, tickets)]
+        finally:
+            for ticket in tickets:
+                self.shared.close(ticket)
+
+    def _chunks(self, job: Job, ticket: Ticket) -> Iterator[Chunk]:
         # Holds back the start of a character until its other bytes have come.
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         splitter = ReasoningSplitter(job.reasoning_prompt)
-        owned: list[int] = []
-        try:
-            added = self.exclusively(self._add, job, owned)
-            while (output := self.exclusively(self._advance, owned[0])).finish_reason is None:
-                if output.tokens:
-                    yield _chunk(job, output, splitter.feed(decoder.decode(output.text)), None)
-            self.exclusively(self._ended.update, {owned[0]: job})
-        except BaseException:
-            if owned:
-                self._abandon(owned[0], job)
-            raise
-        stats = self._stats(job, output.progress, added)
-        last = splitter.feed(decoder.decode(output.text, final=True), final=True)
-        yield _chunk(job, output, last, stats)
+        while (output := self.shared.next_output(ticket)) is not None:
+            final = output.finish_reason is not None
+            if final:
+                self.shared.close(ticket)
+            reasoning, text = splitter.feed(decoder.decode(output.text, final), final)
+            yield Chunk(
+                text=text,
+                reasoning=reasoning,
+                tokens=output.tokens,
+                logprobs=None if job.request.logprobs is None else _logprobs(output),
+                rounds=[self._round(trace) for trace in output.rounds],
+                finish_reason=output.finish_reason,
+                stats=self._stats(job, output.progress, ticket.added) if final else None,
+                stop=output.stop or None,
+            )
 
-    def _add(self, job: Job, owned: list[int]) -> float:
-        added = time.perf_counter()
-        # In one call, so that Ctrl-C cannot come between making the sequence and noting its id.
-        owned.extend(map(self.engine.add, [job.request]))
-        return added
-
-    def _advance(self, sequence: int) -> _core.Output:
-        """Python handles Ctrl-C between steps, when the engine is always in order."""
-        if sequence in self._failures:
-            raise self._failures.pop(sequence)
-        output = self.engine.take(sequence)
-        if output.tokens:  # somebody else's step made them
-            return output
-        try:
-            self.engine.step()
-        except Exception as error:
-            if (culprit := self.engine.last_stepped) == sequence:
-                raise
-            self._failures[culprit] = error
-            self.engine.cancel(culprit)
-        return self.engine.take(sequence)
-
-    def _abandon(self, sequence: int, job: Job) -> None:
-        """Never waits, since the garbage collector may close a stream at any moment."""
-        self._ended[sequence] = job
-        if self._lock.acquire(blocking=False):
-            try:
-                if not self._inside:
-                    self.exclusively(self._free_ended)
-            finally:
-                self._lock.release()
-
-    def _free_ended(self) -> None:
-        for sequence in list(self._ended):
-            self.engine.cancel(sequence)
-            self._failures.pop(sequence, None)
-            job = self._ended.pop(sequence)
-            if self._has_drafters and job.request.speculate:
-                self._save_budget(self.engine.budget.save())
+    def _round(self, trace: _core.RoundTrace) -> Round:
+        return Round(
+            tree=Tree(trace.tree.tokens, trace.tree.parents),
+            draft_probs=trace.draft_probabilities,
+            path=trace.path,
+            seconds=trace.ms / 1000,
+            calibrated_probs=trace.calibrated,
+            proposers=[
+                [name for bit, name in enumerate(self._drafters) if bits >> bit & 1]
+                for bits in trace.proposers
+            ],
+            expected={size.rows: size.expected for size in trace.sizes},
+            cost_ms={size.rows: size.cost_ms for size in trace.sizes},
+        )
 
     def _stats(self, job: Job, progress: _core.Progress, added: float) -> Stats:
         ttft_s = added - job.submitted + progress.first_token_ms / 1000
         prefill_s = progress.prefill_ms / 1000
+        counts = zip(progress.right, progress.tested, strict=True)
+        first_choices = dict(zip(self._drafters, counts, strict=False))
         return Stats(
             prompt_tokens=len(job.request.prompt),
-            cached_tokens=0,
+            cached_tokens=progress.cached,
             rounds=progress.rounds,
             drafted=progress.drafted,
             accepted=progress.accepted,
@@ -132,12 +108,14 @@ class Generation:
             verify_s=progress.verify_ms / 1000,
             total_s=time.perf_counter() - job.submitted,
             no_speculation=None if progress.drafted else self._why_no_drafts(job.request, progress),
+            first_choices=first_choices,
+            warning=_warning(first_choices),
         )
 
     def _why_no_drafts(self, request: _core.Request, progress: _core.Progress) -> str:
         if not request.speculate:
             return "speculation was turned off"
-        if not self._has_drafters:
+        if not self._drafters:
             return "there is no drafter"
         if request.rows == 1:
             return "the tree was pinned to one row"
@@ -146,18 +124,19 @@ class Generation:
         return "the drafters had no guess that was worth a row"
 
 
-def _chunk(job: Job, output: _core.Output, parts: tuple[str, str], stats: Stats | None) -> Chunk:
-    reasoning, text = parts
-    tokens = output.tokens
-    logprobs = None
-    if job.request.logprobs is not None:
-        pairs = zip(tokens, output.logprobs, strict=True)
-        logprobs = [Logprob(token, entry.logprob, entry.top) for token, entry in pairs]
-    rounds = [
-        Round(Tree(r.tree.tokens, r.tree.parents), r.draft_probabilities, r.path, r.ms / 1000)
-        for r in output.rounds
+def _warning(first_choices: dict[str, tuple[int, int]]) -> str | None:
+    """The context drafter is left out: some text just does not repeat."""
+    failing = [
+        f"drafter {name} was right {right} times in {tested}, so its acceptance is near zero"
+        for name, (right, tested) in first_choices.items()
+        if name != "context" and tested >= _TESTS_BEFORE_WARNING and right <= _NEAR_ZERO * tested
     ]
-    return Chunk(text, reasoning, tokens, logprobs, rounds, output.finish_reason, stats)
+    return "; ".join(failing) or None
+
+
+def _logprobs(output: _core.Output) -> list[Logprob]:
+    pairs = zip(output.tokens, output.logprobs, strict=True)
+    return [Logprob(token, entry.logprob, entry.top) for token, entry in pairs]
 
 
 def join(stream: Iterable[Chunk]) -> Reply:
@@ -175,4 +154,5 @@ def join(stream: Iterable[Chunk]) -> Reply:
         rounds=[item for chunk in chunks for item in chunk.rounds],
         finish_reason=last.finish_reason,
         stats=last.stats,
+        stop=last.stop,
     )

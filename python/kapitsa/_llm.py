@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from kapitsa import _checks, _core
 from kapitsa._budget_store import BudgetStore
 from kapitsa._errors import KapitsaError
-from kapitsa._generate import Generation, Job, join
+from kapitsa._generate import Generation, Job
 from kapitsa._kflash import Tree, native_tree
 from kapitsa._options import Options, make_request, template_options
 from kapitsa._reply import Chunk, Reply
@@ -31,6 +31,8 @@ class Parts:
     backend: _core.Backend
     drafters: list[tuple[str, Callable[[], _core.Drafter]]]  # a label and a maker for each
     context: int
+    token_room: int  # for the keys and values of all running sequences
+    cache_bytes: int
 
 
 class LLM:
@@ -44,31 +46,35 @@ class LLM:
         self._parts = parts
         drafters = [make() for _, make in parts.drafters]
         engine = _core.Engine(parts.model, parts.backend, drafters, parts.context)
+        engine.set_token_room(parts.token_room)
+        engine.set_cache_capacity(parts.cache_bytes)
         budgets.restore(engine.budget)
-        self._generation = Generation(engine, bool(drafters), budgets.save)
+        self._generation = Generation(engine, [label for label, _ in parts.drafters], budgets.save)
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
         """The whole reply. Its text is the same with speculation on or off."""
-        return self._run(self._prepare(prompt, options))
+        return self._generation.run([self._prepare(prompt, options)])[0]
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Chunk, None, None]:
         """The reply as it is made. Closing or dropping the stream cancels the rest."""
         return self._generation.stream(self._prepare(prompt, options))
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Reply]:
-        """A reply for each prompt, one after another. All are checked before the first starts."""
+        """A reply for each prompt, made in shared passes. All are checked before any starts."""
         shared = {
             name: list(value) if isinstance(value, Iterator) else value
             for name, value in options.items()
         }
         self._check_options(shared)  # so that a bad option is not blamed on a prompt
+        if shared.get("constraint") is not None:
+            raise KapitsaError("a constraint follows one reply, so a batch cannot share it")
         jobs = []
         for index, prompt in enumerate(_checks.items("prompts", prompts)):
             try:
                 jobs.append(self._prepare(prompt, shared))
             except KapitsaError as error:
                 raise KapitsaError(f"prompts[{index}]: {error}") from None
-        return [self._run(job) for job in jobs]
+        return self._generation.run(jobs)
 
     def logits(self, ids: Iterable[int], tree: Tree | None = None) -> NDArray[np.float32]:
         """The logits after each id or, given a tree whose row 0 follows the ids, after each row."""
@@ -86,7 +92,7 @@ class LLM:
         rows = len(tokens) if branches is None else 0
         logits = np.empty((rows, self._parts.model.vocabulary), np.float32)
         done = 0
-        exclusively = self._generation.exclusively
+        exclusively = self._generation.shared.exclusively
         while piece := tokens[done : done + scorer.pace()]:
             if branches is None:
                 logits[done : done + len(piece)] = exclusively(scorer.read, piece, len(piece))
@@ -118,6 +124,7 @@ class LLM:
         parts = self._parts
         request = make_request(options, parts.settings, parts.tokenizer)
         request.prompt = prompt.ids
+        request.boundaries = parts.tokenizer.turn_boundaries(prompt.ids)
         request.trim_first_space = prompt.is_chat and parts.settings.prefix_space
         request.check(parts.model.vocabulary, parts.context, bool(parts.drafters))
         return request
@@ -131,10 +138,3 @@ class LLM:
         encoded = self._encode(prompt, options)
         request = self._request(encoded, options)
         return Job(request, encoded.reasoning_prompt, submitted, time.perf_counter() - submitted)
-
-    def _run(self, job: Job) -> Reply:
-        stream = self._generation.stream(job)
-        try:
-            return join(stream)
-        finally:
-            stream.close()

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 from kapitsa import _checks, _core
+from kapitsa._constraint import Constraint, PackedConstraint
 from kapitsa._errors import KapitsaError, notice
 from kapitsa.formats.settings import Settings
 from kapitsa.text.tokenizer import Tokenizer
@@ -28,12 +29,16 @@ class Options(TypedDict, total=False):
     ignore_eos: bool | None
     speculate: bool | None
     rows: int | None
+    chain: bool | None
+    accept: str | None
+    constraint: Constraint | None
     trace: bool | None
     enable_thinking: bool | None
     template_options: Mapping[str, Any] | None
 
 
 OPTION_NAMES = tuple(Options.__annotations__)
+ACCEPT_RULES = ("match", "ratio")
 _REALS = (
     "temperature",
     "top_p",
@@ -82,8 +87,15 @@ def make_request(
     )
     for name in values.keys() & ("max_tokens", "logprobs", "rows"):
         setattr(request, name, _checks.integer(name, values[name]))
-    for name in values.keys() & ("speculate", "trace"):
+    for name in values.keys() & ("speculate", "chain", "trace"):
         setattr(request, name, _checks.flag(name, values[name]))
+    rule = _checks.choice("accept", values.get("accept", "match"), ACCEPT_RULES)
+    request.sampling.ratio_rule = rule == "ratio"
+    request.chain = request.chain or rule == "ratio"
+    if (constraint := values.get("constraint")) is not None:
+        if not isinstance(constraint, Constraint):
+            raise _checks.wrong_type("constraint", "a kapitsa.Constraint", constraint)
+        request.constraint = _core.python_constraint(PackedConstraint(constraint))
 
     stop = values.get("stop", [])
     stops = [stop] if isinstance(stop, str) else _checks.items("stop", stop, any_order=True)

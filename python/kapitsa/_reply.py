@@ -27,6 +27,13 @@ class Round:
     """For each row, the highest probability that a drafter gave it, uncalibrated; 1 for row 0."""
     path: list[int]
     seconds: float
+    calibrated_probs: list[float]
+    """For each row, the budget's estimate that it is accepted if its parent is."""
+    proposers: list[list[str]]
+    """For each row, the drafters that offered it."""
+    expected: dict[int, float]
+    """E(n) for each size that the tree could have had; with `cost_ms`, what the budget chose by."""
+    cost_ms: dict[int, float]
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,7 @@ class Stats:
 
     prompt_tokens: int
     cached_tokens: int
-    """Prompt tokens that were not computed. Always 0: every prompt is read in full."""
+    """Prompt tokens that were not computed, because an earlier request had read them. """
     rounds: int
     drafted: int
     accepted: int
@@ -51,6 +58,10 @@ class Stats:
     total_s: float
     no_speculation: str | None
     """Why nothing was drafted, if nothing was."""
+    first_choices: dict[str, tuple[int, int]]
+    """For each drafter: how often its first choice was right, and how often it was tested."""
+    warning: str | None
+    """Names the drafters that were almost never right, which usually means a wrong pairing."""
 
 
 @dataclass(frozen=True)
@@ -63,8 +74,9 @@ class Chunk:
     logprobs: list[Logprob] | None
     rounds: list[Round]
     finish_reason: FinishReason | None
-    """Set in the last chunk only, as are the statistics."""
+    """Set in the last chunk only, as are the two below."""
     stats: Stats | None
+    stop: str | None
 
 
 @dataclass(frozen=True)
@@ -80,3 +92,5 @@ class Reply:
     """Empty unless trace=True."""
     finish_reason: FinishReason
     stats: Stats
+    stop: str | None
+    """The stop string that ended it, if one did."""

@@ -67,12 +67,15 @@ class Simulation {
   }
 
   KfTree plan() {
-    return planner_.plan({.tokens = tokens_,
-                          .sessions = sessions_,
-                          .steering = steering_,
-                          .rows = pinned_,
-                          .max_depth = kMaxTreeRows,
-                          .first_round = position() == 1});
+    const double started = now_;
+    planner_.grow({.tokens = tokens_,
+                   .sessions = sessions_,
+                   .steering = steering_,
+                   .rows = pinned_,
+                   .max_depth = kMaxTreeRows,
+                   .first_round = position() == 1});
+    return planner_.tree(
+        pinned_ ? *pinned_ : budget.choose(planner_.weights(), position() - 1, now_ - started));
   }
 
   // Returns how many tokens it emitted.

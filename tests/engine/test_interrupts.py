@@ -40,7 +40,7 @@ def _usual_handler():
 @pytest.mark.parametrize("prompt", [PROMPT * 280, PROMPT], ids=["in the prompt", "in the reply"])
 def test_sigint_stops_the_work_and_the_next_reply_is_right(tiny, plain, prompt):
     llm = set_clock(load(tiny, ["context", tiny]))
-    engine = llm._generation.engine = Interrupting(engine_of(llm), step=4)
+    engine = llm._generation.shared.engine = Interrupting(engine_of(llm), step=4)
     with pytest.raises(KeyboardInterrupt):
         llm.generate(prompt, rows=4, **OPTIONS)
     assert engine.steps_left == 0

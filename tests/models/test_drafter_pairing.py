@@ -67,9 +67,11 @@ def test_smollm2_1_7b_is_paired_with_135m():
         "max_position_embeddings": 8192,
     }
     spec = map_model(config).spec
-    assert pairs.known_drafter(spec, chat=True) == SMOL
-    assert pairs.known_drafter(spec, chat=False) == SMOL.removesuffix("-Instruct")
-    assert pairs.known_drafter(map_model(config | {"num_hidden_layers": 30}).spec, True) is None
+    assert pairs.known_drafter("any", spec, chat=True) == SMOL
+    assert pairs.known_drafter("any", spec, chat=False) == SMOL.removesuffix("-Instruct")
+    assert (
+        pairs.known_drafter("any", map_model(config | {"num_hidden_layers": 30}).spec, True) is None
+    )
 
 
 def test_auto_drafts_with_the_known_partner(tiny, monkeypatch):

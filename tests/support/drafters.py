@@ -39,7 +39,7 @@ def load(folder, draft="none", **options):
 
 
 def engine_of(llm):
-    return llm._generation.engine
+    return llm._generation.shared.engine
 
 
 def set_clock(llm, clock=None):
@@ -50,7 +50,7 @@ def set_clock(llm, clock=None):
     parts = llm._parts
     drafters = [make() for _, make in parts.drafters]
     clock = clock or itertools.count(0.0).__next__
-    llm._generation.engine = _core.Engine(
+    llm._generation.shared.engine = _core.Engine(
         parts.model, parts.backend, drafters, parts.context, clock
     )
     return llm

@@ -7,17 +7,20 @@ from typing import cast
 import kapitsa
 from kapitsa._device import DEVICES
 from kapitsa._load import QUANTIZATIONS
-from kapitsa._options import OPTION_NAMES, Options
+from kapitsa._options import ACCEPT_RULES, OPTION_NAMES, Options
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub id, id:quant, a folder or a file")
     add = parser.add_argument_group("loading").add_argument
-    add("--draft", action="append", help="auto (default), none, context or a model; may repeat")
+    add(
+        "--draft", action="append", help="auto (default), none, context, mtp or a model; may repeat"
+    )
     add("--quantize", default="auto", choices=QUANTIZATIONS, help="auto (default) is q8")
     add("--device", default="auto", choices=DEVICES)
     add("--threads", type=int, metavar="N", help="default: the usable physical cores")
     add("--max-context", type=int, metavar="N", help="most tokens in a prompt and its reply")
+    add("--cache-mb", type=int, metavar="N", help="memory for reusing earlier prompts; 0 is off")
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser, max_tokens: int | None = None) -> None:
@@ -34,6 +37,8 @@ def add_sampling_flags(parser: argparse.ArgumentParser, max_tokens: int | None =
     add("--frequency-penalty", type=float, metavar="X", help="0 is off")
     add("--stop", action="append", metavar="TEXT", help="end the reply here; may repeat")
     add("--rows", type=int, metavar="N", help="pin the tree size, 1 to 64")
+    add("--chain", action="store_true", default=None, help="draft without branches")
+    add("--accept", choices=ACCEPT_RULES, help="ratio keeps the distribution, not a seed's text")
 
     add = parser.add_argument_group("the chat template").add_argument
     add("--enable-thinking", action=argparse.BooleanOptionalAction, help="default: the template's")
@@ -67,6 +72,7 @@ def load(arguments: argparse.Namespace) -> kapitsa.LLM:
         device=arguments.device,
         threads=arguments.threads,
         max_context=arguments.max_context,
+        cache_mb=arguments.cache_mb,
     )
 
 

@@ -39,7 +39,12 @@ def statistics_line(reply: Reply) -> str:
         parts.append(f"{stats.accepted} of {stats.drafted} drafts accepted")
     else:
         parts.append(f"no drafts: {stats.no_speculation}")
-    parts.append(f"{stats.prompt_tokens} prompt tokens, first token after {stats.ttft_s:.2f} s")
+    if stats.warning:
+        parts.append(stats.warning)
+    cached = f" ({stats.cached_tokens} cached)" if stats.cached_tokens else ""
+    parts.append(
+        f"{stats.prompt_tokens} prompt tokens{cached}, first token after {stats.ttft_s:.2f} s"
+    )
     return f"[{' | '.join(parts)}]"
 
 

@@ -1,8 +1,9 @@
 """A model from any format, ready to be written as a native file."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -15,6 +16,8 @@ from kapitsa.formats.settings import Settings, read_settings
 from kapitsa.formats.tensors import Tensor
 from kapitsa.formats.weights import Weights
 from kapitsa.models import map_model
+from kapitsa.models.block.backbone import block_layout, place_block_drafter
+from kapitsa.models.block.config import is_block_drafter, read_config
 from kapitsa.models.layout import Spec
 from kapitsa.models.placement import place_tensors
 
@@ -26,6 +29,7 @@ class Checkpoint:
     tensors: dict[str, Tensor]
     tokenizer: tokenizers.Tokenizer | None
     settings: Settings
+    entries: dict[str, bytes] = field(default_factory=dict)  # only a block drafter has any
 
     def quantized_bits(self) -> int:
         """What most of its quantised weights have, or 0 if there are none."""
@@ -36,11 +40,28 @@ class Checkpoint:
         return max(weights, key=weights.__getitem__, default=0)
 
 
+def check_config(config: dict[str, Any]) -> None:
+    """Refuses what cannot be loaded, from its config alone."""
+    if is_block_drafter(config):
+        block_layout(read_config(config))
+    else:
+        map_model(config)
+
+
 def read_folder(folder: Path) -> Checkpoint:
-    layout = map_model(read_json(folder / "config.json"))
+    config = read_json(folder / "config.json")
+    check_config(config)
     files = weight_files(folder)
     homes = read_json(folder / INDEX).get("weight_map", {}) if len(files) > 1 else {}
     weights = Weights(list_tensors(files, homes).items(), folder, "config.json")
+    if is_block_drafter(config):
+        drafter = place_block_drafter(read_config(config), weights)
+        layout, no_text = drafter.layout, Settings([], {}, None, {}, prefix_space=False)
+        return Checkpoint(
+            layout.spec, layout.constants, drafter.tensors, None, no_text, drafter.entries
+        )
+
+    layout = map_model(config)
     tensors = place_tensors(layout, weights)
     tokenizer = _read_tokenizer(folder)
     settings = read_settings(folder, tokenizer)

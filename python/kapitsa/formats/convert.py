@@ -21,13 +21,24 @@ CONVERTER_VERSION = 1
 
 _MOST_WORKERS = 8  # each holds a slice, and the disk is the limit before this
 # Tiny matrices whose errors would tip a choice of expert, or pile up in the recurrent state.
-_NEVER_QUANTIZED = (".router", ".shared_gate", ".delta.time", ".delta.strength")
+_NEVER_QUANTIZED = (
+    ".router",
+    ".shared_gate",
+    ".delta.time",
+    ".delta.strength",
+    "confidence",
+    ".feature_up",
+)
+# A drafter's read-out is small, and its errors reorder the children directly.
+_AT_LEAST_8_BITS = ("selector.", "markov.", "lattice.")
 
 
 def _native_type(name: str, tensor: Tensor, quantize: str) -> str:
     if len(tensor.shape) == 1:
         return "f32"
-    return tensor.dtype if quantize == "none" or name.endswith(_NEVER_QUANTIZED) else quantize
+    if quantize == "none" or name.endswith(_NEVER_QUANTIZED):
+        return tensor.dtype
+    return "q8" if name.startswith(_AT_LEAST_8_BITS) else quantize
 
 
 def weight_bytes(checkpoint: Checkpoint, quantize: str) -> int:
@@ -41,6 +52,8 @@ def convert(checkpoint: Checkpoint, out: Path, settings: Settings, label: str) -
     writer = _core.NativeWriter(os.fsencode(out))
     writer.add_bytes("spec", checkpoint.spec.to_text().encode())
     writer.add_bytes("settings", settings.to_json())
+    for name, data in checkpoint.entries.items():
+        writer.add_bytes(name, data)
     if checkpoint.tokenizer is not None:
         writer.add_bytes("tokenizer", zlib.compress(checkpoint.tokenizer.to_str().encode()))
         writer.add_vocabulary(token_bytes(checkpoint.tokenizer))

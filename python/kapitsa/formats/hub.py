@@ -9,10 +9,10 @@ from huggingface_hub import HfApi, constants, hf_hub_download, try_to_load_from_
 from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError, RepositoryNotFoundError
 
 from kapitsa._errors import KapitsaError, one_line
+from kapitsa.formats.checkpoint import check_config
 from kapitsa.formats.folder import INDEX, SMALL_FILES, choose_weights, read_json, weight_files
 from kapitsa.formats.gguf.container import PART, part_names
 from kapitsa.formats.settings import read_chat_template
-from kapitsa.models import map_model
 
 _USUAL_FILES = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
 _TEMPLATE = "chat_template.jinja"
@@ -117,7 +117,7 @@ def _download(repo: str) -> Path:
     if "config.json" not in names:
         raise KapitsaError(f"{repo} has no config.json{_gguf_choices(repo, names)}")
     folder = Path(hf_hub_download(repo, "config.json")).parent
-    map_model(read_json(folder / "config.json"))  # refuse it before gigabytes have arrived
+    check_config(read_json(folder / "config.json"))  # refuse it before gigabytes have arrived
 
     def download(name: str) -> Path:
         """From the config's commit, whatever is pushed meanwhile."""

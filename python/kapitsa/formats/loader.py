@@ -6,9 +6,10 @@ import os
 import re
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from kapitsa import _core
 from kapitsa._errors import KapitsaError, notice
@@ -16,13 +17,16 @@ from kapitsa._home import digest, home
 from kapitsa.formats import hub
 from kapitsa.formats.checkpoint import Checkpoint, read_folder
 from kapitsa.formats.convert import CONVERTER_VERSION, convert, weight_bytes
-from kapitsa.formats.folder import SMALL_FILES, state_of, weight_files
+from kapitsa.formats.folder import SMALL_FILES, read_json, state_of, weight_files
 from kapitsa.formats.gguf import read_gguf
 from kapitsa.formats.gguf.container import part_files
 from kapitsa.formats.memory import check_fits
 from kapitsa.formats.settings import Settings
+from kapitsa.models.block.config import is_block_drafter
 from kapitsa.models.layout import Spec
 from kapitsa.text.tokenizer import Tokenizer
+
+T = TypeVar("T")
 
 _HUB_ID = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?::([\w./-]+))?", re.ASCII)
 _KEPT = "kept"  # in place of a precision, for a checkpoint that is quantised already
@@ -33,6 +37,7 @@ class LoadedModel:
     settings: Settings
     spec: Spec
     model: _core.Model
+    file: _core.NativeFile
     packed_tokenizer: bytes | None  # read with the weights, so that damage to it shows as early
 
     def read_tokenizer(self) -> Tokenizer:
@@ -41,14 +46,28 @@ class LoadedModel:
         return Tokenizer(definition, self.settings.chat_template, self.settings.special_tokens)
 
 
-def load_model(
-    name: str, quantize: str, backend: _core.Backend, drafting: bool = False
-) -> LoadedModel:
-    """A model for `drafting` gets no notice and, if it is a native file, keeps its precision."""
+def load_model(name: str, quantize: str, backend: _core.Backend) -> LoadedModel:
+    def build(file: _core.NativeFile) -> LoadedModel:
+        model = _core.load_model(file, backend)
+        settings = Settings.from_json(file.read("settings"))
+        spec = Spec.from_text(file.read("spec").decode())
+        tokenizer = file.read("tokenizer") if file.has("tokenizer") else None
+        return LoadedModel(settings, spec, model, file, tokenizer)
+
+    return open_model(name, quantize, build)[0]
+
+
+def open_model(
+    name: str, quantize: str, build: Callable[[_core.NativeFile], T], drafting: bool = False
+) -> tuple[T, Settings]:
+    """Gives `build` the native file, which is made again if that finds it damaged.
+
+    A model for `drafting` gets no notice and, if it is a native file, keeps its precision.
+    """
     path = Path(os.path.expanduser(name))  # noqa: PTH111  (Path's raises for an unknown user)
     is_file = os.path.isfile(path)  # noqa: PTH113  (Path's raises for a name that is too long)
     if is_file and not _is_gguf(path):
-        return _load_native(path, "auto" if drafting else quantize, backend)
+        return _load_native(path, "auto" if drafting else quantize, build)
     match = _HUB_ID.fullmatch(name)
     if is_file:
         path = path.parent.resolve() / path.name  # a link's own name tells its other parts
@@ -63,10 +82,14 @@ def load_model(
     else:
         raise KapitsaError(f"there is no model at {name}, and it is not a hub id")
 
-    loaded = _Conversion(path, source, quantize, backend).load()
-    if quantize == "auto" and not drafting and not loaded.settings.published_bits:
+    if path.is_dir() and is_block_drafter(read_json(path / "config.json")):
+        if not drafting:
+            raise KapitsaError(f"{name} is a drafter: give it as draft, beside its target")
+        quantize = "q4" if quantize == "auto" else quantize
+    built, settings = _Conversion(path, source, quantize, build).load()
+    if quantize == "auto" and not drafting and not settings.published_bits:
         notice(f"{name} runs as q8; set quantize to q4 for more speed, or none for its own weights")
-    return loaded
+    return built, settings
 
 
 def _is_gguf(path: Path) -> bool:
@@ -76,7 +99,9 @@ def _is_gguf(path: Path) -> bool:
     return False
 
 
-def _load_native(path: Path, quantize: str, backend: _core.Backend) -> LoadedModel:
+def _load_native(
+    path: Path, quantize: str, build: Callable[[_core.NativeFile], T]
+) -> tuple[T, Settings]:
     if path.suffix in (".safetensors", ".json"):
         raise KapitsaError(f"{path} is one file of a model: give its folder, {path.parent}")
     file, settings = _open(path)
@@ -85,19 +110,13 @@ def _load_native(path: Path, quantize: str, backend: _core.Backend) -> LoadedMod
             f"{path} was converted with quantize={settings.precision!r} and cannot become "
             f"{quantize!r}: load the original checkpoint"
         )
-    return _build(file, settings, backend)
+    return build(file), settings
 
 
 def _open(path: Path) -> tuple[_core.NativeFile, Settings]:
     file = _core.NativeFile(os.fsencode(path))
     check_fits(str(path), file.size)
     return file, Settings.from_json(file.read("settings"))
-
-
-def _build(file: _core.NativeFile, settings: Settings, backend: _core.Backend) -> LoadedModel:
-    model = _core.load_model(file, backend)
-    tokenizer = file.read("tokenizer") if file.has("tokenizer") else None
-    return LoadedModel(settings, Spec.from_text(file.read("spec").decode()), model, tokenizer)
 
 
 @contextlib.contextmanager
@@ -128,14 +147,16 @@ def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
         ) from None
 
 
-class _Conversion:
+class _Conversion(Generic[T]):
     """Each source and precision has one place in the cache, so a changed checkpoint replaces it."""
 
-    def __init__(self, path: Path, source: str, quantize: str, backend: _core.Backend) -> None:
+    def __init__(
+        self, path: Path, source: str, quantize: str, build: Callable[[_core.NativeFile], T]
+    ) -> None:
         self._path = path
         self._source = source
         self._quantize = quantize
-        self._backend = backend
+        self._build = build
         self._label = re.sub(r"[^\w.-]", "_", Path(source).name, flags=re.ASCII)[:80]
         self._state = self._read_state()
 
@@ -150,10 +171,10 @@ class _Conversion:
     def _place(self, precision: str) -> Path:
         return home() / "models" / f"{self._label}-{precision}-{digest(self._source)[:12]}.kap"
 
-    def load(self) -> LoadedModel:
+    def load(self) -> tuple[T, Settings]:
         precision = "q8" if self._quantize == "auto" else self._quantize
         if cached := self._load_cached(precision) or self._load_cached(_KEPT):
-            self._check_request(cached.settings.published_bits)
+            self._check_request(cached[1].published_bits)
             return cached
 
         checkpoint = read_folder(self._path) if self._path.is_dir() else read_gguf(self._path)
@@ -178,11 +199,11 @@ class _Conversion:
                 f"rounded again: leave out quantize={self._quantize!r}, or load the original"
             )
 
-    def _load_cached(self, precision: str) -> LoadedModel | None:
+    def _load_cached(self, precision: str) -> tuple[T, Settings] | None:
         try:
             file, settings = _open(self._place(precision))
             current = settings.fingerprint == self._fingerprint(precision)
-            return _build(file, settings, self._backend) if current else None
+            return (self._build(file), settings) if current else None
         except KapitsaError:  # missing or damaged
             return None
 
@@ -199,7 +220,9 @@ class _Conversion:
                 path = Path(stack.enter_context(_scratch_folder())) / path.name
             yield path
 
-    def _convert(self, checkpoint: Checkpoint, settings: Settings, path: Path) -> LoadedModel:
+    def _convert(
+        self, checkpoint: Checkpoint, settings: Settings, path: Path
+    ) -> tuple[T, Settings]:
         partial = path.with_suffix(".partial")
         try:
             convert(checkpoint, partial, settings, self._label)
@@ -210,4 +233,4 @@ class _Conversion:
             raise KapitsaError(f"cannot write {path}: {error.strerror}") from None
         finally:
             partial.unlink(missing_ok=True)
-        return _build(*_open(path), self._backend)
+        return self._build(_open(path)[0]), settings

@@ -4,11 +4,14 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kapitsa._errors import KapitsaError
 from kapitsa.formats import mlx
 from kapitsa.formats.tensors import FLOATS, Tensor
 
-# RoPE tables of older checkpoints, the vision tower, and the multi-token prediction head.
+# RoPE tables of older checkpoints, the vision tower, and what is not used of an MTP head.
 _SPARE = re.compile(r"\.(rotary_emb|visual|vision_tower|mtp)\.")
 
 
@@ -54,6 +57,17 @@ class Weights:
                 f"but {self._config} implies {list(shape)}"
             )
         return tensor
+
+    def take_integers(self, name: str, count: int) -> NDArray[np.int64]:
+        tensor = self._left.pop(name, None)
+        if tensor is None or tensor.dtype not in ("i32", "i64") or tensor.shape != (count,):
+            raise KapitsaError(f"{self._source} needs a tensor {name} of {count} integers")
+        values = tensor.read(slice(0, 1)).values
+        return values.view("<i4" if tensor.dtype == "i32" else "<i8").ravel().astype(np.int64)
+
+    def drop(self, *names: str) -> None:
+        for name in names:
+            self._left.pop(name, None)
 
     def check_none_left(self) -> None:
         for name, tensor in self._left.items():

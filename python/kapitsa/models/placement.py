@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kapitsa._errors import KapitsaError
+from kapitsa._errors import KapitsaError, notice
 from kapitsa.formats.tensors import Tensor, stack
 from kapitsa.formats.weights import Weights
 from kapitsa.models.layout import Layout
@@ -13,16 +13,21 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def place_tensors(layout: Layout, weights: Weights) -> Placed:
-    placed = _Placement(layout, weights).everything()
+    placement = Placement(layout, weights)
+    placed = placement.everything()
+    try:
+        placed |= placement.mtp_head()
+    except KapitsaError as error:  # the model itself is whole
+        notice(f"leaving out the MTP head, because {error}")
     weights.check_none_left()
     return placed
 
 
-def _under(prefix: str, placed: Placed) -> Placed:
+def under(prefix: str, placed: Placed) -> Placed:
     return {f"{prefix}.{name}": tensor for name, tensor in placed.items()}
 
 
-class _Placement:
+class Placement:
     def __init__(self, layout: Layout, weights: Weights) -> None:
         self._layout = layout
         self._spec = layout.spec
@@ -38,8 +43,23 @@ class _Placement:
     def everything(self) -> Placed:
         placed = self._tables()
         for index in range(self._spec.layers):
-            placed |= _under(f"layers.{index}", self._layer(index))
+            delta, experts = index in self._layout.delta_layers, index in self._layout.expert_layers
+            placed |= under(f"layers.{index}", self.layer(f"model.layers.{index}", delta, experts))
         return placed | {"final_norm": self._norm("model.norm", self._spec.hidden)}
+
+    def mtp_head(self) -> Placed:
+        """Qwen3.5's, if the checkpoint has kept it. Of several layers it takes the first."""
+        if not self._layout.gated_attention or not self._weights.peek("model.mtp.fc.weight"):
+            return {}
+        hidden = self._spec.hidden
+        placed = {
+            "embedding_norm": self._norm("model.mtp.pre_fc_norm_embedding", hidden),
+            "hidden_norm": self._norm("model.mtp.pre_fc_norm_hidden", hidden),
+            **self._linear("join", "model.mtp.fc", hidden, 2 * hidden),
+            **under("layer", self.layer("model.mtp.layers.0", False, self._spec.experts > 0)),
+            "final_norm": self._norm("model.mtp.norm", hidden),
+        }
+        return under("mtp", placed)
 
     def _tables(self) -> Placed:
         """A tied pair may be saved under either name or both. If they differ, they are not tied."""
@@ -52,17 +72,17 @@ class _Placement:
         same = self._layout.tied and head.equals(embedding)
         return {"embedding": embedding} | ({} if same else {"head": head})
 
-    def _layer(self, index: int) -> Placed:
-        at, hidden = f"model.layers.{index}", self._spec.hidden
+    def layer(self, at: str, delta: bool, experts: bool) -> Placed:
+        hidden = self._spec.hidden
         placed = {"mixer_norm": self._norm(f"{at}.input_layernorm", hidden)}
-        if index in self._layout.delta_layers:
-            placed |= _under("delta", self._delta(f"{at}.linear_attn"))
+        if delta:
+            placed |= under("delta", self._delta(f"{at}.linear_attn"))
         else:
-            placed |= _under("attention", self._attention(f"{at}.self_attn"))
+            placed |= under("attention", self._attention(f"{at}.self_attn"))
         placed["feed_forward_norm"] = self._norm(f"{at}.post_attention_layernorm", hidden)
-        if index in self._layout.expert_layers:
+        if experts:
             return placed | self._mixture(f"{at}.mlp")
-        return placed | _under("feed_forward", self._dense(f"{at}.mlp", self._spec.feed_forward))
+        return placed | under("feed_forward", self._dense(f"{at}.mlp", self._spec.feed_forward))
 
     def _norm(self, module: str, size: int) -> Tensor:
         gain = self._weights.take(f"{module}.weight", size)
@@ -135,7 +155,7 @@ class _Placement:
         placed = self._linear("router", f"{at}.gate", spec.experts, spec.hidden)
         if spec.shared_expert_size:
             placed |= self._linear("shared_gate", f"{at}.shared_expert_gate", 1, spec.hidden)
-            placed |= _under("shared", self._dense(f"{at}.shared_expert", spec.shared_expert_size))
+            placed |= under("shared", self._dense(f"{at}.shared_expert", spec.shared_expert_size))
 
         width, hidden = spec.expert_size, spec.hidden
         if self._weights.peek(fused := f"{at}.experts.gate_up_proj"):
@@ -145,7 +165,7 @@ class _Placement:
         else:
             gate, up = (self._experts(at, name, width, hidden) for name in ("gate_proj", "up_proj"))
         down = self._experts(at, "down_proj", hidden, width)
-        return placed | _under("experts", {"gate": gate, "up": up, "down": down})
+        return placed | under("experts", {"gate": gate, "up": up, "down": down})
 
     def _experts(self, at: str, name: str, *shape: int) -> Tensor:
         """They come stacked, under two names, or singly."""

@@ -63,3 +63,25 @@ def _llama3(frequencies: NDArray[np.float32], rope: Config) -> NDArray[np.float3
     kept = np.clip((turns - low) / (high - low), 0, 1)
     blended = kept * frequencies + (1 - kept) * frequencies / rope.positive("factor")
     return np.asarray(blended, np.float32)
+
+
+def yarn(frequencies: NDArray[np.float32], rope: Config) -> tuple[NDArray[np.float32], float]:
+    """For drafters: the slowed frequencies, and the factor on queries and keys."""
+    for key in ("mscale", "mscale_all_dim"):
+        if key in rope.values:
+            raise KapitsaError(f"YaRN with {key} is not supported")
+    factor, pairs = rope.positive("factor"), len(frequencies)
+    span = rope.size("original_max_position_embeddings") / (2 * math.pi)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(span / times) / math.log(max(rope.positive("rope_theta"), 2))
+
+    low = pair_that_turns(rope.positive("beta_fast", 32))
+    high = pair_that_turns(rope.positive("beta_slow", 1))
+    if rope.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
+    slowed = np.clip((np.arange(pairs) - low) / (high - low or 0.001), 0, 1)
+    blended = frequencies * (1 - slowed + slowed / factor)
+    usual = 0.1 * math.log(max(factor, 1)) + 1
+    return np.asarray(blended, np.float32), rope.positive("attention_factor", usual)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import tokenizers
 
@@ -49,6 +50,26 @@ class Tokenizer:
         text = self.template.render(messages, options)
         ids = self._ids(text, add_special_tokens=False)
         return Encoded(ids, True, text if self.template.has_reasoning else None)
+
+    def turn_boundaries(self, ids: Sequence[int]) -> list[int]:
+        """Where later prompts are likely to part from this one: after a system prompt, and before
+        each of the last turns, which may be edited or rendered anew."""
+        starts = [at for at, token in enumerate(ids) if token == self._turn_token]
+        return sorted({*starts[1:2], *starts[-3:]})
+
+    @cached_property
+    def _turn_token(self) -> int | None:
+        """The special token that opens a turn, as the assistant's opening shows."""
+        if self.template is None or self._loaded is None:
+            return None
+        messages = [{"role": "user", "content": "."}]
+        try:
+            closed = self.template.render(messages, {"add_generation_prompt": False})
+            opening = self.template.render(messages, {}).removeprefix(closed)
+        except KapitsaError:
+            return None
+        added = self._loaded.get_added_tokens_decoder()
+        return next((token for token in self._ids(opening, False) if token in added), None)
 
     def special_ids(self, stops: Sequence[str]) -> list[int]:
         """The ids of those stop strings that are special tokens."""

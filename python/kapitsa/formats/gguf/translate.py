@@ -59,6 +59,12 @@ _MODULES = {
     **{f"ffn_{x}_shexp": f"mlp.shared_expert.{x}_proj" for x in ("gate", "up", "down")},
     **{f"ffn_{x}_exps": f"mlp.switch_mlp.{x}_proj" for x in ("gate", "up", "down")},
 }
+_MTP = {
+    "nextn.eh_proj.weight": "fc.weight",
+    "nextn.enorm.weight": "pre_fc_norm_embedding.weight",
+    "nextn.hnorm.weight": "pre_fc_norm_hidden.weight",
+    "nextn.shared_head_norm.weight": "norm.weight",
+}
 _WHOLE_NAMES = {
     "ssm_a": "linear_attn.A",  # -exp(A_log)
     "ssm_dt.bias": "linear_attn.dt_bias",
@@ -87,10 +93,15 @@ def translate(
         if match is None and name != "rope_freqs.weight":
             module, dot, kind = name.partition(".")
             renamed.append((_OUTER.get(module, module) + dot + kind, tensor))
-        elif match and not _is_mtp(int(match[1]), config["num_hidden_layers"], own["block_count"]):
+        elif match:
             module, dot, kind = match[2].partition(".")
             inner = _WHOLE_NAMES.get(match[2], _MODULES.get(module, module) + dot + kind)
-            renamed.append((f"model.layers.{match[1]}.{inner}", _restore(module, tensor, config)))
+            index, layers = int(match[1]), config["num_hidden_layers"]
+            usual = f"model.layers.{index}.{inner}"
+            if layers <= index < own["block_count"]:  # the MTP head follows the real layers
+                outer = _MTP.get(match[2]) if index == layers else None
+                usual = f"model.mtp.{outer or f'layers.{index - layers}.{inner}'}"
+            renamed.append((usual, _restore(module, tensor, config)))
     return config, renamed
 
 
@@ -113,10 +124,6 @@ def _require_experts(stored: dict[str, Tensor], layers: int, source: str) -> Non
         for kind in ("gate_up", "down") if fused else ("gate", "up", "down"):
             if (name := f"blk.{layer}.ffn_{kind}_exps.weight") not in stored:
                 raise KapitsaError(f"tensor {name} is missing from {source}")
-
-
-def _is_mtp(block: int, layers: int, blocks: int) -> bool:
-    return layers <= block < blocks
 
 
 def _config(architecture: str, own: Config, stored: dict[str, Tensor]) -> dict[str, Any]:

@@ -1,0 +1,40 @@
+// A constraint written in Python. Rounds run without the GIL, so each call into Python takes it.
+#include <algorithm>
+#include <cstring>
+#include <string_view>
+#include <utility>
+
+#include "bindings/bindings.h"
+
+namespace kapitsa::bindings {
+namespace {
+
+class PythonConstraint final : public Constraint {
+ public:
+  explicit PythonConstraint(py::object object) : object_(share(std::move(object))) {}
+
+  bool mask(std::span<uint32_t> allowed) override {
+    const py::gil_scoped_acquire acquire;
+    const py::object words = object_->attr("mask")();
+    if (words.is_none()) return false;
+    const auto bytes = words.cast<std::string_view>();
+    std::memcpy(allowed.data(), bytes.data(), std::min(bytes.size(), allowed.size_bytes()));
+    return true;
+  }
+
+  void advance(Token token) override {
+    const py::gil_scoped_acquire acquire;
+    object_->attr("advance")(token);
+  }
+
+ private:
+  std::shared_ptr<py::object> object_;
+};
+
+}  // namespace
+
+std::shared_ptr<Constraint> make_python_constraint(py::object object) {
+  return std::make_shared<PythonConstraint>(std::move(object));
+}
+
+}  // namespace kapitsa::bindings

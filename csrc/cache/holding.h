@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+namespace kapitsa {
+
+// A piece of memory that a cache keeps alive. Shared pieces have one address, and so count once.
+struct Holding {
+  const void* address;
+  size_t bytes;
+};
+
+using Holdings = std::vector<Holding>;
+
+}  // namespace kapitsa

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <algorithm>
+
+#include "draft/drafter.h"
+#include "model/scratch.h"
+
+namespace kapitsa {
+
+// The target's features for the positions that a drafter has not read yet. Reading many at once
+// costs little more than reading one, so a drafter that the budget passes over is nearly free.
+class FeatureQueue {
+ public:
+  static constexpr int kCapacity = 64;
+
+  FeatureQueue(Backend& backend, int width) : backend_(backend), memory_(backend), width_(width) {}
+
+  int size() const { return size_; }
+  Rows rows() { return slice(memory_.rows(kCapacity, width_), 0, size_); }
+  std::span<const Token> tokens() const { return std::span(tokens_).first(size_); }
+
+  // `make_room` is called whenever the queue is full, and must drop some rows.
+  template <typename MakeRoom>
+  void push(const Features& features, MakeRoom make_room) {
+    for (int done = 0; done < count_of(features.rows);) {
+      if (size_ == kCapacity) make_room();
+      const int count = std::min(kCapacity - size_, count_of(features.rows) - done);
+      std::copy_n(features.tokens.begin() + done, count, tokens_.begin() + size_);
+      size_ += count;
+      backend_.combine(Combine::kCopy, features.taps, features.rows.subspan(done, count),
+                       slice(rows(), size_ - count, count), 0);
+      done += count;
+    }
+  }
+
+  void clear() { size_ = 0; }
+
+  void keep_last() {
+    if (size_ <= 1) return;
+    backend_.combine(Combine::kCopy, slice(rows(), size_ - 1, 1), {}, slice(rows(), 0, 1), 0);
+    tokens_[0] = tokens_[size_ - 1];
+    size_ = 1;
+  }
+
+ private:
+  Backend& backend_;
+  Scratch memory_;
+  int width_;
+  int size_ = 0;
+  std::array<Token, kCapacity> tokens_ = {};
+};
+
+}  // namespace kapitsa

@@ -1,0 +1,105 @@
+#include "engine/prefix_cache.h"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+namespace kapitsa {
+namespace {
+
+constexpr size_t kMostEntries = 1024;  // a lookup visits each
+
+}  // namespace
+
+int common_start(std::span<const Token> a, std::span<const Token> b) {
+  return static_cast<int>(std::ranges::mismatch(a, b).in1 - a.begin());
+}
+
+void PrefixCache::set_capacity(size_t bytes) {
+  capacity_ = bytes;
+  while (bytes_ > capacity_ || entries_.size() > kMostEntries) erase(std::prev(entries_.end()));
+}
+
+int PrefixCache::kv_blocks() const {
+  Holdings blocks;
+  for (const Entry& entry : entries_) entry.snapshot.cache.kv().list(blocks);
+  std::ranges::sort(blocks, {}, &Holding::address);
+  return static_cast<int>(std::ranges::unique(blocks, {}, &Holding::address).begin() -
+                          blocks.begin());
+}
+
+int PrefixCache::usable(const Snapshot& snapshot, std::span<const Token> tokens,
+                        bool drafting) const {
+  if (drafting && snapshot.sessions.empty() && drafters_ != Drafter::Memory::kNone) return 0;
+  const int common = common_start(snapshot.tokens, tokens);
+  return common == count_of(snapshot.tokens) || rewinds(snapshot.cache, drafting) ? common : 0;
+}
+
+PrefixCache::Match PrefixCache::find(std::span<const Token> prompt, bool drafting) {
+  const std::span<const Token> wanted = prompt.first(prompt.size() - 1);
+  Match match;
+  for (auto& [snapshot, holdings] : entries_) {
+    match.shared = std::max(match.shared, common_start(snapshot.tokens, wanted));
+    if (const int length = usable(snapshot, wanted, drafting); length > match.length) {
+      match.snapshot = &snapshot;
+      match.length = length;
+    }
+  }
+  return match;
+}
+
+void PrefixCache::touch(std::span<const Token> prompt, const Match& match) {
+  Entries used;
+  for (auto entry = entries_.begin(); entry != entries_.end();) {
+    const auto current = entry++;
+    const std::vector<Token>& tokens = current->snapshot.tokens;
+    if (&current->snapshot == match.snapshot || common_start(tokens, prompt) == count_of(tokens)) {
+      used.splice(used.end(), entries_, current);
+    }
+  }
+  entries_.splice(entries_.begin(), used);
+}
+
+bool PrefixCache::covers(std::span<const Token> tokens, bool drafting) {
+  const auto found = std::ranges::find_if(entries_, [&](const Entry& entry) {
+    return usable(entry.snapshot, tokens, drafting) == count_of(tokens);
+  });
+  if (found == entries_.end()) return false;
+  entries_.splice(entries_.begin(), entries_, found);
+  return true;
+}
+
+bool PrefixCache::store(Snapshot snapshot) {
+  Holdings holdings = {{snapshot.tokens.data(), snapshot.tokens.size() * sizeof(Token)}};
+  snapshot.cache.list(holdings);
+  for (const auto& session : snapshot.sessions) {
+    if (session) session->list(holdings);
+  }
+  size_t size = 0;
+  for (const Holding& holding : holdings) size += holding.bytes;
+  if (size > capacity_) return false;
+
+  for (auto entry = entries_.begin(); entry != entries_.end();) {
+    const Snapshot& old = entry->snapshot;
+    const bool covered =
+        usable(snapshot, old.tokens, !old.sessions.empty()) == count_of(old.tokens);
+    entry = covered ? erase(entry) : std::next(entry);
+  }
+  entries_.push_front({std::move(snapshot), std::move(holdings)});
+  for (const auto [address, bytes] : entries_.front().holdings) {
+    if (holders_[address]++ == 0) bytes_ += bytes;
+  }
+  set_capacity(capacity_);
+  return true;
+}
+
+PrefixCache::Entries::iterator PrefixCache::erase(Entries::iterator entry) {
+  for (const auto [address, bytes] : entry->holdings) {
+    if (--holders_[address] > 0) continue;
+    holders_.erase(address);
+    bytes_ -= bytes;
+  }
+  return entries_.erase(entry);
+}
+
+}  // namespace kapitsa

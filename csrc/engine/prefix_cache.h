@@ -1,0 +1,78 @@
+#pragma once
+
+#include <list>
+#include <memory>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "cache/sequence_cache.h"
+#include "draft/drafter.h"
+
+namespace kapitsa {
+
+// What the target and the drafters remember of some tokens, with nothing pending.
+struct Snapshot {
+  std::vector<Token> tokens;
+  SequenceCache cache;
+  std::vector<std::unique_ptr<DraftSession>> sessions;  // none from plain decoding; some are null
+};
+
+// Keeps snapshots for later prompts that start with the same tokens. When they take more memory
+// than the cap, the least recently used go. KV blocks that several share count once.
+//
+// Keys and values can be cut at any position, but recurrent state cannot. A snapshot that has any,
+// the target's or a drafter's, serves only a prompt that continues all of it.
+class PrefixCache {
+ public:
+  struct Match {
+    Snapshot* snapshot = nullptr;
+    int length = 0;  // what can be had from it
+    int shared = 0;  // the longest start that the prompt has in common with any snapshot
+  };
+
+  // `drafters` is the most demanding of the engine's drafters.
+  explicit PrefixCache(Drafter::Memory drafters) : drafters_(drafters) {}
+
+  void set_capacity(size_t bytes);
+  size_t capacity() const { return capacity_; }
+  size_t bytes() const { return bytes_; }
+  int kv_blocks() const;  // of the target
+
+  bool rewinds(const SequenceCache& cache, bool drafting) const {
+    return cache.rewinds() && (!drafting || drafters_ != Drafter::Memory::kFixed);
+  }
+
+  // The last token is always left, since its pass gives the first of the reply.
+  Match find(std::span<const Token> prompt, bool drafting);
+
+  // Marks as used the match and every snapshot that the prompt continues. So the early turns of a
+  // conversation stay for as long as it goes on.
+  void touch(std::span<const Token> prompt, const Match& match);
+
+  // Whether a snapshot of these tokens would add nothing.
+  bool covers(std::span<const Token> tokens, bool drafting);
+
+  // Returns false if it alone is beyond the cap.
+  bool store(Snapshot snapshot);
+
+ private:
+  struct Entry {
+    Snapshot snapshot;
+    Holdings holdings;
+  };
+  using Entries = std::list<Entry>;
+
+  int usable(const Snapshot& snapshot, std::span<const Token> tokens, bool drafting) const;
+  Entries::iterator erase(Entries::iterator entry);
+
+  Drafter::Memory drafters_;
+  size_t capacity_ = 0;
+  size_t bytes_ = 0;
+  Entries entries_;  // the most recently used first
+  std::unordered_map<const void*, int> holders_;
+};
+
+int common_start(std::span<const Token> a, std::span<const Token> b);
+
+}  // namespace kapitsa

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "base/clock.h"
+#include "engine/planner.h"
+#include "engine/sequence.h"
+#include "model/decoder.h"
+
+namespace kapitsa {
+
+// The next rows of a prompt.
+struct PromptPiece {
+  Sequence* sequence = nullptr;
+  int rows = 0;
+};
+
+// One pass of the target, shared by a piece of one prompt and a tree for each sequence that is
+// replying: draft, verify, accept, commit, learn. Plain decoding is the same with trees of one row.
+class Round {
+ public:
+  Round(Decoder& decoder, KfBudget& budget, std::span<const std::shared_ptr<Drafter>> drafters,
+        const Clock& clock);
+  Round(const Round&) = delete;
+  Round& operator=(const Round&) = delete;
+
+  // If it throws, the sequences at fault are marked as failed, and the others can go on.
+  void run(std::span<Sequence* const> replying, PromptPiece piece);
+
+ private:
+  struct Member {
+    Sequence* sequence = nullptr;
+    Planner* planner = nullptr;  // none unless it grows a tree
+    KfTree tree = {};
+    int history = 0;
+    int first_row = 0;  // in the pass
+    double expected = 1;
+    Logits logits = {};
+    const KfPath* walked = nullptr;  // the backend's own walk, if sampling is plain
+    KfPath path = {};
+  };
+
+  void draft();
+  void draft_member(Member& member, const Company& others);
+  void verify();
+  std::span<const Tap> plan_taps(int rows);
+  void prepare_walk(Member& member, KfPath* out);
+  void accept_prompt();
+  void accept(Member& member);
+  void share_features(const Sequence& sequence, int history);
+  void learn(const Member& member);
+
+  Decoder& decoder_;
+  KfBudget& budget_;
+  std::span<const std::shared_ptr<Drafter>> drafters_;
+  const Clock& clock_;
+  Clock work_clock_;  // stands still while the device serves other programs
+  std::deque<Planner> planners_;
+
+  PromptPiece piece_;
+  Member reader_;  // the prompt's last row, as a tree of one
+  std::vector<Member> members_;
+  double draft_ms_ = 0;
+  double verify_ms_ = 0;
+
+  std::vector<Share> shares_;
+  std::vector<Segment> segments_;
+  std::vector<Token> tokens_;
+  std::vector<Tap> taps_;
+  std::vector<Scratch> tap_memory_;  // these two for each drafter
+  std::vector<Rows> tapped_;
+  std::vector<int> rows_;
+  Scratch paths_;
+};
+
+}  // namespace kapitsa

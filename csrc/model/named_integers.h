@@ -1,0 +1,22 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+
+namespace kapitsa {
+
+// The settings of a native file: lines of "name=value". Each is checked as it is taken.
+class NamedIntegers {
+ public:
+  explicit NamedIntegers(std::string_view text);
+
+  // A setting that is left out is 0.
+  int take(const std::string& name, int least, int most);
+  void check_none_left() const;
+
+ private:
+  std::map<std::string, int> values_;
+};
+
+}  // namespace kapitsa

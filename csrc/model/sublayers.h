@@ -1,0 +1,44 @@
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "model/model.h"
+#include "model/scratch.h"
+
+namespace kapitsa {
+
+// What the mixers need to know of a pass.
+struct Pass {
+  std::span<const Segment> segments;
+  Rows turns;
+};
+
+// Where a sublayer's output goes. With no rows, a mixer only updates its cache.
+struct Sink {
+  Rows rows = {};
+  bool accumulate = true;
+};
+
+// The mixers and feed-forwards of one model, as backend operations. The decoder and the block
+// drafters' backbone are both made of these.
+class Sublayers {
+ public:
+  Sublayers(const Model& model, Backend& backend);
+
+  // The host writes `turns` at once, so no unfinished pass may be using it.
+  Pass begin(std::span<const Segment> segments, Scratch& turns) const;
+
+  void run(const Attention& attention, Rows in, const Pass& pass, Sink sink);
+  void run(const DeltaNet& net, Rows in, const Pass& pass, Sink sink);
+  void run(const FeedForward& weights, Rows in, Sink sink);
+  void run(const Mixture& mixture, Rows in, Sink sink);  // always accumulates
+
+ private:
+  const Model& model_;
+  Backend& backend_;
+  Scratch mixed_;
+  std::array<Scratch, 4> projected_;
+};
+
+}  // namespace kapitsa
