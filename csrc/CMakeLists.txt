@@ -99,14 +99,26 @@ if(architecture MATCHES "^(x86_64|AMD64|amd64)$")
   kapitsa_add_isa(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512vl -mavx512vnni)
   target_compile_definitions(kapitsa PRIVATE KAPITSA_X86)
 elseif(architecture MATCHES "^(aarch64|arm64)$")
-  kapitsa_add_isa(neon -march=armv8.2-a+dotprod)
+  # All Apple silicon has dot products.
+  kapitsa_add_isa(neon $<$<NOT:$<BOOL:${APPLE}>>:-march=armv8.2-a+dotprod>)
   target_compile_definitions(kapitsa PRIVATE KAPITSA_ARM)
+endif()
+
+if(KAPITSA_METAL AND APPLE AND architecture STREQUAL "arm64")
+  include(backend/metal/sources.cmake)
+  kapitsa_add_metal(kapitsa)
+  # Without CoreGraphics, a command-line program gets no default device.
+  target_link_libraries(kapitsa PUBLIC
+    "-framework Metal" "-framework Foundation" "-framework CoreGraphics")
+else()
+  target_sources(kapitsa PRIVATE backend/metal/absent.cpp)
 endif()
 
 if(KAPITSA_PYTHON)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
   pybind11_add_module(_core NO_EXTRAS
+    bindings/device.cpp
     bindings/engine.cpp
     bindings/kflash.cpp
     bindings/model.cpp

@@ -29,5 +29,5 @@ def test_a_folder_includes_only_those_below_it():
     assert sources
     for path in sources:
         own = order.index(path.relative_to(ROOT / "csrc").parts[0])
-        included = re.findall(r'#include "(\w+)/', path.read_text())
+        included = re.findall(r'#include "(?!metal/)(\w+)/', path.read_text())
         assert [folder for folder in included if order.index(folder) > own] == [], path

@@ -34,7 +34,7 @@ def load(
             partner or its MTP head, if it has one.
         quantize: "none", "q8" or "q4". "auto" is "q8", and leaves quantised weights and
             native files as they are.
-        device: "auto" or "cpu".
+        device: "cpu" or "metal". "auto" is Metal where it passes its self-test.
         threads: By default, the physical cores that the process may use.
         max_context: The most tokens in a prompt and its reply; by default, the model's limit, or
             as many as fit in memory.

@@ -1,11 +1,14 @@
 add_executable(kapitsa_tests
+  accept_test.cpp
   attention_test.cpp
   cpu_test.cpp
   delta_test.cpp
+  draft_ops_test.cpp
   elementwise_test.cpp
   experts_test.cpp
   harness.cpp
   model_test.cpp
+  operands.cpp
   planner_test.cpp
   product_test.cpp
   random_model.cpp

@@ -23,15 +23,17 @@ class AttentionCheck {
         shape_{2, layout.kv_heads, layout.size},
         random_(seed),
         gain_(random_.floats(layout.size, 1.5F)) {
-    for (int block = 0; block < 4; ++block) {
+    for (int block = 0; block < 6; ++block) {
       blocks_.push_back(
           buffers_.emplace_back(backend.allocate(backend.kv_block_bytes(shape_))).get());
       std::memset(blocks_.back(), 0xFF, backend.kv_block_bytes(shape_));  // stale slots are NaNs
     }
   }
 
-  void chain(int count) {
+  void chain(int count, Visibility visibility = {}) {
+    visibility_ = visibility;
     pass({.blocks = blocks_, .history = history_, .count = count});
+    visibility_ = {};
     history_ += count;
   }
 
@@ -97,7 +99,7 @@ class AttentionCheck {
       }
     }
 
-    const KvLayer layer = {shape_, 1, {&segment, 1}};
+    const KvLayer layer = {shape_, 1, {&segment, 1}, visibility_};
     const Rotary rotary = {layout_.normed ? gain_.data() : nullptr, kEpsilon, turns.rows()};
     backend_.store_kv(layer, keys.rows(), values.rows(), rotary);
     backend_.store_kv({shape_, 0, {&segment, 1}}, values.rows(), keys.rows(), rotary);  // a decoy
@@ -114,16 +116,24 @@ class AttentionCheck {
 
   std::vector<const Head*> visible(const Segment& segment, int row, int kv_head) const {
     std::vector<const Head*> heads;
+    const int own = history_ + row;
+    const auto add = [&](int slot) {
+      if (visibility_.window == 0 || std::abs(slot - own) < visibility_.window) {
+        heads.push_back(&slots_[slot][kv_head]);
+      }
+    };
+    if (visibility_.bidirectional) row = segment.count - 1;
     for (; row >= 0; row = segment.tree != nullptr ? segment.tree->parent[row] : row - 1) {
-      heads.push_back(&slots_[history_ + row][kv_head]);
+      add(history_ + row);
     }
-    for (int slot = 0; slot < history_; ++slot) heads.push_back(&slots_[slot][kv_head]);
+    for (int slot = 0; slot < history_; ++slot) add(slot);
     return heads;
   }
 
   // Rounding a key to halves moves its score by at most kHalfRounding * |query| * |key|, and the
   // norms, turns and products in floats add a little. Scores within d move a softmax weight by a
   // factor of at most exp(2d). Values are halves too, and both sums round once per position.
+  // Metal rounds the query to halves as well.
   void compare(const Vector& actual, const Vector& query,
                const std::vector<const Head*>& heads) const {
     const int size = layout_.size;
@@ -141,7 +151,8 @@ class AttentionCheck {
         magnitudes[i] += weight * std::abs(head->value[i]);
       }
     }
-    const double drift = (kHalfRounding + (2 * size + 24) * kRounding) * scale * longest *
+    const int halves = is_cpu(backend_) ? 1 : 2;
+    const double drift = (halves * kHalfRounding + (2 * size + 24) * kRounding) * scale * longest *
                          std::sqrt(dot(query, query));
     const double error =
         std::expm1(2 * drift) + kHalfRounding + 2 * (count_of(heads) + kExpRoundings) * kRounding;
@@ -155,20 +166,20 @@ class AttentionCheck {
   HeadLayout layout_;
   KvShape shape_;
   Random random_;
-  std::vector<float> gain_;
+  Operand<float> gain_;
   std::vector<Buffer> buffers_;
   std::vector<std::byte*> blocks_;
   std::vector<std::vector<Head>> slots_;
   int history_ = 0;
+  Visibility visibility_;
 };
 
 TEST(attention_over_chains_trees_and_compacted_paths_matches_the_reference) {
   constexpr HeadLayout kLayouts[] = {
       {1, 1, 2, 2, false}, {6, 2, 10, 6, true}, {2, 2, 16, 16, false}, {1, 1, 116, 100, true}};
-  for_each_isa([&](std::string_view isa) {
-    const auto backend = cpu::make_backend(3, isa);
+  for_each_backend([&](Backend& backend) {
     for (const HeadLayout& layout : kLayouts) {
-      AttentionCheck sequence(*backend, layout, layout.size);
+      AttentionCheck sequence(backend, layout, layout.size);
       sequence.tree(9);  // without any history
       sequence.chain(1);
       sequence.chain(35);
@@ -176,6 +187,71 @@ TEST(attention_over_chains_trees_and_compacted_paths_matches_the_reference) {
       sequence.tree(1);
       sequence.chain(layout.size < 16 ? 70 : 3);
       sequence.tree(17);
+    }
+  });
+}
+
+TEST(attention_over_long_histories_and_within_windows_matches_the_reference) {
+  for_each_backend([](Backend& backend) {
+    AttentionCheck sequence(backend, {3, 1, 6, 4, true}, 1);
+    sequence.chain(250);
+    sequence.tree(30);  // across the edge of Metal's first split
+    sequence.chain(9, {.bidirectional = true});
+    sequence.chain(21, {.window = 4});
+    sequence.chain(7, {.window = 3, .bidirectional = true});
+    sequence.chain(5, {.window = 70});
+    AttentionCheck wide(backend, {2, 1, 250, 64, true}, 2);
+    wide.chain(17);
+    wide.tree(6);
+  });
+}
+
+// Many sequences verify the same tree in one pass, each with a history one longer than the last.
+// Then each decodes one path plainly.
+TEST(attention_gives_a_row_the_same_bits_in_a_batch_of_trees_as_alone) {
+  for_each_backend([](Backend& backend) {
+    constexpr KvShape kShape = {1, 1, 8};
+    constexpr int kSequences = 18;
+    constexpr int kRows = 12;
+    constexpr int kShortest = 241;
+    Random random(3);
+    const KfTree tree = random.tree(kRows, 1);
+    const auto table = [&](int width) { return random_table(random, 260, width, 2); };
+    Table keys = table(8), values = table(8), queries = table(24), turns = table(4);
+    Table together = table(24), alone = table(24);
+    const auto run = [&](std::span<const Segment> segments, int first, int count, Table* out) {
+      const Rotary rotary = {nullptr, 0, turns.rows(first, count)};
+      const KvLayer layer = {kShape, 0, segments};
+      backend.store_kv(layer, keys.rows(first, count), values.rows(first, count), rotary);
+      if (out != nullptr) {
+        backend.attend(layer, queries.rows(first, count), rotary, out->rows(first, count));
+      }
+    };
+
+    std::vector<Buffer> buffers;
+    std::vector<std::vector<std::byte*>> blocks(kSequences);
+    std::vector<Segment> segments;
+    for (int index = 0; index < kSequences; ++index) {
+      while (blocks[index].size() < 5) {
+        buffers.push_back(backend.allocate(backend.kv_block_bytes(kShape)));
+        blocks[index].push_back(buffers.back().get());
+      }
+      const Segment prompt = {.blocks = blocks[index], .count = kShortest + index};
+      run({&prompt, 1}, 0, prompt.count, nullptr);
+      segments.push_back({blocks[index], prompt.count, &tree, 0, kRows});
+    }
+    run(segments, 0, kSequences * kRows, &together);
+
+    for (int index = 0; index < kSequences; ++index) {
+      const KfPath path = path_to(tree, kRows - 1 - index % 4);
+      for (int depth = 0; depth < path.length; ++depth) {
+        const Segment plain = {blocks[index], kShortest + index + depth, nullptr, 0, 1};
+        const int row = index * kRows + path.row[depth];
+        run({&plain, 1}, row, 1, &alone);
+        backend.finish();
+        CHECK(alone.part(row, 0, 24) == together.part(row, 0, 24), "sequence ", index, " row ",
+              path.row[depth]);
+      }
     }
   });
 }

@@ -70,6 +70,7 @@ class DeltaCheck {
         values_(shape.value_heads * shape.value_size),
         random_(shape.key_size),
         convolution_(random_.floats(shape.taps * channels_of(shape))),
+        log_decay_(shape.value_heads),
         time_bias_(random_.floats(shape.value_heads)),
         gain_(random_.floats(shape.value_size, 2)),
         memory_(backend.allocate(backend.recurrent_bytes(shape).state)),
@@ -77,7 +78,7 @@ class DeltaCheck {
         state_{std::vector(values_, Values(shape.key_size)),
                std::vector(shape.taps, Vector(channels_of(shape)))} {
     for (int head = 0; head < shape.value_heads; ++head)
-      log_decay_.push_back(random_.between(-1, -0.3F));
+      log_decay_[head] = random_.between(-1, -0.3F);
     if (shape.value_heads > 2) time_bias_[2] = 100;  // too large for a plain softplus
   }
 
@@ -192,7 +193,7 @@ class DeltaCheck {
   DeltaShape shape_;
   int values_;
   Random random_;
-  std::vector<float> convolution_, log_decay_, time_bias_, gain_;
+  Operand<float> convolution_, log_decay_, time_bias_, gain_;
   Buffer memory_, stash_;
   std::vector<int> pending_;
   State state_;
@@ -205,10 +206,9 @@ TEST(the_delta_rule_over_chains_trees_and_pending_paths_matches_the_reference) {
                                     {2, 2, 4, 7, 18, 4, true},
                                     {2, 1, 1, 33, 16, 2, false},
                                     {2, 1, 2, 16, 2, kMostTaps, false}};
-  for_each_isa([&](std::string_view isa) {
-    const auto backend = cpu::make_backend(3, isa);
+  for_each_backend([&](Backend& backend) {
     for (const DeltaShape& shape : kShapes) {
-      DeltaCheck sequence(*backend, shape);
+      DeltaCheck sequence(backend, shape);
       sequence.tree(9);  // without any history
       sequence.chain(1);
       sequence.chain(11);

@@ -5,16 +5,15 @@ namespace kapitsa::testing {
 namespace {
 
 TEST(rms_norm_matches_the_reference) {
-  for_each_isa([](std::string_view isa) {
-    const auto backend = cpu::make_backend(2, isa);
+  for_each_backend([](Backend& backend) {
     Random random(2);
     for (const int width : kWidths) {
       for (const float size : {1e-3F, 300.0F}) {  // epsilon dominates, and is negligible
         Table in = random_table(random, 5, width, size);
         Table out = random_table(random, 5, width);
-        const std::vector<float> gain = random.floats(width, 2);
-        backend->rms_norm(in.rows(), gain.data(), kEpsilon, out.rows());
-        backend->finish();
+        const Operand gain(random.floats(width, 2));
+        backend.rms_norm(in.rows(), gain.data(), kEpsilon, out.rows());
+        backend.finish();
         // The root halves the error of the sum, the mean and epsilon; four roundings follow.
         const double error = ((width + 2) / 2.0 + 4) * kRounding;
         for (int row = 0; row < 5; ++row) {
@@ -30,16 +29,15 @@ TEST(rms_norm_matches_the_reference) {
 }
 
 TEST(swiglu_matches_the_reference) {
-  for_each_isa([](std::string_view isa) {
-    const auto backend = cpu::make_backend(2, isa);
+  for_each_backend([](Backend& backend) {
     Random random(3);
     for (const int width : kWidths) {
       for (const float size : {4.0F, 200.0F}) {
         const Table gate = random_table(random, 5, width, size);
         Table up = random_table(random, 5, width);
         Table out = gate;
-        backend->swiglu(out.rows(), up.rows());
-        backend->finish();
+        backend.swiglu(out.rows(), up.rows());
+        backend.finish();
         for (int row = 0; row < 5; ++row) {
           for (int i = 0; i < width; ++i) {
             const double x = gate.at(row, i);
@@ -56,8 +54,7 @@ TEST(swiglu_matches_the_reference) {
 }
 
 TEST(sigmoid_gates_match_the_reference) {
-  for_each_isa([](std::string_view isa) {
-    const auto backend = cpu::make_backend(2, isa);
+  for_each_backend([](Backend& backend) {
     Random random(4);
     for (const int width : kWidths) {
       Table in = random_table(random, 5, width);
@@ -66,9 +63,9 @@ TEST(sigmoid_gates_match_the_reference) {
       const Table before = random_table(random, 5, width);
       Table gated = in;
       Table added = before;
-      backend->sigmoid_gate(gated.rows(), gates.rows());
-      backend->add_gated(in.rows(), row_gates.rows(), added.rows());
-      backend->finish();
+      backend.sigmoid_gate(gated.rows(), gates.rows());
+      backend.add_gated(in.rows(), row_gates.rows(), added.rows());
+      backend.finish();
       const double error = (kExpRoundings + 4) * kRounding;
       for (int row = 0; row < 5; ++row) {
         for (int i = 0; i < width; ++i) {

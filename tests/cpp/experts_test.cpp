@@ -89,12 +89,11 @@ void check_experts(Backend& backend, DType type, int rows, int used, bool renorm
 }
 
 TEST(experts_match_the_reference_with_ties_going_to_the_lowest) {
-  for_each_isa([](std::string_view isa) {
-    const auto backend = cpu::make_backend(2, isa);
-    for (const DType type : weight_types()) check_experts(*backend, type, 3, 2, true);
-    check_experts(*backend, DType::kF32, 1, 1, false);
-    check_experts(*backend, DType::kQ4, 23, 3, false);
-    check_experts(*backend, DType::kBF16, 4, kExperts, true);
+  for_each_backend([](Backend& backend) {
+    for (const DType type : weight_types()) check_experts(backend, type, 3, 2, true);
+    check_experts(backend, DType::kF32, 1, 1, false);
+    check_experts(backend, DType::kQ4, 23, 3, false);
+    check_experts(backend, DType::kBF16, 4, kExperts, true);
   });
 }
 

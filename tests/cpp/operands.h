@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "backend/cpu/cpu_backend.h"
+#include "backend/backend.h"
 #include "harness.h"
 
 namespace kapitsa::testing {
@@ -20,13 +20,41 @@ inline constexpr int kWidths[] = {1, 7, 15, 16, 17, 33, 100, 2051};
 
 using Vector = std::vector<double>;
 
+// Runs `body` on the CPU with each instruction set, and on Metal if there is one, be it Apple's or
+// the emulation. Names the backend that fails.
+void for_each_backend(const std::function<void(Backend& backend)>& body);
+
+// The backend that `body` has been given.
+Backend& backend_under_test();
+
+inline bool is_cpu(const Backend& backend) { return backend.name().starts_with("cpu"); }
+
+// Values in the memory of the backend under test.
+template <typename T>
+class Operand {
+ public:
+  explicit Operand(const std::vector<T>& values)
+      : memory_(backend_under_test().allocate(values.size() * sizeof(T))), size_(values.size()) {
+    std::ranges::copy(values, data());
+  }
+  explicit Operand(int count) : Operand(std::vector<T>(count)) {}
+  Operand(const Operand& other) : Operand(std::vector<T>(other.data(), other.end())) {}
+  Operand(Operand&&) noexcept = default;
+
+  T* data() const { return reinterpret_cast<T*>(memory_.get()); }
+  T* end() const { return data() + size_; }
+  T& operator[](int index) const { return data()[index]; }
+
+ private:
+  Buffer memory_;
+  size_t size_;
+};
+
 // Rows followed by a guard, which shows a write past their end.
 class Table {
  public:
-  Table(std::vector<float> values, int width)
-      : values_(std::move(values)), count_(count_of(values_) / width), width_(width) {
-    values_.resize(values_.size() + kGuards, kGuard);
-  }
+  Table(const std::vector<float>& values, int width)
+      : values_(guarded(values)), count_(count_of(values) / width), width_(width) {}
 
   Rows rows() { return rows(0, count_); }
   Rows rows(int first, int count) { return {&values_[first * width_], count, width_}; }
@@ -43,7 +71,12 @@ class Table {
   static constexpr int kGuards = 32;
   static constexpr float kGuard = 12345;
 
-  std::vector<float> values_;
+  static std::vector<float> guarded(std::vector<float> values) {
+    values.resize(values.size() + kGuards, kGuard);
+    return values;
+  }
+
+  Operand<float> values_;
   int count_;
   int width_;
 };

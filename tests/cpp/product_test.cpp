@@ -38,13 +38,13 @@ void check_projections(Backend& backend, const std::vector<MatrixShape>& shapes,
   const Activations input(random, rows, width);
   std::vector<Weights> weights;
   std::vector<std::unique_ptr<Matrix>> matrices;
-  std::vector<std::vector<float>> biases;
+  std::vector<Operand<float>> biases;
   std::vector<Table> outputs;
   std::vector<Projection> projections;
   outputs.reserve(shapes.size());
   for (const MatrixShape& shape : shapes) {
     matrices.push_back(weights.emplace_back(random, shape).load(backend));
-    biases.push_back(random.floats(shape.rows, 50));
+    biases.emplace_back(random.floats(shape.rows, 50));
     outputs.push_back(random_table(random, rows, shape.rows, 50));
     projections.push_back({matrices.back().get(), variant % 2 == 1 ? biases.back().data() : nullptr,
                            outputs.back().rows(), variant / 2 % 2 == 1});
@@ -55,13 +55,15 @@ void check_projections(Backend& backend, const std::vector<MatrixShape>& shapes,
   backend.finish();
 
   for (int m = 0; m < count_of(shapes); ++m) {
-    const bool quantized = is_quantized(shapes[m].type);
+    // Only the CPU rounds activations.
+    const bool quantized = is_quantized(shapes[m].type) && is_cpu(backend);
     const std::vector<float>& x = quantized ? input.rounded : input.exact;
     // A group adds one term, or two if it has a bias or halves. Their factors then round three
     // times.
     const bool symmetric = format_of(shapes[m].type).scaling == Scaling::kSymmetric;
     const int64_t per_sum = symmetric ? shapes[m].groups() + 1 : 2 * shapes[m].groups() + 3;
-    const int64_t roundings = (quantized ? per_sum : width) + 2;
+    const int unpacking = is_quantized(shapes[m].type) ? 1 : 0;
+    const int64_t roundings = (quantized ? per_sum : width + unpacking) + 2;
     for (int row = 0; row < rows; ++row) {
       for (int out = 0; out < shapes[m].rows; ++out) {
         const double bias = projections[m].bias != nullptr ? biases[m][out] : 0;
@@ -82,39 +84,37 @@ void check_projections(Backend& backend, const std::vector<MatrixShape>& shapes,
 }
 
 TEST(products_match_the_reference_at_every_row_count) {
-  for_each_isa([](std::string_view isa) {
-    const auto backend = cpu::make_backend(2, isa);
+  for_each_backend([](Backend& backend) {
     std::vector<MatrixShape> shapes;
     for (const DType type : weight_types()) shapes.push_back({type, 35, 75});
-    for (int rows = 1; rows <= 17; ++rows) check_projections(*backend, shapes, rows, rows);
-    check_projections(*backend, shapes, 51, 0);
+    for (int rows = 1; rows <= 17; ++rows) check_projections(backend, shapes, rows, rows);
+    check_projections(backend, shapes, 51, 0);
   });
 }
 
 TEST(products_match_the_reference_at_awkward_shapes) {
-  for_each_isa([](std::string_view isa) {
-    const auto backend = cpu::make_backend(3, isa);
+  for_each_backend([](Backend& backend) {
     int variant = 0;
     for (const DType type : weight_types()) {
-      for (const auto& [outputs, width] : {std::pair{1, 1}, {16, 32}, {81, 17}, {32, 301}}) {
-        check_projections(*backend, {{type, outputs, width}}, 5, variant++);
+      for (const auto& [outputs, width] :
+           {std::pair{1, 1}, {16, 32}, {81, 17}, {32, 301}, {3, 1030}}) {
+        check_projections(backend, {{type, outputs, width}}, 5, variant++);
       }
-      check_projections(*backend, {{type, 3, 500}}, 18, variant++);  // threads share the rounding
+      check_projections(backend, {{type, 3, 500}}, 18, variant++);  // threads share the rounding
     }
   });
 }
 
 TEST(embedding_returns_the_stored_rows) {
-  for_each_isa([](std::string_view isa) {
-    const auto backend = cpu::make_backend(2, isa);
+  for_each_backend([](Backend& backend) {
     Random random(1);
     for (const DType type : weight_types()) {
       const int rows = type == DType::kF32 ? 300 : 70;  // 300 rows are loaded in several slices
       const Weights weights(random, {type, rows, 277});
       const std::array<Token, 7> tokens = {0, rows - 1, 1, 31, 32, 48, 0};
       Table out = random_table(random, count_of(tokens), 277);
-      backend->embed(*weights.load(*backend), tokens, out.rows());
-      backend->finish();
+      backend.embed(*weights.load(backend), tokens, out.rows());
+      backend.finish();
       for (int row = 0; row < count_of(tokens); ++row) {
         for (int i = 0; i < 277; ++i) {
           const Weight& weight = weights.at(tokens[row], i);
@@ -130,24 +130,22 @@ TEST(embedding_returns_the_stored_rows) {
 }
 
 TEST(a_product_gives_a_row_the_same_bits_among_any_number_of_rows) {
-  for_each_isa([](std::string_view isa) {
-    const auto backend = cpu::make_backend(1, isa);
-    const auto threaded = cpu::make_backend(3, isa);
+  for_each_backend([](Backend& backend) {
     Random random(2);
     for (const DType type : weight_types()) {
-      const auto matrix = Weights(random, {type, 35, 290}).load(*backend);
+      const auto matrix = Weights(random, {type, 35, 290}).load(backend);
       Table in = random_table(random, 19, 290);
       Table alone = random_table(random, 19, 35);
       for (int row = 0; row < 19; ++row) {
-        backend->project(in.rows(row, 1),
-                         std::array{Projection{matrix.get(), nullptr, alone.rows(row, 1)}});
+        backend.project(in.rows(row, 1),
+                        std::array{Projection{matrix.get(), nullptr, alone.rows(row, 1)}});
       }
-      backend->finish();
+      backend.finish();
       for (const int rows : {2, 3, 5, 8, 19}) {
         Table out = random_table(random, rows, 35);
-        threaded->project(in.rows(0, rows),
-                          std::array{Projection{matrix.get(), nullptr, out.rows()}});
-        threaded->finish();
+        backend.project(in.rows(0, rows),
+                        std::array{Projection{matrix.get(), nullptr, out.rows()}});
+        backend.finish();
         CHECK(out.part(0, 0, rows * 35) == alone.part(0, 0, rows * 35), dtype_name(type), " rows ",
               rows);
       }

@@ -1,5 +1,4 @@
 // The best tokens of a row of logits.
-#include <array>
 #include <limits>
 
 #include "operands.h"
@@ -25,8 +24,7 @@ void check_top_choices(const Table& logits, int row, int width, const TopChoices
 }
 
 TEST(top_choices_give_ties_to_the_lowest_token) {
-  for_each_isa([](std::string_view isa) {
-    const auto backend = cpu::make_backend(2, isa);
+  for_each_backend([](Backend& backend) {
     Random random(4);
     for (const int width : kWidths) {
       std::vector<float> values;
@@ -34,26 +32,58 @@ TEST(top_choices_give_ties_to_the_lowest_token) {
         for (int i = 0; i < width; ++i) values.push_back(random.below(levels) / 8.0F - 100);
       }
       Table logits(values, width);
-      std::array<TopChoices, 4> top = {};
-      backend->top_choices(logits.rows(), width, top.data());
-      backend->finish();
+      const Operand<TopChoices> top(4);
+      backend.top_choices(logits.rows(), width, top.data());
+      backend.finish();
       for (int row = 0; row < 4; ++row) check_top_choices(logits, row, width, top[row]);
+    }
+  });
+}
+
+// Equal logits lie far apart, and the best ones beyond the tokens that may be ranked.
+TEST(a_ranking_takes_only_the_first_choices) {
+  for_each_backend([](Backend& backend) {
+    Random random(6);
+    for (const auto& [choices, count] : {std::pair{3, 5}, {1025, 1}, {35001, kMostRanks}}) {
+      std::vector<float> values(choices + 9, 90);
+      for (float& value : std::span(values).first(choices)) value = random.below(3000) / 64.0F;
+      Table logits(values, choices + 9);
+      const Operand<Token> tokens(count);
+      const Operand<float> results(count + 1);
+      const Operand<TopChoices> top(1);
+      backend.rank(logits.rows(), choices, {tokens.data(), results.data(), &results[count], count});
+      backend.top_choices(logits.rows(), choices, top.data());
+      backend.finish();
+
+      std::vector<Token> order(choices);
+      std::iota(order.begin(), order.end(), 0);
+      std::ranges::sort(order, {}, [&](Token id) { return std::pair(-values[id], id); });
+      double total = 0;
+      for (const Token token : order) total += std::exp(static_cast<double>(values[token]));
+      order.resize(count, kNoToken);
+      for (int place = 0; place < count; ++place) {
+        CHECK(tokens[place] == order[place], "place ", place, " of ", choices);
+        CHECK(place >= choices || results[place] == values[order[place]], "place ", place);
+      }
+      const double roundings = choices + kExpRoundings + 3 * std::log(total);
+      CHECK_NEAR(results[count], std::log(total), roundings * kRounding, choices, " choices");
+      CHECK(top[0].token[0] == order[0] && top[0].log_total > 90, choices, " choices");
     }
   });
 }
 
 TEST(top_choices_report_a_logit_that_is_not_finite) {
   using Limits = std::numeric_limits<float>;
-  for_each_isa([](std::string_view isa) {
-    const auto backend = cpu::make_backend(1, isa);
+  for_each_backend([](Backend& backend) {
     Random random(5);
     for (const float bad : {Limits::quiet_NaN(), Limits::infinity(), -Limits::infinity()}) {
       for (int at = 0; at < 37; ++at) {
-        std::vector<float> logits = random.floats(37);
+        const Operand logits(random.floats(37));
         logits[at] = bad;
-        TopChoices top = {};
-        backend->top_choices({logits.data(), 1, 37}, 37, &top);
-        backend->finish();
+        const Operand<TopChoices> result(1);
+        backend.top_choices({logits.data(), 1, 37}, 37, result.data());
+        backend.finish();
+        const TopChoices& top = result[0];
         CHECK(std::isnan(top.log_total), bad, " at ", at);
         for (const Token token : top.token) CHECK(token >= kNoToken && token < 37, bad, " at ", at);
       }

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kapitsa import LLM, KapitsaError, _core
+from kapitsa import LLM, KapitsaError, _core, load
+from kapitsa._device import self_test
 from kapitsa._options import Options
 from kapitsa.cli import flags
 from kapitsa.cli.differences import Finding, Logits, compare_logits, compare_tokens
@@ -29,7 +30,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise KapitsaError("the prompt is empty")
     prompt = llm.tokenize(as_prompt(llm, arguments.prompt or _PROMPT))
     faults = 0
-    for label, finding in _findings(llm, prompt, arguments.max_tokens):
+    for label, finding in _findings(llm, prompt, arguments):
         print(f"{finding.verdict:<9} {label}: {finding.detail}", flush=True)
         faults += finding.verdict == "FAULT"
     if faults:
@@ -37,10 +38,16 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _findings(llm: LLM, prompt: list[int], length: int) -> Iterator[tuple[str, Finding]]:
+def _findings(
+    llm: LLM, prompt: list[int], arguments: argparse.Namespace
+) -> Iterator[tuple[str, Finding]]:
     model, backend = llm._parts.model, llm._parts.backend
+    on_metal = backend.name.startswith("metal")
+    if on_metal or (arguments.device == "auto" and _core.metal_present()):
+        yield "Metal's kernels against the CPU's", _kernels(backend if on_metal else None)
+
     greedy: Options = {
-        "max_tokens": length,
+        "max_tokens": arguments.max_tokens,
         "temperature": 0,
         "repetition_penalty": 1,
         "presence_penalty": 0,
@@ -61,6 +68,13 @@ def _findings(llm: LLM, prompt: list[int], length: int) -> Iterator[tuple[str, F
     chains = _in_chains(_core.Scorer(model, backend), prompt, reply)
     yield "the reply read as a prompt", compare_logits(plain, chains, exact=True)
 
+    if on_metal:
+        # Each kind of backend has its own layout for weights, so the CPU loads them again.
+        cpu = load(arguments.model, "none", arguments.quantize, "cpu", arguments.threads)._parts
+        logits = _in_chains(_core.Scorer(cpu.model, cpu.backend), prompt, reply)
+        yield f"{cpu.backend.name} against {backend.name}", compare_logits(plain, logits, False)
+        return
+
     _, own_isa, own_threads = backend.name.split("-")
     threads = int(own_threads.removesuffix("t"))
     others = [(threads + 1, own_isa)] + [
@@ -70,6 +84,14 @@ def _findings(llm: LLM, prompt: list[int], length: int) -> Iterator[tuple[str, F
         peer = _core.cpu_backend(count, isa)
         logits = _in_chains(_core.Scorer(model, peer), prompt, reply)
         yield f"{peer.name} against {backend.name}", compare_logits(plain, logits, isa == own_isa)
+
+
+def _kernels(backend: _core.Backend | None) -> Finding:
+    try:
+        fault = self_test(backend or _core.metal_backend(1), again=True)
+    except KapitsaError as error:
+        fault = str(error)
+    return Finding("close", "all within rounding") if fault is None else Finding("FAULT", fault)
 
 
 def _read(scorer: _core.Scorer, tokens: list[int]) -> None:

@@ -1,0 +1,230 @@
+#include "backend/metal/device.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "backend/metal/metal_backend.h"
+#include "backend/metal/objects.h"
+#include "backend/metal/shaders.h"
+#include "base/check.h"
+#include "metal/arguments.h"
+
+namespace kapitsa::metal {
+namespace {
+
+constexpr double kMegabyte = 1e6;
+
+std::string text_of(NSString* text) {
+  const char* characters = [text UTF8String];
+  return characters != nullptr ? characters : "";
+}
+
+// Without a window server, as over ssh, there may be no default device.
+id<MTLDevice> find_device() {
+  id<MTLDevice> device = MTLCreateSystemDefaultDevice();
+  if (device == nil) device = [MTLCopyAllDevices() firstObject];
+  return [device hasUnifiedMemory] ? device : nil;
+}
+
+MTLCompileOptions* compile_options() {
+  MTLCompileOptions* options = [MTLCompileOptions new];
+  // The default follows the SDK that the program was linked with, which under Python is not ours.
+  [options setLanguageVersion:MTLLanguageVersion3_1];
+#if KAPITSA_SDK_15
+  if (@available(macOS 15.0, *)) {
+    if ([options respondsToSelector:@selector(setMathMode:)]) {
+      [options setMathMode:MTLMathModeSafe];
+      [options setMathFloatingPointFunctions:MTLMathFloatingPointFunctionsPrecise];
+      return options;
+    }
+  }
+#endif
+#pragma clang diagnostic push
+#pragma clang diagnostic ignored "-Wdeprecated-declarations"
+  [options setFastMathEnabled:NO];
+#pragma clang diagnostic pop
+  return options;
+}
+
+// Returns what went wrong, if anything.
+std::string add_pipelines(DeviceObjects& objects, const Shader& shader) {
+  @autoreleasepool {
+    NSError* error = nil;
+    id<MTLLibrary> library =
+        [objects.device newLibraryWithSource:[NSString stringWithUTF8String:shader.source]
+                                     options:compile_options()
+                                       error:&error];
+    if (library == nil) return std::string(shader.file) + ": " + message_of(error);
+
+    NSArray<NSString*>* names = [library functionNames];
+    for (NSUInteger index = 0; index < [names count]; ++index) {
+      NSString* name = [names objectAtIndex:index];
+      id<MTLFunction> function = [library newFunctionWithName:name];
+      if (function == nil) return text_of(name) + ": " + message_of(nil);
+      id<MTLComputePipelineState> pipeline =
+          [objects.device newComputePipelineStateWithFunction:function error:&error];
+      if (pipeline == nil) return text_of(name) + ": " + message_of(error);
+      // Metal may skip a dispatch that is too large, without a word.
+      if ([pipeline threadExecutionWidth] != shader::kLanes ||
+          [pipeline maxTotalThreadsPerThreadgroup] < shader::kMostSimdgroups * shader::kLanes) {
+        return text_of(name) + ": this GPU cannot run it with 8 simdgroups of 32 threads";
+      }
+      objects.pipelines[text_of(name)] = pipeline;
+    }
+    return {};
+  }
+}
+
+// A virtual machine may refuse, and then each command buffer wires what it uses.
+id make_residency_set([[maybe_unused]] id<MTLDevice> device) {
+#if KAPITSA_SDK_15
+  if (@available(macOS 15.0, *)) {
+    if ([device respondsToSelector:@selector(newResidencySetWithDescriptor:error:)]) {
+      return [device newResidencySetWithDescriptor:[MTLResidencySetDescriptor new] error:nullptr];
+    }
+  }
+#endif
+  return nil;
+}
+
+enum class Residency : uint8_t { kAdd, kRemove, kRequest };
+
+void change_residency([[maybe_unused]] id residency, [[maybe_unused]] Residency change,
+                      [[maybe_unused]] id<MTLBuffer> buffer) {
+#if KAPITSA_SDK_15
+  if (@available(macOS 15.0, *)) {
+    @autoreleasepool {
+      id<MTLResidencySet> set = residency;
+      if (change == Residency::kAdd) [set addAllocation:buffer];
+      if (change == Residency::kRemove) [set removeAllocation:buffer];
+      // Additions are committed together, but a removal must give its memory back at once.
+      if (change != Residency::kAdd) [set commit];
+      if (change == Residency::kRequest) [set requestResidency];
+    }
+  }
+#endif
+}
+
+}  // namespace
+
+std::string message_of(NSError* error) {
+  std::string message = text_of([error localizedDescription]);
+  std::ranges::replace(message, '\n', ' ');
+  return message.empty() ? "Metal gave no reason" : message;
+}
+
+bool present() {
+  @autoreleasepool {
+    return find_device() != nil;
+  }
+}
+
+Allocation::Allocation() : object(std::make_unique<BufferObject>()) {}
+
+Allocation::~Allocation() {
+  if (device) device->forget(*this);
+}
+
+std::shared_ptr<Device> Device::open() {
+  static std::mutex mutex;
+  static std::weak_ptr<Device> shared;
+  const std::scoped_lock lock(mutex);
+  std::shared_ptr<Device> device = shared.lock();
+  if (!device) shared = device = std::make_shared<Device>();
+  return device;
+}
+
+Device::Device() : objects_(std::make_unique<DeviceObjects>()) {
+  @autoreleasepool {
+    objects_->device = find_device();
+    name_ = text_of([objects_->device name]);
+    objects_->residency = make_residency_set(objects_->device);
+  }
+  require(objects_->device != nil, "this machine has no Apple GPU");
+  for (const Shader& shader : shaders()) {
+    const std::string problem = add_pipelines(*objects_, shader);
+    require(problem.empty(), "Metal cannot compile ", problem);
+  }
+}
+
+Device::~Device() = default;
+
+void Device::check_room(size_t bytes) const {
+  const auto megabytes = [](size_t count) { return static_cast<double>(count) / kMegabyte; };
+  const size_t longest = [objects_->device maxBufferLength];
+  require(bytes <= longest, "a tensor of ", megabytes(bytes), " MB exceeds the ",
+          megabytes(longest), " MB of a Metal buffer; use fewer bits, or device 'cpu'");
+  const size_t most = [objects_->device recommendedMaxWorkingSetSize];
+  const std::scoped_lock lock(mutex_);
+  require(allocated_ + bytes <= most, "out of memory: the GPU may use ", megabytes(most),
+          " MB, and needs more; use fewer bits or device 'cpu', or raise iogpu.wired_limit_mb");
+}
+
+Buffer Device::allocate(size_t bytes) {
+  auto allocation = std::make_shared<Allocation>();
+  allocation->size = std::max<size_t>(bytes, 1);  // Metal has no empty buffer
+  check_room(allocation->size);
+  @autoreleasepool {
+    allocation->object->buffer =
+        [objects_->device newBufferWithLength:allocation->size
+                                      options:MTLResourceStorageModeShared];
+  }
+  return adopt(allocation, 0);
+}
+
+// A buffer for each matrix stays far below maxBufferLength, where one for the file might not.
+Buffer Device::share(const Mapping& mapping) {
+  auto allocation = std::make_shared<Allocation>();
+  allocation->size = mapping.size;
+  allocation->file_pages = mapping.pages;
+  check_room(mapping.size);
+  @autoreleasepool {
+    allocation->object->buffer =
+        [objects_->device newBufferWithBytesNoCopy:mapping.pages.get()
+                                            length:mapping.size
+                                           options:MTLResourceStorageModeShared
+                                       deallocator:nil];
+  }
+  return adopt(allocation, mapping.offset);
+}
+
+Buffer Device::adopt(const std::shared_ptr<Allocation>& allocation, size_t offset) {
+  id<MTLBuffer> buffer = allocation->object->buffer;
+  require(buffer != nil, "out of memory: Metal cannot make a buffer of ", allocation->size,
+          " bytes");
+  allocation->host = static_cast<std::byte*>([buffer contents]);
+  allocation->address = [buffer gpuAddress];
+
+  const std::scoped_lock lock(mutex_);
+  allocations_.emplace(allocation->host, allocation.get());
+  allocation->device = shared_from_this();
+  allocated_ += allocation->size;
+  change_residency(objects_->residency, Residency::kAdd, buffer);
+  residency_changed_ = true;
+  return {allocation, allocation->host + offset};
+}
+
+void Device::forget(const Allocation& allocation) {
+  const std::scoped_lock lock(mutex_);
+  allocations_.erase(allocation.host);
+  allocated_ -= allocation.size;
+  change_residency(objects_->residency, Residency::kRemove, allocation.object->buffer);
+}
+
+Allocation* Device::find(const void* start, size_t bytes) const {
+  const auto* first = static_cast<const std::byte*>(start);
+  const std::scoped_lock lock(mutex_);
+  const auto after = allocations_.upper_bound(first);
+  if (after == allocations_.begin()) return nullptr;
+  Allocation* found = std::prev(after)->second;
+  return first + bytes <= found->host + found->size ? found : nullptr;
+}
+
+void Device::update_residency() {
+  const std::scoped_lock lock(mutex_);
+  if (std::exchange(residency_changed_, false)) {
+    change_residency(objects_->residency, Residency::kRequest, nil);
+  }
+}
+
+}  // namespace kapitsa::metal

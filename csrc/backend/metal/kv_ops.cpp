@@ -1,0 +1,201 @@
+#include "backend/metal/kv_ops.h"
+
+#include <algorithm>
+
+#include "base/check.h"
+
+namespace kapitsa::metal {
+namespace {
+
+using shader::kMostPieces;
+using shader::kSplitPositions;
+
+static_assert(shader::kBlockSlots == kBlockTokens);
+
+constexpr int kLargestHead = 256;
+
+int padded_size(KvShape shape) {
+  return static_cast<int>(round_up(shape.head_size, shader::kLanes));
+}
+
+size_t slot_halves(KvShape shape) { return size_t{2} * padded_size(shape); }
+
+// In the first layer and head.
+uint16_t* slot_of(KvShape shape, std::span<std::byte* const> blocks, int slot) {
+  return reinterpret_cast<uint16_t*>(blocks[slot / kBlockTokens]) +
+         slot % kBlockTokens * slot_halves(shape);
+}
+
+}  // namespace
+
+// The pieces of one dispatch.
+struct KvOps::Batch {
+  int pieces = 0;
+  int most_rows = 0;
+  int most_splits = 0;
+  int64_t partials = 0;
+  int64_t work = 0;
+};
+
+size_t KvOps::block_bytes(KvShape shape) {
+  require(shape.head_size <= kLargestHead, "Metal runs attention heads of up to ", kLargestHead,
+          " values, not ", shape.head_size, "; use device 'cpu'");
+  return sizeof(uint16_t) * slot_halves(shape) * kBlockTokens * shape.layers * shape.heads;
+}
+
+void KvOps::read(KvShape shape, std::span<std::byte* const> blocks, int slot, uint16_t* out) {
+  for (int index = 0; index < shape.layers * shape.heads; ++index) {
+    const uint16_t* key = slot_of(shape, blocks, slot) + index * slot_halves(shape) * kBlockTokens;
+    out = std::copy_n(key, shape.head_size, out);
+    out = std::copy_n(key + padded_size(shape), shape.head_size, out);
+  }
+}
+
+Pointer<const shader::KvBlock> KvOps::table_of(int index, std::span<std::byte* const> blocks) {
+  if (index >= count_of(tables_)) tables_.resize(index + 1);
+  Table& table = tables_[index];
+  if (table.waits == stream_.waits() && std::ranges::equal(table.blocks, blocks)) {
+    for (Allocation* allocation : table.allocations) stream_.name(*allocation);
+  } else {
+    table.blocks.clear();  // in case a lookup throws
+    table.allocations.clear();
+    const auto addresses = stream_.staging<shader::KvBlock>(blocks.size());
+    for (int block = 0; block < count_of(blocks); ++block) {
+      Allocation& allocation = stream_.name(blocks[block], 1);
+      stream_.hold(allocation);
+      table.allocations.push_back(&allocation);
+      addresses[block].halves = {allocation.address + (blocks[block] - allocation.host)};
+    }
+    table.blocks.assign(blocks.begin(), blocks.end());
+    table.addresses = addresses;
+    table.waits = stream_.waits();
+  }
+  return stream_.pointer(table.addresses.data(), table.addresses.size());
+}
+
+shader::Piece KvOps::whole_piece(const KvLayer& cache, int index, int input_row) {
+  const Segment& segment = cache.segments[index];
+  const int slots = segment.history + segment.first + segment.count;
+  const int window = cache.visibility.window;
+  const int first_split = window > 0 ? std::max(0, segment.history - window) / kSplitPositions : 0;
+  return {.blocks = table_of(index, segment.blocks.first(ceil_div(slots, kBlockTokens))),
+          .tree = {},
+          .history = segment.history,
+          .slots = slots,
+          .first = segment.first,
+          .count = segment.count,
+          .input_row = input_row,
+          .first_split = first_split,
+          .splits = static_cast<int>(ceil_div(slots, kSplitPositions)) - first_split,
+          .first_partial = 0};
+}
+
+shader::AttentionArguments KvOps::begin(const KvLayer& cache, Rows in, const Rotary& rotary) {
+  stream_.begin();
+  shader::AttentionArguments args = {};
+  args.rotation = {.gain = stream_.pointer(rotary.gain, cache.shape.head_size),
+                   .turns = stream_.view(rotary.turns),
+                   .epsilon = rotary.epsilon};
+  args.in = stream_.view(in);
+  args.layer = cache.layer;
+  args.kv_heads = cache.shape.heads;
+  args.size = cache.shape.head_size;
+  args.heads = in.width / args.size;
+  args.padded_size = padded_size(cache.shape);
+  args.window = cache.visibility.window;
+  args.bidirectional = cache.visibility.bidirectional ? 1 : 0;
+  return args;
+}
+
+void KvOps::store(const KvLayer& cache, Rows keys, Rows values, const Rotary& rotary) {
+  shader::AttentionArguments args = begin(cache, keys, rotary);
+  args.values = stream_.view(values);
+  const int segments = count_of(cache.segments);
+  for (int index = 0, input_row = 0, most_rows = 0; index < segments; ++index) {
+    const int place = index % kMostPieces;
+    args.pieces[place] = whole_piece(cache, index, input_row);
+    input_row += args.pieces[place].count;
+    most_rows = std::max(place > 0 ? most_rows : 0, args.pieces[place].count);
+    if (place + 1 == kMostPieces || index + 1 == segments) {
+      stream_.dispatch("store_kv", args,
+                       {groups_for_simdgroups(args.kv_heads), most_rows, place + 1});
+    }
+  }
+}
+
+// Segments share a dispatch. One that needs too much scratch memory or time is cut into pieces.
+void KvOps::attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Rows out) {
+  shader::AttentionArguments args = begin(cache, queries, rotary);
+  args.out = stream_.view(out);
+  const Limits& limits = stream_.limits();
+  const int64_t partial_floats = args.size + shader::kPartialExtras;
+  const int64_t work_per_partial = int64_t{2} * kSplitPositions * args.padded_size;
+  int64_t room = std::min<int64_t>(limits.scratch_bytes / sizeof(float) / partial_floats,
+                                   limits.work / work_per_partial);
+  for (const Segment& segment : cache.segments) {
+    const int slots = segment.history + segment.first + segment.count;
+    room = std::max(room, args.heads * ceil_div(slots, kSplitPositions));  // one row's at least
+  }
+  args.partials = stream_.scratch<float>(room * partial_floats);
+
+  Batch batch;
+  for (int index = 0, input_row = 0; index < count_of(cache.segments); ++index) {
+    shader::Piece rest = whole_piece(cache, index, input_row);
+    if (const KfTree* tree = cache.segments[index].tree) {
+      rest.tree = stream_.upload(std::span(tree, 1));
+    }
+    input_row += rest.count;
+    const int64_t per_row = int64_t{args.heads} * rest.splits;
+    while (rest.count > 0) {
+      const auto rows = static_cast<int>(std::min<int64_t>(rest.count, room / per_row));
+      if (batch.pieces == kMostPieces || batch.partials + rows * per_row > room) {
+        dispatch_attention(args, batch);
+      }
+      shader::Piece& piece = args.pieces[batch.pieces++] = rest;
+      piece.count = rows;
+      piece.first_partial = static_cast<int>(batch.partials);
+      batch.most_rows = std::max(batch.most_rows, rows);
+      batch.most_splits = std::max(batch.most_splits, piece.splits);
+      batch.partials += rows * per_row;
+      batch.work = batch.partials * work_per_partial;
+      rest.first += rows;
+      rest.input_row += rows;
+      rest.count -= rows;
+    }
+  }
+  dispatch_attention(args, batch);
+}
+
+void KvOps::dispatch_attention(shader::AttentionArguments& args, Batch& batch) {
+  const int64_t tiles = ceil_div(batch.most_rows * (args.heads / args.kv_heads), shader::kTile);
+  args.simdgroups =
+      static_cast<int>(std::clamp<int64_t>(tiles, shader::kSimdgroups, shader::kMostSimdgroups));
+  const char* kernel = args.size <= 64    ? "attend_64"
+                       : args.size <= 128 ? "attend_128"
+                                          : "attend_256";
+  stream_.dispatch(kernel, args,
+                   {ceil_div(tiles, args.simdgroups), batch.most_splits,
+                    batch.pieces * args.kv_heads, args.simdgroups},
+                   batch.work);
+  if (batch.most_splits > 1) {
+    stream_.dispatch("merge_splits", args,
+                     {groups_for_threads(args.out.width), batch.most_rows, batch.pieces});
+  }
+  batch = {};
+}
+
+void KvOps::compact(KvShape shape, std::span<std::byte* const> blocks, const CompactionPlan& plan) {
+  if (plan.count == 0 || shape.layers == 0) return;
+  stream_.begin();
+  shader::CompactArguments args = {
+      .moves = {}, .count = plan.count, .slot_halves = static_cast<int>(slot_halves(shape))};
+  for (int index = 0; index < plan.count; ++index) {
+    args.moves[index] = {
+        .from = stream_.pointer<const uint16_t>(slot_of(shape, blocks, plan.moves[index].from)),
+        .to = stream_.pointer(slot_of(shape, blocks, plan.moves[index].to))};
+  }
+  stream_.dispatch("compact_kv", args,
+                   {groups_for_threads(args.slot_halves / 8), shape.layers * shape.heads});
+}
+
+}  // namespace kapitsa::metal

@@ -1,0 +1,43 @@
+// The KV cache and attention. metal/arguments.h gives a block's layout.
+#pragma once
+
+#include <vector>
+
+#include "backend/metal/stream.h"
+
+namespace kapitsa::metal {
+
+class KvOps {
+ public:
+  explicit KvOps(Stream& stream) : stream_(stream) {}
+
+  static size_t block_bytes(KvShape shape);
+  // On the host, so the stream must be finished.
+  static void read(KvShape shape, std::span<std::byte* const> blocks, int slot, uint16_t* out);
+
+  void store(const KvLayer& cache, Rows keys, Rows values, const Rotary& rotary);
+  void attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Rows out);
+  void compact(KvShape shape, std::span<std::byte* const> blocks, const CompactionPlan& plan);
+
+ private:
+  // A segment's block addresses. Every layer of a pass asks for them, and a long history has
+  // hundreds, so they are looked up once. The stream holds the blocks until its next wait.
+  struct Table {
+    std::vector<std::byte*> blocks;
+    std::vector<Allocation*> allocations;
+    std::span<const shader::KvBlock> addresses;
+    uint64_t waits = 0;
+  };
+
+  struct Batch;
+
+  shader::AttentionArguments begin(const KvLayer& cache, Rows in, const Rotary& rotary);
+  shader::Piece whole_piece(const KvLayer& cache, int index, int input_row);
+  Pointer<const shader::KvBlock> table_of(int index, std::span<std::byte* const> blocks);
+  void dispatch_attention(shader::AttentionArguments& args, Batch& batch);
+
+  Stream& stream_;
+  std::vector<Table> tables_;
+};
+
+}  // namespace kapitsa::metal

@@ -1,0 +1,190 @@
+#include "backend/metal/metal_backend.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/metal/delta_ops.h"
+#include "backend/metal/kv_ops.h"
+#include "backend/metal/products.h"
+#include "backend/metal/sampling.h"
+
+namespace kapitsa::metal {
+namespace {
+
+constexpr int kWideRows = 4 * shader::kTile;
+
+static_assert(static_cast<int>(Combine::kCopy) == shader::kCopy &&
+              static_cast<int>(Combine::kAdd) == shader::kAdd &&
+              static_cast<int>(Combine::kMultiply) == shader::kMultiply);
+
+Grid thread_for_each(Rows rows) { return {groups_for_threads(rows.width), rows.count}; }
+
+class MetalBackend final : public Backend {
+ public:
+  MetalBackend(int host_threads, Limits limits)
+      : stream_(Device::open(), limits),
+        kv_(stream_),
+        delta_(stream_),
+        host_threads_(host_threads) {}
+
+  std::string name() const override {
+    std::string name = "metal-" + stream_.device().name();
+    std::ranges::replace(name, ' ', '-');
+    return name;
+  }
+
+  // A tile costs the same however few of its 8 rows are used.
+  RowCounts row_counts(bool has_experts) const override {
+    if (!has_experts) return {{shader::kTile, 2 * shader::kTile, kWideRows}, kWideRows};
+    RowCounts rows = {.counts = std::vector<int>(kWideRows), .wide = kWideRows};
+    std::iota(rows.counts.begin(), rows.counts.end(), 1);
+    return rows;
+  }
+
+  Buffer allocate(size_t bytes) override { return stream_.allocate(bytes); }
+
+  std::unique_ptr<Matrix> load_matrix(MatrixShape shape, int parts,
+                                      const RowReader& read) override {
+    Buffer memory = allocate(shape.bytes());
+    read(0, shape.rows, memory.get(), memory.get() + shape.rows * shape.value_bytes_per_row());
+    return std::make_unique<MetalMatrix>(shape, parts, std::move(memory));
+  }
+
+  std::unique_ptr<Matrix> map_matrix(MatrixShape shape, int parts,
+                                     const std::function<Mapping()>& map) override {
+    return std::make_unique<MetalMatrix>(shape, parts, stream_.device().share(map()));
+  }
+
+  size_t kv_block_bytes(KvShape shape) const override { return KvOps::block_bytes(shape); }
+  RecurrentBytes recurrent_bytes(DeltaShape shape) const override { return DeltaOps::bytes(shape); }
+
+  void embed(const Matrix& table, std::span<const Token> tokens, Rows out) override {
+    metal::embed(stream_, table, tokens, out);
+  }
+
+  void rms_norm(Rows in, const float* gain, float epsilon, Rows out) override {
+    stream_.begin();
+    const shader::NormArguments args = {stream_.view(in), stream_.view(out),
+                                        stream_.pointer(gain, in.width), epsilon};
+    stream_.dispatch("rms_norm", args, {1, in.count});
+  }
+
+  void project(Rows in, std::span<const Projection> projections) override {
+    metal::project(stream_, in, projections);
+  }
+
+  void swiglu(Rows gate, Rows up) override { apply_gate("swiglu", up, gate, gate); }
+  void sigmoid_gate(Rows values, Rows gate) override {
+    apply_gate("sigmoid_gate", values, gate, values);
+  }
+  void add_gated(Rows in, Rows gate, Rows out) override { apply_gate("add_gated", in, gate, out); }
+
+  void add_experts(const Experts& experts, Rows in, Rows scores, Rows out) override {
+    metal::add_experts(stream_, experts, in, scores, out);
+  }
+
+  void delta(const DeltaLayer& layer, const DeltaWeights& weights, const DeltaInputs& in,
+             Rows out) override {
+    delta_.run(layer, weights, in, out);
+  }
+
+  void store_kv(const KvLayer& cache, Rows keys, Rows values, const Rotary& rotary) override {
+    kv_.store(cache, keys, values, rotary);
+  }
+
+  void attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Rows out) override {
+    kv_.attend(cache, queries, rotary, out);
+  }
+
+  void compact_kv(KvShape shape, std::span<std::byte* const> blocks,
+                  const CompactionPlan& plan) override {
+    kv_.compact(shape, blocks, plan);
+  }
+
+  void read_kv(KvShape shape, std::span<std::byte* const> blocks, int slot,
+               uint16_t* out) override {
+    finish();
+    KvOps::read(shape, blocks, slot, out);
+  }
+
+  void top_choices(Rows logits, int choices, TopChoices* out) override {
+    metal::top_choices(stream_, logits, choices, out);
+  }
+
+  void rank(Rows logits, int choices, const Ranking& out) override {
+    metal::rank(stream_, logits, choices, out);
+  }
+
+  void accept(const KfTree& tree, Rows logits, const TopChoices* top, const Draw& draw,
+              KfPath* out) override {
+    metal::accept(stream_, tree, logits, top, draw, out);
+  }
+
+  void combine(Combine how, Rows from, std::span<const int> rows, Rows to, int column) override {
+    stream_.begin();
+    const shader::CombineArguments args = {stream_.view(from), stream_.view(to),
+                                           stream_.upload(rows), column, static_cast<int>(how)};
+    stream_.dispatch("combine", args, {groups_for_threads(from.width), to.count});
+  }
+
+  void convolve_rows(const RowConvolution& convolution, Rows in, Rows out) override {
+    stream_.begin();
+    const shader::ConvolveArguments args = {
+        .in = stream_.view(in),
+        .out = stream_.view(out),
+        .dynamic = stream_.view(convolution.dynamic),
+        .base = stream_.pointer(convolution.base, convolution.taps * in.width),
+        .first = convolution.first,
+        .taps = convolution.taps,
+        .group = convolution.group,
+        .accumulate = convolution.accumulate ? 1 : 0};
+    stream_.dispatch("convolve_rows", args, thread_for_each(in));
+  }
+
+  void attend_densely(Rows in, int heads, const float* bias, Rows out) override {
+    stream_.begin();
+    const shader::DenseAttentionArguments args = {
+        .in = stream_.view(in),
+        .out = stream_.view(out),
+        .scores = stream_.scratch_rows(heads * in.count, in.count),
+        .bias = stream_.pointer(bias, heads * in.count * in.count),
+        .heads = heads};
+    stream_.dispatch("attend_densely", args, {groups_for_simdgroups(in.count), heads});
+  }
+
+  void describe_ranks(const Ranking& ranking, const float* gain, const float* bias,
+                      Rows out) override {
+    metal::describe_ranks(stream_, ranking, gain, bias, out);
+  }
+
+  void finish() override { stream_.finish(); }
+  double queued_ms() const override { return stream_.queued_ms(); }
+
+  // Most set-ups never ask, and need not have its threads.
+  Backend& host() override {
+    if (!host_) host_ = cpu::make_backend(host_threads_);
+    return *host_;
+  }
+
+ private:
+  void apply_gate(std::string_view kernel, Rows in, Rows gate, Rows out) {
+    stream_.begin();
+    const shader::GateArguments args = {stream_.view(in), stream_.view(gate), stream_.view(out)};
+    stream_.dispatch(kernel, args, thread_for_each(out));
+  }
+
+  Stream stream_;
+  KvOps kv_;
+  DeltaOps delta_;
+  int host_threads_;
+  std::shared_ptr<Backend> host_;
+};
+
+}  // namespace
+
+std::shared_ptr<Backend> make_backend(int host_threads, Limits limits) {
+  return std::make_shared<MetalBackend>(host_threads, limits);
+}
+
+}  // namespace kapitsa::metal

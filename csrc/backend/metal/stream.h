@@ -1,0 +1,133 @@
+// Records dispatches, in order, into command buffers.
+//
+// Kernels reach memory by address, so Metal cannot see what they use. Turning a pointer into an
+// address therefore names its buffer, and each dispatch declares what its operation has named. A
+// declared buffer is held until finish(), so its owner may let go of it at any time.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "backend/metal/device.h"
+#include "backend/metal/metal_backend.h"
+#include "metal/arguments.h"
+
+namespace kapitsa::metal {
+
+using shader::Pointer;
+
+// In threadgroups.
+struct Grid {
+  int64_t x = 1;
+  int64_t y = 1;
+  int64_t z = 1;
+  int simdgroups = shader::kSimdgroups;
+};
+
+constexpr int64_t groups_for_threads(int64_t count) { return ceil_div(count, shader::kThreads); }
+constexpr int64_t groups_for_simdgroups(int64_t count) {
+  return ceil_div(count, shader::kSimdgroups);
+}
+
+class Stream {
+ public:
+  Stream(std::shared_ptr<Device> device, Limits limits);
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  ~Stream();
+
+  Device& device() const { return *device_; }
+  const Limits& limits() const { return limits_; }
+
+  // Starts an operation. The last one's names and scratch memory lapse.
+  void begin();
+
+  // Throws unless the bytes lie in one buffer.
+  Allocation& name(const void* start, size_t bytes);
+  void name(Allocation& allocation) { named_.push_back(&allocation); }
+  void hold(Allocation& allocation) { held_.push_back(allocation.shared_from_this()); }
+
+  template <typename T>
+  Pointer<T> pointer(T* start, size_t count = 1) {
+    return {address_of(start, count * sizeof(T))};
+  }
+  shader::RowsView view(Rows rows) {
+    return {pointer(rows.data, static_cast<size_t>(rows.count) * rows.width), rows.count,
+            rows.width};
+  }
+
+  // Memory for the host to fill. It lasts until finish().
+  template <typename T>
+  std::span<T> staging(size_t count) {
+    return {reinterpret_cast<T*>(take(staging_, count * sizeof(T))), count};
+  }
+  template <typename T>
+  Pointer<const T> upload(std::span<const T> values) {
+    const std::span<T> copy = staging<T>(values.size());
+    std::copy(values.begin(), values.end(), copy.begin());
+    return pointer<const T>(copy.data(), copy.size());
+  }
+
+  // Memory for this operation's kernels alone.
+  template <typename T>
+  Pointer<T> scratch(size_t count) {
+    return pointer(reinterpret_cast<T*>(take(scratch_, count * sizeof(T))), count);
+  }
+  shader::RowsView scratch_rows(int count, int width) {
+    return {scratch<float>(static_cast<size_t>(count) * width), count, width};
+  }
+
+  // `work` is in multiply-adds, for the kernels that can take long.
+  template <typename Arguments>
+  void dispatch(std::string_view kernel, const Arguments& arguments, Grid grid, int64_t work = 0) {
+    static_assert(sizeof arguments <= 4096, "the limit of setBytes");
+    encode(kernel, std::as_bytes(std::span(&arguments, 1)), grid, work);
+  }
+
+  // A failed command buffer may have held any sequence's commit, so nothing in the caches can be
+  // trusted afterwards, and every later call throws too.
+  void finish();
+
+  // If it fails, what is recorded has run: it cannot disturb whatever the caller does next.
+  Buffer allocate(size_t bytes);
+
+  double queued_ms() const { return queued_ms_; }
+  uint64_t waits() const { return waits_; }
+
+ private:
+  struct Objects;
+  struct Arena {
+    Buffer memory;
+    size_t size = 0;
+    size_t used = 0;
+  };
+
+  uint64_t address_of(const void* start, size_t bytes);
+  std::byte* take(Arena& arena, size_t bytes);
+  void encode(std::string_view kernel, std::span<const std::byte> arguments, Grid grid,
+              int64_t work);
+  void open_encoder();
+  void declare_named();
+  void commit();
+  void drain();
+  void check_health() const;
+
+  std::shared_ptr<Device> device_;
+  Limits limits_;
+  std::unique_ptr<Objects> objects_;
+  Arena staging_;
+  Arena scratch_;
+  std::vector<Allocation*> named_;
+  std::vector<std::shared_ptr<void>> held_;
+  uint64_t encoder_number_ = 0;
+  int dispatches_ = 0;  // these two count the open command buffer
+  int64_t work_ = 0;
+  uint64_t waits_ = 0;
+  double queued_ms_ = 0;
+  std::string failure_;
+};
+
+}  // namespace kapitsa::metal

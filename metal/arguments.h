@@ -1,0 +1,322 @@
+// What the host tells each kernel. Both sides compile this file, so it is C++14 and plain data.
+//
+// A kernel takes one of these structs by setBytes, and reaches all memory through the GPU addresses
+// in it. That is what lets it follow a table of KV blocks, each of which is a buffer of its own.
+#pragma once
+
+#include "kapitsa/tree.h"
+
+namespace kapitsa {
+namespace shader {
+
+#ifdef __METAL_VERSION__
+template <typename T>
+using Pointer = device T*;
+using Half = half;
+#else
+// A type of its own, so that an address on the host cannot be passed by mistake.
+template <typename T>
+struct Pointer {
+  uint64_t address;
+};
+using Half = uint16_t;
+#endif
+
+KF_CONSTANT int kLanes = 32;
+KF_CONSTANT int kSimdgroups = 4;  // in a threadgroup, for all kernels but attention
+KF_CONSTANT int kThreads = kSimdgroups * kLanes;
+KF_CONSTANT int kMostSimdgroups = 8;
+KF_CONSTANT int kTile = 8;  // the side of a simdgroup matrix
+
+struct RowsView {
+  Pointer<float> data;
+  int count;
+  int width;
+};
+
+// Weights, in the canonical layout of base/dtype.h.
+
+enum Storage : int { kFloats, kHalves, kBfloats, kFourBits, kSixBits, kEightBits };
+enum Scales : int { kUnscaled, kSymmetric, kAffine, kTwoLevel, kTwoLevelHalves };
+
+struct Weights {
+  Pointer<const uint8_t> values;
+  Pointer<const uint8_t> records;
+  int value_stride;  // bytes in a row
+  int record_stride;
+  int part_rows;
+  int columns;
+  int storage;
+  int scales;
+  int record_storage;
+  int record_size;
+  int span_shift;  // a record serves 2^span_shift groups
+};
+
+struct EmbedArguments {
+  Weights table;
+  Pointer<const Token> tokens;
+  RowsView out;
+};
+
+KF_CONSTANT int kPanel = 2 * kTile;  // outputs of a threadgroup
+KF_CONSTANT int kMostProducts = 4;
+
+struct Product {
+  Weights weights;
+  Pointer<const float> bias;
+  RowsView out;
+  int accumulate;
+  int first_panel;
+};
+
+// A use is one row's choice of one expert. The uses are sorted by expert, and every eighth of an
+// expert's leads a tile.
+struct SortedUse {
+  int use;
+  int expert;
+  int tile_rows;  // 0 unless it leads
+};
+
+struct ProductArguments {
+  Product products[kMostProducts];
+  RowsView in;
+  Pointer<const SortedUse> uses;  // null for a dense product
+  int uses_per_input;
+  int count;
+};
+
+// Row by row.
+
+struct NormArguments {
+  RowsView in;
+  RowsView out;
+  Pointer<const float> gain;
+  float epsilon;
+};
+
+struct GateArguments {
+  RowsView in;
+  RowsView gate;
+  RowsView out;
+};
+
+enum Combination : int { kCopy, kAdd, kMultiply };
+
+struct CombineArguments {
+  RowsView from;
+  RowsView to;
+  Pointer<const int> rows;
+  int column;
+  int how;
+};
+
+// Attention. A block is [layer][head][slot][key, value], each padded to a multiple of kLanes.
+
+KF_CONSTANT int kBlockSlots = 64;
+KF_CONSTANT int kSplitPositions = 256;
+KF_CONSTANT int kMostPieces = 16;
+KF_CONSTANT int kPartialExtras = 2;  // the highest score and the total follow a split's sums
+
+struct KvBlock {
+  Pointer<Half> halves;
+};
+
+// Consecutive rows of one segment.
+struct Piece {
+  Pointer<const KvBlock> blocks;
+  Pointer<const KfTree> tree;  // null for a chain
+  int history;
+  int slots;  // in use once the whole segment is stored
+  int first;  // within the segment's tree or chain
+  int count;
+  int input_row;
+  int first_split;
+  int splits;
+  int first_partial;
+};
+
+struct Rotation {
+  Pointer<const float> gain;
+  RowsView turns;
+  float epsilon;
+};
+
+struct AttentionArguments {
+  Piece pieces[kMostPieces];
+  Rotation rotation;
+  RowsView in;  // keys to store, or queries
+  RowsView values;
+  RowsView out;
+  Pointer<float> partials;
+  int layer;
+  int kv_heads;
+  int heads;
+  int size;
+  int padded_size;
+  int window;
+  int bidirectional;
+  int simdgroups;
+};
+
+// The slot in the block's first layer and head.
+struct Move {
+  Pointer<const Half> from;
+  Pointer<Half> to;
+};
+
+struct CompactArguments {
+  Move moves[kMaxTreeRows];
+  int count;
+  int slot_halves;
+};
+
+// The delta rule. A layer's state is [head][value][padded key], and then [tap][channel].
+
+KF_CONSTANT int kSavedStates = 6;  // log2(kMaxTreeRows): see plan_tree in the host
+KF_CONSTANT int kNone = -1;
+
+struct DeltaStep {
+  int segment;
+  int row;      // of the inputs, or of the stash
+  int stashed;  // such a step has no output
+  int parent;   // the step before it in time, or kNone
+  int restore;  // the saved state that it starts from, or kNone to go on from the last step
+  int save;
+};
+
+struct DeltaSegment {
+  Pointer<float> state;
+  Pointer<float> history;  // the inputs that the convolution still needs
+  Pointer<float> stash;
+  int first_step;
+  int committed_end;  // the steps before this one change the state for good
+  int end;
+  int input_row;
+  int first_stashed;
+  int stashed_rows;
+};
+
+struct DeltaArguments {
+  Pointer<const DeltaStep> steps;
+  Pointer<const DeltaSegment> segments;
+  Pointer<const float> convolution;
+  Pointer<const float> log_decay;
+  Pointer<const float> time_bias;
+  Pointer<const float> gain;
+  RowsView mixed;
+  RowsView gate;
+  RowsView time;
+  RowsView strength;
+  RowsView out;
+  RowsView prepared;  // for each step: padded queries, padded keys, values, decays, betas
+  float epsilon;
+  int key_heads;
+  int value_heads;
+  int key_size;
+  int padded_key_size;
+  int value_size;
+  int channels;
+  int taps;
+  int tiled_heads;
+  int segment_count;
+};
+
+// Experts.
+
+struct Use {
+  int expert;
+  float weight;
+};
+
+struct ExpertArguments {
+  RowsView scores;
+  RowsView results;  // a row for each use
+  RowsView out;
+  Pointer<Use> uses;
+  Pointer<SortedUse> sorted;
+  int used;
+  int renormalize;
+};
+
+// Ranking and sampling. A simdgroup takes a slice of a row, and a second kernel joins the slices.
+
+KF_CONSTANT int kMostSlices = 256;
+
+struct Candidate {
+  float value;
+  Token token;
+};
+
+struct SliceTotal {
+  float highest;
+  float total;
+};
+
+struct RankingView {
+  Pointer<Token> tokens;
+  Pointer<float> logits;
+  Pointer<float> log_totals;
+  int count;
+  int stride;  // between rows, in elements
+  int total_stride;
+};
+
+struct RankArguments {
+  RowsView logits;
+  RankingView out;
+  Pointer<Candidate> candidates;
+  Pointer<SliceTotal> totals;
+  int choices;
+  int summed;  // the columns that count in the softmax
+  int slices;
+  int slice_size;
+};
+
+struct AcceptArguments {
+  RowsView logits;
+  RankingView top;
+  Pointer<const KfTree> tree;
+  Pointer<Candidate> candidates;
+  Pointer<KfPath> path;
+  uint64_t seed;
+  float temperature;
+  int position;
+  int choices;
+  int slices;  // 0 to take the best token
+  int slice_size;
+};
+
+// Trained drafters.
+
+struct ConvolveArguments {
+  RowsView in;
+  RowsView out;
+  RowsView dynamic;
+  Pointer<const float> base;
+  int first;
+  int taps;
+  int group;
+  int accumulate;
+};
+
+struct DenseAttentionArguments {
+  RowsView in;
+  RowsView out;
+  RowsView scores;  // a row for each head and query
+  Pointer<const float> bias;
+  int heads;
+};
+
+KF_CONSTANT int kFeatures = 5;
+
+struct DescribeArguments {
+  RankingView ranking;
+  RowsView out;
+  Pointer<const float> gain;
+  Pointer<const float> bias;
+  float epsilon;
+};
+
+}  // namespace shader
+}  // namespace kapitsa

@@ -1,0 +1,35 @@
+// 8x8 matrices, spread over a simdgroup. Each lane holds two neighbouring columns of one row.
+// Apple does not document which, so the self-test would notice a GPU that differs.
+#pragma once
+
+#include "metal/common.h"
+
+inline int tile_row(int lane) { return (lane >> 2 & 4) | (lane >> 1 & 3); }
+inline int tile_column(int lane) { return (lane >> 1 & 4) | (lane << 1 & 2); }
+
+// a * b + sums. An element depends only on its own row of a and its own column of b.
+template <typename T, typename Pair>
+INLINE float2 multiply_tiles(Pair a, Pair b, float2 sums) {
+  simdgroup_matrix<T, 8, 8> left;
+  simdgroup_matrix<T, 8, 8> right;
+  simdgroup_matrix<float, 8, 8> before;
+  simdgroup_matrix<float, 8, 8> after;
+  UNROLL for (int at = 0; at < 2; ++at) {
+    left.thread_elements()[at] = a[at];
+    right.thread_elements()[at] = b[at];
+    before.thread_elements()[at] = sums[at];
+  }
+  simdgroup_multiply_accumulate(after, left, right, before);
+  return float2(after.thread_elements()[0], after.thread_elements()[1]);
+}
+
+// Over the four lanes that hold one row.
+inline float tile_row_sum(float value) {
+  value += simd_shuffle_xor(value, 1);
+  return value + simd_shuffle_xor(value, 8);
+}
+
+inline float tile_row_max(float value) {
+  value = max(value, simd_shuffle_xor(value, 1));
+  return max(value, simd_shuffle_xor(value, 8));
+}
