@@ -3,6 +3,7 @@
 #   make demo     answers a prompt with a small model
 #   make test     runs the Python and C++ tests; for example, make test ARGS="-k budget"
 #   make test-peers  checks files that llama.cpp and mlx-lm write; LLAMA_CPP may name a tree to use
+#   make test-metal  runs only those of the Metal backend, under emulation; needs clang 19
 #   make lint     checks formatting, types and warnings
 #   make format   rewrites the sources in the project's layout
 #   make clean    removes the environment and every build
@@ -22,21 +23,27 @@ RUN := PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
 INSTALL := $(RUN) python -m pip install --quiet --disable-pip-version-check
 
 # Folders count as inputs so that removing a file also rebuilds.
-CORE_INPUTS := CMakeLists.txt $(shell find csrc)
-CPP_FILES := $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h')
-CPP_UNITS := $(filter %.cpp,$(CPP_FILES))
+CORE_INPUTS := CMakeLists.txt $(shell find csrc metal)
+CPP_FILES := $(shell find csrc metal tests/cpp tests/metal -name '*.cpp' -o -name '*.h' -o -name '*.mm')
+SHADER_FILES := $(wildcard metal/*.metal) tests/metal/emulation/include/metal_stdlib
+METAL_UNITS := $(filter-out %/absent.cpp,$(filter csrc/backend/metal/%.cpp,$(CPP_FILES)))
+CPP_UNITS := $(filter-out $(METAL_UNITS) tests/metal/%,$(filter %.cpp,$(CPP_FILES)))
+EMULATED_UNITS := $(filter %.mm tests/metal/%.cpp,$(CPP_FILES))
 KERNEL_UNITS := $(filter csrc/backend/cpu/kernels/%,$(CPP_UNITS))
 TIDY := $(RUN) xargs -n 1 -P $(JOBS) clang-tidy --quiet
 
-.PHONY: demo test test-peers lint lint-python lint-cpp format clean
+.PHONY: demo test test-metal test-peers lint lint-python lint-cpp format clean
 .NOTPARALLEL:  # the targets share one environment
 
 demo: $(VENV)/.kapitsa
 	$(RUN) kapitsa run HuggingFaceTB/SmolLM2-135M-Instruct \
 	  "Write a Python class for a stack, with push, pop and peek methods." --max-tokens 200
 
-test: $(VENV)/.kapitsa $(VENV)/.group-test
+test: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-metal
 	$(RUN) python -m pytest $(ARGS)
+
+test-metal: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-metal
+	$(RUN) python -m pytest tests/metal $(ARGS)
 
 test-peers: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-peers $(LLAMA_CPP)/build/bin/llama-quantize
 	$(RUN) LLAMA_CPP="$(abspath $(LLAMA_CPP))" python -m pytest tests/peers $(ARGS)
@@ -65,13 +72,20 @@ lint-python: $(VENV)/.kapitsa $(VENV)/.group-lint
 # Shares its build folders with tests/cpp/test_cpp.py, so after the tests only the bindings compile.
 # clang-tidy reads a kernel once for each instruction set in the build.
 lint-cpp: $(VENV)/.group-build $(VENV)/.group-lint
-	@$(RUN) clang-format --dry-run --Werror $(CPP_FILES)
+	@$(RUN) clang-format --dry-run --Werror $(CPP_FILES) $(SHADER_FILES)
 	$(RUN) cmake -S . -B build/native -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
 	  -DKAPITSA_WERROR=ON -DKAPITSA_TESTS=ON -DKAPITSA_PYTHON=ON \
 	  -DPython_EXECUTABLE="$(CURDIR)/$(VENV)/bin/python" \
 	  -Dpybind11_DIR="$$($(VENV)/bin/python -m pybind11 --cmakedir)"
 	$(RUN) cmake --build build/native --parallel $(JOBS)
 	@echo clang-tidy; echo $(CPP_UNITS) | $(TIDY) -p build/native $(TIDY_FLAGS)
+ifeq ($(shell uname -sm),Darwin arm64)
+	@echo clang-tidy for Metal; echo $(METAL_UNITS) | $(TIDY) -p build/native $(TIDY_FLAGS)
+else ifneq ($(shell command -v clang++-19),)
+	$(RUN) cmake -S tests/metal -B build/emulation -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+	  -DCMAKE_CXX_COMPILER="$$(command -v clang++-19)" -DCORE="$(CURDIR)/build/native"
+	@echo clang-tidy for Metal; echo $(METAL_UNITS) $(EMULATED_UNITS) | $(TIDY) -p build/emulation
+endif
 ifneq ($(shell command -v aarch64-linux-gnu-g++),)
 	$(RUN) cmake -S . -B build/aarch64 -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
 	  -DKAPITSA_WERROR=ON -DKAPITSA_TESTS=ON -DCMAKE_TOOLCHAIN_FILE="$(CURDIR)/tests/cpp/aarch64.cmake"
@@ -86,7 +100,7 @@ endif
 format: $(VENV)/.group-lint
 	$(RUN) ruff check --select I --fix
 	$(RUN) ruff format
-	@$(RUN) clang-format -i $(CPP_FILES)
+	@$(RUN) clang-format -i $(CPP_FILES) $(SHADER_FILES)
 
 clean:
 	rm -rf $(VENV) build
@@ -98,7 +112,7 @@ $(VENV)/.created:
 	$(INSTALL) "pip>=25.1"
 	@touch $@
 
-$(addprefix $(VENV)/.group-,build test lint peers): $(VENV)/.group-%: pyproject.toml $(VENV)/.created
+$(addprefix $(VENV)/.group-,build test lint metal peers): $(VENV)/.group-%: pyproject.toml $(VENV)/.created
 	$(INSTALL) --group $*
 	@touch $@
 

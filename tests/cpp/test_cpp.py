@@ -1,54 +1,16 @@
 """Builds the C++ tests, and runs them here and on emulated processors."""
 
-import os
 import platform
-import shutil
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
-PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+from support.building import ROOT, build, run, tool
 
 x86_linux = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"),
     reason="other processors are emulated on x86 Linux only",
 )
-
-
-def tool(name, package):
-    found = shutil.which(name, path=PATH)
-    if found is None:
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop(f"NOT TESTED: {name} is missing; install {package}")
-    return found
-
-
-def run(*command):
-    result = subprocess.run(
-        command,
-        env=os.environ | {"PATH": PATH},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        check=False,
-    )
-    if result.returncode != 0:
-        line = " ".join(map(str, command))
-        pytest.fail(f"{line} exited with {result.returncode}\n{result.stdout}", pytrace=False)
-    return result.stdout
-
-
-def build(name, *options):
-    cmake = tool("cmake", "cmake")
-    tool("ninja", "ninja-build")
-    folder = ROOT / "build" / name
-    options += ("-DKAPITSA_TESTS=ON", "-DKAPITSA_WERROR=ON", "-DKAPITSA_PYTHON=OFF")
-    run(cmake, "-S", ROOT, "-B", folder, "-G", "Ninja", *options)
-    run(cmake, "--build", folder, "--parallel", str(os.cpu_count() or 1))
-    return folder
 
 
 def executable(folder):

@@ -1,0 +1,8 @@
+import pytest
+
+from support.emulation import Emulation
+
+
+@pytest.fixture(scope="session")
+def emulation():
+    return Emulation.build()

@@ -1,0 +1,31 @@
+// How tests steer and watch the stand-in. Python reaches the same functions through ctypes.
+//
+// Settings, all 0 at first. One that counts down fails that call, where 1 is the next.
+//   reversed          runs threadgroups, simdgroups and lanes from the last to the first
+//   eager             runs a command buffer when it is committed, and not as late as possible
+//   dry               checks and counts dispatches without running them
+//   no_device, no_default_device, old_system (macOS 14), silent_errors (no NSError)
+//   most_threads, longest_buffer, working_set, delay_ms (before the GPU starts)
+//   failing_library, failing_pipeline, failing_buffer, failing_encoder, failing_commands
+//
+// Counts, which only grow unless they say "live" or "most".
+//   dispatches, command_buffers, waits, buffers, shared_bytes, live_objects, live_buffers
+//   declared_shared_bytes (of file pages, once for each wait), unwired (buffers used outside the
+//   residency set), "ran " + a kernel's name, unused_kernels
+#pragma once
+
+#include <cstdint>
+
+extern "C" {
+// A setting or a count. It starts as the environment variable KAPITSA_EMULATION_<name>, or 0.
+int64_t* emulation_value(const char* name);
+}
+
+namespace emulation {
+
+inline int64_t& value(const char* name) { return *emulation_value(name); }
+
+// Misuse that Metal would abort on, or whose outcome it leaves undefined.
+[[noreturn]] void violation(const char* what, const char* detail = "");
+
+}  // namespace emulation

@@ -1,0 +1,33 @@
+// The little of Foundation that the Metal host uses. objects.cpp implements it.
+#pragma once
+
+#define nil nullptr
+#define NO false
+
+using BOOL = bool;
+using NSInteger = long;
+using NSUInteger = unsigned long;
+
+@protocol NSObject
+- (BOOL)respondsToSelector:(SEL)selector;
+@end
+
+__attribute__((objc_root_class))
+@interface NSObject<NSObject>
++ (instancetype)new;
+@end
+
+@interface NSString : NSObject
++ (instancetype)stringWithUTF8String:(const char*)characters;
+- (const char*)UTF8String;
+@end
+
+@interface NSArray<Element> : NSObject
+- (NSUInteger)count;
+- (Element)firstObject;
+- (Element)objectAtIndex:(NSUInteger)index;
+@end
+
+@interface NSError : NSObject
+- (NSString*)localizedDescription;
+@end

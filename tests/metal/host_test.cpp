@@ -1,0 +1,205 @@
+// What the Metal host promises, as the stand-in sees it.
+#include <array>
+#include <cstring>
+
+#include "backend/metal/metal_backend.h"
+#include "backend/metal/probe.h"
+#include "controls.h"
+#include "harness.h"
+
+namespace kapitsa::testing {
+namespace {
+
+using emulation::value;
+using metal::Probe;
+
+class Setting {
+ public:
+  Setting(const char* name, int64_t chosen) : name_(name), usual_(value(name)) {
+    value(name) = chosen;
+  }
+  ~Setting() { value(name_) = usual_; }
+
+ private:
+  const char* name_;
+  int64_t usual_;
+};
+
+void check_fails(const std::function<void()>& action, std::string_view expected) {
+  std::string message = "no error";
+  try {
+    action();
+  } catch (const Error& error) {
+    message = error.what();
+  }
+  CHECK(message.find(expected) != std::string::npos && message.find('\n') == std::string::npos,
+        message);
+}
+
+void check_nothing_is_alive() { CHECK(value("live_objects") == 0, value("live_objects")); }
+
+void add(Backend& backend, Rows from, Rows to) { backend.combine(Combine::kAdd, from, {}, to, 0); }
+
+void check_adds(Backend& backend) {
+  Probe probe(backend);
+  const Rows from = probe.rows(1, 1);
+  const Rows to = probe.zeros(1, 1);
+  add(backend, from, to);
+  backend.finish();
+  CHECK(*to.data == *from.data, *to.data);
+}
+
+TEST(the_self_test_passes_and_runs_every_kernel) {
+  const std::optional<std::string> fault = metal::self_test(*metal::make_backend());
+  CHECK(!fault, fault.value_or(""));
+  CHECK(value("unused_kernels") == 0, value("unused_kernels"));
+  check_nothing_is_alive();
+}
+
+TEST(host_opening_fails_with_metals_message_and_leaks_nothing) {
+  struct Case {
+    const char* setting;
+    int value;
+    const char* message;
+  };
+  for (const auto& [setting, chosen, message] :
+       {Case{"no_device", 1, "no Apple GPU"},
+        {"failing_library", 1, "unknown type name 'an'"},
+        {"failing_pipeline", 5, "Threadgroup memory size exceeds"},
+        {"most_threads", 128, "cannot run it with 8 simdgroups"},
+        {"failing_buffer", 2, "cannot make a buffer"},
+        {"longest_buffer", 1 << 21, "exceeds the 2.09715 MB of a Metal buffer"},
+        {"working_set", 1 << 21, "iogpu.wired_limit_mb"}}) {
+    const Setting injected(setting, chosen);
+    check_fails([] { metal::make_backend(); }, message);
+    check_nothing_is_alive();
+  }
+}
+
+TEST(host_works_on_macos_14_and_without_a_default_device) {
+  for (const char* setting : {"old_system", "no_default_device"}) {
+    const Setting injected(setting, 1);
+    check_adds(*metal::make_backend());
+    check_nothing_is_alive();
+  }
+}
+
+TEST(host_keeps_all_that_it_uses_in_the_residency_set) {
+  const int64_t before = value("unwired");
+  const auto backend = metal::make_backend();
+  check_adds(*backend);
+  check_adds(*backend);
+  CHECK(value("unwired") == before, value("unwired") - before);
+}
+
+TEST(host_refuses_all_work_after_a_failed_command_buffer) {
+  for (const auto& [setting, message] : {std::pair{"failing_commands", "Impacting Interactivity"},
+                                         {"failing_encoder", "cannot make a command buffer"}}) {
+    const auto backend = metal::make_backend();
+    const Setting injected(setting, 2);  // not the last of the pass
+    Probe probe(*backend);
+    const Rows rows = probe.rows(1, 1);
+    const auto long_pass = [&] {
+      for (int count = 0; count < 300; ++count) add(*backend, rows, rows);
+      backend->finish();
+    };
+    check_fails(long_pass, message);
+    check_fails(long_pass, message);
+    check_fails([&] { backend->finish(); }, message);
+    check_adds(*metal::make_backend());
+  }
+  const Setting silent("silent_errors", 1);
+  const Setting injected("failing_commands", 1);
+  check_fails([] { check_adds(*metal::make_backend()); }, "Metal gave no reason");
+  check_nothing_is_alive();
+}
+
+TEST(host_goes_on_after_a_nil_buffer_with_nothing_left_recorded) {
+  const auto backend = metal::make_backend();
+  Probe probe(*backend);
+  const Rows from = probe.rows(1, 1);
+  const Rows to = probe.zeros(1, 1);
+  add(*backend, from, to);
+  const Setting injected("failing_buffer", 1);
+  check_fails([&] { backend->allocate(8); }, "out of memory");
+  CHECK(*to.data == *from.data, *to.data);
+  check_adds(*backend);
+}
+
+TEST(host_holds_a_freed_buffer_until_its_operation_has_run) {
+  const auto backend = metal::make_backend();
+  Probe probe(*backend);
+  const Rows to = probe.zeros(1, 1);
+  const int64_t buffers = value("live_buffers");
+  Buffer from = backend->allocate(sizeof(float));
+  *reinterpret_cast<float*>(from.get()) = 3;
+  add(*backend, {reinterpret_cast<float*>(from.get()), 1, 1}, to);
+  from.reset();
+  backend->finish();
+  CHECK(*to.data == 3 && value("live_buffers") == buffers, *to.data);
+}
+
+TEST(host_may_be_destroyed_with_work_recorded) {
+  {
+    const auto backend = metal::make_backend();
+    Probe probe(*backend);
+    add(*backend, probe.rows(1, 1), probe.rows(1, 1));
+  }
+  check_nothing_is_alive();
+}
+
+TEST(host_refuses_memory_and_shapes_that_it_cannot_use) {
+  const auto backend = metal::make_backend();
+  Probe probe(*backend);
+  const Rows rows = probe.rows(2, 4);
+  std::array<float, 8> elsewhere = {};
+  check_fails([&] { add(*backend, {elsewhere.data(), 2, 4}, rows); }, "not in a Metal buffer");
+  check_fails([&] { add(*backend, rows, {rows.data, 3, 4}); }, "not in a Metal buffer");
+  check_fails([&] { backend->kv_block_bytes({1, 1, 257}); }, "up to 256 values, not 257");
+  Probe on_host(backend->host());
+  const Matrix* foreign = on_host.weights({DType::kF32, 4, 4});
+  check_fails([&] { backend->embed(*foreign, std::array{0, 1}, rows); }, "another kind of backend");
+}
+
+// The head of a 27B model over 256 rows, and attention over 32,000 positions. Neither is run.
+TEST(host_splits_long_passes_into_short_command_buffers) {
+  const Setting dry("dry", 1);
+  const auto backend = metal::make_backend();
+  Probe probe(*backend);
+  const auto commands_for = [&](const std::function<void()>& operation) {
+    const int64_t before = value("command_buffers");
+    operation();
+    backend->finish();
+    return value("command_buffers") - before;
+  };
+  const auto head = backend->load_matrix({DType::kQ4, 150000, 5120}, 1, [](auto...) {});
+  const std::array out = {Projection{head.get(), nullptr, probe.zeros(256, 150000)}};
+  const Rows in = probe.zeros(256, 5120);
+  const int64_t work = metal::Limits().work;
+  CHECK(commands_for([&] { backend->project(in, out); }) > int64_t{256} * 150000 * 5120 / work, "");
+
+  const KvShape shape = {1, 4, 256};
+  const std::vector<std::byte*> blocks(504, probe.blocks(shape, 1)[0]);
+  const Segment segment = {.blocks = blocks, .history = 32000, .count = 256};
+  const Rotary rotary = {nullptr, 0, probe.zeros(256, 64)};
+  const int64_t buffers = value("buffers");
+  const auto attend = [&] { backend->attend({shape, 0, {&segment, 1}}, in, rotary, in); };
+  CHECK(commands_for(attend) > int64_t{256} * 5120 * 2 * 32000 / work, "");
+  CHECK(value("buffers") == buffers, "the scratch memory grew");
+}
+
+TEST(host_counts_a_wait_for_other_programs_as_queued) {
+  const auto backend = metal::make_backend();
+  const Setting busy("delay_ms", 30);
+  check_adds(*backend);
+  CHECK(backend->queued_ms() >= 29, backend->queued_ms());
+}
+
+TEST(host_offers_tiles_to_dense_models_and_any_count_to_experts) {
+  const auto backend = metal::make_backend();
+  CHECK((backend->row_counts(false).counts == std::vector{8, 16, 32}), "");
+  CHECK(backend->row_counts(true).counts.size() == 32, "");
+}
+
+}  // namespace
+}  // namespace kapitsa::testing

@@ -1,0 +1,44 @@
+"""The library's own CMake files, the core and the Metal host, compiled for Apple silicon by zig.
+
+Zig has Apple's C and C++ headers but no frameworks, so Metal's headers are the stand-in's and
+nothing is linked.
+"""
+
+import importlib.util
+import shutil
+from pathlib import Path
+
+from support.building import ROOT, cmake_build, not_tested
+from support.emulation import SOURCES, clang
+
+ARM64_MACH_O = bytes.fromhex("cffaedfe0c000001")
+
+
+def test_the_core_and_the_host_compile_for_macos():
+    clang()
+    if (zig := importlib.util.find_spec("ziglang")) is None:
+        not_tested("zig is missing; pip install --group metal")
+    compiler = ROOT / "build" / "zig-c++"
+    compiler.parent.mkdir(exist_ok=True)
+    # With -c even for CMake's probes, because a link would first build all of libc++.
+    options = "-target aarch64-macos.14.0 -mcpu=apple_m1 -c -g0 -fno-sanitize=undefined"
+    compiler.write_text(f'#!/bin/sh\nexec "{Path(zig.origin).parent}/zig" c++ {options} "$@"\n')
+    compiler.chmod(0o755)
+
+    settings = {
+        "SYSTEM_NAME": "Darwin",
+        "SYSTEM_PROCESSOR": "arm64",
+        "BUILD_TYPE": "Unoptimised",
+        "CXX_COMPILER": compiler,
+        "CXX_COMPILER_LAUNCHER": "",
+        "OBJCXX_COMPILER": compiler,
+        "OBJCXX_FLAGS": f"-I{SOURCES / 'emulation' / 'include'} -Wunguarded-availability-new",
+        "TRY_COMPILE_TARGET_TYPE": "STATIC_LIBRARY",
+        "INSTALL_NAME_TOOL": shutil.which("true"),
+    }
+    defines = [f"-DCMAKE_{name}={value}" for name, value in settings.items()]
+    folder = cmake_build(ROOT, "macos", "-DKAPITSA_WERROR=ON", *defines)
+    for name in ("metal/device.mm.o", "metal/stream.mm.o", "engine/engine.cpp.o"):
+        [path] = folder.rglob(name)
+        assert path.read_bytes().startswith(ARM64_MACH_O)
+    assert list(folder.rglob("absent.cpp.o")) == []

@@ -1,0 +1,80 @@
+"""The suite must fail when a shader is wrong. Each fault recompiles one file."""
+
+import pytest
+
+BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
+TREES = "attention_over_chains"
+MISMATCH = "(metal)"
+
+# The shader, what it says, what it is made to say, the tests to run, and what they must print.
+FAULTS = {
+    "no barrier in a norm": ("rows.metal", BARRIER, "", "rms_norm", MISMATCH),
+    "no barrier in a product": ("product.metal", BARRIER, "", "awkward_shapes", MISMATCH),
+    "no barrier before the walk": ("accept.metal", BARRIER, "", "accept_walk", MISMATCH),
+    "no barrier before staging": ("attention.metal", f"{BARRIER}  // the", "//", TREES, MISMATCH),
+    "no barrier after staging": ("attention.metal", f"{BARRIER}  // this", "//", TREES, MISMATCH),
+    "a row number as a position in attention": (
+        "attention.metal",
+        "const int position = position_of(piece, piece.first + row);",
+        "const int position = piece.history + piece.first + row;",
+        TREES,
+        MISMATCH,
+    ),
+    "a row number as a position in sampling": (
+        "accept.metal",
+        "args.tree->depth[row]",
+        "row",
+        "accept_walk",
+        MISMATCH,
+    ),
+    "a sibling visible to attention": (
+        "attention.metal",
+        "row = piece.tree->parent[row];",
+        "row -= 1;",
+        TREES,
+        MISMATCH,
+    ),
+    "a sibling visible to the delta rule": (
+        "delta.metal",
+        "if (step.restore != kNone)",
+        "if (false)",
+        "delta_rule",
+        MISMATCH,
+    ),
+    "an overrun of a buffer": (
+        "rows.metal",
+        "at < args.in.width; at += kThreads) out[at]",
+        "at <= args.in.width; at += kThreads) out[at]",
+        "rms_norm",
+        "AddressSanitizer",
+    ),
+    "an overrun of threadgroup memory": (
+        "rows.metal",
+        "float parts[kSimdgroups];",
+        "float parts[kSimdgroups - 1];",
+        "rms_norm",
+        "out of bounds",
+    ),
+    "a misaligned load": (
+        "kv.metal",
+        "first = 8 * thread_number",
+        "first = 4 * thread_number",
+        TREES,
+        "misaligned address",
+    ),
+    "a sum that some lanes skip": (
+        "rows.metal",
+        "squares = simd_sum(squares);",
+        "if (first < args.in.width) squares = simd_sum(squares);",
+        "rms_norm",
+        "the lanes of rms_norm diverged",
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_suite_fails(emulation, tmp_path, fault):
+    shader, right, wrong, tests, expected = FAULTS[fault]
+    result = emulation.with_fault(tmp_path, shader, right, wrong).run(tests)
+    assert result.returncode != 0
+    assert expected in result.stdout

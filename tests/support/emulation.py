@@ -1,0 +1,136 @@
+"""Builds the Metal emulation, and runs programs and Python functions under it.
+
+Run as a script, this is the other side of `Emulation.call`.
+"""
+
+import ctypes
+import hashlib
+import importlib.util
+import inspect
+import os
+import pickle
+import platform
+import runpy
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+
+from support.building import ROOT, build, cmake_build, not_tested, run, tool
+
+SOURCES = ROOT / "tests" / "metal"
+COMPILER = SOURCES / "emulation" / "compile_shader.py"
+
+
+def clang():
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        pytest.skip("Metal is emulated on x86 Linux only")
+    return tool("clang++-19", "clang-19 and libclang-rt-19-dev")
+
+
+def library(name):
+    path = run(clang(), f"-print-file-name={name}").strip()
+    if not Path(path).is_file():
+        not_tested(f"{name} is missing; install libclang-rt-19-dev")
+    return path
+
+
+@dataclass(frozen=True)
+class Emulation:
+    folder: Path
+    shaders: Path  # compiled, and named by their source
+
+    @classmethod
+    def build(cls):
+        library("libclang_rt.asan-x86_64.so")
+        pybind11 = run(sys.executable, "-m", "pybind11", "--cmakedir").strip()
+        python = [f"-DPython_EXECUTABLE={sys.executable}", f"-Dpybind11_DIR={pybind11}"]
+        core = build("native", "-DKAPITSA_PYTHON=ON", *python)
+        options = [f"-DCMAKE_CXX_COMPILER={clang()}", f"-DCORE={core}"]
+        folder = cmake_build(SOURCES, "emulation", *options)
+
+        inputs = COMPILER.read_bytes() + (COMPILER.parent / "include" / "metal_stdlib").read_bytes()
+        shaders = folder / "shaders" / hashlib.sha256(inputs).hexdigest()[:16]
+        shaders.mkdir(parents=True, exist_ok=True)
+        command = f'exec "{sys.executable}" "{COMPILER}" "{clang()}" "$1"'
+        (shaders / "compile").write_text(f"#!/bin/sh\nunset LD_PRELOAD\n{command}\n")
+        (shaders / "compile").chmod(0o755)
+        emulation = cls(folder, shaders)
+        emulation.check("host_offers_tiles")  # compiles the shaders
+        return emulation
+
+    def environment(self, **settings):
+        """The settings are those of controls.h."""
+        settings = {"SHADERS": self.shaders} | settings
+        return os.environ | {f"KAPITSA_EMULATION_{key}": str(settings[key]) for key in settings}
+
+    def run(self, word="", **settings):
+        """Runs the C++ tests whose names contain the word."""
+        return subprocess.run(
+            [self.folder / "metal_tests", word],
+            env=self.environment(**settings),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            check=False,
+        )
+
+    def check(self, word="", **settings):
+        result = self.run(word, **settings)
+        assert result.returncode == 0, result.stdout
+        assert result.stdout.endswith(" passed, 0 failed\n"), result.stdout
+
+    def call(self, function, *arguments, **settings):
+        """Calls a module's function in a new process, whose kapitsa has the emulated backend."""
+        # The sanitizer must be loaded first, and needs the C++ library to be there already.
+        preload = [library("libclang_rt.asan-x86_64.so"), library("libstdc++.so")]
+        sanitizer = {"LD_PRELOAD": ":".join(preload), "ASAN_OPTIONS": "detect_leaks=0"}
+        search = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+        with tempfile.NamedTemporaryFile() as answer:
+            result = subprocess.run(
+                [sys.executable, "-m", __name__, self.folder, answer.name],
+                input=pickle.dumps((inspect.getfile(function), function.__name__, arguments)),
+                env=self.environment(**settings) | sanitizer | {"PYTHONPATH": search},
+                capture_output=True,
+                check=False,
+            )
+            assert result.returncode == 0, (result.stdout + result.stderr).decode()
+            return pickle.load(answer)
+
+    def with_fault(self, scratch, shader, right, wrong):
+        """The same, but that one shader was compiled with `wrong` in place of `right`."""
+        embedded = (self.folder / "shaders.cpp").read_text()
+        shaders = scratch / "shaders"
+        shutil.copytree(self.shaders, shaders, copy_function=os.symlink)
+        for path in shaders.glob("*.metal"):
+            source = path.read_text()
+            if source.startswith(f"// {shader}\n") and f'{source})shader"' in embedded:
+                assert source.count(right) == 1, f"{shader} no longer has one {right!r}"
+                for link in shaders.glob(f"{path.stem}.*"):
+                    link.unlink()
+                path.write_text(source.replace(right, wrong))
+                run(shaders / "compile", path.with_suffix(""))
+                return replace(self, shaders=shaders)
+        raise AssertionError(f"there is no shader {shader}")
+
+
+def value(name):
+    """Within `Emulation.call`: a setting or count of controls.h, to use through `.value`."""
+    function = ctypes.CDLL("libemulation.so").emulation_value
+    function.restype = ctypes.POINTER(ctypes.c_int64)
+    return function(name.encode()).contents
+
+
+def _serve(folder, answer):
+    spec = importlib.util.spec_from_file_location("kapitsa._core", Path(folder) / "_core.so")
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    file, name, arguments = pickle.load(sys.stdin.buffer)
+    Path(answer).write_bytes(pickle.dumps(runpy.run_path(file)[name](*arguments)))
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])
