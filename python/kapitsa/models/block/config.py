@@ -12,6 +12,7 @@ from kapitsa.models.config import Config
 
 KINDS = ("dflash", "dflash2", "dspark", "lilicorr")  # in the order of csrc/draft/block/block_model
 
+_FULL_LAYERS = 28  # before the first sliding one, in a Qwen3 config that does not say
 _OTHER_DRAFTERS = ("eagle", "medusa")
 # By key: the only value that is implemented.
 _VARIANTS = {
@@ -57,8 +58,9 @@ def read_config(stored: dict[str, Any]) -> BlockConfig:
     from_anchor = _from_anchor(top, values, kind, block)
     if block == 1 and not from_anchor:
         raise KapitsaError("block_size is 1, which leaves no row for a guess")
-    windows = _windows(values)
-    causal = [_is_causal(top, values, kind, window > 0) for window in windows]
+    sliding = _sliding_layers(values)
+    windows = _windows(values, sliding)
+    causal = [_is_causal(top, values, kind, slides) for slides in sliding]
     return BlockConfig(kind, values, block, from_anchor, _taps(values), windows, causal)
 
 
@@ -98,8 +100,9 @@ def _refuse_variants(top: Config, backbone: Config, values: Config) -> None:
 
 
 def _from_anchor(top: Config, values: Config, kind: str, block: int) -> bool:
-    if "sample_from_anchor" in values.values:
-        return values.flag("sample_from_anchor")
+    for key in ("sample_from_anchor", "shift_label"):  # the second is ModelOpt's
+        if key in values.values:
+            return values.flag(key)
     if "speculators_model_type" not in top.values:
         return kind == "dspark"
     methods = top.section("speculators_config").get("proposal_methods")
@@ -125,17 +128,25 @@ def _taps(values: Config) -> list[int]:
     return taps
 
 
-def _windows(values: Config) -> list[int]:
+def _sliding_layers(values: Config) -> list[bool]:
     layers = _checks.integer("num_hidden_layers", values.get("num_hidden_layers"), range(1, 1025))
-    if values.flag("use_swa"):
-        return [values.size("swa_window_size", values.values.get("sliding_window"))] * layers
-    kinds = values.texts("layer_types") if "layer_types" in values.values else []
-    if kinds and len(kinds) != layers:
+    if "layer_types" not in values.values:  # Qwen3's own rule
+        if not values.flag("use_sliding_window") or "sliding_window" not in values.values:
+            return [False] * layers
+        first = _checks.integer("max_window_layers", values.get("max_window_layers", _FULL_LAYERS))
+        return [index >= first for index in range(layers)]
+    kinds = values.texts("layer_types")
+    if len(kinds) != layers:
         raise KapitsaError(f"layer_types lists {len(kinds)} layers, but the drafter has {layers}")
     for kind in kinds:
         if kind not in ("full_attention", "sliding_attention"):
             raise KapitsaError(f"a drafter's layers of type {kind} are not supported")
-    sliding = [kind == "sliding_attention" for kind in kinds] or [False] * layers
+    return [kind == "sliding_attention" for kind in kinds]
+
+
+def _windows(values: Config, sliding: list[bool]) -> list[int]:
+    if values.flag("use_swa"):  # it leaves each layer's type, and so its causality, as it is
+        return [values.size("swa_window_size", values.values.get("sliding_window"))] * len(sliding)
     return [values.size("sliding_window") if slides else 0 for slides in sliding]
 
 

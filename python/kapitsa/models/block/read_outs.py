@@ -26,21 +26,21 @@ class Parts:
     tensors: Placed = field(default_factory=dict)
     settings: dict[str, int] = field(default_factory=dict)
 
-    def _find(self, stored: str, suffix: str = "") -> str:
+    def find(self, stored: str, suffix: str = "") -> str:
         names = [f"model.{name}{suffix}" for name in stored.split("|")]
         return next(filter(self.weights.peek, names), names[0])
 
     def matrix(self, native: str, stored: str, rows: int, columns: int) -> None:
-        self.tensors[native] = self.weights.take(self._find(stored), rows, columns)
+        self.tensors[native] = self.weights.take(self.find(stored), rows, columns)
 
     def vector(self, native: str, stored: str, *shape: int) -> None:
-        tensor = self.weights.take(self._find(stored), *shape)
+        tensor = self.weights.take(self.find(stored), *shape)
         self.tensors[native] = tensor.with_values(tensor.floats())
 
     def linear(self, native: str, module: str, rows: int, columns: int, bias: bool = False) -> None:
-        self.tensors[native] = self.weights.take(self._find(module, ".weight"), rows, columns)
+        self.tensors[native] = self.weights.take(self.find(module, ".weight"), rows, columns)
         if bias:
-            self.tensors[f"{native}.bias"] = self.weights.take(self._find(module, ".bias"), rows)
+            self.tensors[f"{native}.bias"] = self.weights.take(self.find(module, ".bias"), rows)
 
 
 def _dflash2(parts: Parts) -> None:
@@ -57,23 +57,25 @@ def _dspark(parts: Parts) -> None:
     values, hidden = parts.values, parts.spec.hidden
     rank = _checks.integer("markov_rank in config.json", values.get("markov_rank"), range(2**14))
     parts.settings["rank"] = rank
+
+    def markov(native: str, module: str, rows: int, columns: int, bias: bool = False) -> None:
+        parts.linear(f"markov.{native}", f"markov_head.{module}|{module}", rows, columns, bias)
+
     if rank:
         kinds = ("vanilla", "gated", "rnn")
         kind = _checks.choice("markov_head_type", values.get("markov_head_type", "vanilla"), kinds)
-        parts.linear("markov.table", "markov_head.markov_w1", parts.spec.vocabulary, rank)
-        parts.linear("markov.out", "markov_head.markov_w2", parts.scored, rank)
+        markov("table", "markov_w1", parts.spec.vocabulary, rank)
+        markov("out", "markov_w2", parts.scored, rank)
         if kind == "gated":
-            parts.linear("markov.gate", "markov_head.gate_proj", rank, hidden + rank, bias=True)
+            markov("gate", "gate_proj", rank, hidden + rank, bias=True)
         if kind == "rnn":
-            width = 2 * rank + hidden
-            parts.linear("markov.cell", "markov_head.joint_proj", 3 * rank, width, bias=True)
-    stored = parts.weights.peek("model.confidence_head.proj.weight")
-    if stored or values.flag("enable_confidence_head"):
+            markov("cell", "joint_proj", 3 * rank, 2 * rank + hidden, bias=True)
+    head = "confidence_head.proj|confidence_proj"
+    stored = parts.weights.peek(parts.find(head, ".weight"))
+    if stored or values.flag("enable_confidence_head") or values.flag("use_confidence_head"):
         sees_parent = rank > 0 and (stored is None or stored.shape[-1] != hidden)
         parts.settings["confidence_sees_parent"] = int(sees_parent)
-        parts.linear(
-            "confidence", "confidence_head.proj", 1, hidden + rank * sees_parent, bias=True
-        )
+        parts.linear("confidence", head, 1, hidden + rank * sees_parent, bias=True)
 
 
 def _lilicorr(parts: Parts) -> None:
