@@ -4,6 +4,7 @@
 #   make test     runs the Python and C++ tests; for example, make test ARGS="-k budget"
 #   make test-peers  checks files that llama.cpp and mlx-lm write; LLAMA_CPP may name a tree to use
 #   make test-metal  runs only those of the Metal backend, under emulation; needs clang 19
+#   make oracles  installs PyTorch and the drafters' authors' code, as make test does
 #   make lint     checks formatting, types and warnings
 #   make format   rewrites the sources in the project's layout
 #   make clean    removes the environment and every build
@@ -32,18 +33,20 @@ EMULATED_UNITS := $(filter %.mm tests/metal/%.cpp,$(CPP_FILES))
 KERNEL_UNITS := $(filter csrc/backend/cpu/kernels/%,$(CPP_UNITS))
 TIDY := $(RUN) xargs -n 1 -P $(JOBS) clang-tidy --quiet
 
-.PHONY: demo test test-metal test-peers lint lint-python lint-cpp format clean
+.PHONY: demo test test-metal test-peers oracles lint lint-python lint-cpp format clean
 .NOTPARALLEL:  # the targets share one environment
 
 demo: $(VENV)/.kapitsa
 	$(RUN) kapitsa run HuggingFaceTB/SmolLM2-135M-Instruct \
 	  "Write a Python class for a stack, with push, pop and peek methods." --max-tokens 200
 
-test: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-metal
+test: oracles $(VENV)/.group-metal
 	$(RUN) python -m pytest $(ARGS)
 
 test-metal: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-metal
 	$(RUN) python -m pytest tests/metal $(ARGS)
+
+oracles: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-oracles
 
 test-peers: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-peers $(LLAMA_CPP)/build/bin/llama-quantize
 	$(RUN) LLAMA_CPP="$(abspath $(LLAMA_CPP))" python -m pytest tests/peers $(ARGS)
@@ -114,6 +117,11 @@ $(VENV)/.created:
 
 $(addprefix $(VENV)/.group-,build test lint metal peers): $(VENV)/.group-%: pyproject.toml $(VENV)/.created
 	$(INSTALL) --group $*
+	@touch $@
+
+# Their dependencies are for training on GPUs, and would replace the tests' build of torch.
+$(VENV)/.group-oracles: pyproject.toml $(VENV)/.created
+	$(INSTALL) --no-deps --group oracles
 	@touch $@
 
 $(VENV)/.kapitsa: $(VENV)/.group-build $(CORE_INPUTS)

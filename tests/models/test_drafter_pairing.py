@@ -12,7 +12,6 @@ from support.checkpoints import IDS, edit_json, edit_tensors, load, read_tensors
 from support.tiny import SMOL, VOCABULARY, make_model, make_tokenizer, save_model
 
 OPTIONS = {"max_tokens": 48, "ignore_eos": True}
-TINY_SIZES = (2, 64, 112, VOCABULARY)
 
 
 @pytest.fixture
@@ -76,7 +75,7 @@ def test_smollm2_1_7b_is_paired_with_135m():
 
 def test_auto_drafts_with_the_known_partner(tiny, monkeypatch):
     alone = load(tiny, draft="auto").generate(IDS, rows=8, **OPTIONS)
-    monkeypatch.setitem(pairs._PAIRS, TINY_SIZES, ("./for-base-models", str(tiny)))
+    monkeypatch.setattr(pairs, "_TRAINED", [("tiny", 64, VOCABULARY, str(tiny))])
     paired = load(tiny, draft="auto").generate(IDS, rows=8, **OPTIONS)
     assert paired.tokens == alone.tokens
     assert paired.stats.accepted > alone.stats.accepted
@@ -87,7 +86,7 @@ def test_a_partner_that_cannot_be_fetched_gets_only_a_notice(tiny, monkeypatch, 
         raise KapitsaError(f"{repo} cannot be downloaded")
 
     monkeypatch.setattr(hub, "fetch", unreachable)
-    monkeypatch.setitem(pairs._PAIRS, TINY_SIZES, ("someone/base", "someone/chat"))
+    monkeypatch.setattr(pairs, "_TRAINED", [("tiny", 64, VOCABULARY, "someone/chat")])
     assert load(tiny, draft="auto").generate(IDS * 2, rows=8, **OPTIONS).stats.drafted > 0
     assert "someone/chat cannot be downloaded" in caplog.text
     assert "someone/chat cannot draft" in refusal(tiny, draft="someone/chat")
