@@ -99,8 +99,12 @@ if(architecture MATCHES "^(x86_64|AMD64|amd64)$")
   kapitsa_add_isa(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512vl -mavx512vnni)
   target_compile_definitions(kapitsa PRIVATE KAPITSA_X86)
 elseif(architecture MATCHES "^(aarch64|arm64)$")
-  # All Apple silicon has dot products.
-  kapitsa_add_isa(neon $<$<NOT:$<BOOL:${APPLE}>>:-march=armv8.2-a+dotprod>)
+  if(APPLE)
+    kapitsa_add_isa(neon)  # all Apple silicon has dot products
+  else()
+    kapitsa_add_isa(neon -march=armv8.2-a+dotprod)
+    kapitsa_add_isa(i8mm -march=armv8.2-a+dotprod+i8mm)
+  endif()
   target_compile_definitions(kapitsa PRIVATE KAPITSA_ARM)
 endif()
 

@@ -62,12 +62,18 @@ def test_kernels_define_symbols_only_in_their_own_namespace(native):
 
 @x86_linux
 def test_cross_compiled_kernels_define_symbols_only_in_their_own_namespace(arm):
-    check_kernel_symbols(tool("aarch64-linux-gnu-nm", "binutils-aarch64-linux-gnu"), arm, "neon")
+    for isa in ("neon", "i8mm"):
+        check_kernel_symbols(tool("aarch64-linux-gnu-nm", "binutils-aarch64-linux-gnu"), arm, isa)
 
 
 @x86_linux
 @pytest.mark.parametrize(
-    ("cpu", "expected"), [("neoverse-n1", ["neon", "portable"]), ("cortex-a72", ["portable"])]
+    ("cpu", "expected"),
+    [
+        ("max,sve=off", ["i8mm", "neon", "portable"]),
+        ("neoverse-n1", ["neon", "portable"]),
+        ("cortex-a72", ["portable"]),
+    ],
 )
 def test_on_an_emulated_arm_processor(arm, cpu, expected):
     command = [tool("qemu-aarch64", "qemu-user"), "-cpu", cpu, executable(arm)]

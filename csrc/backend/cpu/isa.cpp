@@ -22,6 +22,7 @@ KAPITSA_DECLARE_ISA(portable)
 KAPITSA_DECLARE_ISA(avx2)
 KAPITSA_DECLARE_ISA(avx512)
 KAPITSA_DECLARE_ISA(neon)
+KAPITSA_DECLARE_ISA(i8mm)
 
 namespace {
 
@@ -60,6 +61,11 @@ std::vector<Isa> available_isas() {
   if (has_avx512()) isas.push_back({"avx512", &avx512::kKernels});
   if (has_avx2()) isas.push_back({"avx2", &avx2::kKernels});
 #elif defined(KAPITSA_ARM)
+#if defined(__linux__)
+  if (has_dot_products() && (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0) {
+    isas.push_back({"i8mm", &i8mm::kKernels});
+  }
+#endif
   if (has_dot_products()) isas.push_back({"neon", &neon::kKernels});
 #endif
   isas.push_back({"portable", &portable::kKernels});

@@ -17,6 +17,7 @@ class PackedMatrix final : public Matrix {
                ThreadPool& pool);
 
   int part_rows() const { return part_rows_; }
+  size_t panel_bytes() const { return panel_bytes_; }
   int panels_per_part() const { return static_cast<int>(ceil_div(part_rows_, kPanel)); }
   std::byte* panel(int part, int index) const {
     return memory_.get() + (part * panels_per_part() + index) * panel_bytes_;

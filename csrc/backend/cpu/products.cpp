@@ -9,15 +9,24 @@ void Products::run(Rows in, std::span<const Product> products) {
   bool quantized = false;
   panel_ends_.clear();
   for (const Product& product : products) {
-    const PackedMatrix& matrix = packed(*product.projection.matrix);
     panels += static_cast<int>(ceil_div(product.projection.out.width, kPanel));
     panel_ends_.push_back(panels);
-    quantized = quantized || is_quantized(matrix.shape().type);
+    quantized = quantized || is_quantized(product.projection.matrix->shape().type);
   }
   if (quantized) quantize(in, products);
+  first_panels_.clear();
+  for (const Product& product : products) first_panels_.push_back(first_panel(in, product));
+
   pool_.run(panels, [&](int panel, int /*thread*/) {
     const auto index = std::ranges::upper_bound(panel_ends_, panel) - panel_ends_.begin();
-    multiply_panel(in, products[index], panel - (index == 0 ? 0 : panel_ends_[index - 1]));
+    if (index > 0) panel -= panel_ends_[index - 1];
+    PanelProduct job = first_panels_[index];
+    const int first = panel * kPanel;
+    job.panel += panel * packed(*products[index].projection.matrix).panel_bytes();
+    job.outputs = std::min(kPanel, job.out_stride - first);
+    job.out += first;
+    if (job.bias != nullptr) job.bias += first;
+    (job.quantized != nullptr ? kernels_.quantized_product : kernels_.float_product)(job);
   });
 }
 
@@ -39,23 +48,21 @@ void Products::quantize(Rows in, std::span<const Product> products) {
   });
 }
 
-void Products::multiply_panel(Rows in, const Product& product, int panel) const {
+PanelProduct Products::first_panel(Rows in, const Product& product) const {
   const Projection& projection = product.projection;
   const PackedMatrix& matrix = packed(*projection.matrix);
   const DType type = matrix.shape().type;
-  const int first = panel * kPanel;
   const int64_t first_group = product.first_row * ceil_div(in.width, kGroup);
-  const auto kernel = is_quantized(type) ? kernels_.quantized_product : kernels_.float_product;
-  kernel({.panel = matrix.panel(product.part, panel),
+  return {.panel = matrix.panel(product.part, 0),
           .type = type,
           .format = format_of(type),
           .in = slice(in, product.first_row, product.rows),
           .quantized = is_quantized(type) ? &activations_[first_group] : nullptr,
-          .outputs = std::min(kPanel, projection.out.width - first),
-          .bias = projection.bias != nullptr ? projection.bias + first : nullptr,
-          .out = row_of(projection.out, product.first_row) + first,
+          .outputs = kPanel,
+          .bias = projection.bias,
+          .out = row_of(projection.out, product.first_row),
           .out_stride = projection.out.width,
-          .accumulate = projection.accumulate});
+          .accumulate = projection.accumulate};
 }
 
 }  // namespace kapitsa::cpu

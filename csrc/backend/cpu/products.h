@@ -36,7 +36,7 @@ class Products {
 
  private:
   void quantize(Rows in, std::span<const Product> products);
-  void multiply_panel(Rows in, const Product& product, int panel) const;
+  PanelProduct first_panel(Rows in, const Product& product) const;
 
   struct Band {
     int first_row;
@@ -46,8 +46,9 @@ class Products {
   const Kernels& kernels_;
   ThreadPool& pool_;
   std::vector<ActivationGroup> activations_;
-  std::vector<Band> bands_;  // for each row
-  std::vector<int> panel_ends_;
+  std::vector<Band> bands_;      // for each row
+  std::vector<int> panel_ends_;  // these two for each product
+  std::vector<PanelProduct> first_panels_;
 };
 
 }  // namespace kapitsa::cpu

@@ -21,7 +21,7 @@ float dot(const float* a, const float* b, int width);
 
 inline constexpr int kCacheLine = 64;
 // Far enough ahead to cover the latency of memory at full bandwidth.
-inline constexpr int kPrefetchBytes = 4096;
+inline constexpr int kPrefetchBytes = 8192;
 
 // Writes one row's sums for a panel, after the bias and whatever was there before.
 KAPITSA_INLINE void write_sums(const PanelProduct& product, int row, const float* sums) {

@@ -9,7 +9,7 @@ constexpr int kRowsAtOnce = 48;
 template <typename Element>
 void multiply_panel(const PanelProduct& product) {
   // A stretch of columns stays in the first-level cache for all rows, while the next one arrives.
-  constexpr int kColumns = 2 * kPrefetchBytes / (kPanel * static_cast<int>(sizeof(Element)));
+  constexpr int kColumns = kPrefetchBytes / (kPanel * static_cast<int>(sizeof(Element)));
   const auto* panel = reinterpret_cast<const Element*>(product.panel);
   const Rows in = product.in;
   for (int first = 0; first < in.count; first += kRowsAtOnce) {

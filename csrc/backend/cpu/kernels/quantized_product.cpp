@@ -62,7 +62,7 @@ KAPITSA_INLINE Factors factors_of(const Group& group, int half, int vector) {
 // unpacked once for all of the rows.
 template <int Bits, Scaling Kind, int Rows>
 KAPITSA_TILE void add_tile(const Group& group, int half, int first_vector,
-                             const ActivationGroup* in, Floats (*totals)[kVectors]) {
+                           const ActivationGroup* in, Floats (*totals)[kVectors]) {
   using Ops = Dot<Bits>;
   constexpr bool kHalves = Kind == Scaling::kTwoLevelHalves;
   const auto negated_sum = [&](int row) { return in[row].negated_sums[kHalves ? half : 2]; };
@@ -73,6 +73,15 @@ KAPITSA_TILE void add_tile(const Group& group, int half, int first_vector,
     KAPITSA_UNROLL
     for (int v = 0; v < kDotVectors; ++v) sums[row][v] = Ops::start(negated_sum(row));
   }
+#ifdef KAPITSA_PAIRS_ROWS
+  constexpr int kPaired = Rows / 2 * 2;
+  if constexpr (kPaired > 0) {
+    add_row_pairs<Bits, Rows / 2>(group.codes + first_vector * kCodeBytes<Bits>,
+                                  kHalves ? 2 * half : 0, kHalves ? 2 * half + 1 : 3, in, sums);
+  }
+#else
+  constexpr int kPaired = 0;
+#endif
   KAPITSA_UNROLL
   for (int step = 0; step < (kHalves ? kParts / 2 : kParts); ++step) {
     const int part = kHalves ? 2 * step + half : step;
@@ -82,7 +91,7 @@ KAPITSA_TILE void add_tile(const Group& group, int half, int first_vector,
       codes[v] = Ops::unpack(group.codes + (first_vector + v) * kCodeBytes<Bits>, part);
     }
     KAPITSA_UNROLL
-    for (int row = 0; row < Rows; ++row) {
+    for (int row = kPaired; row < Rows; ++row) {
       const int8_t* four = in[row].codes + 4 * (part / 2) + 16 * (part % 2);
       KAPITSA_UNROLL
       for (int v = 0; v < kDotVectors; ++v) sums[row][v] = Ops::add(sums[row][v], codes[v], four);
@@ -106,10 +115,13 @@ KAPITSA_TILE void add_tile(const Group& group, int half, int first_vector,
 template <int Bits, Scaling Kind, int Rows>
 KAPITSA_INLINE void add_group(const Group& group, int half, const ActivationGroup* in,
                               Floats (*totals)[kVectors]) {
-  constexpr int kWhole = Rows / kDotRows * kDotRows;
+  // As few tiles as hold the rows, and all about as high.
+  constexpr int kTiles = (Rows + kDotRows - 1) / kDotRows;
+  constexpr int kHeight = (Rows + kTiles - 1) / kTiles;
+  constexpr int kWhole = Rows / kHeight * kHeight;
   for (int vector = 0; vector < kVectors; vector += kDotVectors) {
-    for (int row = 0; row < kWhole; row += kDotRows) {
-      add_tile<Bits, Kind, kDotRows>(group, half, vector, in + row, totals + row);
+    for (int row = 0; row < kWhole; row += kHeight) {
+      add_tile<Bits, Kind, kHeight>(group, half, vector, in + row, totals + row);
     }
     if constexpr (Rows > kWhole) {
       add_tile<Bits, Kind, Rows - kWhole>(group, half, vector, in + kWhole, totals + kWhole);

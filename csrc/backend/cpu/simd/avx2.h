@@ -6,7 +6,7 @@
 namespace kapitsa::cpu::avx2 {
 
 inline constexpr int kFloatSums = 6;
-inline constexpr int kDotRows = 4;
+inline constexpr int kDotRows = 5;
 inline constexpr int kDotVectors = 1;
 
 struct Floats {
@@ -106,10 +106,11 @@ KAPITSA_INLINE __m256i broadcast_four(const int8_t* four) {
   return _mm256_set1_epi32(word);
 }
 
-// Stops the compiler from regrouping a running integer sum, which would spill every product.
-KAPITSA_INLINE Integers pinned(Integers sums) {
-  asm("" : "+x"(sums.low), "+x"(sums.high));
-  return sums;
+// Fixes where a value is computed. Left alone, the compiler regroups the running sums and unpacks
+// all codes ahead, and both then spill.
+KAPITSA_INLINE Integers pinned(Integers x) {
+  asm volatile("" : "+x"(x.low), "+x"(x.high));
+  return x;
 }
 
 KAPITSA_INLINE Integers zeros() { return {_mm256_setzero_si256(), _mm256_setzero_si256()}; }
@@ -134,10 +135,11 @@ struct Dot {
   static KAPITSA_INLINE Sums start(int32_t /*negated_sum*/) { return zeros(); }
 
   static KAPITSA_INLINE Codes unpack(const std::byte* codes, int part) {
+    asm volatile("" : "+r"(codes));  // so that tiles do not share unpacked codes through the stack
     const auto line = [codes](int index) { return load_integers(codes + sizeof(Codes) * index); };
     if (Bits == 8) return line(part);
     const Integers low = masked(line(part / 2), -4 * (part % 2), 15);
-    if (Bits == 4) return low;
+    if (Bits == 4) return pinned(low);
     const Integers top = masked(line(4 + part / 4), 4 - part % 4 * 2, 48);
     return {low.low | top.low, low.high | top.high};
   }

@@ -3,7 +3,7 @@
 
 #include <arm_neon.h>
 
-namespace kapitsa::cpu::neon {
+namespace kapitsa::cpu::KAPITSA_ISA {
 
 inline constexpr int kFloatSums = 5;
 inline constexpr int kDotRows = 4;
@@ -139,4 +139,4 @@ struct Dot {
   }
 };
 
-}  // namespace kapitsa::cpu::neon
+}  // namespace kapitsa::cpu::KAPITSA_ISA
