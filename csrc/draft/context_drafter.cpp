@@ -10,12 +10,42 @@
 namespace kapitsa {
 namespace {
 
-// These only rank guesses against each other. The budget learns what they are really worth.
 constexpr int kRecycledOrders = 3;
-constexpr std::array<float, kRecycledOrders> kTrustByOrder = {0.3F, 0.55F, 0.75F};
 constexpr float kMatchPower = 1.3F;  // a match counts as its length to this power
-constexpr float kDoubt = 3.5F;       // and this much always speaks for some other token
 constexpr int kMostChildren = 6;
+
+// What speaks for one token.
+struct Guess {
+  Token token;
+  int match = 0;       // the longest that it followed
+  float evidence = 0;  // of all of its matches
+  float recycled = 0;  // its probability among the target's earlier choices
+  float probability = 0;
+};
+
+// What was found for the position as a whole.
+struct Findings {
+  int longest_match = 0;
+  float evidence = 0;
+  int order = 0;  // of the recycled choices
+};
+
+// A logistic regression, fitted to SmolLM2-1.7B's replies to the prompts of `kapitsa bench`. It
+// only has to rank guesses: the budget learns what they are worth for the model at hand.
+float probability_of(const Guess& guess, const Findings& all) {
+  const auto log = [](auto value) { return std::log(static_cast<float>(value)); };
+  const auto order = static_cast<float>(all.order);
+  const float recycled = log(std::max(guess.recycled, 1e-3F));
+  float odds = -1;
+  if (guess.recycled > 0) odds += -1.19F + 0.25F * recycled + 0.62F * guess.recycled * (order - 1);
+  if (guess.match > 0) {
+    odds += 0.82F + 1.18F * log(guess.match) + 1.25F * log(guess.evidence / all.evidence);
+    odds -= 0.47F * (guess.recycled > 0 ? recycled : order);
+  } else {
+    odds -= 0.64F * log(1 + all.longest_match);
+  }
+  return 1 / (1 + std::exp(-odds));
+}
 
 // The target's latest top choices after each ending of one to three tokens. 5 MB in all.
 class RecycledChoices {
@@ -63,8 +93,9 @@ class ContextSession final : public DraftSession {
       ending_.insert(ending_.begin(), tail.begin(), tail.end());
 
       guesses_.clear();
-      guess_from_matches(tokens);
-      guess_from_recycled(expansion.steering, expansion.child_position(node));
+      Findings findings = guess_from_matches(tokens);
+      findings.order = guess_from_recycled(expansion.steering, expansion.child_position(node));
+      for (Guess& guess : guesses_) guess.probability = probability_of(guess, findings);
       const auto kept = guesses_.begin() + std::min(kMostChildren, count_of(guesses_));
       std::ranges::partial_sort(guesses_, kept, std::greater(), &Guess::probability);
       for (auto guess = guesses_.begin(); guess != kept; ++guess) {
@@ -81,37 +112,34 @@ class ContextSession final : public DraftSession {
   }
 
  private:
-  struct Guess {
-    Token token;
-    float probability;
-  };
-
-  float& probability_of(Token token) {
+  Guess& guess_for(Token token) {
     const auto found = std::ranges::find(guesses_, token, &Guess::token);
-    return (found != guesses_.end() ? *found : guesses_.emplace_back(Guess{token, 0})).probability;
+    return found != guesses_.end() ? *found : guesses_.emplace_back(Guess{token});
   }
 
-  void guess_from_matches(std::span<const Token> tokens) {
+  Findings guess_from_matches(std::span<const Token> tokens) {
     index_.find(tokens, ending_, matches_);
-    float total = kDoubt;
+    Findings findings;
     for (const auto [next, length] : matches_) {
       const float evidence = std::pow(static_cast<float>(length), kMatchPower);
-      probability_of(next) += evidence;
-      total += evidence;
+      Guess& guess = guess_for(next);
+      guess.match = std::max(guess.match, length);
+      guess.evidence += evidence;
+      findings.longest_match = std::max(findings.longest_match, length);
+      findings.evidence += evidence;
     }
-    for (Guess& guess : guesses_) guess.probability /= total;
+    return findings;
   }
 
-  // The recycled choices share out the probability that the matches have left.
-  void guess_from_recycled(const Steering& steering, int position) {
+  // Returns how many tokens the recycled choices followed.
+  int guess_from_recycled(const Steering& steering, int position) {
     const auto [top, order] = recycled_.recall(ending_);
-    if (top == nullptr) return;
-    float left = 1;
-    for (const Guess& guess : guesses_) left -= guess.probability;
+    if (top == nullptr) return 0;
     const auto probabilities = steering.probabilities(scores_of(*top), position);
     for (int place = 0; place < kTopChoices && top->token[place] != kNoToken; ++place) {
-      probability_of(top->token[place]) += left * kTrustByOrder[order - 1] * probabilities[place];
+      guess_for(top->token[place]).recycled = probabilities[place];
     }
+    return order;
   }
 
   void recycle(const Commit& commit, int row) {

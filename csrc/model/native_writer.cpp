@@ -60,7 +60,7 @@ void NativeWriter::write_rows(int tensor, int first_row, DType source,
                               std::span<const std::byte> rows) {
   Item& item = items_.at(tensor);
   const MatrixShape shape = item.entry.shape;
-  const bool quantized = shape.type == DType::kQ4 || shape.type == DType::kQ8;
+  const bool quantized = format_of(shape.type).scaling == Scaling::kSymmetric;
   require(source != DType::kBytes && !is_quantized(source) &&
               (quantized || shape.type == source || shape.type == DType::kF32),
           "cannot store ", dtype_name(source), " values as ", dtype_name(shape.type));

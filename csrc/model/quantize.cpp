@@ -22,6 +22,7 @@ using Trials = std::array<Four, kTrialVectors>;
 // than above, so that weight is made the negative one. Going past the end clips it a little in
 // return for finer steps.
 constexpr Trials kQ4Trials = {Four{7.0F, 7.3F, 7.6F, 7.8F}, Four{8.0F, 8.25F, 8.5F, 8.8F}};
+constexpr Trials kQ6Trials = {Four{29.0F, 29.6F, 30.2F, 30.7F}, Four{31.2F, 31.6F, 32.0F, 32.5F}};
 constexpr Trials kQ8Trials = {Four{121, 122, 123, 124}, Four{125, 126, 127, 128}};
 
 template <typename T>
@@ -68,12 +69,13 @@ float best_scale(const Group& group, const Trials& trials, float limit) {
 
 void quantize_weights(std::span<const float> row, DType type, std::byte* values,
                       std::byte* scales) {
-  const bool q4 = type == DType::kQ4;
-  const float limit = q4 ? 8 : 128;
+  const int bits = dtype_bits(type);
+  const Trials& trials = bits == 4 ? kQ4Trials : (bits == 6 ? kQ6Trials : kQ8Trials);
+  const auto limit = static_cast<float>(1 << (bits - 1));
   for (size_t at = 0; at < row.size(); at += kGroup, scales += sizeof(uint16_t)) {
     Group group = {};
     std::copy_n(&row[at], std::min<size_t>(kGroup, row.size() - at), group.begin());
-    const uint16_t scale = float_to_half(best_scale(group, q4 ? kQ4Trials : kQ8Trials, limit));
+    const uint16_t scale = float_to_half(best_scale(group, trials, limit));
     std::memcpy(scales, &scale, sizeof scale);
 
     const float inverse = half_to_float(scale) == 0 ? 0 : 1 / half_to_float(scale);
@@ -81,8 +83,8 @@ void quantize_weights(std::span<const float> row, DType type, std::byte* values,
     for (int i = 0; i < kGroup; ++i) {
       codes[i] = static_cast<uint8_t>(nearest_code(group[i] * inverse, limit) + limit);
     }
-    pack_codes(dtype_bits(type), codes.data(), values);
-    values += kGroup * dtype_bits(type) / 8;
+    pack_codes(bits, codes.data(), values);
+    values += kGroup * bits / 8;
   }
 }
 

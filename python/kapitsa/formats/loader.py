@@ -29,6 +29,7 @@ from kapitsa.text.tokenizer import Tokenizer
 T = TypeVar("T")
 
 _HUB_ID = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?::([\w./-]+))?", re.ASCII)
+_DRAFT_MODEL_PRECISION = "q6"  # at 4 bits a small model guesses worse, and 8 only cost more
 _KEPT = "kept"  # in place of a precision, for a checkpoint that is quantised already
 
 
@@ -86,6 +87,8 @@ def open_model(
         if not drafting:
             raise KapitsaError(f"{name} is a drafter: give it as draft, beside its target")
         quantize = "q4" if quantize == "auto" else quantize
+    elif drafting and quantize == "auto":
+        quantize = _DRAFT_MODEL_PRECISION
     built, settings = _Conversion(path, source, quantize, build).load()
     if quantize == "auto" and not drafting and not settings.published_bits:
         notice(f"{name} runs as q8; set quantize to q4 for more speed, or none for its own weights")
@@ -193,7 +196,8 @@ class _Conversion(Generic[T]):
             return self._load_cached(precision) or self._convert(checkpoint, settings, path)
 
     def _check_request(self, published_bits: int) -> None:
-        if published_bits and self._quantize not in ("auto", "none", f"q{published_bits}"):
+        keeping = ("auto", "none", _DRAFT_MODEL_PRECISION, f"q{published_bits}")
+        if published_bits and self._quantize not in keeping:
             raise KapitsaError(
                 f"{self._source} is quantised to {published_bits} bits already, and is never "
                 f"rounded again: leave out quantize={self._quantize!r}, or load the original"
