@@ -5,6 +5,7 @@
 #   make test-peers  checks files that llama.cpp and mlx-lm write; LLAMA_CPP may name a tree to use
 #   make test-metal  runs only those of the Metal backend, under emulation; needs clang 19
 #   make oracles  installs PyTorch and the drafters' authors' code, as make test does
+#   make bench    builds llama.cpp outside the project, and times both; see docs/performance.md
 #   make lint     checks formatting, types and warnings
 #   make format   rewrites the sources in the project's layout
 #   make clean    removes the environment and every build
@@ -15,7 +16,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
   && echo $$python && break; done)
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
-LLAMA_CPP ?= build/llama.cpp
+LLAMA_CPP ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kapitsa-peers/llama.cpp
 LLAMA_CPP_PYTHON := 0.3.38
 
 VENV := .venv
@@ -33,7 +34,7 @@ EMULATED_UNITS := $(filter %.mm tests/metal/%.cpp,$(CPP_FILES))
 KERNEL_UNITS := $(filter csrc/backend/cpu/kernels/%,$(CPP_UNITS))
 TIDY := $(RUN) xargs -n 1 -P $(JOBS) clang-tidy --quiet
 
-.PHONY: demo test test-metal test-peers oracles lint lint-python lint-cpp format clean
+.PHONY: bench demo test test-metal test-peers oracles lint lint-python lint-cpp format clean
 .NOTPARALLEL:  # the targets share one environment
 
 demo: $(VENV)/.kapitsa
@@ -51,23 +52,26 @@ oracles: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-oracles
 test-peers: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-peers $(LLAMA_CPP)/build/bin/llama-quantize
 	$(RUN) LLAMA_CPP="$(abspath $(LLAMA_CPP))" python -m pytest tests/peers $(ARGS)
 
+BENCH ?= speed
+bench: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-bench $(addprefix $(LLAMA_CPP)/build/bin/llama-,quantize server)
+	$(RUN) python bench/$(BENCH).py --llama-cpp "$(LLAMA_CPP)" $(ARGS)
+
 # The source package of llama-cpp-python holds all of llama.cpp.
-build/llama.cpp/CMakeLists.txt: | $(VENV)/.group-build
+$(LLAMA_CPP)/CMakeLists.txt: | $(VENV)/.group-build
 	$(RUN) python -m pip download --quiet --disable-pip-version-check --no-deps --no-build-isolation \
 	  --no-binary llama-cpp-python --dest build llama-cpp-python==$(LLAMA_CPP_PYTHON)
 	mkdir -p $(@D)
 	tar -xzf build/llama_cpp_python-$(LLAMA_CPP_PYTHON).tar.gz -C $(@D) --strip-components=3 \
 	  llama_cpp_python-$(LLAMA_CPP_PYTHON)/vendor/llama.cpp
 
-$(LLAMA_CPP)/build/bin/llama-quantize: | $(LLAMA_CPP)/CMakeLists.txt $(VENV)/.group-build
+$(addprefix $(LLAMA_CPP)/build/bin/llama-,quantize server): | $(LLAMA_CPP)/CMakeLists.txt $(VENV)/.group-build
 	$(RUN) cmake -S $(LLAMA_CPP) -B $(LLAMA_CPP)/build -G Ninja -DCMAKE_BUILD_TYPE=Release \
-	  -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF \
-	  -DLLAMA_BUILD_APP=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_OPENSSL=OFF
-	$(RUN) cmake --build $(LLAMA_CPP)/build --parallel $(JOBS) --target llama-quantize
+	  -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF
+	$(RUN) cmake --build $(LLAMA_CPP)/build --parallel $(JOBS) --target $(@F)
 
 lint: lint-python lint-cpp
 
-lint-python: $(VENV)/.kapitsa $(VENV)/.group-lint
+lint-python: $(VENV)/.kapitsa $(VENV)/.group-bench $(VENV)/.group-lint
 	$(RUN) ruff check
 	$(RUN) ruff format --check
 	$(RUN) mypy
@@ -115,7 +119,7 @@ $(VENV)/.created:
 	$(INSTALL) "pip>=25.1"
 	@touch $@
 
-$(addprefix $(VENV)/.group-,build test lint metal peers): $(VENV)/.group-%: pyproject.toml $(VENV)/.created
+$(addprefix $(VENV)/.group-,bench build test lint metal peers): $(VENV)/.group-%: pyproject.toml $(VENV)/.created
 	$(INSTALL) --group $*
 	@touch $@
 

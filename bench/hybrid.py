@@ -14,6 +14,7 @@ import peer
 import random_models
 from kapitsa import _core
 from kapitsa.cli.table import format_table
+from speed_parts.growth import resident_bytes
 
 _CONTEXT = 128
 _TURNS = 5  # how often the two sides alternate
@@ -50,22 +51,17 @@ def our_ms(llm: kapitsa.LLM, rows: int) -> float:
     return statistics.median(times[1:])
 
 
-def _resident_bytes() -> int:
-    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return 1024 * int(fields["RssAnon"].split()[0])
-
-
 def tree_memory(path: Path, threads: int) -> int:
     """What a 32-row tree adds to a process that has only ever run single rows, logits aside."""
     llm = kapitsa.load(path, draft="none", threads=threads)
     dice = random.Random(0)
     scorer = _after_context(llm, dice, 1)
     scorer.branch(_tree(dice, 1))
-    before = _resident_bytes()
+    before = resident_bytes()
     scorer.branch(_tree(dice, 32))
     scorer.commit(31)
     scorer.branch(_tree(dice, 1))
-    return _resident_bytes() - before - 31 * 4 * random_models.VOCABULARY
+    return resident_bytes() - before - 31 * 4 * random_models.VOCABULARY
 
 
 def main() -> None:

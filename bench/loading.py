@@ -13,9 +13,11 @@ import time
 
 import kapitsa
 import peer
+from kapitsa import _core
 from kapitsa.cli.prompts import as_prompt, read_prompt_set
 from kapitsa.cli.table import format_table
 from kapitsa.formats import hub
+from kapitsa.formats.loader import load_model
 from kapitsa.models import map_model
 
 _WARM_LOADS = 7
@@ -44,7 +46,7 @@ def warm_load(model: str, threads: int) -> float:
 def sizes(model: str, quantize: str) -> tuple[int, int]:
     """The bytes of its weights, and of one token's keys and values."""
     spec = map_model(json.loads((hub.fetch(model) / "config.json").read_text())).spec
-    weights = kapitsa.load(model, "none", quantize)._parts.model.weight_bytes
+    weights = load_model(model, quantize, _core.cpu_backend(0, "")).model.weight_bytes
     return weights, 2 * 2 * spec.layers * spec.kv_heads * spec.head_size
 
 
@@ -62,7 +64,7 @@ def main() -> None:
             (peer.in_new_process(warm_load, model, threads), llama.load_seconds(gguf))
             for _ in range(_WARM_LOADS)
         ]
-        models = [sizes(model, "q4"), *(sizes(drafter, "q8") for drafter in drafters)]
+        models = [sizes(model, "q4"), *(sizes(drafter, "q6") for drafter in drafters)]
 
     weights = sum(size for size, _ in models)
     cache = tokens * sum(size for _, size in models)

@@ -1,4 +1,4 @@
-"""Runs llama.cpp from a tree outside the project. docs/performance.md says how to build it."""
+"""Runs llama.cpp from a tree outside the project. `make bench` builds it."""
 
 import argparse
 import json
@@ -68,6 +68,20 @@ class Server:
 
 
 @dataclass(frozen=True)
+class Follower:
+    """A loaded model with a text of random tokens."""
+
+    child: subprocess.Popen[str]
+
+    def pass_ms(self, keep: int, rows: int, count: int = 1, all_logits: bool = True) -> float:
+        """Cuts the text to `keep` tokens, and gives the median time of passes that add to it."""
+        assert self.child.stdin is not None
+        assert self.child.stdout is not None
+        print(keep, rows, count, int(all_logits), file=self.child.stdin, flush=True)
+        return float(self.child.stdout.readline() or sys.exit("llama.cpp has stopped"))
+
+
+@dataclass(frozen=True)
 class Peer:
     tree: Path
     threads: int
@@ -82,7 +96,8 @@ class Peer:
         return folder
 
     def gguf(self, model: str, kind: str) -> Path:
-        """The model as the peer's own tools convert it, with every matrix of this kind."""
+        """The model as the peer's own tools convert it, with every matrix of this kind, unless
+        the kind is a mixture."""
         path = self.models / f"{model.replace('/', '--')}-{kind}.gguf"
         if not path.exists():
             partial = path.with_suffix(".partial")
@@ -94,7 +109,8 @@ class Peer:
                 )
             else:
                 source = self.gguf(model, "bf16")
-                _run_quietly(self._bin / "llama-quantize", "--pure", source, partial, kind)
+                pure = [] if kind.endswith("_M") else ["--pure"]
+                _run_quietly(self._bin / "llama-quantize", *pure, source, partial, kind)
             partial.replace(path)
         return path
 
@@ -112,16 +128,33 @@ class Peer:
             return np.fromfile(logits_file, np.float32).reshape(len(ids), -1)
 
     def _probe(self, gguf: Path, *words: object) -> str:
-        """Runs peer_probe.cpp."""
-        source, program = Path(__file__).with_name("peer_probe.cpp"), self._bin / "kapitsa-probe"
+        return _run_quietly(self._probe_program(), gguf, self.threads, *words)
+
+    def _probe_program(self) -> Path:
+        includes = [f"-I{self.tree / 'include'}", f"-I{self.tree / 'ggml' / 'include'}"]
+        libraries = [f"-L{self._bin}", f"-Wl,-rpath,{self._bin}", "-lllama"]
+        return self._compiled("peer_probe", *includes, *libraries)
+
+    def _compiled(self, name: str, *flags: str) -> Path:
+        source, program = Path(__file__).with_name(f"{name}.cpp"), self._bin / f"kapitsa-{name}"
         if not program.exists() or program.stat().st_mtime < source.stat().st_mtime:
-            includes = [f"-I{self.tree / 'include'}", f"-I{self.tree / 'ggml' / 'include'}"]
-            libraries = [f"-L{self._bin}", f"-Wl,-rpath,{self._bin}", "-lllama"]
             compiler = os.environ.get("CXX", "c++")
-            _run_quietly(
-                compiler, "-std=c++20", "-O2", source, *includes, *libraries, "-o", program
-            )
-        return _run_quietly(program, gguf, self.threads, *words)
+            _run_quietly(compiler, "-std=c++20", "-O3", source, *flags, "-o", program)
+        return program
+
+    def read_bandwidth(self) -> float:
+        """This machine's, in bytes a second."""
+        program = self._compiled("bandwidth", "-march=native", "-pthread")
+        return float(_run_quietly(program, self.threads))
+
+    @contextmanager
+    def follow(self, gguf: Path, flash_attention: str, context: int) -> Iterator[Follower]:
+        words = (self._probe_program(), gguf, self.threads, "follow", flash_attention, context)
+        pipe = subprocess.PIPE
+        with subprocess.Popen(
+            list(map(str, words)), stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True
+        ) as child:
+            yield Follower(child)
 
     @contextmanager
     def serve(self, gguf: Path, *options: str) -> Iterator[Server]:

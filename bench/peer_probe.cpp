@@ -4,6 +4,9 @@
 //   peer_probe MODEL THREADS logits IDS OUT            writes the logits after each 32-bit id
 //   peer_probe MODEL THREADS pass ROWS CONTEXT COUNT   the median milliseconds of a pass, with
 //                                                      flash attention on or off: the faster
+//   peer_probe MODEL THREADS follow FLASH SIZE         answers lines of "KEEP ROWS COUNT ALL": cuts
+//                                                      its text to KEEP tokens, and times COUNT
+//                                                      passes
 #include <llama.h>
 
 #include <algorithm>
@@ -27,6 +30,7 @@ double seconds() {
 struct Probe {
   llama_model* model;
   int threads;
+  std::mt19937 dice{0};
 
   int vocabulary() const { return llama_vocab_n_tokens(llama_model_get_vocab(model)); }
 
@@ -60,24 +64,33 @@ struct Probe {
                static_cast<std::streamsize>(sizeof(float) * vocabulary() * tokens.size()));
   }
 
-  double pass_ms(int rows, int history, int count, llama_flash_attn_type flash) const {
-    std::mt19937 dice(0);
-    const auto some = [&](int size) {
-      std::vector<llama_token> tokens(size);
-      for (llama_token& token : tokens) token = static_cast<llama_token>(dice() % vocabulary());
-      return tokens;
-    };
-    const Context context = open(512, flash);
-    decode(context, some(history), false);
-    decode(context, some(rows), true);
+  double median_ms(const Context& context, int rows, int count, bool all_logits) {
     std::vector<double> times(count);
     for (double& time : times) {
+      std::vector<llama_token> tokens(rows);
+      for (llama_token& token : tokens) token = static_cast<llama_token>(dice() % vocabulary());
       const double started = seconds();
-      decode(context, some(rows), true);
+      decode(context, tokens, all_logits);
       time = 1000 * (seconds() - started);
     }
     std::ranges::sort(times);
     return (times[(count - 1) / 2] + times[count / 2]) / 2;
+  }
+
+  double pass_ms(int rows, int history, int count, llama_flash_attn_type flash) {
+    const Context context = open(512, flash);
+    median_ms(context, history, 1, false);
+    median_ms(context, rows, 1, true);
+    return median_ms(context, rows, count, true);
+  }
+
+  void follow(bool flash, int size) {
+    const Context context =
+        open(size, flash ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED);
+    for (int keep = 0, rows = 0, count = 0, all = 0; std::cin >> keep >> rows >> count >> all;) {
+      llama_memory_seq_rm(llama_get_memory(context.get()), 0, keep, -1);
+      std::cout << median_ms(context, rows, count, all != 0) << std::endl;
+    }
   }
 };
 
@@ -87,9 +100,8 @@ int main(int argc, char** argv) {
   const std::vector<std::string> words(argv + 1, argv + argc);
   llama_backend_init();
   const double started = seconds();
-  const Probe probe = {
-      llama_model_load_from_file(words.at(0).c_str(), llama_model_default_params()),
-      std::stoi(words.at(1))};
+  Probe probe = {llama_model_load_from_file(words.at(0).c_str(), llama_model_default_params()),
+                 std::stoi(words.at(1))};
   if (probe.model == nullptr) return 1;
 
   if (words.at(2) == "load") {
@@ -97,6 +109,8 @@ int main(int argc, char** argv) {
     std::cout << seconds() - started;
   } else if (words.at(2) == "logits") {
     probe.write_logits(words.at(3), words.at(4));
+  } else if (words.at(2) == "follow") {
+    probe.follow(words.at(3) == "on", std::stoi(words.at(4)));
   } else {
     const auto time = [&](llama_flash_attn_type flash) {
       return probe.pass_ms(std::stoi(words.at(3)), std::stoi(words.at(4)), std::stoi(words.at(5)),

@@ -1,0 +1,47 @@
+"""The speed table of docs/performance.md: Kapitsa beside llama.cpp, in one run.
+
+The sides alternate, since the speed of a shared machine drifts. Nothing else should be running.
+"""
+
+from pathlib import Path
+
+import peer
+from kapitsa.cli.prompts import read_prompt_set
+from kapitsa.cli.table import format_table
+from speed_parts import budget, growth, passes, replies
+from speed_parts.setting import Result, Setting
+
+_PARTS = {
+    "replies": replies.measure,
+    "budget": budget.measure,
+    "passes": passes.measure,
+    "growth": growth.measure,
+}
+
+
+def main() -> None:
+    flags = peer.parser(__doc__, "HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    flags.add_argument("--small-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    flags.add_argument("--prompts", help="default: the set that `kapitsa bench` uses")
+    flags.add_argument("--max-tokens", type=int, default=128)
+    flags.add_argument("--parts", nargs="+", choices=_PARTS, default=list(_PARTS))
+    flags.add_argument("--peer-modes", nargs="+", choices=replies.MODES, default=replies.MODES)
+    flags.add_argument("--chart", type=Path, help="where to draw cost against rows, as SVG")
+    arguments = flags.parse_args()
+    setting = Setting(
+        llama=peer.Peer(arguments.llama_cpp, arguments.threads),
+        model=arguments.model,
+        small_model=arguments.small_model,
+        prompts=read_prompt_set(arguments.prompts),
+        max_tokens=arguments.max_tokens,
+        peer_modes=arguments.peer_modes,
+        chart=arguments.chart,
+    )
+    results: list[Result] = []
+    for name in arguments.parts:
+        results += _PARTS[name](setting)
+    print(format_table([["Measure", "Ratio", "Lowest", "Highest"], *(r.cells() for r in results)]))
+
+
+if __name__ == "__main__":
+    main()

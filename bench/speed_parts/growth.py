@@ -1,0 +1,78 @@
+"""Whether cost grows faster than the job: with ten times the context, and ten times the output."""
+
+import statistics
+from pathlib import Path
+
+import kapitsa
+from kapitsa.cli.comparison import WARM_UP_PROMPTS, warmed_up
+from kapitsa.cli.prompts import as_prompt
+from kapitsa.cli.table import format_table
+from speed_parts.passes import token_ms
+from speed_parts.setting import GREEDY, Result, Setting
+
+_CONTEXTS = (800, 8000)
+_MB = 1e6
+
+
+def resident_bytes() -> int:
+    """Linux only."""
+    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return 1024 * int(fields["RssAnon"].split()[0])
+
+
+def _context(setting: Setting) -> list[Result]:
+    llm = setting.load()
+    before = resident_bytes()
+    memory = []
+    for context in _CONTEXTS:
+        token_ms(llm, context)
+        memory.append((resident_bytes() - before) / _MB)
+    turns = [[token_ms(llm, context) for context in _CONTEXTS] for _ in range(5)]
+    times = [statistics.median(column) for column in zip(*turns, strict=True)]
+    rows = [
+        [str(c), f"{t:.1f}", f"{m:.0f}"] for c, t, m in zip(_CONTEXTS, times, memory, strict=True)
+    ]
+    print(format_table([["context", "ms a token", "MB beyond the weights"], *rows]))
+    return [
+        Result.mean("Ten times the context: time for a token", (b / a for a, b in turns)),
+        Result("Ten times the context: memory beyond the weights", memory[1] / memory[0]),
+    ]
+
+
+def _round_us(llm: kapitsa.LLM, tokens: int) -> tuple[float, float]:
+    """For drafting, and for all that follows a round: detokenising, and the Python loop."""
+    stats = (
+        warmed_up(llm, GREEDY)
+        .generate(
+            as_prompt(llm, "Tell a long story. " + WARM_UP_PROMPTS[0]),
+            max_tokens=tokens,
+            temperature=0.8,
+            seed=1,
+            ignore_eos=True,
+            rows=4,
+        )
+        .stats
+    )
+    rest = stats.decode_s - stats.draft_s - stats.verify_s
+    return 1e6 * stats.draft_s / stats.rounds, 1e6 * rest / stats.rounds
+
+
+def _output(setting: Setting) -> list[Result]:
+    llm = setting.load("context", setting.small_model)
+    lengths = (setting.max_tokens, 10 * setting.max_tokens)
+    usual, long = (_round_us(llm, tokens) for tokens in lengths)
+    rows = [
+        [str(n), *(f"{x:.0f}" for x in times)]
+        for n, times in zip(lengths, (usual, long), strict=True)
+    ]
+    print(
+        format_table([["reply", "context drafter, us a round", "text and loop, us"], *rows]), "\n"
+    )
+    return [
+        Result("Ten times the output: the drafter's time for a round", long[0] / usual[0]),
+        Result("Ten times the output: the detokeniser's and the loop's", long[1] / usual[1]),
+    ]
+
+
+def measure(setting: Setting) -> list[Result]:
+    return _context(setting) + _output(setting)

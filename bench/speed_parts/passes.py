@@ -1,0 +1,188 @@
+"""Single passes on random tokens: plain decoding, the cost of rows, and reading a prompt.
+
+Our plain decoding is timed through `generate`. llama.cpp's is its bare pass, with no sampling, and
+with flash attention on or off, whichever is faster for that measure.
+"""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+
+import kapitsa
+import peer
+from kapitsa import _core
+from kapitsa.cli.table import format_table
+from speed_parts.setting import Result, Setting
+
+_TURNS = 5
+_TOKENS = 16  # in each turn
+_SHALLOW, _TRIAL, _DEEP = 100, 1000, 4000
+_PROMPT = 512
+_ROWS = (1, 2, 3, 4, 6, 8, 12, 16)
+
+Timer = Callable[[], float]  # milliseconds
+
+
+def random_ids(count: int, seed: int = 0) -> list[int]:
+    """A longer list starts with a shorter one."""
+    dice = random.Random(seed)
+    return [dice.randrange(100, 30000) for _ in range(count)]
+
+
+def token_ms(llm: kapitsa.LLM, context: int) -> float:
+    """After the first call, the prefix cache holds the prompt."""
+    reply = llm.generate(
+        random_ids(context), max_tokens=_TOKENS + 1, temperature=0, ignore_eos=True, speculate=False
+    )
+    return 1000 * reply.stats.decode_s / _TOKENS
+
+
+def _alternate(
+    label: str, ours: Timer, theirs: Sequence[Timer], turns: int = _TURNS
+) -> list[tuple[float, float]]:
+    """Our time and theirs in each turn. Theirs is from the setting with the lower median."""
+    mine, *others = zip(
+        *([timer() for timer in (ours, *theirs)] for _ in range(turns)), strict=True
+    )
+    best = min(others, key=statistics.median)
+    print(
+        f"{label}: {statistics.median(mine):.1f} ms, llama.cpp {statistics.median(best):.1f} ms",
+        flush=True,
+    )
+    return list(zip(mine, best, strict=True))
+
+
+def _speed_up(measure: str, times: Sequence[tuple[float, float]]) -> Result:
+    return Result.mean(measure, (theirs / ours for ours, theirs in times))
+
+
+@contextmanager
+def _followers(setting: Setting, gguf: Path, size: int = 1024) -> Iterator[list[peer.Follower]]:
+    with ExitStack() as stack:
+        sides = [stack.enter_context(setting.llama.follow(gguf, fa, size)) for fa in ("on", "off")]
+        for side in sides:
+            side.pass_ms(0, _SHALLOW, all_logits=False)
+        yield sides
+
+
+def _decode(label: str, llm: kapitsa.LLM, sides: Sequence[peer.Follower], context: int) -> Result:
+    theirs = [partial(side.pass_ms, context, 1, _TOKENS) for side in sides]
+    times = _alternate(f"A token, {label}", partial(token_ms, llm, context), theirs)
+    return _speed_up(f"Plain decode over llama.cpp's, {label}", times)
+
+
+def _bandwidth(setting: Setting, llm: kapitsa.LLM) -> Result:
+    model = llm._parts.model
+    size = model.weight_bytes + _SHALLOW * model.kv_bytes_per_token(llm._parts.backend)
+    rates = [
+        (1000 * size / token_ms(llm, _SHALLOW), setting.llama.read_bandwidth())
+        for _ in range(_TURNS)
+    ]
+    ours, most = (statistics.median(side) / 1e9 for side in zip(*rates, strict=True))
+    print(f"Plain decoding reads {ours:.1f} GB/s, and the machine {most:.1f} GB/s")
+    return Result.mean(
+        "Plain decode's bytes a second over read bandwidth", (a / b for a, b in rates)
+    )
+
+
+def _rows(setting: Setting, llm: kapitsa.LLM, sides: Sequence[peer.Follower]) -> Result:
+    scorer = _core.Scorer(llm._parts.model, llm._parts.backend)
+    scorer.read(random_ids(_SHALLOW), 0)
+
+    def ours(rows: int) -> float:
+        tree = _core.Tree(random_ids(rows), [-1, *(row // 2 for row in range(rows - 1))])
+        times = []
+        for _ in range(3):
+            started = time.perf_counter()
+            scorer.branch(tree)
+            times.append(1000 * (time.perf_counter() - started))
+        return statistics.median(times)
+
+    times = {
+        rows: _alternate(
+            f"{rows} rows",
+            partial(ours, rows),
+            [partial(side.pass_ms, _SHALLOW, rows, 3) for side in sides],
+        )
+        for rows in _ROWS
+    }
+    mine, theirs = (
+        [statistics.median(pair[side] for pair in times[rows]) for rows in _ROWS] for side in (0, 1)
+    )
+    lines = {"Kapitsa": mine, "llama.cpp": theirs}
+    print(
+        format_table(
+            [
+                ["ms for rows", *map(str, _ROWS)],
+                *([name, *(f"{x:.0f}" for x in line)] for name, line in lines.items()),
+            ]
+        )
+    )
+    if setting.chart is not None:
+        _draw(setting.chart, lines)
+    return Result.mean("An 8-row pass over llama.cpp's, in time", (a / b for a, b in times[8]))
+
+
+def _draw(path: Path, lines: dict[str, list[float]]) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(5.5, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for name, line in lines.items():
+        axes.plot(_ROWS, line, marker="o", label=name)
+    axes.set(xlabel="rows in a pass", ylabel="milliseconds", xticks=_ROWS, ylim=(0, None))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def _prompt(llm: kapitsa.LLM, sides: Sequence[peer.Follower]) -> Result:
+    seeds = iter(range(1, 100))
+
+    def ours() -> float:
+        return 1000 * llm.generate(random_ids(_PROMPT, next(seeds)), max_tokens=1).stats.prefill_s
+
+    theirs = [partial(side.pass_ms, 0, _PROMPT, all_logits=False) for side in sides]
+    times = _alternate(f"A prompt of {_PROMPT}", ours, theirs, turns=3)
+    return _speed_up(f"Prompt speed over llama.cpp's, {_PROMPT} tokens", times)
+
+
+def _deep(llm: kapitsa.LLM, sides: Sequence[peer.Follower]) -> Result:
+    """Reading that far takes long, so only the setting that is ahead at a quarter of it goes on."""
+    for side in sides:
+        side.pass_ms(_PROMPT, _TRIAL - _PROMPT, all_logits=False)
+    trials = [[side.pass_ms(_TRIAL, 1, 8) for side in sides] for _ in range(3)]
+    totals = [sum(times) for times in zip(*trials, strict=True)]
+    best = sides[totals.index(min(totals))]
+    best.pass_ms(_TRIAL, _DEEP - _TRIAL, all_logits=False)
+    return _decode(f"at {_DEEP:,} tokens", llm, [best], _DEEP)
+
+
+def measure(setting: Setting) -> list[Result]:
+    gguf, llm = setting.llama.gguf, setting.load()
+    with _followers(setting, gguf(setting.model, "Q4_0"), _DEEP + 96) as sides:
+        results = [
+            _decode(f"at {_SHALLOW} tokens", llm, sides, _SHALLOW),
+            _bandwidth(setting, llm),
+            _rows(setting, llm, sides),
+            _prompt(llm, sides),
+            _deep(llm, sides),
+        ]
+    mixed = gguf(setting.model, "Q4_K_M")
+    others: list[tuple[str, str | Path, str, Path]] = [
+        ("q8 against Q8_0", setting.model, "q8", gguf(setting.model, "Q8_0")),
+        ("one Q4_K_M file", mixed, "auto", mixed),
+        ("the small model", setting.small_model, "q4", gguf(setting.small_model, "Q4_0")),
+    ]
+    for label, model, quantize, file in others:
+        llm = setting.load("none", model, quantize)
+        with _followers(setting, file) as sides:
+            results.append(_decode(label, llm, sides, _SHALLOW))
+    print()
+    return results

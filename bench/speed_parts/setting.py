@@ -1,0 +1,110 @@
+"""What the parts share: the models, the prompts, and timing replies side by side."""
+
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import kapitsa
+import peer
+from kapitsa._drafting import Draft
+from kapitsa._options import Options
+from kapitsa.cli.prompts import BenchPrompt, as_prompt
+from kapitsa.cli.table import format_table
+
+# Given a prompt's ids: the tokens after the first, and their seconds.
+Side = Callable[[Sequence[int]], tuple[int, float]]
+Speeds = dict[str, dict[str, float]]  # tok/s by side, then category
+
+GREEDY: Options = {"temperature": 0}
+
+
+@dataclass(frozen=True)
+class Result:
+    measure: str
+    ratio: float
+    spread: Sequence[float] = ()  # over categories, or over turns
+
+    @classmethod
+    def mean(cls, measure: str, ratios: Iterable[float]) -> "Result":
+        values = list(ratios)
+        return cls(measure, statistics.geometric_mean(values), values)
+
+    def cells(self) -> list[str]:
+        ends = [f"{end(self.spread):.2f}" if self.spread else "" for end in (min, max)]
+        return [self.measure, f"{self.ratio:.2f}", *ends]
+
+
+@dataclass(frozen=True)
+class Setting:
+    llama: peer.Peer
+    model: str
+    small_model: str
+    prompts: list[BenchPrompt]
+    max_tokens: int
+    peer_modes: Sequence[str]
+    chart: Path | None
+
+    def load(
+        self, draft: Draft = "none", model: str | Path | None = None, quantize: str = "q4"
+    ) -> kapitsa.LLM:
+        return kapitsa.load(model or self.model, draft, quantize, "cpu", self.llama.threads)
+
+
+@dataclass
+class Sides:
+    """Takes turns prompt by prompt, and lets replies end by themselves."""
+
+    max_tokens: int
+    sides: dict[str, Side] = field(default_factory=dict)
+    _texts: dict[object, set[tuple[int, ...]]] = field(default_factory=lambda: defaultdict(set))
+
+    def add(self, name: str, llm: kapitsa.LLM, options: Options) -> None:
+        limited = options | {"max_tokens": self.max_tokens}
+
+        def side(ids: Sequence[int]) -> tuple[int, float]:
+            reply = llm.generate(ids, **limited)
+            self._texts[tuple(ids), options["temperature"]].add(tuple(reply.tokens))
+            return len(reply.tokens) - 1, reply.stats.decode_s
+
+        self.sides[name] = side
+
+    def run(self, llm: kapitsa.LLM, prompts: Sequence[BenchPrompt]) -> Speeds:
+        names = list(self.sides)
+        runs: dict[str, dict[str, list[tuple[int, float]]]] = {n: defaultdict(list) for n in names}
+        for index, prompt in enumerate(prompts):
+            ids = llm.tokenize(as_prompt(llm, prompt.text))
+            # The second term keeps a category that recurs at a fixed interval from one fixed order.
+            turn = (index + index // 8) % len(names)
+            for name in names[turn:] + names[:turn]:
+                runs[name][prompt.category].append(self.sides[name](ids))
+            print(f"prompt {index + 1} of {len(prompts)}", file=sys.stderr)
+        speeds = {name: {c: _speed(done) for c, done in runs[name].items()} for name in names}
+
+        rows = [
+            [name, *(f"{x:.1f}" for x in (*by.values(), mean_speed(by)))]
+            for name, by in speeds.items()
+        ]
+        print(format_table([["tok/s", *speeds[names[0]], "mean"], *rows]))
+        changed = sum(len(variants) > 1 for variants in self._texts.values())
+        device, count = llm._parts.backend.name, len(self._texts)
+        print(f"On {device}, speculation changed {changed} of {count} replies.\n", flush=True)
+        return speeds
+
+
+def _speed(runs: Sequence[tuple[int, float]]) -> float:
+    return sum(tokens for tokens, _ in runs) / sum(seconds for _, seconds in runs)
+
+
+def mean_speed(by_category: dict[str, float]) -> float:
+    return statistics.geometric_mean(by_category.values())
+
+
+def ratio(measure: str, speeds: Speeds, top: str, bottom: str) -> Result:
+    return Result.mean(measure, (speeds[top][c] / speeds[bottom][c] for c in speeds[top]))
+
+
+def fastest(speeds: Speeds, names: Iterable[str]) -> str:
+    return max(names, key=lambda name: mean_speed(speeds[name]))
