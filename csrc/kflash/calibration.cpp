@@ -86,7 +86,16 @@ void Calibration::refit() {
       all_depths[knot].tested += counts[knot].tested;
     }
   }
-  const Curve shared = fit(all_depths, kKnots, kIdentityWeight);
+  // A drafter that overrates itself where it was tested is taken to do so everywhere.
+  float accepted = 1;
+  float claimed = 1;
+  for (int knot = 0; knot < count_of(kKnots); ++knot) {
+    accepted += all_depths[knot].accepted;
+    claimed += all_depths[knot].tested * kKnots[knot];
+  }
+  Curve prior = kKnots;
+  for (float& rate : prior) rate *= std::min(1.0F, accepted / claimed);
+  const Curve shared = fit(all_depths, prior, kIdentityWeight);
   for (int depth = 0; depth < kDepths; ++depth) {
     curves_[depth] = fit(counts_[depth], shared, kOtherDepthsWeight);
   }

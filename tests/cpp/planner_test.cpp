@@ -154,21 +154,24 @@ TEST(speculation_resumes_within_64_tokens_of_a_drafter_turning_perfect) {
   }
 }
 
-TEST(the_budget_is_within_5_percent_of_the_best_pinned_size) {
-  const auto speed = [](std::optional<int> rows, int seed, float claim) {
-    Simulation simulation(rows);
-    simulation.add_drafter(right_with(0.8, seed), claim);
-    return simulation.run(1024);
+// On one text, the best of many sizes is also the one whose rounds happened to fall best. So each
+// side is the mean over several.
+TEST(the_budget_is_within_3_percent_of_the_best_pinned_size) {
+  constexpr int kTexts = 12;
+  const auto speed = [](std::optional<int> rows, float claim) {
+    double total = 0;
+    for (int seed = 0; seed < kTexts; ++seed) {
+      Simulation simulation(rows);
+      simulation.add_drafter(right_with(0.8, seed), claim);
+      total += simulation.run(1024);
+    }
+    return total / kTexts;
   };
-  for (int seed = 0; seed < 3; ++seed) {
-    double best = 0;
-    for (const int rows : {1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16}) {
-      best = std::max(best, speed(rows, seed, 0.8F));
-    }
-    for (const float claim : {0.4F, 0.8F, 1.0F}) {
-      const double chosen = speed({}, seed, claim);
-      CHECK(chosen >= 0.95 * best, chosen, " against ", best, " with a claim of ", claim);
-    }
+  double best = 0;
+  for (const int rows : {1, 2, 3, 4, 5, 6, 7, 8, 12}) best = std::max(best, speed(rows, 0.8F));
+  for (const float claim : {0.4F, 0.8F, 1.0F}) {
+    const double chosen = speed({}, claim);
+    CHECK(chosen >= 0.97 * best, chosen, " against ", best, " with a claim of ", claim);
   }
 }
 
