@@ -91,39 +91,44 @@ void Engine::run_rounds(PromptPiece piece) {
   }
 }
 
-bool Engine::has_room_for(const Sequence& sequence) const {
+// Prompts start in the order of their arrival, so that short ones cannot keep a long one out.
+void Engine::find_readers() {
   int running = 0;
-  int64_t tokens = count_of(sequence.tokens());
-  for (const auto& [id, other] : sequences_) {
-    if (!other.running) continue;
+  int64_t tokens = 0;
+  for (const auto& [id, sequence] : sequences_) {
+    if (!sequence.running) continue;
     ++running;
-    tokens += count_of(other.tokens());
+    tokens += count_of(sequence.tokens());
   }
-  return running == 0 || (running < kMostRunning && tokens <= token_room_);
+  readers_.clear();
+  bool full = false;
+  for (auto& [id, sequence] : sequences_) {
+    if (!sequence.active() || !sequence.reading_prompt()) continue;
+    if (!sequence.running && !full) {
+      tokens += count_of(sequence.tokens());
+      full = ++running > 1 && (running > kMostRunning || tokens > token_room_);
+    }
+    if (sequence.running || !full) readers_.push_back(&sequence);
+  }
 }
 
 // The oldest prompt, so that later ones with the same start find it in the cache. But in every
 // other step, one that a single piece would finish may overtake it.
 Sequence* Engine::next_reader(int rows) {
   const bool may_overtake = !std::exchange(overtaken_, false);
-  Sequence* oldest = nullptr;
-  for (auto& [id, sequence] : sequences_) {
-    if (!sequence.active() || !sequence.reading_prompt()) continue;
-    if (!sequence.running && !has_room_for(sequence)) continue;
-    if (oldest == nullptr) {
-      oldest = &sequence;
-      if (!may_overtake || !sequence.running) break;
-      continue;
-    }
-    const int known = sequence.running
-                          ? sequence.cache.length()
-                          : prefixes_.find(sequence.tokens(), drafting(sequence)).length;
-    if (count_of(sequence.tokens()) - known <= rows) {
+  find_readers();
+  if (readers_.empty()) return nullptr;
+  if (!may_overtake || !readers_[0]->running) return readers_[0];
+  for (Sequence* sequence : std::span(readers_).subspan(1)) {
+    const int known = sequence->running
+                          ? sequence->cache.length()
+                          : prefixes_.find(sequence->tokens(), drafting(*sequence)).length;
+    if (count_of(sequence->tokens()) - known <= rows) {
       overtaken_ = true;
-      return &sequence;
+      return sequence;
     }
   }
-  return oldest;
+  return readers_[0];
 }
 
 void Engine::start(Sequence& sequence) {
@@ -136,7 +141,7 @@ void Engine::start(Sequence& sequence) {
 
   sequence.failed = true;  // until the copies are whole
   const PrefixCache::Match match = prefixes_.find(prompt, drafting(sequence));
-  prefixes_.touch(prompt, match);
+  prefixes_.touch(prompt, sequence.request().boundaries, drafting(sequence));
   if (const Snapshot* snapshot = match.snapshot) {
     sequence.cache = snapshot->cache.fork(match.length);
     for (size_t at = 0; at < std::min(sequence.sessions.size(), snapshot->sessions.size()); ++at) {

@@ -52,7 +52,7 @@ class Engine {
   int kv_blocks_in_use() const { return pool_.blocks_in_use() - prefixes_.kv_blocks(); }
 
  private:
-  bool has_room_for(const Sequence& sequence) const;
+  void find_readers();
   Sequence* next_reader(int rows);
   void start(Sequence& sequence);
   void run_rounds(PromptPiece piece);
@@ -72,6 +72,7 @@ class Engine {
   PrefixCache prefixes_;         // these two last, because they use the pool and the drafters
   std::map<Id, Sequence> sequences_;
   std::vector<Sequence*> replying_;
+  std::vector<Sequence*> readers_;  // prompts that have started or have room to, oldest first
   Id next_id_ = 0;
   bool overtaken_ = false;  // the oldest prompt, in the last step
 };

@@ -48,16 +48,19 @@ PrefixCache::Match PrefixCache::find(std::span<const Token> prompt, bool draftin
   return match;
 }
 
-void PrefixCache::touch(std::span<const Token> prompt, const Match& match) {
-  Entries used;
-  for (auto entry = entries_.begin(); entry != entries_.end();) {
-    const auto current = entry++;
-    const std::vector<Token>& tokens = current->snapshot.tokens;
-    if (&current->snapshot == match.snapshot || common_start(tokens, prompt) == count_of(tokens)) {
-      used.splice(used.end(), entries_, current);
-    }
+void PrefixCache::touch(std::span<const Token> prompt, std::span<const int> boundaries,
+                        bool drafting) {
+  const auto touch_best = [&](int length) {
+    const Snapshot* best = find(prompt.first(length + 1), drafting).snapshot;
+    const auto found =
+        std::ranges::find(entries_, best, [](const Entry& entry) { return &entry.snapshot; });
+    if (found != entries_.end()) entries_.splice(entries_.begin(), entries_, found);
+  };
+  const int last = count_of(prompt) - 1;
+  touch_best(last);
+  for (auto boundary = boundaries.rbegin(); boundary != boundaries.rend(); ++boundary) {
+    touch_best(std::clamp(*boundary, 0, last));
   }
-  entries_.splice(entries_.begin(), used);
 }
 
 bool PrefixCache::covers(std::span<const Token> tokens, bool drafting) {

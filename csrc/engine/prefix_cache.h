@@ -46,9 +46,10 @@ class PrefixCache {
   // The last token is always left, since its pass gives the first of the reply.
   Match find(std::span<const Token> prompt, bool drafting);
 
-  // Marks as used the match and every snapshot that the prompt continues. So the early turns of a
-  // conversation stay for as long as it goes on.
-  void touch(std::span<const Token> prompt, const Match& match);
+  // Marks as used the prompt's match, and the snapshots that would serve if a later prompt parted
+  // from it at one of the boundaries. So the ones after a system prompt and after the last question
+  // outlast any chain of tool calls, while those inside the chain age.
+  void touch(std::span<const Token> prompt, std::span<const int> boundaries, bool drafting);
 
   // Whether a snapshot of these tokens would add nothing.
   bool covers(std::span<const Token> tokens, bool drafting);
