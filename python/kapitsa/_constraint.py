@@ -1,6 +1,7 @@
 """Constraints written in Python."""
 
 from abc import ABC, abstractmethod
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,12 +24,19 @@ class Constraint(ABC):
         """Takes the token that was chosen."""
 
 
-class PackedConstraint:
-    """What C++ calls."""
+class Packed(Protocol):
+    """What C++ calls. A mask has bit t % 8 of byte t // 8 set if token t may come next."""
 
+    def mask(self) -> bytes | None: ...
+    def advance(self, token: int) -> None: ...
+
+
+class PackedConstraint:
     def __init__(self, constraint: Constraint) -> None:
         self._constraint = constraint
-        self.advance = constraint.advance
+
+    def advance(self, token: int) -> None:
+        self._constraint.advance(token)
 
     def mask(self) -> bytes | None:
         mask = self._constraint.mask()

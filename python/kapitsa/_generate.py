@@ -34,9 +34,8 @@ class Generation:
         self.shared = SharedEngine(engine, on_end)
         self._drafters = drafters
 
-    def stream(self, job: Job, ticket: Ticket | None = None) -> Generator[Chunk, None, None]:
-        """Another thread can end it early, even in a long prompt, by closing the ticket."""
-        ticket = ticket or Ticket(job.request)
+    def stream(self, job: Job) -> Generator[Chunk, None, None]:
+        ticket = Ticket(job.request)
         try:
             self.shared.open(ticket)
             yield from self._chunks(job, ticket)
@@ -54,15 +53,22 @@ class Generation:
                 self.shared.close(ticket)
 
     def _chunks(self, job: Job, ticket: Ticket) -> Iterator[Chunk]:
+        read = self.reader(job, ticket)
+        while (output := self.shared.next_output(ticket)) is not None:
+            yield read(output)
+
+    def reader(self, job: Job, ticket: Ticket) -> Callable[[_core.Output], Chunk]:
+        """Turns each of a ticket's outputs into a chunk, and closes the ticket at the last."""
         # Holds back the start of a character until its other bytes have come.
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         splitter = ReasoningSplitter(job.reasoning_prompt)
-        while (output := self.shared.next_output(ticket)) is not None:
+
+        def read(output: _core.Output) -> Chunk:
             final = output.finish_reason is not None
             if final:
                 self.shared.close(ticket)
             reasoning, text = splitter.feed(decoder.decode(output.text, final), final)
-            yield Chunk(
+            return Chunk(
                 text=text,
                 reasoning=reasoning,
                 tokens=output.tokens,
@@ -72,6 +78,8 @@ class Generation:
                 stats=self._stats(job, output.progress, ticket.added) if final else None,
                 stop=output.stop or None,
             )
+
+        return read
 
     def _round(self, trace: _core.RoundTrace) -> Round:
         return Round(

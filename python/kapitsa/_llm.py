@@ -12,9 +12,11 @@ from kapitsa import _checks, _core
 from kapitsa._budget_store import BudgetStore
 from kapitsa._errors import KapitsaError
 from kapitsa._generate import Generation, Job
+from kapitsa._grammar import Grammars, json_grammar
 from kapitsa._kflash import Tree, native_tree
 from kapitsa._options import Options, make_request, template_options
 from kapitsa._reply import Chunk, Reply
+from kapitsa._thinking import Thinking
 from kapitsa.formats.settings import Settings
 from kapitsa.text.tokenizer import Encoded, Tokenizer
 
@@ -35,6 +37,17 @@ class Parts:
     cache_bytes: int
 
 
+@dataclass(frozen=True)
+class Shape:
+    """What the server can ask of a reply, beyond the public options."""
+
+    grammar: str | None = None  # for the answer, in llguidance's Lark
+    reasoning_tokens: int | None = None  # the most
+
+
+_ANY_SHAPE = Shape()
+
+
 class LLM:
     """A model with its drafters, made by `kapitsa.load`. It may be used from several threads.
 
@@ -44,6 +57,8 @@ class LLM:
 
     def __init__(self, parts: Parts, budgets: BudgetStore) -> None:
         self._parts = parts
+        self._grammars = Grammars(parts.tokenizer, parts.settings.end_tokens)
+        self._thinking = Thinking(parts.tokenizer, parts.settings.end_tokens)
         drafters = [make() for _, make in parts.drafters]
         engine = _core.Engine(parts.model, parts.backend, drafters, parts.context)
         engine.set_token_room(parts.token_room)
@@ -105,7 +120,7 @@ class LLM:
         """The ids that `generate` would give the model for this prompt and these options."""
         return self._encode(prompt, options).ids
 
-    def _encode(self, prompt: object, options: Mapping[str, Any]) -> Encoded:
+    def _encode(self, prompt: object, options: Mapping[str, Any], opening: str = "") -> Encoded:
         tokenizer = self._parts.tokenizer
         passed = template_options(options, tokenizer)
         if isinstance(prompt, str):
@@ -113,21 +128,37 @@ class LLM:
         elif not _checks.is_list(prompt):
             raise _checks.wrong_type("the prompt", "a string, messages or token ids", prompt)
         elif (items := _checks.items("the prompt", prompt)) and isinstance(items[0], Mapping):
-            return tokenizer.encode_chat(items, passed)
+            return tokenizer.encode_chat(items, passed, opening)
         else:
             ids = [_checks.integer("a token id in the prompt", item) for item in items]
         for name in passed:
             raise KapitsaError(f"{name} is for the chat template, which only messages go through")
         return Encoded(ids)
 
-    def _request(self, prompt: Encoded, options: Mapping[str, Any]) -> _core.Request:
+    def _request(
+        self, prompt: Encoded, options: Mapping[str, Any], shape: Shape = _ANY_SHAPE
+    ) -> _core.Request:
         parts = self._parts
         request = make_request(options, parts.settings, parts.tokenizer)
         request.prompt = prompt.ids
-        request.boundaries = parts.tokenizer.turn_boundaries(prompt.ids)
+        request.boundaries = parts.tokenizer.turn_boundaries(prompt)
         request.trim_first_space = prompt.is_chat and parts.settings.prefix_space
         request.check(parts.model.vocabulary, parts.context, bool(parts.drafters))
+        self._constrain(request, prompt, options, shape)
         return request
+
+    def _constrain(
+        self, request: _core.Request, prompt: Encoded, options: Mapping[str, Any], shape: Shape
+    ) -> None:
+        schema = options.get("json_schema")
+        grammar = shape.grammar if schema is None else json_grammar(schema)
+        if grammar is not None and (options.get("constraint") or options.get("ignore_eos")):
+            other = "ignore_eos" if options.get("ignore_eos") else "constraint"
+            raise KapitsaError(f"a schema cannot be combined with {other}")
+        answer = None if grammar is None else self._grammars.start(grammar)
+        constraint = self._thinking.before(answer, prompt.reasoning_prompt, shape.reasoning_tokens)
+        if constraint is not None:
+            request.constraint = _core.python_constraint(constraint)
 
     def _check_options(self, options: Mapping[str, Any]) -> None:
         template_options(options, self._parts.tokenizer)

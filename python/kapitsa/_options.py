@@ -31,6 +31,7 @@ class Options(TypedDict, total=False):
     rows: int | None
     chain: bool | None
     accept: str | None
+    json_schema: Mapping[str, Any] | None
     constraint: Constraint | None
     trace: bool | None
     enable_thinking: bool | None

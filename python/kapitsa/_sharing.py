@@ -18,6 +18,7 @@ from kapitsa import _core
 from kapitsa._errors import KapitsaError
 
 T = TypeVar("T")
+Delivery = _core.Output | BaseException
 
 _POLL_SECONDS = 0.05  # how long the engine can stand idle after the thread that stepped it has left
 
@@ -25,9 +26,13 @@ _POLL_SECONDS = 0.05  # how long the engine can stand idle after the thread that
 class Ticket:
     """One request's place in the engine."""
 
-    def __init__(self, request: _core.Request) -> None:
+    def __init__(
+        self, request: _core.Request, deliver: Callable[[Delivery], object] | None = None
+    ) -> None:
+        """`deliver` replaces the inbox. It is called by whichever thread steps the engine."""
         self.request = request
-        self.inbox: queue.SimpleQueue[_core.Output | BaseException] = queue.SimpleQueue()
+        self.inbox: queue.SimpleQueue[Delivery] = queue.SimpleQueue()
+        self.deliver = deliver or self.inbox.put
         self.ids: list[int] = []  # its sequence, once it has one
         self.added = 0.0
         self.closed = False
@@ -59,19 +64,20 @@ class SharedEngine:
         """From any thread. It never waits, since the garbage collector may be the caller."""
         ticket.closed = True
         self._departures.append(ticket)
-        if self._user is None and self._lock.acquire(blocking=False):
-            try:
-                self._inside(self._free_departed)
-            finally:
-                self._lock.release()
+        if self._user is None:
+            self._unless_taken(self._free_departed)
+
+    def advance(self) -> bool:
+        """One step, for an owner of tickets that have no inbox. Says whether work is left."""
+        self._inside(self._step, None)
+        return self._inside(self.engine.busy)
 
     def next_output(self, ticket: Ticket) -> _core.Output | None:
         """Waits for tokens. Gives None if the ticket is closed meanwhile."""
         while not ticket.closed:
             me = threading.get_ident()
             free = self._user == me or (self._user is None and self._queued <= {me})
-            if free and ticket.inbox.empty():
-                self._inside(self._step, ticket)
+            if free and ticket.inbox.empty() and self._unless_taken(self._step, ticket):
                 continue
             try:
                 item = ticket.inbox.get(timeout=_POLL_SECONDS)
@@ -81,6 +87,18 @@ class SharedEngine:
                 raise item
             return item
         return None
+
+    def _unless_taken(self, action: Callable[..., object], *arguments: object) -> bool:
+        """A thread that waited for the lock could wait for many steps, with tokens in its inbox."""
+        taken: list[bool] = []
+        try:
+            taken.extend(map(self._lock.acquire, [False]))
+            if taken == [True]:
+                self._inside(action, *arguments)
+            return taken == [True]
+        finally:
+            if taken == [True]:
+                self._lock.release()
 
     def _inside(self, action: Callable[..., T], *arguments: object) -> T:
         with self._lock:
@@ -95,10 +113,10 @@ class SharedEngine:
             finally:
                 self._user = None
 
-    def _step(self, own: Ticket) -> None:
+    def _step(self, own: Ticket | None) -> None:
         self._admit_arrivals()
         self._deliver(None)  # what an interrupted step left behind
-        if not own.inbox.empty():
+        if own is not None and not own.inbox.empty():
             return
         try:
             self.engine.step()
@@ -117,7 +135,7 @@ class SharedEngine:
                 try:
                     ticket.ids.extend(map(self.engine.add, [ticket.request]))
                 except Exception as error:
-                    ticket.inbox.put(error)
+                    ticket.deliver(error)
             if not ticket.closed:
                 self._tickets.update(dict.fromkeys(ticket.ids, ticket))
             self._arrivals.popleft()
@@ -125,10 +143,10 @@ class SharedEngine:
     def _deliver(self, error: Exception | None) -> None:
         for sequence in self.engine.ready():
             if ticket := self._tickets.get(sequence):
-                list(map(ticket.inbox.put, map(self.engine.take, [sequence])))
+                list(map(ticket.deliver, map(self.engine.take, [sequence])))
         for sequence in self.engine.failed():
             if ticket := self._tickets.get(sequence):
-                ticket.inbox.put(error or KapitsaError("a round of this reply was interrupted"))
+                ticket.deliver(error or KapitsaError("a round of this reply was interrupted"))
             self.engine.cancel(sequence)
 
     def _free_departed(self) -> None:

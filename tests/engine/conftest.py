@@ -5,7 +5,8 @@ from support.drafters import PROMPT, Scripted, load
 
 @pytest.fixture(scope="session")
 def plain(tiny):
-    return load(tiny)
+    """The reference, which computes every prompt from its start."""
+    return load(tiny, cache_mb=0)
 
 
 @pytest.fixture

@@ -43,7 +43,7 @@ def test_a_scripted_drafter_is_accepted_as_far_as_it_is_right(
 @pytest.mark.parametrize("quantize", ["q8", "q4"])
 @pytest.mark.parametrize("options", [GREEDY, SEEDED], ids=["greedy", "seeded"])
 def test_quantised_replies_are_the_same_on_and_off(tiny, drafter, quantize, options):
-    llm = load(tiny, drafter, quantize=quantize)
+    llm = load(tiny, drafter, quantize=quantize, cache_mb=0)
     expected = llm.generate(PROMPT, speculate=False, logprobs=1, **options)
     drafter.follow(PROMPT + expected.tokens, right=3, decoys=1)
     reply = llm.generate(PROMPT, rows=9, logprobs=1, **options)

@@ -58,6 +58,14 @@ def _json_object(text: str) -> dict[str, object]:
 def add_reply_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the reply").add_argument
     add("--system", metavar="TEXT", help="a system message")
+    add("--json-schema", type=_json_object, metavar="JSON", help="answer in JSON that fits this")
+    add(
+        "--json",
+        action="store_const",
+        const={"type": "object"},
+        dest="json_schema",
+        help="answer with any JSON object",
+    )
     add("--ignore-eos", action="store_true", help="go on past the model's end token")
     add("--speculate", action=argparse.BooleanOptionalAction, help="default: on")
     add("--logprobs", type=int, metavar="N", help="list each token with N alternatives")

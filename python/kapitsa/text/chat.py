@@ -1,6 +1,7 @@
 """Chat templates. They come with the checkpoint, so they run in a sandbox."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -15,7 +16,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kapitsa import _checks
 from kapitsa._errors import KapitsaError, one_line
+from kapitsa.text.messages import Message, checked_message, fold_system_messages
 from kapitsa.text.reasoning import CLOSE, OPEN
+from kapitsa.text.tool_calls import form_of
 
 
 class _GenerationTag(Extension):
@@ -58,6 +61,8 @@ class ChatTemplate:
         self._source = source
         self._special_tokens = special_tokens
         self.has_reasoning = OPEN in source or CLOSE in source
+        self.tool_form = form_of(source)
+        self._knows_developer = re.search("['\"]developer['\"]", source) is not None
 
     @cached_property
     def _template(self) -> jinja2.Template:
@@ -74,34 +79,45 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[object], options: Mapping[str, object]) -> str:
         """The conversation, ending where the assistant's next turn begins."""
-        checked = [_message(f"messages[{at}]", message) for at, message in enumerate(messages)]
+        checked = [checked_message(f"messages[{at}]", item) for at, item in enumerate(messages)]
         for name, value in options.items():
             never_thinks = name == "enable_thinking" and not value and not self.has_reasoning
             if name not in self.option_names and not never_thinks:
                 raise KapitsaError(f"the model's chat template has no option {name}")
+        if "tool_calls" not in self._source and any("tool_calls" in item for item in checked):
+            raise KapitsaError("the model's chat template would leave out the tool_calls")
+        return _checks.text("the conversation", self._run(self._fitted(checked), options))
+
+    def _run(self, messages: list[Message], options: Mapping[str, object]) -> str:
         usual = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            text = self._template.render(
-                {**usual, **self._special_tokens, **options}, messages=checked
+            return self._template.render(
+                {**usual, **self._special_tokens, **options}, messages=messages
             )
         except Exception as error:
             raise _failure(error) from None
-        return _checks.text("the conversation", text)
 
+    def _fitted(self, messages: list[Message]) -> list[Message]:
+        """Changes only what the template would refuse, drop, or show under an unknown role."""
+        if not self._knows_developer:
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        places = [at for at, message in enumerate(messages) if message["role"] == "system"]
+        if not places or (self._keeps_first_system if places == [0] else self._keeps_any_system):
+            return messages
+        return fold_system_messages(messages, keep_first=self._keeps_first_system)
 
-def _message(name: str, message: object) -> dict[str, Any]:
-    if not isinstance(message, Mapping):
-        raise _checks.wrong_type(name, "a dict with a role and content", message)
-    _checks.text(f"the role of {name}", message.get("role"))
-    content = message.get("content")
-    if isinstance(content, list):
-        content = "".join(_text_part(name, part) for part in content)
-    elif content is None and message.get("tool_calls"):
-        content = ""
-    return {**message, "content": _checks.text(f"the content of {name}", content)}
+    @cached_property
+    def _keeps_first_system(self) -> bool:
+        return self._keeps("system", "user")
 
+    @cached_property
+    def _keeps_any_system(self) -> bool:
+        return self._keeps("system", "system", "user", "assistant", "system", "user")
 
-def _text_part(name: str, part: object) -> str:
-    if not isinstance(part, Mapping) or part.get("type") != "text":
-        raise _checks.wrong_type(f"each part of {name}", "of type 'text'", part)
-    return _checks.text(f"the text of each part of {name}", part.get("text"))
+    def _keeps(self, *roles: str) -> bool:
+        messages = [{"role": role, "content": f"probe{at}"} for at, role in enumerate(roles)]
+        try:
+            text = self._run(messages, {})
+        except KapitsaError:
+            return False
+        return all(message["content"] in text for message in messages)

@@ -3,6 +3,10 @@
 OPEN, CLOSE = "<think>", "</think>"
 
 
+def opens_reasoning(prompt: str) -> bool:
+    return prompt.rstrip().endswith(OPEN)
+
+
 class ReasoningSplitter:
     """The result is the same however the text is cut into pieces.
 
@@ -17,7 +21,7 @@ class ReasoningSplitter:
         if prompt is None:
             self._state = "answer"
         else:
-            self._state = "opened" if prompt.rstrip().endswith(OPEN) else "start"
+            self._state = "opened" if opens_reasoning(prompt) else "start"
 
     def feed(self, text: str, final: bool = False) -> tuple[str, str]:
         """The reasoning and the answer that are now certain."""

@@ -12,18 +12,19 @@ from typing import Any
 import tokenizers
 
 from kapitsa.text.reasoning import CLOSE, OPEN
+from kapitsa.text.tool_calls import CALL_CLOSE, CALL_OPEN
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 def token_bytes(tokenizer: tokenizers.Tokenizer) -> list[bytes]:
-    """By id. Special tokens add nothing, except those that mark reasoning."""
+    """By id. Special tokens add nothing, except those that mark reasoning and tool calls."""
     names = {token: name for name, token in tokenizer.get_vocab().items()}
     added = tokenizer.get_added_tokens_decoder()
     special = {
         token
         for token, entry in added.items()
-        if entry.special and entry.content not in (OPEN, CLOSE)
+        if entry.special and entry.content not in (OPEN, CLOSE, CALL_OPEN, CALL_CLOSE)
     }
     spell = _speller(tokenizer, min(names.keys() - special, default=0))
     return [

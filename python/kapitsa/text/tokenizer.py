@@ -1,13 +1,20 @@
 """From prompts to token ids."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import tokenizers
 
+from kapitsa import _checks
 from kapitsa._errors import KapitsaError, one_line
 from kapitsa.text.chat import ChatTemplate
+from kapitsa.text.reasoning import opens_reasoning
+from kapitsa.text.token_bytes import token_bytes
+
+_LONG_TEXT = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -15,6 +22,7 @@ class Encoded:
     ids: list[int]
     is_chat: bool = False
     reasoning_prompt: str | None = None  # the conversation, if the model may reason after it
+    lasting_turns: int | None = None  # those that a further question would leave as they are
 
 
 class Tokenizer:
@@ -36,6 +44,8 @@ class Tokenizer:
     def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
         tokenizer = self._needed_for("text prompts")
         try:
+            if len(text) > _LONG_TEXT:  # only a batch lets other threads run meanwhile
+                return list(tokenizer.encode_batch_fast([text], False, add_special_tokens)[0].ids)
             return list(tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
         except Exception as error:  # it raises nothing more specific
             raise KapitsaError(f"cannot tokenize the prompt: {one_line(error)}") from None
@@ -44,18 +54,41 @@ class Tokenizer:
         """With a start token, if the model uses one. Empty text has no tokens at all."""
         return self._ids(text, add_special_tokens=True) if text else []
 
-    def encode_chat(self, messages: Sequence[object], options: Mapping[str, object]) -> Encoded:
+    def encode_chat(
+        self, messages: Sequence[Any], options: Mapping[str, object], opening: str = ""
+    ) -> Encoded:
+        """`opening` is the start of the assistant's answer, for the model to continue."""
         if self.template is None:
             raise KapitsaError("the model has no chat template: give it a string or token ids")
         text = self.template.render(messages, options)
-        ids = self._ids(text, add_special_tokens=False)
-        return Encoded(ids, True, text if self.template.has_reasoning else None)
+        if opening and opens_reasoning(text):
+            raise KapitsaError("an assistant's message cannot be continued while thinking is on")
+        ids = self._ids(text + _checks.text("the opening", opening), add_special_tokens=False)
+        may_reason = self.template.has_reasoning and not opening
+        in_chain = may_reason and messages[-1]["role"] == "tool"
+        lasting = self._lasting_turns(text, messages, options) if in_chain else None
+        return Encoded(ids, True, text if may_reason else None, lasting)
 
-    def turn_boundaries(self, ids: Sequence[int]) -> list[int]:
+    def _lasting_turns(
+        self, text: str, messages: Sequence[object], options: Mapping[str, object]
+    ) -> int | None:
+        """A new question makes some templates drop the reasoning of all turns since the last."""
+        if self.template is None or self._turn_token is None:
+            return None
+        more = [{"role": "assistant", "content": "."}, {"role": "user", "content": "."}]
+        try:
+            later = self.template.render([*messages, *more], options)
+        except KapitsaError:
+            return None
+        common = os.path.commonprefix([text, later])  # noqa: RUF071
+        return common.count(self.piece(self._turn_token)) - 1
+
+    def turn_boundaries(self, prompt: Encoded) -> list[int]:
         """Where later prompts are likely to part from this one: after a system prompt, and before
-        each of the last turns, which may be edited or rendered anew."""
-        starts = [at for at, token in enumerate(ids) if token == self._turn_token]
-        return sorted({*starts[1:2], *starts[-3:]})
+        the turns that may be edited or rendered anew."""
+        starts = [at for at, token in enumerate(prompt.ids) if token == self._turn_token]
+        changing = starts[prompt.lasting_turns :][:1] if prompt.lasting_turns else []
+        return sorted({*starts[1:2], *changing, *starts[-3:]})
 
     @cached_property
     def _turn_token(self) -> int | None:
@@ -77,7 +110,27 @@ class Tokenizer:
             self._needed_for("stop strings")
         return [self._special[text] for text in stops if text in self._special]
 
+    @cached_property
+    def spellings(self) -> list[bytes]:
+        """What each token adds to a text."""
+        return token_bytes(self._needed_for("grammars and spelled logprobs"))
+
+    def spell_out(self, text: bytes) -> list[int]:
+        """Tokens that add exactly these bytes in the middle of a text, if there are any."""
+        ids = self._ids(text.decode(errors="ignore"), add_special_tokens=False)
+        if b"".join(self.spellings[token] for token in ids) == text:
+            return ids
+        return [self._byte_tokens[byte] for byte in text if byte in self._byte_tokens]
+
+    @cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        return {text[0]: token for token, text in enumerate(self.spellings) if len(text) == 1}
+
+    def piece(self, token: int) -> str:
+        """A token's text, which for a special one is its name."""
+        return self._loaded.decode([token], skip_special_tokens=False) if self._loaded else ""
+
     def name_of(self, token: int) -> str:
         """A token as a person can read it."""
-        text = self._loaded.decode([token], skip_special_tokens=False) if self._loaded else ""
+        text = self.piece(token)
         return repr(text) if text else f"#{token}"

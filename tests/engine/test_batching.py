@@ -1,0 +1,213 @@
+"""Sequences share passes, join and leave between them, and cannot harm each other."""
+
+import itertools
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import kapitsa
+from kapitsa._generate import join
+from kapitsa._sharing import Ticket
+from support.drafters import PROMPT, Scripted, engine_of, load, outcome, set_clock
+from support.gate import Gate, wait_until
+from support.tiny import HYBRID, make_model, save_model
+
+OPTIONS = {"max_tokens": 40, "temperature": 1.0, "seed": 5, "ignore_eos": True, "logprobs": 1}
+PROMPTS = [[2 + n, *PROMPT] for n in range(80)]
+
+
+def gated(llm):
+    gate = llm._generation.shared.engine = Gate(engine_of(llm))
+    return gate
+
+
+class Knowing(kapitsa.Drafter):
+    """Follows a script for each prompt, which it tells by its first token."""
+
+    def __init__(self):
+        self.scripts = {}
+
+    def learn(self, plain, prompt, options):
+        self.scripts[prompt[0]] = Scripted(prompt + plain.generate(prompt, **options).tokens)
+
+    def propose(self, context, path):
+        if script := self.scripts.get(context[0]):
+            return script.propose(context, path)
+        return [(token, 0.15) for token in (2, 3, 4)]
+
+
+def test_a_batch_shares_its_passes(tiny, plain):
+    llm = load(tiny)
+    gate = gated(llm)
+    replies = llm.generate_batch(PROMPTS[:8], **OPTIONS)
+    assert (gate.widest, gate.steps) == (8, 7 + 40)  # one prompt joins in each step
+    assert [*map(outcome, replies)] == [outcome(plain.generate(p, **OPTIONS)) for p in PROMPTS[:8]]
+
+
+def test_32_run_and_the_rest_wait(tiny, plain):
+    llm = load(tiny, "context")
+    gate = gated(llm)
+    replies = llm.generate_batch(PROMPTS, rows=1, **OPTIONS)
+    assert gate.widest == 32
+    assert outcome(replies[-1]) == outcome(plain.generate(PROMPTS[-1], **OPTIONS))
+
+
+def test_short_prompts_cannot_keep_out_a_long_one_that_waits_for_memory(tiny):
+    llm = load(tiny)
+    engine, order = engine_of(llm), []
+    engine.set_token_room(100)
+    for length in (50, 90, 10, 10):
+        engine.add(llm._prepare([length] * length, {"max_tokens": 20, "ignore_eos": True}).request)
+    while engine.busy():
+        engine.step()
+        order += [sequence for sequence in engine.ready() if sequence not in order]
+    assert order == [0, 1, 2, 3]
+
+
+def test_others_stream_while_a_long_prompt_is_read(tiny, plain):
+    llm = load(tiny)
+    engine = engine_of(llm)
+    streaming = engine.add(llm._prepare(PROMPT, OPTIONS | {"max_tokens": 1000}).request)
+    engine.step()
+    tokens = engine.take(streaming).tokens
+    long, short = (engine.add(llm._prepare(p, OPTIONS).request) for p in ([9] * 1900, [8] * 5))
+    order, steps = [], 0
+    while long not in order:
+        engine.step()
+        steps += 1
+        order += [sequence for sequence in engine.ready() if sequence not in order]
+        tokens += engine.take(streaming).tokens
+    assert steps >= 1900 / 256
+    assert order == [streaming, short, long]
+    assert tokens == plain.generate(PROMPT, **OPTIONS | {"max_tokens": 1 + steps}).tokens
+
+
+def test_threads_share_passes(tiny, plain):
+    llm = load(tiny)
+    gate, shared = gated(llm), llm._generation.shared
+    gate.hold_after(0)
+    with ThreadPoolExecutor(6) as pool:
+        replies = pool.map(lambda prompt: llm.generate(prompt, **OPTIONS), PROMPTS[:6])
+        wait_until(lambda: len({*shared._arrivals.copy(), *shared._tickets.copy().values()}) == 6)
+        gate.open()
+    assert (gate.widest, gate.steps) == (6, 5 + 40)
+    assert [*map(outcome, replies)] == [outcome(plain.generate(p, **OPTIONS)) for p in PROMPTS[:6]]
+
+
+def test_another_thread_can_end_a_request_in_its_prompt(tiny):
+    llm = load(tiny)
+    gate, shared = gated(llm), llm._generation.shared
+    ticket = Ticket(llm._prepare([9] * 1900, OPTIONS).request)
+    gate.hold_after(2)
+    shared.open(ticket)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(shared.next_output, ticket)
+        gate.wait()
+        shared.close(ticket)
+        gate.open()
+        assert waiting.result() is None
+    assert gate.steps <= 3
+
+
+def test_an_interrupt_at_any_moment_leaves_the_engine_to_other_threads(tiny):
+    llm, free = load(tiny), []
+    llm.generate([9], max_tokens=1)
+    lock = llm._generation.shared._lock
+
+    def try_lock():
+        free.append(lock.acquire(blocking=False) and lock.release() is None)
+
+    def interrupt(frame, event, argument):
+        if event in ("call", "c_return") and next(moments) == moment:
+            raise KeyboardInterrupt
+
+    for moment in itertools.count():  # noqa: B007
+        moments = itertools.count()
+        try:
+            sys.setprofile(interrupt)
+            llm.generate([9], max_tokens=1)
+            sys.setprofile(None)
+            break
+        except KeyboardInterrupt:
+            (other := threading.Thread(target=try_lock)).start()
+            other.join()
+    assert len(free) > 50
+    assert all(free)
+
+
+@pytest.mark.parametrize("predictable", [0, 1])
+def test_rows_go_to_the_sequence_that_gains_most(tiny, plain, predictable):
+    drafter, options = Knowing(), OPTIONS | {"max_tokens": 400}
+    drafter.learn(plain, PROMPTS[predictable], options)
+    llm = set_clock(load(tiny, drafter))
+    engine_of(llm).budget.set_rows([8])
+    replies = llm.generate_batch(PROMPTS[:2], trace=True, **options)
+    sizes = [[len(item.tree) for item in reply.rounds] for reply in replies]
+    passes = list(zip(sizes[0][1:], sizes[1], strict=False))  # the first had a round's start
+    assert max(map(sum, passes)) == 8
+    assert np.median([both[predictable] for both in passes]) == 7
+    assert [*map(outcome, replies)] == [outcome(plain.generate(p, **options)) for p in PROMPTS[:2]]
+
+
+def test_the_last_survivor_speculates_again(tiny, plain):
+    drafter, options = Knowing(), OPTIONS | {"max_tokens": 600}
+    drafter.learn(plain, PROMPT, options)
+    llm = set_clock(load(tiny, drafter))
+    engine_of(llm).budget.set_rows([2, 4, 8])
+    crowd = [llm.stream(prompt, **options) for prompt in PROMPTS[4:19]]
+    survivor = llm.stream(PROMPT, **options)
+    for stream in crowd:
+        next(stream)
+    among_many = [next(survivor).tokens for _ in range(100)]
+    for stream in crowd:
+        stream.close()
+    alone = [chunk.tokens for chunk in survivor]
+    assert {len(tokens) for tokens in among_many} == {1}
+    assert len(alone) < 500 / 3
+    assert [t for tokens in among_many + alone for t in tokens] == drafter.scripts[5].script[7:]
+
+
+class Failing(kapitsa.Constraint):
+    def __init__(self, after):
+        self.left = after
+
+    def mask(self):
+        if self.left == 0:
+            raise LookupError("no more")
+
+    def advance(self, token):
+        self.left -= 1
+
+
+@pytest.mark.parametrize("culprit", ["propose", "commit", "constraint"])
+def test_a_failure_harms_only_its_own_sequence(tmp_path, culprit):
+    class Fussy(Knowing):
+        def propose(self, context, path):
+            self.fail_in("propose", context)
+            return super().propose(context, path)
+
+        def commit(self, context, emitted):
+            self.fail_in("commit", context)
+
+        def fail_in(self, method, context):
+            if method == culprit and context[0] == PROMPTS[1][0] and len(context) > 12:
+                raise LookupError("no more")
+
+    folder, drafter = save_model(tmp_path, make_model(HYBRID)), Fussy()
+    plain, llm = load(folder, cache_mb=0), load(folder, [drafter, folder])
+    constraints = [None, Failing(5) if culprit == "constraint" else None, None]
+    streams = [
+        llm.stream(prompt, rows=3, trace=True, constraint=constraint, **OPTIONS)
+        for prompt, constraint in zip(PROMPTS, constraints, strict=False)
+    ]
+    chunks = [[next(stream)] for stream in streams]
+    for at in (0, 2):
+        reply = join([*chunks[at], *streams[at]])
+        assert outcome(reply) == outcome(plain.generate(PROMPTS[at], **OPTIONS))
+        assert 1 + sum(len(item.path) for item in reply.rounds) == len(reply.tokens)
+    with pytest.raises(LookupError, match="no more"):
+        list(streams[1])
+    assert (engine_of(llm).kv_blocks_in_use, engine_of(llm).busy()) == (0, False)

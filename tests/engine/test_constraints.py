@@ -1,0 +1,161 @@
+"""Constraints and schemas decide the text, and speculation stays on."""
+
+import itertools
+import json
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import kapitsa
+from support.agent import agent_tokenizer, turns
+from support.drafters import PROMPT, VOCABULARY, Scripted, load, outcome
+from support.tiny import END, SMOL, make_model, save_model
+
+ASK = turns(("user", "Which?"))
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 12},
+        "sizes": {
+            "type": "array",
+            "items": {"type": "integer", "minimum": 1, "maximum": 9},
+            "maxItems": 4,
+        },
+        "日本": {"enum": ["é", "<|im_end|>"]},
+    },
+    "required": ["name", "sizes", "日本"],
+    "additionalProperties": False,
+}
+
+
+def assert_fits(text):
+    value = json.loads(text)
+    assert list(value) == ["name", "sizes", "日本"]
+    assert len(value["name"]) <= 12
+    assert set(value["sizes"]) <= set(range(1, 10))
+    assert value["日本"] in ("é", "<|im_end|>")
+
+
+class Alternating(kapitsa.Constraint):
+    def __init__(self):
+        self.seen = []
+
+    def mask(self):
+        return np.arange(VOCABULARY - 9) % 2 == len(self.seen) % 2
+
+    def advance(self, token):
+        self.seen.append(token)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_constraint_sees_the_accepted_tokens_only(llm, plain, drafter, temperature):
+    options = {"max_tokens": 100, "temperature": temperature, "seed": 1, "ignore_eos": True}
+    expected = plain.generate(PROMPT, constraint=Alternating(), **options)
+    drafter.follow(PROMPT + expected.tokens, right=3, decoys=2)
+    reply = llm.generate(PROMPT, constraint=(constraint := Alternating()), rows=16, **options)
+    assert reply.tokens == expected.tokens == constraint.seen
+    assert [token % 2 for token in reply.tokens] == [0, 1] * 50
+    assert max(reply.tokens) < VOCABULARY - 9
+    assert reply.stats.accepted > 70
+
+
+@pytest.mark.parametrize(
+    ("mask", "cause"), [(np.zeros(VOCABULARY, bool), "allows no token"), ([True], "booleans")]
+)
+def test_a_bad_mask_is_named(plain, mask, cause):
+    constraint = Alternating()
+    constraint.mask = lambda: mask
+    with pytest.raises(kapitsa.KapitsaError, match=cause):
+        plain.generate(PROMPT, constraint=constraint)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_schema_holds_a_random_model_with_and_without_drafts(llm, rehearse, seed):
+    options = {"json_schema": SCHEMA, "temperature": 1, "seed": seed, "max_tokens": 900}
+    expected = rehearse(options, right=4, decoys=1)
+    reply = llm.generate(PROMPT, rows=12, **options)
+    assert outcome(reply) == outcome(expected)
+    assert reply.finish_reason == "stop"
+    assert reply.stats.accepted > len(reply.tokens) / 2
+    assert_fits(reply.text)
+
+
+def test_each_prompt_of_a_batch_has_its_own_place_in_the_schema(plain):
+    for reply in plain.generate_batch([PROMPT, "a", "b"], json_schema=SCHEMA, max_tokens=900):
+        assert_fits(reply.text)
+
+
+def test_a_real_model_answers_in_json():
+    llm = kapitsa.load(SMOL, draft="context", quantize="q4", threads=1)
+    assert_fits(llm.generate(ASK, json_schema=SCHEMA, max_tokens=100).text)
+
+
+@torch.no_grad()
+def model_that_says(folder, *texts):
+    """Its layers add nothing. Each token of a text is likeliest after the one before it."""
+    model, tokenizer = make_model(), agent_tokenizer()
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.zero_()
+        layer.mlp.down_proj.weight.zero_()
+    for weight, pieces in enumerate(reversed(texts), 1):
+        ids = [token for piece in pieces for token in tokenizer.encode(piece)]
+        for token, following in itertools.pairwise(ids):
+            model.lm_head.weight[following] += 20 * weight * model.model.embed_tokens.weight[token]
+    return save_model(folder, model, tokenizer=tokenizer)
+
+
+@pytest.mark.parametrize("closing", [["</think>"], [*"</think", ">`"]], ids=["a token", "spelled"])
+def test_a_fence_that_is_drafted_after_the_reasoning_is_rejected(tmp_path, closing):
+    drafter = Scripted()
+    folder = model_that_says(tmp_path, ["\n", "a", "b", *closing, "```", END], ["k", ">"])
+    llm = load(folder, drafter)
+    free = llm.generate(ASK, speculate=False, max_tokens=len(closing) + 4)
+    assert (free.reasoning, free.text[:3]) == ("ab", "```")
+    drafter.follow(llm.tokenize(ASK) + free.tokens)
+
+    reply = llm.generate(ASK, json_schema=SCHEMA, rows=16, trace=True, max_tokens=900)
+    assert reply.rounds[0].tree.tokens[: len(free.tokens)] == free.tokens
+    assert (reply.reasoning, reply.stats.accepted >= 2) == ("ab", True)
+    assert_fits(reply.text)
+    assert reply.tokens == llm.generate(ASK, json_schema=SCHEMA, speculate=False).tokens
+
+
+def test_a_model_may_open_its_own_reasoning_but_not_end_the_reply_in_it(tmp_path):
+    folder = model_that_says(tmp_path, ["\n", "<think>", "a", END], ["a", "</think>", "\n\n"])
+    template = folder / "chat_template.jinja"
+    template.write_text(template.read_text().replace("assistant\n<think>\n", "assistant\n"))
+    llm = load(folder)
+    assert (llm.generate(ASK).reasoning, llm.generate(ASK).text) == ("a", "")
+    reply = llm.generate(ASK, json_schema=SCHEMA, max_tokens=900)
+    assert reply.reasoning == "a"
+    assert_fits(reply.text)
+
+
+def test_white_space_cannot_fill_a_reply(tmp_path):
+    llm = load(model_that_says(tmp_path, ["{", " ", " "], [" ", "}"]))
+    reply = llm.generate("a", json_schema={"type": "object"}, max_tokens=200)
+    assert (json.loads(reply.text), reply.finish_reason) == ({}, "stop")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"json_schema": "{}"}, "json_schema must be a dict"),
+        ({"json_schema": {"enum": {1}}}, "JSON values"),
+        ({"json_schema": {"type": "thing"}}, "thing"),
+        ({"json_schema": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
+        ({"json_schema": {}, "ignore_eos": True}, "ignore_eos"),
+        ({"json_schema": {}, "constraint": Alternating()}, "constraint"),
+    ],
+)
+def test_a_schema_that_cannot_be_kept_is_refused(plain, options, cause):
+    with pytest.raises(kapitsa.KapitsaError, match=cause):
+        plain.generate(PROMPT, **options)
+
+
+def test_a_missing_extra_is_named(plain, monkeypatch):
+    monkeypatch.setitem(sys.modules, "llguidance", None)
+    with pytest.raises(kapitsa.KapitsaError, match=r"kapitsa\[grammar\]"):
+        plain.generate(PROMPT, json_schema={})
