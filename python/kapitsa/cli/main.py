@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import kapitsa
 from kapitsa._errors import one_line
-from kapitsa.cli import bench, chat, check, run
+from kapitsa.cli import bench, chat, check, run, serve
 
 _USAGE_ERROR = 2
 _INTERRUPTED = 130
@@ -29,7 +29,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="kapitsa", description="Run a language model with tree speculation.")
     parser.add_argument("--version", action="version", version=f"kapitsa {kapitsa.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (run, chat, bench, check):
+    for module in (run, chat, serve, bench, check):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

@@ -1,0 +1,210 @@
+"""Every refusal has its API's shape and names its cause, and the next request works."""
+
+import copy
+import json
+
+import anthropic
+import openai
+import pytest
+
+from kapitsa.server.app import MOST_BODY_BYTES
+from kapitsa.server.fields import MOST_NESTING
+from support.agent import text_of_length, turns
+from support.drafters import load
+from support.serving import serving
+
+CHAT, TEXT, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/messages"
+ASK = turns(("user", "hi"))
+GOOD = {"messages": ASK, "max_tokens": 1}
+IMAGE = turns(("user", [{"type": "image_url", "image_url": {"url": "cat.png"}}]))
+BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
+
+
+def assert_refused(server, response, path, status, cause):
+    error = response.json["error"]
+    assert (response.status, cause in error["message"]) == (status, True), error
+    if path.startswith(MESSAGES):
+        assert (response.json["type"], error.keys()) == ("error", {"type", "message"})
+    else:
+        assert error.keys() == {"message", "type", "param", "code"}
+    assert server.ask(CHAT, GOOD).status == 200
+
+
+def schema_format(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+
+
+def nested(levels):
+    return b'{"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "metadata": %s}' % (
+        b"[" * (levels - 1) + b"]" * (levels - 1)
+    )
+
+
+@pytest.mark.parametrize("path", [CHAT, TEXT, MESSAGES, MESSAGES + "/count_tokens"])
+def test_a_malformed_body_is_refused(server, path):
+    for body, cause in [
+        (b"", "not valid JSON"),
+        (b'{"messages": [', "not valid JSON"),
+        (b'{"a": "\xff"}', "not valid JSON"),
+        (b'{"temperature": NaN}', "NaN"),
+        (b"[]", "must be an object"),
+        (nested(MOST_NESTING + 1), "deeper than 64"),
+        (nested(100_000), "deeper than 64"),
+    ]:
+        assert_refused(server, server.ask(path, body), path, 400, cause)
+    assert server.ask(CHAT, nested(MOST_NESTING)).status == 200
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "cause"),
+    [
+        (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": turns(("robot", "a"))}, "messages[0].role"),
+        (CHAT, {"messages": turns(("user", "\ud800"))}, "not valid Unicode"),
+        (CHAT, {"messages": IMAGE}, "messages[0].content[0].type"),
+        (CHAT, {"messages": [*ASK, BAD_CALL]}, "arguments"),
+        (CHAT, {"n": 2}, "n is not supported"),
+        (CHAT, {"logit_bias": {"5": 1}}, "logit_bias"),
+        (CHAT, {"functions": [{"name": "f"}]}, "functions"),
+        (CHAT, {"temprature": 1}, "temprature"),
+        (CHAT, {"temperature": -1}, "temperature"),
+        (CHAT, {"max_tokens": 0}, "max_tokens"),
+        (CHAT, {"stream": "yes"}, "stream"),
+        (CHAT, {"top_logprobs": 2}, "top_logprobs"),
+        (CHAT, {"stop": ["a"] * 65}, "stop"),
+        (CHAT, {"tool_choice": "required"}, "no tools"),
+        (CHAT, {"chat_template_kwargs": {"mood": 1}}, "no option mood"),
+        (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template"),
+        (CHAT, schema_format({"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (TEXT, {"prompt": ""}, "empty"),
+        (TEXT, {"prompt": [10**6]}, "1000000"),
+        (TEXT, {"prompt": ["a", "b"]}, "one prompt"),
+        (TEXT, {"prompt": "a", "echo": True}, "echo"),
+        (MESSAGES, {"messages": IMAGE}, "messages[0].content[0].type"),
+        (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "s"}]}, "tools[0].type"),
+        (MESSAGES, {"tool_choice": {"type": "tool", "name": "f"}}, "not among the tools"),
+        (MESSAGES, {"mcp_servers": []}, "mcp_servers"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_by_name(server, path, fields, cause):
+    body = fields if path == TEXT else GOOD | fields
+    assert_refused(server, server.ask(path, body), path, 400, cause)
+
+
+def spoiled(value):
+    """Copies of a JSON value, each with one part replaced."""
+    yield from (None, 1e308, "x", [[]], {"x": {}})
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            for other in spoiled(value[key]):
+                changed = copy.copy(value)
+                changed[key] = other
+                yield changed
+
+
+def test_no_wrong_type_anywhere_is_a_server_error(server):
+    schema = {"properties": {"a": {"type": "integer"}, "b": {"enum": ["c"]}}, "required": ["a"]}
+    call = {"id": "1", "function": {"name": "f", "arguments": "{}"}}
+    use = {"type": "tool_use", "name": "f", "input": {}}
+    bodies = {
+        CHAT: {
+            "messages": [*ASK, {"role": "assistant", "tool_calls": [call]}, *turns(("tool", "a"))],
+            "tools": [{"function": {"name": "f", "parameters": schema, "strict": True}}],
+            "tool_choice": {"function": {"name": "f"}},
+            "stop": ["a"],
+            "seed": 1,
+            "top_k": 1,
+        },
+        MESSAGES: {
+            "messages": [*ASK, *turns(("assistant", [use]), ("user", [{"type": "tool_result"}]))],
+            "thinking": {"type": "enabled", "budget_tokens": 1},
+            "output_config": {"format": {"type": "json_schema", "schema": {"type": "object"}}},
+        },
+    }
+    for path, body in bodies.items():
+        assert server.ask(path, body | {"max_tokens": 1}).status == 200
+        for changed in filter(lambda item: isinstance(item, dict), spoiled(body)):
+            response = server.ask(path, changed | {"max_tokens": 1})
+            assert response.status in (200, 400), (changed, response.json)
+
+
+def test_a_prompt_past_the_context_is_the_error_that_clients_look_for(server):
+    long = turns(("user", text_of_length(40_000)))
+    with pytest.raises(openai.BadRequestError) as caught:
+        server.chat(long, stream=True)
+    assert caught.value.code == "context_length_exceeded"
+    with pytest.raises(anthropic.BadRequestError, match=r"too long: 400\d\d tokens > 8191 max"):
+        server.message(long)
+    assert server.chat(ASK, max_tokens=1).usage.completion_tokens == 1
+
+
+@pytest.mark.parametrize("path", [CHAT, MESSAGES])
+def test_a_large_body_is_refused_before_its_end(server, path):
+    announced = server.ask(path, b"{", Content_Length=str(MOST_BODY_BYTES + 1))
+    assert_refused(server, announced, path, 413, "8 MiB")
+    endless = b"%x\r\n%s" % (2 * MOST_BODY_BYTES, b" " * (MOST_BODY_BYTES + 1))
+    assert_refused(
+        server, server.ask(path, endless, Transfer_Encoding="chunked"), path, 413, "8 MiB"
+    )
+
+
+def test_a_body_that_never_ends_gives_up_its_place(server, monkeypatch):
+    monkeypatch.setattr("kapitsa.server.app.BODY_SECONDS", 0.01)
+    response = server.ask(CHAT, b"{", Content_Length="2")
+    monkeypatch.undo()
+    assert_refused(server, response, CHAT, 408, "did not come")
+
+
+def test_an_unknown_route_has_the_apis_shape(server):
+    assert_refused(server, server.ask("/v1/embeddings", GOOD), CHAT, 404, "/v1/embeddings")
+    assert_refused(server, server.ask(MESSAGES, method="GET"), MESSAGES, 405, "GET")
+    assert server.ask("/docs", method="GET").status == 404
+
+
+def test_a_request_loads_no_model_and_reads_no_file(server, tiny, tmp_path):
+    expected = server.ask(CHAT, GOOD | {"max_tokens": 9}).json
+    other = server.ask(CHAT, GOOD | {"max_tokens": 9, "model": str(tiny)}).json
+    assert (other["model"], other["choices"]) == ("tiny", expected["choices"])
+    (path := tmp_path / "schema.json").write_text(json.dumps({"type": "null"}))
+    response = server.ask(CHAT, GOOD | schema_format({"$ref": path.as_uri()}))
+    assert_refused(server, response, CHAT, 400, "schema cannot be used")
+
+
+def test_a_web_page_cannot_use_a_server_without_a_key(server):
+    for headers, status, cause in [
+        ({"Origin": "https://page.example"}, 403, "--allow-origin"),
+        ({"Origin": "null"}, 403, "--allow-origin"),
+        ({"Host": f"page.example:{server.port}"}, 403, "not loopback"),
+        ({"Host": "127.0.0.1.page.example"}, 403, "not loopback"),
+        ({"Content_Type": "text/plain"}, 415, "application/json"),
+    ]:
+        response = server.ask(CHAT, GOOD, **headers)
+        assert_refused(server, response, CHAT, status, cause)
+    preflight = {"Origin": "https://page.example", "Access_Control_Request_Method": "POST"}
+    names = server.ask(CHAT, method="OPTIONS", **preflight).headers.keys()
+    assert [name for name in names if name.lower().startswith("access-control")] == []
+    assert {server.ask(CHAT, GOOD, Host=name).status for name in ("localhost:1", "[::1]")} == {200}
+
+
+def test_an_allowed_origin_gets_cors_headers(agent):
+    page = "https://page.example"
+    with serving(load(agent()), origins=(page,)) as server:
+        preflight = server.ask(
+            CHAT, None, "OPTIONS", Origin=page, Access_Control_Request_Method="POST"
+        )
+        for response in (preflight, server.ask(CHAT, GOOD | {"stream": True}, Origin=page)):
+            assert (response.status, response.headers["access-control-allow-origin"]) == (200, page)
+        assert server.ask(CHAT, GOOD, Origin="https://other.example").status == 403
+
+
+def test_a_key_is_needed_for_all_but_health(agent):
+    with serving(load(agent()), api_key="sesame") as server:
+        assert server.chat(ASK, max_tokens=1).usage.completion_tokens == 1
+        assert server.message(ASK, 1).usage.output_tokens == 1
+        with pytest.raises(openai.AuthenticationError):
+            server.openai.with_options(api_key="sesam").models.list()
+        with pytest.raises(anthropic.AuthenticationError):
+            server.anthropic.with_options(api_key="sesame2").messages.create(model="", **GOOD)
+        assert server.ask(CHAT, GOOD).status == 401
+        assert server.ask(CHAT, GOOD, Authorization="Bearer é").status == 401
+        assert server.ask("/health", method="GET").json["status"] == "ok"

@@ -1,0 +1,124 @@
+"""A real server on loopback, in a thread, with the official clients."""
+
+import http.client
+import json
+import threading
+from contextlib import contextmanager
+
+import anthropic
+import openai
+
+from kapitsa import _core
+from kapitsa.server.access import Access
+from kapitsa.server.runner import Server, listen, url_of
+from kapitsa.server.service import Service
+from support.gate import PATIENCE, Gate, wait_until
+from support.tiny import END_TOKEN
+
+
+class _Dictation:
+    def __init__(self, tokens):
+        self.tokens = tokens
+
+    def mask(self):
+        return (1 << self.tokens[0]).to_bytes(64, "little")
+
+    def advance(self, token):
+        del self.tokens[0]
+
+
+class Serving:
+    def __init__(self, llm, service, listener, key):
+        self.llm, self.service, self.port = llm, service, listener.getsockname()[1]
+        self.url = url_of(listener)
+        shared = llm._generation.shared
+        self.gate = shared.engine = Gate(shared.engine)
+        self._settings = {"api_key": key or "unused", "max_retries": 0, "timeout": PATIENCE}
+        self.openai = openai.OpenAI(
+            base_url=f"{self.url}/v1",
+            http_client=openai.DefaultHttpxClient(trust_env=False),
+            **self._settings,
+        )
+        self.anthropic = anthropic.Anthropic(
+            base_url=self.url,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
+            **self._settings,
+        )
+        self.prompts = []
+        self._script = None
+        constrain = llm._constrain
+
+        def constrain_or_dictate(request, *rest):
+            self.prompts.append(request.prompt)
+            constrain(request, *rest)
+            if self._script is not None:
+                tokens = [*llm.tokenize(self._script), END_TOKEN]
+                request.constraint = _core.python_constraint(_Dictation(tokens))
+
+        llm._constrain = constrain_or_dictate
+
+    @contextmanager
+    def saying(self, text):
+        """Makes the random model write this, through the engine, a token at a time."""
+        self._script = text
+        try:
+            yield
+        finally:
+            self._script = None
+
+    def chat(self, messages, **fields):
+        return self.openai.chat.completions.create(model="any", messages=messages, **fields)
+
+    def chat_streamed(self, messages, **fields):
+        """The same, as the client puts it together from the chunks."""
+        state = openai.lib.streaming.chat.ChatCompletionStreamState()
+        for chunk in self.chat(messages, stream=True, **fields):
+            state.handle_chunk(chunk)
+        return state.current_completion_snapshot
+
+    def message(self, messages, max_tokens=1000, **fields):
+        create = self.anthropic.messages.create
+        return create(model="any", messages=messages, max_tokens=max_tokens, **fields)
+
+    def message_streamed(self, messages, max_tokens=1000, **fields):
+        start = self.anthropic.messages.stream
+        with start(model="any", messages=messages, max_tokens=max_tokens, **fields) as stream:
+            return stream.get_final_message()
+
+    def send(self, path, body=None, method="POST", **headers):
+        """For what the clients would not send. Returns the connection."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        named = {name.replace("_", "-"): value for name, value in headers.items()}
+        connection.request(method, path, data, {"Content-Type": "application/json"} | named)
+        return connection
+
+    def ask(self, path, body=None, method="POST", **headers):
+        """The response, with its body as `json`."""
+        connection = self.send(path, body, method, **headers)
+        response = connection.getresponse()
+        data = response.read()
+        connection.close()
+        response.json = json.loads(data) if data.startswith(b"{") else None
+        return response
+
+    def wait_for_requests(self, count):
+        wait_until(lambda: self.service.health()["requests"] == count)
+
+
+@contextmanager
+def serving(llm, defaults=None, max_requests=64, **access):
+    with listen("127.0.0.1", 0) as listener:
+        service = Service(llm, "tiny", defaults or {}, max_requests)
+        server = Server(service, Access(**access))
+        thread = threading.Thread(target=server.run, args=([listener],))
+        handle = Serving(llm, service, listener, access.get("api_key"))
+        thread.start()
+        try:
+            yield handle
+        finally:
+            handle.gate.open()
+            handle.openai.close()
+            handle.anthropic.close()
+            server.should_exit = True
+            thread.join()
