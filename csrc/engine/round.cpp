@@ -49,7 +49,14 @@ void Round::run(std::span<Sequence* const> replying, PromptPiece piece) {
 
   verify();
   if (piece.sequence != nullptr) on_behalf_of(*piece.sequence, [&] { accept_prompt(); });
-  for (Member& member : members_) on_behalf_of(*member.sequence, [&] { accept(member); });
+  auto next = members_.begin();
+  try {
+    for (; next != members_.end(); ++next) on_behalf_of(*next->sequence, [&] { accept(*next); });
+  } catch (...) {  // those before it have had their round, and those after it will repeat theirs
+    verify_ms_ = work_clock_() - started - draft_ms_;
+    std::for_each(members_.begin(), next, [this](const Member& member) { learn(member); });
+    throw;
+  }
   verify_ms_ = work_clock_() - started - draft_ms_;
 
   PassOutcome outcome = {.load = {}, .draft_ms = draft_ms_, .verify_ms = verify_ms_};
