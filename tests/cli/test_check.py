@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 
 from kapitsa import _core
@@ -13,6 +15,7 @@ def test_a_sound_build_passes_on_every_backend(kapitsa_command, tiny):
     assert result.status == 0
     assert "same      random trees of 2 to 64 rows: 70 rows" in result.out
     assert result.out.count("same      speculation") == 3
+    assert re.search(r"same +the prefix cache, [1-9]\d+ tokens reused", result.out)
     assert all(f"cpu-{isa}-" in result.out for isa in _core.cpu_isas())
 
 

@@ -50,7 +50,7 @@ def test_rejected_guesses_leave_no_trace_in_the_drafter(pair):
 
 def test_families_may_be_mixed(pair, tiny):
     for target, draft in [(pair[0], tiny), (tiny, pair[0])]:
-        llm = load(target, [draft, "context"])
+        llm = load(target, [draft, "context"], cache_mb=0)
         reply = llm.generate(PROMPT, rows=6, **SEEDED)
         assert outcome(reply) == outcome(llm.generate(PROMPT, speculate=False, **SEEDED))
         assert reply.stats.accepted > 0

@@ -3,10 +3,12 @@
 import argparse
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from kapitsa import LLM, KapitsaError, _core, load
+from kapitsa._budget_store import BudgetStore
 from kapitsa._device import self_test
 from kapitsa._options import Options
 from kapitsa.cli import flags
@@ -53,14 +55,21 @@ def _findings(
         "presence_penalty": 0,
         "ignore_eos": True,
     }
-    reply = llm.generate(prompt, **(greedy | {"speculate": False})).tokens
+    cold = LLM(replace(llm._parts, cache_bytes=0), BudgetStore())
+    reply = cold.generate(prompt, **(greedy | {"speculate": False})).tokens
     plain = _in_chains(_core.Scorer(model, backend), prompt, reply, one_by_one=True)
     yield "plain decoding", compare_tokens(plain.argmax(-1).tolist(), reply, plain)
 
     for rows in (None, *_PINNED_ROWS) if llm._parts.drafters else ():
-        other = llm.generate(prompt, **(greedy | {"rows": rows}))
+        other = cold.generate(prompt, **(greedy | {"rows": rows}))
         size = "the budget's trees" if rows is None else f"trees of {rows} rows"
         label = f"speculation, {size}, {other.stats.accepted} drafts accepted"
+        yield label, compare_tokens(reply, other.tokens, plain)
+
+    if llm._parts.cache_bytes:
+        llm.generate(prompt, max_tokens=1)
+        other = llm.generate(prompt, **greedy)
+        label = f"the prefix cache, {other.stats.cached_tokens} tokens reused"
         yield label, compare_tokens(reply, other.tokens, plain)
 
     trees = _in_trees(_core.Scorer(model, backend), prompt, reply, model.vocabulary)
