@@ -112,7 +112,7 @@ class Messages(Exchange):
         return order
 
     def whole(self, events: Sequence[Event], end: End) -> Json:
-        blocks = []
+        blocks: list[Json] = []
         for kind, group in itertools.groupby(events, type):
             run = list(group)
             if kind is Reasoning:
@@ -123,7 +123,7 @@ class Messages(Exchange):
         return {**self._head, "content": blocks, **_ending(end), "usage": _usage(end)}
 
     def begin(self, prompt_tokens: int) -> str:
-        unknown = {"content": [], "stop_reason": None, "stop_sequence": None}
+        unknown: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
         return _event("message_start", message={**self._head, **unknown, "usage": usage})
 

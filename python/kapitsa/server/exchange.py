@@ -122,7 +122,7 @@ def new_id(prefix: str) -> str:
 
 def read_options(body: Fields, stop_key: str) -> Json:
     """The sampling fields, which all routes share."""
-    options = {name: body.get(name, kind) for name, kind in _OPTIONS.items()}
+    options: Json = {name: body.get(name, kind) for name, kind in _OPTIONS.items()}
     if isinstance(seed := options["seed"], int):
         options["seed"] = None if seed == -1 else seed % 2**64
     if options["top_k"] == -1:

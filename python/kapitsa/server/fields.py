@@ -2,7 +2,7 @@
 
 import json
 import reprlib
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 MOST_NESTING = 64
 
@@ -43,8 +43,7 @@ def checked(name: str, value: Any, kind: type[T]) -> T:
         value = int(value)
     if type(value) is not kind and not (kind is float and type(value) is int):
         refuse(name, f"must be {_KINDS[kind]}, not {shown(value)}")
-    result: T = value
-    return result
+    return cast(T, value)
 
 
 class Fields:

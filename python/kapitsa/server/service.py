@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from kapitsa import LLM, Chunk, KapitsaError
@@ -35,9 +34,11 @@ class Run:
     def __init__(self, generation: Generation, job: Job, tools: ToolUse) -> None:
         self._inbox: asyncio.Queue[Delivery] = asyncio.Queue()
         loop = asyncio.get_running_loop()
-        self.ticket = Ticket(
-            job.request, partial(loop.call_soon_threadsafe, self._inbox.put_nowait)
-        )
+
+        def deliver(item: Delivery) -> None:
+            loop.call_soon_threadsafe(self._inbox.put_nowait, item)
+
+        self.ticket = Ticket(job.request, deliver)
         self._read = generation.reader(job, self.ticket)
         self._parser = ToolCallParser(tools.schemas) if tools.tools else None
         self._parallel = tools.parallel
