@@ -1,0 +1,227 @@
+"""Greedy decode speed through the servers at 4 bits, as a client sees it.
+
+With several streams, tokens are counted only while all of them are decoding, and replies end by
+themselves. The sides alternate on the same token ids. No server caches prompts, and each number of
+streams gets a new one, which warms up on other prompts.
+"""
+
+import http.client
+import json
+import queue
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import kapitsa
+import peer
+from kapitsa.cli.comparison import WARM_UP_PROMPTS
+from kapitsa.cli.prompts import as_prompt, read_prompt_set
+from kapitsa.cli.table import figure, format_table
+
+Group = Sequence[list[int]]  # prompts that run together
+Side = Callable[
+    [Group, int], tuple[int, float]
+]  # given tokens for each: those counted, and seconds
+
+_STREAMS = (2, 4, 8)
+_PEER_STREAMS = 4
+_FLASH_ATTENTION = ("on", "off")
+_LONGEST_REPLY = 512
+_SENDING_GAP = 0.02  # seconds, so that requests arrive in order
+_WARM_UP_TOKENS = 16
+
+
+@contextmanager
+def our_server(model: str, *flags: object) -> Iterator[tuple[peer.Server, int]]:
+    """The server and its process id."""
+    command = [sys.executable, "-m", "kapitsa", "serve", model, "--port", "0", *map(str, flags)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
+        try:
+            for line in child.stderr or ():
+                if address := re.search(r"serving .* at http://127.0.0.1:(\d+)", line):
+                    yield peer.Server(int(address[1])), child.pid
+                    return
+                print(line, end="", file=sys.stderr)
+            sys.exit("kapitsa serve did not start")
+        finally:
+            child.terminate()
+
+
+@dataclass(frozen=True)
+class Client:
+    port: int
+    route: str
+    fields: dict[str, Any]
+    tokens_in: Callable[[Any], int]  # an event
+
+    def decode(self, group: Group, tokens_each: int) -> tuple[int, float]:
+        """From the last stream's first token, until a stream ends or there are enough tokens."""
+        arrivals: queue.SimpleQueue[tuple[int, int | None, float]] = queue.SimpleQueue()
+        with ExitStack() as streams:
+            # A long prompt at the end would let a short reply finish before it starts.
+            for index, ids in enumerate(sorted(group, key=len, reverse=True)):
+                streams.enter_context(self._stream(ids, partial(_stamp, arrivals, index)))
+                time.sleep(_SENDING_GAP)
+            waiting, total, start, now = set(range(len(group))), 0, 0.0, 0.0
+            while total < tokens_each * len(group):
+                index, count, moment = arrivals.get()
+                if count is None:
+                    break
+                now = moment
+                if waiting:
+                    waiting.discard(index)
+                    start = now
+                else:
+                    total += count
+        return total, now - start
+
+    @contextmanager
+    def _stream(self, ids: list[int], report: Callable[[int | None], None]) -> Iterator[None]:
+        connection = http.client.HTTPConnection("127.0.0.1", self.port)
+        body = self.fields | {"prompt": ids, "stream": True, "temperature": 0}
+        connection.request(
+            "POST", self.route, json.dumps(body), {"Content-Type": "application/json"}
+        )
+        line_to_server = connection.sock
+
+        def read() -> None:
+            with suppress(OSError, http.client.HTTPException, ValueError):
+                response = connection.getresponse()
+                if response.status != 200:
+                    print(response.read().decode(), file=sys.stderr)
+                for line in response:
+                    if line.startswith(b"data: {") and (n := self.tokens_in(json.loads(line[6:]))):
+                        report(n)
+            report(None)
+
+        reader = threading.Thread(target=read)
+        reader.start()
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                line_to_server.shutdown(socket.SHUT_RDWR)
+            reader.join()
+            connection.close()
+
+
+def _stamp(
+    arrivals: "queue.SimpleQueue[tuple[int, int | None, float]]", index: int, count: int | None
+) -> None:
+    arrivals.put((index, count, time.perf_counter()))
+
+
+def ours(server: peer.Server, speculate: bool) -> Side:
+    def tokens_in(event: Any) -> int:
+        logprobs = event["choices"][0]["logprobs"]
+        return len(logprobs["tokens"]) if logprobs else 0
+
+    fields = {"max_tokens": _LONGEST_REPLY, "logprobs": 0, "speculate": speculate}
+    return Client(server.port, "/v1/completions", fields, tokens_in).decode
+
+
+def theirs(server: peer.Server) -> Side:
+    fields: dict[str, Any] = {
+        "n_predict": _LONGEST_REPLY,
+        "cache_prompt": False,
+        "return_tokens": True,
+    }
+    fields |= {"samplers": ["top_k"], "top_k": 1}
+    return Client(server.port, "/completion", fields, lambda event: len(event["tokens"])).decode
+
+
+def in_library(llm: kapitsa.LLM, group: Group, tokens: int) -> tuple[int, float]:
+    reply = llm.generate(group[0], max_tokens=tokens + 1, temperature=0, speculate=False)
+    return len(reply.tokens) - 1, reply.stats.decode_s
+
+
+def measure(
+    sides: dict[str, Side], prompts: Group, warm_up: Group, streams: int, tokens: int
+) -> dict[str, float | None]:
+    """Tokens a second for each side. None if some reply always ended before all had begun."""
+    for side in sides.values():
+        side([warm_up[at % len(warm_up)] for at in range(streams)], _WARM_UP_TOKENS)
+    totals: dict[str, list[tuple[int, float]]] = defaultdict(list)
+    names = list(sides)
+    for number in range(len(prompts) // streams):
+        group = prompts[number * streams : (number + 1) * streams]
+        for name in names if number % 2 == 0 else names[::-1]:
+            totals[name].append(sides[name](group, tokens))
+            print(f"{streams} streams, {name}: {totals[name][-1][0]} tokens", file=sys.stderr)
+    return {
+        name: _ratio(sum(count for count, _ in runs), sum(seconds for _, seconds in runs))
+        for name, runs in totals.items()
+    }
+
+
+def _ratio(top: float | None, bottom: float | None) -> float | None:
+    return top / bottom if top and bottom else None
+
+
+def report(speeds: dict[int, dict[str, float | None]]) -> str:
+    rows = [["streams", "side", "tok/s", "ratio", "to"]]
+    for streams, by_side in speeds.items():
+        peers = [speed or 0 for name, speed in by_side.items() if name.startswith("llama")]
+        bases = {
+            "library, plain": by_side.get("library, plain"),
+            "best llama-server": max(peers, default=0),
+        }
+        for name, speed in by_side.items():
+            against = {} if name.startswith(("llama", "library")) else dict(bases)
+            if name == "speculative":
+                against["plain"] = by_side["plain"]
+            ratios = [
+                (figure(_ratio(speed, base), unit="x"), to) for to, base in against.items() if base
+            ]
+            rows += [[str(streams), name, figure(speed, 1), *pair] for pair in ratios or [("", "")]]
+    return format_table(rows)
+
+
+def main() -> None:
+    flags = peer.parser(__doc__, "HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    flags.add_argument("--prompts", help="default: the set that `kapitsa bench` uses")
+    flags.add_argument("--count", type=int, default=8, help="how many of the prompts; default: 8")
+    flags.add_argument("--max-tokens", type=int, default=48, help="counted for each stream")
+    arguments = flags.parse_args()
+    texts = [prompt.text for prompt in read_prompt_set(arguments.prompts)][: arguments.count]
+    if len(texts) < max(_STREAMS):
+        flags.error(f"{max(_STREAMS)} streams need as many prompts")
+
+    llama = peer.Peer(arguments.llama_cpp, arguments.threads)
+    gguf = llama.gguf(arguments.model, "Q4_0")
+    llm = kapitsa.load(arguments.model, "none", "q4", threads=arguments.threads, cache_mb=0)
+    prompts = [llm.tokenize(as_prompt(llm, text)) for text in texts]
+    warm_up = [llm.tokenize(as_prompt(llm, text)) for text in WARM_UP_PROMPTS]
+    our_flags = ("--quantize", "q4", "--threads", arguments.threads, "--cache-mb", 0)
+    context = _PEER_STREAMS * (max(map(len, prompts)) + _LONGEST_REPLY)
+
+    speeds = {}
+    for streams in (1, *_STREAMS):
+        with ExitStack() as servers:
+            server, _ = servers.enter_context(our_server(arguments.model, *our_flags))
+            sides = {"plain": ours(server, False)}
+            if streams == 1:
+                sides["library, plain"] = partial(in_library, llm)
+            else:
+                sides["speculative"] = ours(server, True)
+            for setting in _FLASH_ATTENTION if streams == _PEER_STREAMS else ():
+                options = ("-fa", setting, "-np", str(streams), "-c", str(context))
+                other = servers.enter_context(llama.serve(gguf, *options))
+                assert other.call("/props")["total_slots"] == streams
+                sides[f"llama-server -fa {setting}"] = theirs(other)
+            speeds[streams] = measure(sides, prompts, warm_up, streams, arguments.max_tokens)
+    print(report(speeds))
+    print(f"\nOn {llm._parts.backend.name}.")
+
+
+if __name__ == "__main__":
+    main()
