@@ -32,7 +32,8 @@ def test_it_serves_on_loopback_until_sigterm_ends_its_replies(agent):
             with pytest.raises(openai.AuthenticationError):
                 client.with_options(api_key="other").models.list()
 
-            endless = {"max_tokens": 8000, "stream": True, "extra_body": {"ignore_eos": True}}
+            slow = {"ignore_eos": True, "speculate": False, "logprobs": 100}
+            endless = {"max_tokens": 8000, "stream": True, "extra_body": slow}
             streams = [client.completions.create(model="", prompt=[n], **endless) for n in range(4)]
             child.send_signal(signal.SIGTERM)
             with pytest.raises(openai.APIError, match="shutting down"):
