@@ -16,7 +16,7 @@ constant constexpr int kStagePadding = 8;  // keeps the positions of a step in d
 // A lane's part of one query: in each chunk of 32 values, the 8 from 4 * tile_column on.
 template <int Chunks>
 struct Query {
-  half2 values[Chunks][4];
+  float2 values[Chunks][4];
   float2 sums[Chunks][4];
   float highest;
   float total;  // over this lane's positions only
@@ -49,7 +49,7 @@ INLINE void load_query(constant AttentionArguments& args, constant Piece& piece,
     UNROLL for (int i = 0; i < 8; ++i) {
       const int at = chunk * kLanes + 4 * tile_column(lane) + i;
       query.values[chunk][i % 4][i / 4] =
-          to_half(at < args.size ? turned(args.rotation, input, values, scale, at) : 0.0f);
+          at < args.size ? turned(args.rotation, input, values, scale, at) : 0.0f;
       query.sums[chunk][i % 4][i / 4] = 0.0f;
     }
   }
@@ -86,11 +86,11 @@ INLINE void take_step(constant AttentionArguments& args, const thread Step<Quads
     scores[tile] = float2(0.0f);
     UNROLL for (int chunk = 0; chunk < Chunks; ++chunk) {
       if (chunk * kLanes >= args.padded_size) continue;
-      const half4 left = step.keys[2 * tile][8 * chunk + tile_row(lane)];
-      const half4 right = step.keys[2 * tile + 1][8 * chunk + tile_row(lane)];
+      const float4 left = float4(step.keys[2 * tile][8 * chunk + tile_row(lane)]);
+      const float4 right = float4(step.keys[2 * tile + 1][8 * chunk + tile_row(lane)]);
       UNROLL for (int i = 0; i < 4; ++i) {
         scores[tile] =
-            multiply_tiles<half>(query.values[chunk][i], half2(left[i], right[i]), scores[tile]);
+            multiply_tiles(query.values[chunk][i], float2(left[i], right[i]), scores[tile]);
       }
     }
     scores[tile] *= scale;
@@ -118,7 +118,7 @@ INLINE void take_step(constant AttentionArguments& args, const thread Step<Quads
       const float4 right = float4(step.values[tile][8 * chunk + tile_column(lane) + 1]);
       UNROLL for (int i = 0; i < 4; ++i) {
         const float2 before = tile == 0 ? query.sums[chunk][i] * shrink : query.sums[chunk][i];
-        const float2 after = multiply_tiles<float>(scores[tile], float2(left[i], right[i]), before);
+        const float2 after = multiply_tiles(scores[tile], float2(left[i], right[i]), before);
         if (included) query.sums[chunk][i] = after;
       }
     }

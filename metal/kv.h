@@ -10,12 +10,6 @@ inline device half* slot_of(constant AttentionArguments& args, constant Piece& p
   return piece.blocks[slot / kBlockSlots].halves + int64_t(record) * 2 * args.padded_size;
 }
 
-// Comparisons, because clamp would turn a NaN into a number and hide the fault.
-inline half to_half(float value) {
-  const float largest = 65504.0f;
-  return half(value > largest ? largest : value < -largest ? -largest : value);
-}
-
 inline float normed(constant Rotation& rotation, device const float* head, float scale, int at) {
   return rotation.gain != nullptr ? head[at] * scale * rotation.gain[at] : head[at];
 }

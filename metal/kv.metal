@@ -1,6 +1,12 @@
 // Writing and moving keys and values.
 #include "metal/kv.h"
 
+// Comparisons, because clamp would turn a NaN into a number and hide the fault.
+inline half to_half(float value) {
+  const float largest = 65504.0f;
+  return half(value > largest ? largest : value < -largest ? -largest : value);
+}
+
 // A simdgroup for each head (x) of each row (y) of each piece (z).
 KERNEL(store_kv, AttentionArguments) {
   constant Piece& piece = args.pieces[group.z];

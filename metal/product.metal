@@ -41,8 +41,8 @@ INLINE void add_chunk(constant Weights& weights, int chunk, int lane, thread Sha
       UNROLL for (int step = 0; step < 4; ++step) {
         UNROLL for (int part = 0; part < kPanelTiles; ++part) {
           share.sums[tile][part] =
-              multiply_tiles<float>(float2(low[part][step], high[part][step]),
-                                    float2(first[step], second[step]), share.sums[tile][part]);
+              multiply_tiles(float2(low[part][step], high[part][step]),
+                             float2(first[step], second[step]), share.sums[tile][part]);
         }
       }
     }

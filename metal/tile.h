@@ -8,10 +8,9 @@ inline int tile_row(int lane) { return (lane >> 2 & 4) | (lane >> 1 & 3); }
 inline int tile_column(int lane) { return (lane >> 1 & 4) | (lane << 1 & 2); }
 
 // a * b + sums. An element depends only on its own row of a and its own column of b.
-template <typename T, typename Pair>
-INLINE float2 multiply_tiles(Pair a, Pair b, float2 sums) {
-  simdgroup_matrix<T, 8, 8> left;
-  simdgroup_matrix<T, 8, 8> right;
+INLINE float2 multiply_tiles(float2 a, float2 b, float2 sums) {
+  simdgroup_matrix<float, 8, 8> left;
+  simdgroup_matrix<float, 8, 8> right;
   simdgroup_matrix<float, 8, 8> before;
   simdgroup_matrix<float, 8, 8> after;
   UNROLL for (int at = 0; at < 2; ++at) {

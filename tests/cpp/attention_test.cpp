@@ -133,7 +133,6 @@ class AttentionCheck {
   // Rounding a key to halves moves its score by at most kHalfRounding * |query| * |key|, and the
   // norms, turns and products in floats add a little. Scores within d move a softmax weight by a
   // factor of at most exp(2d). Values are halves too, and both sums round once per position.
-  // Metal rounds the query to halves as well.
   void compare(const Vector& actual, const Vector& query,
                const std::vector<const Head*>& heads) const {
     const int size = layout_.size;
@@ -151,8 +150,7 @@ class AttentionCheck {
         magnitudes[i] += weight * std::abs(head->value[i]);
       }
     }
-    const int halves = is_cpu(backend_) ? 1 : 2;
-    const double drift = (halves * kHalfRounding + (2 * size + 24) * kRounding) * scale * longest *
+    const double drift = (kHalfRounding + (2 * size + 24) * kRounding) * scale * longest *
                          std::sqrt(dot(query, query));
     const double error =
         std::expm1(2 * drift) + kHalfRounding + 2 * (count_of(heads) + kExpRoundings) * kRounding;

@@ -19,8 +19,9 @@ execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libclang_rt.asan-
 get_filename_component(CMAKE_BUILD_RPATH ${runtime} DIRECTORY)
 include_directories(${root}/csrc ${root}/csrc/include emulation emulation/include)
 
-add_library(emulation SHARED emulation/gpu.cpp emulation/metal.cpp emulation/objects.cpp)
-set_source_files_properties(emulation/gpu.cpp PROPERTIES
+add_library(emulation SHARED
+  emulation/gpu.cpp emulation/metal.cpp emulation/objects.cpp emulation/traffic.cpp)
+set_source_files_properties(emulation/gpu.cpp emulation/traffic.cpp PROPERTIES
   COMPILE_OPTIONS "-O2;-mavx2;-mfma;-fno-sanitize=address")
 
 # The runtime that GNU/Linux usually has refuses ARC. ObjFW's interface is the easiest to supply.

@@ -1,8 +1,45 @@
 import pytest
 
+from kapitsa import _core
 from support.emulation import Emulation
 
 
 @pytest.fixture(scope="session")
 def emulation():
     return Emulation.build()
+
+
+@pytest.fixture(scope="session")
+def on_metal(request):
+    """Calls a function where kapitsa has Metal: Apple's if this is a Mac, or else the emulation."""
+    if _core.metal_present():
+        return lambda function, *arguments: function(*arguments)
+    return request.getfixturevalue("emulation").call
+
+
+@pytest.fixture(scope="session")
+def targets(tmp_path_factory):
+    """Folders of tiny models. The hybrids have MTP heads."""
+    from support.tiny import HYBRID, HYBRID_MOE, MOE, make_model, save_model  # imports torch
+    from support.trained import add_mtp_head
+
+    families = {"llama": "llama", "moe": MOE, "hybrid": HYBRID, "hybrid-moe": HYBRID_MOE}
+    folders = {
+        name: save_model(tmp_path_factory.mktemp(name), make_model(family))
+        for name, family in families.items()
+    }
+    for name in ("hybrid", "hybrid-moe"):
+        add_mtp_head(folders[name])
+    return folders
+
+
+@pytest.fixture(scope="session")
+def block_drafters(tmp_path_factory, targets):
+    """A folder for each kind of block drafter and each target."""
+    from support.trained import KINDS, save_drafter
+
+    return {
+        (kind, name): save_drafter(tmp_path_factory.mktemp(kind), target, kind)
+        for kind in KINDS
+        for name, target in targets.items()
+    }

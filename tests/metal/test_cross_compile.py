@@ -33,6 +33,7 @@ def test_the_core_and_the_host_compile_for_macos():
         "CXX_COMPILER_LAUNCHER": "",
         "OBJCXX_COMPILER": compiler,
         "OBJCXX_FLAGS": f"-I{SOURCES / 'emulation' / 'include'} -Wunguarded-availability-new",
+        "PROJECT_INCLUDE": SOURCES / "precompile.cmake",
         "TRY_COMPILE_TARGET_TYPE": "STATIC_LIBRARY",
         "INSTALL_NAME_TOOL": shutil.which("true"),
     }

@@ -51,4 +51,5 @@ def cmake_build(source, name, *options):
 def build(name, *options):
     """The library and its C++ tests."""
     usual = ("-DKAPITSA_TESTS=ON", "-DKAPITSA_WERROR=ON", "-DKAPITSA_PYTHON=OFF")
-    return cmake_build(ROOT, name, *usual, *options)
+    chosen = os.environ.get("CMAKE_ARGS", "").split()  # as for the Python module
+    return cmake_build(ROOT, name, *usual, *chosen, *options)

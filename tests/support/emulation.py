@@ -3,6 +3,7 @@
 Run as a script, this is the other side of `Emulation.call`.
 """
 
+import contextlib
 import ctypes
 import hashlib
 import importlib.util
@@ -39,6 +40,16 @@ def library(name):
     return path
 
 
+def _shader_folder(folder, option=""):
+    inputs = COMPILER.read_bytes() + (COMPILER.parent / "include" / "metal_stdlib").read_bytes()
+    shaders = folder / "shaders" / (hashlib.sha256(inputs).hexdigest()[:16] + option)
+    shaders.mkdir(parents=True, exist_ok=True)
+    command = f'exec "{sys.executable}" "{COMPILER}" "{clang()}" "$1" {option}'
+    (shaders / "compile").write_text(f"#!/bin/sh\nunset LD_PRELOAD\n{command}\n")
+    (shaders / "compile").chmod(0o755)
+    return shaders
+
+
 @dataclass(frozen=True)
 class Emulation:
     folder: Path
@@ -52,14 +63,7 @@ class Emulation:
         core = build("native", "-DKAPITSA_PYTHON=ON", *python)
         options = [f"-DCMAKE_CXX_COMPILER={clang()}", f"-DCORE={core}"]
         folder = cmake_build(SOURCES, "emulation", *options)
-
-        inputs = COMPILER.read_bytes() + (COMPILER.parent / "include" / "metal_stdlib").read_bytes()
-        shaders = folder / "shaders" / hashlib.sha256(inputs).hexdigest()[:16]
-        shaders.mkdir(parents=True, exist_ok=True)
-        command = f'exec "{sys.executable}" "{COMPILER}" "{clang()}" "$1"'
-        (shaders / "compile").write_text(f"#!/bin/sh\nunset LD_PRELOAD\n{command}\n")
-        (shaders / "compile").chmod(0o755)
-        emulation = cls(folder, shaders)
+        emulation = cls(folder, _shader_folder(folder))
         emulation.check("host_offers_tiles")  # compiles the shaders
         return emulation
 
@@ -88,7 +92,9 @@ class Emulation:
         """Calls a module's function in a new process, whose kapitsa has the emulated backend."""
         # The sanitizer must be loaded first, and needs the C++ library to be there already.
         preload = [library("libclang_rt.asan-x86_64.so"), library("libstdc++.so")]
-        sanitizer = {"LD_PRELOAD": ":".join(preload), "ASAN_OPTIONS": "detect_leaks=0"}
+        preload.append(str(self.folder / "libemulation.so"))  # for the shaders to link with
+        options = "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=8"  # for Python's sake
+        sanitizer = {"LD_PRELOAD": ":".join(preload), "ASAN_OPTIONS": options}
         search = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
         with tempfile.NamedTemporaryFile() as answer:
             result = subprocess.run(
@@ -100,6 +106,10 @@ class Emulation:
             )
             assert result.returncode == 0, (result.stdout + result.stderr).decode()
             return pickle.load(answer)
+
+    def metered(self):
+        """The same, with shaders that count their loads and do not check them."""
+        return replace(self, shaders=_shader_folder(self.folder, "--metered"))
 
     def with_fault(self, scratch, shader, right, wrong):
         """The same, but that one shader was compiled with `wrong` in place of `right`."""
@@ -125,9 +135,19 @@ def value(name):
     return function(name.encode()).contents
 
 
+@contextlib.contextmanager
+def counting(*names):
+    """Gives a dictionary, which afterwards holds how much each count has grown."""
+    grown = {name: -value(name).value for name in names}
+    yield grown
+    for name in names:
+        grown[name] += value(name).value
+
+
 def _serve(folder, answer):
     spec = importlib.util.spec_from_file_location("kapitsa._core", Path(folder) / "_core.so")
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
     file, name, arguments = pickle.load(sys.stdin.buffer)
     Path(answer).write_bytes(pickle.dumps(runpy.run_path(file)[name](*arguments)))
 

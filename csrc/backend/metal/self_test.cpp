@@ -18,8 +18,7 @@ namespace {
 // Tolerances are shares of the largest result. A sum here has under 2^10 terms, whose magnitudes
 // add up to under 2^3 of that result, and each addition rounds by 2^-24.
 constexpr float kFloatTolerance = 0x1p-11F;
-// Queries, keys and values are rounded to halves, by 2^-11, and a score's terms add up to under
-// 2^3.
+// A key or value may round to the next half, 2^-10 away, and a score's terms add up to under 2^3.
 constexpr float kHalfTolerance = 0x1p-7F;
 
 struct Outcome {

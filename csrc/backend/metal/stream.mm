@@ -90,7 +90,6 @@ std::byte* Stream::take(Arena& arena, size_t bytes) {
 }
 
 void Stream::open_encoder() {
-  device_->update_residency();
   @autoreleasepool {
     objects_->commands = [objects_->queue commandBuffer];
     objects_->encoder = [objects_->commands computeCommandEncoder];
@@ -137,6 +136,7 @@ void Stream::encode(std::string_view kernel, std::span<const std::byte> argument
 
 void Stream::commit() {
   if (objects_->encoder == nil) return;
+  device_->update_residency();
   objects_->committed.push_back(objects_->commands);
   @autoreleasepool {
     [objects_->encoder endEncoding];

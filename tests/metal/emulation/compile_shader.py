@@ -1,4 +1,7 @@
-"""Compiles a shader for the emulation: compile_shader.py CLANG STEM makes STEM.so of STEM.metal."""
+"""Compiles a shader for the emulation.
+
+compile_shader.py CLANG STEM [--metered] makes STEM.so from STEM.metal.
+"""
 
 import re
 import subprocess
@@ -16,6 +19,10 @@ MACHINE = ["-O1", "-fPIC", "-mavx2", "-mfma", "-mf16c", "-ffp-contract=off"]
 CHECKS = [
     *("-Xclang", "-fsanitize=address,alignment,array-bounds,signed-integer-overflow"),
     *("-Xclang", "-fsanitize=integer-divide-by-zero", "-gline-tables-only"),
+]
+METERED = [  # see traffic.cpp
+    *("-mllvm", "-asan-instrumentation-with-call-threshold=0", "-mllvm", "-asan-stack=0"),
+    *("-mllvm", "-asan-memory-access-callback-prefix=metered_"),
 ]
 
 
@@ -41,7 +48,7 @@ def prepared(code):
     return "\n".join([code, "%Kernel = type {ptr, ptr, ptr, i64}", *names, table, ""])
 
 
-def compile_shader(clang, stem):
+def compile_shader(clang, stem, option=None):
     """Returns whether it worked. If not, STEM.log has the compiler's message."""
     with Path(f"{stem}.log").open("w") as log:
 
@@ -51,6 +58,7 @@ def compile_shader(clang, stem):
 
         unoptimised = ["-S", "-emit-llvm", "-Xclang", "-disable-llvm-passes", "-o", "-"]
         linked = ["-fsanitize=address", "-fsanitize-address-use-after-return=never", "-shared"]
+        linked += METERED if option == "--metered" else []
         try:
             code = run(*LANGUAGE, *RUNNABLE, *CHECKS, *unoptimised, f"{stem}.metal").stdout
             run("-x", "ir", "-", *linked, "-o", f"{stem}.partial", code=prepared(code))

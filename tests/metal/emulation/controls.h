@@ -7,11 +7,15 @@
 //   no_device, no_default_device, old_system (macOS 14), silent_errors (no NSError)
 //   most_threads, longest_buffer, working_set, delay_ms (before the GPU starts)
 //   failing_library, failing_pipeline, failing_buffer, failing_encoder, failing_commands
+//   watched_length    see watched_bytes
 //
-// Counts, which only grow unless they say "live" or "most".
-//   dispatches, command_buffers, waits, buffers, shared_bytes, live_objects, live_buffers
-//   declared_shared_bytes (of file pages, once for each wait), unwired (buffers used outside the
-//   residency set), "ran " + a kernel's name, unused_kernels
+// Counts, which only grow unless they say "live".
+//   dispatches, command_buffers, waits, buffers, live_objects, live_buffers
+//   shared_bytes      in buffers that were not copied
+//   unwired           buffers that were used outside the residency set
+//   unused_kernels    those that were compiled and have not run
+//   bytes_read        with metered shaders: in the distinct 64-byte lines of each dispatch
+//   watched_bytes     with metered shaders: in every single load from buffers of watched_length
 #pragma once
 
 #include <cstdint>

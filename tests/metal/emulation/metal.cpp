@@ -17,6 +17,7 @@
 
 #include "gpu.h"
 #include "objects.h"
+#include "traffic.h"
 
 namespace emulation {
 namespace {
@@ -52,6 +53,7 @@ struct Buffer : Object {
     ::mprotect(view, mapped, PROT_NONE);
     ASAN_POISON_MEMORY_REGION(view + length, mapped - length);
     all.insert(this);
+    meter_buffer(view, length);
     ++value("buffers");
     ++value("live_buffers");
   }
@@ -64,6 +66,7 @@ struct Buffer : Object {
     ::munmap(view, mapped + kPage);
     if (!shared) ::munmap(host, mapped);
     all.erase(this);
+    forget_buffer(view);
     --value("live_buffers");
   }
 
@@ -88,7 +91,6 @@ struct Buffer : Object {
   size_t mapped = (length + kPage - 1) / kPage * kPage;
   char* view = nullptr;
   MTLResourceUsage allowed = 0;
-  int64_t counted_at = -1;
 };
 
 // Changes take effect at a commit, and until then a removed buffer is still retained.
@@ -252,15 +254,13 @@ struct Encoder : Object {
       if (wired == nullptr || !wired->requested || !wired->members.contains(buffer.get())) {
         ++value("unwired");
       }
-      if (buffer->shared && std::exchange(buffer->counted_at, value("waits")) != value("waits")) {
-        value("declared_shared_bytes") += static_cast<int64_t>(buffer->length);
-      }
     }
     if (value("dry") != 0) return;
     for (Buffer* buffer : Buffer::all) buffer->allow(usages[buffer]);
     if (failing) dispatches.resize(dispatches.size() / 2);
     for (const Dispatch& next : dispatches) {
       run_kernel(*next.kernel, next.arguments.data(), next.groups, next.threads);
+      end_dispatch();
     }
   }
 

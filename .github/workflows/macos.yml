@@ -1,0 +1,50 @@
+# What Linux cannot show: that Apple's compilers accept the shaders and the host.
+#
+# A hosted runner's GPU is virtual, and may lack what the kernels need. So the tests run on the CPU,
+# which must pass, and then on that GPU, whose result is only reported. Its speed means nothing.
+name: macOS
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: macos-15
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+
+      - name: Compile the shaders with Apple's compiler
+        run: |
+          for shader in metal/*.metal; do
+            xcrun -sdk macosx metal -std=metal3.1 -mmacosx-version-min=14.0 -fno-fast-math \
+              -Wall -I . -I csrc -I csrc/include "$shader" -o "$RUNNER_TEMP/shader.metallib"
+          done
+
+      - name: Build the host and the tests
+        run: |
+          cmake -S . -B build/metal -DKAPITSA_TESTS=ON
+          cmake --build build/metal --parallel 3
+
+      - name: Test without Metal
+        env:
+          CMAKE_ARGS: -DKAPITSA_METAL=OFF
+        run: make test ARGS="--ignore tests/metal"
+
+      - name: Test on the runner's GPU
+        continue-on-error: true
+        env:
+          MTL_DEBUG_LAYER: "1"
+          MTL_SHADER_VALIDATION: "1"
+        run: |
+          build/metal/tests/cpp/kapitsa_tests
+          rm -r build/python .venv/.kapitsa
+          make test-metal

@@ -1,0 +1,133 @@
+"""Choosing a device, the self-test, and failures as a user sees them."""
+
+import contextlib
+import gc
+import io
+import shutil
+from pathlib import Path
+
+import pytest
+
+import kapitsa
+from kapitsa import KapitsaError, _home
+from kapitsa.cli.main import main
+from support.drafters import PROMPT, load
+from support.emulation import counting, value
+
+
+def open_automatically(folder):
+    """The backend's name, what the user was told, and whether any kernel ran."""
+    with contextlib.redirect_stderr(io.StringIO()) as told, counting("dispatches") as counts:
+        name = load(folder)._parts.backend.name
+    return name.split("-")[0], told.getvalue(), counts["dispatches"] > 0
+
+
+def refusal(folder):
+    with pytest.raises(KapitsaError) as caught:
+        load(folder, device="metal")
+    return str(caught.value)
+
+
+def run_check(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        status = main(["check", *map(str, arguments)])
+    return status, printed.getvalue()
+
+
+def check_memory(folder):
+    load(folder, device="cpu")  # converts it, which also prints
+    assert open_automatically(folder) == ("metal", "", True)
+    assert open_automatically(folder) == ("metal", "", False)
+    [record] = (_home.home() / "devices").iterdir()
+    record.write_bytes(b"\xff")
+    assert open_automatically(folder) == ("metal", "", True)
+
+
+def check_passing_trouble(folder):
+    value("failing_library").value = 3
+    device, told, _ = open_automatically(folder)
+    assert device == "cpu"
+    assert "Metal cannot compile delta.metal" in told
+    assert "unknown type name 'an'" in told
+
+    value("failing_commands").value = 1
+    assert "Impacting Interactivity" in refusal(folder)
+    assert not (_home.home() / "devices").exists()
+
+    gc.collect()  # the traceback held the backend
+    value("no_device").value = 1
+    assert open_automatically(folder) == ("cpu", "", False)
+    assert refusal(folder) == "device 'metal' is not available: this machine has no Apple GPU"
+    assert value("live_objects").value == 0
+
+
+def check_failures_in_a_reply(folder):
+    options = {"max_tokens": 5, "rows": 4, "ignore_eos": True}
+    right = load(folder, "context", device="metal").generate(PROMPT * 2, **options).tokens
+    for setting, message, places in [
+        ("failing_commands", "Impacting Interactivity", (1, 4)),
+        ("failing_buffer", "out of memory", (1, 3, 8, 12, 16)),
+    ]:
+        for place in places:
+            llm = load(folder, "context", device="metal")
+            value(setting).value = place
+            tokens = []
+            with pytest.raises(KapitsaError, match=message):  # noqa: PT012
+                for chunk in llm.stream(PROMPT * 2, **options):
+                    tokens += chunk.tokens
+            assert tokens == right[: len(tokens)]
+            if setting == "failing_buffer":
+                assert llm.generate(PROMPT * 2, **options).tokens == right
+            else:
+                with pytest.raises(KapitsaError, match="must be loaded again"):
+                    llm.generate(PROMPT * 2, **options)
+    del llm
+    gc.collect()
+    assert value("live_objects").value == 0
+
+
+def check_damaged_file(folder, copy):
+    load(folder, device="cpu")
+    [converted] = Path(_home.home()).rglob("*.kap")
+    shutil.copy(converted, copy)
+    with copy.open("r+b") as file:
+        file.seek(converted.stat().st_size // 16384 // 2 * 16384)
+        file.write(b"damage")
+    with pytest.raises(KapitsaError, match="fails its checksum"):
+        kapitsa.load(copy, device="metal")
+
+
+def test_the_self_test_runs_once_and_is_remembered(emulation, tiny, home):
+    emulation.call(check_memory, tiny)
+
+
+def test_a_wrong_kernel_is_named_and_the_cpu_takes_over(emulation, tiny, home, tmp_path):
+    faulty = emulation.with_fault(tmp_path, "rows.metal", "silu(row_of", "fabs(row_of")
+    for tested in (True, False):
+        device, told, ran = faulty.call(open_automatically, tiny)
+        assert (device, ran) == ("cpu", tested)
+        assert "running on the CPU, because Metal cannot be used: the kernel swiglu gives" in told
+    assert "the kernel swiglu gives" in faulty.call(refusal, tiny)
+    status, printed = faulty.call(run_check, tiny, "--max-tokens", 2)
+    assert status == 1
+    assert "FAULT     Metal's kernels against the CPU's: the kernel swiglu" in printed
+
+
+def test_errors_from_metal_are_passed_on_and_not_remembered(emulation, tiny, home):
+    emulation.call(check_passing_trouble, tiny)
+
+
+def test_a_failure_in_a_reply_returns_no_wrong_token_and_leaks_nothing(emulation, targets):
+    emulation.call(check_failures_in_a_reply, targets["hybrid"])
+
+
+def test_mapped_weights_are_verified(on_metal, tiny, home, tmp_path):
+    on_metal(check_damaged_file, tiny, tmp_path / "damaged.kap")
+
+
+def test_kapitsa_check_compares_metal_with_the_cpu(on_metal, tiny):
+    status, printed = on_metal(run_check, tiny, "hello", "--max-tokens", 8, "--device", "metal")
+    assert status == 0
+    assert "close     Metal's kernels against the CPU's" in printed
+    assert "same      random trees" in printed
+    assert " against metal-" in printed

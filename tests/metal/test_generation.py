@@ -1,0 +1,109 @@
+"""Whole models through the real host. Each test's body runs in a process that has Metal."""
+
+import numpy as np
+import pytest
+
+import kapitsa
+from support.drafters import PROMPT, VOCABULARY, Scripted, load, outcome, path_lengths, path_to
+
+# The backends sum in other orders, so a key or value may round to the next half. Even if all did,
+# they would change by 2**-10 of their size at most.
+TOLERANCE = 2**-10
+OPTIONS = {"max_tokens": 12, "ignore_eos": True, "logprobs": 1}
+SAMPLED = OPTIONS | {"temperature": 0.8, "seed": 1}
+TARGETS = ["llama", "moe", "hybrid", "hybrid-moe"]
+
+
+def check_logits(folder):
+    gpu, cpu = load(folder, device="metal"), load(folder, device="cpu")
+    ids = np.random.default_rng(0).integers(0, 300, 70).tolist()
+    ours, theirs = gpu.logits(ids), cpu.logits(ids)
+    errors = np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
+    assert 0 < errors.max() < TOLERANCE
+
+    tree = kapitsa.Tree([9, 8, *ids[61:64], 7, 6, 5, 4], [-1, 0, 0, 2, 3, 2, 1, 4, 0])
+    rows = gpu.logits(ids[:6], tree)
+    for row in (6, 7, 8):
+        tokens = [tree.tokens[at] for at in path_to(tree, row)]
+        assert np.array_equal(rows[row], gpu.logits(ids[:6] + tokens)[-1])
+
+
+def check_trees(folder, quantize):
+    drafter = Scripted()
+    llm = load(folder, drafter, device="metal", quantize=quantize)
+    prompt = (PROMPT * 9)[:58]  # so that paths are compacted across the edge of a KV block
+    for options, rows in ((OPTIONS, 8), (SAMPLED, 19)):
+        plain = llm.generate(prompt, speculate=False, **options)
+        drafter.follow(prompt + plain.tokens, decoys=1)
+        reply = llm.generate(prompt, rows=rows, trace=True, **options)
+        assert outcome(reply) == outcome(plain)
+        assert max(path_lengths(reply)) >= 3
+        assert reply.stats.cached_tokens > 0
+
+
+def check_batch(folder):
+    llm = load(folder, "context", device="metal")
+    prompts = [PROMPT * 2, PROMPT[:1], PROMPT[::-1]]
+    options = SAMPLED | {"max_tokens": 6}
+    together = llm.generate_batch(prompts, rows=3, **options)
+    alone = [llm.generate(prompt, speculate=False, **options) for prompt in prompts]
+    assert list(map(outcome, together)) == list(map(outcome, alone))
+    assert alone[0].tokens == load(folder, device="cpu").generate(prompts[0], **options).tokens
+
+
+def guesses(reply):
+    """The drafter's probability for each path that it put in the tree of each round."""
+    return {
+        (number, *(item.tree.tokens[at] for at in path_to(item.tree, row))): item.draft_probs[row]
+        for number, item in enumerate(reply.rounds)
+        for row in range(1, len(item.tree.tokens))
+    }
+
+
+def check_drafters(folder, drafts):
+    """The right text would not show a broken drafter, so its guesses must be the CPU's too."""
+    options = OPTIONS | {"max_tokens": 8}
+    # The context has something to offer only if the reply repeats a token of the prompt.
+    llm = load(folder, device="cpu")
+    prompts = ([*PROMPT, token] for token in range(VOCABULARY))
+    prompt = next(ids for ids in prompts if llm.logits(ids)[-1].argmax() in PROMPT)
+    plain = load(folder, device="metal").generate(prompt, **options)
+    for draft in drafts:
+        gpu, cpu = (
+            load(folder, draft, device=device).generate(prompt, rows=8, trace=True, **options)
+            for device in ("metal", "cpu")
+        )
+        assert outcome(gpu) == outcome(plain), draft
+        ours, theirs = guesses(gpu), guesses(cpu)
+        common = sorted(ours.keys() & theirs.keys())
+        assert len(common) > len(theirs) / 2, draft  # a tree's shape also follows the clock
+        # Logits below 8 pass through the target and the drafter, and a probability has two of them.
+        logs = np.log([[ours[key], theirs[key]] for key in common])
+        assert np.abs(logs[:, 0] - logs[:, 1]).max() < 2 * 2 * 8 * TOLERANCE, draft
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_logits_are_near_the_cpus_and_exact_in_trees(on_metal, targets, target):
+    on_metal(check_logits, targets[target])
+
+
+@pytest.mark.parametrize(
+    ("target", "quantize"), [("llama", "q4"), ("moe", "q8"), ("hybrid", "none")]
+)
+def test_trees_give_the_reply_of_plain_decoding(on_metal, targets, target, quantize):
+    on_metal(check_trees, targets[target], quantize)
+
+
+def test_a_batch_gives_each_prompt_its_own_reply(on_metal, targets):
+    on_metal(check_batch, targets["hybrid-moe"])
+
+
+@pytest.mark.parametrize("target", ["llama", "moe", "hybrid"])
+def test_each_drafter_guesses_as_on_the_cpu(on_metal, targets, block_drafters, target):
+    drafts = [folder for (_, name), folder in block_drafters.items() if name == target]
+    drafts += ["context", targets[target]] + ["mtp"] * (target == "hybrid")
+    on_metal(check_drafters, targets[target], drafts)
+
+
+def test_an_mtp_head_with_experts_guesses_as_on_the_cpu(on_metal, targets):
+    on_metal(check_drafters, targets["hybrid-moe"], ["mtp"])

@@ -1,0 +1,129 @@
+"""What a round costs, as the stand-in counts it. docs/metal.md quotes these figures."""
+
+import gc
+
+import pytest
+
+import kapitsa
+from kapitsa import _core
+from support.drafters import PROMPT, engine_of, load
+from support.emulation import counting, value
+
+OPTIONS = {"ignore_eos": True, "temperature": 0.8, "seed": 1}
+
+
+def start(llm, prompt=PROMPT, **options):
+    """Reads the prompt, so that each further step of the engine is one round."""
+    engine = engine_of(llm)
+    number = engine.add(llm._prepare(prompt, OPTIONS | options).request)
+    while not engine.take(number).tokens:
+        engine.step()
+    return engine
+
+
+def cost_of_a_round(engine, *names):
+    with counting(*names) as counts:
+        engine.step()
+    return counts
+
+
+def count_dispatches(folder):
+    engine = start(load(folder, device="metal"), max_tokens=9)
+    return cost_of_a_round(engine, "dispatches", "waits")
+
+
+def check_block_rounds(folder, drafters):
+    for drafter in drafters:
+        engine = start(load(folder, drafter, device="metal"), max_tokens=40, rows=8)
+        engine.step()
+        engine.step()  # the scratch memory has now grown to its size
+        for _ in range(3):
+            assert cost_of_a_round(engine, "waits", "buffers") == {"waits": 2, "buffers": 0}, (
+                drafter
+            )
+
+
+def check_buffers_stay_flat(folder, replies, length):
+    """The kernels are not run, so every token is 0, and the host does all that it always does."""
+    llm = load(folder, "context", device="metal", cache_mb=0)
+    value("dry").value = 1
+    live = set()
+    for _ in range(replies):
+        llm.generate(PROMPT, max_tokens=length, speculate=False, **OPTIONS)
+        live.add((value("live_buffers").value, value("live_objects").value))
+    assert len(live) == 1
+
+    engine = start(llm, PROMPT * 2, max_tokens=400, speculate=False)
+    with counting("buffers") as counts:
+        for _ in range(300):
+            engine.step()
+    assert counts["buffers"] <= 300 // 64 + 1  # KV blocks
+
+
+def check_sharing(folder):
+    with counting("shared_bytes") as counts:
+        llm = kapitsa.load(folder, "none", "q8", "metal")
+    assert counts["shared_bytes"] >= llm._parts.model.weight_bytes
+    llm.generate(PROMPT, max_tokens=2)
+    assert value("unwired").value == 0
+    del llm
+    gc.collect()
+    assert value("live_objects").value == 0
+
+
+def bytes_loaded(folder, length, rows, history):
+    """In a tree's pass, from buffers of this length."""
+    llm = load(folder, device="metal")
+    scorer = _core.Scorer(llm._parts.model, llm._parts.backend)
+    value("dry").value = 1
+    for _ in range(history // 8):
+        scorer.read([1] * 8, 0)
+    value("dry").value = 0
+    value("watched_length").value = length
+    with counting("watched_bytes") as counts:
+        scorer.branch(_core.Tree([1] * rows, [-1] + [0] * (rows - 1)))
+    return counts["watched_bytes"]
+
+
+def check_reading_once(folder):
+    pages = 4 * 16384  # only the six feed-forward matrices take that many
+    for rows in (1, 32):
+        assert bytes_loaded(folder, pages, rows, 0) == 6 * 208 * 64 * 4
+
+    block = 64 * 2 * 2 * 2 * 32 * 2  # slots, layers, heads, key and value, padded size, bytes
+    for rows in (1, 32):
+        longer, shorter = (bytes_loaded(folder, block, rows, history) for history in (320, 64))
+        assert longer - shorter == 4 * block
+
+
+# Around the layers: the embedding, a norm, the head, two to rank, and two to sample and accept.
+# A mixer is a norm, a product, store_kv and attend or three for the delta rule, and a product.
+# A feed-forward is a norm, two products and a gate; with experts, a norm, the router and six more.
+@pytest.mark.parametrize(
+    ("target", "expected"),
+    [("llama", 7 + 2 * (5 + 4)), ("moe", 7 + 2 * (5 + 8)), ("hybrid", 7 + 3 * 6 + (5 + 1) + 4 * 4)],
+)
+def test_a_plain_round_waits_once(emulation, targets, target, expected):
+    assert emulation.call(count_dispatches, targets[target]) == {"dispatches": expected, "waits": 1}
+
+
+def test_a_round_with_a_block_drafter_waits_twice_and_allocates_nothing(
+    emulation, targets, block_drafters
+):
+    drafters = [folder for (_, name), folder in block_drafters.items() if name == "hybrid"]
+    emulation.call(check_block_rounds, targets["hybrid"], drafters)
+
+
+def test_live_buffers_stay_flat_over_long_replies(emulation, targets):
+    emulation.call(check_buffers_stay_flat, targets["hybrid"], 3, 200)
+
+
+def test_weights_are_shared_kept_resident_and_released(emulation, targets):
+    emulation.call(check_sharing, targets["moe"])
+
+
+def test_weights_and_history_are_read_once_for_all_rows(emulation, tmp_path):
+    from support.tiny import make_model, save_model  # the emulated process must not import torch
+
+    folder = save_model(tmp_path, make_model(intermediate_size=208))
+    emulation.metered().call(check_reading_once, folder)
