@@ -188,11 +188,13 @@ TEST(host_splits_long_passes_into_short_command_buffers) {
   CHECK(value("buffers") == buffers, "the scratch memory grew");
 }
 
-TEST(host_counts_a_wait_for_other_programs_as_queued) {
+TEST(host_counts_only_a_wait_for_other_programs_as_queued) {
   const auto backend = metal::make_backend();
+  const Setting late("eager", 0);
   const Setting busy("delay_ms", 30);
+  const Setting slow("slow_ms", 400);
   check_adds(*backend);
-  CHECK(backend->queued_ms() >= 29, backend->queued_ms());
+  CHECK(backend->queued_ms() >= 29 && backend->queued_ms() < 400, backend->queued_ms());
 }
 
 TEST(host_offers_tiles_to_dense_models_and_any_count_to_experts) {

@@ -314,6 +314,7 @@ struct Commands : Object {
     const bool failing = fails_now("failing_commands");
     started = seconds();
     encoder->run(queue->wired.get(), failing);
+    std::this_thread::sleep_for(std::chrono::milliseconds(value("slow_ms")));
     ended = seconds();
     state = failing ? MTLCommandBufferStatusError : MTLCommandBufferStatusCompleted;
   }
