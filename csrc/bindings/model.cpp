@@ -33,6 +33,14 @@ void bind_backend(py::module_& module) {
   });
 }
 
+int64_t stored_weight_bytes(const NativeFile& file) {
+  int64_t bytes = 0;
+  for (const auto& [name, entry] : file.entries()) {
+    if (entry.shape.type != DType::kBytes) bytes += entry.shape.bytes();
+  }
+  return bytes;
+}
+
 void bind_files(py::module_& module) {
   py::class_<NativeWriter>(module, "NativeWriter")
       .def(py::init<std::string>())
@@ -62,7 +70,7 @@ void bind_files(py::module_& module) {
 
   py::class_<NativeFile>(module, "NativeFile")
       .def(py::init<std::string>())
-      .def_property_readonly("size", &NativeFile::size)
+      .def_property_readonly("weight_bytes", stored_weight_bytes)
       .def("has", &NativeFile::has)
       .def("read", [](const NativeFile& file, std::string_view name) {
         return py::bytes(file.read(name));
@@ -99,6 +107,8 @@ void bind_model(py::module_& module) {
       .def_property_readonly("vocabulary", [](const Model& model) { return model.spec.vocabulary; })
       .def_property_readonly("context", [](const Model& model) { return model.spec.context; })
       .def_readonly("weight_bytes", &Model::weight_bytes)
+      .def("token_bytes",
+           [](const Model& model, Token token) { return py::bytes(model.vocabulary[token]); })
       .def("kv_bytes_per_token", [](const Model& model, const Backend& backend) {
         return backend.kv_block_bytes(model.kv_shape()) / kBlockTokens;
       });
