@@ -3,12 +3,18 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <new>
 
 #include "base/check.h"
 
 namespace kapitsa {
 
 std::shared_ptr<std::byte> allocate_pages(size_t bytes) {
+  if constexpr (kGuardedBuffers) {
+    static constexpr std::align_val_t kPage{4096};
+    return {new (kPage) std::byte[bytes](),
+            [](std::byte* block) { ::operator delete[](block, kPage); }};
+  }
   constexpr size_t kHugePage = size_t{2} << 20;
   const bool huge = bytes >= kHugePage;
   const size_t mapped = std::max<size_t>(bytes, 1) + (huge ? kHugePage : 0);

@@ -20,7 +20,7 @@ namespace kapitsa::cpu {
 namespace {
 
 constexpr int kWideRows = 32;  // beyond this a row costs a CPU more than any guess is worth
-constexpr size_t kArenaBytes = size_t{256} << 20;
+constexpr size_t kArenaBytes = kGuardedBuffers ? 0 : size_t{256} << 20;
 
 class CpuBackend final : public Backend {
  public:

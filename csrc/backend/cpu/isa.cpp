@@ -37,7 +37,7 @@ bool has_avx2() {
   return f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
 
-bool has_avx512() {
+[[maybe_unused]] bool has_avx512() {
   return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
          __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
 }
@@ -58,7 +58,9 @@ bool has_dot_products() {
 std::vector<Isa> available_isas() {
   std::vector<Isa> isas;
 #if defined(KAPITSA_X86)
+#if !defined(KAPITSA_SANITIZE)
   if (has_avx512()) isas.push_back({"avx512", &avx512::kKernels});
+#endif
   if (has_avx2()) isas.push_back({"avx2", &avx2::kKernels});
 #elif defined(KAPITSA_ARM)
 #if defined(__linux__)

@@ -6,8 +6,13 @@
 
 #include "backend/cpu/kernels.h"
 
+#ifdef KAPITSA_SANITIZE  // a check at each of the unrolled accesses would take minutes to compile
+#define KAPITSA_INLINE inline
+#define KAPITSA_UNROLL
+#else
 #define KAPITSA_INLINE inline __attribute__((always_inline))
 #define KAPITSA_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace kapitsa::cpu::KAPITSA_ISA {
 
