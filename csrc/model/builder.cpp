@@ -7,6 +7,9 @@
 namespace kapitsa {
 namespace {
 
+// The recurrent state grows with key size times values, and the weights with hidden times values.
+constexpr int kMostKeySizePerHidden = 8;
+
 class LayerBuilder {
  public:
   LayerBuilder(TensorSource& source, Model& model) : source_(source), model_(model) {}
@@ -49,6 +52,9 @@ class LayerBuilder {
     require(shape.key_heads > 0 && shape.key_size > 0, source_.file().path(), " has no sizes for ",
             prefix);
     const int hidden = spec().hidden;
+    require(shape.key_size <= kMostKeySizePerHidden * hidden, source_.file().path(), ": keys of ",
+            shape.key_size, " for a hidden size of ", hidden,
+            " would make the recurrent state far larger than the weights");
     const int values = shape.value_heads * shape.value_size;
     return {.mixed = source_.linear(prefix + "mixed", channels_of(shape), hidden),
             .gate = source_.linear(prefix + "gate", values, hidden),

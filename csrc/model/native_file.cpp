@@ -21,8 +21,10 @@ NativeFile::NativeFile(std::string path) : file_(std::move(path), File::Mode::kR
     file_.read(0, std::as_writable_bytes(std::span(&header, 1)));
   }
   require(header.magic == kNativeMagic, file_.path(), " is not a Kapitsa model file");
-  require(header.version == kNativeVersion, file_.path(), " has format version ", header.version,
-          ", but this Kapitsa reads version ", kNativeVersion);
+  require(header.version > 0, file_.path(), " is damaged: it has no format version");
+  require(header.version <= kNativeVersion, file_.path(), " has format version ", header.version,
+          ", but this Kapitsa reads up to version ", kNativeVersion,
+          ": upgrade Kapitsa, or convert the model again with this one");
   require(header.directory_offset >= 0 && header.directory_offset <= size &&
               header.directory_size == size - header.directory_offset,
           file_.path(), " is truncated or damaged: its directory does not end at its last byte");
@@ -47,7 +49,8 @@ void NativeFile::read_directory(const NativeHeader& header) {
     entry.offset = in.get<int64_t>();
     entry.checksum = in.get<uint64_t>();
     const bool valid = static_cast<int>(shape.type) < kDTypeCount && shape.rows > 0 &&
-                       shape.rows <= kMaxRows && shape.cols >= 0 && entry.offset >= end &&
+                       shape.rows <= kMaxRows && shape.cols >= (shape.rows > 1 ? 1 : 0) &&
+                       entry.offset >= end &&
                        shape.bytes() <= header.directory_offset - entry.offset;
     require(valid && entries_.emplace(name, entry).second, path(), " is damaged: entry ", name,
             " is repeated, or has an impossible type, shape or place");
