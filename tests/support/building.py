@@ -11,6 +11,12 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
 
+# What libkapitsa.a needs beside the C++ runtime, for a program that is linked without CMake.
+SYSTEM_LIBRARIES = ["-pthread"]
+if sys.platform == "darwin":
+    for framework in ("Metal", "Foundation", "CoreGraphics"):
+        SYSTEM_LIBRARIES += ["-framework", framework]
+
 
 def not_tested(reason):
     stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
@@ -24,22 +30,36 @@ def tool(name, package):
     return found
 
 
-def run(*command):
-    result = subprocess.run(
-        command,
-        env=os.environ | {"PATH": PATH},
+def attempt(*command, cwd=None, stderr=subprocess.PIPE, **variables):
+    """A variable of None is removed from the environment."""
+    environment = os.environ | {"PATH": PATH} | variables
+    return subprocess.run(
+        list(map(str, command)),
+        cwd=cwd,
+        env={name: str(value) for name, value in environment.items() if value is not None},
+        stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
+        stderr=stderr,
         check=False,
     )
+
+
+def run(*command, **options):
+    """The output of a command that must succeed, with its stderr unless `stderr` is given."""
+    result = attempt(*command, **{"stderr": subprocess.STDOUT} | options)
+    output = result.stdout.decode(errors="replace")
     if result.returncode != 0:
-        line = " ".join(map(str, command))
-        pytest.fail(f"{line} exited with {result.returncode}\n{result.stdout}", pytrace=False)
-    return result.stdout
+        line, errors = " ".join(map(str, command)), (result.stderr or b"").decode(errors="replace")
+        pytest.fail(f"{line} exited with {result.returncode}\n{output}{errors}", pytrace=False)
+    return output
+
+
+def stdout_of(*command, **options):
+    return run(*command, stderr=subprocess.PIPE, **options)
 
 
 def cmake_build(source, name, *options):
+    """Builds in build/`name`, which is kept for the next run, or at an absolute path."""
     cmake = tool("cmake", "cmake")
     tool("ninja", "ninja-build")
     folder = ROOT / "build" / name
