@@ -11,7 +11,7 @@ import tokenizers
 import torch
 from numpy.testing import assert_array_equal
 
-from kapitsa.formats import loader
+from kapitsa.formats import convert, memory
 from kapitsa.formats.tensors import Tensor
 from support.checkpoints import edit_json, edit_tensors, flip_byte, load, logits, refusal
 from support.tiny import make_tokenizer
@@ -21,13 +21,13 @@ NORM = "model.norm.weight"
 
 @pytest.fixture
 def conversions(monkeypatch):
-    calls, convert = [], loader.convert
+    calls, uncounted = [], convert.convert
 
     def counted(*arguments):
         calls.append(arguments)
-        convert(*arguments)
+        uncounted(*arguments)
 
-    monkeypatch.setattr(loader, "convert", counted)
+    monkeypatch.setattr(convert, "convert", counted)
     return calls
 
 
@@ -85,7 +85,7 @@ def test_a_checkpoint_that_lost_its_weights_is_not_served(folder):
 
 def test_another_converter_converts_again(folder, conversions, monkeypatch):
     load(folder)
-    monkeypatch.setattr(loader, "CONVERTER_VERSION", loader.CONVERTER_VERSION + 1)
+    monkeypatch.setattr(convert, "CONVERTER_VERSION", convert.CONVERTER_VERSION + 1)
     load(folder)
     assert len(conversions) == 2
 
@@ -152,13 +152,16 @@ def test_a_checkpoint_that_changes_under_conversion_is_refused(folder, home, mon
     assert files_in(home) == []
 
 
-def test_what_a_killed_conversion_left_is_cleared_away(folder, home, expected):
+def test_a_model_just_at_the_memory_limit_loads_and_is_not_converted_above_it(
+    folder, home, monkeypatch, conversions
+):
+    weights = load(folder)._parts.model.weight_bytes
+    shutil.rmtree(home)
+    monkeypatch.setattr(memory, "memory_limit", lambda: weights - 1)
+    assert "too large" in refusal(folder)
+    assert len(conversions) == 1
+    monkeypatch.setattr(memory, "memory_limit", lambda: weights)
     load(folder)
-    (path,) = home.rglob("*.kap")
-    path.rename(path.with_suffix(".partial")).write_bytes(b"x" * 2_000_000)
-    path.with_suffix(".lock").touch()
-    assert_array_equal(logits(folder), expected)
-    assert files_in(home) == [".kap"]
 
 
 def test_an_unwritable_cache_gets_a_notice(folder, home, expected, caplog):

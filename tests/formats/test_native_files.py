@@ -1,12 +1,19 @@
 """A native file is a whole model."""
 
+import json
+import re
 import shutil
+import zlib
+from pathlib import Path
 
 import pytest
 from numpy.testing import assert_array_equal
 
+from kapitsa import _core
+from kapitsa.cli.main import main
 from support.checkpoints import IDS, flip_byte, load, logits, refusal
 
+SAMPLES = Path(__file__).parents[1] / "samples"
 CHAT = [{"role": "user", "content": "the tree"}]
 
 
@@ -48,3 +55,42 @@ def test_a_flipped_bit_in_any_part_is_refused(native):
         assert native.name in refusal(native, quantize="auto"), at
         flip_byte(native, at)
     assert_array_equal(logits(native, quantize="auto"), before)
+
+
+def test_the_samples_of_version_1_still_open_and_say_the_same():
+    expected = json.loads((SAMPLES / "version-1.json").read_text("utf-8"))
+    llm = load(SAMPLES / "version-1.kap", draft=SAMPLES / "version-1-drafter.kap", quantize="auto")
+    assert llm.tokenize(expected["messages"]) == expected["prompt"]
+    reply = llm.generate(expected["messages"], rows=4)
+    assert (reply.tokens, reply.text) == (expected["tokens"], expected["text"])
+    assert (reply.finish_reason, reply.stats.drafted > 0) == ("stop", True)
+
+
+def test_a_newer_version_is_refused_with_both_versions_and_what_to_do(tmp_path):
+    data = bytearray((SAMPLES / "version-1.kap").read_bytes())
+    data[8] = 200
+    (tmp_path / "new.kap").write_bytes(data[:100])  # nothing past the header may be trusted
+    message = refusal(tmp_path / "new.kap", quantize="auto")
+    assert re.search(r"has format version 200, .* up to version \d+: upgrade Kapitsa", message)
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("tokenizer", lambda data: b"not zlib"),
+        ("tokenizer", lambda data: zlib.compress(b"{}")),
+        ("tokenizer", lambda data: zlib.compress(zlib.decompress(data) + b" " * 20_000_000)),
+        ("settings", lambda data: b"[" * 100_000),
+        ("settings", lambda data: json.dumps(json.loads(data) | {"end_tokens": "1"}).encode()),
+        ("settings", lambda data: json.dumps(json.loads(data) | {"defaults": []}).encode()),
+    ],
+)
+def test_nonsense_under_a_right_checksum_is_refused(tiny, tmp_path, monkeypatch, name, change):
+    add_bytes = _core.NativeWriter.add_bytes
+
+    def changed(writer, entry, data):
+        add_bytes(writer, entry, change(data) if entry == name else data)
+
+    monkeypatch.setattr(_core.NativeWriter, "add_bytes", changed)
+    assert main(["convert", str(tiny), str(tmp_path / "model.kap")]) == 0
+    assert "is damaged" in refusal(tmp_path / "model.kap", quantize="auto")

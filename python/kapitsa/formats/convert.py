@@ -17,7 +17,7 @@ from kapitsa.formats.tensors import Tensor
 from kapitsa.text.token_bytes import token_bytes
 
 # Part of every fingerprint. Raise it whenever the same checkpoint would give another file.
-CONVERTER_VERSION = 1
+CONVERTER_VERSION = 2
 
 _MOST_WORKERS = 8  # each holds a slice, and the disk is the limit before this
 # Tiny matrices whose errors would tip a choice of expert, or pile up in the recurrent state.
@@ -42,7 +42,8 @@ def _native_type(name: str, tensor: Tensor, quantize: str) -> str:
 
 
 def weight_bytes(checkpoint: Checkpoint, quantize: str) -> int:
-    return sum(
+    """What NativeFile.weight_bytes will be."""
+    return sum(4 * len(values) for values in checkpoint.constants.values()) + sum(
         _core.tensor_bytes(_native_type(name, tensor, quantize), tensor.rows, tensor.shape[-1])
         for name, tensor in checkpoint.tensors.items()
     )
@@ -52,6 +53,7 @@ def convert(checkpoint: Checkpoint, out: Path, settings: Settings, label: str) -
     writer = _core.NativeWriter(os.fsencode(out))
     writer.add_bytes("spec", checkpoint.spec.to_text().encode())
     writer.add_bytes("settings", settings.to_json())
+    writer.add_bytes("end_tokens", np.array(settings.end_tokens, "<i4").tobytes())  # for C++ hosts
     for name, data in checkpoint.entries.items():
         writer.add_bytes(name, data)
     if checkpoint.tokenizer is not None:

@@ -35,7 +35,8 @@ def read_text(path: Path) -> str | None:
     try:
         refuse_lfs_pointer(path)
         data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))  # copes with what Windows editors save
+        # Copes with what Windows editors save.
+        return data.decode(json.detect_encoding(data)).lstrip("\ufeff")
     except FileNotFoundError:
         if path.is_symlink():  # as in a snapshot that was copied out of the hub's cache
             raise KapitsaError(f"{path} is a link to a file that is missing") from None

@@ -1,0 +1,62 @@
+"""Reads the entries of a native file that are for Python. C++ checks all the others.
+
+A checksum shows that an entry is as it was written, and not that Kapitsa wrote it.
+"""
+
+import os
+import zlib
+from pathlib import Path
+
+from kapitsa import _core
+from kapitsa._errors import KapitsaError, one_line
+from kapitsa.formats.memory import check_fits
+from kapitsa.formats.settings import Settings
+from kapitsa.text.tokenizer import Tokenizer
+
+_INT32 = range(-(2**31), 2**31)
+_MOST_EXPANSION = 64  # a real tokenizer.json shrinks to about a quarter
+
+
+def open_native(path: Path) -> tuple[_core.NativeFile, Settings]:
+    file = _core.NativeFile(os.fsencode(path))
+    check_fits(str(path), file.weight_bytes)
+    try:
+        settings = Settings.from_json(file.read("settings"))
+    except RecursionError:
+        settings = None
+    if settings is None or not _is_well_formed(settings):
+        raise KapitsaError(f"{path} is damaged: a value in its settings has the wrong type")
+    return file, settings
+
+
+def _is_well_formed(settings: Settings) -> bool:
+    return (
+        isinstance(settings.end_tokens, list)
+        and all(isinstance(token, int) and token in _INT32 for token in settings.end_tokens)
+        and isinstance(settings.defaults, dict)
+        and isinstance(settings.chat_template, str | None)
+        and isinstance(settings.special_tokens, dict)
+        and all(isinstance(text, str) for text in settings.special_tokens.values())
+        and isinstance(settings.prefix_space, bool)
+        and isinstance(settings.fingerprint, str)
+        and isinstance(settings.quantize, str)
+        and isinstance(settings.published_bits, int)
+    )
+
+
+def unpack_tokenizer(packed: bytes | None, settings: Settings) -> Tokenizer:
+    try:
+        definition = None if packed is None else _inflate(packed).decode()
+        return Tokenizer(definition, settings.chat_template, settings.special_tokens)
+    except KapitsaError:
+        raise
+    except Exception as error:  # the tokenizers library raises nothing more specific
+        raise KapitsaError(f"the model file's tokenizer is damaged: {one_line(error)}") from None
+
+
+def _inflate(packed: bytes) -> bytes:
+    stream = zlib.decompressobj()
+    data = stream.decompress(packed, _MOST_EXPANSION * len(packed) + (1 << 20))
+    if not stream.eof:
+        raise ValueError("it is cut short, or unpacks to more than its size justifies")
+    return data
