@@ -5,11 +5,13 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import kapitsa
+from kapitsa import _core
 from kapitsa._errors import one_line
-from kapitsa.cli import bench, chat, check, run, serve
+from kapitsa.cli import bench, cache, chat, check, convert, explain, run, serve
 
 _USAGE_ERROR = 2
 _INTERRUPTED = 130
@@ -25,11 +27,24 @@ class _Parser(argparse.ArgumentParser):
         self.exit(_USAGE_ERROR, f"kapitsa: error: {message} (see {self.prog} --help)\n")
 
 
+class _PrintCmakeDir(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
+        # Beside the extension, which an editable install keeps apart from the Python files.
+        folder = Path(_core.__file__).parent / "lib" / "cmake" / "kapitsa"
+        if not folder.is_dir():
+            parser.exit(1, f"kapitsa: error: {folder} is missing: install Kapitsa with pip\n")
+        print(folder)
+        parser.exit()
+
+
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="kapitsa", description="Run a language model with tree speculation.")
     parser.add_argument("--version", action="version", version=f"kapitsa {kapitsa.__version__}")
+    parser.add_argument(
+        "--cmake-dir", action=_PrintCmakeDir, nargs=0, help="print the folder for find_package"
+    )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (run, chat, serve, bench, check):
+    for module in (run, chat, serve, bench, check, explain, convert, cache):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

@@ -1,5 +1,6 @@
-"""Prompts from files and pipes."""
+"""Prompts from arguments, files and pipes."""
 
+import argparse
 import codecs
 import json
 import sys
@@ -31,13 +32,17 @@ def read_text(name: str) -> str:
         data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
     except OSError as error:
         raise KapitsaError(f"cannot read {label}: {error.strerror}") from None
-    encoding = next((kind for mark, kind in _MARKS if data.startswith(mark)), "utf-8-sig")
+    encoding = next((kind for mark, kind in _MARKS if data.startswith(mark)), "utf-8")
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding).lstrip("\ufeff")
     except UnicodeDecodeError as error:
-        raise KapitsaError(f"{label} is not UTF-8 text: see byte {error.start}") from None
+        where = f"see byte {error.start}, or save it as UTF-8"
+        raise KapitsaError(f"{label} is not {encoding.upper()} text: {where}") from None
     if "\0" in text:
-        raise KapitsaError(f"{label} is not UTF-8 text: it holds a zero byte")
+        raise KapitsaError(
+            f"{label} is not UTF-8 text: it holds a zero byte, and may be UTF-16 without a byte "
+            "order mark"
+        )
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -48,6 +53,43 @@ def has_template(llm: LLM) -> bool:
 def as_prompt(llm: LLM, text: str) -> Prompt:
     """A user's message for a chat model, and text to continue for any other."""
     return [{"role": "user", "content": text}] if has_template(llm) else text
+
+
+def add_prompt_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("prompt", metavar="PROMPT", nargs="?", help="if it is - or left out, standard input")
+    add("--file", metavar="PATH", help="read the prompt from this file")
+    add("--raw", action="store_true", help="continue the text, without the chat template")
+
+
+def prompt_text(arguments: argparse.Namespace) -> str:
+    text: str | None = arguments.prompt
+    if text is not None and arguments.file is not None:
+        raise KapitsaError("give a prompt or --file, not both")
+    if text is None and arguments.file is None and (sys.stdin is None or sys.stdin.isatty()):
+        raise KapitsaError("give a prompt: as an argument, with --file, or on standard input")
+    if text is None or text == "-":
+        # The line end that closes a file is not part of what its author wrote.
+        text = read_text(arguments.file or "-").removesuffix("\n")
+        if not arguments.raw:
+            text = _without_blank_ends(text)
+    if not (text if arguments.raw else text.strip()):
+        raise KapitsaError("the prompt is empty")
+    if arguments.raw and arguments.system is not None:
+        raise KapitsaError("--system needs the chat template, which --raw leaves out")
+    return text
+
+
+def _without_blank_ends(text: str) -> str:
+    lines = text.split("\n")
+    written = [at for at, line in enumerate(lines) if line.strip()]
+    return "\n".join(lines[written[0] : written[-1] + 1]) if written else ""
+
+
+def make_prompt(llm: LLM, text: str, arguments: argparse.Namespace) -> Prompt:
+    if arguments.system is not None:
+        return [{"role": "system", "content": arguments.system}, {"role": "user", "content": text}]
+    return text if arguments.raw else as_prompt(llm, text)
 
 
 def read_prompt_set(name: str | None) -> list[BenchPrompt]:

@@ -1,0 +1,196 @@
+"""Turns a traced reply into what `explain` shows, in the terminal and on its page alike."""
+
+import codecs
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from kapitsa import LLM, Reply, Round
+
+TARGET = "the model itself"
+
+_BANDS = 5
+_DIRECTION_MARKS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One token of the reply. A character that spans tokens is in the text of the last."""
+
+    text: str
+    proposer: str
+    round: int  # from 1; the prompt's pass is 0
+
+
+@dataclass(frozen=True)
+class Row:
+    label: str
+    parent: int
+    depth: int
+    sees: list[int]
+    proposer: str
+    drafted: float  # these two are probabilities, given the parent
+    predicted: float
+
+
+@dataclass(frozen=True)
+class Size:
+    rows: int
+    expected: float
+    cost_ms: float
+
+
+@dataclass(frozen=True)
+class Step:
+    rows: list[Row]
+    path: list[int]
+    choice: str  # the target's own, after the path
+    ms: float
+    sizes: list[Size]
+
+
+@dataclass(frozen=True)
+class Band:
+    """The tested guesses whose predicted acceptance fell in one range."""
+
+    predicted: float
+    real: float
+    count: int
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Every string in it has been through `visible`."""
+
+    model: str
+    prompt: str
+    pieces: list[Piece]
+    proposers: dict[str, int]  # the reply's tokens from each; TARGET is first
+    steps: list[Step]
+    bands: list[Band]
+    findings: list[str]
+
+
+def visible(text: str, keep: str = "\n\t") -> str:
+    """Spells out the characters that would command a terminal or reorder the text around them."""
+    return "".join(
+        ascii(char)[1:-1] if _is_command(char) and char not in keep else char for char in text
+    )
+
+
+def _is_command(char: str) -> bool:
+    return (
+        unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp")
+        or unicodedata.bidirectional(char) in _DIRECTION_MARKS
+    )
+
+
+def explain(llm: LLM, model: str, prompt: str, reply: Reply, plain: Reply | None) -> Explanation:
+    """`plain` is the same request without speculation, if anything was drafted."""
+
+    def spell(token: int) -> bytes:
+        name = llm._parts.tokenizer.name_of
+        return llm._parts.model.token_bytes(token) or name(token).strip("'").encode()
+
+    def label(token: int) -> str:
+        return visible(spell(token).decode(errors="backslashreplace"), keep="")
+
+    steps, emitted = [], 1
+    for item in reply.rounds:
+        emitted += len(item.path)
+        steps.append(_step(item, reply.tokens[emitted - 1], label))
+    pieces = list(_pieces(reply.tokens, steps, spell))
+    offered = sorted({row.proposer for step in steps for row in step.rows[1:]})
+    counts = Counter(piece.proposer for piece in pieces)
+    return Explanation(
+        model=visible(model, keep=""),
+        prompt=visible(prompt),
+        pieces=pieces,
+        proposers={name: counts[name] for name in (TARGET, *offered)},
+        steps=steps,
+        bands=bands_of(reply.rounds),
+        findings=[visible(line, keep="") for line in _findings(reply, plain)],
+    )
+
+
+def _short(drafter: str) -> str:
+    return visible(PurePath(drafter).name or drafter, keep="")
+
+
+def _step(item: Round, choice: int, label: Callable[[int], str]) -> Step:
+    tree = item.tree
+    columns = zip(tree.tokens, tree.parents, tree.depths, tree.masks, strict=True)
+    rows = [
+        Row(
+            label=label(token),
+            parent=parent,
+            depth=depth,
+            sees=[other for other in range(row + 1) if mask >> other & 1],
+            proposer=" + ".join(map(_short, item.proposers[row])) if row else TARGET,
+            drafted=round(item.draft_probs[row], 4),
+            predicted=round(item.calibrated_probs[row], 4),
+        )
+        for row, (token, parent, depth, mask) in enumerate(columns)
+    ]
+    sizes = [Size(n, round(item.expected[n], 4), round(item.cost_ms[n], 4)) for n in item.expected]
+    return Step(rows, item.path, label(choice), item.seconds * 1000, sizes)
+
+
+def _pieces(
+    tokens: Sequence[int], steps: Sequence[Step], spell: Callable[[int], bytes]
+) -> Iterator[Piece]:
+    origins = [(TARGET, 0)]
+    for number, step in enumerate(steps, 1):
+        origins += [(step.rows[row].proposer, number) for row in step.path[1:]]
+        origins.append((TARGET, number))
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    for count, (token, origin) in enumerate(zip(tokens, origins, strict=True), 1):
+        yield Piece(visible(decoder.decode(spell(token), final=count == len(tokens))), *origin)
+
+
+def bands_of(rounds: Sequence[Round]) -> list[Band]:
+    """Only the children of accepted rows were put to the test, and none past the reply's end."""
+    outcomes: list[list[tuple[float, bool]]] = [[] for _ in range(_BANDS)]
+    for number, item in enumerate(rounds, 1):
+        testing = item.path if number < len(rounds) else item.path[:-1]
+        for row, parent in enumerate(item.tree.parents):
+            if parent in testing:
+                predicted = item.calibrated_probs[row]
+                band = min(int(predicted * _BANDS), _BANDS - 1)
+                outcomes[band].append((predicted, row in item.path))
+    return [
+        Band(sum(p for p, _ in band) / len(band), sum(h for _, h in band) / len(band), len(band))
+        for band in outcomes
+        if band
+    ]
+
+
+def _findings(reply: Reply, plain: Reply | None) -> Iterator[str]:
+    stats = reply.stats
+    if plain is None:
+        yield f"Nothing was drafted: {stats.no_speculation}."
+        return
+    decoded = len(reply.tokens) - 1
+    round_ms = 1000 * stats.decode_s / stats.rounds
+    if plain.stats.decode_s > 0 and stats.decode_s > 0:
+        plain_ms = 1000 * plain.stats.decode_s / plain.stats.rounds
+        gain, cost = decoded / stats.rounds, round_ms / plain_ms
+        same = ", for the same text" if plain.tokens == reply.tokens else ""
+        yield (
+            f"A round gave {gain:.2f} tokens and cost {cost:.2f} plain passes: "
+            f"{gain / cost:.2f}x the speed of plain decoding{same}."
+        )
+        yield (
+            f"A round took {round_ms:.1f} ms, {stats.draft_s / stats.decode_s:.0%} of it drafting, "
+            f"with a tree of {1 + stats.drafted / stats.rounds:.1f} rows. "
+            f"A plain pass took {plain_ms:.1f} ms."
+        )
+    if idle := sum(len(item.tree) == 1 for item in reply.rounds):
+        yield f"In {idle} of {stats.rounds} rounds there was no guess worth checking."
+    for drafter, (right, tested) in stats.first_choices.items():
+        if tested:
+            yield f"The first guess of {_short(drafter)} was right {right} times in {tested}."
+    if stats.warning:
+        yield f"Warning: {stats.warning}."
