@@ -63,9 +63,12 @@ add_library(kapitsa STATIC
   engine/scorer.cpp
   engine/sequence.cpp
   engine/stop_matcher.cpp
+  api/c_api.cpp
+  api/llm.cpp
+  api/setup.cpp
 )
 add_library(kapitsa::kapitsa ALIAS kapitsa)
-target_include_directories(kapitsa PUBLIC include .)
+target_include_directories(kapitsa INTERFACE $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_compile_features(kapitsa PUBLIC cxx_std_20)
 target_link_libraries(kapitsa PUBLIC Threads::Threads)
 
@@ -81,7 +84,6 @@ function(kapitsa_add_isa name)
     backend/cpu/kernels/table.cpp
     backend/cpu/kernels/rank.cpp
   )
-  target_include_directories(kapitsa_${name} PRIVATE include .)
   target_compile_definitions(kapitsa_${name} PRIVATE
     KAPITSA_ISA=${name} KAPITSA_ISA_HEADER="backend/cpu/simd/${name}.h")
   target_compile_options(kapitsa_${name} PRIVATE ${ARGN})
@@ -96,7 +98,9 @@ endif()
 kapitsa_add_isa(portable)
 if(architecture MATCHES "^(x86_64|AMD64|amd64)$")
   kapitsa_add_isa(avx2 -mavx2 -mfma -mf16c)
-  kapitsa_add_isa(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512vl -mavx512vnni)
+  if(NOT KAPITSA_SANITIZE)  # the same kernels once more, and slow to compile
+    kapitsa_add_isa(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512vl -mavx512vnni)
+  endif()
   target_compile_definitions(kapitsa PRIVATE KAPITSA_X86)
 elseif(architecture MATCHES "^(aarch64|arm64)$")
   if(APPLE)

@@ -23,6 +23,7 @@ def test_a_folder_includes_only_those_below_it():
         "model",
         "draft",
         "engine",
+        "api",
         "bindings",
     ]
     sources = [path for folder in order[1:] for path in (ROOT / "csrc" / folder).rglob("*.*")]

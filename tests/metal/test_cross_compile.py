@@ -42,4 +42,6 @@ def test_the_core_and_the_host_compile_for_macos():
     for name in ("metal/device.mm.o", "metal/stream.mm.o", "engine/engine.cpp.o"):
         [path] = folder.rglob(name)
         assert path.read_bytes().startswith(ARM64_MACH_O)
+    [exported] = folder.rglob("kapitsaTargets.cmake")
+    assert "-framework Metal" in exported.read_text()
     assert list(folder.rglob("absent.cpp.o")) == []

@@ -1,0 +1,158 @@
+#include <algorithm>
+#include <array>
+#include <deque>
+#include <iterator>
+#include <new>
+#include <utility>
+
+#include "base/check.h"
+#include "kapitsa/kapitsa.h"
+#include "kapitsa/llm.h"
+
+struct kapitsa_llm {
+  kapitsa::Llm llm;
+  std::deque<kapitsa::Chunk> waiting = {};
+  kapitsa::Chunk current = {};
+  kapitsa_chunk view = {};  // of the current chunk
+};
+
+namespace kapitsa {
+namespace {
+
+static_assert(KAPITSA_FINISH_NONE == static_cast<int>(FinishReason::kNone) &&
+              KAPITSA_FINISH_STOP == static_cast<int>(FinishReason::kStop) &&
+              KAPITSA_FINISH_LENGTH == static_cast<int>(FinishReason::kLength) &&
+              KAPITSA_FINISH_FAILED == static_cast<int>(FinishReason::kFailed));
+
+// Of fixed size, so that running out of memory can be reported too.
+thread_local std::array<char, 2048> last_error = {};
+
+kapitsa_status report(std::string_view message) noexcept {
+  last_error[message.copy(last_error.data(), last_error.size() - 1)] = '\0';
+  return KAPITSA_ERROR;
+}
+
+template <typename Body>
+kapitsa_status guarded(const Body& body) noexcept {
+  try {
+    return body();
+  } catch (const std::bad_alloc&) {
+    return report("out of memory");
+  } catch (const std::exception& error) {
+    return report(error.what());
+  } catch (...) {
+    return report("an unknown exception");
+  }
+}
+
+template <typename T>
+T* given(T* pointer, const char* name) {
+  require(pointer != nullptr, name, " must not be NULL");
+  return pointer;
+}
+
+// A release that adds fields must accept the earlier sizes here, and leave the new fields zero.
+template <typename Options>
+Options or_defaults(const Options* options) {
+  if (options == nullptr) return {};
+  require(options->size == sizeof(Options), "options.size must be ", sizeof(Options), ", not ",
+          options->size, ": set it to the struct's sizeof, from this library's header");
+  return *options;
+}
+
+std::vector<std::string> strings(const char* const* items, size_t count, const char* name) {
+  std::vector<std::string> copies;
+  copies.reserve(count);
+  for (size_t at = 0; at < count; ++at) copies.emplace_back(given(given(items, name)[at], name));
+  return copies;
+}
+
+LoadOptions converted(const kapitsa_load_options& options) {
+  return {.drafters = strings(options.drafters, options.drafter_count, "drafters"),
+          .context_drafter = !options.no_context_drafter,
+          .mtp_head = !options.no_mtp_head,
+          .device = options.device != nullptr ? options.device : "auto",
+          .threads = options.threads,
+          .max_context = options.max_context,
+          .cache_bytes = options.cache_bytes};
+}
+
+ReplyOptions converted(const kapitsa_reply_options& options) {
+  return {.max_tokens = options.max_tokens,
+          .temperature = options.temperature,
+          .top_k = options.top_k,
+          .top_p = options.top_p != 0 ? options.top_p : 1,
+          .min_p = options.min_p,
+          .seed = options.seed,
+          .repetition_penalty = options.repetition_penalty != 0 ? options.repetition_penalty : 1,
+          .presence_penalty = options.presence_penalty,
+          .frequency_penalty = options.frequency_penalty,
+          .stop = strings(options.stop, options.stop_count, "stop"),
+          .ignore_eos = options.ignore_eos,
+          .speculate = !options.no_speculation,
+          .rows = options.rows};
+}
+
+kapitsa_chunk view_of(const Chunk& chunk) {
+  return {.reply = chunk.reply,
+          .tokens = chunk.tokens.data(),
+          .token_count = chunk.tokens.size(),
+          .text = chunk.text.c_str(),
+          .text_size = chunk.text.size(),
+          .finish = static_cast<kapitsa_finish>(chunk.finish),
+          .error = chunk.error.c_str(),
+          .drafted = chunk.drafted,
+          .accepted = chunk.accepted};
+}
+
+}  // namespace
+}  // namespace kapitsa
+
+using kapitsa::converted, kapitsa::given, kapitsa::guarded, kapitsa::or_defaults;
+
+kapitsa_status kapitsa_open(const char* path, const kapitsa_load_options* options,
+                            kapitsa_llm** llm) {
+  return guarded([&] {
+    *given(llm, "llm") = nullptr;
+    *llm = new kapitsa_llm{kapitsa::Llm(given(path, "path"), converted(or_defaults(options)))};
+    return KAPITSA_OK;
+  });
+}
+
+kapitsa_status kapitsa_add(kapitsa_llm* llm, const int32_t* prompt, size_t count,
+                           const kapitsa_reply_options* options, int64_t* reply) {
+  return guarded([&] {
+    const std::span tokens(count > 0 ? given(prompt, "prompt") : prompt, count);
+    const int64_t id = given(llm, "llm")->llm.add(tokens, converted(or_defaults(options)));
+    if (reply != nullptr) *reply = id;
+    return KAPITSA_OK;
+  });
+}
+
+kapitsa_status kapitsa_step(kapitsa_llm* llm, const kapitsa_chunk** chunk) {
+  return guarded([&] {
+    *given(chunk, "chunk") = nullptr;
+    if (given(llm, "llm")->waiting.empty()) {
+      if (!llm->llm.busy()) return KAPITSA_IDLE;
+      std::ranges::move(llm->llm.step(), std::back_inserter(llm->waiting));
+      if (llm->waiting.empty()) return KAPITSA_OK;
+    }
+    llm->current = std::move(llm->waiting.front());
+    llm->waiting.pop_front();
+    llm->view = kapitsa::view_of(llm->current);
+    *chunk = &llm->view;
+    return KAPITSA_OK;
+  });
+}
+
+kapitsa_status kapitsa_cancel(kapitsa_llm* llm, int64_t reply) {
+  return guarded([&] {
+    given(llm, "llm")->llm.cancel(reply);
+    std::erase_if(llm->waiting, [&](const kapitsa::Chunk& chunk) { return chunk.reply == reply; });
+    return KAPITSA_OK;
+  });
+}
+
+void kapitsa_close(kapitsa_llm* llm) { delete llm; }
+
+const char* kapitsa_last_error() { return kapitsa::last_error.data(); }

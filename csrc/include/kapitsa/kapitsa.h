@@ -1,0 +1,106 @@
+/* The C interface, for C99 and for any language that can call it. It mirrors kapitsa/llm.h.
+ *
+ * No exception leaves these functions. A handle may be used from any thread, but from one at a
+ * time. Nothing that is passed in needs to outlive the call.
+ *
+ * In the two structs of options, zero always means the default. Clear one, set `size` to its
+ * sizeof, and then set what you need: a later release can add fields without breaking that. */
+#ifndef KAPITSA_KAPITSA_H
+#define KAPITSA_KAPITSA_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define KAPITSA_API __attribute__((visibility("default")))
+
+/* NOLINTBEGIN(modernize-use-using) */
+typedef struct kapitsa_llm kapitsa_llm;
+
+typedef enum kapitsa_status {
+  KAPITSA_ERROR = -1, /* see kapitsa_last_error */
+  KAPITSA_OK = 0,
+  KAPITSA_IDLE = 1 /* from kapitsa_step: every reply has ended */
+} kapitsa_status;
+
+typedef enum kapitsa_finish {
+  KAPITSA_FINISH_NONE = 0,
+  KAPITSA_FINISH_STOP = 1,
+  KAPITSA_FINISH_LENGTH = 2,
+  KAPITSA_FINISH_FAILED = 3
+} kapitsa_finish;
+
+typedef struct kapitsa_load_options {
+  size_t size;
+  const char* const* drafters; /* native files of block drafters or smaller models */
+  size_t drafter_count;
+  bool no_context_drafter;
+  bool no_mtp_head;    /* otherwise it is used, if the model has one and there are no drafters */
+  const char* device;  /* "auto", "cpu" or "metal" */
+  int32_t threads;     /* by default, the physical cores that the process may use */
+  int32_t max_context; /* by default, the model's limit */
+  size_t cache_bytes;  /* for keeping what was read of earlier prompts */
+} kapitsa_load_options;
+
+typedef struct kapitsa_reply_options {
+  size_t size;
+  int32_t max_tokens; /* by default, to the end of the context */
+  int32_t top_k;
+  double temperature; /* by default, greedy */
+  double top_p;
+  double min_p;
+  uint64_t seed;
+  double repetition_penalty;
+  double presence_penalty;
+  double frequency_penalty;
+  const char* const* stop;
+  size_t stop_count;
+  bool ignore_eos;
+  bool no_speculation;
+  int32_t rows; /* pins the tree size */
+} kapitsa_reply_options;
+
+/* What is new in one reply. It is valid until the next kapitsa_step or kapitsa_close. */
+typedef struct kapitsa_chunk {
+  int64_t reply;
+  const int32_t* tokens;
+  size_t token_count;
+  const char* text; /* only a reply's last chunk can end inside a character */
+  size_t text_size;
+  kapitsa_finish finish; /* set in a reply's last chunk */
+  const char* error;     /* why it failed; otherwise empty */
+  int32_t drafted;       /* these two count the whole reply so far */
+  int32_t accepted;
+} kapitsa_chunk;
+/* NOLINTEND(modernize-use-using) */
+
+/* Loads a native file. `options` may be NULL. On failure, *llm is NULL. */
+KAPITSA_API kapitsa_status kapitsa_open(const char* path, const kapitsa_load_options* options,
+                                        kapitsa_llm** llm);
+
+/* Queues a prompt. `options` may be NULL, and so may `reply`, which gets the reply's id. */
+KAPITSA_API kapitsa_status kapitsa_add(kapitsa_llm* llm, const int32_t* prompt, size_t count,
+                                       const kapitsa_reply_options* options, int64_t* reply);
+
+/* Gives the next chunk of any reply, and runs one pass if none is waiting. *chunk is NULL if that
+ * pass only read a part of a prompt, and whenever the status is not KAPITSA_OK. */
+KAPITSA_API kapitsa_status kapitsa_step(kapitsa_llm* llm, const kapitsa_chunk** chunk);
+
+/* Ends a reply with no further chunk. Does nothing if it has ended already. */
+KAPITSA_API kapitsa_status kapitsa_cancel(kapitsa_llm* llm, int64_t reply);
+
+/* Frees the model and its replies. `llm` may be NULL. */
+KAPITSA_API void kapitsa_close(kapitsa_llm* llm);
+
+/* The cause of this thread's latest KAPITSA_ERROR, valid until its next one. Never NULL. */
+KAPITSA_API const char* kapitsa_last_error(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
