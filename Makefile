@@ -25,9 +25,11 @@ RUN := PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
 INSTALL := $(RUN) python -m pip install --quiet --disable-pip-version-check
 
 # Folders count as inputs so that removing a file also rebuilds.
-CORE_INPUTS := CMakeLists.txt $(shell find csrc metal)
-CPP_FILES := $(shell find csrc metal tests/cpp tests/metal -name '*.cpp' -o -name '*.h' -o -name '*.mm')
+CORE_INPUTS := CMakeLists.txt $(shell find cmake csrc metal)
+CPP_FILES := $(shell find csrc metal tests/cpp tests/fuzz tests/metal -name '*.cpp' -o -name '*.h' -o -name '*.mm')
 SHADER_FILES := $(wildcard metal/*.metal) tests/metal/emulation/include/metal_stdlib
+# These are built apart from the project, so only their layout is checked.
+OUTSIDE_FILES := $(wildcard bench/*.cpp examples/*/main.* tests/embedding/*/*.cpp tests/sanitizers/*.cpp)
 METAL_UNITS := $(filter-out %/absent.cpp,$(filter csrc/backend/metal/%.cpp,$(CPP_FILES)))
 CPP_UNITS := $(filter-out $(METAL_UNITS) tests/metal/%,$(filter %.cpp,$(CPP_FILES)))
 EMULATED_UNITS := $(filter %.mm tests/metal/%.cpp,$(CPP_FILES))
@@ -79,7 +81,7 @@ lint-python: $(VENV)/.kapitsa $(VENV)/.group-bench $(VENV)/.group-lint
 # Shares its build folders with tests/cpp/test_cpp.py, so after the tests only the bindings compile.
 # clang-tidy reads a kernel once for each instruction set in the build.
 lint-cpp: $(VENV)/.group-build $(VENV)/.group-lint
-	@$(RUN) clang-format --dry-run --Werror $(CPP_FILES) $(SHADER_FILES)
+	@$(RUN) clang-format --dry-run --Werror $(CPP_FILES) $(SHADER_FILES) $(OUTSIDE_FILES)
 	$(RUN) cmake -S . -B build/native -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
 	  -DKAPITSA_WERROR=ON -DKAPITSA_TESTS=ON -DKAPITSA_PYTHON=ON \
 	  -DPython_EXECUTABLE="$(CURDIR)/$(VENV)/bin/python" \
@@ -99,15 +101,16 @@ ifneq ($(shell command -v aarch64-linux-gnu-g++),)
 	@echo clang-tidy for Arm; echo $(KERNEL_UNITS) csrc/backend/cpu/isa.cpp | $(TIDY) -p build/aarch64
 endif
 
-# Apple's compiler finds its SDK without a flag, and clang-tidy does not.
+# Apple's compiler finds its SDK without a flag, and clang-tidy does not. The fuzzers need Linux.
 ifeq ($(shell uname),Darwin)
+CPP_UNITS := $(filter-out tests/fuzz/%,$(CPP_UNITS))
 TIDY_FLAGS = --extra-arg=-isysroot"$$(xcrun --show-sdk-path)"
 endif
 
 format: $(VENV)/.group-lint
 	$(RUN) ruff check --select I --fix
 	$(RUN) ruff format
-	@$(RUN) clang-format -i $(CPP_FILES) $(SHADER_FILES)
+	@$(RUN) clang-format -i $(CPP_FILES) $(SHADER_FILES) $(OUTSIDE_FILES)
 
 clean:
 	rm -rf $(VENV) build

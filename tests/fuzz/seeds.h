@@ -1,0 +1,28 @@
+// Valid files for the fuzzer to start from, and the loading that it shares with its mutator.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "draft/block/block_model.h"
+#include "draft/mtp_drafter.h"
+#include "image.h"
+
+namespace kapitsa::fuzz {
+
+struct Loaded {
+  std::shared_ptr<const Model> target;  // for a block drafter, the first seed
+  std::shared_ptr<const MtpHead> head;
+  std::shared_ptr<const BlockModel> block;
+};
+
+Loaded load(std::string_view file, Backend& backend);
+
+// Adds, reshapes and removes tensors as the loader's messages ask, so that a file with changed
+// settings loads. Returns whether it does in the end.
+bool heal(Image& image, Random& random);
+
+// A dense model, a hybrid with experts and an MTP head, and a block drafter of each kind.
+const std::vector<Image>& seeds();
+
+}  // namespace kapitsa::fuzz
