@@ -85,6 +85,8 @@ void change_entry(Entry& entry, Random& random) {
 }
 
 std::string mutated(std::string_view file, Random& random) {
+  static size_t seeds_given = 0;
+  if (seeds_given < seeds().size()) return serialize(seeds()[seeds_given++]);
   std::optional<Image> parsed = parse(file);
   if (!parsed || random() % 50 == 0) return serialize(pick(seeds(), random));
   Image& image = *parsed;

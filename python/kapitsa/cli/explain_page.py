@@ -22,7 +22,7 @@ def render_page(explanation: Explanation) -> str:
 
 
 def _asset(name: str) -> str:
-    return resources.files("kapitsa.cli").joinpath("explain_assets", name).read_text("utf-8")
+    return (resources.files("kapitsa.cli") / "explain_assets" / name).read_text("utf-8")
 
 
 def _allowed(text: str) -> str:
