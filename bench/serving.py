@@ -1,8 +1,9 @@
 """Greedy decode speed through the servers at 4 bits, as a client sees it.
 
-With several streams, tokens are counted only while all of them are decoding, and replies end by
-themselves. The sides alternate on the same token ids. No server caches prompts, and each number of
-streams gets a new one, which warms up on other prompts.
+Tokens are counted only while all streams are decoding. Text forced past its end would flatter the
+context drafter, so the prompts with the longest replies are used instead. The sides alternate on
+the same token ids. No server caches prompts, and each number of streams gets a new one, which warms
+up on other prompts.
 """
 
 import http.client
@@ -38,6 +39,7 @@ _FLASH_ATTENTION = ("on", "off")
 _LONGEST_REPLY = 512
 _SENDING_GAP = 0.02  # seconds, so that requests arrive in order
 _WARM_UP_TOKENS = 16
+_HEAD_START = 64  # tokens that a stream may make while the later prompts are read
 
 
 @contextmanager
@@ -129,6 +131,12 @@ def ours(server: peer.Server, speculate: bool) -> Side:
     return Client(server.port, "/v1/completions", fields, tokens_in).decode
 
 
+def ours_alone(server: peer.Server) -> Side:
+    """Plain decoding sends an event for each token, so it needs no logprobs to be counted."""
+    fields = {"max_tokens": _LONGEST_REPLY, "speculate": False}
+    return Client(server.port, "/v1/completions", fields, lambda event: 1).decode
+
+
 def theirs(server: peer.Server) -> Side:
     fields: dict[str, Any] = {
         "n_predict": _LONGEST_REPLY,
@@ -142,6 +150,13 @@ def theirs(server: peer.Server) -> Side:
 def in_library(llm: kapitsa.LLM, group: Group, tokens: int) -> tuple[int, float]:
     reply = llm.generate(group[0], max_tokens=tokens + 1, temperature=0, speculate=False)
     return len(reply.tokens) - 1, reply.stats.decode_s
+
+
+def lasting(llm: kapitsa.LLM, prompts: Group, count: int, tokens: int) -> Group:
+    """The first prompts whose replies have so many tokens, or else those that come closest."""
+    replies = llm.generate_batch(prompts, max_tokens=tokens, temperature=0)
+    ranked = sorted(range(len(prompts)), key=lambda at: -len(replies[at].tokens))
+    return [prompts[at] for at in sorted(ranked[:count])]
 
 
 def measure(
@@ -192,14 +207,15 @@ def main() -> None:
     flags.add_argument("--count", type=int, default=8, help="how many of the prompts; default: 8")
     flags.add_argument("--max-tokens", type=int, default=48, help="counted for each stream")
     arguments = flags.parse_args()
-    texts = [prompt.text for prompt in read_prompt_set(arguments.prompts)][: arguments.count]
-    if len(texts) < max(_STREAMS):
+    texts = [prompt.text for prompt in read_prompt_set(arguments.prompts)][: 2 * arguments.count]
+    if min(len(texts), arguments.count) < max(_STREAMS):
         flags.error(f"{max(_STREAMS)} streams need as many prompts")
 
     llama = peer.Peer(arguments.llama_cpp, arguments.threads)
     gguf = llama.gguf(arguments.model, "Q4_0")
     llm = kapitsa.load(arguments.model, "none", "q4", threads=arguments.threads, cache_mb=0)
-    prompts = [llm.tokenize(as_prompt(llm, text)) for text in texts]
+    candidates = [llm.tokenize(as_prompt(llm, text)) for text in texts]
+    prompts = lasting(llm, candidates, arguments.count, arguments.max_tokens + _HEAD_START)
     warm_up = [llm.tokenize(as_prompt(llm, text)) for text in WARM_UP_PROMPTS]
     our_flags = ("--quantize", "q4", "--threads", arguments.threads, "--cache-mb", 0)
     context = _PEER_STREAMS * (max(map(len, prompts)) + _LONGEST_REPLY)
@@ -208,11 +224,9 @@ def main() -> None:
     for streams in (1, *_STREAMS):
         with ExitStack() as servers:
             server, _ = servers.enter_context(our_server(arguments.model, *our_flags))
-            sides = {"plain": ours(server, False)}
+            sides = {"plain": ours(server, False), "speculative": ours(server, True)}
             if streams == 1:
-                sides["library, plain"] = partial(in_library, llm)
-            else:
-                sides["speculative"] = ours(server, True)
+                sides = {"plain": ours_alone(server), "library, plain": partial(in_library, llm)}
             for setting in _FLASH_ATTENTION if streams == _PEER_STREAMS else ():
                 options = ("-fa", setting, "-np", str(streams), "-c", str(context))
                 other = servers.enter_context(llama.serve(gguf, *options))
