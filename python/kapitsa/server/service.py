@@ -4,9 +4,11 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from kapitsa import LLM, Chunk, KapitsaError
@@ -23,6 +25,8 @@ from kapitsa.text.tool_calls import ToolCall, ToolCallParser
 
 _PREPARING_THREADS = 2  # so that one huge prompt holds up nobody, and many cannot fill the memory
 
+Inbox = asyncio.Queue[Delivery]
+
 
 def _stopping() -> ApiError:
     return ApiError("the server is shutting down", 503)
@@ -31,14 +35,15 @@ def _stopping() -> ApiError:
 class Run:
     """One reply in progress, as the event loop sees it."""
 
-    def __init__(self, generation: Generation, job: Job, tools: ToolUse) -> None:
-        self._inbox: asyncio.Queue[Delivery] = asyncio.Queue()
-        loop = asyncio.get_running_loop()
-
-        def deliver(item: Delivery) -> None:
-            loop.call_soon_threadsafe(self._inbox.put_nowait, item)
-
-        self.ticket = Ticket(job.request, deliver)
+    def __init__(
+        self,
+        generation: Generation,
+        job: Job,
+        tools: ToolUse,
+        post: Callable[[Inbox, Delivery], None],
+    ) -> None:
+        self._inbox: Inbox = asyncio.Queue()
+        self.ticket = Ticket(job.request, partial(post, self._inbox))
         self._read = generation.reader(job, self.ticket)
         self._parser = ToolCallParser(tools.schemas) if tools.tools else None
         self._parallel = tools.parallel
@@ -96,6 +101,8 @@ class Service:
         self._max_requests = max_requests
         self._requests = 0
         self._runs: set[Run] = set()
+        self._outbox: deque[tuple[Inbox, Delivery]] = deque()
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._cache_bytes = 0
         self._stopped = False
         self._wake = threading.Event()
@@ -164,7 +171,8 @@ class Service:
         """Leaving it ends the work after the current step."""
         if self._stopped:
             raise _stopping()
-        run = Run(self._llm._generation, job, tools)
+        self._loop = asyncio.get_running_loop()
+        run = Run(self._llm._generation, job, tools, self._post)
         self._runs.add(run)
         try:
             self._shared.open(run.ticket)
@@ -184,6 +192,20 @@ class Service:
                 self._cache_bytes = self._shared.engine.cache_bytes
             except Exception as error:  # no one sequence is to blame
                 self._end_all(error)
+            self._wake_loop()
+
+    def _post(self, inbox: Inbox, item: Delivery) -> None:
+        self._outbox.append((inbox, item))
+
+    def _wake_loop(self) -> None:
+        """Once a step, and last, so that the loop works during the next pass and not before it."""
+        if self._outbox and self._loop is not None:
+            self._loop.call_soon_threadsafe(self._hand_out)
+
+    def _hand_out(self) -> None:
+        while self._outbox:
+            inbox, item = self._outbox.popleft()
+            inbox.put_nowait(item)
 
     def _end_all(self, error: Exception) -> None:
         for run in list(self._runs):
@@ -194,6 +216,7 @@ class Service:
         self._stopped = True
         self._wake.set()
         self._end_all(_stopping())
+        self._wake_loop()
 
     def close(self) -> None:
         self.stop()
