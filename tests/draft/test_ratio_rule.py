@@ -13,7 +13,7 @@ from support.drafters import load, set_clock
 from support.tiny import make_model, save_model
 from support.trained import save_drafter
 
-TOKENS = 6
+TOKENS = 4
 LENGTH = 4  # the prompt's pass gives the first, and a round drafts up to two more
 REPLIES = 1500
 
@@ -29,7 +29,7 @@ class Fixed(kapitsa.Drafter):
     """Leaves most tokens out, and its probabilities do not add up to one."""
 
     def propose(self, context, path):
-        return [(2, 0.4), (len(path) + 3, 0.1)] if len(path) < 2 else []
+        return [(2, 0.4), (len(path), 0.1)] if len(path) < 2 else []
 
 
 def assert_keeps_the_distribution(llm, sampling, **options):
@@ -45,13 +45,14 @@ def assert_keeps_the_distribution(llm, sampling, **options):
     assert_drawn_from([number[tuple(reply.tokens)] for reply in replies], np.array(expected))
 
     drafted = sum(reply.stats.drafted for reply in replies)
-    assert 0.05 * drafted < sum(reply.stats.accepted for reply in replies) < 0.9 * drafted
+    assert drafted > REPLIES
+    assert 0.1 * drafted < sum(reply.stats.accepted for reply in replies) < 0.9 * drafted
     return {len(item.tree) for reply in replies for item in reply.rounds}
 
 
 @pytest.mark.parametrize(
     "sampling",
-    [{"temperature": 1.5, "top_k": 3}, {"temperature": 1.3, "top_p": 0.7}],
+    [{"temperature": 2.0, "top_k": 3}, {"temperature": 2.5, "top_p": 0.8}],
     ids=str,
 )
 def test_with_a_draft_model(pair, sampling):
@@ -61,14 +62,30 @@ def test_with_a_draft_model(pair, sampling):
 def test_with_several_drafters_of_other_kinds(pair, tmp_path):
     block = save_drafter(tmp_path, pair[0], "dflash2", selector_top_k=3, target_layer_ids=[-1])
     llm = load(pair[0], [block, Fixed(), "context"])
-    assert_keeps_the_distribution(llm, {"temperature": 1.2, "min_p": 0.1}, rows=3)
+    assert_keeps_the_distribution(llm, {"temperature": 2.0, "min_p": 0.1}, rows=3)
 
 
-def test_with_the_budget_choosing_the_length(pair, home):
-    dice = random.Random(0)
-    times = itertools.accumulate(iter(lambda: dice.lognormvariate(0, 1), None))
-    llm = set_clock(load(*pair), times.__next__)
-    assert len(assert_keeps_the_distribution(llm, {"temperature": 1.0})) > 2
+class Timer(kapitsa.Drafter):
+    """A clock under which a pass takes a few times as long as a draft step, and both vary."""
+
+    def __init__(self):
+        self._now, self._dice = 0.0, random.Random(0)
+
+    def propose(self, context, path):
+        return []
+
+    def commit(self, *_):
+        self._now += 5
+
+    def __call__(self):
+        self._now += self._dice.expovariate(1)
+        return self._now
+
+
+def test_with_the_budget_choosing_the_length(pair):
+    timer = Timer()
+    llm = set_clock(load(pair[0], [pair[1], timer]), timer)
+    assert len(assert_keeps_the_distribution(llm, {"temperature": 2.0})) > 2
 
 
 def test_a_perfect_drafter_is_always_accepted(pair):

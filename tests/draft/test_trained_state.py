@@ -6,12 +6,11 @@ import transformers
 
 from kapitsa._sharing import Ticket
 from support.checkpoints import IDS
-from support.draft_scores import GREEDY
+from support.draft_scores import GREEDY, LONG
 from support.drafters import Scripted, engine_of, load, path_to, set_clock
 from support.tiny import HYBRID, make_model, save_model
 from support.trained import KINDS, add_mtp_head, save_drafter
 
-LONG = [(token + 7 * turn) % 256 for turn in range(7) for token in IDS]
 CHAIN = GREEDY | {"rows": 5, "chain": True, "max_tokens": 12}
 PAIRS = [("qwen3", "dflash"), ("qwen3", "lilicorr"), *((HYBRID, kind) for kind in (*KINDS, "mtp"))]
 

@@ -11,6 +11,7 @@ from support.reference import TOLERANCE
 from support.trained import WINDOW
 
 GREEDY = {"ignore_eos": True, "trace": True}
+LONG = [(token + 7 * turn) % 256 for turn in range(7) for token in IDS]
 
 
 class _HalfKeys(torch.overrides.TorchFunctionMode):
@@ -104,7 +105,7 @@ def assert_scores_match(reference, target, prompt, reply, children=0):
 
 
 def assert_drafts_as_reference(folder, draft, reference, target, children=0):
-    """In trees that are accepted deep and off the first branch, and then in its own chains."""
+    """In trees that are accepted deep and off the first branch, and after a long prompt."""
     scripted = Scripted()
     llm = load(folder, [draft, scripted])
     prompt, options = IDS[:7], GREEDY | {"max_tokens": 2 * WINDOW + 8}
@@ -119,6 +120,6 @@ def assert_drafts_as_reference(folder, draft, reference, target, children=0):
     assert len(depths) > 8 * len(reply.rounds)
 
     scripted.follow([])
-    reply = llm.generate(IDS, rows=8, chain=True, **options | {"max_tokens": 9})
-    depths = assert_scores_match(reference, target, IDS, reply, children)
+    reply = llm.generate(LONG, rows=8, chain=True, **options | {"max_tokens": 9})
+    depths = assert_scores_match(reference, target, LONG, reply, children)
     assert max(depths) == getattr(reference, "slots", 7)
