@@ -1,5 +1,7 @@
 """GGUF files of random 4-bit weights, in the shapes of Qwen3.5 models."""
 
+import itertools
+import string
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +10,7 @@ import gguf
 import numpy as np
 
 VOCABULARY = 248_320
-_HEAD, _DELTA_HEAD, _KEY_HEADS, _KV_HEADS, _TAPS, _INTERVAL = 256, 128, 16, 2, 4, 4
+_HEAD, _DELTA_HEAD, _KEY_HEADS, _TAPS, _INTERVAL = 256, 128, 16, 4, 4
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Shape:
     feed_forward: int  # of each expert, if there are any
     experts: int = 0
     experts_used: int = 0
+    kv_heads: int = 2
 
     @property
     def channels(self) -> int:
@@ -33,6 +36,9 @@ class Shape:
 
 
 DENSE = Shape("Qwen3.5-0.8B", layers=24, hidden=1024, heads=8, value_heads=16, feed_forward=3584)
+DENSE_4B = Shape(
+    "Qwen3.5-4B", 32, hidden=2560, heads=16, value_heads=32, feed_forward=9216, kv_heads=4
+)
 # The layers of Qwen3.5-35B-A3B, but 12 of its 40, and 64 of its 256 experts.
 MOE = Shape(
     "MoE", 12, hidden=2048, heads=16, value_heads=32, feed_forward=512, experts=64, experts_used=8
@@ -73,8 +79,8 @@ def _tensors(shape: Shape) -> Iterator[tuple[str, tuple[int, ...]]]:
         else:
             sizes |= {
                 "attn_q.weight": (2 * shape.heads * _HEAD, hidden),
-                "attn_k.weight": (_KV_HEADS * _HEAD, hidden),
-                "attn_v.weight": (_KV_HEADS * _HEAD, hidden),
+                "attn_k.weight": (shape.kv_heads * _HEAD, hidden),
+                "attn_v.weight": (shape.kv_heads * _HEAD, hidden),
                 "attn_output.weight": (hidden, shape.heads * _HEAD),
                 "attn_q_norm.weight": (_HEAD,),
                 "attn_k_norm.weight": (_HEAD,),
@@ -98,7 +104,7 @@ def _add_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_context_length(4096)
     writer.add_embedding_length(shape.hidden)
     writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(_KV_HEADS)
+    writer.add_head_count_kv(shape.kv_heads)
     writer.add_key_length(_HEAD)
     writer.add_value_length(_HEAD)
     writer.add_layer_norm_rms_eps(1e-6)
@@ -118,17 +124,31 @@ def _add_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:
         writer.add_expert_shared_feed_forward_length(shape.feed_forward)
     else:
         writer.add_feed_forward_length(shape.feed_forward)
-    writer.add_tokenizer_model("no_vocab")
     writer.add_vocab_size(VOCABULARY)
 
 
-def write(shape: Shape, path: Path) -> None:
+def _add_tokenizer(writer: gguf.GGUFWriter) -> None:
+    """Every string of letters, shortest first."""
+    words = (itertools.product(string.ascii_letters, repeat=size) for size in itertools.count(1))
+    tokens = itertools.islice(itertools.chain.from_iterable(words), VOCABULARY)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen2")
+    writer.add_token_list(["".join(letters) for letters in tokens])
+    writer.add_token_types([gguf.TokenType.NORMAL] * VOCABULARY)
+    writer.add_token_merges(["a b"])
+
+
+def write(shape: Shape, path: Path, tokenizer: bool = False) -> None:
     """Weights have a mean of zero and keep the size of their input, so that tokens stay distinct
     and rows spread over the experts."""
     random = np.random.default_rng(0)
     partial = path.with_suffix(".partial")
     writer = gguf.GGUFWriter(partial, "qwen35moe" if shape.experts else "qwen35")
     _add_metadata(writer, shape)
+    if tokenizer:
+        _add_tokenizer(writer)
+    else:
+        writer.add_tokenizer_model("no_vocab")
     for name, size in _tensors(shape):
         spread = size[-1] ** -0.5
         if name.endswith("norm.weight"):
