@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -80,6 +81,7 @@ class BlockReference:
         self.slots: int = config.block_size - self._first_row
         self.embedding, self.head = target.get_input_embeddings(), target.lm_head
         self.target_ids: Tensor | None = None  # of the head's rows, for a reduced vocabulary
+        self._read_out: Callable[[Tensor, Tensor, Tensor], Guesses]
         if "lilicorr_num_layers" in settings:
             lilicorr = _module("modelopt.torch.speculative.plugins.modeling_lilicorr")
             self.model, self._read_out = lilicorr.LiLiCorrModule(config), self._lattice
