@@ -1,7 +1,6 @@
 // A hostile Metal. Work runs as late as it may, a kernel can touch only the buffers that its
 // encoder declared, Apple's limits are enforced, and any call that can fail can be made to.
 #include <dlfcn.h>
-#include <sanitizer/asan_interface.h>
 #include <spawn.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
@@ -19,6 +18,12 @@
 #include "objects.h"
 #include "traffic.h"
 
+// clang-tidy comes without the sanitizer's header.
+// NOLINTBEGIN(bugprone-reserved-identifier)
+extern "C" void __asan_poison_memory_region(const volatile void* start, size_t bytes);
+extern "C" void __asan_unpoison_memory_region(const volatile void* start, size_t bytes);
+// NOLINTEND(bugprone-reserved-identifier)
+
 namespace emulation {
 namespace {
 
@@ -33,7 +38,11 @@ void check(bool condition, const char* what) {
   if (!condition) violation(what);
 }
 
-bool fails_now(const char* countdown) { return value(countdown) > 0 && --value(countdown) == 0; }
+bool fails_now(const char* countdown) {
+  if (value(countdown) == 0) return false;
+  return --value(countdown) == 0;
+}
+
 size_t setting_or(const char* name, size_t usual) { return value(name) > 0 ? value(name) : usual; }
 
 double seconds() {
@@ -51,7 +60,7 @@ struct Buffer : Object {
     check(::mremap(host, 0, mapped, MREMAP_MAYMOVE | MREMAP_FIXED, view) == view,
           "a buffer's memory is not a shared mapping");
     ::mprotect(view, mapped, PROT_NONE);
-    ASAN_POISON_MEMORY_REGION(view + length, mapped - length);
+    __asan_poison_memory_region(view + length, mapped - length);
     all.insert(this);
     meter_buffer(view, length);
     ++value("buffers");
@@ -62,7 +71,7 @@ struct Buffer : Object {
     const std::scoped_lock lock(the_gpu);
     check(!shared || ::msync(host, mapped, MS_ASYNC) == 0,
           "pages were unmapped under their buffer");
-    ASAN_UNPOISON_MEMORY_REGION(view + length / 8 * 8, mapped - length / 8 * 8);
+    __asan_unpoison_memory_region(view + length / 8 * 8, mapped - length / 8 * 8);
     ::munmap(view, mapped + kPage);
     if (!shared) ::munmap(host, mapped);
     all.erase(this);
@@ -77,8 +86,8 @@ struct Buffer : Object {
     check(::mprotect(view, mapped, rights) == 0, "read-only pages were declared for writing");
   }
 
-  void* contents() { return host; }
-  void* address() { return view; }
+  void* contents() const { return host; }
+  void* address() const { return view; }
   Method find(std::string_view selector) const override {
     static const Methods methods = {{"contents", method<&Buffer::contents>()},
                                     {"gpuAddress", method<&Buffer::address>()}};
@@ -151,14 +160,14 @@ int64_t& runs_of(const Kernel& kernel) {
 
 struct Library : Object {
   explicit Library(const Kernel* table) : kernels(table) {}
-  Object* names() {
+  Object* names() const {
     auto* array = new Array;
     for (const Kernel* kernel = kernels; kernel->name != nullptr; ++kernel) {
       array->elements.emplace_back(autorelease(new String(kernel->name)));
     }
     return autorelease(array);
   }
-  Object* function(String* name) {
+  Object* function(String* name) const {
     for (const Kernel* kernel = kernels; kernel->name != nullptr; ++kernel) {
       if (name->text == kernel->name) return new Pipeline(*kernel);
     }
@@ -196,10 +205,10 @@ const Kernel* compile(const std::string& source, std::string& log) {
 
 struct Encoder : Object {
   struct Dispatch {
-    const Kernel* kernel;
+    const Kernel* kernel = nullptr;
     std::vector<char> arguments;
-    MTLSize groups;
-    int threads;
+    MTLSize groups = {};
+    int threads = 0;
   };
 
   ~Encoder() override { check(ended, "an encoder was released without endEncoding"); }
@@ -303,7 +312,7 @@ struct Commands : Object {
     queue->in_flight.emplace_back(this);
     if (value("eager") != 0) queue->run_oldest();
   }
-  void wait() {
+  void wait() const {
     check(state != MTLCommandBufferStatusNotEnqueued, "a wait without a commit never returns");
     std::this_thread::sleep_for(std::chrono::milliseconds(value("delay_ms")));
     while (state == MTLCommandBufferStatusCommitted) queue->run_oldest();
@@ -318,12 +327,12 @@ struct Commands : Object {
     ended = seconds();
     state = failing ? MTLCommandBufferStatusError : MTLCommandBufferStatusCompleted;
   }
-  MTLCommandBufferStatus status() { return state; }
-  Object* error() {
+  MTLCommandBufferStatus status() const { return state; }
+  Object* error() const {
     return state == MTLCommandBufferStatusError ? make_error("Impacting Interactivity") : nullptr;
   }
-  double start_time() { return started; }
-  double end_time() { return ended; }
+  double start_time() const { return started; }
+  double end_time() const { return ended; }
   Method find(std::string_view selector) const override {
     static const Methods methods = {{"computeCommandEncoder", method<&Commands::new_encoder>()},
                                     {"commit", method<&Commands::commit>()},
@@ -420,8 +429,10 @@ struct Device : Object {
 
 }  // namespace
 
+// NOLINTBEGIN(bugprone-throwing-static-initialization): the lambdas are not called here
 EMULATED_CLASS(MTLCompileOptions, "new", []() -> Object* { return new CompileOptions; })
 EMULATED_CLASS(MTLResidencySetDescriptor, "new", [] { return new Object; })
+// NOLINTEND(bugprone-throwing-static-initialization)
 
 extern "C" Object* MTLCreateSystemDefaultDevice() {
   return value("no_device") + value("no_default_device") != 0 ? nullptr : new Device;

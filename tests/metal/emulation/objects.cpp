@@ -20,7 +20,7 @@ std::set<const void*>& classes() {
 
 struct Error : Object {
   explicit Error(std::string description) : text(std::move(description)) {}
-  Object* description() { return autorelease(new String(text)); }
+  Object* description() const { return autorelease(new String(text)); }
   Method find(std::string_view selector) const override {
     return selector == "localizedDescription" ? method<&Error::description>() : nullptr;
   }
@@ -57,7 +57,7 @@ Object* autorelease(Object* object) {
   return object;
 }
 
-void register_class(const Class* symbol) { classes().insert(symbol); }
+void register_class(const Class* symbol) noexcept { classes().insert(symbol); }
 
 Method Array::find(std::string_view selector) const {
   static const Methods methods = {{"count", method<&Array::count>()},
@@ -74,6 +74,7 @@ Object* make_error(std::string description) {
 
 using namespace emulation;
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): the lambda is not called here
 EMULATED_CLASS(NSString, "stringWithUTF8String:", [](void*, void*, const char* text) {
   return autorelease(new String(text));
 })

@@ -68,6 +68,14 @@ struct Bind<Member> {
   }
 };
 
+template <typename Result, typename Self, typename... Arguments,
+          Result (Self::*Member)(Arguments...) const>
+struct Bind<Member> {
+  static Result call(Object* self, const Selector* /*selector*/, Arguments... arguments) {
+    return (static_cast<const Self*>(self)->*Member)(arguments...);
+  }
+};
+
 template <auto Member>
 Method method() {
   return reinterpret_cast<Method>(&Bind<Member>::call);
@@ -84,11 +92,11 @@ struct Class {
   Method method;
 };
 
-void register_class(const Class* symbol);
+void register_class(const Class* symbol) noexcept;
 
 struct String : Object {
   explicit String(std::string characters) : text(std::move(characters)) {}
-  const char* characters() { return text.c_str(); }
+  const char* characters() const { return text.c_str(); }
   Method find(std::string_view selector) const override {
     return selector == "UTF8String" ? method<&String::characters>() : nullptr;
   }
@@ -96,9 +104,9 @@ struct String : Object {
 };
 
 struct Array : Object {
-  size_t count() { return elements.size(); }
-  Object* at(size_t index) { return elements.at(index).get(); }
-  Object* first() { return elements.empty() ? nullptr : at(0); }
+  size_t count() const { return elements.size(); }
+  Object* at(size_t index) const { return elements.at(index).get(); }
+  Object* first() const { return elements.empty() ? nullptr : at(0); }
   Method find(std::string_view selector) const override;
   std::vector<Strong<Object>> elements;
 };
@@ -108,11 +116,9 @@ Object* make_error(std::string description);
 
 }  // namespace emulation
 
-// NOLINTBEGIN(bugprone-macro-parentheses): `name` is part of a symbol
-#define EMULATED_CLASS(name, selector, function)                                          \
-  extern "C" {                                                                            \
-  emulation::Class _OBJC_CLASS_##name = {selector,                                        \
-                                         reinterpret_cast<emulation::Method>(+function)}; \
-  long __objc_class_name_##name = (emulation::register_class(&_OBJC_CLASS_##name), 0);    \
+#define EMULATED_CLASS(name, selector, function)                                            \
+  extern "C" {                                                                              \
+  emulation::Class _OBJC_CLASS_##name = {selector,                                          \
+                                         reinterpret_cast<emulation::Method>(+(function))}; \
+  long __objc_class_name_##name = (emulation::register_class(&_OBJC_CLASS_##name), 0);      \
   }
-// NOLINTEND(bugprone-macro-parentheses)
