@@ -1,5 +1,6 @@
 """A wheel from the sdist, and pip from a git URL, each work in an environment of their own."""
 
+import os
 import platform
 import sys
 import tarfile
@@ -26,6 +27,7 @@ def pip_that_builds(folder, *arguments):
     settings = ("build-dir=build/wheel", f"cmake.define.pybind11_DIR={pybind11}")
     settings += ("cmake.define.KAPITSA_WERROR=ON",)
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CXX", os.environ.get("CXX", "c++"))
         for name in ("TMPDIR", "CCACHE_BASEDIR"):
             patch.setenv(name, str(folder))
         pip(folder, *arguments, *(f"--config-settings={setting}" for setting in settings))
@@ -99,6 +101,7 @@ def test_the_wheel_answers_without_torch(programs, tiny, tmp_path):
     reason="other processors are emulated on x86 Linux only",
 )
 def test_the_wheel_answers_on_a_processor_without_avx2(programs, tiny, tmp_path, monkeypatch):
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)  # it would bind numpy to the real one
     text = answer(programs, tiny, tmp_path, tool("qemu-x86_64", "qemu-user"), "-cpu", "Nehalem")
     monkeypatch.setenv("KAPITSA_ISA", "portable")
     assert text == expected(tiny)
