@@ -161,7 +161,8 @@ function drawBudget(step) {
     const detail = `${size.expected.toFixed(2)} tokens in ${size.cost_ms.toFixed(1)} ms`;
     add(add(svg, "circle", { cx, cy, ...look }), "title", {}, `n = ${size.rows}: ${detail}`);
     if (size === chosen) {
-      add(svg, "text", { class: "chosen end", x: cx + 4, y: cy - 9 }, `chose n = ${size.rows}`);
+      const side = cx < PLOT.right - 90 ? "chosen" : "chosen end";
+      add(svg, "text", { class: side, x: cx + 8, y: cy + 17 }, `chose n = ${size.rows}`);
     }
   }
 }
