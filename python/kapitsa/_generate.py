@@ -27,9 +27,10 @@ class Generation:
     def __init__(
         self, engine: _core.Engine, drafters: Sequence[str], save_budget: Callable[[bytes], None]
     ) -> None:
-        def on_end(request: _core.Request) -> None:
+        def on_end(engine: _core.Engine, request: _core.Request) -> None:
+            """Without `self`, or a cycle would keep a dropped model in memory."""
             if drafters and request.speculate:
-                save_budget(self.shared.engine.budget.save())
+                save_budget(engine.budget.save())
 
         self.shared = SharedEngine(engine, on_end)
         self._drafters = drafters

@@ -39,7 +39,9 @@ class Ticket:
 
 
 class SharedEngine:
-    def __init__(self, engine: _core.Engine, on_end: Callable[[_core.Request], None]) -> None:
+    def __init__(
+        self, engine: _core.Engine, on_end: Callable[[_core.Engine, _core.Request], None]
+    ) -> None:
         self.engine = engine
         self._on_end = on_end
         self._lock = threading.RLock()
@@ -158,4 +160,4 @@ class SharedEngine:
             had_sequence, ticket.ids = bool(ticket.ids), []
             self._departures.popleft()
             if had_sequence:
-                self._on_end(ticket.request)
+                self._on_end(self.engine, ticket.request)
