@@ -1,7 +1,6 @@
 """The generation loop. C++ runs each round; this decides when, and turns its output into chunks."""
 
 import codecs
-import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -76,7 +75,7 @@ class Generation:
                 logprobs=None if job.request.logprobs is None else _logprobs(output),
                 rounds=[self._round(trace) for trace in output.rounds],
                 finish_reason=output.finish_reason,
-                stats=self._stats(job, output.progress, ticket.added) if final else None,
+                stats=self._stats(job, output.progress, ticket) if final else None,
                 stop=output.stop or None,
             )
 
@@ -97,8 +96,8 @@ class Generation:
             cost_ms={size.rows: size.cost_ms for size in trace.sizes},
         )
 
-    def _stats(self, job: Job, progress: _core.Progress, added: float) -> Stats:
-        ttft_s = added - job.submitted + progress.first_token_ms / 1000
+    def _stats(self, job: Job, progress: _core.Progress, ticket: Ticket) -> Stats:
+        ttft_s = ticket.added - job.submitted + progress.first_token_ms / 1000
         prefill_s = progress.prefill_ms / 1000
         counts = zip(progress.right, progress.tested, strict=True)
         first_choices = dict(zip(self._drafters, counts, strict=False))
@@ -115,7 +114,7 @@ class Generation:
             decode_s=(progress.last_token_ms - progress.first_token_ms) / 1000,
             draft_s=progress.draft_ms / 1000,
             verify_s=progress.verify_ms / 1000,
-            total_s=time.perf_counter() - job.submitted,
+            total_s=ticket.delivered - job.submitted,
             no_speculation=None if progress.drafted else self._why_no_drafts(job.request, progress),
             first_choices=first_choices,
             warning=_warning(first_choices),

@@ -35,6 +35,7 @@ class Ticket:
         self.deliver = deliver or self.inbox.put
         self.ids: list[int] = []  # its sequence, once it has one
         self.added = 0.0
+        self.delivered = 0.0  # when its latest tokens left the engine
         self.closed = False
 
 
@@ -145,6 +146,7 @@ class SharedEngine:
     def _deliver(self, error: Exception | None) -> None:
         for sequence in self.engine.ready():
             if ticket := self._tickets.get(sequence):
+                ticket.delivered = time.perf_counter()
                 list(map(ticket.deliver, map(self.engine.take, [sequence])))
         for sequence in self.engine.failed():
             if ticket := self._tickets.get(sequence):

@@ -46,3 +46,9 @@ def test_the_phases_fit_inside_the_total(tiny):
 def test_traces_and_logprobs_come_only_on_request(plain):
     reply = plain.generate(PROMPT, **OPTIONS)
     assert (reply.rounds, reply.logprobs) == ([], None)
+
+
+def test_a_reply_in_a_batch_does_not_count_the_wait_for_earlier_ones(tiny):
+    llm = load(tiny, max_context=64)
+    long, short = (reply.stats for reply in llm.generate_batch([[5], [6] * 62], **OPTIONS))
+    assert short.ttft_s + short.decode_s < short.total_s < long.ttft_s + long.decode_s
