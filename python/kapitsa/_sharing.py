@@ -7,6 +7,7 @@ Ctrl-C can land between any two Python instructions. Steps that must not be part
 chained with `map`, which runs them in C, and no lock is taken by a context manager of our own.
 """
 
+import itertools
 import queue
 import threading
 import time
@@ -21,6 +22,8 @@ T = TypeVar("T")
 Delivery = _core.Output | BaseException
 
 _POLL_SECONDS = 0.05  # how long the engine can stand idle after the thread that stepped it has left
+# More than the engine runs at once. Each sequence in it takes memory, and time in every step.
+_MOST_ADMITTED = 64
 
 
 class Ticket:
@@ -73,7 +76,7 @@ class SharedEngine:
     def advance(self) -> bool:
         """One step, for an owner of tickets that have no inbox. Says whether work is left."""
         self._inside(self._step, None)
-        return self._inside(self.engine.busy)
+        return self._inside(self.engine.busy) or bool(self._arrivals)
 
     def next_output(self, ticket: Ticket) -> _core.Output | None:
         """Waits for tokens. Gives None if the ticket is closed meanwhile."""
@@ -131,7 +134,7 @@ class SharedEngine:
             self._deliver(None)
 
     def _admit_arrivals(self) -> None:
-        while self._arrivals:
+        while self._arrivals and len(self._tickets) < _MOST_ADMITTED:
             ticket = self._arrivals[0]
             if not ticket.ids and not ticket.closed:
                 ticket.added = time.perf_counter()
@@ -147,18 +150,24 @@ class SharedEngine:
         for sequence in self.engine.ready():
             if ticket := self._tickets.get(sequence):
                 ticket.delivered = time.perf_counter()
-                list(map(ticket.deliver, map(self.engine.take, [sequence])))
+                output, copy = itertools.tee(map(self.engine.take, [sequence]))
+                list(map(ticket.deliver, output))
+                if next(copy).finish_reason is not None:
+                    self._remove(sequence)
         for sequence in self.engine.failed():
             if ticket := self._tickets.get(sequence):
                 ticket.deliver(error or KapitsaError("a round of this reply was interrupted"))
-            self.engine.cancel(sequence)
+            self._remove(sequence)
+
+    def _remove(self, sequence: int) -> None:
+        self.engine.cancel(sequence)
+        self._tickets.pop(sequence, None)
 
     def _free_departed(self) -> None:
         while self._departures:
             ticket = self._departures[0]
             for sequence in ticket.ids:
-                self.engine.cancel(sequence)
-                self._tickets.pop(sequence, None)
+                self._remove(sequence)
             had_sequence, ticket.ids = bool(ticket.ids), []
             self._departures.popleft()
             if had_sequence:

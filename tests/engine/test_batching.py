@@ -57,6 +57,18 @@ def test_32_run_and_the_rest_wait(tiny, plain):
     assert outcome(replies[-1]) == outcome(plain.generate(PROMPTS[-1], **OPTIONS))
 
 
+def test_a_large_batch_enters_the_engine_as_room_is_made(tiny):
+    class Counting(kapitsa.Drafter):
+        def propose(self, context, path):
+            held.append(len(llm._generation.shared._tickets))
+            return []
+
+    llm, held = load(tiny, Counting(), max_context=300), []
+    first, *rest = llm.generate_batch([[5], *[[6] * 298] * 200], rows=2, ignore_eos=True)
+    assert (len(first.tokens), {len(reply.tokens) for reply in rest}) == (299, {2})
+    assert (max(held), held[-1]) == (64, 1)  # the others did not wait for the first to be read
+
+
 def test_short_prompts_cannot_keep_out_a_long_one_that_waits_for_memory(tiny):
     llm = load(tiny)
     engine, order = engine_of(llm), []
