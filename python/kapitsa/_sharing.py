@@ -11,6 +11,7 @@ import itertools
 import queue
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
@@ -24,6 +25,7 @@ Delivery = _core.Output | BaseException
 _POLL_SECONDS = 0.05  # how long the engine can stand idle after the thread that stepped it has left
 # More than the engine runs at once. Each sequence in it takes memory, and time in every step.
 _MOST_ADMITTED = 64
+_EXIT_SECONDS = 10  # that the end of the program waits for a step
 
 
 class Ticket:
@@ -42,6 +44,14 @@ class Ticket:
         self.closed = False
 
 
+def _shut_out_others(lock: "threading.RLock", last_user: list[int]) -> None:
+    """Python ends a daemon thread where it next takes the GIL. Inside a pass, that aborts the
+    process. So the exit waits for the step in progress, and lets no other thread start one."""
+    last_user.append(threading.get_ident())
+    if lock.acquire(timeout=_EXIT_SECONDS):
+        lock.release()
+
+
 class SharedEngine:
     def __init__(
         self, engine: _core.Engine, on_end: Callable[[_core.Engine, _core.Request], None]
@@ -54,6 +64,8 @@ class SharedEngine:
         self._arrivals: deque[Ticket] = deque()
         self._departures: deque[Ticket] = deque()
         self._tickets: dict[int, Ticket] = {}
+        self._last_user: list[int] = []  # the thread that is ending the program
+        weakref.finalize(self, _shut_out_others, self._lock, self._last_user)
 
     def exclusively(self, action: Callable[..., T], *arguments: object) -> T:
         """For any other use of the engine or its backend. It goes before further steps."""
@@ -70,7 +82,7 @@ class SharedEngine:
         """From any thread. It never waits, since the garbage collector may be the caller."""
         ticket.closed = True
         self._departures.append(ticket)
-        if self._user is None:
+        if self._user is None and not self._last_user:
             self._unless_taken(self._free_departed)
 
     def advance(self) -> bool:
@@ -108,6 +120,8 @@ class SharedEngine:
 
     def _inside(self, action: Callable[..., T], *arguments: object) -> T:
         with self._lock:
+            if self._last_user not in ([], [threading.get_ident()]):
+                raise SystemExit  # which ends a thread in silence
             if self._user is not None:
                 raise KapitsaError("an LLM cannot be used from inside one of its own rounds")
             try:

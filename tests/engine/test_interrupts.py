@@ -2,6 +2,7 @@
 
 import itertools
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -100,3 +101,30 @@ def test_an_interrupt_at_any_moment_leaves_the_model_in_order(tiny):
         assert (engine_of(llm).kv_blocks_in_use, engine_of(llm).busy()) == (0, False), moment
         assert llm.generate([9], **options).tokens == expected
     assert len(kept) > 100
+
+
+ENDS_IN_A_ROUND = """
+import sys, threading, time, kapitsa
+
+class Slow(kapitsa.Drafter):
+    def propose(self, context, path):
+        inside.set()
+        time.sleep(0.001)
+        return []
+
+def work():
+    while True:
+        llm.generate([5], rows=2, ignore_eos=True)
+
+inside = threading.Event()
+llm = kapitsa.load(sys.argv[1], draft=Slow(), quantize="none", threads=1)
+for _ in range(2):
+    threading.Thread(target=work, daemon=True).start()
+inside.wait()
+"""
+
+
+def test_the_program_may_end_while_daemon_threads_generate(tiny, plain):
+    command = [sys.executable, "-c", ENDS_IN_A_ROUND, tiny]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    assert (ended.returncode, ended.stderr) == (0, "")
