@@ -192,7 +192,9 @@ Buffer Device::adopt(const std::shared_ptr<Allocation>& allocation, size_t offse
   id<MTLBuffer> buffer = allocation->object->buffer;
   require(buffer != nil, "out of memory: Metal cannot make a buffer of ", allocation->size,
           " bytes");
-  allocation->host = static_cast<std::byte*>([buffer contents]);
+  @autoreleasepool {  // ARC autoreleases an object that hands out a pointer to its inside
+    allocation->host = static_cast<std::byte*>([buffer contents]);
+  }
   allocation->address = [buffer gpuAddress];
 
   const std::scoped_lock lock(mutex_);

@@ -110,6 +110,7 @@ Method objc_msg_lookup(void* receiver, const Selector* selector) {
 Object* objc_retain(Object* object) { return retain(object); }
 void objc_release(Object* object) { release(object); }
 Object* objc_autorelease(Object* object) { return autorelease(object); }
+Object* objc_retainAutorelease(Object* object) { return autorelease(retain(object)); }
 Object* objc_retainAutoreleasedReturnValue(Object* object) { return retain(object); }
 Object* objc_autoreleaseReturnValue(Object* object) { return autorelease(object); }
 Object* objc_retainAutoreleaseReturnValue(Object* object) { return autorelease(retain(object)); }

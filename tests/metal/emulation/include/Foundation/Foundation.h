@@ -19,7 +19,7 @@ __attribute__((objc_root_class))
 
 @interface NSString : NSObject
 + (instancetype)stringWithUTF8String:(const char*)characters;
-- (const char*)UTF8String;
+- (const char*)UTF8String __attribute__((objc_returns_inner_pointer));
 @end
 
 @interface NSArray<Element> : NSObject

@@ -22,7 +22,7 @@ SINCE_MACOS_15
 #pragma clang diagnostic pop
 
 @protocol MTLBuffer <MTLResource>
-- (void*)contents;
+- (void*)contents __attribute__((objc_returns_inner_pointer));
 - (uint64_t)gpuAddress;
 @end
 
