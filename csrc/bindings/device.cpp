@@ -8,6 +8,7 @@ void bind_device(py::module_& module) {
   module.def(
       "metal_backend", [](int host_threads) { return metal::make_backend(host_threads); },
       ReleaseGil());
+  module.def("metal_failed", &metal::failed);
   module.def("metal_shader_digest", &metal::shader_digest);
   module.def("metal_self_test", &metal::self_test, ReleaseGil());
 }

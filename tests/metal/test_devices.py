@@ -86,6 +86,23 @@ def check_failures_in_a_reply(folder):
     assert value("live_objects").value == 0
 
 
+def check_health(folder):
+    from support.serving import serving  # the clients are slow to import under the sanitizer
+
+    def ask_both():
+        reply = server.ask("/v1/completions", {"model": "any", "prompt": "a", "max_tokens": 1})
+        health = server.ask("/health", method="GET")
+        return reply.status, health.status, health.json["status"]
+
+    with serving(load(folder, device="metal")) as server:
+        value("failing_buffer").value = 1
+        assert ask_both() == (500, 200, "ok")
+        assert ask_both() == (200, 200, "ok")
+        value("failing_commands").value = 1
+        assert ask_both() == (500, 503, "failed")
+        assert ask_both() == (500, 503, "failed")
+
+
 def check_damaged_file(folder, copy):
     load(folder, device="cpu")
     [converted] = Path(_home.home()).rglob("*.kap")
@@ -119,6 +136,10 @@ def test_errors_from_metal_are_passed_on_and_not_remembered(emulation, tiny, hom
 
 def test_a_failure_in_a_reply_returns_no_wrong_token_and_leaks_nothing(emulation, targets):
     emulation.call(check_failures_in_a_reply, targets["hybrid"])
+
+
+def test_the_server_is_unhealthy_once_a_command_buffer_has_failed(emulation, tiny):
+    emulation.call(check_health, tiny)
 
 
 def test_mapped_weights_are_verified(on_metal, tiny, home, tmp_path):

@@ -11,6 +11,7 @@ constexpr const char* kAbsent = "this build has no Metal backend, which needs Ap
 
 bool present() { return false; }
 std::shared_ptr<Backend> make_backend(int /*host_threads*/, Limits /*limits*/) { fail(kAbsent); }
+bool failed(const Backend& /*backend*/) { return false; }
 std::string shader_digest() { fail(kAbsent); }
 std::optional<std::string> self_test(Backend& /*gpu*/) { fail(kAbsent); }
 

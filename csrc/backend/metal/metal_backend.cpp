@@ -160,6 +160,7 @@ class MetalBackend final : public Backend {
 
   void finish() override { stream_.finish(); }
   double queued_ms() const override { return stream_.queued_ms(); }
+  bool failed() const { return stream_.failed(); }
 
   // Most set-ups never ask, and need not have its threads.
   Backend& host() override {
@@ -185,6 +186,11 @@ class MetalBackend final : public Backend {
 
 std::shared_ptr<Backend> make_backend(int host_threads, Limits limits) {
   return std::make_shared<MetalBackend>(host_threads, limits);
+}
+
+bool failed(const Backend& backend) {
+  const auto* gpu = dynamic_cast<const MetalBackend*>(&backend);
+  return gpu != nullptr && gpu->failed();
 }
 
 }  // namespace kapitsa::metal

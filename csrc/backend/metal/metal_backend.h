@@ -24,6 +24,10 @@ bool present();
 // `host_threads` is for Backend::host(), as in cpu::make_backend.
 std::shared_ptr<Backend> make_backend(int host_threads = 0, Limits limits = {});
 
+// Whether this is a Metal backend that a failed command buffer has put out of use. Any thread may
+// ask, even during a pass.
+bool failed(const Backend& backend);
+
 // Changes whenever a shader does.
 std::string shader_digest();
 

@@ -5,6 +5,7 @@
 // declared buffer is held until finish(), so its owner may let go of it at any time.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <span>
 #include <string>
@@ -94,6 +95,7 @@ class Stream {
   // If it fails, what is recorded has run: it cannot disturb whatever the caller does next.
   Buffer allocate(size_t bytes);
 
+  bool failed() const { return failed_; }  // any thread may ask
   double queued_ms() const { return queued_ms_; }
   uint64_t waits() const { return waits_; }
 
@@ -128,6 +130,7 @@ class Stream {
   uint64_t waits_ = 0;
   double queued_ms_ = 0;
   std::string failure_;
+  std::atomic<bool> failed_ = false;
 };
 
 }  // namespace kapitsa::metal

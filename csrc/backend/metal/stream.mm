@@ -164,6 +164,7 @@ void Stream::drain() {
     }
     objects_->committed.clear();
   }
+  failed_ = !failure_.empty();
   queued_ms_ += std::max(0.0, steady_ms() - started - own_ms);
   waits_ += 1;
   named_.clear();

@@ -166,7 +166,8 @@ def make_app(service: Service, access: Access) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        return _json(service.health())
+        report = service.health()
+        return _json(report, 200 if report["status"] == "ok" else 503)
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from kapitsa import LLM, Chunk, KapitsaError
+from kapitsa import LLM, Chunk, KapitsaError, _core
 from kapitsa._errors import one_line
 from kapitsa._generate import Generation, Job
 from kapitsa._grammar import json_grammar
@@ -110,7 +110,8 @@ class Service:
         self._driver.start()
 
     def health(self) -> Json:
-        return {"status": "ok", "requests": self._requests, "cache_bytes": self._cache_bytes}
+        status = "failed" if _core.metal_failed(self._llm._parts.backend) else "ok"
+        return {"status": status, "requests": self._requests, "cache_bytes": self._cache_bytes}
 
     @contextmanager
     def admitted(self) -> Iterator[None]:
