@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "api/setup.h"
+#include "backend/metal/metal_backend.h"
 #include "base/check.h"
 #include "engine/engine.h"
 #include "model/builder.h"
@@ -78,8 +79,17 @@ struct Llm::State {
   std::map<ReplyId, std::string> replies;  // each with the start of a character that it holds back
 };
 
-Llm::Llm(const std::string& path, const LoadOptions& options)
-    : state_(std::make_unique<State>(NativeFile(path), options)) {}
+Llm::Llm(const std::string& path, const LoadOptions& options) {
+  const NativeFile file(path);
+  try {
+    state_ = std::make_unique<State>(file, options);
+  } catch (const metal::Unfit&) {
+    if (options.device != "auto") throw;
+    LoadOptions on_cpu = options;
+    on_cpu.device = "cpu";
+    state_ = std::make_unique<State>(file, on_cpu);
+  }
+}
 
 Llm::Llm(Llm&&) noexcept = default;
 Llm& Llm::operator=(Llm&&) noexcept = default;

@@ -36,6 +36,8 @@ std::shared_ptr<Drafter> load_drafter(const std::string& path,
       return make_block_drafter(load_block_model(file, target, *backend), backend, kFrequentOnly);
     }
     return make_model_drafter(*target, load_model(file, *backend), backend, kFrequentOnly);
+  } catch (const metal::Unfit& error) {
+    throw metal::Unfit(path + " cannot draft: " + error.what());
   } catch (const Error& error) {
     fail(path, " cannot draft: ", error.what());
   }

@@ -1,16 +1,17 @@
 #include <exception>
 #include <new>
 
+#include "backend/metal/metal_backend.h"
 #include "bindings/bindings.h"
 #include "kapitsa/error.h"
 
 namespace {
 
 // A message may quote a path or a name from a damaged file, so it need not be valid UTF-8.
-void raise(const char* message) {
+void raise(const char* message, const char* kind = "KapitsaError") {
   namespace py = pybind11;
   const py::object text = py::bytes(message).attr("decode")("utf-8", "replace");
-  py::set_error(py::module_::import("kapitsa._errors").attr("KapitsaError"), text);
+  py::set_error(py::module_::import("kapitsa._errors").attr(kind), text);
 }
 
 }  // namespace
@@ -20,6 +21,8 @@ PYBIND11_MODULE(_core, module) {
   pybind11::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
       if (thrown) std::rethrow_exception(thrown);
+    } catch (const kapitsa::metal::Unfit& error) {
+      raise(error.what(), "UnfitError");
     } catch (const kapitsa::Error& error) {
       raise(error.what());
     } catch (const std::bad_alloc&) {

@@ -130,6 +130,9 @@ std::shared_ptr<Model> load_model(const NativeFile& file, Backend& backend,
   model->embedding = source.matrix("embedding", spec.vocabulary, spec.hidden);
   if (!model->head.matrix) model->head.matrix = model->embedding;
   source.check_all_used([](const std::string& name) { return name.starts_with(kMtpPrefix); });
+  // These throw if the backend has no kernel for the sizes, which should not wait for a pass.
+  backend.kv_block_bytes(model->kv_shape());
+  if (model->delta_shape().layers > 0) backend.recurrent_bytes(model->delta_shape());
   return model;
 }
 

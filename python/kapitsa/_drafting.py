@@ -7,7 +7,7 @@ from functools import partial
 
 from kapitsa import _checks, _core
 from kapitsa._drafter import Drafter, Session
-from kapitsa._errors import KapitsaError, notice, one_line
+from kapitsa._errors import KapitsaError, UnfitError, notice, one_line
 from kapitsa.formats.loader import LoadedModel, open_model
 from kapitsa.models.pairs import known_drafter
 
@@ -85,7 +85,8 @@ class Drafting:
         try:
             make, settings = open_model(name, "none" if self.exact else "auto", self._build, True)
         except KapitsaError as error:
-            raise KapitsaError(f"{name} cannot draft: {one_line(error)}") from None
+            kind = UnfitError if isinstance(error, UnfitError) else KapitsaError
+            raise kind(f"{name} cannot draft: {one_line(error)}") from None
         return LoadedDrafter(name, settings.fingerprint, make)
 
     def _build(self, file: _core.NativeFile) -> Callable[[], _core.Drafter]:

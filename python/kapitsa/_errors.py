@@ -9,6 +9,10 @@ class KapitsaError(Exception):
     __module__ = "kapitsa"
 
 
+class UnfitError(KapitsaError):
+    """The GPU lacks the memory or the kernels for a model that the CPU may run."""
+
+
 def one_line(error: BaseException) -> str:
     """Another library's message, fit to be quoted in ours."""
     return " ".join(str(error).split()) or type(error).__name__

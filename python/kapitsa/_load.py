@@ -1,10 +1,13 @@
 """From a model's name to an LLM."""
 
-from kapitsa import _checks
+from functools import partial
+
+from kapitsa import _checks, _core
 from kapitsa._budget_store import BudgetStore
 from kapitsa._device import open_backend
+from kapitsa._drafter import Drafter
 from kapitsa._drafting import Draft, Drafting, Source, source_name, wanted_drafters
-from kapitsa._errors import KapitsaError
+from kapitsa._errors import KapitsaError, UnfitError, notice
 from kapitsa._llm import LLM, Parts
 from kapitsa.formats.loader import load_model
 from kapitsa.formats.memory import memory_limit
@@ -34,7 +37,7 @@ def load(
             partner or its MTP head, if it has one.
         quantize: "none", "q8" or "q4". "auto" is "q8", and leaves quantised weights and
             native files as they are.
-        device: "cpu" or "metal". "auto" is Metal where it passes its self-test.
+        device: "cpu" or "metal". "auto" is Metal if it passes its self-test and can run the model.
         threads: By default, the physical cores that the process may use.
         max_context: The most tokens in a prompt and its reply; by default, the model's limit, or
             as many as fit in memory.
@@ -46,20 +49,38 @@ def load(
     wanted = wanted_drafters(draft)
     if max_context is not None:
         max_context = _checks.integer("max_context", max_context)
-    memory = memory_limit()
-    cache_bytes = min(_USUAL_CACHE_BYTES, memory // 8)
+    cache_bytes = min(_USUAL_CACHE_BYTES, memory_limit() // 8)
     if cache_mb is not None:
         cache_bytes = _checks.integer("cache_mb", cache_mb, range(2**31)) * _MB
-    backend = open_backend(device, threads)
+    load_on = partial(_load_on, name, quantize, wanted, max_context, cache_bytes)
+    try:
+        return load_on(open_backend(device, threads))
+    except UnfitError as error:
+        if device != "auto":
+            raise
+        notice(f"running on the CPU, because Metal cannot run {name}: {error}")
+    # Outside the handler, whose traceback holds what was loaded on the GPU.
+    return load_on(open_backend("cpu", threads))
 
+
+def _load_on(
+    name: str,
+    quantize: str,
+    wanted: list[str | Drafter],
+    max_context: int | None,
+    cache_bytes: int,
+    backend: _core.Backend,
+) -> LLM:
     try:
         target = load_model(name, quantize, backend)
+    except UnfitError:
+        raise
     except KapitsaError as error:  # names that it quotes from files may hold line breaks
         raise KapitsaError(" ".join(str(error).splitlines())) from None
     drafting = Drafting(name, target, backend, exact=quantize == "none")
     entries = [entry for item in wanted for entry in drafting.resolve(item)]
     token_bytes = max(1, target.model.kv_bytes_per_token(backend))
-    room = max(2, (memory - target.model.weight_bytes) // token_bytes)
+    room = max(2, (memory_limit() - target.model.weight_bytes) // token_bytes)
     parts = Parts(
         model=target.model,
         settings=target.settings,

@@ -1,11 +1,13 @@
 // What the Metal host promises, as the stand-in sees it.
 #include <array>
+#include <cstdlib>
 #include <cstring>
 
 #include "backend/metal/metal_backend.h"
 #include "backend/metal/probe.h"
 #include "controls.h"
 #include "harness.h"
+#include "kapitsa/llm.h"
 
 namespace kapitsa::testing {
 namespace {
@@ -74,6 +76,16 @@ TEST(host_opening_fails_with_metals_message_and_leaks_nothing) {
     check_fails([] { metal::make_backend(); }, message);
     check_nothing_is_alive();
   }
+}
+
+TEST(the_library_takes_the_cpu_for_a_model_that_metal_cannot_run) {
+  const char* path = std::getenv("KAPITSA_EMULATION_UNFIT_MODEL");  // test_devices.py makes one
+  if (path == nullptr) return;
+  LoadOptions options;
+  CHECK(Llm(path, options).device().starts_with("cpu"), path);
+  options.device = "metal";
+  check_fails([&] { const Llm llm(path, options); }, "keys of up to 256");
+  check_nothing_is_alive();
 }
 
 TEST(host_works_on_macos_14_and_without_a_default_device) {

@@ -3,13 +3,14 @@
 import contextlib
 import gc
 import io
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
 import kapitsa
-from kapitsa import KapitsaError, _home
+from kapitsa import KapitsaError, _core, _device, _home
 from kapitsa.cli.main import main
 from support.drafters import PROMPT, load
 from support.emulation import counting, value
@@ -86,6 +87,32 @@ def check_failures_in_a_reply(folder):
     assert value("live_objects").value == 0
 
 
+def check_fallback(folder, reason, draft="none", share=0):
+    options = {"max_tokens": 2, "temperature": 0}
+    right = load(folder, draft, device="cpu").generate(PROMPT, **options).tokens
+    converted = {path: path.stat().st_ino for path in _home.home().rglob("*.kap")}
+    assert _device.self_test(_core.metal_backend(1)) is None
+    value("working_set").value = share
+    with contextlib.redirect_stderr(io.StringIO()) as told:
+        llm = load(folder, draft)
+    assert llm._parts.backend.name.startswith("cpu")
+    assert re.fullmatch(f"kapitsa: running on the CPU, because .*{reason}.*\n", told.getvalue())
+    assert value("live_objects").value == 0
+    assert llm.generate(PROMPT, **options).tokens == right
+    with pytest.raises(KapitsaError, match=reason):
+        load(folder, draft, device="metal")
+    assert converted == {path: path.stat().st_ino for path in converted}
+
+
+def check_fallbacks(tiny, wide_heads, wide_keys):
+    check_fallback(wide_heads, "heads of up to 256")
+    check_fallback(wide_keys, "keys of up to 256")
+    check_fallback(tiny, "cannot draft: .* keys of up to 256", draft=wide_keys)
+    # The backend takes 33 MiB. The weights would fit beside that, but leave too little.
+    check_fallback(tiny, "out of memory", share=36 << 20)
+    return next(_home.home().rglob(f"{wide_keys.name}-*.kap"))
+
+
 def check_health(folder):
     from support.serving import serving  # the clients are slow to import under the sanitizer
 
@@ -136,6 +163,15 @@ def test_errors_from_metal_are_passed_on_and_not_remembered(emulation, tiny, hom
 
 def test_a_failure_in_a_reply_returns_no_wrong_token_and_leaks_nothing(emulation, targets):
     emulation.call(check_failures_in_a_reply, targets["hybrid"])
+
+
+def test_auto_takes_the_cpu_for_a_model_that_metal_cannot_run(emulation, tiny, tmp_path):
+    from support.tiny import HYBRID, make_model, save_model  # imports torch
+
+    wide_heads = save_model(tmp_path / "wide-heads", make_model(head_dim=288))
+    wide_keys = save_model(tmp_path / "wide-keys", make_model(HYBRID, linear_key_head_dim=288))
+    converted = emulation.call(check_fallbacks, tiny, wide_heads, wide_keys)
+    emulation.check("the_library_takes_the_cpu", UNFIT_MODEL=converted)
 
 
 def test_the_server_is_unhealthy_once_a_command_buffer_has_failed(emulation, tiny):

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "base/check.h"
-
 namespace kapitsa::metal {
 namespace {
 
@@ -31,8 +29,8 @@ int record_floats(DeltaShape shape) { return channels_of(shape) + 2 * shape.valu
 }  // namespace
 
 RecurrentBytes DeltaOps::bytes(DeltaShape shape) {
-  require(shape.key_size <= kLargestKey, "Metal runs delta keys of up to ", kLargestKey,
-          " values, not ", shape.key_size, "; use device 'cpu'");
+  require_fit(shape.key_size <= kLargestKey, "Metal runs delta keys of up to ", kLargestKey,
+              " values, not ", shape.key_size, "; use device 'cpu'");
   return {.state = sizeof(float) * shape.layers * (state_floats(shape) + history_floats(shape)),
           .stash = sizeof(float) * shape.layers * record_floats(shape) * kMaxTreeRows};
 }

@@ -6,11 +6,21 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <sstream>
 #include <string>
 
 #include "backend/backend.h"
+#include "backend/metal/metal_backend.h"
 
 namespace kapitsa::metal {
+
+template <typename... Parts>
+void require_fit(bool condition, const Parts&... parts) {
+  if (condition) return;
+  std::ostringstream message;
+  (message << ... << parts);
+  throw Unfit(message.str());
+}
 
 class Device;
 struct BufferObject;  // these hold Objective-C objects: see objects.h
@@ -54,7 +64,7 @@ class Device : public std::enable_shared_from_this<Device> {
   friend struct Allocation;
 
   Buffer adopt(const std::shared_ptr<Allocation>& allocation, size_t offset);
-  void check_room(size_t bytes) const;
+  void check_room(size_t bytes, bool weights) const;
   void forget(const Allocation& allocation);
 
   std::unique_ptr<DeviceObjects> objects_;

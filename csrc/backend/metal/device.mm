@@ -13,6 +13,9 @@ namespace kapitsa::metal {
 namespace {
 
 constexpr double kMegabyte = 1e6;
+// Weights must leave this much of the GPU's share, or an eighth if that is less, for activations
+// and caches. Otherwise a model could load and then fail its first pass.
+constexpr size_t kSpareBytes = size_t{1} << 30;
 
 std::string text_of(NSString* text) {
   const char* characters = [text UTF8String];
@@ -149,21 +152,23 @@ Device::Device() : objects_(std::make_unique<DeviceObjects>()) {
 
 Device::~Device() = default;
 
-void Device::check_room(size_t bytes) const {
+void Device::check_room(size_t bytes, bool weights) const {
   const auto megabytes = [](size_t count) { return static_cast<double>(count) / kMegabyte; };
   const size_t longest = [objects_->device maxBufferLength];
-  require(bytes <= longest, "a tensor of ", megabytes(bytes), " MB exceeds the ",
-          megabytes(longest), " MB of a Metal buffer; use fewer bits, or device 'cpu'");
+  require_fit(bytes <= longest, "a tensor of ", megabytes(bytes), " MB exceeds the ",
+              megabytes(longest), " MB of a Metal buffer; use fewer bits, or device 'cpu'");
   const size_t most = [objects_->device recommendedMaxWorkingSetSize];
+  const size_t spare = weights ? std::min(kSpareBytes, most / 8) : 0;
   const std::scoped_lock lock(mutex_);
-  require(allocated_ + bytes <= most, "out of memory: the GPU may use ", megabytes(most),
-          " MB, and needs more; use fewer bits or device 'cpu', or raise iogpu.wired_limit_mb");
+  require_fit(allocated_ + bytes + spare <= most, "out of memory: the GPU may use ",
+              megabytes(most),
+              " MB, and needs more; use fewer bits or device 'cpu', or raise iogpu.wired_limit_mb");
 }
 
 Buffer Device::allocate(size_t bytes) {
   auto allocation = std::make_shared<Allocation>();
   allocation->size = std::max<size_t>(bytes, 1);  // Metal has no empty buffer
-  check_room(allocation->size);
+  check_room(allocation->size, /*weights=*/false);
   @autoreleasepool {
     allocation->object->buffer =
         [objects_->device newBufferWithLength:allocation->size
@@ -177,7 +182,7 @@ Buffer Device::share(const Mapping& mapping) {
   auto allocation = std::make_shared<Allocation>();
   allocation->size = mapping.size;
   allocation->file_pages = mapping.pages;
-  check_room(mapping.size);
+  check_room(mapping.size, /*weights=*/true);
   @autoreleasepool {
     allocation->object->buffer =
         [objects_->device newBufferWithBytesNoCopy:mapping.pages.get()
@@ -190,8 +195,8 @@ Buffer Device::share(const Mapping& mapping) {
 
 Buffer Device::adopt(const std::shared_ptr<Allocation>& allocation, size_t offset) {
   id<MTLBuffer> buffer = allocation->object->buffer;
-  require(buffer != nil, "out of memory: Metal cannot make a buffer of ", allocation->size,
-          " bytes");
+  require_fit(buffer != nil, "out of memory: Metal cannot make a buffer of ", allocation->size,
+              " bytes");
   @autoreleasepool {  // ARC autoreleases an object that hands out a pointer to its inside
     allocation->host = static_cast<std::byte*>([buffer contents]);
   }

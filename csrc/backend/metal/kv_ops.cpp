@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "base/check.h"
-
 namespace kapitsa::metal {
 namespace {
 
@@ -38,8 +36,8 @@ struct KvOps::Batch {
 };
 
 size_t KvOps::block_bytes(KvShape shape) {
-  require(shape.head_size <= kLargestHead, "Metal runs attention heads of up to ", kLargestHead,
-          " values, not ", shape.head_size, "; use device 'cpu'");
+  require_fit(shape.head_size <= kLargestHead, "Metal runs attention heads of up to ", kLargestHead,
+              " values, not ", shape.head_size, "; use device 'cpu'");
   return sizeof(uint16_t) * slot_halves(shape) * kBlockTokens * shape.layers * shape.heads;
 }
 

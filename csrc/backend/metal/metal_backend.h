@@ -6,8 +6,15 @@
 #include <string>
 
 #include "backend/backend.h"
+#include "kapitsa/error.h"
 
 namespace kapitsa::metal {
+
+// The GPU lacks the memory or the kernels for a model that may be sound, and that the CPU may run.
+class Unfit : public Error {
+ public:
+  using Error::Error;
+};
 
 // Where long passes are cut. Neither changes a result.
 struct Limits {

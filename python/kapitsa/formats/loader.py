@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from kapitsa import _core
-from kapitsa._errors import KapitsaError, notice
+from kapitsa._errors import KapitsaError, UnfitError, notice
 from kapitsa._home import digest, home
 from kapitsa.formats.convert import weight_bytes
 from kapitsa.formats.memory import check_fits
@@ -130,5 +130,7 @@ class _Conversion(Generic[T]):
             file, settings = open_native(self._place(precision))
             current = settings.fingerprint == self._source.fingerprint(precision)
             return (self._build(file), settings) if current else None
+        except UnfitError:  # converting again would not help
+            raise
         except KapitsaError:  # missing or damaged
             return None
