@@ -44,6 +44,15 @@ class LoadedDrafter:
     make: Callable[[], _core.Drafter]  # one for each engine
 
 
+def distinct_labels(drafters: Sequence[LoadedDrafter]) -> list[str]:
+    """Statistics are kept by label, so one that recurs gets a number."""
+    labels = [drafter.label for drafter in drafters]
+    return [
+        f"{label} {labels[: at + 1].count(label)}" if label in labels[:at] else label
+        for at, label in enumerate(labels)
+    ]
+
+
 @dataclass(frozen=True)
 class Drafting:
     name: str  # of the target

@@ -6,7 +6,7 @@ from kapitsa import _checks, _core
 from kapitsa._budget_store import BudgetStore
 from kapitsa._device import open_backend
 from kapitsa._drafter import Drafter
-from kapitsa._drafting import Draft, Drafting, Source, source_name, wanted_drafters
+from kapitsa._drafting import Draft, Drafting, Source, distinct_labels, source_name, wanted_drafters
 from kapitsa._errors import KapitsaError, UnfitError, notice
 from kapitsa._llm import LLM, Parts
 from kapitsa.formats.loader import load_model
@@ -86,7 +86,9 @@ def _load_on(
         settings=target.settings,
         tokenizer=target.read_tokenizer(),
         backend=backend,
-        drafters=[(entry.label, entry.make) for entry in entries],
+        drafters=list(
+            zip(distinct_labels(entries), (entry.make for entry in entries), strict=True)
+        ),
         context=min(target.model.context, room) if max_context is None else max_context,
         token_room=room,
         cache_bytes=cache_bytes,

@@ -38,10 +38,11 @@ def test_an_end_token_on_a_rejected_branch_has_no_effect(llm, rehearse):
     assert reply.finish_reason == "length"
 
 
-def test_a_special_token_can_be_named_as_a_stop(plain):
+@pytest.mark.parametrize("stop", [END, f"\n{END}user"])
+def test_a_special_token_can_be_named_as_a_stop(plain, stop):
     options = ENDLESS | {"max_tokens": 320, "presence_penalty": 100}  # every token, once
     tokens = plain.generate(PROMPT, **options).tokens
-    reply = plain.generate(PROMPT, stop=END, **options)
+    reply = plain.generate(PROMPT, stop=stop, **options)
     assert (reply.tokens, reply.finish_reason) == (tokens[: tokens.index(END_TOKEN) + 1], "stop")
 
 

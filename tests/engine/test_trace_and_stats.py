@@ -3,7 +3,7 @@
 import pytest
 
 import kapitsa
-from support.drafters import PROMPT, load, path_to, set_clock
+from support.drafters import PROMPT, Scripted, load, path_to, set_clock
 
 OPTIONS = {"max_tokens": 80, "temperature": 0.8, "seed": 4, "ignore_eos": True}
 
@@ -52,3 +52,11 @@ def test_a_reply_in_a_batch_does_not_count_the_wait_for_earlier_ones(tiny):
     llm = load(tiny, max_context=64)
     long, short = (reply.stats for reply in llm.generate_batch([[5], [6] * 62], **OPTIONS))
     assert short.ttft_s + short.decode_s < short.total_s < long.ttft_s + long.decode_s
+
+
+def test_drafters_of_one_name_are_counted_apart(tiny):
+    llm = load(tiny, draft=[Scripted(), Scripted()])
+    assert list(llm.generate(PROMPT, max_tokens=2).stats.first_choices) == [
+        "Scripted",
+        "Scripted 2",
+    ]

@@ -105,10 +105,15 @@ class Tokenizer:
         return next((token for token in self._ids(opening, False) if token in added), None)
 
     def special_ids(self, stops: Sequence[str]) -> list[int]:
-        """The ids of those stop strings that are special tokens."""
+        """The special tokens that stop strings start with, as in "<|im_start|>user"."""
         if stops:
             self._needed_for("stop strings")
-        return [self._special[text] for text in stops if text in self._special]
+        starts = [text.lstrip() for text in stops]
+        return [
+            token
+            for name, token in self._special.items()
+            if any(text.startswith(name) for text in starts)
+        ]
 
     @cached_property
     def spellings(self) -> list[bytes]:
