@@ -106,7 +106,8 @@ void Engine::find_readers() {
     if (!sequence.active() || !sequence.reading_prompt()) continue;
     if (!sequence.running && !full) {
       tokens += count_of(sequence.tokens());
-      full = ++running > 1 && (running > kMostRunning || tokens > token_room_);
+      ++running;
+      full = running > 1 && (running > kMostRunning || tokens > token_room_);
     }
     if (sequence.running || !full) readers_.push_back(&sequence);
   }

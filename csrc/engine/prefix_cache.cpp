@@ -58,8 +58,8 @@ void PrefixCache::touch(std::span<const Token> prompt, std::span<const int> boun
   };
   const int last = count_of(prompt) - 1;
   touch_best(last);
-  for (auto boundary = boundaries.rbegin(); boundary != boundaries.rend(); ++boundary) {
-    touch_best(std::clamp(*boundary, 0, last));
+  for (size_t at = boundaries.size(); at > 0; --at) {
+    touch_best(std::clamp(boundaries[at - 1], 0, last));
   }
 }
 

@@ -280,7 +280,7 @@ void Round::learn(const Member& member) {
   output.progress.count_guesses(*candidates, choices);
   if (member.planner != nullptr) {
     budget_.observe_tree(*candidates, choices);
-  } else {
+  } else if (sequence.sampled_chain) {
     sequence.sampled_chain->observe(member.path.length);
   }
 }

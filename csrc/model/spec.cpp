@@ -10,9 +10,9 @@ namespace kapitsa {
 namespace {
 
 struct Field {
-  const char* name;
-  int Spec::* value;
-  int most;  // far above any real model, and low enough that no product of sizes overflows
+  const char* name = nullptr;
+  int Spec::* value = nullptr;
+  int most = 0;  // far above any real model, and low enough that no product of sizes overflows
   int least = 1;
 };
 

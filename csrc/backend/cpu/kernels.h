@@ -41,16 +41,16 @@ struct ActivationGroup {
 
 // One panel times all input rows.
 struct PanelProduct {
-  const std::byte* panel;
-  DType type;
-  Format format;
-  Rows in;
-  const ActivationGroup* quantized;  // the same input, if the weights are quantised
-  int outputs;                       // at most kPanel
-  const float* bias;
-  float* out;
-  int out_stride;
-  bool accumulate;
+  const std::byte* panel = nullptr;
+  DType type = {};
+  Format format = {};
+  Rows in = {};
+  const ActivationGroup* quantized = nullptr;  // the same input, if the weights are quantised
+  int outputs = 0;                             // at most kPanel
+  const float* bias = nullptr;
+  float* out = nullptr;
+  int out_stride = 0;
+  bool accumulate = false;
 };
 
 // In a KV block, each layer's head has its keys, as tiles of [head value][16 positions], and then
