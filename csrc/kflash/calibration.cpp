@@ -10,7 +10,7 @@ namespace {
 
 constexpr float kMemory = 600;           // outcomes kept for each knot
 constexpr float kMemoryAfterChange = 3;  // and what is left of them when a change is detected
-constexpr float kIdentityWeight = 2;   // outcomes per knot that the drafter's own figure is worth
+constexpr float kIdentityWeight = 2;     // outcomes per knot that the drafter's own figure is worth
 constexpr float kOtherDepthsWeight = 24;  // the same, for the curve of all depths together
 constexpr double kChangeEvidence = 11;    // a log likelihood ratio
 constexpr float kLeast = 0.001F;
