@@ -10,10 +10,15 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
 
 import kapitsa
 import peer
 from kapitsa import _core
+from kapitsa._home import home
 from kapitsa.cli.prompts import as_prompt, read_prompt_set
 from kapitsa.cli.table import format_table
 from kapitsa.formats import hub
@@ -21,6 +26,7 @@ from kapitsa.formats.loader import load_model
 from kapitsa.models import map_model
 
 _WARM_LOADS = 7
+_WARM_BYTES = 2 << 30
 _MB = 1e6
 
 
@@ -35,7 +41,26 @@ def first_use(model: str, threads: int) -> tuple[int, int, list[str]]:
     return peak, reply.stats.prompt_tokens + len(reply.tokens), drafters
 
 
+def make_warm(files: Iterable[Path]) -> None:
+    """Puts the files in the page cache, and leaves memory free that was just in use.
+
+    A virtual machine may hand idle pages back to its host, and getting them again can take longer
+    than the load. Without this, whichever side ran second would inherit the first one's pages.
+    """
+    for file in files:
+        with file.open("rb") as stream:
+            while stream.read(1 << 24):
+                pass
+    np.ones(_WARM_BYTES, np.uint8)
+
+
+def peer_load(llama: peer.Peer, gguf: Path) -> float:
+    make_warm([gguf])
+    return llama.load_seconds(gguf)
+
+
 def warm_load(model: str, threads: int) -> float:
+    make_warm(home().glob("models/*.kap"))
     started = time.perf_counter()
     llm = kapitsa.load(model, quantize="q4", threads=threads)
     seconds = time.perf_counter() - started
@@ -59,9 +84,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as empty_home:
         os.environ["KAPITSA_HOME"] = empty_home
         peak, tokens, drafters = peer.in_new_process(first_use, model, threads)
-        llama.load_seconds(gguf)  # brings its file into the page cache, where ours is
         loads = [
-            (peer.in_new_process(warm_load, model, threads), llama.load_seconds(gguf))
+            (peer.in_new_process(warm_load, model, threads), peer_load(llama, gguf))
             for _ in range(_WARM_LOADS)
         ]
         models = [sizes(model, "q4"), *(sizes(drafter, "q6") for drafter in drafters)]
