@@ -11,6 +11,11 @@ from support.building import ROOT, build, not_tested, run, tool
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sanitizers run on Linux only")
 
 
+# libFuzzer takes its memory from a peak that a child inherits, which here is the test run's. So
+# the limit is put on allocations instead.
+MEMORY = ("-rss_limit_mb=0", "-malloc_limit_mb=2048")
+
+
 @pytest.fixture(scope="module")
 def clang():
     compiler = tool("clang++-19", "clang-19")
@@ -30,12 +35,12 @@ def test_the_cpp_tests(programs):
 
 
 def test_a_short_run_of_the_tree_fuzzer(programs, tmp_path):
-    output = run(programs / "fuzz" / "fuzz_tree", "-seed=1", "-runs=20000", cwd=tmp_path)
+    output = run(programs / "fuzz" / "fuzz_tree", "-seed=1", "-runs=20000", *MEMORY, cwd=tmp_path)
     assert "Done 20000 runs" in output
 
 
 def test_a_short_run_of_the_file_fuzzer_reaches_every_kind_of_reply(programs, tmp_path):
-    options = ("-seed=1", "-runs=1000", "-max_len=131072")
+    options = ("-seed=1", "-runs=1000", "-max_len=131072", *MEMORY)
     output = run(programs / "fuzz" / "fuzz_native_file", *options, cwd=tmp_path)
     counts = re.search(r"replies: (\d+) from models, (\d+) with MTP heads, (\d+) with", output)
     assert min(map(int, counts.groups())) > 0
@@ -44,7 +49,8 @@ def test_a_short_run_of_the_file_fuzzer_reaches_every_kind_of_reply(programs, tm
 def test_the_files_that_once_broke_a_rule(programs):
     files = sorted((ROOT / "tests" / "fuzz" / "cases").glob("*.kap"))
     assert files
-    assert run(programs / "fuzz" / "fuzz_native_file", *files).count("Executed ") == len(files)
+    output = run(programs / "fuzz" / "fuzz_native_file", *MEMORY, *files)
+    assert output.count("Executed ") == len(files)
 
 
 def test_the_thread_pool_has_no_races(clang, tmp_path):
