@@ -5,7 +5,6 @@ import collections
 import numpy as np
 import pytest
 import scipy.special
-import scipy.stats
 import torch
 import transformers
 

@@ -57,7 +57,7 @@ CALL
 {% endif %}
 {% endif %}
 """
-TEMPLATES = {
+_TEMPLATES = {
     "xml": _TEMPLATE.replace("CALL", _XML_CALL),
     "json": _TEMPLATE.replace("CALL", _JSON_CALL),
 }
@@ -68,7 +68,7 @@ def agent_tokenizer(form="xml"):
     tokenizer = make_tokenizer(_CORPUS, size=316)
     tokenizer.add_tokens(_TAGS[:3])
     tokenizer.add_tokens(_TAGS[3:], special_tokens=True)  # publishers mark them either way
-    tokenizer.chat_template = TEMPLATES[form]
+    tokenizer.chat_template = _TEMPLATES[form]
     return tokenizer
 
 

@@ -1,6 +1,5 @@
 """Headless Chromium, driven by the DevTools protocol over a pair of pipes."""
 
-import base64
 import contextlib
 import json
 import os
@@ -50,8 +49,8 @@ class Browser:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.communicate()
 
-    def open(self, path, width=1100, height=900):
-        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+    def open(self, path):
+        size = {"width": 1100, "height": 900, "deviceScaleFactor": 1, "mobile": False}
         self._call("Emulation.setDeviceMetricsOverride", **size)
         self._events.clear()
         self._call("Page.navigate", url=path.as_uri())
@@ -72,9 +71,6 @@ class Browser:
 
     def press(self, key):
         self._call("Input.dispatchKeyEvent", type="keyDown", key=key)
-
-    def screenshot(self):
-        return base64.b64decode(self._call("Page.captureScreenshot")["data"])
 
     def complaints(self):
         """Errors of the page's script, and whatever its security policy blocked."""

@@ -5,7 +5,7 @@ import scipy.stats
 import torch
 import transformers
 
-WARPERS = {
+_WARPERS = {
     "temperature": transformers.TemperatureLogitsWarper,
     "top_k": transformers.TopKLogitsWarper,
     "top_p": transformers.TopPLogitsWarper,
@@ -15,7 +15,7 @@ WARPERS = {
 
 def distribution(logits, options):
     scores = torch.tensor(logits, dtype=torch.float64)[None]
-    for name, warper in WARPERS.items():
+    for name, warper in _WARPERS.items():
         if name in options:
             scores = warper(options[name])(None, scores)
     return scores.softmax(-1)[0].numpy()

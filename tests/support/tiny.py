@@ -75,18 +75,18 @@ def make_tokenizer(corpus=_CORPUS, size=VOCABULARY):
     )
 
 
-def sizes_of(family, **config):
+def _sizes_of(family, **config):
     return copy.deepcopy(_SIZES | _FAMILY_SIZES.get(family, {}) | config)
 
 
 def make_model(family="llama", seed=0, **config):
-    settings = transformers.AutoConfig.for_model(family, **sizes_of(family, **config))
-    return randomized(transformers.AutoModelForCausalLM, settings, seed)
+    settings = transformers.AutoConfig.for_model(family, **_sizes_of(family, **config))
+    return _randomized(transformers.AutoModelForCausalLM, settings, seed)
 
 
 def make_multimodal(family=HYBRID, **config):
     """A hybrid with a vision tower, as Qwen3.5 is published."""
-    text = sizes_of(family, **config)
+    text = _sizes_of(family, **config)
     vision = {
         "depth": 1,
         "hidden_size": 16,
@@ -101,11 +101,11 @@ def make_multimodal(family=HYBRID, **config):
         | {"out_hidden_size": text["hidden_size"], "num_position_embeddings": 4},
         tie_word_embeddings=text.get("tie_word_embeddings", False),
     )
-    return randomized(transformers.AutoModelForImageTextToText, settings)
+    return _randomized(transformers.AutoModelForImageTextToText, settings)
 
 
 @torch.no_grad()
-def randomized(auto_class, settings, seed=0):
+def _randomized(auto_class, settings, seed=0):
     """Gains and biases are random too: at their usual 1 and 0, ignoring them would go unseen."""
     torch.manual_seed(seed)
     model = auto_class.from_config(settings, dtype=torch.float32)

@@ -58,14 +58,14 @@ _TOP_LEVEL = {*_BACKBONE, "hidden_size", "vocab_size", "num_target_layers", "arc
 _TOP_LEVEL |= {"is_causal", "attention_bias", "rope_parameters", "rope_scaling"}
 
 
-def save_drafter(folder, target, kind="dflash", seed=0, **changes):
+def save_drafter(folder, target, kind="dflash", **changes):
     """A block drafter for the target in the folder `target`. Returns its own folder.
 
     DSpark is packaged as DeepSpec does it, and the others as z-lab does.
     """
     settings = settings_for(target, kind, **changes)
     config = settings if kind == "dspark" else nested(settings)
-    return save(folder, config, random_tensors(settings, seed))
+    return save(folder, config, random_tensors(settings))
 
 
 def save(folder, config, tensors):
@@ -97,7 +97,7 @@ def nested(settings):
     return {key: settings[key] for key in settings.keys() - own} | {"dflash_config": own}
 
 
-def random_tensors(settings, seed=0):
+def random_tensors(settings):
     shapes = _backbone_shapes(settings)
     hidden, vocabulary = settings["hidden_size"], settings["vocab_size"]
     if rank := settings.get("selector_rank"):
@@ -119,11 +119,11 @@ def random_tensors(settings, seed=0):
         shapes |= _biased("confidence_head.proj", 1, width)
     if "lilicorr_num_layers" in settings:
         shapes |= {f"lilicorr.{name}": shape for name, shape in _lattice_shapes(settings).items()}
-    random = torch.Generator().manual_seed(seed)
+    random = torch.Generator().manual_seed(0)
     return {name: _random(name, shape, random) for name, shape in shapes.items()}
 
 
-def add_mtp_head(target, seed=0):
+def add_mtp_head(target):
     """Adds one to the tiny Qwen3.5 in this folder, dense or not as it is. Returns the folder."""
     sizes = _text_config(target)
     hidden, layer = sizes["hidden_size"], f".layers.{sizes['layer_types'].index('full_attention')}."
@@ -135,7 +135,7 @@ def add_mtp_head(target, seed=0):
     shapes["fc.weight"] = (hidden, 2 * hidden)
     for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
         shapes[f"{norm}.weight"] = (hidden,)
-    random = torch.Generator().manual_seed(seed)
+    random = torch.Generator().manual_seed(0)
     head = {f"mtp.{name}": _random(name, shape, random, gain=0) for name, shape in shapes.items()}
     edit_tensors(target, head)
     edit_json(target / "config.json", mtp_num_hidden_layers=1)
