@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import hypothesis
 import pytest
@@ -23,7 +24,13 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """The folder of a tiny random Llama with a tokenizer. Copy it before changing it."""
+    """The folder of a tiny random Llama with a tokenizer. No test may change it."""
     from support.tiny import save_model  # torch takes seconds to import
 
     return save_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    """A copy of the tiny model, to change."""
+    return shutil.copytree(tiny, tmp_path / "model")

@@ -1,9 +1,10 @@
+"""The manual's examples run, and the folders keep the order that it states."""
+
 import re
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from support.building import ROOT
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md"])

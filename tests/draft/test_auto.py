@@ -1,14 +1,11 @@
 """What draft="auto" picks for a target."""
 
-import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-import kapitsa
 from kapitsa.formats import hub
 from kapitsa.models import pairs
 from kapitsa.models.layout import Spec
@@ -50,17 +47,10 @@ def test_the_table(name, hidden, vocabulary, drafter):
 
 
 def test_a_known_drafter_is_fetched_once_and_joins_the_context_drafter(targets, tmp_path):
-    """In a process of its own, because the hub's client reads its settings once."""
     target = shutil.copytree(targets(HYBRID)[0], tmp_path / "Tiny-1B")
     server = MockHub()
     server.publish(save_drafter(tmp_path / "drafter", target))
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))} | {
-        "HF_ENDPOINT": server.url,
-        "HF_HOME": str(tmp_path / "hf"),
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "PYTHONPATH": str(Path(kapitsa.__file__).parents[1]),
-        "NO_PROXY": "127.0.0.1",
-    }
+    environment = server.environment(tmp_path / "hf")
 
     def proposers():
         command = [sys.executable, "-c", PROGRAM, target]

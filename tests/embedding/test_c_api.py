@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_void_p, sizeof
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from kapitsa.cli.main import main
 from support import c_api, trained
 from support.building import SYSTEM_LIBRARIES, run, tool
 from support.c_api import ERROR, IDLE, OK
-from support.checkpoints import IDS, edit_json, edit_tensors, load, read_tensors
+from support.checkpoints import EMBEDDING, IDS, edit_json, edit_tensors, load, read_tensors
 from support.tiny import HYBRID, make_model, save_model
 
 
@@ -140,9 +139,8 @@ def test_a_stop_string_ends_a_reply(api, model_file, llm):
     assert (tokens_of(pieces), pieces[-1].finish) == (llm.generate(IDS, stop=stop).tokens, "stop")
 
 
-def test_the_models_end_tokens_end_a_reply_without_python(api, tiny, llm, tmp_path):
+def test_the_models_end_tokens_end_a_reply_without_python(api, folder, llm):
     whole = llm.generate(IDS, max_tokens=12).tokens
-    folder = shutil.copytree(tiny, tmp_path / "model")
     edit_json(folder / "generation_config.json", eos_token_id=[319, whole[6]])
     host = Host(api, converted(folder))
     pieces = host.generate()
@@ -186,12 +184,11 @@ def test_replies_share_passes_and_a_cancelled_one_gives_no_more(api, model_file,
     assert api.kapitsa_cancel(host.handle, dropped) == OK
 
 
-def test_a_reply_that_fails_says_why_and_harms_no_other(api, tiny, tmp_path):
-    folder, name = shutil.copytree(tiny, tmp_path / "model"), "model.embed_tokens.weight"
-    table = read_tensors(folder / "model.safetensors")[name]
+def test_a_reply_that_fails_says_why_and_harms_no_other(api, folder):
+    table = read_tensors(folder / "model.safetensors")[EMBEDDING]
     table[0] = 0
     # Token 0 gives logits of 0, and so itself again. Every other token overflows them.
-    edit_tensors(folder, {name: table, "model.norm.weight": torch.full((64,), 3e38)})
+    edit_tensors(folder, {EMBEDDING: table, "model.norm.weight": torch.full((64,), 3e38)})
     host = Host(api, converted(folder, "--quantize=none"))
     good, bad = host.add([0], max_tokens=8), host.add(IDS)
     pieces = list(host.pieces())

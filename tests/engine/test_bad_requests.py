@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import kapitsa
+from support.checkpoints import refusal_of
 from support.drafters import PROMPT, engine_of, load
 
 BAD_OPTIONS = {
@@ -27,31 +28,24 @@ BAD_OPTIONS = {
 }
 
 
-def refusal(call, *arguments, **options):
-    with pytest.raises(kapitsa.KapitsaError) as caught:
-        call(*arguments, **options)
-    assert "\n" not in str(caught.value)
-    return str(caught.value)
-
-
 @pytest.mark.parametrize("name", BAD_OPTIONS)
 def test_a_bad_option_is_named_before_any_work(llm, name):
     for value in BAD_OPTIONS[name]:
-        message = refusal(llm.generate, PROMPT, **{name: value})
+        message = refusal_of(llm.generate, PROMPT, **{name: value})
         assert name in message
-        assert refusal(llm.stream, PROMPT, **{name: value}) == message
-        assert refusal(llm.generate_batch, [PROMPT], **{name: value}) == message
-        assert refusal(llm.generate_batch, [], **{name: value}) == message
+        assert refusal_of(llm.stream, PROMPT, **{name: value}) == message
+        assert refusal_of(llm.generate_batch, [PROMPT], **{name: value}) == message
+        assert refusal_of(llm.generate_batch, [], **{name: value}) == message
 
 
 def test_an_unknown_option_gets_a_hint(plain):
-    assert "did you mean temperature" in refusal(plain.generate, PROMPT, temprature=1)
-    assert "max_tokens" in refusal(plain.generate, PROMPT, xyz=None)
+    assert "did you mean temperature" in refusal_of(plain.generate, PROMPT, temprature=1)
+    assert "max_tokens" in refusal_of(plain.generate, PROMPT, xyz=None)
 
 
 def test_rows_are_not_ignored_when_nothing_can_fill_them(llm, plain):
-    assert "no drafter" in refusal(plain.generate, PROMPT, rows=4)
-    assert "turned off" in refusal(llm.generate, PROMPT, rows=4, speculate=False)
+    assert "no drafter" in refusal_of(plain.generate, PROMPT, rows=4)
+    assert "turned off" in refusal_of(llm.generate, PROMPT, rows=4, speculate=False)
 
 
 @pytest.mark.parametrize(
@@ -76,15 +70,15 @@ def test_rows_are_not_ignored_when_nothing_can_fill_them(llm, plain):
     ],
 )
 def test_a_bad_prompt_is_refused(plain, prompt, cause):
-    assert cause in refusal(plain.generate, prompt)
-    message = refusal(plain.generate_batch, [PROMPT, prompt])
+    assert cause in refusal_of(plain.generate, prompt)
+    message = refusal_of(plain.generate_batch, [PROMPT, prompt])
     assert message.startswith("prompts[1]")
     assert cause in message
 
 
 def test_a_batch_must_be_a_list_of_prompts(plain):
     for prompts in ("one prompt", {"no", "order"}, None):
-        assert "prompts must be a list" in refusal(plain.generate_batch, prompts)
+        assert "prompts must be a list" in refusal_of(plain.generate_batch, prompts)
 
 
 @pytest.mark.parametrize(
@@ -101,12 +95,12 @@ def test_a_batch_must_be_a_list_of_prompts(plain):
     ],
 )
 def test_bad_input_to_logits_is_refused(plain, ids, tree, cause):
-    assert cause in refusal(plain.logits, ids, tree)
+    assert cause in refusal_of(plain.logits, ids, tree)
 
 
 def test_an_oversized_request_does_not_spoil_the_next(tiny, plain):
     llm = load(tiny, "context", max_context=64)
-    message = refusal(llm.generate, [5] * 100)
+    message = refusal_of(llm.generate, [5] * 100)
     assert "100" in message
     assert "64" in message
     assert llm.generate(PROMPT, max_tokens=9).tokens == plain.generate(PROMPT, max_tokens=9).tokens

@@ -14,16 +14,11 @@ import kapitsa
 from kapitsa._generate import join
 from kapitsa._sharing import Ticket
 from support.drafters import PROMPT, Scripted, engine_of, load, outcome, set_clock
-from support.gate import Gate, wait_until
+from support.gate import gated, wait_until
 from support.tiny import HYBRID, make_model, save_model
 
 OPTIONS = {"max_tokens": 40, "temperature": 1.0, "seed": 5, "ignore_eos": True, "logprobs": 1}
 PROMPTS = [[2 + n, *PROMPT] for n in range(80)]
-
-
-def gated(llm):
-    gate = llm._generation.shared.engine = Gate(engine_of(llm))
-    return gate
 
 
 class Knowing(kapitsa.Drafter):

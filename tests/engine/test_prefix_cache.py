@@ -19,7 +19,7 @@ each_family = pytest.mark.parametrize("family", ["llama", HYBRID])
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder_of(tmp_path_factory):
     @functools.cache
     def make(family, kind="target"):
         place = tmp_path_factory.mktemp(kind)
@@ -43,11 +43,11 @@ def folder(tmp_path_factory):
     ],
     ids=str,
 )
-def pair(request, folder):
+def pair(request, folder_of):
     """A model with a cache, and the same without."""
     family, kind, draft_family = request.param
-    draft = "mtp" if kind == "mtp" else folder(draft_family, kind)
-    return load(folder(family), draft), load(folder(family), draft, cache_mb=0)
+    draft = "mtp" if kind == "mtp" else folder_of(draft_family, kind)
+    return load(folder_of(family), draft), load(folder_of(family), draft, cache_mb=0)
 
 
 def first_guesses(reply):
@@ -101,11 +101,11 @@ def test_plain_and_drafting_requests_may_alternate(pair):
 
 
 @each_family
-def test_a_batch_reads_its_shared_system_prompt_once(folder, family):
+def test_a_batch_reads_its_shared_system_prompt_once(folder_of, family):
     prompts = [turns(SYSTEM, ("user", text_of_length(20, n))) for n in range(4)]
-    replies = load(folder(family)).generate_batch(prompts, **OPTIONS)
+    replies = load(folder_of(family)).generate_batch(prompts, **OPTIONS)
     assert [reply.stats.cached_tokens >= 400 for reply in replies] == [False, True, True, True]
-    expected = load(folder(family), cache_mb=0).generate_batch(prompts, **OPTIONS)
+    expected = load(folder_of(family), cache_mb=0).generate_batch(prompts, **OPTIONS)
     assert [*map(outcome, replies)] == [*map(outcome, expected)]
 
 
@@ -114,8 +114,8 @@ def hit(llm, token):
 
 
 @each_family
-def test_the_least_recently_used_goes_first(folder, family):
-    llm = load(folder(family))
+def test_the_least_recently_used_goes_first(folder_of, family):
+    llm = load(folder_of(family))
     engine = engine_of(llm)
     assert not any(hit(llm, token) for token in (10, 11, 12))
     cap = engine.cache_bytes
@@ -128,8 +128,8 @@ def test_the_least_recently_used_goes_first(folder, family):
     assert (engine.cache_bytes, engine.kv_blocks_in_use) == (0, 0)
 
 
-def test_a_prompt_beyond_the_cap_is_kept_in_part(folder):
-    llm = load(folder("llama"), cache_mb=1)
+def test_a_prompt_beyond_the_cap_is_kept_in_part(folder_of):
+    llm = load(folder_of("llama"), cache_mb=1)
     llm.generate([9] * 4000, max_tokens=1)
     assert 2**19 < engine_of(llm).cache_bytes <= 2**20
     assert 1000 < llm.generate([9] * 4000, max_tokens=1).stats.cached_tokens < 3000

@@ -1,7 +1,6 @@
 """A reply ends where plain decoding ends it, even in the middle of an accepted path."""
 
 import json
-import shutil
 
 import pytest
 
@@ -14,9 +13,8 @@ DISTINCT = OPTIONS | {"max_tokens": 24, "presence_penalty": 100}
 
 
 @pytest.mark.parametrize("offset", range(8))
-def test_an_end_token_cuts_a_run_at_any_offset(tiny, tmp_path, drafter, rehearse, offset):
+def test_an_end_token_cuts_a_run_at_any_offset(folder, drafter, rehearse, offset):
     tokens = rehearse(DISTINCT | {"ignore_eos": True}).tokens[: 10 + offset]
-    folder = shutil.copytree(tiny, tmp_path / "model")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": tokens[-1]}))
     llm = load(folder, drafter)
     next_turn = llm.logits(PROMPT + tokens)

@@ -6,12 +6,6 @@ from support.checkpoints import logits
 from support.tiny import save_model
 
 
-@pytest.fixture
-def folder(tiny, tmp_path):
-    """A copy of the tiny model, to change."""
-    return shutil.copytree(tiny, tmp_path / "model")
-
-
 @pytest.fixture(scope="session")
 def _sharded(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("sharded"), max_shard_size="200KB")

@@ -3,11 +3,9 @@
 import pytest
 import torch
 
-from support.checkpoints import edit_json, edit_tensors, refusal
+from support.checkpoints import EMBEDDING, HEAD, INDEX, edit_json, edit_tensors, refusal
 
-INDEX = "model.safetensors.index.json"
 UP = "model.layers.1.mlp.up_proj.weight"
-HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 JSON_FILES = ["config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json"]
 
 

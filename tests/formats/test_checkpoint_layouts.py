@@ -7,11 +7,18 @@ import torch
 from numpy.testing import assert_array_equal
 
 from kapitsa.formats import tensors as tensor_files
-from support.checkpoints import edit_json, edit_tensors, logits, read_tensors, write_tensors
+from support.checkpoints import (
+    EMBEDDING,
+    HEAD,
+    INDEX,
+    edit_json,
+    edit_tensors,
+    logits,
+    read_tensors,
+    write_tensors,
+)
 from support.tiny import make_model, save_model
 
-INDEX = "model.safetensors.index.json"
-HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 STRAYS = [
     "._model.safetensors",
     "._model-00001-of-00009.safetensors",

@@ -31,7 +31,7 @@ def conversions(monkeypatch):
     return calls
 
 
-def files_in(home):
+def suffixes_in(home):
     return sorted(path.suffix for path in home.rglob("*") if path.is_file())
 
 
@@ -40,14 +40,14 @@ def test_each_precision_is_converted_once(folder, home, conversions):
     again = [logits(folder, quantize=quantize) for quantize in ("none", "auto", "q4")]
     assert_array_equal(again, first)
     assert len(conversions) == 3
-    assert files_in(home) == [".kap"] * 3
+    assert suffixes_in(home) == [".kap"] * 3
 
 
 def test_loads_at_the_same_time_share_one_conversion(folder, home, conversions, expected):
     with ThreadPoolExecutor(4) as pool:
         assert_array_equal(list(pool.map(logits, [folder] * 4)), [expected] * 4)
     assert len(conversions) == 1
-    assert files_in(home) == [".kap"]
+    assert suffixes_in(home) == [".kap"]
 
 
 def test_changed_weights_of_the_same_size_and_date_are_noticed(folder, home):
@@ -58,7 +58,7 @@ def test_changed_weights_of_the_same_size_and_date_are_noticed(folder, home):
     os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
     assert (path.stat().st_size, path.stat().st_ino) == (old.st_size, old.st_ino)
     assert_array_equal(logits(folder), -before)
-    assert files_in(home) == [".kap"]
+    assert suffixes_in(home) == [".kap"]
 
 
 def test_a_changed_config_is_noticed(folder, tmp_path):
@@ -122,7 +122,7 @@ def test_a_truncated_file_is_rebuilt(folder, home, kept):
 def test_a_failed_conversion_leaves_nothing(folder, home):
     edit_tensors(folder, {NORM: torch.full((64,), torch.nan)})
     assert NORM in refusal(folder)
-    assert files_in(home) == []
+    assert suffixes_in(home) == []
 
 
 def when_reading(monkeypatch, name, action):
@@ -143,13 +143,13 @@ def test_an_interrupted_conversion_leaves_nothing(folder, home, monkeypatch):
     when_reading(monkeypatch, NORM, interrupt)
     with pytest.raises(KeyboardInterrupt):
         load(folder)
-    assert files_in(home) == []
+    assert suffixes_in(home) == []
 
 
 def test_a_checkpoint_that_changes_under_conversion_is_refused(folder, home, monkeypatch):
     when_reading(monkeypatch, NORM, lambda: edit_json(folder / "config.json", rms_norm_eps=0.5))
     assert "changed while it was being converted" in refusal(folder)
-    assert files_in(home) == []
+    assert suffixes_in(home) == []
 
 
 def test_a_model_just_at_the_memory_limit_loads_and_is_not_converted_above_it(

@@ -1,15 +1,12 @@
-"""Loading by hub id, in a process of its own because the hub's client reads its settings once."""
+"""Loading by hub id, from a mock hub, each time in a process of its own."""
 
 import json
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
-import kapitsa
 from support.checkpoints import IDS, edit_json, edit_tensors, logits
 from support.gguf_files import contents_of
 from support.mock_hub import REPO, MockHub
@@ -35,21 +32,12 @@ def hub():
 
 
 @pytest.fixture
-def run(hub, tmp_path):
+def run(hub, home, tmp_path):
     def run(repo=REPO, status=0, **settings):
         """The last logits or, for another status, the error."""
-        environment = {
-            "HF_ENDPOINT": hub.url,
-            "HF_HOME": str(tmp_path / "hf"),
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "KAPITSA_HOME": str(tmp_path / "home"),
-            "PYTHONPATH": str(Path(kapitsa.__file__).parents[1]),
-            "NO_PROXY": "127.0.0.1",
-        }
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
         result = subprocess.run(
             [sys.executable, "-c", PROGRAM, repo],
-            env=inherited | environment | settings,
+            env=hub.environment(tmp_path / "hf") | settings,
             capture_output=True,
             text=True,
         )

@@ -1,25 +1,31 @@
 """Which models may draft for which."""
 
-import shutil
-
 import pytest
 import torch
 
 from kapitsa import KapitsaError
 from kapitsa.formats import hub
 from kapitsa.models import map_model, pairs
-from support.checkpoints import IDS, edit_json, edit_tensors, load, read_tensors, refusal
+from support.checkpoints import (
+    EMBEDDING,
+    HEAD,
+    IDS,
+    edit_json,
+    edit_tensors,
+    load,
+    read_tensors,
+    refusal,
+)
 from support.tiny import SMOL, VOCABULARY, make_model, make_tokenizer, save_model
 
 OPTIONS = {"max_tokens": 48, "ignore_eos": True}
 
 
 @pytest.fixture
-def padded(tiny, tmp_path):
+def padded(folder):
     """The tiny model with 32 more ids than tokens. They are sometimes its first choice."""
-    folder = shutil.copytree(tiny, tmp_path / "padded")
     tensors = read_tensors(folder / "model.safetensors")
-    names = ("lm_head.weight", "model.embed_tokens.weight")
+    names = (HEAD, EMBEDDING)
     edit_tensors(folder, {n: torch.cat([tensors[n], -1.2 * tensors[n][:32]]) for n in names})
     edit_json(folder / "config.json", vocab_size=VOCABULARY + 32)
     return folder

@@ -6,24 +6,27 @@ import pytest
 import safetensors.torch
 
 import kapitsa
+from support.drafters import load
 
 IDS = [(37 * n * n + 11 * n + 5) % 256 for n in range(24)]
-
-
-def load(model, **options):
-    return kapitsa.load(model, **({"draft": "none", "quantize": "none", "threads": 1} | options))
+INDEX = "model.safetensors.index.json"
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 
 def logits(model, **options):
     return load(model, **options).logits(IDS)
 
 
-def refusal(model, **options):
-    """The message with which loading fails, which must be one line."""
+def refusal_of(call, *arguments, **options):
+    """The message with which the call fails, which must be one line."""
     with pytest.raises(kapitsa.KapitsaError) as caught:
-        load(model, **options)
-    assert len(str(caught.value).splitlines()) == 1
+        call(*arguments, **options)
+    assert str(caught.value).splitlines() == [str(caught.value)]
     return str(caught.value)
+
+
+def refusal(model, **options):
+    return refusal_of(load, model, **options)
 
 
 def edit_json(path, **changes):

@@ -1,4 +1,7 @@
-"""Drafters that follow a script, and ways to look inside an LLM's engine."""
+"""Loading for a test, a drafter that follows a script, and ways to look inside an LLM.
+
+The process that emulates Metal imports this, so it must not import torch.
+"""
 
 import itertools
 
@@ -34,8 +37,9 @@ class Scripted(kapitsa.Drafter):
         return [*decoys, (truth, share)]
 
 
-def load(folder, draft="none", **options):
-    return kapitsa.load(folder, draft=draft, **({"quantize": "none", "threads": 1} | options))
+def load(model, draft="none", **options):
+    """Unless told otherwise: no drafter, exact weights and one thread."""
+    return kapitsa.load(model, draft=draft, **({"quantize": "none", "threads": 1} | options))
 
 
 def engine_of(llm):
@@ -43,7 +47,7 @@ def engine_of(llm):
 
 
 def set_clock(llm, clock=None):
-    """Gives the LLM a new engine that reads milliseconds from `clock`.
+    """Gives the LLM a new engine, without a prefix cache, that reads milliseconds from `clock`.
 
     By default every reading is one later than the last, so drafting takes time and rows do not.
     """

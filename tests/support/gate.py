@@ -36,3 +36,10 @@ class Gate:
 
     def open(self):
         self.allowed = float("inf")
+
+
+def gated(llm):
+    """Puts a gate before the LLM's engine, and returns it."""
+    shared = llm._generation.shared
+    shared.engine = Gate(shared.engine)
+    return shared.engine

@@ -2,9 +2,13 @@
 
 import hashlib
 import json
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
+
+import kapitsa
 
 REPO = "someone/tiny"
 
@@ -26,6 +30,17 @@ class MockHub(ThreadingHTTPServer):
         self.main = f"{len(self.commits) + 1:040x}"
         self.commits[self.main] = {
             str(path.relative_to(folder)): path.read_bytes() for path in files
+        }
+
+    def environment(self, cache):
+        """For a process that knows only this hub: the hub's client reads its settings once."""
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
+        return inherited | {
+            "HF_ENDPOINT": self.url,
+            "HF_HOME": str(cache),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "PYTHONPATH": str(Path(kapitsa.__file__).parents[1]),
+            "NO_PROXY": "127.0.0.1",
         }
 
     def stop(self):

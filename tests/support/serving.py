@@ -12,7 +12,7 @@ from kapitsa import _core
 from kapitsa.server.access import Access
 from kapitsa.server.runner import Server, listen, url_of
 from kapitsa.server.service import Service
-from support.gate import PATIENCE, Gate, wait_until
+from support.gate import PATIENCE, gated, wait_until
 from support.tiny import END_TOKEN
 
 
@@ -31,8 +31,7 @@ class Serving:
     def __init__(self, llm, service, listener, key):
         self.llm, self.service, self.port = llm, service, listener.getsockname()[1]
         self.url = url_of(listener)
-        shared = llm._generation.shared
-        self.gate = shared.engine = Gate(shared.engine)
+        self.gate = gated(llm)
         self._settings = {"api_key": key or "unused", "max_retries": 0, "timeout": PATIENCE}
         self.openai = openai.OpenAI(
             base_url=f"{self.url}/v1",

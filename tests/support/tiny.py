@@ -6,11 +6,12 @@ import tokenizers
 import torch
 import transformers
 
+from support.drafters import VOCABULARY
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 START, END = "<|im_start|>", "<|im_end|>"
 END_TOKEN = 1
-VOCABULARY = 320
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"

@@ -1,7 +1,5 @@
 """From text and messages to the ids that transformers would give."""
 
-import shutil
-
 import pytest
 import tokenizers
 import transformers
@@ -32,16 +30,6 @@ FEATURES = """\
 {% endfor %}
 {{ seen.count }}{{ strftime_now('%%') }}{% if add_generation_prompt %}go{% endif %}
 """
-
-
-@pytest.fixture
-def folder(tiny, tmp_path):
-    return shutil.copytree(tiny, tmp_path / "model")
-
-
-def with_template(folder, source):
-    (folder / "chat_template.jinja").write_text(source)
-    return load(folder)
 
 
 def assert_same_ids(model):
@@ -129,7 +117,8 @@ def test_a_missing_part_fails_only_the_prompts_that_need_it(folder, name, cause)
     ],
 )
 def test_a_template_cannot_leave_its_sandbox_or_crash(folder, source, cause):
-    llm = with_template(folder, source)
+    (folder / "chat_template.jinja").write_text(source)
+    llm = load(folder)
     with pytest.raises(KapitsaError, match=f"chat template failed: .*{cause}"):
         llm.tokenize(HELLO)
 
