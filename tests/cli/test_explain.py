@@ -8,31 +8,18 @@ import kapitsa
 from kapitsa.cli.explain_data import TARGET, Band, Piece, bands_of, explain, visible
 from kapitsa.cli.explain_page import render_page
 from support.browser import Browser
-from support.checkpoints import IDS, load
+from support.checkpoints import IDS
+from support.drafters import Scripted, load
 
 SHORT = ("--max-tokens", 40, "--ignore-eos", "--threads", 1)
 MARKUP = "</script><!--<img src=x onerror=document.title=1>[red]&amp;$data"
 COMMANDS = "\x1b[2J\x07\r\x9b\u202e"
 
 
-class Script(kapitsa.Drafter):
-    """Knows the reply, and is wrong at every fourth token. It always offers a decoy first."""
-
-    def __init__(self, tokens):
-        self.tokens = tokens
-
-    def propose(self, context, path):
-        at = len(context) + len(path)
-        if at >= len(self.tokens) or list(path) != self.tokens[len(context) : at]:
-            return []
-        decoy = ((self.tokens[at] + 1) % 256, 0.5)
-        return [decoy] if at % 4 == 0 else [decoy, (self.tokens[at], 0.45)]
-
-
 @pytest.fixture(scope="module")
 def traced(tiny):
     plain = load(tiny).generate(IDS, max_tokens=41, ignore_eos=True)
-    llm = load(tiny, draft=Script(IDS + plain.tokens))
+    llm = load(tiny, draft=Scripted(IDS + plain.tokens, right=3, decoys=1))
     reply = llm.generate(IDS, max_tokens=41, ignore_eos=True, rows=8, trace=True)
     return reply, explain(llm, "tiny", "a prompt", reply, plain)
 
@@ -52,9 +39,9 @@ def opened(browser, explanation, folder):
 
 def test_each_token_is_credited_to_whoever_proposed_it(traced):
     reply, explanation = traced
-    expected = ["Script" if at % 4 else TARGET for at in range(len(IDS), len(IDS) + 41)]
+    expected = ["Scripted" if at % 4 else TARGET for at in range(len(IDS), len(IDS) + 41)]
     assert [piece.proposer for piece in explanation.pieces] == expected
-    assert explanation.proposers == {TARGET: 11, "Script": reply.stats.accepted}
+    assert explanation.proposers == {TARGET: 11, "Scripted": reply.stats.accepted}
     assert explanation.findings[0].startswith("A round gave 4.00 tokens")
     assert explanation.findings[0].endswith("for the same text.")
 

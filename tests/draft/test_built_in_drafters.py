@@ -5,7 +5,7 @@ import scipy.special
 import torch
 
 from support.drafters import PROMPT, Scripted, load, outcome, path_lengths, path_to, set_clock
-from support.tiny import make_model, save_model
+from support.tiny import make_cousin, make_model, save_model
 
 GREEDY = {"max_tokens": 1000, "ignore_eos": True}
 SEEDED = GREEDY | {"temperature": 0.4, "top_k": 8, "seed": 7}
@@ -14,12 +14,7 @@ each_sampling = pytest.mark.parametrize("options", [GREEDY, SEEDED], ids=["greed
 
 @pytest.fixture(scope="module")
 def cousin(tmp_path_factory):
-    """The tiny model with noise on its weights: often right, and often wrong."""
-    model = make_model()
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += 0.1 * parameter.std() * torch.randn_like(parameter)
-    return save_model(tmp_path_factory.mktemp("cousin"), model)
+    return save_model(tmp_path_factory.mktemp("cousin"), make_cousin())
 
 
 @each_sampling

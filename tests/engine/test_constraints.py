@@ -1,17 +1,15 @@
 """Constraints and schemas decide the text, and speculation stays on."""
 
-import itertools
 import json
 import sys
 
 import numpy as np
 import pytest
-import torch
 
 import kapitsa
 from support.agent import agent_tokenizer, turns
 from support.drafters import PROMPT, VOCABULARY, Scripted, load, outcome
-from support.tiny import END, SMOL, make_model, save_model
+from support.tiny import END, SMOL, make_reciter, save_model
 
 ASK = turns(("user", "Which?"))
 SCHEMA = {
@@ -92,18 +90,9 @@ def test_a_real_model_answers_in_json():
     assert_fits(llm.generate(ASK, json_schema=SCHEMA, max_tokens=100).text)
 
 
-@torch.no_grad()
 def model_that_says(folder, *texts):
-    """Its layers add nothing. Each token of a text is likeliest after the one before it."""
-    model, tokenizer = make_model(), agent_tokenizer()
-    for layer in model.model.layers:
-        layer.self_attn.o_proj.weight.zero_()
-        layer.mlp.down_proj.weight.zero_()
-    for weight, pieces in enumerate(reversed(texts), 1):
-        ids = [token for piece in pieces for token in tokenizer.encode(piece)]
-        for token, following in itertools.pairwise(ids):
-            model.lm_head.weight[following] += 20 * weight * model.model.embed_tokens.weight[token]
-    return save_model(folder, model, tokenizer=tokenizer)
+    tokenizer = agent_tokenizer()
+    return save_model(folder, make_reciter(tokenizer, *texts), tokenizer=tokenizer)
 
 
 @pytest.mark.parametrize("closing", [["</think>"], [*"</think", ">`"]], ids=["a token", "spelled"])

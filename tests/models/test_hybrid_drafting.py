@@ -1,10 +1,9 @@
 """Any model can draft, though a hybrid's state cannot be wound back."""
 
 import pytest
-import torch
 
 from support.drafters import PROMPT, load, outcome, set_clock
-from support.tiny import HYBRID, HYBRID_MOE, MOE, make_model, save_model
+from support.tiny import HYBRID, HYBRID_MOE, MOE, make_cousin, make_model, save_model
 
 GREEDY = {"max_tokens": 200, "ignore_eos": True, "logprobs": 1}
 # A draft model offers only its best few tokens, so sampling must stay among them.
@@ -13,12 +12,9 @@ SEEDED = GREEDY | {"temperature": 0.1, "seed": 5}
 
 @pytest.fixture(scope="module", params=[MOE, HYBRID, HYBRID_MOE])
 def pair(request, tmp_path_factory):
-    """A target, and a blurred copy that is often right and often wrong."""
-    model = make_model(request.param)
-    target = save_model(tmp_path_factory.mktemp("target"), model)
-    for parameter in model.parameters():
-        parameter.data *= 1 + 0.06 * torch.randn_like(parameter)
-    return target, save_model(tmp_path_factory.mktemp("draft"), model)
+    """A target, and its cousin as the drafter."""
+    target = save_model(tmp_path_factory.mktemp("target"), make_model(request.param))
+    return target, save_model(tmp_path_factory.mktemp("draft"), make_cousin(request.param))
 
 
 @pytest.mark.parametrize("options", [GREEDY, SEEDED], ids=["greedy", "seeded"])

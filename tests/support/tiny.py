@@ -1,6 +1,7 @@
 """Tiny models with every parameter random, written by transformers."""
 
 import copy
+import itertools
 
 import tokenizers
 import torch
@@ -120,6 +121,32 @@ def _randomized(auto_class, settings, seed=0):
             gain = name.endswith("linear_attn.norm.weight" if zero_centred else "norm.weight")
             parameter.normal_(1 if gain else 0, 0.25)
     return model.eval()
+
+
+@torch.no_grad()
+def make_reciter(tokenizer, *texts):
+    """Its layers add nothing, and each token of a text is likeliest after the one before it.
+
+    A text is a list of pieces. Where two texts go on from the same token, the earlier one wins.
+    """
+    model = make_model()
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.zero_()
+        layer.mlp.down_proj.weight.zero_()
+    for weight, pieces in enumerate(reversed(texts), 1):
+        ids = [token for piece in pieces for token in tokenizer.encode(piece)]
+        for token, following in itertools.pairwise(ids):
+            model.lm_head.weight[following] += 20 * weight * model.model.embed_tokens.weight[token]
+    return model
+
+
+@torch.no_grad()
+def make_cousin(family="llama"):
+    """The family's usual model with noise on its weights: often right about it, often wrong."""
+    model = make_model(family)  # which seeds the noise too
+    for parameter in model.parameters():
+        parameter *= 1 + 0.06 * torch.randn_like(parameter)
+    return model
 
 
 def save_model(folder, model=None, dtype=torch.float32, tokenizer=True, **save_options):

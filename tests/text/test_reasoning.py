@@ -1,9 +1,6 @@
 """Template options pass through, and reasoning is kept apart from the answer."""
 
-import itertools
-
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -11,7 +8,7 @@ import kapitsa
 from kapitsa.text.reasoning import ReasoningSplitter
 from support.checkpoints import load
 from support.gguf_files import contents_of
-from support.tiny import END, TEMPLATE, make_model, make_tokenizer, save_model
+from support.tiny import END, TEMPLATE, make_reciter, make_tokenizer, save_model
 
 THINKING = TEMPLATE + (
     "{% if effort is defined %}effort {{ effort }}\n{% endif %}"
@@ -59,20 +56,6 @@ def test_reasoning_streams_before_its_block_is_closed():
     assert ReasoningSplitter("<think>").feed("so far <") == ("so far", "")
 
 
-@torch.no_grad()
-def scripted_model(tokenizer):
-    """Its layers add nothing, and each token of the script is followed by the next."""
-    model = make_model()
-    for layer in model.model.layers:
-        layer.self_attn.o_proj.weight.zero_()
-        layer.mlp.down_proj.weight.zero_()
-    ids = [token for text in SCRIPT for token in tokenizer.encode(text)]
-    (newline,), (colon,) = tokenizer.encode("\n"), tokenizer.encode(":")
-    for token, following in [*itertools.pairwise(ids), (newline, ids[1]), (colon, ids[0])]:
-        model.lm_head.weight[following] += 10 * model.model.embed_tokens.weight[token]
-    return model
-
-
 @pytest.fixture(scope="module")
 def tokenizer():
     tokenizer = make_tokenizer(size=318)
@@ -84,7 +67,8 @@ def tokenizer():
 
 @pytest.fixture(scope="module", params=["folder", "gguf"])
 def llm(request, tokenizer, tmp_path_factory):
-    folder, model = tmp_path_factory.mktemp("thinker"), scripted_model(tokenizer)
+    folder = tmp_path_factory.mktemp("thinker")
+    model = make_reciter(tokenizer, SCRIPT, ["\n", "a"], [":", "<think>"])
     if request.param == "gguf":
         return load(contents_of(model, tokenizer=tokenizer).write(folder / "model.gguf"))
     return load(save_model(folder, model, tokenizer=tokenizer))
