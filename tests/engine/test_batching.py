@@ -1,9 +1,6 @@
 """Sequences share passes, join and leave between them, and cannot harm each other."""
 
 import gc
-import itertools
-import sys
-import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -119,32 +116,6 @@ def test_another_thread_can_end_a_request_in_its_prompt(tiny):
         gate.open()
         assert waiting.result() is None
     assert gate.steps <= 3
-
-
-def test_an_interrupt_at_any_moment_leaves_the_engine_to_other_threads(tiny):
-    llm, free = load(tiny), []
-    llm.generate([9], max_tokens=1)
-    lock = llm._generation.shared._lock
-
-    def try_lock():
-        free.append(lock.acquire(blocking=False) and lock.release() is None)
-
-    def interrupt(frame, event, argument):
-        if event in ("call", "c_return") and next(moments) == moment:
-            raise KeyboardInterrupt
-
-    for moment in itertools.count():  # noqa: B007
-        moments = itertools.count()
-        try:
-            sys.setprofile(interrupt)
-            llm.generate([9], max_tokens=1)
-            sys.setprofile(None)
-            break
-        except KeyboardInterrupt:
-            (other := threading.Thread(target=try_lock)).start()
-            other.join()
-    assert len(free) > 50
-    assert all(free)
 
 
 @pytest.mark.parametrize("predictable", [0, 1])

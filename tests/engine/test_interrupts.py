@@ -4,6 +4,7 @@ import itertools
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -84,6 +85,12 @@ def interrupt_at(moment):
     return profile
 
 
+def is_free_for_other_threads(llm):
+    lock = llm._generation.shared._lock
+    with ThreadPoolExecutor(1) as other:
+        return other.submit(lambda: lock.acquire(blocking=False) and not lock.release()).result()
+
+
 def test_an_interrupt_at_any_moment_leaves_the_model_in_order(tiny):
     llm = load(tiny)
     options = OPTIONS | {"max_tokens": 3}
@@ -98,6 +105,7 @@ def test_an_interrupt_at_any_moment_leaves_the_model_in_order(tiny):
             kept.append(interrupt)
         else:
             break
+        assert is_free_for_other_threads(llm), moment
         assert (engine_of(llm).kv_blocks_in_use, engine_of(llm).busy()) == (0, False), moment
         assert llm.generate([9], **options).tokens == expected
     assert len(kept) > 100

@@ -41,12 +41,12 @@ def test_a_scripted_drafter_is_accepted_as_far_as_it_is_right(
 
 
 @pytest.mark.parametrize("quantize", ["q8", "q4"])
-@pytest.mark.parametrize("options", [GREEDY, SEEDED], ids=["greedy", "seeded"])
-def test_quantised_replies_are_the_same_on_and_off(tiny, drafter, quantize, options):
+def test_quantised_greedy_replies_are_the_same_on_and_off(tiny, drafter, quantize):
+    """Sampled ones are in tests/backend, for every type of weight and instruction set."""
     llm = load(tiny, drafter, quantize=quantize, cache_mb=0)
-    expected = llm.generate(PROMPT, speculate=False, logprobs=1, **options)
+    expected = llm.generate(PROMPT, speculate=False, logprobs=1, **GREEDY)
     drafter.follow(PROMPT + expected.tokens, right=3, decoys=1)
-    reply = llm.generate(PROMPT, rows=9, logprobs=1, **options)
+    reply = llm.generate(PROMPT, rows=9, logprobs=1, **GREEDY)
     assert outcome(reply) == outcome(expected)
     assert (expected.stats.rounds, reply.stats.rounds) == (999, 250)
 
@@ -68,18 +68,13 @@ def test_a_seed_gives_one_reply_at_any_tree_size_and_under_any_clock(llm, plain,
     assert plain.generate(PROMPT, **options | {"seed": 43}).tokens != expected.tokens
 
 
-def test_naming_a_drafter_is_enough_to_get_drafts(llm, rehearse):
+def test_a_perfect_drafter_is_used_unasked_even_if_drafting_is_most_of_a_round(llm, rehearse):
+    """Under this clock a round takes about 4 ms, and 2 more for each token that is drafted."""
     expected = rehearse(GREEDY)
     reply = set_clock(llm).generate(PROMPT, **GREEDY)
     assert reply.tokens == expected.tokens
-    assert 0 < reply.stats.accepted <= reply.stats.drafted
+    assert 700 < reply.stats.accepted <= reply.stats.drafted
     assert reply.stats.no_speculation is None
-
-
-def test_a_perfect_drafter_stays_in_use_when_drafting_is_most_of_a_round(llm, rehearse):
-    """Under this clock a round takes about 4 ms, and 2 more for each token that is drafted."""
-    rehearse(GREEDY)
-    assert set_clock(llm).generate(PROMPT, **GREEDY).stats.accepted > 700
 
 
 @pytest.mark.parametrize(

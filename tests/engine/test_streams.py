@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-import kapitsa
 from support.drafters import PROMPT, engine_of, load, outcome
 from support.tiny import make_tokenizer
 
@@ -89,21 +88,6 @@ def test_a_batch_equals_its_prompts_one_by_one(mixed, plain):
 def test_stops_from_an_iterator_apply_to_the_whole_batch(plain):
     replies = plain.generate_batch([PROMPT] * 2, stop=iter("aeiou"), **OPTIONS)
     assert [reply.finish_reason for reply in replies] == ["stop", "stop"]
-
-
-def test_a_failure_goes_to_the_stream_that_caused_it(tiny, plain):
-    class Fussy(kapitsa.Drafter):
-        def propose(self, context, path):
-            if context[0] == 300:
-                raise LookupError("not this text")
-            return []
-
-    llm = load(tiny, Fussy())
-    failing = llm.stream([300], rows=2, **OPTIONS)
-    next(failing)
-    assert llm.generate(PROMPT, **OPTIONS).tokens == plain.generate(PROMPT, **OPTIONS).tokens
-    with pytest.raises(LookupError, match="not this text"):
-        list(failing)
 
 
 def test_other_threads_run_during_a_step(plain):

@@ -13,10 +13,12 @@ from support.checkpoints import (
     INDEX,
     edit_json,
     edit_tensors,
+    load,
     logits,
     read_tensors,
     write_tensors,
 )
+from support.text_files import SAVED
 from support.tiny import make_model, save_model
 
 STRAYS = [
@@ -107,11 +109,15 @@ def test_old_rope_tables_are_ignored(folder, expected):
     assert_array_equal(logits(folder), expected)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_saved_by_windows_editors_are_read(folder, expected, encoding):
+@pytest.mark.parametrize("form", SAVED)
+def test_text_files_are_read_as_editors_save_them(tiny, folder, expected, form):
     for path in folder.glob("*.json"):
-        path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
+        path.write_bytes(SAVED[form](f"\n\n{path.read_text('utf-8')}\n\n"))
+    template = folder / "chat_template.jinja"
+    template.write_bytes(SAVED[form](template.read_text("utf-8") + "\n"))
     assert_array_equal(logits(folder), expected)
+    chat = [{"role": "user", "content": "the tree"}]
+    assert load(folder).tokenize(chat) == load(tiny).tokenize(chat)
 
 
 @pytest.mark.parametrize("name", ["модель 日本語 🌲", "[red]v1.5", "from.gguf", "é" * 120])

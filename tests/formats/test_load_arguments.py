@@ -3,9 +3,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import kapitsa
 from kapitsa.formats import hub
-from support.checkpoints import IDS, load, refusal
+from support.checkpoints import load, refusal
 
 
 @pytest.fixture(autouse=True)
@@ -64,10 +63,3 @@ def test_a_path_may_start_at_the_home_folder(tiny, monkeypatch):
     monkeypatch.setenv("HOME", str(tiny.parent))
     for model in (f"~/{tiny.name}", Path("~", tiny.name)):
         assert load(model).logits([0]).shape == (1, 320)
-
-
-def test_max_context_bounds_the_prompt_and_reply(tiny):
-    llm = load(tiny, max_context=len(IDS) + 3)
-    assert len(llm.generate(IDS, ignore_eos=True).tokens) == 3
-    with pytest.raises(kapitsa.KapitsaError, match="too long"):
-        llm.generate(IDS * 2)

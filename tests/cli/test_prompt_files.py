@@ -1,24 +1,12 @@
-"""Files as editors and shells save them give the same result, or a message with the cause."""
-
-import codecs
-import shutil
+"""However a prompt was saved, it gives the same text, or a message with the cause."""
 
 import pytest
 
 from kapitsa import KapitsaError
 from kapitsa.cli.prompts import read_text
-from support.checkpoints import load
+from support.text_files import SAVED
 
 TEXT = "Ça va?\n\n  日本語\n"
-CHAT = [{"role": "user", "content": "the tree"}]
-SAVED = {
-    "a mark": lambda text: text.encode("utf-8-sig"),
-    "two marks": lambda text: codecs.BOM_UTF8 + text.encode("utf-8-sig"),
-    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
-    "CR": lambda text: text.replace("\n", "\r").encode(),
-    "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "UTF-16 BE": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
-}
 
 
 @pytest.mark.parametrize("form", SAVED)
@@ -48,13 +36,3 @@ def test_blank_lines_around_a_message_are_not_part_of_it(kapitsa_command, tiny):
 
     assert tokens(b"\r\n \n  the tree\n\n \n") == tokens(b"  the tree") > tokens(b"the tree")
     assert tokens(b"the tree\n\n", "--raw") == tokens(b"the tree\n", "--raw") + 1
-
-
-@pytest.mark.parametrize("form", SAVED)
-def test_every_text_file_of_a_model(tiny, tmp_path, form):
-    folder = shutil.copytree(tiny, tmp_path / "model")
-    for path in folder.glob("*.json"):
-        path.write_bytes(SAVED[form](f"\n\n{path.read_text('utf-8')}\n\n"))
-    template = folder / "chat_template.jinja"
-    template.write_bytes(SAVED[form](template.read_text("utf-8") + "\n"))
-    assert load(folder).tokenize(CHAT) == load(tiny).tokenize(CHAT)
