@@ -1,3 +1,4 @@
+import json
 import re
 import signal
 import subprocess
@@ -75,6 +76,14 @@ def test_raw_and_system_shape_the_prompt(kapitsa_command, tiny):
     messages = [{"role": "system", "content": "be brief"}, *user(TEXT)]
     result = kapitsa_command("run", tiny, TEXT, *SHORT, "--system", "be brief")
     assert result.out == expected(tiny, messages)
+
+
+def test_a_reply_can_be_held_to_json(kapitsa_command, tiny):
+    schema = json.dumps({"enum": ["north", "south"]})
+    answer = kapitsa_command("run", tiny, "Where?", "--json-schema", schema).out
+    assert json.loads(answer) in ("north", "south")
+    assert kapitsa_command("run", tiny, "Where?", "--json", "--max-tokens", 3).out.startswith("{")
+    kapitsa_command("run", tiny, "a", "--json-schema", '{"type": 1}').assert_fails_with("schema")
 
 
 def test_logprobs_and_rounds_are_listed_on_stderr(kapitsa_command, tiny):

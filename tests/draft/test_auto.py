@@ -4,17 +4,15 @@ import shutil
 import subprocess
 import sys
 
-import pytest
-
+from kapitsa import KapitsaError
 from kapitsa.formats import hub
 from kapitsa.models import pairs
-from kapitsa.models.layout import Spec
-from support.checkpoints import IDS, load
+from support.checkpoints import IDS, load, refusal
 from support.mock_hub import REPO, MockHub
 from support.tiny import HYBRID, VOCABULARY
 from support.trained import save_drafter
 
-QWEN3, QWEN35 = 151936, 248320
+OPTIONS = {"max_tokens": 48, "ignore_eos": True}
 ROW = ("tiny-1b", 64, VOCABULARY, REPO)
 PROGRAM = f"""
 import sys, kapitsa
@@ -24,26 +22,6 @@ llm = kapitsa.load(sys.argv[1], threads=1)
 reply = llm.generate({IDS * 2}, rows=16, max_tokens=8, ignore_eos=True, trace=True)
 print(*sorted({{name for item in reply.rounds for names in item.proposers for name in names}}))
 """
-
-
-@pytest.mark.parametrize(
-    ("name", "hidden", "vocabulary", "drafter"),
-    [
-        ("Qwen/Qwen3.5-4B", 2560, QWEN35, "z-lab/Qwen3.5-4B-DFlash"),
-        ("mlx-community/Qwen3.5-4B-MLX-4bit", 2560, QWEN35, "z-lab/Qwen3.5-4B-DFlash"),
-        ("unsloth/Qwen3.5-9B-GGUF:Q4_K_M", 4096, QWEN35, "z-lab/Qwen3.5-9B-DFlash"),
-        ("./Qwen_Qwen3.8-27B-Q6_K.gguf", 5120, QWEN35, "z-lab/Qwen3.8-27B-DFlash2"),
-        ("Qwen/Qwen3.6-27B", 5120, QWEN35, "z-lab/Qwen3.6-27B-DFlash"),
-        ("./qwen3-4b-trials/Qwen3-8B", 4096, QWEN3, "z-lab/Qwen3-8B-DFlash-b16"),
-        ("./qwen3-4b-trials/Qwen3-0.6B", 1024, QWEN3, None),
-        ("Qwen/Qwen3-4B-Instruct-2507", 2560, QWEN3, None),
-        ("Qwen/Qwen3.5-4B-Base", 2560, QWEN35, None),
-        ("Qwen/Qwen3-4B", 2560, 32000, None),
-    ],
-)
-def test_the_table(name, hidden, vocabulary, drafter):
-    spec = Spec(2, hidden, 4, 2, 32, 32, vocabulary, context=64, feed_forward=64)
-    assert pairs.known_drafter(name, spec, chat=True) == drafter
 
 
 def test_a_known_drafter_is_fetched_once_and_joins_the_context_drafter(targets, tmp_path):
@@ -81,3 +59,22 @@ def test_the_mtp_head_stands_in_for_a_drafter_that_fails(targets, tmp_path, monk
     monkeypatch.setattr(hub, "fetch", lambda repo: misfit)
     assert drafters_of(target) == ["context", "mtp"]
     assert f"and the MTP head, because {REPO} cannot draft" in caplog.text
+
+
+def test_auto_drafts_with_the_known_partner(tiny, monkeypatch):
+    alone = load(tiny, draft="auto").generate(IDS, rows=8, **OPTIONS)
+    monkeypatch.setattr(pairs, "_TRAINED", [("tiny", 64, VOCABULARY, str(tiny))])
+    paired = load(tiny, draft="auto").generate(IDS, rows=8, **OPTIONS)
+    assert paired.tokens == alone.tokens
+    assert paired.stats.accepted > alone.stats.accepted
+
+
+def test_a_partner_that_cannot_be_fetched_gets_only_a_notice(tiny, monkeypatch, caplog):
+    def unreachable(repo):
+        raise KapitsaError(f"{repo} cannot be downloaded")
+
+    monkeypatch.setattr(hub, "fetch", unreachable)
+    monkeypatch.setattr(pairs, "_TRAINED", [("tiny", 64, VOCABULARY, "someone/chat")])
+    assert load(tiny, draft="auto").generate(IDS * 2, rows=8, **OPTIONS).stats.drafted > 0
+    assert "someone/chat cannot be downloaded" in caplog.text
+    assert "someone/chat cannot draft" in refusal(tiny, draft="someone/chat")

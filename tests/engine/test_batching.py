@@ -1,7 +1,5 @@
 """Sequences share passes, join and leave between them, and cannot harm each other."""
 
-import gc
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -191,15 +189,3 @@ def test_a_failure_harms_only_its_own_sequence(tmp_path, culprit):
     with pytest.raises(LookupError, match="no more"):
         list(streams[1])
     assert (engine_of(llm).kv_blocks_in_use, engine_of(llm).busy()) == (0, False)
-
-
-def test_a_dropped_model_is_freed_at_once(tiny):
-    llm = load(tiny, ["context", tiny])
-    llm.generate_batch(PROMPTS[:2], **OPTIONS)
-    held = [weakref.ref(engine_of(llm)), weakref.ref(llm._parts.model)]
-    gc.disable()
-    try:
-        del llm
-        assert [reference() for reference in held] == [None, None]
-    finally:
-        gc.enable()

@@ -1,12 +1,14 @@
 """What generating leaves in the process and on the disk."""
 
+import gc
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 
 from kapitsa._home import home as kapitsa_home
-from support.drafters import load
+from support.drafters import PROMPT, engine_of, load
 
 
 def test_neither_torch_nor_transformers_is_imported(tiny, home):
@@ -16,6 +18,25 @@ def test_neither_torch_nor_transformers_is_imported(tiny, home):
         "print(sorted({'torch', 'transformers'} & sys.modules.keys()))"
     )
     assert subprocess.check_output([sys.executable, "-c", code, tiny], text=True) == "[]\n"
+
+
+def test_a_dropped_model_is_freed_at_once(tiny):
+    llm = load(tiny, ["context", tiny])
+    llm.generate_batch([PROMPT, PROMPT[1:]], max_tokens=40, ignore_eos=True)
+    held = [weakref.ref(engine_of(llm)), weakref.ref(llm._parts.model)]
+    gc.disable()
+    try:
+        del llm
+        assert [reference() for reference in held] == [None, None]
+    finally:
+        gc.enable()
+
+
+def test_many_prompts_leave_no_memory_in_use(tiny):
+    llm = load(tiny, "context", max_context=256)
+    for n in range(200):
+        llm.generate([n + 2] * (n + 1), max_tokens=4, rows=8)
+        assert engine_of(llm).kv_blocks_in_use == 0
 
 
 def test_the_users_text_is_never_written(tiny, home):

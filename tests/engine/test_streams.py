@@ -110,10 +110,3 @@ def test_other_threads_run_during_a_step(plain):
         sys.setswitchinterval(interval)
         helper.join()
     assert seen
-
-
-def test_many_prompts_leave_no_memory_in_use(tiny):
-    llm = load(tiny, "context", max_context=256)
-    for n in range(200):
-        llm.generate([n + 2] * (n + 1), max_tokens=4, rows=8)
-        assert engine_of(llm).kv_blocks_in_use == 0

@@ -10,24 +10,10 @@ import pytest
 from kapitsa.server.app import MOST_BODY_BYTES
 from kapitsa.server.fields import MOST_NESTING
 from support.agent import text_of_length, turns
-from support.drafters import load
-from support.serving import serving
+from support.serving import ASK, CHAT, GOOD, MESSAGES, TEXT, assert_refused
 
-CHAT, TEXT, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/messages"
-ASK = turns(("user", "hi"))
-GOOD = {"messages": ASK, "max_tokens": 1}
 IMAGE = turns(("user", [{"type": "image_url", "image_url": {"url": "cat.png"}}]))
 BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
-
-
-def assert_refused(server, response, path, status, cause):
-    error = response.json["error"]
-    assert (response.status, cause in error["message"]) == (status, True), error
-    if path.startswith(MESSAGES):
-        assert (response.json["type"], error.keys()) == ("error", {"type", "message"})
-    else:
-        assert error.keys() == {"message", "type", "param", "code"}
-    assert server.ask(CHAT, GOOD).status == 200
 
 
 def schema_format(schema):
@@ -168,43 +154,3 @@ def test_a_request_loads_no_model_and_reads_no_file(server, tiny, tmp_path):
     (path := tmp_path / "schema.json").write_text(json.dumps({"type": "null"}))
     response = server.ask(CHAT, GOOD | schema_format({"$ref": path.as_uri()}))
     assert_refused(server, response, CHAT, 400, "schema cannot be used")
-
-
-def test_a_web_page_cannot_use_a_server_without_a_key(server):
-    for headers, status, cause in [
-        ({"Origin": "https://page.example"}, 403, "--allow-origin"),
-        ({"Origin": "null"}, 403, "--allow-origin"),
-        ({"Host": f"page.example:{server.port}"}, 403, "not loopback"),
-        ({"Host": "127.0.0.1.page.example"}, 403, "not loopback"),
-        ({"Content_Type": "text/plain"}, 415, "application/json"),
-    ]:
-        response = server.ask(CHAT, GOOD, **headers)
-        assert_refused(server, response, CHAT, status, cause)
-    preflight = {"Origin": "https://page.example", "Access_Control_Request_Method": "POST"}
-    names = server.ask(CHAT, method="OPTIONS", **preflight).headers.keys()
-    assert [name for name in names if name.lower().startswith("access-control")] == []
-    assert {server.ask(CHAT, GOOD, Host=name).status for name in ("localhost:1", "[::1]")} == {200}
-
-
-def test_an_allowed_origin_gets_cors_headers(agent):
-    page = "https://page.example"
-    with serving(load(agent()), origins=(page,)) as server:
-        preflight = server.ask(
-            CHAT, None, "OPTIONS", Origin=page, Access_Control_Request_Method="POST"
-        )
-        for response in (preflight, server.ask(CHAT, GOOD | {"stream": True}, Origin=page)):
-            assert (response.status, response.headers["access-control-allow-origin"]) == (200, page)
-        assert server.ask(CHAT, GOOD, Origin="https://other.example").status == 403
-
-
-def test_a_key_is_needed_for_all_but_health(agent):
-    with serving(load(agent()), api_key="sesame") as server:
-        assert server.chat(ASK, max_tokens=1).usage.completion_tokens == 1
-        assert server.message(ASK, 1).usage.output_tokens == 1
-        with pytest.raises(openai.AuthenticationError):
-            server.openai.with_options(api_key="sesam").models.list()
-        with pytest.raises(anthropic.AuthenticationError):
-            server.anthropic.with_options(api_key="sesame2").messages.create(model="", **GOOD)
-        assert server.ask(CHAT, GOOD).status == 401
-        assert server.ask(CHAT, GOOD, Authorization="Bearer é").status == 401
-        assert server.ask("/health", method="GET").json["status"] == "ok"

@@ -10,11 +10,9 @@ import pytest
 from support.agent import count_tokens, text_of_length, turns
 from support.drafters import Scripted, engine_of, load, set_clock
 from support.gate import wait_until
-from support.serving import serving
+from support.serving import ASK, CHAT, MESSAGES, TEXT, serving
 from support.tiny import HYBRID
 
-CHAT = "/v1/chat/completions"
-ASK = turns(("user", "hi"))
 each_family = pytest.mark.parametrize("family", ["llama", HYBRID])
 
 
@@ -142,7 +140,7 @@ def test_a_full_queue_is_refused_without_waiting_for_the_engine(agent):
         assert server.chat(ASK, max_tokens=1).usage.completion_tokens == 1
 
 
-@pytest.mark.parametrize("path", [CHAT, "/v1/messages"])
+@pytest.mark.parametrize("path", [CHAT, MESSAGES])
 def test_a_stream_that_waits_sends_real_events(server, monkeypatch, path):
     monkeypatch.setattr("kapitsa.server.app.KEEP_ALIVE_SECONDS", 0.01)
     server.gate.hold_after(0)
@@ -174,7 +172,7 @@ def test_200_different_prompts_stay_under_a_small_cap(agent):
         sizes = []
         for n in range(200):
             body = {"prompt": [2 + n] * (20 + n % 90), "max_tokens": 2}
-            assert server.ask("/v1/completions", body).status == 200
+            assert server.ask(TEXT, body).status == 200
             sizes.append(server.service.health()["cache_bytes"])
         assert 2**19 < max(sizes) <= 2**20
         assert server.gate.kv_blocks_in_use == 0

@@ -15,6 +15,10 @@ from kapitsa.server.service import Service
 from support.gate import PATIENCE, gated, wait_until
 from support.tiny import END_TOKEN
 
+CHAT, TEXT, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/messages"
+ASK = [{"role": "user", "content": "hi"}]
+GOOD = {"messages": ASK, "max_tokens": 1}
+
 
 class _Dictation:
     def __init__(self, tokens):
@@ -121,3 +125,14 @@ def serving(llm, defaults=None, max_requests=64, **access):
             handle.anthropic.close()
             server.should_exit = True
             thread.join()
+
+
+def assert_refused(server, response, path, status, cause):
+    """In the shape of the path's API, and without harm to the next request."""
+    error = response.json["error"]
+    assert (response.status, cause in error["message"]) == (status, True), error
+    if path.startswith(MESSAGES):
+        assert (response.json["type"], error.keys()) == ("error", {"type", "message"})
+    else:
+        assert error.keys() == {"message", "type", "param", "code"}
+    assert server.ask(CHAT, GOOD).status == 200

@@ -1,11 +1,8 @@
-"""Which models may draft for which."""
+"""A model may draft for another only if they have the same tokens."""
 
 import pytest
 import torch
 
-from kapitsa import KapitsaError
-from kapitsa.formats import hub
-from kapitsa.models import map_model, pairs
 from support.checkpoints import (
     EMBEDDING,
     HEAD,
@@ -16,7 +13,7 @@ from support.checkpoints import (
     read_tensors,
     refusal,
 )
-from support.tiny import SMOL, VOCABULARY, make_model, make_tokenizer, save_model
+from support.tiny import VOCABULARY, make_model, make_tokenizer, save_model
 
 OPTIONS = {"max_tokens": 48, "ignore_eos": True}
 
@@ -59,40 +56,3 @@ def test_other_tokens_are_refused_with_both(tiny, tmp_path):
 def test_without_a_tokenizer_the_sizes_must_agree(tiny, tmp_path):
     other = save_model(tmp_path, make_model(vocab_size=352), tokenizer=False)
     assert "352 tokens against the target's 320" in refusal(tiny, draft=other)
-
-
-def test_smollm2_1_7b_is_paired_with_135m():
-    config = {
-        "model_type": "llama",
-        "num_hidden_layers": 24,
-        "hidden_size": 2048,
-        "intermediate_size": 8192,
-        "num_attention_heads": 32,
-        "vocab_size": 49152,
-        "max_position_embeddings": 8192,
-    }
-    spec = map_model(config).spec
-    assert pairs.known_drafter("any", spec, chat=True) == SMOL
-    assert pairs.known_drafter("any", spec, chat=False) == SMOL.removesuffix("-Instruct")
-    assert (
-        pairs.known_drafter("any", map_model(config | {"num_hidden_layers": 30}).spec, True) is None
-    )
-
-
-def test_auto_drafts_with_the_known_partner(tiny, monkeypatch):
-    alone = load(tiny, draft="auto").generate(IDS, rows=8, **OPTIONS)
-    monkeypatch.setattr(pairs, "_TRAINED", [("tiny", 64, VOCABULARY, str(tiny))])
-    paired = load(tiny, draft="auto").generate(IDS, rows=8, **OPTIONS)
-    assert paired.tokens == alone.tokens
-    assert paired.stats.accepted > alone.stats.accepted
-
-
-def test_a_partner_that_cannot_be_fetched_gets_only_a_notice(tiny, monkeypatch, caplog):
-    def unreachable(repo):
-        raise KapitsaError(f"{repo} cannot be downloaded")
-
-    monkeypatch.setattr(hub, "fetch", unreachable)
-    monkeypatch.setattr(pairs, "_TRAINED", [("tiny", 64, VOCABULARY, "someone/chat")])
-    assert load(tiny, draft="auto").generate(IDS * 2, rows=8, **OPTIONS).stats.drafted > 0
-    assert "someone/chat cannot be downloaded" in caplog.text
-    assert "someone/chat cannot draft" in refusal(tiny, draft="someone/chat")

@@ -1,4 +1,4 @@
-"""Agents send system messages where templates allow none, and all of their text is kept."""
+"""Messages are reshaped to suit a template, and nothing in them is lost."""
 
 import pytest
 

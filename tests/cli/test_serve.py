@@ -1,4 +1,4 @@
-"""`kapitsa serve`, as a process."""
+"""`kapitsa serve` starts and stops. Its routes are in tests/server."""
 
 import importlib.util
 import os
@@ -11,13 +11,14 @@ import sys
 import openai
 import pytest
 
-from kapitsa.cli.main import main
+from support.agent import save_agent
 from support.gate import PATIENCE
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")  # the client, of completions
-def test_it_serves_on_loopback_until_sigterm_ends_its_replies(agent):
-    command = [sys.executable, "-m", "kapitsa", "serve", agent(), "--port", "0", "--threads", "1"]
+def test_it_serves_on_loopback_until_sigterm_ends_its_replies(tmp_path):
+    folder = save_agent(tmp_path)
+    command = [sys.executable, "-m", "kapitsa", "serve", folder, "--port", "0", "--threads", "1"]
     command += ["--quantize", "none", "--no-enable-thinking"]
     environment = os.environ | {"KAPITSA_API_KEY": "sesame"}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as child:
@@ -28,7 +29,7 @@ def test_it_serves_on_loopback_until_sigterm_ends_its_replies(agent):
             ).groups()
             direct = openai.DefaultHttpxClient(trust_env=False)
             client = openai.OpenAI(base_url=f"{url}/v1", api_key="sesame", http_client=direct)
-            assert [model.id for model in client.models.list()] == [name] == [agent().name]
+            assert [model.id for model in client.models.list()] == [name] == [folder.name]
             with pytest.raises(openai.AuthenticationError):
                 client.with_options(api_key="other").models.list()
 
@@ -45,16 +46,16 @@ def test_it_serves_on_loopback_until_sigterm_ends_its_replies(agent):
             child.kill()
 
 
-def failure(capsys, *arguments):
-    assert main([str(argument) for argument in arguments]) == 1
-    return capsys.readouterr().err.splitlines()[-1]
+def test_what_prevents_a_start_is_one_line(kapitsa_command, tiny, monkeypatch):
+    def assert_fails_with(cause, port, *flags):
+        result = kapitsa_command("serve", tiny, "--port", port, *flags)
+        assert result.status == 1
+        result.assert_fails_with(cause)
 
-
-def test_what_prevents_a_start_is_one_line(tiny, capsys, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "cannot listen" in failure(capsys, "serve", tiny, "--port", taken.getsockname()[1])
-    assert "--port" in failure(capsys, "serve", tiny, "--port", 70000)
-    assert "API key" in failure(capsys, "serve", tiny, "--port", 0, "--api-key", "")
-    assert "top_p" in failure(capsys, "serve", tiny, "--port", 0, "--top-p", 2)
+        assert_fails_with("cannot listen", taken.getsockname()[1])
+    assert_fails_with("--port", 70000)
+    assert_fails_with("API key", 0, "--api-key", "")
+    assert_fails_with("top_p", 0, "--top-p", 2)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert "kapitsa[serve]" in failure(capsys, "serve", tiny, "--port", 0)
+    assert_fails_with("kapitsa[serve]", 0)
