@@ -11,8 +11,17 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def _private_home(tmp_path_factory):
     """Tests never see the user's converted models or learned budgets."""
-    os.environ["KAPITSA_HOME"] = str(tmp_path_factory.mktemp("home"))
+    path = tmp_path_factory.mktemp("home")
+    os.environ["KAPITSA_HOME"] = str(path)
     os.environ.pop("KAPITSA_ISA", None)
+    return path
+
+
+@pytest.fixture(autouse=True)
+def _forget_budgets(_private_home):
+    """A budget learns from the real clock, so it must not shape the trees of a later test."""
+    yield
+    shutil.rmtree(_private_home / "budgets", ignore_errors=True)
 
 
 @pytest.fixture

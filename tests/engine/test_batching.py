@@ -9,7 +9,7 @@ import kapitsa
 from kapitsa._generate import join
 from kapitsa._sharing import Ticket
 from support.drafters import PROMPT, Scripted, engine_of, load, outcome, set_clock
-from support.gate import gated, wait_until
+from support.gate import gated, wait_for_tickets
 from support.tiny import HYBRID, make_model, save_model
 
 OPTIONS = {"max_tokens": 40, "temperature": 1.0, "seed": 5, "ignore_eos": True, "logprobs": 1}
@@ -32,7 +32,7 @@ class Knowing(kapitsa.Drafter):
 
 
 def test_a_batch_shares_its_passes(tiny, plain):
-    llm = load(tiny)
+    llm = set_clock(load(tiny))  # a slow step would split the next prompt in two
     gate = gated(llm)
     replies = llm.generate_batch(PROMPTS[:8], **OPTIONS)
     assert (gate.widest, gate.steps) == (8, 7 + 40)  # one prompt joins in each step
@@ -40,7 +40,7 @@ def test_a_batch_shares_its_passes(tiny, plain):
 
 
 def test_32_run_and_the_rest_wait(tiny, plain):
-    llm = load(tiny, "context")
+    llm = set_clock(load(tiny, "context"))
     gate = gated(llm)
     replies = llm.generate_batch(PROMPTS, rows=1, **OPTIONS)
     assert gate.widest == 32
@@ -90,12 +90,12 @@ def test_others_stream_while_a_long_prompt_is_read(tiny, plain):
 
 
 def test_threads_share_passes(tiny, plain):
-    llm = load(tiny)
-    gate, shared = gated(llm), llm._generation.shared
+    llm = set_clock(load(tiny))
+    gate = gated(llm)
     gate.hold_after(0)
     with ThreadPoolExecutor(6) as pool:
         replies = pool.map(lambda prompt: llm.generate(prompt, **OPTIONS), PROMPTS[:6])
-        wait_until(lambda: len({*shared._arrivals.copy(), *shared._tickets.copy().values()}) == 6)
+        wait_for_tickets(llm, 6)
         gate.open()
     assert (gate.widest, gate.steps) == (6, 5 + 40)
     assert [*map(outcome, replies)] == [outcome(plain.generate(p, **OPTIONS)) for p in PROMPTS[:6]]

@@ -10,6 +10,7 @@ import pytest
 
 from kapitsa import _core
 from support.drafters import PROMPT, engine_of, load, set_clock
+from support.gate import PATIENCE
 
 OPTIONS = {"max_tokens": 40, "ignore_eos": True}
 
@@ -132,7 +133,8 @@ inside.wait()
 """
 
 
-def test_the_program_may_end_while_daemon_threads_generate(tiny, plain):
+def test_the_program_may_end_while_daemon_threads_generate(tiny):
+    load(tiny)  # converting would write to stderr
     command = [sys.executable, "-c", ENDS_IN_A_ROUND, tiny]
-    ended = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     assert (ended.returncode, ended.stderr) == (0, "")

@@ -12,6 +12,12 @@ def wait_until(condition):
         time.sleep(0.002)
 
 
+def wait_for_tickets(llm, count):
+    """Until so many requests are in the engine, or queued at its door."""
+    shared = llm._generation.shared
+    wait_until(lambda: len({*shared._arrivals.copy(), *shared._tickets.copy().values()}) == count)
+
+
 class Gate:
     """An engine that takes only as many steps as it is allowed."""
 
