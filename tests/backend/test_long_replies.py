@@ -12,7 +12,7 @@ OPTIONS = {"max_tokens": 1000, "ignore_eos": True, "logprobs": 1, "temperature":
 def test_a_reply_is_the_same_when_the_last_branch_is_accepted(checkpoint, isa, monkeypatch):
     monkeypatch.setenv("KAPITSA_ISA", isa)
     drafter = Scripted()
-    llm = load(checkpoint[0], drafter, quantize=checkpoint[1], cache_mb=0)
+    llm = load(checkpoint[0], drafter, quantize=checkpoint[1], device="cpu", cache_mb=0)
     assert isa in llm._parts.backend.name
     expected = llm.generate(PROMPT, speculate=False, **OPTIONS)
     drafter.follow(PROMPT + expected.tokens, right=3, decoys=1)

@@ -108,7 +108,7 @@ def test_logprobs_and_rounds_are_listed_on_stderr(kapitsa_command, tiny):
         (["hi", "--rows", "4", "--no-speculate"], "rows"),
         (["hi", "--threads", "0"], "threads"),
         (["hi", "--quantize", "q3"], "q3"),
-        (["hi", "--device", "metal"], "metal"),
+        (["hi", "--device", "cuda"], "cuda"),
         (["hi", "--temp", "1"], "--temp"),
         (["hi", "--raw", "--system", "x"], "--system"),
         (["hi " * 50, "--max-context", "16"], "too long"),

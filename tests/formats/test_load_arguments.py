@@ -1,8 +1,11 @@
+"""The arguments of `load` are checked before anything is fetched."""
+
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from kapitsa import _core
 from kapitsa.formats import hub
 from support.checkpoints import load, refusal
 
@@ -18,7 +21,6 @@ def _no_hub(monkeypatch):
         ("quantize", "q5"),
         ("quantize", None),
         ("device", "cuda"),
-        ("device", "metal"),
         ("threads", 0),
         ("threads", 1.5),
         ("threads", True),
@@ -38,6 +40,11 @@ def _no_hub(monkeypatch):
 )
 def test_a_bad_option_is_named(tiny, name, value):
     assert name in refusal(tiny, **{name: value})
+
+
+@pytest.mark.skipif(_core.metal_present(), reason="this machine has Metal")
+def test_metal_is_refused_where_there_is_none(tiny):
+    assert "device 'metal' is not available" in refusal(tiny, device="metal")
 
 
 @pytest.mark.parametrize("model", [None, 7, "", b"folder"])

@@ -44,7 +44,7 @@ def test_it_is_restored_for_the_same_set_up_only(tiny, home, tmp_path, monkeypat
 def test_each_instruction_set_has_its_own(tiny, home, monkeypatch):
     for isa in _core.cpu_isas():
         monkeypatch.setenv("KAPITSA_ISA", isa)
-        llm = load(tiny, "context")
+        llm = load(tiny, "context", device="cpu")
         assert learned(llm) == FRESH
         teach(llm)
 
