@@ -4,6 +4,8 @@ import shutil
 import hypothesis
 import pytest
 
+pytest.register_assert_rewrite("support")  # so that the helpers' failures show their values
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

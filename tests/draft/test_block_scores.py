@@ -195,5 +195,5 @@ def test_confidence_scales_what_the_budget_expects(case, targets, tmp_path, home
 def test_the_comparison_sees_a_small_fault(case, fault):
     case = case("dflash2")
     case.config = case.settings | fault
-    with pytest.raises(AssertionError, match=r"with drafts|rounds // 8"):
+    with pytest.raises(AssertionError, match="with drafts"):
         case.check()

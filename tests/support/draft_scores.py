@@ -100,7 +100,7 @@ def assert_scores_match(reference, target, prompt, reply, children=0):
             tipped += 1
         else:
             assert max(errors) < tolerance, f"in round {rounds} with drafts"
-    assert tipped <= rounds // 8
+    assert tipped <= rounds // 8, f"near-ties in {tipped} of {rounds} rounds with drafts"
     return depths
 
 
