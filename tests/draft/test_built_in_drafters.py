@@ -4,6 +4,7 @@ import pytest
 import scipy.special
 import torch
 
+from support.distributions import SOFTMAX_ROUNDING
 from support.drafters import PROMPT, Scripted, load, outcome, path_lengths, path_to, set_clock
 from support.tiny import make_cousin, make_model, save_model
 
@@ -58,7 +59,7 @@ def test_a_models_draft_probs_are_its_softmax_on_every_branch(tiny, cousin):
     for item in reply.rounds:
         logits = drafter.logits(PROMPT + reply.tokens[:done], item.tree)
         expected = scipy.special.softmax(logits, axis=1)[item.tree.parents, item.tree.tokens]
-        assert item.draft_probs[1:] == pytest.approx(expected[1:], abs=1e-5)
+        assert item.draft_probs[1:] == pytest.approx(expected[1:], abs=SOFTMAX_ROUNDING)
         done += len(item.path)
     assert any(item.path != list(range(len(item.path))) for item in reply.rounds)
 

@@ -1,6 +1,7 @@
 """Sampling, penalties and logprobs, against independent computations from the logits."""
 
 import collections
+import functools
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import scipy.special
 import torch
 import transformers
 
-from support.distributions import assert_drawn_from, distribution
+from support.distributions import SOFTMAX_ROUNDING, assert_drawn_from, distribution
 from support.drafters import PROMPT, outcome
 
 
@@ -112,7 +113,8 @@ def test_logprobs_are_the_models_own_log_softmax(llm, rehearse, count):
 
     logits = llm.logits(PROMPT + reply.tokens)[len(PROMPT) - 1 : -1]
     table = scipy.special.log_softmax(logits.astype(np.float64), axis=1)
+    close = functools.partial(pytest.approx, abs=SOFTMAX_ROUNDING)
     for token, entry, row in zip(reply.tokens, reply.logprobs, table, strict=True):
-        assert (entry.token, entry.logprob) == (token, pytest.approx(row[token], abs=1e-5))
+        assert (entry.token, entry.logprob) == (token, close(row[token]))
         best = np.argsort(-row, kind="stable")[:count]
-        assert entry.top == [(other, pytest.approx(row[other], abs=1e-5)) for other in best]
+        assert entry.top == [(other, close(row[other])) for other in best]

@@ -35,7 +35,8 @@ def sizes_in(message):
 def test_a_model_that_is_too_large_is_refused_with_both_sizes(tiny, home, monkeypatch):
     weights = 4 * sum(parameter.numel() for parameter in make_model().parameters())
     monkeypatch.setattr(memory, "memory_limit", lambda: 400_000)
-    assert sizes_in(refusal(tiny)) == pytest.approx([weights, 400_000], abs=5000)
+    half_a_digit = 5000  # of the message's two decimals
+    assert sizes_in(refusal(tiny)) == pytest.approx([weights, 400_000], abs=half_a_digit)
     assert not list(home.rglob("*.kap*"))
 
 

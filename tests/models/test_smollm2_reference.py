@@ -42,6 +42,7 @@ def reference():
 
 @torch.no_grad()
 def test_mean_kl_is_below_1e_4(llm, reference):
+    """KL is half the variance of the logits' error. This allows 0.014: an f16 step at 16."""
     ids = llm.tokenize(TEXT)
     assert len(ids) > 300
     theirs = reference(torch.tensor([ids])).logits[0].double().log_softmax(-1)

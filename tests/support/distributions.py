@@ -5,6 +5,10 @@ import scipy.stats
 import torch
 import transformers
 
+# For a log softmax in f32, and so for a probability too. Two roundings of values below 16 give
+# 2 * 2**-21, and the sum of 320 exponentials in 16 lanes about 30 * 2**-24: together under 3e-6.
+SOFTMAX_ROUNDING = 1e-5
+
 _WARPERS = {
     "temperature": transformers.TemperatureLogitsWarper,
     "top_k": transformers.TopKLogitsWarper,
