@@ -11,11 +11,10 @@ from collections import defaultdict
 from pathlib import Path
 
 import kapitsa
-import random_drafter
-import random_models
-from acceptance import converted, fresh_model
 from kapitsa._options import Options
 from kapitsa.cli.table import format_table
+from parts import random_drafter, random_models
+from parts.acceptance import converted, fresh_model
 
 _CONTEXT = 64
 _ROWS = (4, 8, 16)

@@ -10,11 +10,10 @@ import time
 from pathlib import Path
 
 import kapitsa
-import peer
-import random_models
 from kapitsa import _core
 from kapitsa.cli.table import format_table
-from speed_parts.growth import resident_bytes
+from parts import peer, random_models
+from parts.speed.growth import resident_bytes
 
 _CONTEXT = 128
 _TURNS = 5  # how often the two sides alternate

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 import kapitsa
-from acceptance import fresh_model, temporary_folder, tokens_per_round
 from kapitsa._options import Options
 from kapitsa.cli.prompts import as_prompt, read_prompt_set
 from kapitsa.cli.table import format_table
+from parts.acceptance import fresh_model, temporary_folder, tokens_per_round
 
 _SHAPES: dict[str, Options] = {
     "chain of 5 rows": {"rows": 5, "chain": True},

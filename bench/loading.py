@@ -16,7 +16,6 @@ from pathlib import Path
 import numpy as np
 
 import kapitsa
-import peer
 from kapitsa import _core
 from kapitsa._home import home
 from kapitsa.cli.prompts import as_prompt, read_prompt_set
@@ -24,6 +23,7 @@ from kapitsa.cli.table import format_table
 from kapitsa.formats import hub
 from kapitsa.formats.loader import load_model
 from kapitsa.models import map_model
+from parts import peer
 
 _WARM_LOADS = 7
 _WARM_BYTES = 2 << 30

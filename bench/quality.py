@@ -8,11 +8,11 @@ from collections import defaultdict
 from pathlib import Path
 
 import kapitsa
-import peer
 from kapitsa._home import home
 from kapitsa.cli.differences import mean_kl
 from kapitsa.cli.prompts import as_prompt, read_prompt_set
 from kapitsa.cli.table import format_table
+from parts import peer
 
 _KINDS = {"q4": "Q4_0", "q8": "Q8_0"}
 _REPLY_TOKENS = 128

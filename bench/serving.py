@@ -23,10 +23,10 @@ from functools import partial
 from typing import Any
 
 import kapitsa
-import peer
 from kapitsa.cli.comparison import WARM_UP_PROMPTS
 from kapitsa.cli.prompts import as_prompt, read_prompt_set
 from kapitsa.cli.table import figure, format_table
+from parts import peer
 
 Group = Sequence[list[int]]  # prompts that run together
 Side = Callable[

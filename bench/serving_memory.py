@@ -6,8 +6,8 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import peer
 from kapitsa.cli.table import format_table
+from parts import peer
 from serving import our_server
 
 _REPORTS = 10

@@ -5,11 +5,11 @@ The sides alternate, since the speed of a shared machine drifts. Nothing else sh
 
 from pathlib import Path
 
-import peer
 from kapitsa.cli.prompts import read_prompt_set
 from kapitsa.cli.table import format_table
-from speed_parts import budget, growth, passes, replies
-from speed_parts.setting import Result, Setting
+from parts import peer
+from parts.speed import budget, growth, passes, replies
+from parts.speed.setting import Result, Setting
 
 _PARTS = {
     "replies": replies.measure,

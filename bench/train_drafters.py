@@ -14,11 +14,11 @@ import torch
 import transformers
 
 import authors
-import training
-from acceptance import converted, fresh_model, temporary_folder, tokens_per_round
 from kapitsa._options import Options
 from kapitsa.cli.table import format_table
-from synthetic import Language
+from parts import training
+from parts.acceptance import converted, fresh_model, temporary_folder, tokens_per_round
+from parts.synthetic import Language
 
 _TEXTS, _PROMPTS, _PROMPT_LENGTH, _REPLY_LENGTH = 4096, 100, 8, 32
 _REFERENCE = "authors' chain"

@@ -7,8 +7,8 @@ import kapitsa
 from kapitsa.cli.comparison import WARM_UP_PROMPTS, warmed_up
 from kapitsa.cli.prompts import as_prompt
 from kapitsa.cli.table import format_table
-from speed_parts.passes import token_ms
-from speed_parts.setting import GREEDY, Result, Setting
+from parts.speed.passes import token_ms
+from parts.speed.setting import GREEDY, Result, Setting
 
 _CONTEXTS = (800, 8000)
 _MB = 1e6

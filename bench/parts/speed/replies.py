@@ -8,7 +8,7 @@ from kapitsa._budget_store import BudgetStore
 from kapitsa._options import Options
 from kapitsa.cli.comparison import WARM_UP_PROMPTS, warmed_up
 from kapitsa.cli.prompts import as_prompt
-from speed_parts.setting import GREEDY, Result, Setting, Sides, fastest, ratio
+from parts.speed.setting import GREEDY, Result, Setting, Sides, fastest, ratio
 
 MODES = ("plain", "ngram-simple", "draft-simple")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from random_models import DENSE_4B, VOCABULARY
+from parts.random_models import DENSE_4B, VOCABULARY
 
 _LAYERS, _HEADS, _KV_HEADS, _HEAD, _FEED_FORWARD = 6, 32, 8, 128, 9216
 _TAPS = list(range(1, DENSE_4B.layers, 4))

@@ -13,10 +13,10 @@ from functools import partial
 from pathlib import Path
 
 import kapitsa
-import peer
 from kapitsa import _core
 from kapitsa.cli.table import format_table
-from speed_parts.setting import Result, Setting
+from parts import peer
+from parts.speed.setting import Result, Setting
 
 _TURNS = 5
 _TOKENS = 16  # in each turn

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import kapitsa
 from kapitsa._options import Options
 from kapitsa.cli.comparison import warmed_up
-from speed_parts.setting import GREEDY, Result, Setting, Sides, fastest, ratio
+from parts.speed.setting import GREEDY, Result, Setting, Sides, fastest, ratio
 
 _SIZES = (3, 4, 6, 8)
 

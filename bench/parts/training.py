@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import authors
-from synthetic import MASK, VOCABULARY
+from parts.synthetic import MASK, VOCABULARY
 
 BLOCK = 8
 LENGTH = 48  # of each text

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import kapitsa
-import peer
 from kapitsa._drafting import Draft
 from kapitsa._options import Options
 from kapitsa.cli.prompts import BenchPrompt, as_prompt
 from kapitsa.cli.table import format_table
+from parts import peer
 
 # Given a prompt's ids: the tokens after the first, and their seconds.
 Side = Callable[[Sequence[int]], tuple[int, float]]
