@@ -4,7 +4,6 @@ The weights are random, so this says nothing of acceptance. The target has 4 bit
 even when it gives as many tokens as plain decoding would in its time.
 """
 
-import argparse
 import random
 import statistics
 from collections import defaultdict
@@ -15,6 +14,7 @@ from kapitsa._options import Options
 from kapitsa.cli.table import format_table
 from parts import random_drafter, random_models
 from parts.acceptance import converted, fresh_model
+from parts.flags import parser
 
 _CONTEXT = 64
 _ROWS = (4, 8, 16)
@@ -56,11 +56,10 @@ def _measure(llm: kapitsa.LLM, precision: str, repeats: int) -> list[list[str]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, required=True, help="for 7 GB of files, kept")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--threads", type=int)
-    arguments = parser.parse_args()
+    flags = parser(__doc__)
+    flags.add_argument("--folder", type=Path, required=True, help="for 7 GB of files, kept")
+    flags.add_argument("--repeats", type=int, default=3)
+    arguments = flags.parse_args()
     folder = arguments.folder.resolve()
     target, drafter = folder / "random-Qwen3.5-4B.gguf", folder / "random-DFlash"
     if not (drafter / "config.json").exists():

@@ -13,7 +13,8 @@ import kapitsa
 from kapitsa import _core
 from kapitsa.cli.table import format_table
 from parts import peer, random_models
-from parts.speed.growth import resident_bytes
+from parts.flags import parser
+from parts.memory import MB, in_new_process, resident_bytes
 
 _CONTEXT = 128
 _TURNS = 5  # how often the two sides alternate
@@ -23,7 +24,6 @@ _TREES = {
     8: [-1, 0, 1, 0, 2, 1, 4, 3],  # its path to row 6 has five rows
     32: [-1, *(max(0, row - 3) for row in range(1, 32))],
 }
-_MB = 1e6
 
 
 def _tree(dice: random.Random, rows: int) -> _core.Tree:
@@ -64,7 +64,7 @@ def tree_memory(path: Path, threads: int) -> int:
 
 
 def main() -> None:
-    arguments = peer.parser(__doc__).parse_args()
+    arguments = parser(__doc__, peer=True).parse_args()
     llama = peer.Peer(arguments.llama_cpp, arguments.threads)
     times = [["ms for a pass", "Kapitsa", "llama.cpp", "ratio", "lowest", "highest"]]
     memory = [["MB", "file", "extra for 32 rows", "two recurrent states"]]
@@ -83,9 +83,9 @@ def main() -> None:
             spread = [statistics.median(ratios), min(ratios), max(ratios)]
             label = f"{shape.name}, {rows} row{'s' * (rows > 1)}"
             times.append([label, *(f"{x:.1f}" for x in medians), *(f"{x:.2f}" for x in spread)])
-        extra = peer.in_new_process(tree_memory, path, arguments.threads)
+        extra = in_new_process(tree_memory, path, arguments.threads)
         sizes = (path.stat().st_size, extra, 2 * shape.recurrent_state_bytes)
-        memory.append([shape.name, *(f"{size / _MB:.0f}" for size in sizes)])
+        memory.append([shape.name, *(f"{size / MB:.0f}" for size in sizes)])
     print(format_table(times), format_table(memory), sep="\n\n")
 
 

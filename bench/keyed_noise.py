@@ -14,6 +14,7 @@ from kapitsa._options import Options
 from kapitsa.cli.prompts import as_prompt, read_prompt_set
 from kapitsa.cli.table import format_table
 from parts.acceptance import fresh_model, temporary_folder, tokens_per_round
+from parts.flags import SMALL_MODEL, parser
 
 _SHAPES: dict[str, Options] = {
     "chain of 5 rows": {"rows": 5, "chain": True},
@@ -47,13 +48,11 @@ def _gain(without: list[kapitsa.Reply], keyed: list[kapitsa.Reply]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--temperature", type=float, default=0.7)
-    parser.add_argument("--max-tokens", type=int, default=48)
-    parser.add_argument("--threads", type=int)
-    arguments = parser.parse_args()
+    flags = parser(__doc__, "HuggingFaceTB/SmolLM2-360M-Instruct")
+    flags.add_argument("--draft", default=SMALL_MODEL)
+    flags.add_argument("--temperature", type=float, default=0.7)
+    flags.add_argument("--max-tokens", type=int, default=48)
+    arguments = flags.parse_args()
 
     table = [["tokens per round", "no noise", "keyed noise", "gain", "ratio rule"]]
     with temporary_folder() as home:

@@ -3,11 +3,8 @@
 Each measurement is a new process, and imports are not timed.
 """
 
-import json
 import os
-import resource
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Iterable
@@ -20,14 +17,13 @@ from kapitsa import _core
 from kapitsa._home import home
 from kapitsa.cli.prompts import as_prompt, read_prompt_set
 from kapitsa.cli.table import format_table
-from kapitsa.formats import hub
 from kapitsa.formats.loader import load_model
-from kapitsa.models import map_model
 from parts import peer
+from parts.flags import MODEL, parser
+from parts.memory import MB, in_new_process, peak_resident_bytes
 
 _WARM_LOADS = 7
 _WARM_BYTES = 2 << 30
-_MB = 1e6
 
 
 def first_use(model: str, threads: int) -> tuple[int, int, list[str]]:
@@ -35,10 +31,8 @@ def first_use(model: str, threads: int) -> tuple[int, int, list[str]]:
     llm = kapitsa.load(model, quantize="q4", threads=threads)
     texts = sorted((prompt.text for prompt in read_prompt_set(None)), key=len)
     reply = llm.generate(as_prompt(llm, "\n\n".join(texts[-3:])), max_tokens=128, ignore_eos=True)
-    unit = 1 if sys.platform == "darwin" else 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
     drafters = [label for label, _ in llm._parts.drafters if label != "context"]
-    return peak, reply.stats.prompt_tokens + len(reply.tokens), drafters
+    return peak_resident_bytes(), reply.stats.prompt_tokens + len(reply.tokens), drafters
 
 
 def make_warm(files: Iterable[Path]) -> None:
@@ -70,22 +64,22 @@ def warm_load(model: str, threads: int) -> float:
 
 def sizes(model: str, quantize: str) -> tuple[int, int]:
     """The bytes of its weights, and of one token's keys and values."""
-    spec = map_model(json.loads((hub.fetch(model) / "config.json").read_text())).spec
-    weights = load_model(model, quantize, _core.cpu_backend(0, "")).model.weight_bytes
-    return weights, 2 * 2 * spec.layers * spec.kv_heads * spec.head_size
+    backend = _core.cpu_backend(0, "")
+    loaded = load_model(model, quantize, backend).model
+    return loaded.weight_bytes, loaded.kv_bytes_per_token(backend)
 
 
 def main() -> None:
-    arguments = peer.parser(__doc__, "HuggingFaceTB/SmolLM2-1.7B-Instruct").parse_args()
+    arguments = parser(__doc__, MODEL, peer=True).parse_args()
     model, threads = arguments.model, arguments.threads
     llama = peer.Peer(arguments.llama_cpp, threads)
     gguf = llama.gguf(model, "Q4_0")
 
     with tempfile.TemporaryDirectory() as empty_home:
         os.environ["KAPITSA_HOME"] = empty_home
-        peak, tokens, drafters = peer.in_new_process(first_use, model, threads)
+        peak, tokens, drafters = in_new_process(first_use, model, threads)
         loads = [
-            (peer.in_new_process(warm_load, model, threads), peer_load(llama, gguf))
+            (in_new_process(warm_load, model, threads), peer_load(llama, gguf))
             for _ in range(_WARM_LOADS)
         ]
         models = [sizes(model, "q4"), *(sizes(drafter, "q6") for drafter in drafters)]
@@ -98,10 +92,9 @@ def main() -> None:
     )
     rows = [
         [" + ".join([model, *drafters]), ""],
-        ["weights", f"{weights / _MB:.0f} MB"],
-        [f"keys and values of {tokens} tokens", f"{cache / _MB:.0f} MB"],
-        ["peak RSS, conversion included", f"{peak / _MB:.0f} MB"],
-        ["1.25 x weights + KV + 300 MB", f"{(1.25 * weights + cache) / _MB + 300:.0f} MB"],
+        ["weights", f"{weights / MB:.0f} MB"],
+        [f"keys and values of {tokens} tokens", f"{cache / MB:.0f} MB"],
+        ["peak RSS, conversion included", f"{peak / MB:.0f} MB"],
         [f"warm load, median of {_WARM_LOADS}", ours],
         ["llama.cpp's, without a drafter", theirs],
     ]

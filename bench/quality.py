@@ -13,15 +13,14 @@ from kapitsa.cli.differences import mean_kl
 from kapitsa.cli.prompts import as_prompt, read_prompt_set
 from kapitsa.cli.table import format_table
 from parts import peer
+from parts.flags import SMALL_MODEL, parser
 
 _KINDS = {"q4": "Q4_0", "q8": "Q8_0"}
 _REPLY_TOKENS = 128
 
 
 def main() -> None:
-    flags = peer.parser(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct")
-    flags.add_argument("--prompts", help="default: the set that `kapitsa bench` uses")
-    arguments = flags.parse_args()
+    arguments = parser(__doc__, SMALL_MODEL, peer=True, prompts=True).parse_args()
     llama = peer.Peer(arguments.llama_cpp, arguments.threads)
     models = {
         kind: kapitsa.load(arguments.model, "context", kind, threads=arguments.threads)

@@ -6,19 +6,10 @@ the same token ids. No server caches prompts, and each number of streams gets a 
 up on other prompts.
 """
 
-import http.client
-import json
-import queue
-import re
-import socket
-import subprocess
 import sys
-import threading
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -27,102 +18,20 @@ from kapitsa.cli.comparison import WARM_UP_PROMPTS
 from kapitsa.cli.prompts import as_prompt, read_prompt_set
 from kapitsa.cli.table import figure, format_table
 from parts import peer
+from parts.flags import MODEL, parser
+from parts.servers import Client, Group, Server, our_server
 
-Group = Sequence[list[int]]  # prompts that run together
-Side = Callable[
-    [Group, int], tuple[int, float]
-]  # given tokens for each: those counted, and seconds
+# Given how many tokens each stream should make: those that were counted, and their seconds.
+Side = Callable[[Group, int], tuple[int, float]]
 
 _STREAMS = (2, 4, 8)
 _PEER_STREAMS = 4
-_FLASH_ATTENTION = ("on", "off")
 _LONGEST_REPLY = 512
-_SENDING_GAP = 0.02  # seconds, so that requests arrive in order
 _WARM_UP_TOKENS = 16
 _HEAD_START = 64  # tokens that a stream may make while the later prompts are read
 
 
-@contextmanager
-def our_server(model: str, *flags: object) -> Iterator[tuple[peer.Server, int]]:
-    """The server and its process id."""
-    command = [sys.executable, "-m", "kapitsa", "serve", model, "--port", "0", *map(str, flags)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
-        try:
-            for line in child.stderr or ():
-                if address := re.search(r"serving .* at http://127.0.0.1:(\d+)", line):
-                    yield peer.Server(int(address[1])), child.pid
-                    return
-                print(line, end="", file=sys.stderr)
-            sys.exit("kapitsa serve did not start")
-        finally:
-            child.terminate()
-
-
-@dataclass(frozen=True)
-class Client:
-    port: int
-    route: str
-    fields: dict[str, Any]
-    tokens_in: Callable[[Any], int]  # an event
-
-    def decode(self, group: Group, tokens_each: int) -> tuple[int, float]:
-        """From the last stream's first token, until a stream ends or there are enough tokens."""
-        arrivals: queue.SimpleQueue[tuple[int, int | None, float]] = queue.SimpleQueue()
-        with ExitStack() as streams:
-            # A long prompt at the end would let a short reply finish before it starts.
-            for index, ids in enumerate(sorted(group, key=len, reverse=True)):
-                streams.enter_context(self._stream(ids, partial(_stamp, arrivals, index)))
-                time.sleep(_SENDING_GAP)
-            waiting, total, start, now = set(range(len(group))), 0, 0.0, 0.0
-            while total < tokens_each * len(group):
-                index, count, moment = arrivals.get()
-                if count is None:
-                    break
-                now = moment
-                if waiting:
-                    waiting.discard(index)
-                    start = now
-                else:
-                    total += count
-        return total, now - start
-
-    @contextmanager
-    def _stream(self, ids: list[int], report: Callable[[int | None], None]) -> Iterator[None]:
-        connection = http.client.HTTPConnection("127.0.0.1", self.port)
-        body = self.fields | {"prompt": ids, "stream": True, "temperature": 0}
-        connection.request(
-            "POST", self.route, json.dumps(body), {"Content-Type": "application/json"}
-        )
-        line_to_server = connection.sock
-
-        def read() -> None:
-            with suppress(OSError, http.client.HTTPException, ValueError):
-                response = connection.getresponse()
-                if response.status != 200:
-                    print(response.read().decode(), file=sys.stderr)
-                for line in response:
-                    if line.startswith(b"data: {") and (n := self.tokens_in(json.loads(line[6:]))):
-                        report(n)
-            report(None)
-
-        reader = threading.Thread(target=read)
-        reader.start()
-        try:
-            yield
-        finally:
-            with suppress(OSError):
-                line_to_server.shutdown(socket.SHUT_RDWR)
-            reader.join()
-            connection.close()
-
-
-def _stamp(
-    arrivals: "queue.SimpleQueue[tuple[int, int | None, float]]", index: int, count: int | None
-) -> None:
-    arrivals.put((index, count, time.perf_counter()))
-
-
-def ours(server: peer.Server, speculate: bool) -> Side:
+def ours(server: Server, speculate: bool) -> Side:
     def tokens_in(event: Any) -> int:
         logprobs = event["choices"][0]["logprobs"]
         return len(logprobs["tokens"]) if logprobs else 0
@@ -131,19 +40,14 @@ def ours(server: peer.Server, speculate: bool) -> Side:
     return Client(server.port, "/v1/completions", fields, tokens_in).decode
 
 
-def ours_alone(server: peer.Server) -> Side:
+def ours_alone(server: Server) -> Side:
     """Plain decoding sends an event for each token, so it needs no logprobs to be counted."""
     fields = {"max_tokens": _LONGEST_REPLY, "speculate": False}
     return Client(server.port, "/v1/completions", fields, lambda event: 1).decode
 
 
-def theirs(server: peer.Server) -> Side:
-    fields: dict[str, Any] = {
-        "n_predict": _LONGEST_REPLY,
-        "cache_prompt": False,
-        "return_tokens": True,
-    }
-    fields |= {"samplers": ["top_k"], "top_k": 1}
+def theirs(server: Server) -> Side:
+    fields = peer.GREEDY | {"n_predict": _LONGEST_REPLY, "return_tokens": True}
     return Client(server.port, "/completion", fields, lambda event: len(event["tokens"])).decode
 
 
@@ -202,8 +106,7 @@ def report(speeds: dict[int, dict[str, float | None]]) -> str:
 
 
 def main() -> None:
-    flags = peer.parser(__doc__, "HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    flags.add_argument("--prompts", help="default: the set that `kapitsa bench` uses")
+    flags = parser(__doc__, MODEL, peer=True, prompts=True)
     flags.add_argument("--count", type=int, default=8, help="how many of the prompts; default: 8")
     flags.add_argument("--max-tokens", type=int, default=48, help="counted for each stream")
     arguments = flags.parse_args()
@@ -227,7 +130,7 @@ def main() -> None:
             sides = {"plain": ours(server, False), "speculative": ours(server, True)}
             if streams == 1:
                 sides = {"plain": ours_alone(server), "library, plain": partial(in_library, llm)}
-            for setting in _FLASH_ATTENTION if streams == _PEER_STREAMS else ():
+            for setting in peer.FLASH_ATTENTION if streams == _PEER_STREAMS else ():
                 options = ("-fa", setting, "-np", str(streams), "-c", str(context))
                 other = servers.enter_context(llama.serve(gguf, *options))
                 assert other.call("/props")["total_slots"] == streams

@@ -1,20 +1,19 @@
 """The server's resident memory and prefix cache over many different requests, four at a time."""
 
-import argparse
 import random
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from kapitsa.cli.table import format_table
-from parts import peer
-from serving import our_server
+from parts.flags import SMALL_MODEL, parser
+from parts.memory import resident_bytes
+from parts.servers import Server, our_server
 
 _REPORTS = 10
 _CLIENTS = 4
 
 
-def ask(server: peer.Server, number: int) -> None:
+def ask(server: Server, number: int) -> None:
     """Both APIs, greedy and sampled, and now and then a schema."""
     dice = random.Random(number)
     text = " ".join(str(dice.randrange(100)) for _ in range(dice.randrange(1, 6)))
@@ -25,14 +24,8 @@ def ask(server: peer.Server, number: int) -> None:
     server.call("/v1/messages" if number % 2 else "/v1/chat/completions", body)
 
 
-def resident_mib(process: int) -> float:
-    return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(process)])) / 1024
-
-
 def main() -> None:
-    flags = argparse.ArgumentParser(description=__doc__)
-    flags.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    flags.add_argument("--threads", type=int, default=2)
+    flags = parser(__doc__, SMALL_MODEL)
     flags.add_argument("--requests", type=int, default=1000)
     flags.add_argument("--cache-mb", type=int, default=64)
     arguments = flags.parse_args()
@@ -45,8 +38,9 @@ def main() -> None:
             due = arguments.requests * report // _REPORTS
             with ThreadPoolExecutor(_CLIENTS) as clients:
                 list(clients.map(partial(ask, server), range(done, due)))
-            done, cache = due, server.call("/health")["cache_bytes"] / 2**20
-            rows.append([str(done), f"{resident_mib(process):.1f}", f"{cache:.1f}"])
+            done = due
+            sizes = resident_bytes(process), server.call("/health")["cache_bytes"]
+            rows.append([str(done), *(f"{size / 2**20:.1f}" for size in sizes)])
     print(format_table(rows))
 
 

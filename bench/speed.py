@@ -8,6 +8,7 @@ from pathlib import Path
 from kapitsa.cli.prompts import read_prompt_set
 from kapitsa.cli.table import format_table
 from parts import peer
+from parts.flags import MODEL, SMALL_MODEL, parser
 from parts.speed import budget, growth, passes, replies
 from parts.speed.setting import Result, Setting
 
@@ -20,9 +21,8 @@ _PARTS = {
 
 
 def main() -> None:
-    flags = peer.parser(__doc__, "HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    flags.add_argument("--small-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    flags.add_argument("--prompts", help="default: the set that `kapitsa bench` uses")
+    flags = parser(__doc__, MODEL, peer=True, prompts=True)
+    flags.add_argument("--small-model", default=SMALL_MODEL)
     flags.add_argument("--max-tokens", type=int, default=128)
     flags.add_argument("--parts", nargs="+", choices=_PARTS, default=list(_PARTS))
     flags.add_argument("--peer-modes", nargs="+", choices=replies.MODES, default=replies.MODES)

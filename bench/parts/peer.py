@@ -1,8 +1,5 @@
 """Runs llama.cpp from a tree outside the project. `make bench` builds it."""
 
-import argparse
-import json
-import multiprocessing
 import os
 import socket
 import subprocess
@@ -11,34 +8,21 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
 
 import numpy as np
 
 from kapitsa.cli.differences import Logits
 from kapitsa.formats import hub
+from parts.servers import Server
+
+FLASH_ATTENTION = ("on", "off")  # which is faster depends on the processor
+GREEDY = {"temperature": 0, "samplers": ["top_k"], "top_k": 1, "cache_prompt": False}
 
 _START_SECONDS = 120
-_Result = TypeVar("_Result")
-
-
-def parser(description: str | None, model: str | None = None) -> argparse.ArgumentParser:
-    """The flags of every benchmark."""
-    flags = argparse.ArgumentParser(description=description)
-    flags.add_argument("--llama-cpp", type=Path, required=True, help="its tree, built in build/")
-    if model is not None:
-        flags.add_argument("--model", default=model, help="a hub id")
-    flags.add_argument("--threads", type=int, default=2)
-    return flags
-
-
-def in_new_process(work: Callable[..., _Result], *arguments: object) -> _Result:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(work, arguments)
 
 
 def _run_quietly(*command: object) -> str:
@@ -48,22 +32,11 @@ def _run_quietly(*command: object) -> str:
     return done.stdout.decode(errors="replace")
 
 
-@dataclass(frozen=True)
-class Server:
-    port: int
-
-    def call(self, route: str, body: object = None) -> Any:
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{self.port}{route}", data, {"Content-Type": "application/json"}
-        )
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-            return json.load(response)
-
+class LlamaServer(Server):
     def decode(self, ids: Sequence[int], max_tokens: int) -> tuple[int, float]:
         """Greedy. Returns the number of tokens after the first, and their seconds."""
-        body = {"prompt": ids, "n_predict": max_tokens, "temperature": 0, "cache_prompt": False}
-        timings = self.call("/completion", body | {"samplers": ["top_k"], "top_k": 1})["timings"]
+        body = GREEDY | {"prompt": ids, "n_predict": max_tokens}
+        timings = self.call("/completion", body)["timings"]
         return timings["predicted_n"] - 1, timings["predicted_ms"] / 1000
 
 
@@ -79,6 +52,13 @@ class Follower:
         assert self.child.stdout is not None
         print(keep, rows, count, int(all_logits), file=self.child.stdin, flush=True)
         return float(self.child.stdout.readline() or sys.exit("llama.cpp has stopped"))
+
+
+def faster_follower(sides: Sequence[Follower], context: int) -> int:
+    """The index of the one that decodes faster after so many tokens."""
+    turns = [[side.pass_ms(context, 1, 8) for side in sides] for _ in range(4)]
+    totals = [sum(times) for times in zip(*turns, strict=True)]
+    return totals.index(min(totals))
 
 
 @dataclass(frozen=True)
@@ -148,8 +128,17 @@ class Peer:
         return float(_run_quietly(program, self.threads))
 
     @contextmanager
-    def follow(self, gguf: Path, flash_attention: str, context: int) -> Iterator[Follower]:
-        words = (self._probe_program(), gguf, self.threads, "follow", flash_attention, context)
+    def followers(self, gguf: Path, size: int, tokens: int) -> Iterator[list[Follower]]:
+        """One for each of FLASH_ATTENTION, which has read `tokens` into a context of `size`."""
+        with ExitStack() as stack:
+            sides = [stack.enter_context(self._follow(gguf, fa, size)) for fa in FLASH_ATTENTION]
+            for side in sides:
+                side.pass_ms(0, tokens, all_logits=False)
+            yield sides
+
+    @contextmanager
+    def _follow(self, gguf: Path, flash_attention: str, size: int) -> Iterator[Follower]:
+        words = (self._probe_program(), gguf, self.threads, "follow", flash_attention, size)
         pipe = subprocess.PIPE
         with subprocess.Popen(
             list(map(str, words)), stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True
@@ -157,10 +146,10 @@ class Peer:
             yield Follower(child)
 
     @contextmanager
-    def serve(self, gguf: Path, *options: str) -> Iterator[Server]:
+    def serve(self, gguf: Path, *options: str) -> Iterator[LlamaServer]:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
-            server = Server(probe.getsockname()[1])
+            server = LlamaServer(probe.getsockname()[1])
         command = [str(self._bin / "llama-server"), "-m", str(gguf), "-t", str(self.threads)]
         command += ["--host", "127.0.0.1", "--port", str(server.port), "-c", "2048", "-np", "1"]
         command += ["--cache-ram", "0", *options]

@@ -87,11 +87,8 @@ def _tensors(shape: Shape) -> Iterator[tuple[str, tuple[int, ...]]]:
             }
         stacks = {"_exps": (shape.experts,), "_shexp": ()} if shape.experts else {"": ()}
         for kind, count in stacks.items():
-            sizes[f"ffn_gate{kind}.weight"] = sizes[f"ffn_up{kind}.weight"] = (
-                *count,
-                width,
-                hidden,
-            )
+            sizes[f"ffn_gate{kind}.weight"] = (*count, width, hidden)
+            sizes[f"ffn_up{kind}.weight"] = (*count, width, hidden)
             sizes[f"ffn_down{kind}.weight"] = (*count, hidden, width)
         if shape.experts:
             sizes["ffn_gate_inp.weight"] = (shape.experts, hidden)

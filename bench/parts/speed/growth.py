@@ -1,23 +1,17 @@
 """Whether cost grows faster than the job: with ten times the context, and ten times the output."""
 
 import statistics
-from pathlib import Path
 
 import kapitsa
+from kapitsa._options import Options
 from kapitsa.cli.comparison import WARM_UP_PROMPTS, warmed_up
 from kapitsa.cli.prompts import as_prompt
 from kapitsa.cli.table import format_table
+from parts.memory import MB, resident_bytes
 from parts.speed.passes import token_ms
 from parts.speed.setting import GREEDY, Result, Setting
 
 _CONTEXTS = (800, 8000)
-_MB = 1e6
-
-
-def resident_bytes() -> int:
-    """Linux only."""
-    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return 1024 * int(fields["RssAnon"].split()[0])
 
 
 def _context(setting: Setting) -> list[Result]:
@@ -26,7 +20,7 @@ def _context(setting: Setting) -> list[Result]:
     memory = []
     for context in _CONTEXTS:
         token_ms(llm, context)
-        memory.append((resident_bytes() - before) / _MB)
+        memory.append((resident_bytes() - before) / MB)
     turns = [[token_ms(llm, context) for context in _CONTEXTS] for _ in range(5)]
     times = [statistics.median(column) for column in zip(*turns, strict=True)]
     rows = [
@@ -41,18 +35,9 @@ def _context(setting: Setting) -> list[Result]:
 
 def _round_us(llm: kapitsa.LLM, tokens: int) -> tuple[float, float]:
     """For drafting, and for all that follows a round: detokenising, and the Python loop."""
-    stats = (
-        warmed_up(llm, GREEDY)
-        .generate(
-            as_prompt(llm, "Tell a long story. " + WARM_UP_PROMPTS[0]),
-            max_tokens=tokens,
-            temperature=0.8,
-            seed=1,
-            ignore_eos=True,
-            rows=4,
-        )
-        .stats
-    )
+    prompt = as_prompt(llm, "Tell a long story. " + WARM_UP_PROMPTS[0])
+    options: Options = {"temperature": 0.8, "seed": 1, "ignore_eos": True, "rows": 4}
+    stats = warmed_up(llm, GREEDY).generate(prompt, **options | {"max_tokens": tokens}).stats
     rest = stats.decode_s - stats.draft_s - stats.verify_s
     return 1e6 * stats.draft_s / stats.rounds, 1e6 * rest / stats.rounds
 

@@ -7,8 +7,7 @@ with flash attention on or off, whichever is faster for that measure.
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -58,15 +57,6 @@ def _alternate(
 
 def _speed_up(measure: str, times: Sequence[tuple[float, float]]) -> Result:
     return Result.mean(measure, (theirs / ours for ours, theirs in times))
-
-
-@contextmanager
-def _followers(setting: Setting, gguf: Path, size: int = 1024) -> Iterator[list[peer.Follower]]:
-    with ExitStack() as stack:
-        sides = [stack.enter_context(setting.llama.follow(gguf, fa, size)) for fa in ("on", "off")]
-        for side in sides:
-            side.pass_ms(0, _SHALLOW, all_logits=False)
-        yield sides
 
 
 def _decode(label: str, llm: kapitsa.LLM, sides: Sequence[peer.Follower], context: int) -> Result:
@@ -154,19 +144,20 @@ def _prompt(llm: kapitsa.LLM, sides: Sequence[peer.Follower]) -> Result:
 
 
 def _deep(llm: kapitsa.LLM, sides: Sequence[peer.Follower]) -> Result:
-    """Reading that far takes long, so only the setting that is ahead at a quarter of it goes on."""
+    """Reading that far takes long, so only the setting that is ahead at a quarter of it goes on.
+
+    Each side continues the text that `_prompt` left it with.
+    """
     for side in sides:
         side.pass_ms(_PROMPT, _TRIAL - _PROMPT, all_logits=False)
-    trials = [[side.pass_ms(_TRIAL, 1, 8) for side in sides] for _ in range(3)]
-    totals = [sum(times) for times in zip(*trials, strict=True)]
-    best = sides[totals.index(min(totals))]
+    best = sides[peer.faster_follower(sides, _TRIAL)]
     best.pass_ms(_TRIAL, _DEEP - _TRIAL, all_logits=False)
     return _decode(f"at {_DEEP:,} tokens", llm, [best], _DEEP)
 
 
 def measure(setting: Setting) -> list[Result]:
     gguf, llm = setting.llama.gguf, setting.load()
-    with _followers(setting, gguf(setting.model, "Q4_0"), _DEEP + 96) as sides:
+    with setting.llama.followers(gguf(setting.model, "Q4_0"), _DEEP + 96, _SHALLOW) as sides:
         results = [
             _decode(f"at {_SHALLOW} tokens", llm, sides, _SHALLOW),
             _bandwidth(setting, llm),
@@ -182,7 +173,7 @@ def measure(setting: Setting) -> list[Result]:
     ]
     for label, model, quantize, file in others:
         llm = setting.load("none", model, quantize)
-        with _followers(setting, file) as sides:
+        with setting.llama.followers(file, 1024, _SHALLOW) as sides:
             results.append(_decode(label, llm, sides, _SHALLOW))
     print()
     return results

@@ -8,6 +8,7 @@ from kapitsa._budget_store import BudgetStore
 from kapitsa._options import Options
 from kapitsa.cli.comparison import WARM_UP_PROMPTS, warmed_up
 from kapitsa.cli.prompts import as_prompt
+from parts import peer
 from parts.speed.setting import GREEDY, Result, Setting, Sides, fastest, ratio
 
 MODES = ("plain", "ngram-simple", "draft-simple")
@@ -17,18 +18,9 @@ _USUAL_CONTEXT = 300
 
 
 def _faster_attention(setting: Setting) -> str:
-    """Which is faster depends on the processor."""
     gguf = setting.llama.gguf(setting.model, "Q4_0")
-    with ExitStack() as stack:
-        sides = {
-            fa: stack.enter_context(setting.llama.follow(gguf, fa, 512)) for fa in ("on", "off")
-        }
-        times = dict.fromkeys(sides, 0.0)
-        for side in sides.values():
-            side.pass_ms(0, _USUAL_CONTEXT, all_logits=False)
-        for fa in list(sides) * 4:
-            times[fa] += sides[fa].pass_ms(_USUAL_CONTEXT, 1, 8)
-    return min(times, key=times.__getitem__)
+    with setting.llama.followers(gguf, 512, _USUAL_CONTEXT) as sides:
+        return peer.FLASH_ATTENTION[peer.faster_follower(sides, _USUAL_CONTEXT)]
 
 
 def _peer_options(setting: Setting, mode: str) -> list[str]:

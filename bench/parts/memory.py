@@ -1,0 +1,31 @@
+"""Measuring the memory of a process."""
+
+import multiprocessing
+import os
+import resource
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import TypeVar
+
+MB = 1e6
+
+_Result = TypeVar("_Result")
+
+
+def resident_bytes(process: int | None = None) -> int:
+    """Of this process, unless another is given."""
+    return 1024 * int(
+        subprocess.check_output(["ps", "-o", "rss=", "-p", str(process or os.getpid())])
+    )
+
+
+def peak_resident_bytes() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def in_new_process(work: Callable[..., _Result], *arguments: object) -> _Result:
+    """So that the work finds no memory that earlier work has left."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(work, arguments)
