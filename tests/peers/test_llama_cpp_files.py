@@ -1,17 +1,17 @@
 """Files from llama.cpp's own converter and quantiser give the logits that their weights imply."""
 
-import subprocess
 import sys
 
 import gguf
 import pytest
-import torch
 
 from kapitsa.formats import hub
-from support.checkpoints import edit_tensors, load, read_tensors
+from support.building import run
+from support.checkpoints import load
 from support.gguf_layout import adopt
 from support.reference import IDS, assert_implied
 from support.tiny import HYBRID, HYBRID_MOE, MOE, SMOL, make_model, make_multimodal, save_model
+from support.trained import add_mtp_head
 
 # The converter knows pre-tokenizers by a hash of their output, and so not a tiny one.
 CONVERT = """
@@ -39,11 +39,6 @@ HYBRID_SIZES = SIZES | {
 }
 
 
-def run(*command):
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    assert result.returncode == 0, result.stderr[-3000:]
-
-
 def quantize(llama_cpp, source, kind):
     path = source.with_name(f"{kind}.gguf")
     run(llama_cpp / "build" / "bin" / "llama-quantize", source, path, kind, "2")
@@ -52,15 +47,6 @@ def quantize(llama_cpp, source, kind):
 
 def types_in(path):
     return {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
-
-
-def add_mtp_head(folder):
-    tensors = read_tensors(folder / "model.safetensors")
-    head = {f"layers.0.{n.partition('.3.')[2]}": t for n, t in tensors.items() if ".layers.3." in n}
-    norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
-    head |= {f"{name}.weight": torch.ones(256) for name in norms}
-    head["fc.weight"] = torch.randn(256, 512)
-    edit_tensors(folder, {f"mtp.{name}": tensor for name, tensor in head.items()})
 
 
 @pytest.mark.parametrize(
