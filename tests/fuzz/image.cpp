@@ -11,6 +11,9 @@
 namespace kapitsa::fuzz {
 namespace {
 
+// In the directory, beside an entry's name: that name's length, its shape, offset and checksum.
+constexpr size_t kEntryBytes = 4 + sizeof(DType) + 4 + 4 + 8 + 8;
+
 struct Listed {
   std::string name;
   NativeEntry entry;
@@ -34,7 +37,7 @@ std::optional<Directory> list(std::string_view file) {
       const NativeEntry entry = {{in.get<DType>(), in.get<int32_t>(), in.get<int32_t>()},
                                  in.get<int64_t>(),
                                  in.get<uint64_t>()};
-      at += name.size() + 29;
+      at += name.size() + kEntryBytes;
       const MatrixShape shape = entry.shape;
       if (static_cast<int>(shape.type) < kDTypeCount && shape.rows > 0 &&
           shape.rows <= kLargestFile && shape.cols >= 0 && entry.offset >= 0 &&

@@ -6,7 +6,6 @@
 #include <iterator>
 #include <limits>
 
-#include "base/bytes.h"
 #include "model/native_format.h"
 #include "seeds.h"
 
@@ -104,9 +103,10 @@ std::string mutated(std::string_view file, Random& random) {
   }
 
   std::string result = serialize(image);
-  const auto directory = static_cast<size_t>(ByteReader(result.substr(16, 8)).get<int64_t>());
-  if (choice == 13) mutate_bytes(result, 0, sizeof(NativeHeader));
-  if (choice > 13) mutate_bytes(result, directory, result.size() - directory);
+  NativeHeader header = {};
+  std::memcpy(&header, result.data(), sizeof header);
+  if (choice == 13) mutate_bytes(result, 0, sizeof header);
+  if (choice > 13) mutate_bytes(result, header.directory_offset, header.directory_size);
   repair_checksums(result);
   return result;
 }

@@ -100,7 +100,7 @@ Loaded load(std::string_view file, Backend& backend) {
   }
   if (!dense) {
     dense = load(serialize(dense_seed()), scratch_backend()).target;
-    path_of(file);
+    path_of(file);  // which the seed has just overwritten
   }
   return {dense, nullptr, load_block_model(opened, dense, backend)};
 }
