@@ -19,8 +19,8 @@ execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libclang_rt.asan-
 get_filename_component(CMAKE_BUILD_RPATH ${runtime} DIRECTORY)
 include_directories(${root}/csrc ${root}/csrc/include emulation emulation/include)
 
-add_library(emulation SHARED
-  emulation/gpu.cpp emulation/metal.cpp emulation/objects.cpp emulation/traffic.cpp)
+add_library(emulation SHARED emulation/buffers.cpp emulation/commands.cpp emulation/device.cpp
+  emulation/gpu.cpp emulation/libraries.cpp emulation/objects.cpp emulation/traffic.cpp)
 set_source_files_properties(emulation/gpu.cpp emulation/traffic.cpp PROPERTIES
   COMPILE_OPTIONS "-O2;-mavx2;-mfma;-fno-sanitize=address")
 

@@ -1,4 +1,4 @@
-// How tests steer and watch the stand-in. Python reaches the same functions through ctypes.
+// How tests steer and watch the stand-in. Python reaches emulation_value through ctypes.
 //
 // Settings, all 0 at first. One that counts down fails that call, where 1 is the next.
 //   reversed          runs threadgroups, simdgroups and lanes from the last to the first
@@ -19,6 +19,7 @@
 //   watched_bytes     with metered shaders: in every single load from buffers of watched_length
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 extern "C" {
@@ -32,5 +33,17 @@ inline int64_t& value(const char* name) { return *emulation_value(name); }
 
 // Misuse that Metal would abort on, or whose outcome it leaves undefined.
 [[noreturn]] void violation(const char* what, const char* detail = "");
+
+inline void check(bool condition, const char* what) {
+  if (!condition) violation(what);
+}
+
+inline bool fails_now(const char* countdown) {
+  return value(countdown) != 0 && --value(countdown) == 0;
+}
+
+inline size_t setting_or(const char* name, size_t usual) {
+  return value(name) > 0 ? value(name) : usual;
+}
 
 }  // namespace emulation

@@ -1,4 +1,4 @@
-// The part of Metal that the host uses. metal.cpp implements it, and test_apple_headers.py checks
+// The part of Metal that the host uses. device.cpp provides it, and test_apple_headers.py checks
 // each selector, argument type and number against Apple's own.
 #pragma once
 
