@@ -58,6 +58,7 @@ TEST(convolving_rows_matches_the_reference) {
             sum += weight * in.at(row - tap, i);
             magnitude += std::abs(weight * in.at(row - tap, i));
           }
+          // A term rounds in its weight and its product, and then in each addition.
           CHECK_NEAR(out.at(row, i), sum, (taps + 2) * kRounding * magnitude, "width ", width);
         }
       }

@@ -42,6 +42,7 @@ TEST(swiglu_matches_the_reference) {
           for (int i = 0; i < width; ++i) {
             const double x = gate.at(row, i);
             const double expected = x / (1 + std::exp(-x)) * up.at(row, i);
+            // After exp come an addition, a division and a product.
             const double tolerance = (kExpRoundings + 3) * kRounding * std::abs(expected) +
                                      size * std::exp(-80.0);  // exp is constant beyond 80
             CHECK_NEAR(out.at(row, i), expected, tolerance, "gate ", x, " width ", width);
@@ -66,6 +67,7 @@ TEST(sigmoid_gates_match_the_reference) {
       backend.sigmoid_gate(gated.rows(), gates.rows());
       backend.add_gated(in.rows(), row_gates.rows(), added.rows());
       backend.finish();
+      // After exp come an addition, a division, a product and at most one more addition.
       const double error = (kExpRoundings + 4) * kRounding;
       for (int row = 0; row < 5; ++row) {
         for (int i = 0; i < width; ++i) {

@@ -38,9 +38,7 @@ struct Stacks {
 
 // The chosen experts and their weights.
 std::vector<std::pair<int, double>> route(const Vector& scores, int used, bool renormalize) {
-  std::vector<int> order(kExperts);
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {}, [&](int expert) { return std::pair(-scores[expert], expert); });
+  const std::vector<int> order = best_first(scores);
   double total = 0;
   for (const int expert : std::span(order).first(renormalize ? used : kExperts)) {
     total += std::exp(scores[expert]);
@@ -68,6 +66,7 @@ void check_experts(Backend& backend, DType type, int rows, int used, bool renorm
                       scores.rows(), out.rows());
   backend.finish();
 
+  // A weight is an exp over a sum of them. Then come its product, and an addition for each expert.
   const double error = (2 * kExpRoundings + kExperts + used + 1) * kRounding;
   for (int row = 0; row < rows; ++row) {
     Vector sums = before.part(row, 0, kHidden);

@@ -89,6 +89,14 @@ inline double dot(const Vector& a, const Vector& b) {
   return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
 }
 
+// The indices from the greatest value to the least. A tie goes to the lower index.
+inline std::vector<int> best_first(const Vector& values) {
+  std::vector<int> order(values.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](int index) { return std::pair(-values[index], index); });
+  return order;
+}
+
 inline Vector normed(Vector x, const float* gain) {
   const double scale = 1 / std::sqrt(dot(x, x) / count_of(x) + kEpsilon);
   for (int i = 0; i < count_of(x); ++i) x[i] *= scale * gain[i];

@@ -115,11 +115,10 @@ TEST(embedding_returns_the_stored_rows) {
       Table out = random_table(random, count_of(tokens), 277);
       backend.embed(*weights.load(backend), tokens, out.rows());
       backend.finish();
+      const int roundings = format_of(type).floats == 2 ? 2 : 0;  // only a bias makes it inexact
       for (int row = 0; row < count_of(tokens); ++row) {
         for (int i = 0; i < 277; ++i) {
           const Weight& weight = weights.at(tokens[row], i);
-          const int roundings =
-              format_of(type).floats == 2 ? 2 : 0;  // only a bias makes it inexact
           CHECK_NEAR(out.at(row, i), weight.value, roundings * kRounding * weight.magnitude,
                      dtype_name(type), " row ", row);
         }

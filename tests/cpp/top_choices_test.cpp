@@ -7,9 +7,7 @@ namespace kapitsa::testing {
 namespace {
 
 void check_top_choices(const Table& logits, int row, int width, const TopChoices& top) {
-  std::vector<Token> order(width);
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {}, [&](Token id) { return std::pair(-logits.at(row, id), id); });
+  const std::vector<Token> order = best_first(logits.part(row, 0, width));
   for (int place = 0; place < kTopChoices; ++place) {
     const Token token = place < width ? order[place] : kNoToken;
     CHECK(top.token[place] == token, "width ", width, " place ", place);
@@ -19,6 +17,8 @@ void check_top_choices(const Table& logits, int row, int width, const TopChoices
   double total = 0;
   for (const Token token : order) total += std::exp(logits.at(row, token) - highest);
   const double expected = highest + std::log(total);
+  // The sum's relative error is the logarithm's absolute one. That rounds twice, and the result
+  // once.
   const double roundings = width + kExpRoundings + 2 * std::log(total) + std::abs(expected);
   CHECK_NEAR(top.log_total, expected, roundings * kRounding, "width ", width);
 }
@@ -55,9 +55,7 @@ TEST(a_ranking_takes_only_the_first_choices) {
       backend.top_choices(logits.rows(), choices, top.data());
       backend.finish();
 
-      std::vector<Token> order(choices);
-      std::iota(order.begin(), order.end(), 0);
-      std::ranges::sort(order, {}, [&](Token id) { return std::pair(-values[id], id); });
+      std::vector<Token> order = best_first(logits.part(0, 0, choices));
       double total = 0;
       for (const Token token : order) total += std::exp(static_cast<double>(values[token]));
       order.resize(count, kNoToken);
@@ -65,6 +63,7 @@ TEST(a_ranking_takes_only_the_first_choices) {
         CHECK(tokens[place] == order[place], "place ", place, " of ", choices);
         CHECK(place >= choices || results[place] == values[order[place]], "place ", place);
       }
+      // As in check_top_choices, where neither logarithm exceeds this one.
       const double roundings = choices + kExpRoundings + 3 * std::log(total);
       CHECK_NEAR(results[count], std::log(total), roundings * kRounding, choices, " choices");
       CHECK(top[0].token[0] == order[0] && top[0].log_total > 90, choices, " choices");
