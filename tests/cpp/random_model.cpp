@@ -2,12 +2,10 @@
 
 #include <unistd.h>
 
-#include <algorithm>
 #include <cstdlib>
 #include <utility>
 
 #include "backend/backend.h"
-#include "base/half.h"
 #include "weights.h"
 
 namespace kapitsa::testing {
@@ -17,7 +15,12 @@ namespace {
 constexpr int kHeadSize = 6;
 constexpr int kFeedForward = 27;
 constexpr int kExperts = 5;
-constexpr DeltaShape kDelta = {2, 2, 4, 5, 7, 4, false};
+
+int layers_of(const RandomModelFile::Recipe& recipe) { return recipe.hybrid ? 3 : 2; }
+
+DeltaShape delta_of(const RandomModelFile::Recipe& recipe) {
+  return {2, 2, 4, recipe.delta_key_size, 7, 4, false};
+}
 
 std::string temporary_file() {
   const char* folder = std::getenv("TMPDIR");
@@ -33,17 +36,18 @@ std::string spec_of(const RandomModelFile::Recipe& recipe) {
   const auto set = [&](const std::string& name, int value) {
     text += name + "=" + std::to_string(value) + "\n";
   };
-  set("layers", recipe.hybrid ? 3 : 2);
+  set("layers", layers_of(recipe));
   set("hidden", recipe.hidden);
   set("head_size", kHeadSize);
   set("feed_forward", kFeedForward);
   set("vocabulary", RandomModelFile::kVocabulary);
   if (!recipe.hybrid) return text;
-  set("delta_key_heads", kDelta.key_heads);
-  set("delta_value_heads", kDelta.value_heads);
-  set("delta_key_size", kDelta.key_size);
-  set("delta_value_size", kDelta.value_size);
-  set("delta_taps", kDelta.taps);
+  const DeltaShape delta = delta_of(recipe);
+  set("delta_key_heads", delta.key_heads);
+  set("delta_value_heads", delta.value_heads);
+  set("delta_key_size", delta.key_size);
+  set("delta_value_size", delta.value_size);
+  set("delta_taps", delta.taps);
   set("experts", kExperts);
   set("experts_used", 3);
   set("expert_size", kFeedForward);
@@ -60,7 +64,7 @@ RandomModelFile::RandomModelFile(Recipe recipe)
   add_vector("rope_frequencies", {1.0F, 0.03F});
   add_vector("final_norm", random_.floats(recipe_.hidden));
   add_matrix("embedding", kVocabulary, recipe_.hidden);
-  for (int index = 0; index < (recipe_.hybrid ? 3 : 2); ++index) add_layer(index);
+  for (int index = 0; index < layers_of(recipe_); ++index) add_layer(index);
   writer_.finish();
 }
 
@@ -102,15 +106,16 @@ void RandomModelFile::add_attention(const std::string& prefix) {
 }
 
 void RandomModelFile::add_delta(const std::string& prefix) {
-  const int values = kDelta.value_heads * kDelta.value_size;
-  add_vector(prefix + "convolution", random_.floats(kDelta.taps * channels_of(kDelta)));
+  const DeltaShape delta = delta_of(recipe_);
+  const int values = delta.value_heads * delta.value_size;
+  add_vector(prefix + "convolution", random_.floats(delta.taps * channels_of(delta)));
   add_vector(prefix + "log_decay", {-0.01F, -0.1F, -0.3F, -1.0F});
-  add_vector(prefix + "time_bias", random_.floats(kDelta.value_heads));
-  add_vector(prefix + "norm", random_.floats(kDelta.value_size, 2));
-  add_matrix(prefix + "mixed", channels_of(kDelta), recipe_.hidden);
+  add_vector(prefix + "time_bias", random_.floats(delta.value_heads));
+  add_vector(prefix + "norm", random_.floats(delta.value_size, 2));
+  add_matrix(prefix + "mixed", channels_of(delta), recipe_.hidden);
   add_matrix(prefix + "gate", values, recipe_.hidden);
-  add_matrix(prefix + "time", kDelta.value_heads, recipe_.hidden);
-  add_matrix(prefix + "strength", kDelta.value_heads, recipe_.hidden);
+  add_matrix(prefix + "time", delta.value_heads, recipe_.hidden);
+  add_matrix(prefix + "strength", delta.value_heads, recipe_.hidden);
   add_matrix(prefix + "out", recipe_.hidden, values);
 }
 
@@ -140,16 +145,8 @@ void RandomModelFile::add_matrix(const std::string& name, int rows, int cols) {
     writer_.write_codes(tensor, 0, codes, random_records(random_, {type, rows, cols}, limit));
     return;
   }
-  const std::vector<float> values = random_.floats(rows * cols, limit);
-  if (dtype_bits(type) != 16) {
-    writer_.write_rows(tensor, 0, DType::kF32, std::as_bytes(std::span(values)));
-    return;
-  }
-  std::vector<uint16_t> narrow(values.size());
-  std::ranges::transform(values, narrow.begin(), [&](float value) -> uint16_t {
-    return type == DType::kF16 ? float_to_half(value) : std::bit_cast<uint32_t>(value) >> 16;
-  });
-  writer_.write_rows(tensor, 0, type, std::as_bytes(std::span(narrow)));
+  const DType source = is_quantized(type) ? DType::kF32 : type;  // the writer rounds q8 and q4
+  writer_.write_rows(tensor, 0, source, random_floats(random_, source, rows * cols, limit));
 }
 
 }  // namespace kapitsa::testing

@@ -18,6 +18,7 @@ class RandomModelFile {
     std::vector<DType> types;
     bool hybrid = false;  // adds delta layers, experts and an attention gate
     int hidden = 36;
+    int delta_key_size = 5;
   };
 
   explicit RandomModelFile(Recipe recipe);

@@ -76,6 +76,13 @@ Weight weight_at(DType type, const std::byte* values, const std::byte* records, 
           std::abs(scale) * (std::abs(code - centre) + centre) + std::abs(bias)};
 }
 
+std::vector<std::byte> random_floats(Random& random, DType type, int count, float limit) {
+  const int size = dtype_bits(type) / 8;
+  std::vector<std::byte> bytes(count * size);
+  for (int i = 0; i < count; ++i) put_float(type, random.between(-limit, limit), &bytes[i * size]);
+  return bytes;
+}
+
 std::vector<std::byte> random_records(Random& random, MatrixShape shape, float limit) {
   const Format format = format_of(shape.type);
   std::vector<std::byte> records(shape.rows * shape.scale_bytes_per_row());
@@ -102,9 +109,7 @@ Weights::Weights(Random& random, MatrixShape shape)
     std::memset(values_.data(), bits == 8 ? 0x80 : 0x00, bytes);
     if (shape.rows > 1) std::memset(&values_[bytes], bits == 8 ? 0x7F : 0xFF, bytes);
   } else {
-    for (size_t at = 0; at < values_.size(); at += bits / 8) {
-      put_float(shape.type, random.between(-1, 1), &values_[at]);
-    }
+    values_ = random_floats(random, shape.type, shape.rows * shape.cols, 1);
   }
   for (int row = 0; row < shape.rows; ++row) {
     for (int column = 0; column < shape.cols; ++column) {

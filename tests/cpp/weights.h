@@ -21,6 +21,9 @@ struct Weight {
 // One weight of a row in the canonical layout.
 Weight weight_at(DType type, const std::byte* values, const std::byte* records, int column);
 
+// Values of an unquantised type, of up to `limit`.
+std::vector<std::byte> random_floats(Random& random, DType type, int count, float limit);
+
 // Records of scales for which no weight exceeds about `limit`.
 std::vector<std::byte> random_records(Random& random, MatrixShape shape, float limit);
 
