@@ -1,13 +1,13 @@
 // What the Metal host promises, as the stand-in sees it.
 #include <array>
-#include <cstdlib>
-#include <cstring>
 
 #include "backend/metal/metal_backend.h"
 #include "backend/metal/probe.h"
+#include "base/clock.h"
 #include "controls.h"
 #include "harness.h"
 #include "kapitsa/llm.h"
+#include "random_model.h"
 
 namespace kapitsa::testing {
 namespace {
@@ -79,8 +79,8 @@ TEST(host_opening_fails_with_metals_message_and_leaks_nothing) {
 }
 
 TEST(the_library_takes_the_cpu_for_a_model_that_metal_cannot_run) {
-  const char* path = std::getenv("KAPITSA_EMULATION_UNFIT_MODEL");  // test_devices.py makes one
-  if (path == nullptr) return;
+  const RandomModelFile file({.types = {DType::kF32}, .hybrid = true, .delta_key_size = 288});
+  const std::string& path = file.path();
   LoadOptions options;
   CHECK(Llm(path, options).device().starts_with("cpu"), path);
   options.device = "metal";
@@ -200,13 +200,16 @@ TEST(host_splits_long_passes_into_short_command_buffers) {
   CHECK(value("buffers") == buffers, "the scratch memory grew");
 }
 
+// The stand-in sleeps for at least these times, so both bounds hold however slow the machine is.
 TEST(host_counts_only_a_wait_for_other_programs_as_queued) {
   const auto backend = metal::make_backend();
   const Setting late("eager", 0);
   const Setting busy("delay_ms", 30);
   const Setting slow("slow_ms", 400);
+  const double started = steady_ms();
   check_adds(*backend);
-  CHECK(backend->queued_ms() >= 29 && backend->queued_ms() < 400, backend->queued_ms());
+  const double beside_the_gpu = steady_ms() - started - 400;
+  CHECK(backend->queued_ms() >= 29 && backend->queued_ms() <= beside_the_gpu, backend->queued_ms());
 }
 
 TEST(host_offers_tiles_to_dense_models_and_any_count_to_experts) {

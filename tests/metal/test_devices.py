@@ -5,7 +5,6 @@ import gc
 import io
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -110,7 +109,6 @@ def check_fallbacks(tiny, wide_heads, wide_keys):
     check_fallback(tiny, "cannot draft: .* keys of up to 256", draft=wide_keys)
     # The backend takes 33 MiB. The weights would fit beside that, but leave too little.
     check_fallback(tiny, "out of memory", share=36 << 20)
-    return next(_home.home().rglob(f"{wide_keys.name}-*.kap"))
 
 
 def check_health(folder):
@@ -132,7 +130,7 @@ def check_health(folder):
 
 def check_damaged_file(folder, copy):
     load(folder, device="cpu")
-    [converted] = Path(_home.home()).rglob("*.kap")
+    [converted] = _home.home().rglob("*.kap")
     shutil.copy(converted, copy)
     with copy.open("r+b") as file:
         file.seek(converted.stat().st_size // 16384 // 2 * 16384)
@@ -170,8 +168,7 @@ def test_auto_takes_the_cpu_for_a_model_that_metal_cannot_run(emulation, tiny, t
 
     wide_heads = save_model(tmp_path / "wide-heads", make_model(head_dim=288))
     wide_keys = save_model(tmp_path / "wide-keys", make_model(HYBRID, linear_key_head_dim=288))
-    converted = emulation.call(check_fallbacks, tiny, wide_heads, wide_keys)
-    emulation.check("the_library_takes_the_cpu", UNFIT_MODEL=converted)
+    emulation.call(check_fallbacks, tiny, wide_heads, wide_keys)
 
 
 def test_the_server_is_unhealthy_once_a_command_buffer_has_failed(emulation, tiny):

@@ -38,18 +38,17 @@ def check_block_rounds(folder, drafters):
         engine.step()
         engine.step()  # the scratch memory has now grown to its size
         for _ in range(3):
-            assert cost_of_a_round(engine, "waits", "buffers") == {"waits": 2, "buffers": 0}, (
-                drafter
-            )
+            cost = cost_of_a_round(engine, "waits", "buffers")
+            assert cost == {"waits": 2, "buffers": 0}, drafter
 
 
-def check_buffers_stay_flat(folder, replies, length):
+def check_buffers_stay_flat(folder):
     """The kernels are not run, so every token is 0, and the host does all that it always does."""
     llm = load(folder, "context", device="metal", cache_mb=0)
     value("dry").value = 1
     live = set()
-    for _ in range(replies):
-        llm.generate(PROMPT, max_tokens=length, speculate=False, **OPTIONS)
+    for _ in range(3):
+        llm.generate(PROMPT, max_tokens=200, speculate=False, **OPTIONS)
         live.add((value("live_buffers").value, value("live_objects").value))
     assert len(live) == 1
 
@@ -115,7 +114,7 @@ def test_a_round_with_a_block_drafter_waits_twice_and_allocates_nothing(
 
 
 def test_live_buffers_stay_flat_over_long_replies(emulation, targets):
-    emulation.call(check_buffers_stay_flat, targets["hybrid"], 3, 200)
+    emulation.call(check_buffers_stay_flat, targets["hybrid"])
 
 
 def test_weights_are_shared_kept_resident_and_released(emulation, targets):
