@@ -4,9 +4,9 @@ add_library(kapitsa STATIC
   base/dtype.cpp
   base/file.cpp
   base/pages.cpp
+  kflash/acceptance.cpp
   kflash/blend.cpp
   kflash/budget.cpp
-  kflash/builder.cpp
   kflash/calibration.cpp
   kflash/candidates.cpp
   kflash/cost_model.cpp
@@ -14,6 +14,7 @@ add_library(kapitsa STATIC
   kflash/guesses.cpp
   kflash/step_value.cpp
   kflash/tree.cpp
+  kflash/tree_builder.cpp
   backend/cpu/cores.cpp
   backend/cpu/cpu_backend.cpp
   backend/cpu/delta_ops.cpp

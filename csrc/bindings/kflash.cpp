@@ -61,7 +61,7 @@ void bind_kflash(py::module_& module) {
            [](const KfBudget& budget, float raw, int depth) {
              require(raw >= 0 && raw <= 1, "a probability must be from 0 to 1, not ", raw);
              require(depth >= 1, "depth must be at least 1, not ", depth);
-             return budget.calibrated(0, raw, depth);
+             return budget.acceptance().of(0)(raw, depth);
            })
       .def("cost_ms",
            [](const KfBudget& budget, int rows, int context) {

@@ -13,17 +13,14 @@ void RoundTrace::describe(const Candidates& candidates) {
 }
 
 void Progress::count_guesses(const Candidates& candidates, std::span<const Token> choices) {
-  int node = 0;
-  for (const Token choice : choices) {
-    if (node < 0) break;
+  candidates.for_each_tested(choices, [&](int node, Token choice) {
     for (int drafter = 0; drafter < kMaxDrafters; ++drafter) {
       const int favourite = candidates.favourite(node, drafter);
       if (favourite < 0) continue;
       ++tested[drafter];
       if (candidates[favourite].token == choice) ++right[drafter];
     }
-    node = candidates.find_child(node, choice);
-  }
+  });
 }
 
 }  // namespace kapitsa

@@ -99,7 +99,7 @@ void Planner::expand(const PlanRequest& request, const DraftStep& step) {
 
   for (const int node : frontier_) {
     candidates_.mark_asked(node, step.drafter);
-    budget_.weigh(candidates_, node);
+    budget_.acceptance().weigh(candidates_, node);
   }
   const TreeOption before = best_;
   rebuild(request);

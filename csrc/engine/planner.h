@@ -8,7 +8,7 @@
 #include "base/clock.h"
 #include "draft/drafter.h"
 #include "kflash/budget.h"
-#include "kflash/builder.h"
+#include "kflash/tree_builder.h"
 
 namespace kapitsa {
 

@@ -22,8 +22,7 @@ int SampledChain::choose_rows(const PlanRequest& request, const KfBudget& budget
   double weight = 1;
   double expected = others.expected;
   for (int rows = 1; rows <= kLongest; ++rows, weight *= accepted_ / tested_) {
-    Load load = others.load.with(rows, count_of(request.tokens) - 1);
-    load.rows = std::max(load.rows, budget.next_allowed(load.rows - 1));
+    const Load load = budget.billed(others.load.with(rows, count_of(request.tokens) - 1));
     const double drafting = rows == 1 ? 0 : step_ms_[0] + (rows - 2) * step_ms_[1];
     expected += weight;
     options[rows - 1] = {rows, expected, drafting + budget.cost()(load)};

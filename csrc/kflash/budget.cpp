@@ -1,7 +1,6 @@
 #include "kflash/budget.h"
 
 #include <algorithm>
-#include <bit>
 #include <numeric>
 #include <utility>
 
@@ -16,7 +15,7 @@ constexpr int kNarrowRows = 8;
 constexpr int kRoundsBeforeRate = 8;
 constexpr double kRateDecay = 1 - 1.0 / 24;
 constexpr int kChoicesPerProbe = 24;
-constexpr uint64_t kFormat = 2;  // the checksum's key, so that another format reads as damage
+constexpr uint64_t kFormat = 3;  // the checksum's key, so that another format reads as damage
 
 uint64_t seal(std::string_view bytes) { return checksum(std::as_bytes(std::span(bytes)), kFormat); }
 
@@ -62,45 +61,9 @@ int KfBudget::next_allowed(int rows) const {
   return next == allowed_.end() ? allowed_.back() : *next;
 }
 
-float KfBudget::calibrated(int drafter, float raw, int depth) const {
-  return calibrations_[drafter](raw, depth);
-}
-
-template <typename Visit>
-void KfBudget::for_each_opinion(const Candidates& candidates, int parent, Visit visit) const {
-  const auto opinions_of = [&](int child) {
-    const Candidate& node = candidates[child];
-    Opinions opinions = {.asked = candidates[parent].asked, .offered = node.offered};
-    for (int drafter = 0; drafter < kMaxDrafters; ++drafter) {
-      if (!contains(node.offered, drafter)) continue;
-      opinions.rate[drafter] = calibrated(drafter, node.claim[drafter], node.depth);
-    }
-    return opinions;
-  };
-  float first = 0;
-  float second = 0;
-  candidates.for_each_child(parent, [&](int child) {
-    const float rate = std::ranges::max(opinions_of(child).rate);
-    second = std::max(second, std::min(first, rate));
-    first = std::max(first, rate);
-  });
-  candidates.for_each_child(parent, [&](int child) {
-    Opinions opinions = opinions_of(child);
-    opinions.rival = std::ranges::max(opinions.rate) == first ? second : first;
-    visit(child, opinions);
-  });
-}
-
-void KfBudget::weigh(Candidates& candidates, int parent) const {
-  float total = 0;
-  for_each_opinion(candidates, parent, [&](int child, const Opinions& opinions) {
-    const bool alone = std::has_single_bit(opinions.asked);
-    candidates[child].probability = alone ? std::ranges::max(opinions.rate) : blend_(opinions);
-    total += candidates[child].probability;
-  });
-  if (total > 1) {  // at most one of them can be right
-    candidates.for_each_child(parent, [&](int child) { candidates[child].probability /= total; });
-  }
+Load KfBudget::billed(Load load) const {
+  load.rows = std::max(load.rows, next_allowed(load.rows - 1));
+  return load;
 }
 
 void KfBudget::set_members(int members) {
@@ -138,7 +101,7 @@ int KfBudget::choose(std::span<const double> weights, int context, double spent_
 }
 
 bool KfBudget::worth_taking(const DraftStep& step, double rate) {
-  if (step.first && calibrations_[step.drafter].improving()) return true;
+  if (step.first && acceptance_.of(step.drafter).improving()) return true;
   return steps_[crowded()][step.drafter].worth_taking(step, rate);
 }
 
@@ -146,30 +109,6 @@ void KfBudget::observe_step(const DraftStep& step, double gain, double ms) {
   StepValue& value = steps_[crowded()][step.drafter];
   value.record(step, gain, ms);
   steps_ms_ += value.usual_ms(step.first);
-}
-
-void KfBudget::learn_children(const Candidates& candidates, int parent, Token choice) {
-  const DrafterSet asked = candidates[parent].asked;
-  if (!std::has_single_bit(asked)) {
-    for_each_opinion(candidates, parent, [&](int child, const Opinions& opinions) {
-      blend_.record(opinions, candidates[child].token == choice);
-    });
-  }
-  for (int drafter = 0; drafter < kMaxDrafters; ++drafter) {
-    if (!contains(asked, drafter)) continue;
-    Calibration& calibration = calibrations_[drafter];
-    candidates.for_each_child(parent, [&](int child) {
-      const Candidate& node = candidates[child];
-      if (!contains(node.offered, drafter)) return;
-      calibration.record(node.claim[drafter], node.depth, node.token == choice);
-    });
-    const int favourite = candidates.favourite(parent, drafter);
-    if (favourite < 0) continue;
-    const Candidate& node = candidates[favourite];
-    if (calibration.watch(node.claim[drafter], node.depth, node.token == choice)) {
-      for (auto& steps : steps_) steps[drafter].forget_gains();
-    }
-  }
 }
 
 void KfBudget::observe(const Candidates& candidates, const RoundOutcome& outcome) {
@@ -184,26 +123,20 @@ void KfBudget::observe(const Candidates& candidates, const RoundOutcome& outcome
 }
 
 void KfBudget::observe_tree(const Candidates& candidates, std::span<const Token> choices) {
-  int node = 0;
-  for (const Token choice : choices) {
-    if (node < 0) break;
-    learn_children(candidates, node, choice);
-    node = candidates.find_child(node, choice);
-  }
+  const DrafterSet changed = acceptance_.learn(candidates, choices);
   for (int drafter = 0; drafter < kMaxDrafters; ++drafter) {
-    if (contains(candidates[0].asked, drafter)) calibrations_[drafter].refit();
+    if (!contains(changed, drafter)) continue;
+    for (auto& steps : steps_) steps[drafter].forget_gains();
   }
 }
 
 void KfBudget::observe_pass(const PassOutcome& outcome) {
-  // A pass that falls between two counts costs what the larger one does.
-  Load billed = outcome.load;
-  billed.rows = std::max(billed.rows, next_allowed(billed.rows - 1));
-  cost_.record(billed, outcome.verify_ms);
+  const Load load = billed(outcome.load);
+  cost_.record(load, outcome.verify_ms);
   const double steps_ms = std::exchange(steps_ms_, 0);
   if (outcome.pinned) return;
   // One stall must not pass for a slow machine.
-  const double usual = cost_(billed);
+  const double usual = cost_(load);
   const double ms =
       std::min(outcome.verify_ms, 4 * usual) + std::min(outcome.draft_ms, 4 * (usual + steps_ms));
   recent_tokens_ = kRateDecay * recent_tokens_ + outcome.tokens;
@@ -224,9 +157,8 @@ std::optional<double> KfBudget::early_rate() const {
 // The rate is left out: it belongs to the text at hand.
 std::string KfBudget::save() const {
   ByteWriter out;
-  for (const Calibration& calibration : calibrations_) calibration.save(out);
+  acceptance_.save(out);
   for (const StepValue& step : steps_[0]) step.save(out);
-  blend_.save(out);
   cost_.save(out);
 
   ByteWriter sealed;
@@ -244,9 +176,8 @@ bool KfBudget::load(std::string_view bytes) {
     if (!sealed.done() || seal(body) != expected) return false;
 
     ByteReader in(body);
-    for (Calibration& calibration : loaded.calibrations_) calibration.load(in);
+    loaded.acceptance_.load(in);
     for (StepValue& step : loaded.steps_[0]) step.load(in);
-    loaded.blend_.load(in);
     loaded.cost_.load(in);
   } catch (const Error&) {
     return false;

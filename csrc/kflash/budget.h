@@ -7,8 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "kflash/blend.h"
-#include "kflash/calibration.h"
+#include "kflash/acceptance.h"
 #include "kflash/candidates.h"
 #include "kflash/cost_model.h"
 #include "kflash/division.h"
@@ -52,10 +51,7 @@ class KfBudget {
   void set_wide(int capacity);
   std::span<const int> allowed_rows() const { return allowed_; }
   int next_allowed(int rows) const;  // the next count up, or the largest
-
-  // Sets the calibrated probability of each child of `parent`.
-  void weigh(Candidates& candidates, int parent) const;
-  float calibrated(int drafter, float raw, int depth) const;
+  Load billed(Load load) const;      // a pass between two counts costs what the larger one does
 
   // How many sequences share the coming passes. A rate belongs to one such number.
   void set_members(int members);
@@ -81,8 +77,7 @@ class KfBudget {
   void observe_step(const DraftStep& step, double gain, double ms);
   double first_step_ms(int drafter) const { return steps_[crowded()][drafter].usual_ms(true); }
 
-  // Learns from one round. Only the children of accepted rows were put to the test, but all of
-  // those were, whether or not they made it into the tree.
+  // Learns from a round of one tree.
   void observe(const Candidates& candidates, const RoundOutcome& outcome);
 
   // The two halves of that: once for each tree of a pass, and once for the pass.
@@ -93,6 +88,8 @@ class KfBudget {
   // calibrated weights cannot reach no guess seems to pay, so good luck would stop the drafting.
   std::optional<double> rate() const;
   std::optional<double> early_rate() const;  // the same from the first round on, so noisier
+
+  const Acceptance& acceptance() const { return acceptance_; }
   const CostModel& cost() const { return cost_; }
 
   // What has been learned; it holds no text. load() returns false, and changes nothing, if the
@@ -103,17 +100,13 @@ class KfBudget {
  private:
   void update_allowed();
   int crowded() const { return members_ > 1 ? 1 : 0; }
-  template <typename Visit>
-  void for_each_opinion(const Candidates& candidates, int parent, Visit visit) const;
-  void learn_children(const Candidates& candidates, int parent, Token choice);
 
   std::vector<int> counts_;
   int wide_ = kMaxTreeRows;
   std::vector<int> allowed_;
 
-  std::array<Calibration, kMaxDrafters> calibrations_;
+  Acceptance acceptance_;
   std::array<std::array<StepValue, kMaxDrafters>, 2> steps_;  // alone, and in company
-  Blend blend_;
   CostModel cost_;
 
   int members_ = 1;

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "kapitsa/tree.h"
@@ -25,7 +26,7 @@ struct Candidate {
   DrafterSet asked = 0;                        // who was asked for its children
   std::array<float, kMaxDrafters> raw = {};    // each drafter's own probability, given the parent
   std::array<float, kMaxDrafters> claim = {};  // the same, times its trust in itself at that parent
-  float probability = 0;                       // the calibrated one; see KfBudget::weigh
+  float probability = 0;                       // the calibrated one; see Acceptance::weigh
 };
 
 // Every guess of one round, from all drafters, with equal children merged. Node 0 is the anchor.
@@ -55,6 +56,18 @@ class Candidates {
   void for_each_child(int parent, Visit visit) const {
     for (int child = nodes_[parent].first_child; child >= 0; child = nodes_[child].next_sibling) {
       visit(child);
+    }
+  }
+
+  // Follows the target's choices from the anchor. Calls visit(node, choice) for each node that they
+  // reach, whose children were therefore put to the test.
+  template <typename Visit>
+  void for_each_tested(std::span<const Token> choices, Visit visit) const {
+    int node = 0;
+    for (const Token choice : choices) {
+      if (node < 0) break;
+      visit(node, choice);
+      node = find_child(node, choice);
     }
   }
 

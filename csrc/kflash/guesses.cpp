@@ -4,7 +4,7 @@
 
 #include "base/check.h"
 #include "base/numbers.h"
-#include "kflash/builder.h"
+#include "kflash/tree_builder.h"
 
 namespace kapitsa {
 namespace {
@@ -30,7 +30,7 @@ Candidates to_candidates(const Guesses& guesses, int context) {
 
 Guesses prune(KfBudget& budget, const Guesses& guesses, int context) {
   Candidates candidates = to_candidates(guesses, context);
-  for (int node = 0; node < candidates.size(); ++node) budget.weigh(candidates, node);
+  for (int node = 0; node < candidates.size(); ++node) budget.acceptance().weigh(candidates, node);
   TreeBuilder builder;
   builder.build(candidates, budget.allowed_rows().back());
 

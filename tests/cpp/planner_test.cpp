@@ -231,7 +231,7 @@ TEST(the_worth_of_agreement_is_learned) {
     candidates.reset(0);
     candidates.offer(0, 1, 0, 0.5F);
     candidates.offer(0, 1, 1, 0.5F);
-    simulation.budget.weigh(candidates, 0);
+    simulation.budget.acceptance().weigh(candidates, 0);
     return candidates[1].probability;
   };
   // These make different mistakes, so they agree only on the truth.

@@ -1,4 +1,4 @@
-#include "kflash/builder.h"
+#include "kflash/tree_builder.h"
 
 #include <algorithm>
 #include <numeric>
