@@ -17,8 +17,6 @@ Drafter::Memory most_demanding(std::span<const std::shared_ptr<Drafter>> drafter
   return most;
 }
 
-bool drafting(const Sequence& sequence) { return !sequence.sessions.empty(); }
-
 }  // namespace
 
 Engine::Engine(std::shared_ptr<const Model> model, const std::shared_ptr<Backend>& backend,
@@ -48,7 +46,7 @@ Engine::Id Engine::add(Request request) {
   if (speculating) {
     for (const auto& drafter : drafters_) sequence.sessions.push_back(drafter->open());
   }
-  if (drafting(sequence) && sequence.request().sampling.by_ratio())
+  if (sequence.drafting() && sequence.request().sampling.by_ratio())
     sequence.sampled_chain.emplace();
   sequence.added_ms = clock_();
   sequences_.emplace(next_id_, std::move(sequence));
@@ -123,7 +121,7 @@ Sequence* Engine::next_reader(int rows) {
   for (Sequence* sequence : std::span(readers_).subspan(1)) {
     const int known = sequence->running
                           ? sequence->cache.length()
-                          : prefixes_.find(sequence->tokens(), drafting(*sequence)).length;
+                          : prefixes_.find(sequence->tokens(), sequence->drafting()).length;
     if (count_of(sequence->tokens()) - known <= rows) {
       overtaken_ = true;
       return sequence;
@@ -135,14 +133,14 @@ Sequence* Engine::next_reader(int rows) {
 void Engine::start(Sequence& sequence) {
   const std::span<const Token> prompt = sequence.tokens();
   for (auto& [id, other] : sequences_) {
-    const bool useful = other.running && prefixes_.rewinds(other.cache, drafting(other)) &&
+    const bool useful = other.running && prefixes_.rewinds(other.cache, other.drafting()) &&
                         common_start(other.tokens(), prompt) >= kBlockTokens;
     if (useful) park(other);
   }
 
   sequence.failed = true;  // until the copies are whole
-  const PrefixCache::Match match = prefixes_.find(prompt, drafting(sequence));
-  prefixes_.touch(prompt, sequence.request().boundaries, drafting(sequence));
+  const PrefixCache::Match match = prefixes_.find(prompt, sequence.drafting());
+  prefixes_.touch(prompt, sequence.request().boundaries, sequence.drafting());
   if (const Snapshot* snapshot = match.snapshot) {
     sequence.cache = snapshot->cache.fork(match.length);
     for (size_t at = 0; at < std::min(sequence.sessions.size(), snapshot->sessions.size()); ++at) {
@@ -151,7 +149,7 @@ void Engine::start(Sequence& sequence) {
     }
   }
   sequence.output.progress.cached = match.length;
-  if (prefixes_.capacity() > 0 && !prefixes_.rewinds(sequence.cache, drafting(sequence))) {
+  if (prefixes_.capacity() > 0 && !prefixes_.rewinds(sequence.cache, sequence.drafting())) {
     sequence.plan_pauses(match.shared);
   }
   sequence.failed = false;
@@ -163,7 +161,7 @@ void Engine::park(Sequence& sequence) {
   if (sequence.failed || prefixes_.capacity() == 0) return;
   for (int length = sequence.cache.length(); length > 0; length = length * 3 / 4) {
     const std::span<const Token> tokens = sequence.tokens().first(length);
-    if (prefixes_.covers(tokens, drafting(sequence))) return;
+    if (prefixes_.covers(tokens, sequence.drafting())) return;
     sequence.failed = true;  // flushing is part of a pass
     decoder_.flush(sequence.cache);
     Snapshot snapshot = {{tokens.begin(), tokens.end()}, sequence.cache.fork(length), {}};
@@ -171,7 +169,7 @@ void Engine::park(Sequence& sequence) {
       snapshot.sessions.push_back(session->fork(length));
     sequence.failed = false;
     if (prefixes_.store(std::move(snapshot))) return;
-    if (!prefixes_.rewinds(sequence.cache, drafting(sequence))) return;
+    if (!prefixes_.rewinds(sequence.cache, sequence.drafting())) return;
   }
 }
 

@@ -35,6 +35,17 @@ Round::Round(Decoder& decoder, KfBudget& budget, std::span<const std::shared_ptr
       tapped_(drafters.size()),
       paths_(decoder.backend()) {}
 
+void Round::Member::take(int rows) {
+  tree = planner->tree(rows);
+  expected = planner->expected(rows);
+  sequence->usual = {tree.rows, expected};
+}
+
+const Candidates* Round::Member::candidates() const {
+  if (planner != nullptr) return &planner->candidates();
+  return sequence->sampled_chain ? &sequence->sampled_chain->candidates() : nullptr;
+}
+
 void Round::run(std::span<Sequence* const> replying, PromptPiece piece) {
   piece_ = piece;
   members_.clear();
@@ -49,32 +60,29 @@ void Round::run(std::span<Sequence* const> replying, PromptPiece piece) {
 
   verify();
   if (piece.sequence != nullptr) on_behalf_of(*piece.sequence, [&] { accept_prompt(); });
-  auto next = members_.begin();
-  try {
-    for (; next != members_.end(); ++next) on_behalf_of(*next->sequence, [&] { accept(*next); });
-  } catch (...) {  // those before it have had their round, and those after it will repeat theirs
+  size_t accepted = 0;
+  const auto conclude = [&] {
     verify_ms_ = work_clock_() - started - draft_ms_;
-    std::for_each(members_.begin(), next, [this](const Member& member) { learn(member); });
+    for (const Member& member : std::span(members_).first(accepted)) {
+      report(member);
+      learn(member);
+    }
+  };
+  try {
+    for (Member& member : members_) {
+      on_behalf_of(*member.sequence, [&] { accept(member); });
+      ++accepted;
+    }
+  } catch (...) {  // those before it have had their round, and those after it will repeat theirs
+    conclude();
     throw;
   }
-  verify_ms_ = work_clock_() - started - draft_ms_;
+  conclude();
 
-  PassOutcome outcome = {.load = {}, .draft_ms = draft_ms_, .verify_ms = verify_ms_};
-  bool speculating = false;
-  for (const Member& member : members_) {
-    const Sequence& sequence = *member.sequence;
-    learn(member);
-    outcome.load = outcome.load.with(member.tree.rows, member.history);
-    outcome.tokens += member.path.length;
-    outcome.expected += member.expected;
-    if (sequence.sessions.empty()) continue;
-    speculating = true;
-    outcome.pinned = outcome.pinned || sequence.request().rows || member.planner == nullptr;
-  }
   if (piece.sequence != nullptr) {
     piece.sequence->output.progress.prefill_ms += draft_ms_ + verify_ms_;
-  } else if (speculating) {
-    budget_.observe_pass(outcome);
+  } else {
+    learn_cost();
   }
 }
 
@@ -96,7 +104,7 @@ void Round::draft() {
   budget_.set_members(count_of(members_));
 
   for (Member& member : members_) {
-    if (member.sequence->sessions.empty()) continue;
+    if (!member.sequence->drafting()) continue;
     Company others = fixed;
     for (const Member& other : members_) {
       if (&other == &member) continue;
@@ -106,25 +114,24 @@ void Round::draft() {
     on_behalf_of(*member.sequence, [&] { draft_member(member, others); });
   }
 
-  const auto flexible = [](const Member& member) {
-    return member.planner != nullptr && !member.sequence->request().rows;
-  };
+  divide_rows(fixed, work_clock_() - started);
+}
+
+void Round::divide_rows(Company fixed, double spent_ms) {
   shares_.clear();
   for (const Member& member : members_) {
-    if (flexible(member)) {
+    if (member.flexible()) {
       shares_.push_back({member.planner->weights(), member.history});
     } else {
       fixed = fixed.with(member.tree.rows, member.history, member.expected);
+      member.sequence->usual = {member.tree.rows, member.expected};
     }
   }
-  if (!shares_.empty()) budget_.divide(shares_, fixed, work_clock_() - started);
+  if (shares_.empty()) return;
+  budget_.divide(shares_, fixed, spent_ms);
   auto share = shares_.begin();
   for (Member& member : members_) {
-    if (flexible(member)) {
-      member.tree = member.planner->tree((share++)->rows);
-      member.expected = member.planner->expected(member.tree.rows);
-    }
-    member.sequence->usual = {member.tree.rows, member.expected};
+    if (member.flexible()) member.take((share++)->rows);
   }
 }
 
@@ -145,10 +152,7 @@ void Round::draft_member(Member& member, const Company& others) {
   }
   while (planners_.size() < members_.size()) planners_.emplace_back(budget_, work_clock_);
   member.planner = &planners_[&member - members_.data()];
-  const int rows = member.planner->grow(plan, others);
-  member.tree = member.planner->tree(rows);
-  member.expected = member.planner->expected(rows);
-  sequence.usual = {member.tree.rows, member.expected};
+  member.take(member.planner->grow(plan, others));
 }
 
 // The prompt's piece goes first, so that all the rows that need logits are the last of the pass.
@@ -192,7 +196,7 @@ void Round::verify() {
 
 std::span<const Tap> Round::plan_taps(int rows) {
   const auto drafts = [](const Sequence* sequence) {
-    return sequence != nullptr && !sequence->sessions.empty();
+    return sequence != nullptr && sequence->drafting();
   };
   taps_.clear();
   if (!drafts(piece_.sequence) && std::ranges::none_of(members_, drafts, &Member::sequence))
@@ -254,35 +258,43 @@ void Round::share_features(const Sequence& sequence, int history) {
   }
 }
 
-void Round::learn(const Member& member) {
-  Sequence& sequence = *member.sequence;
-  Output& output = sequence.output;
+void Round::report(const Member& member) const {
+  Output& output = member.sequence->output;
   output.progress.draft_ms += draft_ms_;
   output.progress.verify_ms += verify_ms_;
+  const Candidates* candidates = member.candidates();
+  if (candidates != nullptr) output.progress.count_guesses(*candidates, member.choices());
+  if (!member.sequence->request().trace) return;
 
-  const Candidates* candidates = nullptr;
-  if (member.planner != nullptr) candidates = &member.planner->candidates();
-  if (sequence.sampled_chain) candidates = &sequence.sampled_chain->candidates();
-  if (sequence.request().trace) {
-    RoundTrace& trace =
-        output.rounds.emplace_back(member.tree, member.path, draft_ms_ + verify_ms_);
-    if (candidates != nullptr) trace.describe(*candidates);
-    if (member.planner != nullptr) {
-      const Share share = {member.planner->weights(), member.history};
-      const Division sizes = budget_.sizes({&share, 1}, {}, draft_ms_);
-      if (budget_.cost().measured())
-        trace.sizes.assign(sizes.options().begin(), sizes.options().end());
-    }
+  RoundTrace& trace = output.rounds.emplace_back(member.tree, member.path, draft_ms_ + verify_ms_);
+  if (candidates != nullptr) trace.describe(*candidates);
+  if (member.planner != nullptr && budget_.cost().measured()) {
+    const Share share = {member.planner->weights(), member.history};
+    const Division sizes = budget_.sizes({&share, 1}, {}, draft_ms_);
+    trace.sizes.assign(sizes.options().begin(), sizes.options().end());
   }
-  if (candidates == nullptr) return;
+}
 
-  const std::span<const Token> choices = sequence.tokens().last(member.path.length);
-  output.progress.count_guesses(*candidates, choices);
+void Round::learn(const Member& member) {
   if (member.planner != nullptr) {
-    budget_.observe_tree(*candidates, choices);
-  } else if (sequence.sampled_chain) {
-    sequence.sampled_chain->observe(member.path.length);
+    budget_.observe_tree(member.planner->candidates(), member.choices());
+  } else if (auto& chain = member.sequence->sampled_chain) {
+    chain->observe(member.path.length);
   }
+}
+
+void Round::learn_cost() {
+  PassOutcome outcome = {.load = {}, .draft_ms = draft_ms_, .verify_ms = verify_ms_};
+  bool speculating = false;
+  for (const Member& member : members_) {
+    outcome.load = outcome.load.with(member.tree.rows, member.history);
+    outcome.tokens += member.path.length;
+    outcome.expected += member.expected;
+    if (!member.sequence->drafting()) continue;
+    speculating = true;
+    outcome.pinned = outcome.pinned || !member.flexible();
+  }
+  if (speculating) budget_.observe_pass(outcome);
 }
 
 }  // namespace kapitsa

@@ -41,17 +41,25 @@ class Round {
     Logits logits = {};
     const KfPath* walked = nullptr;  // the backend's own walk, if sampling is plain
     KfPath path = {};
+
+    bool flexible() const { return planner != nullptr && !sequence->request().rows; }
+    void take(int rows);                   // the best of the planner's
+    const Candidates* candidates() const;  // null if it does not draft
+    std::span<const Token> choices() const { return sequence->tokens().last(path.length); }
   };
 
   void draft();
   void draft_member(Member& member, const Company& others);
+  void divide_rows(Company fixed, double spent_ms);
   void verify();
   std::span<const Tap> plan_taps(int rows);
   void prepare_walk(Member& member, KfPath* out);
   void accept_prompt();
   void accept(Member& member);
   void share_features(const Sequence& sequence, int history);
+  void report(const Member& member) const;
   void learn(const Member& member);
+  void learn_cost();
 
   Decoder& decoder_;
   KfBudget& budget_;

@@ -25,6 +25,7 @@ class Sequence {
   const Steering& steering() const { return sampler_; }
 
   bool reading_prompt() const { return tokens_.size() == request_.prompt.size(); }
+  bool drafting() const { return !sessions.empty(); }
   bool finished() const { return output.finish != Finish::kNotYet; }
   bool active() const { return !finished() && !failed; }
   int tokens_left() const { return limit_ - static_cast<int>(tokens_.size()); }
