@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <numeric>
 #include <span>
 #include <string>
 #include <vector>
@@ -93,6 +94,9 @@ struct Segment {
   Recurrent recurrent = {};
 
   int position(int row) const { return history + (tree != nullptr ? tree->depth[row] : row); }
+  std::span<const Token> tree_tokens() const {
+    return std::span(tree->token).subspan(first, count);
+  }
 };
 
 // What a row of a chain attends to, where that is not its whole past. Block drafters need it.
@@ -148,6 +152,12 @@ struct Draw {
 struct RowCounts {
   std::vector<int> counts;
   int wide = 0;
+
+  static RowCounts all_up_to(int most) {
+    RowCounts rows = {.counts = std::vector<int>(most), .wide = most};
+    std::iota(rows.counts.begin(), rows.counts.end(), 1);
+    return rows;
+  }
 };
 
 // Holds threads and scratch memory, so it serves one caller at a time.

@@ -17,8 +17,8 @@ namespace py = pybind11;
 using ReleaseGil = py::call_guard<py::gil_scoped_release>;
 
 void bind_kflash(py::module_& module);
-void bind_model(py::module_& module);
 void bind_device(py::module_& module);
+void bind_model(py::module_& module);
 void bind_engine(py::module_& module);
 
 // `open_session()` makes an object with the methods extend, propose and commit; see _drafter.py.

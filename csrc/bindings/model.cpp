@@ -3,9 +3,6 @@
 #include <string>
 #include <vector>
 
-#include "backend/cpu/cores.h"
-#include "backend/cpu/cpu_backend.h"
-#include "backend/cpu/isa.h"
 #include "base/clock.h"
 #include "bindings/bindings.h"
 #include "draft/block/block_model.h"
@@ -20,17 +17,6 @@ using Bytes = py::array_t<uint8_t, py::array::c_style>;
 
 std::span<const uint8_t> span_of(const Bytes& bytes) {
   return {bytes.data(), static_cast<size_t>(bytes.size())};
-}
-
-void bind_backend(py::module_& module) {
-  py::classh<Backend>(module, "Backend").def_property_readonly("name", &Backend::name);
-  module.def("cpu_backend", &cpu::make_backend);
-  module.def("usable_cores", [](const std::string& root) { return cpu::usable_cores(root); });
-  module.def("cpu_isas", [] {
-    std::vector<std::string_view> names;
-    for (const cpu::Isa& isa : cpu::available_isas()) names.push_back(isa.name);
-    return names;
-  });
 }
 
 int64_t stored_weight_bytes(const NativeFile& file) {
@@ -101,7 +87,6 @@ void bind_trained_drafter(py::module_& module, const char* type, const char* loa
 }  // namespace
 
 void bind_model(py::module_& module) {
-  bind_backend(module);
   bind_files(module);
   py::classh<Model>(module, "Model")
       .def_property_readonly("vocabulary", [](const Model& model) { return model.spec.vocabulary; })

@@ -31,7 +31,7 @@ PYBIND11_MODULE(_core, module) {
   });
   module.attr("VERSION") = KAPITSA_VERSION;
   kapitsa::bindings::bind_kflash(module);
-  kapitsa::bindings::bind_model(module);
   kapitsa::bindings::bind_device(module);
+  kapitsa::bindings::bind_model(module);
   kapitsa::bindings::bind_engine(module);
 }

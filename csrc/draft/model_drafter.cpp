@@ -74,9 +74,7 @@ class ModelSession final : public DraftSession {
     const Segment segment = cache_.tree(rows_.tree(), first_new);
     const Vocabulary& vocabulary = decoder_.model().vocabulary;
     const int scored = drafter_.frequent_only_ ? frequent_tokens(tokens, vocabulary) : 0;
-    const Logits logits = decoder_.start(
-        {&segment, 1}, std::span(rows_.tree().token).subspan(first_new, segment.count),
-        {nodes, scored});
+    const Logits logits = decoder_.start({&segment, 1}, segment.tree_tokens(), {nodes, scored});
     decoder_.backend().finish();
     for (int at = 0; at < nodes; ++at) {
       expansion.offer(rows_.node(first_node + at), scores_of(logits.top[at]),

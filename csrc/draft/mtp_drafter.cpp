@@ -96,9 +96,8 @@ class MtpSession final : public DraftSession {
     const Model& target = *drafter_.head_->target;
     const int scored =
         drafter_.frequent_only_ ? frequent_tokens(expansion.tokens, target.vocabulary) : 0;
-    const Logits logits =
-        drafter_.start(cache_.tree(tree, first_new), states,
-                       std::span(tree.token).subspan(first_new, count), {nodes, scored});
+    const Segment segment = cache_.tree(tree, first_new);
+    const Logits logits = drafter_.start(segment, states, segment.tree_tokens(), {nodes, scored});
     backend.combine(Combine::kCopy, logits.hidden, {}, slice(outputs, first_node, nodes), 0);
     backend.finish();
     for (int at = 0; at < nodes; ++at) {

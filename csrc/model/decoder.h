@@ -63,8 +63,7 @@ class Decoder {
 
   // The same for a tree's new rows.
   Logits forward(const Segment& segment, int wanted) {
-    return forward(segment, std::span(segment.tree->token).subspan(segment.first, segment.count),
-                   wanted);
+    return forward(segment, segment.tree_tokens(), wanted);
   }
 
   // Applies the pending path, as the next pass would. Needed before a cache is read or copied.

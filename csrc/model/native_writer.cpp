@@ -14,7 +14,6 @@
 namespace kapitsa {
 namespace {
 
-constexpr int64_t kMatrixAlignment = 16 << 10;  // a page on Apple silicon, so a GPU can map it
 constexpr int64_t kVectorAlignment = 64;
 
 void widen(DType type, const std::byte* from, std::span<float> to) {
@@ -44,7 +43,8 @@ bool all_within(std::span<const float> values, float limit) {
 
 int NativeWriter::add_tensor(std::string name, MatrixShape shape) {
   require(shape.rows > 0 && shape.cols >= 0, "tensor ", name, " has an empty shape");
-  const int64_t offset = round_up(end_, shape.rows > 1 ? kMatrixAlignment : kVectorAlignment);
+  // A matrix starts a page, so that a GPU can map it.
+  const int64_t offset = round_up(end_, shape.rows > 1 ? kSharedPageBytes : kVectorAlignment);
   end_ = offset + shape.bytes();
   items_.push_back({.name = std::move(name), .entry = {.shape = shape, .offset = offset}});
   return count_of(items_) - 1;

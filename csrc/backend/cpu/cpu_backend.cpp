@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
-#include <numeric>
 
 #include "backend/cpu/cores.h"
 #include "backend/cpu/delta_ops.h"
 #include "backend/cpu/draft_ops.h"
 #include "backend/cpu/expert_ops.h"
+#include "backend/cpu/for_each_row.h"
 #include "backend/cpu/isa.h"
 #include "backend/cpu/kv_ops.h"
 #include "backend/cpu/products.h"
@@ -39,9 +39,7 @@ class CpuBackend final : public Backend {
   }
 
   RowCounts row_counts(bool /*has_experts*/) const override {
-    RowCounts rows = {.counts = std::vector<int>(kWideRows), .wide = kWideRows};
-    std::iota(rows.counts.begin(), rows.counts.end(), 1);
-    return rows;
+    return RowCounts::all_up_to(kWideRows);
   }
 
   Buffer allocate(size_t bytes) override { return allocate_pages(bytes); }

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "backend/cpu/products.h"
+#include "backend/cpu/for_each_row.h"
 
 namespace kapitsa::cpu {
 

@@ -5,6 +5,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "backend/cpu/for_each_row.h"
+
 namespace kapitsa::cpu {
 namespace {
 

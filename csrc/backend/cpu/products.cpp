@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "backend/cpu/for_each_row.h"
+
 namespace kapitsa::cpu {
 
 void Products::run(Rows in, std::span<const Product> products) {

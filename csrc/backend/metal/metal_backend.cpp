@@ -1,7 +1,6 @@
 #include "backend/metal/metal_backend.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/metal/delta_ops.h"
@@ -37,9 +36,7 @@ class MetalBackend final : public Backend {
   // A tile costs the same however few of its 8 rows are used.
   RowCounts row_counts(bool has_experts) const override {
     if (!has_experts) return {{shader::kTile, 2 * shader::kTile, kWideRows}, kWideRows};
-    RowCounts rows = {.counts = std::vector<int>(kWideRows), .wide = kWideRows};
-    std::iota(rows.counts.begin(), rows.counts.end(), 1);
-    return rows;
+    return RowCounts::all_up_to(kWideRows);
   }
 
   Buffer allocate(size_t bytes) override { return stream_.allocate(bytes); }

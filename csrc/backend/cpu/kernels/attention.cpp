@@ -9,7 +9,6 @@
 namespace kapitsa::cpu::KAPITSA_ISA {
 namespace {
 
-constexpr float kLowest = -3e38F;
 constexpr float kLargestHalf = 65504;
 
 Half* keys_of(const KvHead& head, int block) {

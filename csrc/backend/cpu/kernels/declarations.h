@@ -19,6 +19,9 @@ void delta_head(const DeltaTask& task);
 void rank(const float* logits, int width, int choices, const Ranking& out);
 float dot(const float* a, const float* b, int width);
 
+// In place of minus infinity, so that the difference of two is still a number.
+inline constexpr float kLowest = -3e38F;
+
 inline constexpr int kCacheLine = 64;
 // Far enough ahead to cover the latency of memory at full bandwidth.
 inline constexpr int kPrefetchBytes = 8192;

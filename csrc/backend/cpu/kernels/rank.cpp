@@ -3,8 +3,6 @@
 namespace kapitsa::cpu::KAPITSA_ISA {
 namespace {
 
-constexpr float kLowest = -3e38F;
-
 void insert(const Ranking& top, Token token, float logit) {
   int place = top.count - 1;
   for (; place > 0 && top.logits[place - 1] < logit; --place) {
