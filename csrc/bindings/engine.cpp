@@ -143,7 +143,7 @@ void bind_engine(py::module_& module) {
       .def("ready", &Engine::ready)
       .def("failed", &Engine::failed)
       .def("set_cache_capacity", &Engine::set_cache_capacity)
-      .def("set_token_room", &Engine::set_token_room)
+      .def("set_room", &Engine::set_room)
       .def_property_readonly("cache_bytes", &Engine::cache_bytes)
       .def("take", &Engine::take)
       .def("cancel", &Engine::cancel)

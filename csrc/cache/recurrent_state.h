@@ -16,6 +16,7 @@ class RecurrentState {
   RecurrentState(Backend& backend, DeltaShape shape);
 
   bool exists() const { return shape_.layers > 0; }
+  size_t footprint() const { return bytes_.state + bytes_.stash; }  // once it has had a pass
 
   // A copy of a state that has nothing pending or unfinished.
   RecurrentState fork() const;

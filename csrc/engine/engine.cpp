@@ -17,6 +17,13 @@ Drafter::Memory most_demanding(std::span<const std::shared_ptr<Drafter>> drafter
   return most;
 }
 
+void restore(Sequence& sequence, const Snapshot& snapshot, int length) {
+  sequence.cache = snapshot.cache.fork(length);
+  for (size_t at = 0; at < std::min(sequence.sessions.size(), snapshot.sessions.size()); ++at) {
+    if (snapshot.sessions[at]) sequence.sessions[at] = snapshot.sessions[at]->fork(length);
+  }
+}
+
 }  // namespace
 
 Engine::Engine(std::shared_ptr<const Model> model, const std::shared_ptr<Backend>& backend,
@@ -41,11 +48,8 @@ Engine::Engine(std::shared_ptr<const Model> model, const std::shared_ptr<Backend
 Engine::Id Engine::add(Request request) {
   const Model& model = decoder_.model();
   request.check(model.spec.vocabulary, context_, !drafters_.empty());
-  const bool speculating = request.speculate && request.rows != 1;
   Sequence sequence(std::move(request), model.vocabulary, context_, {pool_, model.delta_shape()});
-  if (speculating) {
-    for (const auto& drafter : drafters_) sequence.sessions.push_back(drafter->open());
-  }
+  open_sessions(sequence);
   if (sequence.drafting() && sequence.request().sampling.by_ratio())
     sequence.sampled_chain.emplace();
   sequence.added_ms = clock_();
@@ -53,24 +57,30 @@ Engine::Id Engine::add(Request request) {
   return next_id_++;
 }
 
+void Engine::open_sessions(Sequence& sequence) {
+  if (!sequence.request().speculate || sequence.request().rows == 1) return;
+  for (const auto& drafter : drafters_) sequence.sessions.push_back(drafter->open());
+}
+
 void Engine::step() {
+  make_room();
   replying_.clear();
   for (auto& [id, sequence] : sequences_) {
-    if (sequence.active() && !sequence.reading_prompt()) replying_.push_back(&sequence);
+    if (sequence.active() && !sequence.reading()) replying_.push_back(&sequence);
   }
   Pacer& pacer = replying_.empty() ? pacer_ : shared_pacer_;
   const int rows = pacer.rows();
   Sequence* reader = next_reader(rows);
-  if (reader == nullptr) {
+  if (reader != nullptr && !reader->running) start(*reader);
+  if (reader == nullptr || !reader->reading()) {  // a resumed one may have found all in the cache
     run_rounds({});
   } else {
-    if (!reader->running) start(*reader);
     const int count = std::min(rows, reader->next_pause() - reader->cache.length());
     const bool pausing = reader->cache.length() + count == reader->next_pause();
     const double started = clock_();
     run_rounds({reader, count});
     pacer.record(count, clock_() - started);
-    if (pausing && reader->reading_prompt()) park(*reader);
+    if (pausing && reader->reading()) park(*reader);
   }
   for (auto& [id, sequence] : sequences_) {
     if (sequence.finished()) retire(sequence);
@@ -89,23 +99,45 @@ void Engine::run_rounds(PromptPiece piece) {
   }
 }
 
-// Prompts start in the order of their arrival, so that short ones cannot keep a long one out.
-void Engine::find_readers() {
-  int running = 0;
-  int64_t tokens = 0;
+int64_t Engine::bytes_of(const Sequence& sequence) const {
+  const int64_t blocks = ceil_div(count_of(sequence.tokens()), kBlockTokens);
+  return static_cast<int64_t>(blocks * pool_.block_bytes() +
+                              sequence.cache.recurrent().footprint());
+}
+
+Engine::Usage Engine::usage() const {
+  Usage usage;
   for (const auto& [id, sequence] : sequences_) {
     if (!sequence.running) continue;
-    ++running;
-    tokens += count_of(sequence.tokens());
+    usage.sequences += 1;
+    usage.bytes += bytes_of(sequence);
   }
+  return usage;
+}
+
+// By the exactness contract, a reply that is read again goes on as it would have.
+void Engine::make_room() {
+  for (auto at = sequences_.rbegin(); at != sequences_.rend(); ++at) {
+    if (const Usage used = usage(); used.sequences <= 1 || used.bytes <= room_) return;
+    Sequence& sequence = at->second;
+    if (!sequence.running || !sequence.active()) continue;
+    retire(sequence);
+    sequence.plan_rereading();
+    on_behalf_of(sequence, [&] { open_sessions(sequence); });
+  }
+}
+
+// Prompts start in the order of their arrival, so that short ones cannot keep a long one out.
+void Engine::find_readers() {
+  Usage used = usage();
   readers_.clear();
   bool full = false;
   for (auto& [id, sequence] : sequences_) {
-    if (!sequence.active() || !sequence.reading_prompt()) continue;
+    if (!sequence.active() || !sequence.reading()) continue;
     if (!sequence.running && !full) {
-      tokens += count_of(sequence.tokens());
-      ++running;
-      full = running > 1 && (running > kMostRunning || tokens > token_room_);
+      used.sequences += 1;
+      used.bytes += bytes_of(sequence);
+      full = used.sequences > 1 && (used.sequences > kMostRunning || used.bytes > room_);
     }
     if (sequence.running || !full) readers_.push_back(&sequence);
   }
@@ -138,21 +170,15 @@ void Engine::start(Sequence& sequence) {
     if (useful) park(other);
   }
 
-  sequence.failed = true;  // until the copies are whole
   const PrefixCache::Match match = prefixes_.find(prompt, sequence.drafting());
   prefixes_.touch(prompt, sequence.request().boundaries, sequence.drafting());
   if (const Snapshot* snapshot = match.snapshot) {
-    sequence.cache = snapshot->cache.fork(match.length);
-    for (size_t at = 0; at < std::min(sequence.sessions.size(), snapshot->sessions.size()); ++at) {
-      if (snapshot->sessions[at])
-        sequence.sessions[at] = snapshot->sessions[at]->fork(match.length);
-    }
+    on_behalf_of(sequence, [&] { restore(sequence, *snapshot, match.length); });
   }
-  sequence.output.progress.cached = match.length;
+  if (!sequence.resumed()) sequence.output.progress.cached = match.length;
   if (prefixes_.capacity() > 0 && !prefixes_.rewinds(sequence.cache, sequence.drafting())) {
     sequence.plan_pauses(match.shared);
   }
-  sequence.failed = false;
   sequence.running = true;
 }
 

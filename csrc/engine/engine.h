@@ -27,8 +27,10 @@ class Engine {
   void set_cache_capacity(size_t bytes) { prefixes_.set_capacity(bytes); }
   size_t cache_bytes() const { return prefixes_.bytes(); }
 
-  // A prompt waits while it and the running sequences would have more tokens than this.
-  void set_token_room(int64_t tokens) { token_room_ = tokens; }
+  // The memory for the running sequences' keys, values and recurrent state. A prompt waits until it
+  // fits. When replies outgrow it, the youngest gives up its own, and later reads its tokens again.
+  // One sequence always runs.
+  void set_room(int64_t bytes) { room_ = bytes; }
 
   Id add(Request request);
 
@@ -52,6 +54,15 @@ class Engine {
   int kv_blocks_in_use() const { return pool_.blocks_in_use() - prefixes_.kv_blocks(); }
 
  private:
+  struct Usage {
+    int sequences = 0;
+    int64_t bytes = 0;
+  };
+
+  int64_t bytes_of(const Sequence& sequence) const;
+  Usage usage() const;
+  void make_room();
+  void open_sessions(Sequence& sequence);
   void find_readers();
   Sequence* next_reader(int rows);
   void start(Sequence& sequence);
@@ -61,7 +72,7 @@ class Engine {
 
   Clock clock_;
   int context_;
-  int64_t token_room_ = std::numeric_limits<int64_t>::max();
+  int64_t room_ = std::numeric_limits<int64_t>::max();
   KvPool pool_;
   Decoder decoder_;
   std::vector<std::shared_ptr<Drafter>> drafters_;

@@ -14,14 +14,6 @@ KfTree anchor_of(const Sequence& sequence) {
   return tree;
 }
 
-// Runs work for which one sequence is to blame.
-template <typename Work>
-void on_behalf_of(Sequence& sequence, const Work& work) {
-  sequence.failed = true;
-  work();
-  sequence.failed = false;
-}
-
 }  // namespace
 
 Round::Round(Decoder& decoder, KfBudget& budget, std::span<const std::shared_ptr<Drafter>> drafters,
@@ -79,10 +71,10 @@ void Round::run(std::span<Sequence* const> replying, PromptPiece piece) {
   }
   conclude();
 
-  if (piece.sequence != nullptr) {
-    piece.sequence->output.progress.prefill_ms += draft_ms_ + verify_ms_;
-  } else {
+  if (piece.sequence == nullptr) {
     learn_cost();
+  } else if (!piece.sequence->resumed()) {
+    piece.sequence->output.progress.prefill_ms += draft_ms_ + verify_ms_;
   }
 }
 

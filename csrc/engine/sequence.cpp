@@ -19,6 +19,7 @@ Sequence::Sequence(Request request, const Vocabulary& vocabulary, int context, S
       request_(std::move(request)),
       vocabulary_(vocabulary),
       tokens_(request_.prompt),
+      reading_end_(count_of(tokens_)),
       limit_(std::min(
           context, count_of(tokens_) + std::min(context, request_.max_tokens.value_or(context)))),
       sampler_(request_),
@@ -40,7 +41,14 @@ void Sequence::plan_pauses(int parting) {
 
 int Sequence::next_pause() const {
   const auto next = std::ranges::upper_bound(pauses_, cache.length());
-  return next != pauses_.end() ? *next : count_of(request_.prompt);
+  return next != pauses_.end() ? *next : reading_end_;
+}
+
+// The anchor is left to a round, so that each later token still comes from one.
+void Sequence::plan_rereading() {
+  reading_end_ = std::max(count_of(request_.prompt), count_of(tokens_) - 1);
+  pauses_.clear();
+  resumed_ = true;
 }
 
 KfPath Sequence::accept(const KfTree& tree, const Logits& logits, const KfPath* walked) {

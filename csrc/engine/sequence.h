@@ -24,7 +24,8 @@ class Sequence {
   std::span<const Token> tokens() const { return tokens_; }
   const Steering& steering() const { return sampler_; }
 
-  bool reading_prompt() const { return tokens_.size() == request_.prompt.size(); }
+  bool reading() const { return cache.length() < reading_end_; }
+  bool resumed() const { return resumed_; }
   bool drafting() const { return !sessions.empty(); }
   bool finished() const { return output.finish != Finish::kNotYet; }
   bool active() const { return !finished() && !failed; }
@@ -33,7 +34,10 @@ class Sequence {
   // Chooses where reading pauses for a snapshot, for a cache that cannot be cut later. `parting` is
   // where this prompt left an earlier one.
   void plan_pauses(int parting);
-  int next_pause() const;  // or the end of the prompt
+  int next_pause() const;  // or the end of the reading
+
+  // For a sequence that has given up its cache: the reply so far is read after the prompt.
+  void plan_rereading();
 
   std::optional<Draw> plain_draw(int choices) const {
     return sampler_.plain_draw(count_of(tokens_), choices);
@@ -63,10 +67,20 @@ class Sequence {
   const Vocabulary& vocabulary_;
   std::vector<Token> tokens_;
   std::vector<int> pauses_;
+  int reading_end_;
+  bool resumed_ = false;
   int limit_;
   Sampler sampler_;
   StopMatcher stops_;
   bool trim_space_;
 };
+
+// Runs work for which one sequence is to blame.
+template <typename Work>
+void on_behalf_of(Sequence& sequence, const Work& work) {
+  sequence.failed = true;
+  work();
+  sequence.failed = false;
+}
 
 }  // namespace kapitsa

@@ -33,7 +33,7 @@ class Parts:
     backend: _core.Backend
     drafters: list[tuple[str, Callable[[], _core.Drafter]]]  # a label and a maker for each
     context: int
-    token_room: int  # for the keys and values of all running sequences
+    room_bytes: int  # for all running sequences
     cache_bytes: int
 
 
@@ -61,7 +61,7 @@ class LLM:
         self._thinking = Thinking(parts.tokenizer, parts.settings.end_tokens)
         drafters = [make() for _, make in parts.drafters]
         engine = _core.Engine(parts.model, parts.backend, drafters, parts.context)
-        engine.set_token_room(parts.token_room)
+        engine.set_room(parts.room_bytes)
         engine.set_cache_capacity(parts.cache_bytes)
         budgets.restore(engine.budget)
         self._generation = Generation(engine, [label for label, _ in parts.drafters], budgets.save)

@@ -16,6 +16,7 @@ QUANTIZATIONS = ("auto", "none", "q8", "q4")
 
 _MB = 1 << 20
 _USUAL_CACHE_BYTES = 2048 * _MB
+_RUNNING_SHARE = 0.75  # of what the weights leave; the rest is for drafters and other programs
 
 
 def load(
@@ -79,8 +80,8 @@ def _load_on(
         raise KapitsaError(" ".join(str(error).splitlines())) from None
     drafting = Drafting(name, target, backend, exact=quantize == "none")
     entries = [entry for item in wanted for entry in drafting.resolve(item)]
-    token_bytes = max(1, target.model.kv_bytes_per_token(backend))
-    room = max(2, (memory_limit() - target.model.weight_bytes) // token_bytes)
+    spare = memory_limit() - target.model.weight_bytes
+    longest = max(2, spare // max(1, target.model.kv_bytes_per_token(backend)))
     parts = Parts(
         model=target.model,
         settings=target.settings,
@@ -89,8 +90,8 @@ def _load_on(
         drafters=list(
             zip(distinct_labels(entries), (entry.make for entry in entries), strict=True)
         ),
-        context=min(target.model.context, room) if max_context is None else max_context,
-        token_room=room,
+        context=min(target.model.context, longest) if max_context is None else max_context,
+        room_bytes=int(spare * _RUNNING_SHARE) - cache_bytes,
         cache_bytes=cache_bytes,
     )
     keys = [entry.key for entry in entries if entry.key is not None]
