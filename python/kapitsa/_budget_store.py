@@ -3,11 +3,9 @@
 import contextlib
 import os
 import threading
-from collections.abc import Sequence
 from pathlib import Path
 
 from kapitsa import _core
-from kapitsa._home import digest, home
 
 _LARGEST_FILE = 1 << 20
 
@@ -15,12 +13,8 @@ _LARGEST_FILE = 1 << 20
 class BudgetStore:
     """One budget's file, or none. Losing it costs a few slower rounds, so nothing here fails."""
 
-    def __init__(self, path: Path | None = None) -> None:
+    def __init__(self, path: Path | None) -> None:
         self._path = path
-
-    @classmethod
-    def for_setup(cls, model: str, drafters: Sequence[str], device: str) -> "BudgetStore":
-        return cls(home() / "budgets" / f"{digest(model, drafters, device, _core.VERSION)}.budget")
 
     def restore(self, budget: _core.Budget) -> None:
         """A missing or damaged file leaves the budget fresh."""

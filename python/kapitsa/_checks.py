@@ -2,6 +2,7 @@
 
 import numbers
 import operator
+import os
 import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from kapitsa._errors import KapitsaError
 
-_INT32 = range(-(2**31), 2**31)
+INT32 = range(-(2**31), 2**31)
 
 
 def _shown(value: object) -> str:
@@ -24,7 +25,7 @@ def wrong_type(name: str, expected: str, value: object) -> KapitsaError:
     return KapitsaError(f"{name} must be {expected}, not {_shown(value)}")
 
 
-def integer(name: str, value: Any, allowed: range = _INT32) -> int:
+def integer(name: str, value: Any, allowed: range = INT32) -> int:
     try:
         number = operator.index(value)
     except TypeError:
@@ -32,7 +33,7 @@ def integer(name: str, value: Any, allowed: range = _INT32) -> int:
     if isinstance(value, bool):
         raise wrong_type(name, "a whole number", value)
     if number not in allowed:
-        if allowed is _INT32:
+        if allowed is INT32:
             raise KapitsaError(f"{name} is out of range: {_shown(number)}")
         raise wrong_type(name, f"from {allowed[0]} to {allowed[-1]}", number)
     return number
@@ -61,6 +62,15 @@ def text(name: str, value: object) -> str:
     except UnicodeEncodeError as error:
         raise KapitsaError(f"{name} is not valid Unicode at character {error.start}") from None
     return value
+
+
+def location(name: str, value: object) -> str:
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(path, str) or not path:
+        raise wrong_type(name, "a hub id or a path", value)
+    if isinstance(value, os.PathLike) and not path.startswith(("/", "~", ".")):
+        path = f"./{path}"  # never a hub id or a keyword
+    return text(name, path)
 
 
 def is_list(values: object, any_order: bool = False) -> bool:

@@ -6,7 +6,7 @@ import platform
 
 from kapitsa import _checks, _core
 from kapitsa._errors import KapitsaError, notice
-from kapitsa._home import digest, home
+from kapitsa._home import self_test_file
 
 DEVICES = ("auto", "cpu", "metal")
 
@@ -33,8 +33,7 @@ def self_test(backend: _core.Backend, again: bool = False) -> str | None:
     The result is remembered until the GPU, the shaders or the system, which compiles them, changes.
     An error such as a lack of memory may pass, so it is raised and not remembered.
     """
-    key = digest(backend.name, platform.version(), _core.metal_shader_digest(), _core.VERSION)
-    path = home() / "devices" / f"{key}.txt"
+    path = self_test_file(backend.name, platform.version(), _core.metal_shader_digest())
     with contextlib.suppress(OSError, ValueError):
         known = path.read_text()
         if not again and known == _PASSED:

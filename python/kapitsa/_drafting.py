@@ -1,5 +1,6 @@
 """From what the user gave as `draft` to loaded drafters."""
 
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,19 +10,11 @@ from kapitsa import _checks, _core
 from kapitsa._drafter import Drafter, Session
 from kapitsa._errors import KapitsaError, UnfitError, notice, one_line
 from kapitsa.formats.loader import LoadedModel, open_model
+from kapitsa.formats.settings import Settings
 from kapitsa.models.pairs import known_drafter
 
-Source = str | os.PathLike[str]
-Draft = Source | Drafter | Sequence[Source | Drafter]
-
-
-def source_name(name: str, value: object) -> str:
-    path = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(path, str) or not path:
-        raise _checks.wrong_type(name, "a hub id or a path", value)
-    if isinstance(value, os.PathLike) and not path.startswith(("/", "~", ".")):
-        path = f"./{path}"  # never a hub id or a keyword
-    return _checks.text(name, path)
+Location = str | os.PathLike[str]
+Draft = Location | Drafter | Sequence[Location | Drafter]
 
 
 def wanted_drafters(draft: object) -> list[str | Drafter]:
@@ -34,7 +27,9 @@ def wanted_drafters(draft: object) -> list[str | Drafter]:
         return []
     if "none" in items:
         raise KapitsaError("draft 'none' cannot be combined with other drafters")
-    return [item if isinstance(item, Drafter) else source_name("draft", item) for item in items]
+    return [
+        item if isinstance(item, Drafter) else _checks.location("draft", item) for item in items
+    ]
 
 
 @dataclass(frozen=True)
@@ -44,13 +39,14 @@ class LoadedDrafter:
     make: Callable[[], _core.Drafter]  # one for each engine
 
 
-def distinct_labels(drafters: Sequence[LoadedDrafter]) -> list[str]:
+def labelled(drafters: Sequence[LoadedDrafter]) -> dict[str, Callable[[], _core.Drafter]]:
     """Statistics are kept by label, so one that recurs gets a number."""
-    labels = [drafter.label for drafter in drafters]
-    return [
-        f"{label} {labels[: at + 1].count(label)}" if label in labels[:at] else label
-        for at, label in enumerate(labels)
-    ]
+    makers: dict[str, Callable[[], _core.Drafter]] = {}
+    for drafter in drafters:
+        numbered = (f"{drafter.label} {number}" for number in itertools.count(2))
+        labels = itertools.chain([drafter.label], numbered)
+        makers[next(label for label in labels if label not in makers)] = drafter.make
+    return makers
 
 
 @dataclass(frozen=True)
@@ -92,17 +88,19 @@ class Drafting:
 
     def _checkpoint(self, name: str) -> LoadedDrafter:
         try:
-            make, settings = open_model(name, "none" if self.exact else "auto", self._build, True)
+            quantize = "none" if self.exact else "auto"
+            return open_model(name, quantize, partial(self._build, name), drafting=True)
         except KapitsaError as error:
             kind = UnfitError if isinstance(error, UnfitError) else KapitsaError
             raise kind(f"{name} cannot draft: {one_line(error)}") from None
-        return LoadedDrafter(name, settings.fingerprint, make)
 
-    def _build(self, file: _core.NativeFile) -> Callable[[], _core.Drafter]:
+    def _build(self, name: str, file: _core.NativeFile, settings: Settings) -> LoadedDrafter:
         target, backend = self.target.model, self.backend
         if file.has("drafter"):
             block = _core.load_block_model(file, target, backend)
-            return partial(_core.block_drafter, block, backend, not self.exact)
-        model = _core.load_model(file, backend)
-        _core.check_same_vocabulary(target, model)
-        return partial(_core.model_drafter, target, model, backend, not self.exact)
+            make = partial(_core.block_drafter, block, backend, not self.exact)
+        else:
+            model = _core.load_model(file, backend)
+            _core.check_same_vocabulary(target, model)
+            make = partial(_core.model_drafter, target, model, backend, not self.exact)
+        return LoadedDrafter(name, settings.fingerprint, make)

@@ -6,7 +6,9 @@ import logging
 class KapitsaError(Exception):
     """Bad input, or a resource that ran out. The message is one line and names the cause."""
 
-    __module__ = "kapitsa"
+    def __init__(self, message: object = "") -> None:
+        # Names that it quotes from files may hold line breaks.
+        super().__init__(" ".join(str(message).splitlines()))
 
 
 class UnfitError(KapitsaError):

@@ -2,24 +2,16 @@
 
 import codecs
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 from kapitsa import _core
 from kapitsa._kflash import Tree
 from kapitsa._reply import Chunk, Logprob, Reply, Round, Stats
+from kapitsa._requests import Job
 from kapitsa._sharing import SharedEngine, Ticket
 from kapitsa.text.reasoning import ReasoningSplitter
 
 _TESTS_BEFORE_WARNING = 8
 _NEAR_ZERO = 0.05
-
-
-@dataclass(frozen=True)
-class Job:
-    request: _core.Request
-    reasoning_prompt: str | None
-    submitted: float
-    tokenize_s: float
 
 
 class Generation:

@@ -3,12 +3,13 @@
 from functools import partial
 
 from kapitsa import _checks, _core
-from kapitsa._budget_store import BudgetStore
 from kapitsa._device import open_backend
 from kapitsa._drafter import Drafter
-from kapitsa._drafting import Draft, Drafting, Source, distinct_labels, source_name, wanted_drafters
-from kapitsa._errors import KapitsaError, UnfitError, notice
-from kapitsa._llm import LLM, Parts
+from kapitsa._drafting import Draft, Drafting, Location, labelled, wanted_drafters
+from kapitsa._errors import UnfitError, notice
+from kapitsa._home import budget_file
+from kapitsa._llm import LLM
+from kapitsa._parts import Parts
 from kapitsa.formats.loader import load_model
 from kapitsa.formats.memory import memory_limit
 
@@ -20,7 +21,7 @@ _RUNNING_SHARE = 0.75  # of what the weights leave; the rest is for drafters and
 
 
 def load(
-    model: Source,
+    model: Location,
     draft: Draft = "auto",
     quantize: str = "auto",
     device: str = "auto",
@@ -45,7 +46,7 @@ def load(
         cache_mb: The most memory, in MiB, for keeping what was read of earlier prompts; 0 for none.
             By default 2048, or an eighth of the machine's memory if that is less.
     """
-    name = source_name("model", model)
+    name = _checks.location("model", model)
     quantize = _checks.choice("quantize", quantize, QUANTIZATIONS)
     wanted = wanted_drafters(draft)
     if max_context is not None:
@@ -72,12 +73,7 @@ def _load_on(
     cache_bytes: int,
     backend: _core.Backend,
 ) -> LLM:
-    try:
-        target = load_model(name, quantize, backend)
-    except UnfitError:
-        raise
-    except KapitsaError as error:  # names that it quotes from files may hold line breaks
-        raise KapitsaError(" ".join(str(error).splitlines())) from None
+    target = load_model(name, quantize, backend)
     drafting = Drafting(name, target, backend, exact=quantize == "none")
     entries = [entry for item in wanted for entry in drafting.resolve(item)]
     spare = memory_limit() - target.model.weight_bytes
@@ -87,14 +83,12 @@ def _load_on(
         settings=target.settings,
         tokenizer=target.read_tokenizer(),
         backend=backend,
-        drafters=list(
-            zip(distinct_labels(entries), (entry.make for entry in entries), strict=True)
-        ),
+        drafters=labelled(entries),
         context=min(target.model.context, longest) if max_context is None else max_context,
         room_bytes=int(spare * _RUNNING_SHARE) - cache_bytes,
         cache_bytes=cache_bytes,
     )
-    keys = [entry.key for entry in entries if entry.key is not None]
-    if len(keys) < len(entries):
-        return LLM(parts, BudgetStore())
-    return LLM(parts, BudgetStore.for_setup(target.settings.fingerprint, keys, backend.name))
+    keys = [entry.key for entry in entries]
+    if None in keys:
+        return LLM(parts)
+    return LLM(parts, budget_file(target.settings.fingerprint, keys, backend.name))

@@ -42,7 +42,7 @@ class Stats:
 
     prompt_tokens: int
     cached_tokens: int
-    """Prompt tokens that were not computed, because an earlier request had read them. """
+    """Prompt tokens that were not computed, because an earlier request had read them."""
     rounds: int
     drafted: int
     accepted: int

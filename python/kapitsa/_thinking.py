@@ -8,10 +8,11 @@ from functools import cached_property
 from typing import Literal
 
 from kapitsa._constraint import Packed
-from kapitsa.text.reasoning import CLOSE, OPEN, opens_reasoning
+from kapitsa.text.reasoning import opens_reasoning
+from kapitsa.text.tags import THINK_CLOSE, THINK_OPEN, begun
 from kapitsa.text.tokenizer import Tokenizer
 
-_CLOSE = CLOSE.encode()
+_CLOSE = THINK_CLOSE.encode()
 _MOST_BLANK_LINES = 2  # between the closing tag and the answer
 
 
@@ -36,13 +37,17 @@ class Thinking:
 
     def before(self, answer: Packed | None, prompt: str | None, limit: int | None) -> Packed | None:
         """A constraint for the whole reply. `prompt` is as for ReasoningSplitter."""
-        if prompt is None or prompt.rstrip().endswith(CLOSE) or (answer is None and limit is None):
+        if (
+            prompt is None
+            or prompt.rstrip().endswith(THINK_CLOSE)
+            or (answer is None and limit is None)
+        ):
             return answer
         return _Reply(self, answer, opens_reasoning(prompt), limit)
 
     @cached_property
     def opening(self) -> list[int]:
-        return self.tokenizer.spell_out(OPEN.encode())
+        return self.tokenizer.spell_out(THINK_OPEN.encode())
 
     @cached_property
     def closing(self) -> list[int]:
@@ -62,9 +67,9 @@ class Thinking:
         closers = [(token, text) for token, text in enumerate(spellings) if b">" in text]
         usual = ((1 << len(spellings)) - 1) & ~_bits(self._end_tokens)
 
-        def overshooting(begun: bytes) -> int:
+        def overshooting(start: bytes) -> int:
             return _bits(
-                t for t, text in closers if (begun + text).partition(_CLOSE)[2].strip(b"\n")
+                t for t, text in closers if (start + text).partition(_CLOSE)[2].strip(b"\n")
             )
 
         return [_packed(usual & ~overshooting(_CLOSE[:size])) for size in range(len(_CLOSE))]
@@ -117,7 +122,7 @@ class _Reply:
         if _CLOSE in text:
             self._state, self._forced = "closed", []
             return
-        self._begun = max(size for size in range(len(_CLOSE)) if text.endswith(_CLOSE[:size]))
+        self._begun = begun(_CLOSE, text)
         if self._tokens_left is not None and not self._forced:
             self._tokens_left -= 1
             if self._tokens_left <= 0:

@@ -47,7 +47,7 @@ def main(arguments: argparse.Namespace) -> int:
     options.setdefault("seed", 0)
     options["ignore_eos"] = arguments.fixed_length
 
-    llm._check_options(options)
+    llm._requests.check_options(options)
     reply_room = arguments.max_tokens if arguments.fixed_length else 1
     for number, item in enumerate(prompts, 1):
         length = len(llm.tokenize(as_prompt(llm, item.text), **options))
@@ -64,7 +64,7 @@ def main(arguments: argparse.Namespace) -> int:
     report = {
         "model": arguments.model,
         "quantize": llm._parts.settings.precision,
-        "drafters": [label for label, _ in llm._parts.drafters],
+        "drafters": list(llm._parts.drafters),
         "device": llm._parts.backend.name,
         "options": llm._parts.settings.defaults | dict(options),
         **summarize(pairs),

@@ -9,16 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kapitsa import KapitsaError
-from kapitsa._home import home
+from kapitsa._home import OWN_NAMES, home, label_of
 from kapitsa.cli.table import format_table
+from kapitsa.formats.memory import format_size
+from kapitsa.formats.source import KEPT
 from kapitsa.formats.writing import PARTIAL, beside, locked
-
-# KAPITSA_HOME may be a folder with the user's own files in it, so only these names are ours.
-_MODEL = re.compile(r"((.*)-(none|q\d|kept)-[0-9a-f]{12}\.kap)(\.lock|\.partial)?")
-_NOTES = {
-    "budgets": re.compile(r"[0-9a-f]{24}\.(budget|\d+-\d+\.partial)"),
-    "devices": re.compile(r"[0-9a-f]{24}\.txt"),
-}
 
 
 @dataclass(frozen=True)
@@ -55,35 +50,28 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def format_size(count: int) -> str:
-    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count} B"
-
-
-def _files(folder: str) -> list[Path]:
+def _own_files(folder: str) -> dict[Path, re.Match[str]]:
     path = home() / folder
-    return sorted(path.iterdir()) if path.is_dir() else []
+    files = sorted(path.iterdir()) if path.is_dir() else []
+    return {file: match for file in files if (match := OWN_NAMES[folder].fullmatch(file.name))}
 
 
 def _models() -> Iterator[_Item]:
-    found = {match[1]: match for file in _files("models") if (match := _MODEL.fullmatch(file.name))}
-    for name, match in found.items():
-        path = home() / "models" / name
-        precision = "as published" if match[3] in ("none", "kept") else match[3]
+    found = {file.with_name(match["whole"]): match for file, match in _own_files("models").items()}
+    for path, match in found.items():
+        precision = "as published" if match["precision"] in ("none", KEPT) else match["precision"]
         kind = f"model, {precision}" + ("" if path.exists() else ", unfinished")
-        yield _Item(match[2], kind, [path, beside(path, PARTIAL)], path)
+        yield _Item(match["label"], kind, [path, beside(path, PARTIAL)], path)
 
 
 def _notes() -> Iterator[_Item]:
-    for folder, pattern in _NOTES.items():
-        if files := [file for file in _files(folder) if pattern.fullmatch(file.name)]:
+    for folder in ("budgets", "devices"):
+        if files := list(_own_files(folder)):
             yield _Item(folder, f"{len(files)} remembered", files)
 
 
 def _chosen(items: list[_Item], names: Sequence[str]) -> list[_Item]:
-    wanted = {re.sub(r"[^\w.-]", "_", Path(name).name, flags=re.ASCII): name for name in names}
+    wanted = {label_of(name): name for name in names}
     for label in sorted(wanted.keys() - {item.name for item in items}):
         raise KapitsaError(f"nothing is stored for {wanted[label]}: `kapitsa cache` lists what is")
     return [item for item in items if not wanted or item.name in wanted]

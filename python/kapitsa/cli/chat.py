@@ -29,7 +29,7 @@ def main(arguments: argparse.Namespace) -> int:
     if not has_template(llm):
         raise KapitsaError(f"{arguments.model} has no chat template: use `kapitsa run`")
     options = flags.options(arguments)
-    llm._check_options(options)  # a bad option should fail before anything is typed
+    llm._requests.check_options(options)  # a bad option should fail before anything is typed
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):

@@ -3,12 +3,10 @@
 import argparse
 import random
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from kapitsa import LLM, KapitsaError, _core, load
-from kapitsa._budget_store import BudgetStore
 from kapitsa._device import self_test
 from kapitsa._options import Options
 from kapitsa.cli import flags
@@ -55,7 +53,7 @@ def _findings(
         "presence_penalty": 0,
         "ignore_eos": True,
     }
-    cold = LLM(replace(llm._parts, cache_bytes=0), BudgetStore())
+    cold = llm._fresh()
     reply = cold.generate(prompt, **(greedy | {"speculate": False})).tokens
     plain = _in_chains(_core.Scorer(model, backend), prompt, reply, one_by_one=True)
     yield "plain decoding", compare_tokens(plain.argmax(-1).tolist(), reply, plain)

@@ -6,11 +6,10 @@ warms up on other prompts, so no drafter has seen a prompt or its answer before 
 
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from kapitsa import LLM, Reply
-from kapitsa._budget_store import BudgetStore
 from kapitsa._options import Options
 from kapitsa.cli.prompts import BenchPrompt, as_prompt
 
@@ -30,8 +29,8 @@ class Pair:
 
 
 def warmed_up(llm: LLM, options: Options) -> LLM:
-    """A new engine on the same weights. Its budget starts from nothing, and it reuses no prompt."""
-    fresh = LLM(replace(llm._parts, cache_bytes=0), BudgetStore())
+    """A fresh engine, whose budget has seen only other prompts."""
+    fresh = llm._fresh()
     for text in WARM_UP_PROMPTS:
         ids = llm.tokenize(as_prompt(llm, text), **options)[-max(1, llm._parts.context // 2) :]
         raw: Options = {"enable_thinking": None, "template_options": None}

@@ -6,9 +6,10 @@ import sys
 from pathlib import Path
 
 from kapitsa import KapitsaError
+from kapitsa._home import expand
 from kapitsa._load import QUANTIZATIONS
-from kapitsa.cli.cache import format_size
-from kapitsa.formats.source import DRAFT_MODEL_PRECISION, Source, expand, native_path
+from kapitsa.formats.memory import format_size
+from kapitsa.formats.source import DRAFT_MODEL_PRECISION, Source, native_path
 from kapitsa.formats.writing import locked
 
 

@@ -9,7 +9,7 @@ from importlib import resources
 from pathlib import Path
 
 from kapitsa import LLM, KapitsaError
-from kapitsa._llm import Prompt
+from kapitsa._requests import Prompt
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),

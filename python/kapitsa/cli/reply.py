@@ -5,8 +5,8 @@ from contextlib import closing
 
 from kapitsa import LLM, Chunk, Reply
 from kapitsa._generate import join
-from kapitsa._llm import Prompt
 from kapitsa._options import Options
+from kapitsa._requests import Prompt
 
 
 def stream_reply(llm: LLM, prompt: Prompt, options: Options, chunks: list[Chunk]) -> Reply:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kapitsa import KapitsaError, _checks
 from kapitsa._errors import notice
+from kapitsa._home import expand
 from kapitsa.cli import flags
 
 
@@ -51,5 +52,5 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _name_of(model: str) -> str:
     """Clients are not told where a file lies."""
-    path = Path(model).expanduser()
-    return Path(os.path.normpath(path.absolute())).name if path.exists() else model
+    path = expand(model)
+    return Path(os.path.normpath(path.absolute())).name if os.path.lexists(path) else model

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from kapitsa import _core
 from kapitsa._errors import KapitsaError, UnfitError, notice
-from kapitsa._home import digest, home
+from kapitsa._home import model_file
 from kapitsa.formats.convert import weight_bytes
 from kapitsa.formats.memory import check_fits
 from kapitsa.formats.native import open_native, unpack_tokenizer
@@ -20,6 +20,7 @@ from kapitsa.models.layout import Spec
 from kapitsa.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
+Build = Callable[[_core.NativeFile, Settings], T]
 
 
 @dataclass(frozen=True)
@@ -35,19 +36,16 @@ class LoadedModel:
 
 
 def load_model(name: str, quantize: str, backend: _core.Backend) -> LoadedModel:
-    def build(file: _core.NativeFile) -> LoadedModel:
+    def build(file: _core.NativeFile, settings: Settings) -> LoadedModel:
         model = _core.load_model(file, backend)
-        settings = Settings.from_json(file.read("settings"))
         spec = Spec.from_text(file.read("spec").decode())
         tokenizer = file.read("tokenizer") if file.has("tokenizer") else None
         return LoadedModel(settings, spec, model, file, tokenizer)
 
-    return open_model(name, quantize, build)[0]
+    return open_model(name, quantize, build)
 
 
-def open_model(
-    name: str, quantize: str, build: Callable[[_core.NativeFile], T], drafting: bool = False
-) -> tuple[T, Settings]:
+def open_model(name: str, quantize: str, build: Build[T], drafting: bool = False) -> T:
     """Gives `build` the native file, which is made again if that finds it damaged.
 
     A model for `drafting` gets no notice and, if it is a native file, keeps its precision.
@@ -60,19 +58,17 @@ def open_model(
     built, settings = _Conversion(source, build).load()
     if quantize == "auto" and not drafting and not settings.published_bits:
         notice(f"{name} runs as q8; set quantize to q4 for more speed, or none for its own weights")
-    return built, settings
+    return built
 
 
-def _load_native(
-    path: Path, quantize: str, build: Callable[[_core.NativeFile], T]
-) -> tuple[T, Settings]:
+def _load_native(path: Path, quantize: str, build: Build[T]) -> T:
     file, settings = open_native(path)
     if quantize not in ("auto", settings.quantize, settings.precision):
         raise KapitsaError(
             f"{path} was converted with quantize={settings.precision!r} and cannot become "
             f"{quantize!r}: load the original checkpoint"
         )
-    return build(file), settings
+    return build(file, settings)
 
 
 def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
@@ -99,9 +95,7 @@ def _writable_place(path: Path) -> Iterator[Path]:
 
 
 class _Conversion(Generic[T]):
-    """Each source and precision has one place in the cache, so a changed checkpoint replaces it."""
-
-    def __init__(self, source: Source, build: Callable[[_core.NativeFile], T]) -> None:
+    def __init__(self, source: Source, build: Build[T]) -> None:
         self._source = source
         self._build = build
 
@@ -114,22 +108,18 @@ class _Conversion(Generic[T]):
         checkpoint, settings = source.read()
         check_fits(source.name, weight_bytes(checkpoint, settings.quantize))
         precision = KEPT if settings.published_bits else source.precision
-        with _writable_place(self._place(precision)) as path:
+        with _writable_place(model_file(source.name, precision)) as path:
             # Another process may have done the work while this one waited for the lock.
             if cached := self._load_cached(precision):
                 return cached
             source.write(checkpoint, settings, path)
-            return self._build(open_native(path)[0]), settings
-
-    def _place(self, precision: str) -> Path:
-        source = self._source
-        return home() / "models" / f"{source.label}-{precision}-{digest(source.name)[:12]}.kap"
+            return self._build(*open_native(path)), settings
 
     def _load_cached(self, precision: str) -> tuple[T, Settings] | None:
         try:
-            file, settings = open_native(self._place(precision))
+            file, settings = open_native(model_file(self._source.name, precision))
             current = settings.fingerprint == self._source.fingerprint(precision)
-            return (self._build(file), settings) if current else None
+            return (self._build(file, settings), settings) if current else None
         except UnfitError:  # converting again would not help
             raise
         except KapitsaError:  # missing or damaged

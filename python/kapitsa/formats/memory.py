@@ -31,10 +31,13 @@ def memory_limit(root: Path = Path("/")) -> int:
 def check_fits(name: str, weight_bytes: int) -> None:
     if weight_bytes > (limit := memory_limit()):
         raise KapitsaError(
-            f"{name} is too large: its weights take {_size(weight_bytes)}, and this machine allows "
-            f"{_size(limit)} of memory; use fewer bits or a smaller model"
+            f"{name} is too large: its weights take {format_size(weight_bytes)}, and this machine "
+            f"allows {format_size(limit)} of memory; use fewer bits or a smaller model"
         )
 
 
-def _size(count: int) -> str:
-    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.2f} MB"
+def format_size(count: int) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.2f} {unit}"
+    return f"{count} B"

@@ -13,35 +13,15 @@ from kapitsa.formats.memory import check_fits
 from kapitsa.formats.settings import Settings
 from kapitsa.text.tokenizer import Tokenizer
 
-_INT32 = range(-(2**31), 2**31)
 _MOST_EXPANSION = 64  # a real tokenizer.json shrinks to about a quarter
 
 
 def open_native(path: Path) -> tuple[_core.NativeFile, Settings]:
     file = _core.NativeFile(os.fsencode(path))
     check_fits(str(path), file.weight_bytes)
-    try:
-        settings = Settings.from_json(file.read("settings"))
-    except RecursionError:
-        settings = None
-    if settings is None or not _is_well_formed(settings):
-        raise KapitsaError(f"{path} is damaged: a value in its settings has the wrong type")
+    if (settings := Settings.from_json(file.read("settings"))) is None:
+        raise KapitsaError(f"{path} is damaged: its settings cannot be read")
     return file, settings
-
-
-def _is_well_formed(settings: Settings) -> bool:
-    return (
-        isinstance(settings.end_tokens, list)
-        and all(isinstance(token, int) and token in _INT32 for token in settings.end_tokens)
-        and isinstance(settings.defaults, dict)
-        and isinstance(settings.chat_template, str | None)
-        and isinstance(settings.special_tokens, dict)
-        and all(isinstance(text, str) for text in settings.special_tokens.values())
-        and isinstance(settings.prefix_space, bool)
-        and isinstance(settings.fingerprint, str)
-        and isinstance(settings.quantize, str)
-        and isinstance(settings.published_bits, int)
-    )
 
 
 def unpack_tokenizer(packed: bytes | None, settings: Settings) -> Tokenizer:

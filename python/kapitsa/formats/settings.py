@@ -9,7 +9,6 @@ from typing import Any
 import tokenizers
 
 from kapitsa import _checks
-from kapitsa._errors import KapitsaError
 from kapitsa.formats.folder import read_json, read_text
 from kapitsa.text.token_bytes import strips_first_space
 
@@ -51,11 +50,28 @@ class Settings:
         return json.dumps(asdict(self)).encode()
 
     @classmethod
-    def from_json(cls, data: bytes) -> "Settings":
+    def from_json(cls, data: bytes) -> "Settings | None":
+        """None if they are damaged."""
         try:
-            return cls(**json.loads(data))
-        except (ValueError, TypeError) as error:
-            raise KapitsaError(f"the model file's settings are damaged: {error}") from None
+            settings = cls(**json.loads(data))
+        except (ValueError, TypeError, RecursionError):
+            return None
+        return settings if _is_well_formed(settings) else None
+
+
+def _is_well_formed(settings: Settings) -> bool:
+    return (
+        isinstance(settings.end_tokens, list)
+        and all(isinstance(token, int) and token in _checks.INT32 for token in settings.end_tokens)
+        and isinstance(settings.defaults, dict)
+        and isinstance(settings.chat_template, str | None)
+        and isinstance(settings.special_tokens, dict)
+        and all(isinstance(text, str) for text in settings.special_tokens.values())
+        and isinstance(settings.prefix_space, bool)
+        and isinstance(settings.fingerprint, str)
+        and isinstance(settings.quantize, str)
+        and isinstance(settings.published_bits, int)
+    )
 
 
 def read_settings(folder: Path, tokenizer: tokenizers.Tokenizer | None) -> Settings:

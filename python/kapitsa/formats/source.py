@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kapitsa._errors import KapitsaError
-from kapitsa._home import digest
+from kapitsa._home import digest, expand, label_of
 from kapitsa.formats import convert, hub
 from kapitsa.formats.checkpoint import Checkpoint, read_folder
 from kapitsa.formats.folder import SMALL_FILES, read_json, state_of, weight_files
@@ -21,10 +21,6 @@ DRAFT_MODEL_PRECISION = "q6"  # at 4 bits a small model guesses worse, and 8 onl
 KEPT = "kept"  # in place of a precision, for a checkpoint that is quantised already
 
 _HUB_ID = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?::([\w./-]+))?", re.ASCII)
-
-
-def expand(name: str) -> Path:
-    return Path(os.path.expanduser(name))  # noqa: PTH111  (Path's raises for an unknown user)
 
 
 def native_path(name: str) -> Path | None:
@@ -66,7 +62,6 @@ class Source:
 
     def __init__(self, name: str, quantize: str, drafting: bool = False) -> None:
         self.path, self.name = _locate(name)
-        self.label = re.sub(r"[^\w.-]", "_", Path(self.name).name, flags=re.ASCII)[:80]
         self.is_block_drafter = self.path.is_dir() and is_block_drafter(
             read_json(self.path / "config.json")
         )
@@ -105,6 +100,6 @@ class Source:
     def write(self, checkpoint: Checkpoint, settings: Settings, out: Path) -> None:
         """The caller holds the lock for `out`."""
         with replacing(out) as partial:
-            convert.convert(checkpoint, partial, settings, self.label)
+            convert.convert(checkpoint, partial, settings, label_of(self.name))
             if self._read_state() != self._state:
                 raise KapitsaError(f"{self.path} changed while it was being converted")

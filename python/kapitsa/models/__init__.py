@@ -24,15 +24,14 @@ _CLASS_ENDINGS = ("ForCausalLM", "ForConditionalGeneration", "Model", "TextModel
 
 def map_model(values: dict[str, Any], source: str = "config.json") -> Layout:
     """The layout for the contents of a config.json."""
-    kind = values.get("model_type")
-    listed = values.get("architectures")
-    architecture = str(listed[0]) if isinstance(listed, list) and listed else None
+    config = Config(values, source)
+    kind, architecture = values.get("model_type"), config.architecture()
     for model_type, (prefix, mapper) in _FAMILIES.items():
         typed = kind in (model_type, f"{model_type}_text")
         classes = [f"{prefix}{ending}".lower() for ending in _CLASS_ENDINGS]
-        named = architecture is not None and architecture.lower() in classes
-        if (typed and architecture is None) or (named and (typed or kind is None)):
-            return mapper(Config(values, source))
+        named = architecture.lower() in classes
+        if (typed and not architecture) or (named and (typed or kind is None)):
+            return mapper(config)
     raise KapitsaError(
         f"unknown architecture {architecture or kind} (model_type {kind}): "
         f"Kapitsa runs {', '.join(_FAMILIES)}"

@@ -43,6 +43,21 @@ class Config:
         items = _checks.items(f"{key} in {self.source}", self.get(key))
         return [_checks.text(f"each of {key} in {self.source}", item) for item in items]
 
+    def layer_types(self, layers: int, *supported: str) -> list[str]:
+        kinds = self.texts("layer_types")
+        if len(kinds) != layers:
+            raise KapitsaError(f"layer_types lists {len(kinds)} layers, but there are {layers}")
+        for kind in kinds:
+            if kind not in supported:
+                only = " and ".join(supported)
+                raise KapitsaError(f"layers of type {kind} are not supported: only {only}")
+        return kinds
+
+    def architecture(self) -> str:
+        """Its class in transformers, or an empty string."""
+        listed = self.values.get("architectures")
+        return str(listed[0]) if isinstance(listed, list) and listed else ""
+
     def section(self, key: str) -> dict[str, Any]:
         value = self.get(key, {})
         if not isinstance(value, dict):

@@ -50,15 +50,19 @@ def _qwen3(config: Config, head_size: int | None, **sizes: int) -> Layout:
     return replace(basic_layout(config, head_size, None, **sizes), biased=biased, head_norms=True)
 
 
+def first_sliding_layer(config: Config) -> int | None:
+    """By Qwen's rule for a config without layer_types. It may be beyond the last layer."""
+    if not config.flag("use_sliding_window"):
+        return None
+    return _checks.integer("max_window_layers", config.get("max_window_layers", 28))
+
+
 def _refuse_sliding_window(config: Config) -> None:
     """Published configs name a window and leave it off, or start it beyond their last layer."""
+    layers = config.size("num_hidden_layers")
     if "layer_types" in config.values:
-        kinds = config.texts("layer_types")
-        other = next((kind for kind in kinds if kind != "full_attention"), None)
-    elif config.flag("use_sliding_window"):
-        first = _checks.integer("max_window_layers", config.get("max_window_layers", 28))
-        other = "sliding_attention" if first < config.size("num_hidden_layers") else None
-    else:
-        other = None
-    if other is not None:
-        raise KapitsaError(f"layers of type {other} are not supported: only full_attention is")
+        config.layer_types(layers, "full_attention")
+    elif (first := first_sliding_layer(config)) is not None and first < layers:
+        raise KapitsaError(
+            "layers of type sliding_attention are not supported: only full_attention"
+        )

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from kapitsa._errors import KapitsaError
 from kapitsa.models.config import Config
 from kapitsa.models.layout import ATTENTION, Layout, basic_layout
 from kapitsa.models.qwen import expert_sizes
@@ -58,12 +57,5 @@ def _delta_layers(config: Config, layers: int) -> list[int]:
     if "layer_types" not in config.values:
         interval = config.size("full_attention_interval", 4)
         return [index for index in range(layers) if (index + 1) % interval]
-    kinds = config.texts("layer_types")
-    if len(kinds) != layers:
-        raise KapitsaError(f"layer_types lists {len(kinds)} layers, but the model has {layers}")
-    for kind in kinds:
-        if kind not in ("linear_attention", "full_attention"):
-            raise KapitsaError(
-                f"layers of type {kind} are not supported: only linear_attention and full_attention"
-            )
+    kinds = config.layer_types(layers, "linear_attention", "full_attention")
     return [index for index, kind in enumerate(kinds) if kind == "linear_attention"]

@@ -3,10 +3,9 @@
 import asyncio
 import json
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from datetime import UTC, datetime
 from functools import partial
-from typing import TypeVar
 
 from fastapi import Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -16,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from kapitsa import KapitsaError
 from kapitsa._errors import one_line
-from kapitsa._generate import Job
+from kapitsa._requests import Job
 from kapitsa.server import anthropic_api, openai_api
 from kapitsa.server.access import Access
 from kapitsa.server.exchange import End, Event, Exchange, Json
@@ -26,8 +25,6 @@ from kapitsa.server.service import Run, Service
 MOST_BODY_BYTES = 8 << 20
 BODY_SECONDS = 60
 KEEP_ALIVE_SECONDS = 5.0
-
-T = TypeVar("T")
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -93,10 +90,6 @@ async def _while_connected(work: Awaitable[None], receive: Receive) -> None:
         working.result()
 
 
-async def _in_thread(service: Service, work: Callable[[], T]) -> T:
-    return await asyncio.get_running_loop().run_in_executor(service.preparing, work)
-
-
 class _Generated(Response):
     """Does all of its work while it is sent, so that the work cannot outlive the connection."""
 
@@ -112,10 +105,10 @@ class _Generated(Response):
 
     def _prepare(self, body: bytes) -> tuple[Exchange, Job]:
         exchange = self._api(self._service.served, parse_body(body))
-        return exchange, self._service.prepare(exchange.order)
+        return exchange, self._service.preparer.prepare(exchange.order)
 
     async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, job = await _in_thread(self._service, partial(self._prepare, body))
+        exchange, job = await self._service.in_thread(partial(self._prepare, body))
         with self._service.running(job, exchange.order.tools) as run:
             if exchange.order.stream:
                 return await _stream(exchange, run, len(job.request.prompt), send)
@@ -196,10 +189,10 @@ def make_app(service: Service, access: Access) -> FastAPI:
     async def count_tokens(request: Request) -> Response:
         def count(body: bytes) -> int:
             order = anthropic_api.Messages(service.served, parse_body(body)).order
-            return len(service.encode(order).ids)
+            return len(service.preparer.encode(order).ids)
 
         with service.admitted():
-            tokens = await _in_thread(service, partial(count, await _read_body(request)))
+            tokens = await service.in_thread(partial(count, await _read_body(request)))
         return _json({"input_tokens": tokens})
 
     return app

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kapitsa import Logprob, Stats
-from kapitsa._llm import Prompt
 from kapitsa._reply import FinishReason
+from kapitsa._requests import Prompt
 from kapitsa.server.fields import ApiError, Fields, checked, refuse
 from kapitsa.server.tools import ToolUse
 from kapitsa.text.tokenizer import Tokenizer

@@ -3,28 +3,27 @@
 import asyncio
 import logging
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from kapitsa import LLM, Chunk, KapitsaError, _core
+from kapitsa import LLM, Chunk, _core
 from kapitsa._errors import one_line
-from kapitsa._generate import Generation, Job
-from kapitsa._grammar import json_grammar
-from kapitsa._llm import Shape
+from kapitsa._generate import Generation
+from kapitsa._requests import Job
 from kapitsa._sharing import Delivery, Ticket
-from kapitsa.server.exchange import End, Event, Json, Order, Reasoning, Scores, Served
-from kapitsa.server.fields import ApiError, refuse
+from kapitsa.server.exchange import End, Event, Json, Reasoning, Scores, Served
+from kapitsa.server.fields import ApiError
+from kapitsa.server.preparer import Preparer
 from kapitsa.server.tools import ToolUse
-from kapitsa.text.tokenizer import Encoded
 from kapitsa.text.tool_calls import ToolCall, ToolCallParser
 
 _PREPARING_THREADS = 2  # so that one huge prompt holds up nobody, and many cannot fill the memory
 
+T = TypeVar("T")
 Inbox = asyncio.Queue[Delivery]
 
 
@@ -84,19 +83,12 @@ class Run:
 
 class Service:
     def __init__(self, llm: LLM, name: str, defaults: Mapping[str, Any], max_requests: int) -> None:
-        """`defaults` are options of LLM.generate, which a request's own replace."""
         self.served = Served(name, llm._parts.tokenizer)
         self.context = llm._parts.context
-        self.preparing = ThreadPoolExecutor(_PREPARING_THREADS, "kapitsa-prepare")
+        self.preparer = Preparer(llm, defaults)
+        self._preparing = ThreadPoolExecutor(_PREPARING_THREADS, "kapitsa-prepare")
         self._llm = llm
         self._shared = llm._generation.shared
-        self._defaults = dict(defaults)
-        self._variables = dict(self._defaults.pop("template_options", {}))
-        if "enable_thinking" in self._defaults:
-            self._variables["enable_thinking"] = self._defaults.pop("enable_thinking")
-        llm._check_options(self._defaults)
-        if self._variables:
-            llm.tokenize([{"role": "user", "content": "."}], template_options=self._variables)
 
         self._max_requests = max_requests
         self._requests = 0
@@ -123,49 +115,9 @@ class Service:
         finally:
             self._requests -= 1
 
-    def encode(self, order: Order) -> Encoded:
-        """This and `prepare` take a while, and belong in `preparing`."""
-        options = {"template_options": self._template_options(order)} if order.chat else {}
-        return self._llm._encode(order.prompt, options, order.opening)
-
-    def prepare(self, order: Order) -> Job:
-        submitted = time.perf_counter()
-        encoded = self.encode(order)
-        if len(encoded.ids) >= self.context:
-            sizes = f"{len(encoded.ids)} tokens > {self.context - 1} maximum"
-            field = "messages" if order.chat else "prompt"
-            raise ApiError(f"prompt is too long: {sizes}", 400, field, "context_length_exceeded")
-        options = {"max_tokens": order.usual_max_tokens} | self._defaults | order.options
-        if options.get("speculate") is False:
-            options["rows"] = order.options.get("rows")
-        request = self._llm._request(encoded, options, self._shape(order))
-        if "logprobs" in options:
-            _ = self.served.tokenizer.spellings  # made here, since the event loop must not wait
-        return Job(request, encoded.reasoning_prompt, submitted, time.perf_counter() - submitted)
-
-    def _template_options(self, order: Order) -> Json:
-        template = self.served.tokenizer.template
-        if template is None:
-            raise KapitsaError("the model has no chat template: use /v1/completions")
-        usual = {} if order.usual_thinking is None else {"enable_thinking": order.usual_thinking}
-        wished = usual | self._variables | order.wishes
-        options = {name: wished[name] for name in wished.keys() & template.option_names}
-        if order.tools.tools:
-            if template.tool_form is None or "tools" not in template.option_names:
-                refuse("tools", "need a chat template that writes <tool_call>, as Qwen's do")
-            options["tools"] = [tool.for_template() for tool in order.tools.tools]
-        return options | order.variables
-
-    def _shape(self, order: Order) -> Shape:
-        grammar = None
-        template = self.served.tokenizer.template
-        if order.tools.tools and template is not None and template.tool_form is not None:
-            grammar = order.tools.grammar(template.tool_form, order.schema)
-        elif order.schema is not None:
-            grammar = json_grammar(order.schema)
-        if grammar is not None and order.opening:
-            refuse("messages", "cannot end with the assistant's when a schema or call is demanded")
-        return Shape(grammar, order.reasoning_tokens)
+    async def in_thread(self, work: Callable[[], T]) -> T:
+        """For reading a body, and for `preparer`."""
+        return await asyncio.get_running_loop().run_in_executor(self._preparing, work)
 
     @contextmanager
     def running(self, job: Job, tools: ToolUse) -> Iterator[Run]:
@@ -222,4 +174,4 @@ class Service:
     def close(self) -> None:
         self.stop()
         self._driver.join()
-        self.preparing.shutdown(cancel_futures=True)
+        self._preparing.shutdown(cancel_futures=True)

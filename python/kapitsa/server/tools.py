@@ -7,15 +7,9 @@ from typing import Any
 
 from kapitsa._grammar import json_rule
 from kapitsa.server.fields import Fields, refuse, shown
-from kapitsa.text.tool_calls import (
-    CALL_CLOSE,
-    CALL_OPEN,
-    Form,
-    alternatives,
-    properties_of,
-    types_of,
-    values_of,
-)
+from kapitsa.text.schemas import alternatives, properties_of, types_of, values_of
+from kapitsa.text.tags import CALL_CLOSE, CALL_OPEN
+from kapitsa.text.tool_calls import Form
 
 _NAME = re.compile(r"[\w.:/-]{1,128}")
 _STRING_KEYWORDS = ("pattern", "minLength", "maxLength")  # which the XML form cannot enforce

@@ -17,7 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from kapitsa import _checks
 from kapitsa._errors import KapitsaError, one_line
 from kapitsa.text.messages import Message, checked_message, fold_system_messages
-from kapitsa.text.reasoning import CLOSE, OPEN
+from kapitsa.text.tags import THINK_CLOSE, THINK_OPEN
 from kapitsa.text.tool_calls import form_of
 
 
@@ -60,7 +60,7 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self._source = source
         self._special_tokens = special_tokens
-        self.has_reasoning = OPEN in source or CLOSE in source
+        self.has_reasoning = THINK_OPEN in source or THINK_CLOSE in source
         self.tool_form = form_of(source)
         self._knows_developer = re.search("['\"]developer['\"]", source) is not None
 

@@ -1,10 +1,10 @@
 """Separates a reply's reasoning from its answer, as the text streams."""
 
-OPEN, CLOSE = "<think>", "</think>"
+from kapitsa.text.tags import THINK_CLOSE, THINK_OPEN, begun
 
 
 def opens_reasoning(prompt: str) -> bool:
-    return prompt.rstrip().endswith(OPEN)
+    return prompt.rstrip().endswith(THINK_OPEN)
 
 
 class ReasoningSplitter:
@@ -28,16 +28,16 @@ class ReasoningSplitter:
         rest, self._held = self._held + text, ""
         reasoning = ""
         if self._state == "start":
-            if rest.lstrip().startswith(OPEN):
-                self._state, rest = "opened", rest.lstrip().removeprefix(OPEN)
-            elif final or not OPEN.startswith(rest.lstrip()):
+            if rest.lstrip().startswith(THINK_OPEN):
+                self._state, rest = "opened", rest.lstrip().removeprefix(THINK_OPEN)
+            elif final or not THINK_OPEN.startswith(rest.lstrip()):
                 self._state = "answer"
             else:
                 self._held = rest
         if self._state == "opened" and (rest := rest.lstrip()):
             self._state = "reasoning"
         if self._state == "reasoning":
-            reasoning, closed, rest = rest.partition(CLOSE)
+            reasoning, closed, rest = rest.partition(THINK_CLOSE)
             if closed:
                 self._state, reasoning = "closed", reasoning.rstrip()
             else:
@@ -48,7 +48,8 @@ class ReasoningSplitter:
 
     def _hold_back(self, reasoning: str, final: bool) -> str:
         """Keeps what may be the start of the closing tag, and the white space before it."""
-        begun = max(size for size in range(len(CLOSE)) if reasoning.endswith(CLOSE[:size]))
-        safe = reasoning[: len(reasoning) - (0 if final else begun)].rstrip()
+        safe = reasoning[
+            : len(reasoning) - (0 if final else begun(THINK_CLOSE, reasoning))
+        ].rstrip()
         self._held = reasoning[len(safe) :]
         return safe

@@ -11,8 +11,7 @@ from typing import Any
 
 import tokenizers
 
-from kapitsa.text.reasoning import CLOSE, OPEN
-from kapitsa.text.tool_calls import CALL_CLOSE, CALL_OPEN
+from kapitsa.text.tags import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -24,7 +23,7 @@ def token_bytes(tokenizer: tokenizers.Tokenizer) -> list[bytes]:
     special = {
         token
         for token, entry in added.items()
-        if entry.special and entry.content not in (OPEN, CLOSE, CALL_OPEN, CALL_CLOSE)
+        if entry.special and entry.content not in (THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_CLOSE)
     }
     spell = _speller(tokenizer, min(names.keys() - special, default=0))
     return [

@@ -18,7 +18,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
+from kapitsa.text.schemas import TYPE_NAMES, alternatives, properties_of, types_of
+from kapitsa.text.tags import CALL_CLOSE, CALL_OPEN, begun
 
 Form = Literal["json", "xml"]
 Schemas = Mapping[str, Mapping[str, Any]]  # of each tool's arguments, by its name
@@ -30,15 +31,6 @@ _JSON_END = re.compile(r"\s*</tool_call>")
 _VALUE_END = re.compile(rf"</parameter>\s*(?=<parameter=|{_XML_END.pattern})")
 _VALUE_END_ON_ITS_LINE = re.compile(rf"(?<=\n){_VALUE_END.pattern}")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as templates write them
-_TYPE_NAMES = {
-    dict: "object",
-    list: "array",
-    str: "string",
-    bool: "boolean",
-    int: "number",
-    float: "number",
-    type(None): "null",
-}
 
 
 @dataclass(frozen=True)
@@ -87,8 +79,7 @@ class ToolCallParser:
                 self._in_call = bool(body)
                 break
         else:
-            begun = max(n for n in range(len(CALL_OPEN)) if self._held.endswith(CALL_OPEN[:n]))
-            start = len(self._held) - begun
+            start = len(self._held) - begun(CALL_OPEN, self._held)
         items.append(self._release(len(self._held if final else self._held[:start].rstrip())))
         return [item for item in items if item != ""]
 
@@ -150,48 +141,6 @@ def _json_call(body: str) -> tuple[ToolCall, int] | None:
     return ToolCall(name, arguments), end.end()
 
 
-def properties_of(schema: Mapping[str, Any]) -> dict[str, Any]:
-    properties = schema.get("properties")
-    return properties if isinstance(properties, dict) else {}
-
-
-def alternatives(schema: object, root: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The schemas that one leads to through references and unions, which may form a cycle."""
-    found, waiting, seen = [], [schema], set()
-    while waiting:
-        item = waiting.pop()
-        if not isinstance(item, dict) or id(item) in seen:
-            continue
-        seen.add(id(item))
-        inner = [part for key in ("anyOf", "oneOf", "allOf") for part in _listed(item, key)]
-        if isinstance(reference := item.get("$ref"), str):
-            target: Any = root
-            for step in reference.split("/")[1:]:
-                target = target.get(step) if isinstance(target, Mapping) else None
-            inner.append(target)
-        if not inner or "type" in item:
-            found.append(item)
-        waiting += inner
-    return found
-
-
-def _listed(schema: Mapping[str, Any], key: str) -> list[Any]:
-    value = schema.get(key, [])
-    return value if isinstance(value, list) else [value]
-
-
-def values_of(schema: Mapping[str, Any]) -> list[Any]:
-    """The only ones that it allows, if it lists them."""
-    return [schema["const"]] if "const" in schema else _listed(schema, "enum")
-
-
-def types_of(schemas: list[dict[str, Any]]) -> set[str]:
-    """The JSON types that they name, with "number" for "integer"."""
-    named = {str(name) for schema in schemas for name in _listed(schema, "type")}
-    listed = {_TYPE_NAMES[type(value)] for schema in schemas for value in values_of(schema)}
-    return {"number" if name == "integer" else name for name in named} | listed
-
-
 def _typed(text: str, types: set[str]) -> Any:
     """Whatever does not plainly have another of its schema's types stays the text that it is."""
     word = _PYTHON_WORDS.get(text.strip(), text.strip())
@@ -200,4 +149,4 @@ def _typed(text: str, types: set[str]) -> Any:
         return text
     if not types or "string" in types:
         types = (types or {"object", "array"}) - {"number", "boolean"}
-    return decoded[0] if _TYPE_NAMES[type(decoded[0])] in types else text
+    return decoded[0] if TYPE_NAMES[type(decoded[0])] in types else text

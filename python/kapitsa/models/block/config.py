@@ -9,10 +9,10 @@ from typing import Any
 from kapitsa import _checks
 from kapitsa._errors import KapitsaError
 from kapitsa.models.config import Config
+from kapitsa.models.qwen import first_sliding_layer
 
 KINDS = ("dflash", "dflash2", "dspark", "lilicorr")  # in the order of csrc/draft/block/block_model
 
-_FULL_LAYERS = 28  # before the first sliding one, in a Qwen3 config that does not say
 _OTHER_DRAFTERS = ("eagle", "medusa")
 # By key: the only value that is implemented.
 _VARIANTS = {
@@ -23,14 +23,9 @@ _VARIANTS = {
 }
 
 
-def _architecture(values: dict[str, Any]) -> str:
-    listed = values.get("architectures")
-    return str(listed[0]) if isinstance(listed, list) and listed else ""
-
-
 def is_block_drafter(values: dict[str, Any]) -> bool:
     """Or any other trained drafter, which `read_config` then refuses by name."""
-    name = _architecture(values).lower()
+    name = Config(values).architecture().lower()
     marked = "dflash_config" in values or "speculators_model_type" in values
     return marked or any(kind in name for kind in KINDS + _OTHER_DRAFTERS)
 
@@ -65,7 +60,7 @@ def read_config(stored: dict[str, Any]) -> BlockConfig:
 
 
 def _kind(top: Config, values: Config) -> str:
-    name = str(top.values.get("speculators_model_type") or _architecture(top.values))
+    name = str(top.values.get("speculators_model_type") or top.architecture())
     projector = str(values.values.get("projector_type", ""))
     if projector and projector not in KINDS:
         raise KapitsaError(f"drafters with projector_type {projector} are not supported")
@@ -82,7 +77,7 @@ def _kind(top: Config, values: Config) -> str:
 
 
 def _refuse_variants(top: Config, backbone: Config, values: Config) -> None:
-    architecture, family = _architecture(top.values), str(backbone.get("model_type", "qwen3"))
+    architecture, family = top.architecture(), str(backbone.get("model_type", "qwen3"))
     if architecture.startswith(("Qwen35", "Gemma")) or not family.startswith(("qwen3", "llama")):
         raise KapitsaError(
             f"the drafter's backbone ({architecture}, model_type {family}) is not supported: "
@@ -130,18 +125,11 @@ def _taps(values: Config) -> list[int]:
 
 def _sliding_layers(values: Config) -> list[bool]:
     layers = _checks.integer("num_hidden_layers", values.get("num_hidden_layers"), range(1, 1025))
-    if "layer_types" not in values.values:  # Qwen3's own rule
-        if not values.flag("use_sliding_window") or "sliding_window" not in values.values:
-            return [False] * layers
-        first = _checks.integer("max_window_layers", values.get("max_window_layers", _FULL_LAYERS))
-        return [index >= first for index in range(layers)]
-    kinds = values.texts("layer_types")
-    if len(kinds) != layers:
-        raise KapitsaError(f"layer_types lists {len(kinds)} layers, but the drafter has {layers}")
-    for kind in kinds:
-        if kind not in ("full_attention", "sliding_attention"):
-            raise KapitsaError(f"a drafter's layers of type {kind} are not supported")
-    return [kind == "sliding_attention" for kind in kinds]
+    if "layer_types" in values.values:
+        kinds = values.layer_types(layers, "full_attention", "sliding_attention")
+        return [kind == "sliding_attention" for kind in kinds]
+    first = first_sliding_layer(values) if "sliding_window" in values.values else None
+    return [first is not None and index >= first for index in range(layers)]
 
 
 def _windows(values: Config, sliding: list[bool]) -> list[int]:
