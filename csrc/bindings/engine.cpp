@@ -39,6 +39,7 @@ void bind_request(py::module_& module) {
       .def_readwrite("max_tokens", &Request::max_tokens)
       .def_readwrite("end_tokens", &Request::end_tokens)
       .def_readwrite("stop", &Request::stop)
+      .def_readwrite("special_stops", &Request::special_stops)
       .def_readwrite("trim_first_space", &Request::trim_first_space)
       .def_readwrite("logprobs", &Request::logprobs)
       .def_readwrite("speculate", &Request::speculate)

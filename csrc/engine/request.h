@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -35,8 +36,9 @@ struct Request {
   std::optional<int> max_tokens;  // the context's end is a limit in any case
   std::vector<Token> end_tokens;
   std::vector<std::string> stop;
-  bool trim_first_space = false;  // for tokenizers that put one before every text
-  std::optional<int> logprobs;    // how many alternatives to report with each token
+  std::map<Token, std::string> special_stops;  // a special token adds no text, so its id is matched
+  bool trim_first_space = false;               // for tokenizers that put one before every text
+  std::optional<int> logprobs;                 // how many alternatives to report with each token
   bool speculate = true;
   std::optional<int> rows;  // pins the tree size
   bool chain = false;       // no branches

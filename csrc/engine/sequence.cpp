@@ -82,6 +82,10 @@ void Sequence::emit(Token token, std::span<const float> logits, const TopChoices
 
 Finish Sequence::add_text(Token token) {
   if (std::ranges::count(request_.end_tokens, token) > 0) return Finish::kStop;
+  if (const auto stop = request_.special_stops.find(token); stop != request_.special_stops.end()) {
+    output.stop = stop->second;
+    return Finish::kStop;
+  }
   std::string_view bytes = vocabulary_[token];
   if (!bytes.empty() && std::exchange(trim_space_, false) && bytes[0] == ' ')
     bytes.remove_prefix(1);

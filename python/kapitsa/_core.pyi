@@ -123,6 +123,7 @@ class Request:
     max_tokens: int | None
     end_tokens: list[int]
     stop: list[str]
+    special_stops: dict[int, str]
     trim_first_space: bool
     logprobs: int | None
     speculate: bool

@@ -101,7 +101,7 @@ def make_request(
     stop = values.get("stop", [])
     stops = [stop] if isinstance(stop, str) else _checks.items("stop", stop, any_order=True)
     request.stop = [_checks.text("each stop string", text) for text in stops]
-    ignore_eos = _checks.flag("ignore_eos", values.get("ignore_eos", False))
-    # Special tokens add no text, so a stop string that names one has to be matched by its id.
-    request.end_tokens = ([] if ignore_eos else settings.end_tokens) + tokenizer.special_ids(stops)
+    request.special_stops = tokenizer.special_stops(request.stop)
+    if not _checks.flag("ignore_eos", values.get("ignore_eos", False)):
+        request.end_tokens = settings.end_tokens
     return request

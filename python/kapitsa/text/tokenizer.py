@@ -104,16 +104,16 @@ class Tokenizer:
         added = self._loaded.get_added_tokens_decoder()
         return next((token for token in self._ids(opening, False) if token in added), None)
 
-    def special_ids(self, stops: Sequence[str]) -> list[int]:
-        """The special tokens that stop strings start with, as in "<|im_start|>user"."""
+    def special_stops(self, stops: Sequence[str]) -> dict[int, str]:
+        """The stop strings that start with a special token, as "<|im_start|>user" does, by it."""
         if stops:
             self._needed_for("stop strings")
-        starts = [text.lstrip() for text in stops]
-        return [
-            token
+        return {
+            token: text
+            for text in reversed(stops)
             for name, token in self._special.items()
-            if any(text.startswith(name) for text in starts)
-        ]
+            if text.lstrip().startswith(name)
+        }
 
     @cached_property
     def spellings(self) -> list[bytes]:
