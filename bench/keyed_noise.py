@@ -31,7 +31,7 @@ def _replies(
         arguments.model, home, draft=arguments.draft, threads=arguments.threads
     ) as llm:
         for seed, prompt in enumerate(read_prompt_set(None)):
-            job = llm._prepare(as_prompt(llm, prompt.text), options | {"seed": seed})
+            job = llm._requests.prepare(as_prompt(llm, prompt.text), options | {"seed": seed})
             job.request.sampling.keyed_drafts = keyed
             replies += llm._generation.run([job])
     return replies

@@ -31,7 +31,7 @@ def first_use(model: str, threads: int) -> tuple[int, int, list[str]]:
     llm = kapitsa.load(model, quantize="q4", threads=threads)
     texts = sorted((prompt.text for prompt in read_prompt_set(None)), key=len)
     reply = llm.generate(as_prompt(llm, "\n\n".join(texts[-3:])), max_tokens=128, ignore_eos=True)
-    drafters = [label for label, _ in llm._parts.drafters if label != "context"]
+    drafters = [label for label in llm._parts.drafters if label != "context"]
     return peak_resident_bytes(), reply.stats.prompt_tokens + len(reply.tokens), drafters
 
 

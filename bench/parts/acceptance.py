@@ -26,7 +26,7 @@ def fresh_model(target: str | Path, home: Path, **options: Any) -> Iterator[kapi
 def converted(drafter: Path, home: Path, precision: str) -> Path:
     """A native file keeps its precision, so a drafter can have any, whatever its target's is."""
     with mock.patch.dict(os.environ, KAPITSA_HOME=str(home)):
-        open_model(str(drafter), precision, lambda _: None, drafting=True)
+        open_model(str(drafter), precision, lambda *_: None, drafting=True)
     return next((home / "models").glob(f"{drafter.name}-{precision}-*.kap"))
 
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn import functional
 
-import authors
+from parts import authors
 from parts.synthetic import MASK, VOCABULARY
 
 BLOCK = 8

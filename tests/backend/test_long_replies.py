@@ -3,7 +3,8 @@
 import pytest
 
 from kapitsa import _core
-from support.drafters import PROMPT, Scripted, load, outcome
+from support.drafters import Scripted
+from support.llms import PROMPT, load, outcome
 
 OPTIONS = {"max_tokens": 1000, "ignore_eos": True, "logprobs": 1, "temperature": 1.0, "seed": 3}
 

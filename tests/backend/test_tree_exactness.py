@@ -8,7 +8,7 @@ import pytest
 import kapitsa
 from kapitsa import _core
 from kapitsa.formats.loader import load_model
-from support.drafters import load, path_to
+from support.llms import load, path_to
 from support.tiny import SMOL, VOCABULARY
 
 # Rows and history. KV blocks hold 64 tokens: trees end before, on and beyond their edges.

@@ -2,9 +2,10 @@ import shutil
 
 import pytest
 
-from kapitsa.cli.cache import format_size
+from kapitsa.formats.memory import format_size
 from kapitsa.formats.writing import locked
-from support.checkpoints import IDS, load
+from support.checkpoints import IDS
+from support.llms import load
 
 
 def files_in(home):

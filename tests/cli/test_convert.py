@@ -4,8 +4,9 @@ import shutil
 import pytest
 from numpy.testing import assert_array_equal
 
-from support.checkpoints import IDS, load, logits
+from support.checkpoints import IDS, logits
 from support.gguf_files import contents_of
+from support.llms import load
 from support.tiny import make_model
 from support.trained import save_drafter
 

@@ -9,7 +9,8 @@ from kapitsa.cli.explain_data import TARGET, Band, Piece, bands_of, explain, vis
 from kapitsa.cli.explain_page import render_page
 from support.browser import Browser
 from support.checkpoints import IDS
-from support.drafters import Scripted, load
+from support.drafters import Scripted
+from support.llms import load
 
 SHORT = ("--max-tokens", 40, "--ignore-eos", "--threads", 1)
 MARKUP = "</script><!--<img src=x onerror=document.title=1>[red]&amp;$data"

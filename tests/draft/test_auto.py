@@ -7,7 +7,8 @@ import sys
 from kapitsa import KapitsaError
 from kapitsa.formats import hub
 from kapitsa.models import pairs
-from support.checkpoints import IDS, load, refusal
+from support.checkpoints import IDS, refusal
+from support.llms import load
 from support.mock_hub import REPO, MockHub
 from support.tiny import HYBRID, VOCABULARY
 from support.trained import save_drafter

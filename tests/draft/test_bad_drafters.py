@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from support.checkpoints import IDS, edit_json, edit_tensors, load, refusal
-from support.drafters import set_clock
+from support.checkpoints import IDS, edit_json, edit_tensors, refusal
+from support.llms import load, set_clock
 from support.tiny import VOCABULARY, make_model, save_model
 from support.trained import KINDS, save_drafter
 

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from authors import module_names
 from kapitsa import KfBudget
+from parts.authors import module_names
 from support.checkpoints import IDS
 from support.draft_scores import (
     GREEDY,
@@ -15,7 +15,7 @@ from support.draft_scores import (
     rounds_with_guesses,
     tolerance_of,
 )
-from support.drafters import load
+from support.llms import load
 from support.tiny import HYBRID, VOCABULARY, make_model, save_model
 from support.trained import CONVOLUTIONS, KINDS, WINDOW, nested, random_tensors, save, settings_for
 

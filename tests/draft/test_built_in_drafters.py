@@ -5,7 +5,8 @@ import scipy.special
 import torch
 
 from support.distributions import SOFTMAX_ROUNDING
-from support.drafters import PROMPT, Scripted, load, outcome, path_lengths, path_to, set_clock
+from support.drafters import Scripted
+from support.llms import PROMPT, load, outcome, path_lengths, path_to, set_clock
 from support.tiny import make_cousin, make_model, save_model
 
 GREEDY = {"max_tokens": 1000, "ignore_eos": True}

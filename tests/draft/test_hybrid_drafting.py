@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.drafters import PROMPT, load, outcome, set_clock
+from support.llms import PROMPT, load, outcome, set_clock
 from support.tiny import HYBRID, HYBRID_MOE, MOE, make_cousin, make_model, save_model
 
 GREEDY = {"max_tokens": 200, "ignore_eos": True, "logprobs": 1}

@@ -4,9 +4,10 @@ import shutil
 
 import pytest
 
-from support.checkpoints import edit_tensors, load, read_tensors, refusal, write_tensors
+from support.checkpoints import edit_tensors, read_tensors, refusal, write_tensors
 from support.draft_scores import assert_drafts_as_reference, mtp_reference
 from support.gguf_files import contents_of
+from support.llms import load
 from support.mlx_files import converted_tensors
 from support.tiny import HYBRID, HYBRID_MOE, make_model, save_model
 

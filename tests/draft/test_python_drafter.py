@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import kapitsa
-from support.drafters import PROMPT, Scripted, engine_of, load
+from support.drafters import Scripted
+from support.llms import PROMPT, engine_of, load
 
 OPTIONS = {"max_tokens": 30, "ignore_eos": True}
 

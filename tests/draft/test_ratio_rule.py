@@ -9,7 +9,7 @@ import pytest
 import kapitsa
 from support.checkpoints import IDS
 from support.distributions import assert_drawn_from, distribution
-from support.drafters import load, set_clock
+from support.llms import load, set_clock
 from support.tiny import make_model, save_model
 from support.trained import save_drafter
 

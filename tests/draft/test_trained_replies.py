@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.drafters import PROMPT, load, outcome
+from support.llms import PROMPT, load, outcome
 from support.tiny import HYBRID, HYBRID_MOE, make_model, save_model
 from support.trained import KINDS, add_mtp_head, save_drafter
 

@@ -7,7 +7,8 @@ import transformers
 from kapitsa._sharing import Ticket
 from support.checkpoints import IDS
 from support.draft_scores import GREEDY, LONG
-from support.drafters import Scripted, engine_of, load, path_to, set_clock
+from support.drafters import Scripted
+from support.llms import engine_of, load, path_to, set_clock
 from support.tiny import HYBRID, make_model, save_model
 from support.trained import KINDS, add_mtp_head, save_drafter
 
@@ -66,7 +67,7 @@ def test_positions_that_went_by_without_drafting_are_all_read(open_llm):
     text = IDS + llm.generate(IDS, speculate=False, **options).tokens
     scripted.follow(text)
 
-    job = llm._prepare(IDS, options)
+    job = llm._requests.prepare(IDS, options)
     ticket, engine = Ticket(job.request), llm._generation.shared
     engine.open(ticket)
     length = last_asked = len(IDS)

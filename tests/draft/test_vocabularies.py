@@ -3,16 +3,8 @@
 import pytest
 import torch
 
-from support.checkpoints import (
-    EMBEDDING,
-    HEAD,
-    IDS,
-    edit_json,
-    edit_tensors,
-    load,
-    read_tensors,
-    refusal,
-)
+from support.checkpoints import EMBEDDING, HEAD, IDS, edit_json, edit_tensors, read_tensors, refusal
+from support.llms import load
 from support.tiny import VOCABULARY, make_model, make_tokenizer, save_model
 
 OPTIONS = {"max_tokens": 48, "ignore_eos": True}

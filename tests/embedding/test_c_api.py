@@ -13,7 +13,8 @@ from kapitsa.cli.main import main
 from support import c_api, trained
 from support.building import SYSTEM_LIBRARIES, run, tool
 from support.c_api import ERROR, IDLE, OK
-from support.checkpoints import EMBEDDING, IDS, edit_json, edit_tensors, load, read_tensors
+from support.checkpoints import EMBEDDING, IDS, edit_json, edit_tensors, read_tensors
+from support.llms import load
 from support.tiny import HYBRID, make_model, save_model
 
 

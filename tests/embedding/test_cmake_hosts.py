@@ -5,7 +5,8 @@ import re
 import pytest
 
 from support.building import ROOT, SYSTEM_LIBRARIES, attempt, cmake_build, run, stdout_of, tool
-from support.checkpoints import IDS, load
+from support.checkpoints import IDS
+from support.llms import load
 
 STRICT = "-Wall -Wextra -Wpedantic -Werror"
 

@@ -1,6 +1,7 @@
 import pytest
 
-from support.drafters import PROMPT, Scripted, load
+from support.drafters import Scripted
+from support.llms import PROMPT, load
 
 
 @pytest.fixture(scope="session")

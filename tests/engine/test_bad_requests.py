@@ -7,7 +7,7 @@ import pytest
 
 import kapitsa
 from support.checkpoints import refusal_of
-from support.drafters import PROMPT, engine_of, load
+from support.llms import PROMPT, engine_of, load
 
 BAD_OPTIONS = {
     "max_tokens": [0, -1, 1.5, "3", True, 2**40, 10**5000],

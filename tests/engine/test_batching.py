@@ -8,8 +8,9 @@ import pytest
 import kapitsa
 from kapitsa._generate import join
 from kapitsa._sharing import Ticket
-from support.drafters import PROMPT, Scripted, engine_of, load, outcome, set_clock
+from support.drafters import Scripted
 from support.gate import gated, wait_for_tickets
+from support.llms import PROMPT, engine_of, load, outcome, request_of, set_clock
 from support.tiny import HYBRID, make_model, save_model
 
 OPTIONS = {"max_tokens": 40, "temperature": 1.0, "seed": 5, "ignore_eos": True, "logprobs": 1}
@@ -64,7 +65,7 @@ def test_short_prompts_cannot_keep_out_a_long_one_that_waits_for_memory(tiny):
     engine, order = engine_of(llm), []
     engine.set_token_room(100)
     for length in (50, 90, 10, 10):
-        engine.add(llm._prepare([length] * length, {"max_tokens": 20, "ignore_eos": True}).request)
+        engine.add(request_of(llm, [length] * length, {"max_tokens": 20, "ignore_eos": True}))
     while engine.busy():
         engine.step()
         order += [sequence for sequence in engine.ready() if sequence not in order]
@@ -74,10 +75,10 @@ def test_short_prompts_cannot_keep_out_a_long_one_that_waits_for_memory(tiny):
 def test_others_stream_while_a_long_prompt_is_read(tiny, plain):
     llm = load(tiny)
     engine = engine_of(llm)
-    streaming = engine.add(llm._prepare(PROMPT, OPTIONS | {"max_tokens": 1000}).request)
+    streaming = engine.add(request_of(llm, PROMPT, OPTIONS | {"max_tokens": 1000}))
     engine.step()
     tokens = engine.take(streaming).tokens
-    long, short = (engine.add(llm._prepare(p, OPTIONS).request) for p in ([9] * 1900, [8] * 5))
+    long, short = (engine.add(request_of(llm, p, OPTIONS)) for p in ([9] * 1900, [8] * 5))
     order, steps = [], 0
     while long not in order:
         engine.step()
@@ -104,7 +105,7 @@ def test_threads_share_passes(tiny, plain):
 def test_another_thread_can_end_a_request_in_its_prompt(tiny):
     llm = load(tiny)
     gate, shared = gated(llm), llm._generation.shared
-    ticket = Ticket(llm._prepare([9] * 1900, OPTIONS).request)
+    ticket = Ticket(request_of(llm, [9] * 1900, OPTIONS))
     gate.hold_after(2)
     shared.open(ticket)
     with ThreadPoolExecutor(1) as pool:

@@ -8,7 +8,8 @@ import pytest
 
 import kapitsa
 from support.agent import agent_tokenizer, turns
-from support.drafters import PROMPT, VOCABULARY, Scripted, load, outcome
+from support.drafters import Scripted
+from support.llms import PROMPT, VOCABULARY, load, outcome
 from support.tiny import END, SMOL, make_reciter, save_model
 
 ASK = turns(("user", "Which?"))

@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 
 from kapitsa._home import home as kapitsa_home
-from support.drafters import PROMPT, engine_of, load
+from support.llms import PROMPT, engine_of, load
 
 
 def test_neither_torch_nor_transformers_is_imported(tiny, home):

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kapitsa import _core
-from support.drafters import PROMPT, engine_of, load, set_clock
 from support.gate import PATIENCE
+from support.llms import PROMPT, engine_of, load, request_of, set_clock
 
 OPTIONS = {"max_tokens": 40, "ignore_eos": True}
 
@@ -67,7 +67,7 @@ def test_no_step_of_a_prompt_takes_a_second_on_a_slow_machine(plain, ms_per_toke
     parts = plain._parts
     drafters = [_core.python_drafter(Meter, parts.model.vocabulary)]
     engine = _core.Engine(parts.model, parts.backend, drafters, 2048, lambda: Meter.now)
-    engine.add(plain._prepare([9] * 1000, {"max_tokens": 1}).request)
+    engine.add(request_of(plain, [9] * 1000, {"max_tokens": 1}))
     while engine.busy():
         started = Meter.now
         engine.step()

@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from support.agent import save_agent, text_of_length, turns
-from support.drafters import engine_of, load, outcome
+from support.llms import engine_of, load, outcome, request_of
 from support.tiny import HYBRID
 from support.trained import add_mtp_head, save_drafter
 
@@ -83,7 +83,7 @@ def test_a_reply_can_be_continued_and_a_repeat_reuses_95_percent(pair):
 
 def test_a_retry_goes_on_where_a_cancelled_prompt_stopped(pair):
     prompt, engine = pair[0].tokenize(text_of_length(900)), engine_of(pair[0])
-    sequence = engine.add(pair[0]._prepare(prompt, DRAFTED).request)
+    sequence = engine.add(request_of(pair[0], prompt, DRAFTED))
     while engine.kv_blocks_in_use < 4:
         engine.step()
     blocks = engine.kv_blocks_in_use

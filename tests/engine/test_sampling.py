@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from support.distributions import SOFTMAX_ROUNDING, assert_drawn_from, distribution
-from support.drafters import PROMPT, outcome
+from support.llms import PROMPT, outcome
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from support.drafters import PROMPT, load, outcome, path_lengths, set_clock
+from support.llms import PROMPT, load, outcome, path_lengths, set_clock
 
 GREEDY = {"max_tokens": 1000, "ignore_eos": True}
 SEEDED = GREEDY | {"temperature": 1.0, "seed": 42}

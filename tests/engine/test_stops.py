@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.drafters import PROMPT, engine_of, load, outcome, path_lengths
+from support.llms import PROMPT, engine_of, load, outcome, path_lengths
 from support.tiny import END, END_TOKEN, make_tokenizer
 
 OPTIONS = {"max_tokens": 200, "temperature": 1.5, "seed": 11, "logprobs": 2}

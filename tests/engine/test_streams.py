@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.drafters import PROMPT, engine_of, load, outcome
+from support.llms import PROMPT, engine_of, load, outcome, request_of
 from support.tiny import make_tokenizer
 
 OPTIONS = {"max_tokens": 60, "temperature": 2.0, "seed": 2, "ignore_eos": True}
@@ -91,7 +91,7 @@ def test_stops_from_an_iterator_apply_to_the_whole_batch(plain):
 
 
 def test_other_threads_run_during_a_step(plain):
-    engine, request = engine_of(plain), plain._prepare(PROMPT, OPTIONS).request
+    engine, request = engine_of(plain), request_of(plain, PROMPT, OPTIONS)
     asked, ran = threading.Event(), threading.Event()
     helper = threading.Thread(target=lambda: asked.wait() and ran.set())
     interval = sys.getswitchinterval()

@@ -3,7 +3,8 @@
 import pytest
 
 import kapitsa
-from support.drafters import PROMPT, Scripted, load, path_to, set_clock
+from support.drafters import Scripted
+from support.llms import PROMPT, load, path_to, set_clock
 
 OPTIONS = {"max_tokens": 80, "temperature": 0.8, "seed": 4, "ignore_eos": True}
 

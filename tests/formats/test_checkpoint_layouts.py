@@ -13,11 +13,11 @@ from support.checkpoints import (
     INDEX,
     edit_json,
     edit_tensors,
-    load,
     logits,
     read_tensors,
     write_tensors,
 )
+from support.llms import load
 from support.text_files import SAVED
 from support.tiny import make_model, save_model
 

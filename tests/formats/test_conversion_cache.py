@@ -13,7 +13,8 @@ from numpy.testing import assert_array_equal
 
 from kapitsa.formats import convert, memory
 from kapitsa.formats.tensors import Tensor
-from support.checkpoints import edit_json, edit_tensors, flip_byte, load, logits, refusal
+from support.checkpoints import edit_json, edit_tensors, flip_byte, logits, refusal
+from support.llms import load
 from support.tiny import make_tokenizer
 
 NORM = "model.norm.weight"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support.checkpoints import load
+from support.llms import load
 
 # Runs the command line. FAULT is what happens when the last tensor is about to be written.
 SCRIPT = """

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from support.checkpoints import IDS, edit_json, load
+from support.checkpoints import IDS, edit_json
+from support.llms import load
 from support.tiny import make_tokenizer
 
 

@@ -4,8 +4,8 @@ import gguf
 import pytest
 
 from kapitsa.formats.gguf.container import read_container
-from support.checkpoints import load
 from support.gguf_files import contents_of
+from support.llms import load
 from support.tiny import END_TOKEN, make_model, make_tokenizer
 
 MESSAGES = [{"role": "user", "content": "naïve  guesses 🌲\n日本語, 12 rows"}]

@@ -6,9 +6,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from kapitsa.formats.gguf.container import read_container
-from support.checkpoints import load, logits, refusal
+from support.checkpoints import logits, refusal
 from support.gguf_files import BLOCK_SIZES, QUANTIZED, Contents, Type, contents_of, random_blocks
 from support.gguf_layout import JOINED, adopt
+from support.llms import load
 from support.native_weights import weights_of
 from support.reference import IDS, assert_implied
 from support.tiny import HYBRID, HYBRID_MOE, MOE, make_model

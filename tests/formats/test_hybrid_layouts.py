@@ -7,12 +7,12 @@ from numpy.testing import assert_array_equal
 from support.checkpoints import (
     edit_json,
     edit_tensors,
-    load,
     logits,
     read_tensors,
     refusal,
     write_tensors,
 )
+from support.llms import load
 from support.mlx_files import converted_tensors
 from support.reference import IDS, assert_implied
 from support.tiny import HYBRID, HYBRID_MOE, MOE, make_model, make_multimodal, save_model

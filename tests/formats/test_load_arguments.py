@@ -7,7 +7,8 @@ import pytest
 
 from kapitsa import _core
 from kapitsa.formats import hub
-from support.checkpoints import load, refusal
+from support.checkpoints import refusal
+from support.llms import load
 
 
 @pytest.fixture(autouse=True)

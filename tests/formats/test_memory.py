@@ -11,8 +11,9 @@ import pytest
 
 import kapitsa
 from kapitsa.formats import memory
-from support.checkpoints import load, refusal
+from support.checkpoints import refusal
 from support.gguf_files import Type, contents_of
+from support.llms import load
 from support.tiny import make_model
 
 PHYSICAL = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

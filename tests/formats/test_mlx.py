@@ -7,7 +7,8 @@ from numpy.testing import assert_array_equal
 
 from kapitsa.formats import mlx
 from kapitsa.formats.safetensors_file import list_tensors
-from support.checkpoints import edit_tensors, load, logits, read_tensors, refusal, write_tensors
+from support.checkpoints import edit_tensors, logits, read_tensors, refusal, write_tensors
+from support.llms import load
 from support.mlx_files import random_matrix, save_mlx
 from support.native_weights import weights_of
 from support.reference import IDS, assert_implied

@@ -11,7 +11,8 @@ from numpy.testing import assert_array_equal
 
 from kapitsa import _core
 from kapitsa.cli.main import main
-from support.checkpoints import IDS, flip_byte, load, logits, refusal
+from support.checkpoints import IDS, flip_byte, logits, refusal
+from support.llms import load
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 CHAT = [{"role": "user", "content": "the tree"}]

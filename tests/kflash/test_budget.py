@@ -7,7 +7,7 @@ import random
 import pytest
 
 from kapitsa import KapitsaError, KfBudget, Tree
-from support.drafters import path_to
+from support.llms import path_to
 
 EXPECTED, COST = {2: 1.5, 4: 2.5, 8: 2.8}, {2: 4, 4: 6, 8: 10}
 

@@ -5,7 +5,8 @@ import random
 import pytest
 
 from kapitsa import _core
-from support.drafters import PROMPT, Scripted, engine_of, load
+from support.drafters import Scripted
+from support.llms import PROMPT, engine_of, load
 from support.tiny import make_model, save_model
 
 FRESH = _core.Budget().save()

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kapitsa import KapitsaError, Tree, kf_accept
-from support.drafters import path_to
+from support.llms import path_to
 
 ME, LOVE, LIKE, CATS, YOU, STOP = range(6)
 EXAMPLE = Tree([ME, LOVE, LIKE, CATS, YOU], [-1, 0, 0, 2, 2])

@@ -8,8 +8,8 @@ A pass takes several seconds for each 100 million weights, so no test does this.
 import sys
 
 import kapitsa
-from support.drafters import engine_of
 from support.emulation import Emulation, counting, value
+from support.llms import engine_of, request_of
 
 PROMPT = "The capital of France is"
 TOKENS = 4
@@ -27,7 +27,7 @@ def count_round(model, draft, rows):
     llm = kapitsa.load(model, draft, "q8", "metal")
     options = {"max_tokens": 200, "ignore_eos": True, "rows": rows, "temperature": 1, "top_k": 0}
     engine = engine_of(llm)
-    number = engine.add(llm._prepare(PROMPT, options | {"top_p": 1, "seed": 1}).request)
+    number = engine.add(request_of(llm, PROMPT, options | {"top_p": 1, "seed": 1}))
     value("dry").value = draft == "none"  # a drafter needs real results, and plain rounds do not
     while not engine.take(number).tokens:
         engine.step()

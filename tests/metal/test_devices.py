@@ -11,8 +11,8 @@ import pytest
 import kapitsa
 from kapitsa import KapitsaError, _core, _device, _home
 from kapitsa.cli.main import main
-from support.drafters import PROMPT, load
 from support.emulation import counting, value
+from support.llms import PROMPT, load
 
 
 def open_automatically(folder):

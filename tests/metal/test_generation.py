@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import kapitsa
-from support.drafters import PROMPT, VOCABULARY, Scripted, load, outcome, path_lengths, path_to
+from support.drafters import Scripted
+from support.llms import PROMPT, VOCABULARY, load, outcome, path_lengths, path_to
 
 # The backends sum in other orders, so a key or value may round to the next half. Even if all did,
 # they would change by 2**-10 of their size at most.

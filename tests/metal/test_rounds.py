@@ -6,8 +6,8 @@ import pytest
 
 import kapitsa
 from kapitsa import _core
-from support.drafters import PROMPT, engine_of, load
 from support.emulation import counting, value
+from support.llms import PROMPT, engine_of, load, request_of
 
 OPTIONS = {"ignore_eos": True, "temperature": 0.8, "seed": 1}
 
@@ -15,7 +15,7 @@ OPTIONS = {"ignore_eos": True, "temperature": 0.8, "seed": 1}
 def start(llm, prompt=PROMPT, **options):
     """Reads the prompt, so that each further step of the engine is one round."""
     engine = engine_of(llm)
-    number = engine.add(llm._prepare(prompt, OPTIONS | options).request)
+    number = engine.add(request_of(llm, prompt, OPTIONS | options))
     while not engine.take(number).tokens:
         engine.step()
     return engine

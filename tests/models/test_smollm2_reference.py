@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from support.checkpoints import load
+from support.llms import load
 from support.tiny import SMOL
 
 TEXT = """\

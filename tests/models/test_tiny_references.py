@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from support.checkpoints import edit_json, load
+from support.checkpoints import edit_json
+from support.llms import load
 from support.reference import IDS, TOLERANCE, errors, is_matrix, median_margin, reference, rounded
 from support.tiny import HYBRID, HYBRID_MOE, MOE, make_model, save_model
 

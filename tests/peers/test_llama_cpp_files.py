@@ -7,8 +7,8 @@ import pytest
 
 from kapitsa.formats import hub
 from support.building import run
-from support.checkpoints import load
 from support.gguf_layout import adopt
+from support.llms import load
 from support.reference import IDS, assert_implied
 from support.tiny import HYBRID, HYBRID_MOE, MOE, SMOL, make_model, make_multimodal, save_model
 from support.trained import add_mtp_head

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from kapitsa.formats import hub
-from support.checkpoints import edit_json, load, refusal, write_tensors
+from support.checkpoints import edit_json, refusal, write_tensors
+from support.llms import load
 from support.mlx_files import converted_tensors
 from support.reference import IDS, assert_implied
 from support.tiny import HYBRID, HYBRID_MOE, MOE, SMOL, make_model, make_multimodal, save_model

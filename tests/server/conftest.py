@@ -3,7 +3,7 @@ import functools
 import pytest
 
 from support.agent import save_agent
-from support.drafters import load
+from support.llms import load
 from support.serving import serving
 
 

@@ -4,7 +4,7 @@ import anthropic
 import openai
 import pytest
 
-from support.drafters import load
+from support.llms import load
 from support.serving import ASK, CHAT, GOOD, assert_refused, serving
 
 

@@ -8,8 +8,9 @@ import openai
 import pytest
 
 from support.agent import count_tokens, text_of_length, turns
-from support.drafters import Scripted, engine_of, load, set_clock
+from support.drafters import Scripted
 from support.gate import wait_for_tickets, wait_until
+from support.llms import engine_of, load, set_clock
 from support.serving import ASK, CHAT, MESSAGES, TEXT, serving
 from support.tiny import HYBRID
 

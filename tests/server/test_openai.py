@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from support.agent import agent_tokenizer, turns
-from support.drafters import load
+from support.llms import load
 from support.serving import serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of completions

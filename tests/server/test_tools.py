@@ -7,7 +7,7 @@ import pytest
 
 from kapitsa.server.tools import Tool, ToolUse
 from support.agent import agent_tokenizer, turns
-from support.drafters import load
+from support.llms import load
 from support.serving import serving
 
 ASK = turns(("user", "Save it."))
@@ -128,7 +128,7 @@ def test_a_demanded_call_fits_its_schema_whatever_the_model_would_say(server):
 )
 def test_a_strict_tool_leaves_text_free_and_holds_calls(server, before, name, arguments, fits):
     tools = ToolUse((Tool("save", None, SCHEMA, False), Tool("switch", None, SWITCH, True)))
-    grammar = server.llm._grammars.start(tools.grammar(server.form, None))
+    grammar = server.llm._requests._grammars.start(tools.grammar(server.form, None))
 
     def allowed(token):
         free = int.from_bytes(grammar.mask(), "little") >> token & 1

@@ -6,7 +6,7 @@ import pytest
 import safetensors.torch
 
 import kapitsa
-from support.drafters import load
+from support.llms import load
 
 IDS = [(37 * n * n + 11 * n + 5) % 256 for n in range(24)]
 INDEX = "model.safetensors.index.json"

@@ -4,9 +4,10 @@ import math
 
 import torch
 
-from authors import NEVER, BlockReference, MtpReference, module_names
+from parts.authors import NEVER, BlockReference, MtpReference, module_names
 from support.checkpoints import IDS
-from support.drafters import Scripted, load, path_lengths, path_to
+from support.drafters import Scripted
+from support.llms import load, path_lengths, path_to
 from support.reference import TOLERANCE
 from support.trained import WINDOW
 

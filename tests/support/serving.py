@@ -49,7 +49,7 @@ class Serving:
         )
         self.prompts = []
         self._script = None
-        constrain = llm._constrain
+        constrain = llm._requests._constrain
 
         def constrain_or_dictate(request, *rest):
             self.prompts.append(request.prompt)
@@ -58,7 +58,7 @@ class Serving:
                 tokens = [*llm.tokenize(self._script), END_TOKEN]
                 request.constraint = _core.python_constraint(_Dictation(tokens))
 
-        llm._constrain = constrain_or_dictate
+        llm._requests._constrain = constrain_or_dictate
 
     @contextmanager
     def saying(self, text):

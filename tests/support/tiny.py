@@ -7,7 +7,7 @@ import tokenizers
 import torch
 import transformers
 
-from support.drafters import VOCABULARY
+from support.llms import VOCABULARY
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -5,7 +5,8 @@ import tokenizers
 import transformers
 
 from kapitsa import KapitsaError
-from support.checkpoints import edit_json, load
+from support.checkpoints import edit_json
+from support.llms import load
 from support.tiny import SMOL, START, make_tokenizer
 
 HELLO = [{"role": "user", "content": "hello"}]

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 import kapitsa
 from kapitsa.text.reasoning import ReasoningSplitter
-from support.checkpoints import load
 from support.gguf_files import contents_of
+from support.llms import load
 from support.tiny import END, TEMPLATE, make_reciter, make_tokenizer, save_model
 
 THINKING = TEMPLATE + (

@@ -4,7 +4,6 @@ from contextlib import ExitStack
 from functools import partial
 
 from kapitsa import LLM
-from kapitsa._budget_store import BudgetStore
 from kapitsa._options import Options
 from kapitsa.cli.comparison import WARM_UP_PROMPTS, warmed_up
 from kapitsa.cli.prompts import as_prompt
@@ -33,7 +32,7 @@ def _peer_options(setting: Setting, mode: str) -> list[str]:
 def measure(setting: Setting) -> list[Result]:
     default = setting.load("auto")
     # Plain decoding learns nothing, so its two sides may share what they have read.
-    plain = LLM(default._parts, BudgetStore())
+    plain = LLM(default._parts)
     sides = Sides(setting.max_tokens)
     sides.add("plain", plain, GREEDY | {"speculate": False})
     sides.add("default", warmed_up(default, GREEDY), GREEDY)

@@ -1,0 +1,58 @@
+"""Loading for a test, and ways to look inside an LLM and its replies.
+
+The process that emulates Metal imports this, so it must not import torch.
+"""
+
+import itertools
+
+import kapitsa
+from kapitsa import _core
+
+PROMPT = [5, 17, 203, 44, 9, 310, 77]
+VOCABULARY = 320
+
+
+def load(model, draft="none", **options):
+    """Unless told otherwise: no drafter, exact weights and one thread."""
+    return kapitsa.load(model, draft=draft, **({"quantize": "none", "threads": 1} | options))
+
+
+def engine_of(llm):
+    return llm._generation.shared.engine
+
+
+def request_of(llm, prompt, options):
+    """For a test that steps the engine itself."""
+    return llm._requests.prepare(prompt, options).request
+
+
+def set_clock(llm, clock=None):
+    """Gives the LLM a new engine, without a prefix cache, that reads milliseconds from `clock`.
+
+    By default every reading is one later than the last, so drafting takes time and rows do not.
+    """
+    parts = llm._parts
+    drafters = [make() for make in parts.drafters.values()]
+    clock = clock or itertools.count(0.0).__next__
+    llm._generation.shared.engine = _core.Engine(
+        parts.model, parts.backend, drafters, parts.context, clock
+    )
+    return llm
+
+
+def path_lengths(reply):
+    return [len(item.path) for item in reply.rounds]
+
+
+def outcome(reply):
+    """All of a reply that speculation must leave as it is."""
+    return reply.tokens, reply.text, reply.logprobs, reply.finish_reason
+
+
+def path_to(tree, row):
+    """The rows from the anchor to this one."""
+    parents, rows = tree.parents, []
+    while row >= 0:
+        rows.insert(0, row)
+        row = parents[row]
+    return rows
