@@ -15,7 +15,8 @@ import numpy as np
 import kapitsa
 from kapitsa import _core
 from kapitsa._home import home
-from kapitsa.cli.prompts import as_prompt, read_prompt_set
+from kapitsa.cli.bench.prompt_set import read_prompt_set
+from kapitsa.cli.prompts import as_prompt
 from kapitsa.cli.table import format_table
 from kapitsa.formats.loader import load_model
 from parts import peer

@@ -14,8 +14,9 @@ from functools import partial
 from typing import Any
 
 import kapitsa
-from kapitsa.cli.comparison import WARM_UP_PROMPTS
-from kapitsa.cli.prompts import as_prompt, read_prompt_set
+from kapitsa.cli.bench.comparison import WARM_UP_PROMPTS
+from kapitsa.cli.bench.prompt_set import read_prompt_set
+from kapitsa.cli.prompts import as_prompt
 from kapitsa.cli.table import figure, format_table
 from parts import peer
 from parts.flags import MODEL, parser

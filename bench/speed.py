@@ -5,7 +5,7 @@ The sides alternate, since the speed of a shared machine drifts. Nothing else sh
 
 from pathlib import Path
 
-from kapitsa.cli.prompts import read_prompt_set
+from kapitsa.cli.bench.prompt_set import read_prompt_set
 from kapitsa.cli.table import format_table
 from parts import peer
 from parts.flags import MODEL, SMALL_MODEL, parser

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kapitsa.cli.differences import Logits
+from kapitsa.cli.check.differences import Logits
 from kapitsa.formats import hub
 from parts.servers import Server
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import kapitsa
 from kapitsa._options import Options
-from kapitsa.cli.comparison import warmed_up
+from kapitsa.cli.bench.comparison import warmed_up
 from parts.speed.setting import GREEDY, Result, Setting, Sides, fastest, ratio
 
 _SIZES = (3, 4, 6, 8)

@@ -4,7 +4,7 @@ import statistics
 
 import kapitsa
 from kapitsa._options import Options
-from kapitsa.cli.comparison import WARM_UP_PROMPTS, warmed_up
+from kapitsa.cli.bench.comparison import WARM_UP_PROMPTS, warmed_up
 from kapitsa.cli.prompts import as_prompt
 from kapitsa.cli.table import format_table
 from parts.memory import MB, resident_bytes

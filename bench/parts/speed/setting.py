@@ -10,7 +10,8 @@ from pathlib import Path
 import kapitsa
 from kapitsa._drafting import Draft
 from kapitsa._options import Options
-from kapitsa.cli.prompts import BenchPrompt, as_prompt
+from kapitsa.cli.bench.prompt_set import BenchPrompt
+from kapitsa.cli.prompts import as_prompt
 from kapitsa.cli.table import format_table
 from parts import peer
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from kapitsa import KapitsaError
 from kapitsa.cli import flags
-from kapitsa.cli.comparison import run_pairs, summarize
-from kapitsa.cli.prompts import as_prompt, read_prompt_set
+from kapitsa.cli.bench.comparison import run_pairs, summarize
+from kapitsa.cli.bench.prompt_set import read_prompt_set
+from kapitsa.cli.prompts import as_prompt
 from kapitsa.cli.table import figure, format_table
 
 # A label, the key in the summary, a factor and the digits to show.

@@ -10,7 +10,7 @@ from kapitsa import LLM, KapitsaError, _core, load
 from kapitsa._device import self_test
 from kapitsa._options import Options
 from kapitsa.cli import flags
-from kapitsa.cli.differences import Finding, Logits, compare_logits, compare_tokens
+from kapitsa.cli.check.differences import Finding, Logits, compare_logits, compare_tokens
 from kapitsa.cli.prompts import as_prompt
 
 _PROMPT = "List the days of the week, and give each one a short sentence about the weather."

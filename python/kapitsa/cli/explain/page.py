@@ -7,7 +7,7 @@ from dataclasses import asdict
 from importlib import resources
 from string import Template
 
-from kapitsa.cli.explain_data import Explanation
+from kapitsa.cli.explain.data import Explanation
 
 
 def render_page(explanation: Explanation) -> str:
@@ -22,7 +22,7 @@ def render_page(explanation: Explanation) -> str:
 
 
 def _asset(name: str) -> str:
-    return (resources.files("kapitsa.cli") / "explain_assets" / name).read_text("utf-8")
+    return (resources.files("kapitsa.cli.explain") / name).read_text("utf-8")
 
 
 def _allowed(text: str) -> str:

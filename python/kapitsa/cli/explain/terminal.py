@@ -6,7 +6,7 @@ import sys
 from rich.console import Console
 from rich.text import Text
 
-from kapitsa.cli.explain_data import Explanation
+from kapitsa.cli.explain.data import Explanation
 from kapitsa.cli.table import format_table
 
 _COLOURS = ("blue", "yellow", "green", "magenta", "cyan", "red")

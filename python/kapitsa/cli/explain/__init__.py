@@ -7,9 +7,9 @@ from pathlib import Path
 
 from kapitsa import KapitsaError
 from kapitsa.cli import flags
-from kapitsa.cli.explain_data import explain
-from kapitsa.cli.explain_page import render_page
-from kapitsa.cli.explain_terminal import show
+from kapitsa.cli.explain.data import explain
+from kapitsa.cli.explain.page import render_page
+from kapitsa.cli.explain.terminal import show
 from kapitsa.cli.prompts import add_prompt_arguments, make_prompt, prompt_text
 
 

@@ -11,7 +11,8 @@ from typing import Any
 
 from kapitsa import LLM, Reply
 from kapitsa._options import Options
-from kapitsa.cli.prompts import BenchPrompt, as_prompt
+from kapitsa.cli.bench.prompt_set import BenchPrompt
+from kapitsa.cli.prompts import as_prompt
 
 WARM_UP_TOKENS = 96
 WARM_UP_PROMPTS = (
