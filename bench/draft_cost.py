@@ -10,8 +10,8 @@ from collections import defaultdict
 from pathlib import Path
 
 import kapitsa
+from kapitsa._cli.table import format_table
 from kapitsa._options import Options
-from kapitsa.cli.table import format_table
 from parts import random_drafter, random_models
 from parts.acceptance import converted, fresh_model
 from parts.flags import parser

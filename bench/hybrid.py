@@ -11,7 +11,7 @@ from pathlib import Path
 
 import kapitsa
 from kapitsa import _core
-from kapitsa.cli.table import format_table
+from kapitsa._cli.table import format_table
 from parts import peer, random_models
 from parts.flags import parser
 from parts.memory import MB, in_new_process, resident_bytes

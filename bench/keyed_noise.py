@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 import kapitsa
+from kapitsa._cli.bench.prompt_set import read_prompt_set
+from kapitsa._cli.prompts import as_prompt
+from kapitsa._cli.table import format_table
 from kapitsa._options import Options
-from kapitsa.cli.bench.prompt_set import read_prompt_set
-from kapitsa.cli.prompts import as_prompt
-from kapitsa.cli.table import format_table
 from parts.acceptance import fresh_model, temporary_folder, tokens_per_round
 from parts.flags import SMALL_MODEL, parser
 

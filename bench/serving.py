@@ -14,10 +14,10 @@ from functools import partial
 from typing import Any
 
 import kapitsa
-from kapitsa.cli.bench.comparison import WARM_UP_PROMPTS
-from kapitsa.cli.bench.prompt_set import read_prompt_set
-from kapitsa.cli.prompts import as_prompt
-from kapitsa.cli.table import figure, format_table
+from kapitsa._cli.bench.comparison import WARM_UP_PROMPTS
+from kapitsa._cli.bench.prompt_set import read_prompt_set
+from kapitsa._cli.prompts import as_prompt
+from kapitsa._cli.table import figure, format_table
 from parts import peer
 from parts.flags import MODEL, parser
 from parts.servers import Client, Group, Server, our_server

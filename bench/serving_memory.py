@@ -4,7 +4,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from kapitsa.cli.table import format_table
+from kapitsa._cli.table import format_table
 from parts.flags import SMALL_MODEL, parser
 from parts.memory import resident_bytes
 from parts.servers import Server, our_server

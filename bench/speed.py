@@ -5,8 +5,8 @@ The sides alternate, since the speed of a shared machine drifts. Nothing else sh
 
 from pathlib import Path
 
-from kapitsa.cli.bench.prompt_set import read_prompt_set
-from kapitsa.cli.table import format_table
+from kapitsa._cli.bench.prompt_set import read_prompt_set
+from kapitsa._cli.table import format_table
 from parts import peer
 from parts.flags import MODEL, SMALL_MODEL, parser
 from parts.speed import budget, growth, passes, replies

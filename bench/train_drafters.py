@@ -13,8 +13,8 @@ from typing import Any
 import torch
 import transformers
 
+from kapitsa._cli.table import format_table
 from kapitsa._options import Options
-from kapitsa.cli.table import format_table
 from parts import authors, training
 from parts.acceptance import converted, fresh_model, temporary_folder, tokens_per_round
 from parts.synthetic import Language

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-from kapitsa.cli.check.differences import Logits
-from kapitsa.formats import hub
+from kapitsa._cli.check.differences import Logits
+from kapitsa._formats import hub
 from parts.servers import Server
 
 FLASH_ATTENTION = ("on", "off")  # which is faster depends on the processor

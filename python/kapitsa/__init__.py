@@ -1,6 +1,6 @@
 """A local LLM engine whose tree speculative decoding returns exactly the text of plain decoding.
 
-The names exported here are the whole public interface. Every submodule is private.
+The names exported here are the whole public interface.
 """
 
 from kapitsa._constraint import Constraint
@@ -29,3 +29,7 @@ __all__ = [
     "kf_accept",
     "load",
 ]
+
+# So that tracebacks and pickles name the public place, which stays when the modules change.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -1,5 +1,5 @@
 import sys
 
-from kapitsa.cli.main import main
+from kapitsa._cli.main import main
 
 sys.exit(main())

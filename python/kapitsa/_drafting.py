@@ -9,9 +9,9 @@ from functools import partial
 from kapitsa import _checks, _core
 from kapitsa._drafter import Drafter, Session
 from kapitsa._errors import KapitsaError, UnfitError, notice, one_line
-from kapitsa.formats.loader import LoadedModel, open_model
-from kapitsa.formats.settings import Settings
-from kapitsa.models.pairs import known_drafter
+from kapitsa._formats.loader import LoadedModel, open_model
+from kapitsa._formats.settings import Settings
+from kapitsa._models.pairs import known_drafter
 
 Location = str | os.PathLike[str]
 Draft = Location | Drafter | Sequence[Location | Drafter]

@@ -8,7 +8,7 @@ from kapitsa._kflash import Tree
 from kapitsa._reply import Chunk, Logprob, Reply, Round, Stats
 from kapitsa._requests import Job
 from kapitsa._sharing import SharedEngine, Ticket
-from kapitsa.text.reasoning import ReasoningSplitter
+from kapitsa._text.reasoning import ReasoningSplitter
 
 _TESTS_BEFORE_WARNING = 8
 _NEAR_ZERO = 0.05
@@ -136,7 +136,7 @@ def _warning(first_choices: dict[str, tuple[int, int]]) -> str | None:
 
 def _logprobs(output: _core.Output) -> list[Logprob]:
     pairs = zip(output.tokens, output.logprobs, strict=True)
-    return [Logprob(token, entry.logprob, entry.top) for token, entry in pairs]
+    return [Logprob(token=token, logprob=entry.logprob, top=entry.top) for token, entry in pairs]
 
 
 def join(stream: Iterable[Chunk]) -> Reply:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from kapitsa import _checks
 from kapitsa._errors import KapitsaError
-from kapitsa.text.tokenizer import Tokenizer
+from kapitsa._text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     import llguidance

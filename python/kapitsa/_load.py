@@ -7,11 +7,11 @@ from kapitsa._device import open_backend
 from kapitsa._drafter import Drafter
 from kapitsa._drafting import Draft, Drafting, Location, labelled, wanted_drafters
 from kapitsa._errors import UnfitError, notice
+from kapitsa._formats.loader import load_model
+from kapitsa._formats.memory import memory_limit
 from kapitsa._home import budget_file
 from kapitsa._llm import LLM
 from kapitsa._parts import Parts
-from kapitsa.formats.loader import load_model
-from kapitsa.formats.memory import memory_limit
 
 QUANTIZATIONS = ("auto", "none", "q8", "q4")
 

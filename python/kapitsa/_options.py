@@ -8,8 +8,8 @@ from typing import Any, TypedDict
 from kapitsa import _checks, _core
 from kapitsa._constraint import Constraint, PackedConstraint
 from kapitsa._errors import KapitsaError, notice
-from kapitsa.formats.settings import Settings
-from kapitsa.text.tokenizer import Tokenizer
+from kapitsa._formats.settings import Settings
+from kapitsa._text.tokenizer import Tokenizer
 
 
 class Options(TypedDict, total=False):

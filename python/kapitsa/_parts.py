@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kapitsa import _core
-from kapitsa.formats.settings import Settings
-from kapitsa.text.tokenizer import Tokenizer
+from kapitsa._formats.settings import Settings
+from kapitsa._text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

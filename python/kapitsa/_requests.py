@@ -10,8 +10,8 @@ from kapitsa._errors import KapitsaError
 from kapitsa._grammar import Grammars, json_grammar
 from kapitsa._options import make_request, template_options
 from kapitsa._parts import Parts
+from kapitsa._text.tokenizer import Encoded
 from kapitsa._thinking import Thinking
-from kapitsa.text.tokenizer import Encoded
 
 Prompt = str | Iterable[int] | Sequence[Mapping[str, Any]]
 

@@ -8,9 +8,9 @@ from functools import cached_property
 from typing import Literal
 
 from kapitsa._constraint import Packed
-from kapitsa.text.reasoning import opens_reasoning
-from kapitsa.text.tags import THINK_CLOSE, THINK_OPEN, begun
-from kapitsa.text.tokenizer import Tokenizer
+from kapitsa._text.reasoning import opens_reasoning
+from kapitsa._text.tags import THINK_CLOSE, THINK_OPEN, begun
+from kapitsa._text.tokenizer import Tokenizer
 
 _CLOSE = THINK_CLOSE.encode()
 _MOST_BLANK_LINES = 2  # between the closing tag and the answer

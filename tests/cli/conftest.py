@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from kapitsa.cli.main import main
+from kapitsa._cli.main import main
 
 
 @dataclass

@@ -5,8 +5,8 @@ import statistics
 import pytest
 
 import kapitsa
-from kapitsa.cli.bench import comparison
-from kapitsa.cli.bench.prompt_set import BenchPrompt, read_prompt_set
+from kapitsa._cli.bench import comparison
+from kapitsa._cli.bench.prompt_set import BenchPrompt, read_prompt_set
 
 CATEGORIES = ["chat", "translation", "summarization", "qa", "math", "rag", "code", "edit"]
 

@@ -3,7 +3,7 @@ import re
 import numpy as np
 
 from kapitsa import _core
-from kapitsa.cli.check.differences import compare_logits, compare_tokens
+from kapitsa._cli.check.differences import compare_logits, compare_tokens
 
 
 def logits(*rows):

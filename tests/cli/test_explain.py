@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 import kapitsa
-from kapitsa.cli.explain.data import TARGET, Band, Piece, bands_of, explain, visible
-from kapitsa.cli.explain.page import render_page
+from kapitsa._cli.explain.data import TARGET, Band, Piece, bands_of, explain, visible
+from kapitsa._cli.explain.page import render_page
 from support.browser import Browser
 from support.checkpoints import IDS
 from support.drafters import Scripted

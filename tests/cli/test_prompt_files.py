@@ -3,7 +3,7 @@
 import pytest
 
 from kapitsa import KapitsaError
-from kapitsa.cli.prompts import read_text
+from kapitsa._cli.prompts import read_text
 from support.text_files import SAVED
 
 TEXT = "Ça va?\n\n  日本語\n"

@@ -5,8 +5,8 @@ import subprocess
 import sys
 
 from kapitsa import KapitsaError
-from kapitsa.formats import hub
-from kapitsa.models import pairs
+from kapitsa._formats import hub
+from kapitsa._models import pairs
 from support.checkpoints import IDS, refusal
 from support.llms import load
 from support.mock_hub import REPO, MockHub
@@ -17,7 +17,7 @@ OPTIONS = {"max_tokens": 48, "ignore_eos": True}
 ROW = ("tiny-1b", 64, VOCABULARY, REPO)
 PROGRAM = f"""
 import sys, kapitsa
-from kapitsa.models import pairs
+from kapitsa._models import pairs
 pairs._TRAINED = [{ROW}]
 llm = kapitsa.load(sys.argv[1], threads=1)
 reply = llm.generate({IDS * 2}, rows=16, max_tokens=8, ignore_eos=True, trace=True)

@@ -1,6 +1,6 @@
 import pytest
 
-from kapitsa.cli.main import main
+from kapitsa._cli.main import main
 from support.building import build, run, tool
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from kapitsa.cli.main import main
+from kapitsa._cli.main import main
 from support import c_api, trained
 from support.building import SYSTEM_LIBRARIES, run, tool
 from support.c_api import ERROR, IDLE, OK

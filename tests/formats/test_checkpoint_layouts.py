@@ -6,7 +6,7 @@ import pytest
 import torch
 from numpy.testing import assert_array_equal
 
-from kapitsa.formats import tensors as tensor_files
+from kapitsa._formats import tensors as tensor_files
 from support.checkpoints import (
     EMBEDDING,
     HEAD,

@@ -11,8 +11,8 @@ import tokenizers
 import torch
 from numpy.testing import assert_array_equal
 
-from kapitsa.formats import convert, memory
-from kapitsa.formats.tensors import Tensor
+from kapitsa._formats import convert, memory
+from kapitsa._formats.tensors import Tensor
 from support.checkpoints import edit_json, edit_tensors, flip_byte, logits, refusal
 from support.llms import load
 from support.tiny import make_tokenizer

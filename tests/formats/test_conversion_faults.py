@@ -14,8 +14,8 @@ from support.llms import load
 # Runs the command line. FAULT is what happens when the last tensor is about to be written.
 SCRIPT = """
 import os, resource, signal, sys
-from kapitsa.cli.main import main
-from kapitsa.formats.tensors import Tensor
+from kapitsa._cli.main import main
+from kapitsa._formats.tensors import Tensor
 
 def kill():
     os.kill(os.getpid(), signal.SIGKILL)

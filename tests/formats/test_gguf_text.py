@@ -3,7 +3,7 @@
 import gguf
 import pytest
 
-from kapitsa.formats.gguf.container import read_container
+from kapitsa._formats.gguf.container import read_container
 from support.gguf_files import contents_of
 from support.llms import load
 from support.tiny import END_TOKEN, make_model, make_tokenizer

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from kapitsa.formats.gguf.container import read_container
+from kapitsa._formats.gguf.container import read_container
 from support.checkpoints import logits, refusal
 from support.gguf_files import BLOCK_SIZES, QUANTIZED, Contents, Type, contents_of, random_blocks
 from support.gguf_layout import JOINED, adopt

@@ -5,8 +5,8 @@ import pytest
 import torch
 from numpy.testing import assert_array_equal
 
-from kapitsa.formats import mlx
-from kapitsa.formats.safetensors_file import list_tensors
+from kapitsa._formats import mlx
+from kapitsa._formats.safetensors_file import list_tensors
 from support.checkpoints import edit_tensors, logits, read_tensors, refusal, write_tensors
 from support.llms import load
 from support.mlx_files import random_matrix, save_mlx

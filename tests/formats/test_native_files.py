@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from kapitsa import _core
-from kapitsa.cli.main import main
+from kapitsa._cli.main import main
 from support.checkpoints import IDS, flip_byte, logits, refusal
 from support.llms import load
 

@@ -10,7 +10,7 @@ import pytest
 
 import kapitsa
 from kapitsa import KapitsaError, _core, _device, _home
-from kapitsa.cli.main import main
+from kapitsa._cli.main import main
 from support.emulation import counting, value
 from support.llms import PROMPT, load
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from kapitsa.models import map_model, pairs
-from kapitsa.models.layout import Spec
+from kapitsa._models import map_model, pairs
+from kapitsa._models.layout import Spec
 from support.tiny import SMOL
 
 QWEN3, QWEN35 = 151936, 248320

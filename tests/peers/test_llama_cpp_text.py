@@ -3,11 +3,11 @@
 import pytest
 import transformers
 
-from kapitsa.formats.gguf.container import read_container
-from kapitsa.formats.gguf.vocabulary import read_settings, read_tokenizer
-from kapitsa.text.reasoning import ReasoningSplitter
-from kapitsa.text.token_bytes import token_bytes
-from kapitsa.text.tokenizer import Tokenizer
+from kapitsa._formats.gguf.container import read_container
+from kapitsa._formats.gguf.vocabulary import read_settings, read_tokenizer
+from kapitsa._text.reasoning import ReasoningSplitter
+from kapitsa._text.token_bytes import token_bytes
+from kapitsa._text.tokenizer import Tokenizer
 
 TOOL = {"type": "function", "function": {"name": "tide", "description": "<Ærø> & more"}}
 CALL = {"type": "function", "function": {"name": "tide", "arguments": {"day": 2, "at": ["é"]}}}

@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from kapitsa.server.tools import Tool, ToolUse
+from kapitsa._server.tools import Tool, ToolUse
 from support.agent import agent_tokenizer, turns
 from support.llms import load
 from support.serving import serving

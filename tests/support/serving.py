@@ -9,9 +9,9 @@ import anthropic
 import openai
 
 from kapitsa import _core
-from kapitsa.server.access import Access
-from kapitsa.server.runner import Server, listen, url_of
-from kapitsa.server.service import Service
+from kapitsa._server.access import Access
+from kapitsa._server.runner import Server, listen, url_of
+from kapitsa._server.service import Service
 from support.gate import PATIENCE, gated, wait_until
 from support.tiny import END_TOKEN
 

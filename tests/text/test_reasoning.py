@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kapitsa
-from kapitsa.text.reasoning import ReasoningSplitter
+from kapitsa._text.reasoning import ReasoningSplitter
 from support.gguf_files import contents_of
 from support.llms import load
 from support.tiny import END, TEMPLATE, make_reciter, make_tokenizer, save_model

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kapitsa.text.tool_calls import ToolCall, ToolCallParser
+from kapitsa._text.tool_calls import ToolCall, ToolCallParser
 
 FILE = "a </parameter> b\nx = '</tool_call>'\n</parameter>\nc </parameter>\n</function>\n\n"
 

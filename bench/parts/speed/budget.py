@@ -6,8 +6,8 @@ It takes the first prompt of each category, since every size needs an engine of 
 from collections.abc import Sequence
 
 import kapitsa
+from kapitsa._cli.bench.comparison import warmed_up
 from kapitsa._options import Options
-from kapitsa.cli.bench.comparison import warmed_up
 from parts.speed.setting import GREEDY, Result, Setting, Sides, fastest, ratio
 
 _SIZES = (3, 4, 6, 8)

@@ -3,10 +3,10 @@
 import statistics
 
 import kapitsa
+from kapitsa._cli.bench.comparison import WARM_UP_PROMPTS, warmed_up
+from kapitsa._cli.prompts import as_prompt
+from kapitsa._cli.table import format_table
 from kapitsa._options import Options
-from kapitsa.cli.bench.comparison import WARM_UP_PROMPTS, warmed_up
-from kapitsa.cli.prompts import as_prompt
-from kapitsa.cli.table import format_table
 from parts.memory import MB, resident_bytes
 from parts.speed.passes import token_ms
 from parts.speed.setting import GREEDY, Result, Setting

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import kapitsa
 from kapitsa import _core
-from kapitsa.cli.table import format_table
+from kapitsa._cli.table import format_table
 from parts import peer
 from parts.speed.setting import Result, Setting
 

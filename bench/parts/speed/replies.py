@@ -4,9 +4,9 @@ from contextlib import ExitStack
 from functools import partial
 
 from kapitsa import LLM
+from kapitsa._cli.bench.comparison import WARM_UP_PROMPTS, warmed_up
+from kapitsa._cli.prompts import as_prompt
 from kapitsa._options import Options
-from kapitsa.cli.bench.comparison import WARM_UP_PROMPTS, warmed_up
-from kapitsa.cli.prompts import as_prompt
 from parts import peer
 from parts.speed.setting import GREEDY, Result, Setting, Sides, fastest, ratio
 

@@ -1,0 +1,108 @@
+"""Measure speculation on against off, with the same model, weights, prompts and sampling."""
+
+import argparse
+import json
+import sys
+from typing import Any
+
+from kapitsa import KapitsaError
+from kapitsa._cli import flags
+from kapitsa._cli.bench.comparison import run_pairs, summarize
+from kapitsa._cli.bench.prompt_set import read_prompt_set
+from kapitsa._cli.prompts import as_prompt
+from kapitsa._cli.table import figure, format_table
+
+# A label, the key in the summary, a factor and the digits to show.
+_MEASURES = (
+    ("tokens per round", "tokens_per_round", 1, 2),
+    ("drafting, ms per round", "draft_ms_per_round", 1, 2),
+    ("verifying, ms per round", "verify_ms_per_round", 1, 2),
+    ("decode, tok/s", "decode_tok_s", 1, 1),
+    ("tokenize, ms per reply", "tokenize_s", 1000, 1),
+    ("queue, ms per reply", "queue_s", 1000, 1),
+    ("prefill, ms per reply", "prefill_s", 1000, 1),
+    ("time to first token, ms", "ttft_s", 1000, 1),
+    ("decode, ms per reply", "decode_s", 1000, 1),
+    ("total, ms per reply", "total_s", 1000, 1),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_model_flags(parser)
+    add = parser.add_argument
+    add("--prompts", metavar="PATH", help="Spec-Bench JSON lines, or a prompt on each line")
+    add("--repeats", type=int, default=1, metavar="N", help="times through the prompts")
+    add("--fixed-length", action="store_true", help="make every reply --max-tokens long")
+    add("--json", action="store_true", help="print JSON instead of tables")
+    flags.add_sampling_flags(parser, max_tokens=128)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if arguments.repeats < 1:
+        raise KapitsaError(f"--repeats must be at least 1, not {arguments.repeats}")
+    if arguments.fixed_length and arguments.stop:
+        raise KapitsaError("--stop would cut the replies that --fixed-length keeps whole")
+    prompts = read_prompt_set(arguments.prompts)
+    llm = flags.load(arguments)
+    options = flags.options(arguments)
+    options.setdefault("seed", 0)
+    options["ignore_eos"] = arguments.fixed_length
+
+    llm._requests.check_options(options)
+    reply_room = arguments.max_tokens if arguments.fixed_length else 1
+    for number, item in enumerate(prompts, 1):
+        length = len(llm.tokenize(as_prompt(llm, item.text), **options))
+        if length + reply_room > llm._parts.context:
+            raise KapitsaError(
+                f"prompt {number} is too long: {length} tokens and a reply of {reply_room} "
+                f"do not fit a context of {llm._parts.context}"
+            )
+
+    pairs = []
+    for pair in run_pairs(llm, prompts, options, arguments.repeats):
+        pairs.append(pair)
+        print(f"{len(pairs)}/{len(prompts) * arguments.repeats} {pair.category}", file=sys.stderr)
+    report = {
+        "model": arguments.model,
+        "quantize": llm._parts.settings.precision,
+        "drafters": list(llm._parts.drafters),
+        "device": llm._parts.backend.name,
+        "options": llm._parts.settings.defaults | dict(options),
+        **summarize(pairs),
+    }
+    print(json.dumps(report, indent=2) if arguments.json else _tables(report))
+    if not report["overall"]["tokens_match"]:
+        raise KapitsaError("speculation changed some tokens: `kapitsa check` finds the first")
+    return 0
+
+
+def _tables(report: dict[str, Any]) -> str:
+    drafters = " + ".join(report["drafters"]) or "no drafter"
+    title = f"{report['model']} ({report['quantize']}) with {drafters}, on {report['device']}"
+
+    heading = ["", "plain tok/s", "spec tok/s", "speed-up", "tok/round", "draft ms", "verify ms"]
+    entries = [*report["categories"].items(), ("all replies", report["overall"])]
+    by_category = [[*heading, "same tokens"], *(_row(name, entry) for name, entry in entries)]
+
+    by_measure = [["", "plain", "speculative"]]
+    for label, key, factor, digits in _MEASURES:
+        values = [report["overall"][mode][key] for mode in ("plain", "speculative")]
+        by_measure.append([label, *(figure(value and value * factor, digits) for value in values)])
+
+    mean, lowest, highest = (figure(value, unit="x") for value in report["speedup"].values())
+    verdict = f"Speed-up: {mean}, the geometric mean of categories from {lowest} to {highest}."
+    return "\n\n".join([title, format_table(by_category), format_table(by_measure), verdict])
+
+
+def _row(name: str, entry: dict[str, Any]) -> list[str]:
+    speculative = entry["speculative"]
+    return [
+        name,
+        figure(entry["plain"]["decode_tok_s"], 1),
+        figure(speculative["decode_tok_s"], 1),
+        figure(entry["speedup"], unit="x"),
+        figure(speculative["tokens_per_round"]),
+        figure(speculative["draft_ms_per_round"], 1),
+        figure(speculative["verify_ms_per_round"], 1),
+        "yes" if entry["tokens_match"] else "NO",
+    ]

@@ -1,0 +1,88 @@
+"""Hold a conversation."""
+
+import argparse
+import contextlib
+import importlib
+import sys
+
+from kapitsa import LLM, Chunk, KapitsaError
+from kapitsa._cli import flags
+from kapitsa._cli.prompts import has_template
+from kapitsa._cli.reply import stream_reply
+from kapitsa._options import Options
+
+Messages = list[dict[str, str]]
+
+_HELP = (
+    "End a line with \\ to go on. /clear starts over, Ctrl-C stops a reply, /exit or Ctrl-D ends."
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_model_flags(parser)
+    flags.add_sampling_flags(parser)
+    flags.add_reply_flags(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    llm = flags.load(arguments)
+    if not has_template(llm):
+        raise KapitsaError(f"{arguments.model} has no chat template: use `kapitsa run`")
+    options = flags.options(arguments)
+    llm._requests.check_options(options)  # a bad option should fail before anything is typed
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):
+            importlib.import_module("readline")  # gives input() editing and history
+        print(_HELP, file=sys.stderr)
+
+    opening = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+    messages = list(opening)
+    while (text := _read_message(interactive)) not in (None, "/exit"):
+        try:
+            if text == "/clear":
+                messages = list(opening)
+            elif text:
+                messages = _turn(llm, [*messages, {"role": "user", "content": text}], options)
+        except KapitsaError as error:
+            if not interactive:
+                raise
+            print(f"kapitsa: error: {error}; the conversation is unchanged", file=sys.stderr)
+    return 0
+
+
+def _read_message(interactive: bool) -> str | None:
+    lines: list[str] = []
+    while True:
+        prompt = ("... " if lines else ">>> ") if interactive else ""
+        try:
+            line = input(prompt).removesuffix("\r")
+        except EOFError:
+            return "\n".join(lines) if lines else None
+        except UnicodeDecodeError as error:
+            raise KapitsaError(f"standard input is not {error.encoding} text") from None
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+            print(file=sys.stderr)
+            return ""
+        lines.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            return "\n".join(lines).strip()
+
+
+def _turn(llm: LLM, messages: Messages, options: Options) -> Messages:
+    """The conversation after the reply, or after as much of it as was shown."""
+    chunks: list[Chunk] = []
+    try:
+        stream_reply(llm, messages, options, chunks)
+    except KeyboardInterrupt:
+        if not sys.stdin.isatty():
+            raise
+        print("\n[stopped]", file=sys.stderr)
+        if not chunks:
+            return messages[:-1]
+    turn = {"role": "assistant", "content": "".join(chunk.text for chunk in chunks)}
+    if reasoning := "".join(chunk.reasoning for chunk in chunks):
+        turn["reasoning_content"] = reasoning  # the template decides whether the model sees it
+    return [*messages, turn]

@@ -1,0 +1,60 @@
+"""Write a model or a drafter as a native file."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from kapitsa import KapitsaError
+from kapitsa._formats.memory import format_size
+from kapitsa._formats.source import DRAFT_MODEL_PRECISION, Source, native_path
+from kapitsa._formats.writing import locked
+from kapitsa._home import expand
+from kapitsa._load import QUANTIZATIONS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a hub id, id:quant, a folder or a GGUF file")
+    add("out", metavar="OUT", help="the file to write, such as model.kap")
+    add(
+        "--quantize",
+        default="auto",
+        choices=(*QUANTIZATIONS, DRAFT_MODEL_PRECISION),
+        help="auto (default) is q8, or q4 for a block drafter; q6 suits a draft model",
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if not arguments.model:
+        raise KapitsaError("MODEL is empty")
+    if native_path(arguments.model):
+        raise KapitsaError(
+            f"{arguments.model} is not a GGUF file; a native file needs no converting"
+        )
+    out = _destination(arguments.out)
+    source = Source(arguments.model, arguments.quantize)
+    if out.exists() and out.samefile(source.path):
+        raise KapitsaError(f"{out} is the model itself: choose another OUT")
+    checkpoint, settings = source.read()
+    try:
+        with locked(out):
+            source.write(checkpoint, settings, out)
+            size = out.stat().st_size
+    except OSError as error:
+        raise KapitsaError(f"cannot write {out}: {error.strerror}") from None
+    weights = "its own weights" if settings.precision == "none" else settings.precision
+    print(f"wrote {out}: {format_size(size)}, {weights}", file=sys.stderr)
+    return 0
+
+
+def _destination(name: str) -> Path:
+    """Checked before anything is fetched."""
+    out = expand(name)
+    if out.suffix.lower() in (".gguf", ".safetensors", ".json"):
+        raise KapitsaError(f"{out} would pass for another format: end its name with .kap")
+    if name.endswith(os.sep) or (out.exists() and not out.is_file()):
+        raise KapitsaError(f"{out} is a folder or a device: OUT is a file, such as model.kap")
+    if not out.parent.is_dir():
+        raise KapitsaError(f"cannot write {out}: there is no folder {out.parent}")
+    return out

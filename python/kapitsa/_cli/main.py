@@ -1,0 +1,80 @@
+"""Parses the command line, and turns every failure into one line and an exit status."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import kapitsa
+from kapitsa import _core
+from kapitsa._cli import bench, cache, chat, check, convert, explain, run, serve
+from kapitsa._errors import one_line
+
+_USAGE_ERROR = 2
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a later flag shares its start.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(_USAGE_ERROR, f"kapitsa: error: {message} (see {self.prog} --help)\n")
+
+
+class _PrintCmakeDir(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
+        # Beside the extension, which an editable install keeps apart from the Python files.
+        folder = Path(_core.__file__).parent / "lib" / "cmake" / "kapitsa"
+        if not folder.is_dir():
+            parser.exit(1, f"kapitsa: error: {folder} is missing: install Kapitsa with pip\n")
+        print(folder)
+        parser.exit()
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(prog="kapitsa", description="Run a language model with tree speculation.")
+    parser.add_argument("--version", action="version", version=f"kapitsa {kapitsa.__version__}")
+    parser.add_argument(
+        "--cmake-dir", action=_PrintCmakeDir, nargs=0, help="print the folder for find_package"
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in (run, chat, serve, bench, check, explain, convert, cache):
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(command=module.main)
+    if arguments and arguments[0] in commands.choices:  # so that flags may precede the prompt
+        return commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
+    return parser.parse_args(arguments)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a reply may not fit the terminal's encoding
+    parsed = _parse(sys.argv[1:] if arguments is None else arguments)
+    try:
+        status: int = parsed.command(parsed)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:
+        _drop_stdout()
+        return _PIPE_CLOSED
+    except (kapitsa.KapitsaError, OSError) as error:
+        if isinstance(error, OSError):
+            _drop_stdout()
+        print(f"kapitsa: error: {one_line(error)}", file=sys.stderr)
+        return 1
+    return status
+
+
+def _drop_stdout() -> None:
+    """Python flushes stdout once more as it exits, which would fail again, and at length."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,56 @@
+"""Answer OpenAI's and Anthropic's APIs over HTTP."""
+
+import argparse
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+from kapitsa import KapitsaError, _checks
+from kapitsa._cli import flags
+from kapitsa._errors import notice
+from kapitsa._home import expand
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_model_flags(parser)
+    add = parser.add_argument_group("the server").add_argument
+    add("--host", default="127.0.0.1", help="default: 127.0.0.1, for this machine only")
+    add("--port", type=int, default=8000, metavar="N", help="default: 8000; 0 takes a free one")
+    add("--api-key", metavar="KEY", help="that requests must bring; default: $KAPITSA_API_KEY")
+    add("--allow-origin", action="append", metavar="URL", help="a web page's, or *; may repeat")
+    add("--max-requests", type=int, default=64, metavar="N", help="running or waiting; default: 64")
+    add("--name", help="what replies call the model")
+    flags.add_sampling_flags(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
+        raise KapitsaError("the server needs FastAPI and uvicorn: install kapitsa[serve]")
+    from kapitsa._server.access import Access, is_loopback
+    from kapitsa._server.runner import Server, listen, url_of
+    from kapitsa._server.service import Service
+
+    port = _checks.integer("--port", arguments.port, range(2**16))
+    max_requests = _checks.integer("--max-requests", arguments.max_requests, range(1, 4097))
+    key = os.environ.get("KAPITSA_API_KEY") if arguments.api_key is None else arguments.api_key
+    if key is not None and not (key and key.isascii() and key == key.strip()):
+        raise KapitsaError("the API key must be ASCII, not empty, and without spaces at its ends")
+    origins = tuple(origin.rstrip("/") for origin in arguments.allow_origin or ())
+
+    with listen(arguments.host, port) as listener:  # first, so that a port in use fails at once
+        access = Access(key, origins, is_loopback(listener.getsockname()[0]))
+        if key is None and not access.loopback:
+            notice(f"without --api-key, anyone who can reach {arguments.host} can use the model")
+        name = arguments.name or _name_of(arguments.model)
+        service = Service(flags.load(arguments), name, flags.options(arguments), max_requests)
+        server = Server(service, access)
+        print(f"kapitsa: serving {name} at {url_of(listener)}", file=sys.stderr, flush=True)
+        server.run([listener])
+    return 0
+
+
+def _name_of(model: str) -> str:
+    """Clients are not told where a file lies."""
+    path = expand(model)
+    return Path(os.path.normpath(path.absolute())).name if os.path.lexists(path) else model

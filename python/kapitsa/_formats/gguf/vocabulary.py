@@ -1,0 +1,191 @@
+"""A GGUF file's tokenizer, chat template and sampling defaults."""
+
+from typing import Any, NamedTuple
+
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
+from tokenizers.models import BPE
+
+from kapitsa import _checks
+from kapitsa._errors import KapitsaError, one_line
+from kapitsa._formats.settings import Settings
+from kapitsa._models.config import Config
+from kapitsa._text.token_bytes import strips_first_space
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
+_ROLES = {"bos": "bos", "eos": "eos", "padding": "pad", "unknown": "unk"}
+# A file names one end token, where the checkpoint's configs often had several.
+_END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+
+def _word_pattern(letters: str, digits: str) -> str:
+    return "|".join(
+        [
+            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
+            rf"[^\r\n\p{{L}}\p{{N}}]?[{letters}]+",
+            digits,
+            rf" ?[^\s{letters}\p{{N}}]+[\r\n]*",
+            r"\s*[\r\n]+",
+            r"\s+(?!\S)",
+            r"\s+",
+        ]
+    )
+
+
+class _Splitting(NamedTuple):
+    """How text is cut into words. The file gives only the name of the scheme."""
+
+    pattern: str | None = None  # None is GPT-2's
+    single_digits: bool = False
+    llama3: bool = False  # whole words skip the merges, and a text starts with a token
+
+
+_LLAMA3 = _Splitting(_word_pattern(r"\p{L}", r"\p{N}{1,3}"), llama3=True)
+_QWEN2 = _Splitting(_word_pattern(r"\p{L}", r"\p{N}"))
+_SPLITTINGS = {
+    "gpt-2": _Splitting(),
+    "smollm": _Splitting(single_digits=True),
+    "llama-bpe": _LLAMA3,
+    "llama3": _LLAMA3,
+    "llama-v3": _LLAMA3,
+    "qwen2": _QWEN2,
+    "deepseek-r1-qwen": _QWEN2,
+    "qwen35": _Splitting(_word_pattern(r"\p{L}\p{M}", r"\p{N}")),
+}
+
+
+def read_tokenizer(metadata: Config) -> Tokenizer | None:
+    if metadata.get("tokenizer.ggml.model", "none") in ("none", "no_vocab"):
+        return None
+    try:
+        return _build(metadata)
+    except KapitsaError:
+        raise
+    except Exception as error:  # the library raises nothing more specific
+        raise KapitsaError(
+            f"the tokenizer in {metadata.source} is damaged: {one_line(error)}"
+        ) from None
+
+
+def _build(metadata: Config) -> Tokenizer:
+    names = metadata.get("tokenizer.ggml.tokens")
+    types = metadata.get("tokenizer.ggml.token_type", [_NORMAL] * len(names))
+    tokens = list(zip(names, types, strict=True))
+    while tokens[-1][1] == _UNUSED:  # they pad the tables, and must never be sampled
+        tokens.pop()
+    ids = {name: token for token, (name, _) in enumerate(tokens)}
+
+    if (kind := metadata.get("tokenizer.ggml.model")) == "gpt2":
+        tokenizer, usually_starts = _byte_level(metadata, ids)
+    elif kind == "llama":
+        tokenizer, usually_starts = _sentence_piece(metadata, ids), True
+    else:
+        raise KapitsaError(f"GGUF tokenizer {kind!r} is not supported: use the model's safetensors")
+    tokenizer.add_tokens(
+        [
+            AddedToken(name, special=role != _USER_DEFINED, normalized=False)
+            for name, role in tokens
+            if role in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+        ]
+    )
+    if metadata.get("tokenizer.ggml.add_bos_token", usually_starts):
+        start = metadata.get("tokenizer.ggml.bos_token_id")
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single="start $A",
+            special_tokens=[{"id": "start", "ids": [start], "tokens": [names[start]]}],
+        )
+    return tokenizer
+
+
+def _byte_level(metadata: Config, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
+    if (scheme := metadata.get("tokenizer.ggml.pre", "unnamed")) not in _SPLITTINGS:
+        raise KapitsaError(
+            f"GGUF pre-tokenizer {scheme!r} is not supported: use the model's safetensors, or a "
+            f"file with one of {', '.join(_SPLITTINGS)}"
+        )
+    splitting = _SPLITTINGS[scheme]
+    merges = [tuple(merge.split(" ")) for merge in metadata.get("tokenizer.ggml.merges")]
+    tokenizer = Tokenizer(BPE(ids, merges, ignore_merges=splitting.llama3))
+    steps: list[Any] = []
+    if splitting.single_digits:
+        steps.append(pre_tokenizers.Digits(individual_digits=True))
+    if splitting.pattern is not None:
+        steps.append(pre_tokenizers.Split(Regex(splitting.pattern), "isolated"))
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitting.pattern))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.decoder = decoders.ByteLevel()
+    # Qwen's own tokenizers always do this. llama.cpp and its test vectors go by the file.
+    if metadata.flag("tokenizer.ggml.normalizer.nfc"):
+        tokenizer.normalizer = normalizers.NFC()
+    return tokenizer, splitting.llama3
+
+
+def _sentence_piece(metadata: Config, ids: dict[str, int]) -> Tokenizer:
+    """SentencePiece joins the pair that makes the best-scored token, so any split is a merge."""
+    scores = metadata.get("tokenizer.ggml.scores")
+    merges = [
+        (name[:cut], name[cut:])
+        for name in sorted(ids, key=lambda name: -scores[ids[name]])
+        for cut in range(1, len(name))
+        if name[:cut] in ids and name[cut:] in ids
+    ]
+    tokenizer = Tokenizer(BPE(ids, merges, byte_fallback=True))
+    encoding: list[Any] = [normalizers.Replace(" ", "▁")]
+    decoding: list[Any] = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if metadata.get("tokenizer.ggml.add_space_prefix", True):
+        encoding.insert(0, normalizers.Prepend("▁"))
+        decoding.append(decoders.Strip(" ", left=1))
+    tokenizer.normalizer = normalizers.Sequence(encoding)
+    tokenizer.decoder = decoders.Sequence(decoding)
+    return tokenizer
+
+
+def read_settings(metadata: Config, tokenizer: Tokenizer | None) -> Settings:
+    def token_of(role: str) -> int | None:
+        key = f"tokenizer.ggml.{role}_token_id"
+        return (
+            _checks.integer(key, metadata.get(key), range(2**32))
+            if key in metadata.values
+            else None
+        )
+
+    end_tokens = [token_of(role) for role in ("eos", "eot", "eom")]
+    special_tokens = {}
+    if tokenizer is not None:
+        added = tokenizer.get_added_tokens_decoder()
+        end_tokens += [token for token, entry in added.items() if entry.content in _END_TOKENS]
+        for role, name in _ROLES.items():
+            if (token := token_of(role)) is not None and (text := tokenizer.id_to_token(token)):
+                special_tokens[f"{name}_token"] = text
+
+    defaults: dict[str, Any] = {}
+    for short, option in _SAMPLING.items():
+        if (key := f"general.sampling.{short}") in metadata.values:
+            value = round(_checks.real(key, metadata.get(key)), 6)  # it was stored as an f32
+            defaults[option] = (
+                _checks.integer(key, metadata.get(key)) if option == "top_k" else value
+            )
+    if defaults.get("top_k") == -1:
+        del defaults["top_k"]
+    template = _checks.text("the chat template", metadata.get("tokenizer.chat_template", ""))
+    return Settings(
+        end_tokens=sorted({token for token in end_tokens if token is not None and token < 2**31}),
+        defaults=defaults,
+        chat_template=template or None,
+        special_tokens=special_tokens,
+        prefix_space=tokenizer is not None and strips_first_space(tokenizer),
+    )

@@ -1,0 +1,66 @@
+"""MLX's affine quantisation: weight = scale * code + bias, in three tensors."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from kapitsa._errors import KapitsaError
+from kapitsa._formats.tensors import FLOATS, Block, Bytes, Tensor
+
+_NATIVE_BITS = {2: 4, 3: 4, 4: 4, 5: 6, 6: 6, 8: 8}
+_GROUPS = (32, 64, 128)
+
+
+def combine(codes: Tensor, scales: Tensor, biases: Tensor | None, columns: int) -> Tensor:
+    """The bits and the group size follow from the shapes, which are surer than the config."""
+    if scales.dtype == "u8":
+        raise KapitsaError(
+            f"tensor {codes.name} is mxfp4, nvfp4 or mxfp8, which are not supported: "
+            "use an MLX checkpoint with affine quantisation"
+        )
+    if biases is None:
+        raise KapitsaError(f"tensor {scales.name.removesuffix('scales')}biases is missing")
+    consistent = (
+        codes.dtype == "u32"
+        and scales.dtype in FLOATS
+        and (biases.dtype, biases.shape) == (scales.dtype, scales.shape)
+        and len(codes.shape) == len(scales.shape) >= 2
+        and codes.shape[:-1] == scales.shape[:-1]
+    )
+    bits = 32 * codes.shape[-1] / columns if consistent else 0
+    group = columns / max(1, scales.shape[-1]) if consistent else 0
+    if bits not in _NATIVE_BITS or group not in _GROUPS:
+        found = ", ".join(f"{t.dtype} {list(t.shape)}" for t in (codes, scales, biases))
+        raise KapitsaError(
+            f"tensor {codes.name} with its scales and biases ({found}) is not an MLX matrix of "
+            f"{columns} columns, 2 to 8 bits and groups of 32, 64 or 128"
+        )
+
+    def reader(rows: slice) -> Block:
+        count = rows.stop - rows.start
+        pair = [
+            part.read(rows).values.reshape(count, scales.shape[-1], -1) for part in (scales, biases)
+        ]
+        records = np.concatenate(pair, axis=-1).reshape(count, -1)
+        return Block(_unpack(codes.read(rows).values, int(bits)), records)
+
+    return replace(
+        codes,
+        dtype=f"a{_NATIVE_BITS[int(bits)]}g{int(group)}{scales.dtype}",
+        shape=(*codes.shape[:-1], columns),
+        reader=reader,
+        quantized_bits=int(bits),
+    )
+
+
+def _unpack(packed: Bytes, bits: int) -> Bytes:
+    """A row is a little-endian stream of bits, so every `bits` bytes hold eight codes."""
+    runs = packed.reshape(-1, bits)
+    codes = np.empty((len(runs), 8), np.uint8)
+    for index in range(8):
+        byte, shift = divmod(index * bits, 8)
+        code = runs[:, byte] >> shift
+        if shift + bits > 8:
+            code |= runs[:, byte + 1] << (8 - shift)
+        codes[:, index] = code & ((1 << bits) - 1)
+    return codes.reshape(len(packed), -1)

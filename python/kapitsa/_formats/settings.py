@@ -1,0 +1,153 @@
+"""What Python needs to know about a model, gathered from its several config files."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from kapitsa import _checks
+from kapitsa._formats.folder import read_json, read_text
+from kapitsa._text.token_bytes import strips_first_space
+
+_SPECIAL_ROLES = tuple(
+    f"{role}_token" for role in ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
+)
+_GENERATION: dict[str, Callable[[str, Any], object]] = {
+    "do_sample": _checks.flag,
+    "max_new_tokens": _checks.integer,
+    "temperature": _checks.real,
+    "top_k": _checks.integer,
+    "top_p": _checks.real,
+    "min_p": _checks.real,
+    "repetition_penalty": _checks.real,
+    "presence_penalty": _checks.real,
+    "frequency_penalty": _checks.real,
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Stored in the native file as JSON."""
+
+    end_tokens: list[int]
+    defaults: dict[str, Any]  # generation options
+    chat_template: str | None
+    special_tokens: dict[str, str]  # by role, for the template
+    prefix_space: bool  # the tokenizer puts a space before a text, which is not part of it
+    # Conversion fills in the rest.
+    fingerprint: str = ""  # of the checkpoint, the quantisation and the converter
+    quantize: str = "none"  # what conversion did to the weights
+    published_bits: int = 0  # of most codes, if the checkpoint was quantised already
+
+    @property
+    def precision(self) -> str:
+        return f"q{self.published_bits}" if self.published_bits else self.quantize
+
+    def to_json(self) -> bytes:
+        return json.dumps(asdict(self)).encode()
+
+    @classmethod
+    def from_json(cls, data: bytes) -> "Settings | None":
+        """None if they are damaged."""
+        try:
+            settings = cls(**json.loads(data))
+        except (ValueError, TypeError, RecursionError):
+            return None
+        return settings if _is_well_formed(settings) else None
+
+
+def _is_well_formed(settings: Settings) -> bool:
+    return (
+        isinstance(settings.end_tokens, list)
+        and all(isinstance(token, int) and token in _checks.INT32 for token in settings.end_tokens)
+        and isinstance(settings.defaults, dict)
+        and isinstance(settings.chat_template, str | None)
+        and isinstance(settings.special_tokens, dict)
+        and all(isinstance(text, str) for text in settings.special_tokens.values())
+        and isinstance(settings.prefix_space, bool)
+        and isinstance(settings.fingerprint, str)
+        and isinstance(settings.quantize, str)
+        and isinstance(settings.published_bits, int)
+    )
+
+
+def read_settings(folder: Path, tokenizer: tokenizers.Tokenizer | None) -> Settings:
+    mapped = _special_tokens(folder / "special_tokens_map.json")
+    configured = _special_tokens(folder / "tokenizer_config.json")
+
+    # Fine-tunes often update only one of these places, so a token in any of them ends a reply.
+    generation = folder / "generation_config.json"
+    end_tokens = _end_tokens(generation) | _end_tokens(folder / "config.json")
+    for name in (mapped.get("eos_token"), configured.get("eos_token")):
+        if tokenizer is not None and name and (token := tokenizer.token_to_id(name)) is not None:
+            end_tokens.add(token)
+
+    return Settings(
+        end_tokens=sorted(end_tokens),
+        defaults=_defaults(generation),
+        chat_template=read_chat_template(folder),
+        special_tokens=mapped | configured,
+        prefix_space=tokenizer is not None and strips_first_space(tokenizer),
+    )
+
+
+def _special_tokens(path: Path) -> dict[str, str]:
+    config = read_json(path)
+    found = {}
+    for role in _SPECIAL_ROLES:
+        value = config.get(role)
+        value = value.get("content") if isinstance(value, dict) else value
+        if value is not None:
+            found[role] = _checks.text(f"{role} in {path.name}", value)
+    return found
+
+
+def _end_tokens(path: Path) -> set[int]:
+    config = read_json(path)
+    levels = [level for level in (config, config.get("text_config")) if isinstance(level, dict)]
+    values = [level.get("eos_token_id") for level in levels]
+    ids = [token for value in values for token in (value if isinstance(value, list) else [value])]
+    name = f"eos_token_id in {path.name}"
+    return {_checks.integer(name, token) for token in ids if token is not None}
+
+
+def _defaults(path: Path) -> dict[str, Any]:
+    defaults = {
+        key: _GENERATION[key](f"{key} in {path.name}", value)
+        for key, value in read_json(path).items()
+        if key in _GENERATION and value is not None
+    }
+    temperature = defaults.pop("temperature", 1.0)
+    if defaults.pop("do_sample", False):  # without it transformers is greedy
+        defaults["temperature"] = temperature
+    if "max_new_tokens" in defaults:
+        defaults["max_tokens"] = defaults.pop("max_new_tokens")
+    if defaults.get("top_k") == -1:  # how vLLM writes "off"
+        del defaults["top_k"]
+    return defaults
+
+
+def read_chat_template(folder: Path) -> str | None:
+    return (
+        read_text(folder / "chat_template.jinja")
+        or _template_in(folder / "tokenizer_config.json")
+        or _template_in(folder / "chat_template.json")
+    )
+
+
+def _template_in(path: Path) -> str | None:
+    """Of several named templates, the default."""
+    name = f"chat_template in {path.name}"
+    template = read_json(path).get("chat_template")
+    if isinstance(template, list):
+        template = {
+            _checks.text(f"each name of {name}", item.get("name")): item.get("template")
+            for item in template
+            if isinstance(item, dict)
+        }
+    if isinstance(template, dict):
+        template = template.get("default")
+    return None if template is None else _checks.text(name, template)

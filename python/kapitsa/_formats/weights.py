@@ -1,0 +1,77 @@
+"""A checkpoint's tensors, as a family claims them one by one."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kapitsa._errors import KapitsaError
+from kapitsa._formats import mlx
+from kapitsa._formats.tensors import FLOATS, Tensor
+
+# RoPE tables of older checkpoints, the vision tower, and what is not used of an MTP head.
+_SPARE = re.compile(r"\.(rotary_emb|visual|vision_tower|mtp)\.")
+
+
+def usual_name(name: str) -> str:
+    """A tensor's name as transformers saves a causal text model, however it was wrapped."""
+    name = re.sub(r"^(_orig_mod\.|module\.)+", "", name)  # torch.compile, DDP
+    name = re.sub(r"^(model\.)?(language_model\.)+", "", name)  # multimodal: original, and MLX
+    return name if name.startswith(("model.", "lm_head.")) else f"model.{name}"
+
+
+class Weights:
+    """Every tensor that is claimed must fit, and in the end none but spares may be left."""
+
+    def __init__(self, tensors: Iterable[tuple[str, Tensor]], source: Path, config: str) -> None:
+        self._source = source
+        self._config = config  # what to call the place that the sizes came from
+        self._left: dict[str, Tensor] = {}
+        for name, tensor in tensors:
+            if (first := self._left.setdefault(usual_name(name), tensor)) is not tensor:
+                raise KapitsaError(
+                    f"{source} has one tensor under two names: {first.name} and {tensor.name}"
+                )
+
+    def peek(self, name: str) -> Tensor | None:
+        return self._left.get(name)
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        if name not in self._left:
+            raise KapitsaError(f"tensor {name} is missing from {self._source}")
+        tensor = self._left.pop(name)
+        module = name.removesuffix(".weight")
+        if len(shape) > 1 and (scales := self._left.pop(f"{module}.scales", None)):
+            tensor = mlx.combine(
+                tensor, scales, self._left.pop(f"{module}.biases", None), shape[-1]
+            )
+        if tensor.dtype not in FLOATS and not (tensor.quantized_bits and len(shape) > 1):
+            raise KapitsaError(
+                f"tensor {tensor.name} is {tensor.dtype}, not one of {', '.join(FLOATS)}"
+            )
+        if tensor.shape != shape:
+            raise KapitsaError(
+                f"tensor {tensor.name} in {tensor.file} has shape {list(tensor.shape)}, "
+                f"but {self._config} implies {list(shape)}"
+            )
+        return tensor
+
+    def take_integers(self, name: str, count: int) -> NDArray[np.int64]:
+        tensor = self._left.pop(name, None)
+        if tensor is None or tensor.dtype not in ("i32", "i64") or tensor.shape != (count,):
+            raise KapitsaError(f"{self._source} needs a tensor {name} of {count} integers")
+        values = tensor.read(slice(0, 1)).values
+        return values.view("<i4" if tensor.dtype == "i32" else "<i8").ravel().astype(np.int64)
+
+    def drop(self, *names: str) -> None:
+        for name in names:
+            self._left.pop(name, None)
+
+    def check_none_left(self) -> None:
+        for name, tensor in self._left.items():
+            if not _SPARE.search(name):
+                raise KapitsaError(
+                    f"tensor {tensor.name} in {tensor.file} has no place under {self._config}"
+                )

@@ -1,0 +1,139 @@
+"""The Qwen3 backbone that the block drafters share, whatever their target's family."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kapitsa import _checks
+from kapitsa._errors import KapitsaError
+from kapitsa._formats.tensors import Tensor
+from kapitsa._formats.weights import Weights
+from kapitsa._models.block.config import KINDS, BlockConfig
+from kapitsa._models.block.read_outs import READ_OUTS, Parts
+from kapitsa._models.config import Config
+from kapitsa._models.layout import ATTENTION, Layout, basic_layout
+from kapitsa._models.placement import Placed, Placement, under
+from kapitsa._models.rope import rope_settings, yarn
+
+_LONGEST_CONTEXT = 1 << 24  # it drafts for as long as the target goes on
+
+
+@dataclass(frozen=True)
+class BlockDrafter:
+    layout: Layout
+    tensors: Placed
+    entries: dict[str, bytes]
+
+
+def block_layout(config: BlockConfig) -> tuple[Layout, float]:
+    """With the factor by which its RoPE scales queries and keys."""
+    values = config.values
+    rope = rope_settings(values)
+    # A config copied from a Qwen3.5 target keeps RoPE keys that do not apply.
+    kept = {
+        key: rope.values.get(key)
+        for key in (
+            "rope_type",
+            "type",
+            "factor",
+            "low_freq_factor",
+            "high_freq_factor",
+            "original_max_position_embeddings",
+        )
+    }
+    stretched = "yarn" in (kept["rope_type"], kept["type"])
+    plain = {
+        "rope_theta": rope.positive("rope_theta"),
+        "rope_parameters": {} if stretched else kept,
+        "rope_scaling": {},
+        "partial_rotary_factor": 1.0,
+        "max_position_embeddings": _LONGEST_CONTEXT,
+    }
+    layout = basic_layout(values.merged(plain), feed_forward=values.size("intermediate_size"))
+    layout = replace(
+        layout, head_norms=True, biased=ATTENTION if values.flag("attention_bias") else ()
+    )
+    if not stretched:
+        return layout, 1
+    frequencies, factor = yarn(layout.constants["rope_frequencies"], rope)
+    return replace(layout, constants=layout.constants | {"rope_frequencies": frequencies}), factor
+
+
+def place_block_drafter(config: BlockConfig, weights: Weights) -> BlockDrafter:
+    layout, rope_factor = block_layout(config)
+    values, spec = config.values, layout.spec
+    parts = Parts(values, weights, spec, config.block, config.block - (not config.from_anchor))
+    parts.settings |= {
+        "read_out": KINDS.index(config.kind),
+        "block": config.block,
+        "slots": parts.slots,
+        "mask_token": _checks.integer(
+            "mask_token_id", values.get("mask_token_id"), range(spec.vocabulary)
+        ),
+        "target_layers": values.size("num_target_layers")
+        if "num_target_layers" in values.values
+        else 0,
+        "taps": len(config.taps),
+        **{f"taps.{at}": tap for at, tap in enumerate(config.taps)},
+    }
+    parts.linear("context", "fc", spec.hidden, len(config.taps) * spec.hidden)
+    parts.vector("context_norm", "hidden_norm.weight", spec.hidden)
+    placement = Placement(layout, weights)
+    for index, (window, causal) in enumerate(zip(config.windows, config.causal, strict=True)):
+        at = f"layers.{index}"
+        layer = placement.layer(f"model.{at}", delta=False, experts=False)
+        for norm in ("attention.query_norm", "attention.key_norm"):
+            layer[norm] = _scaled(layer[norm], rope_factor)
+        parts.tensors |= under(at, layer)
+        parts.settings |= {f"{at}.window": window, f"{at}.bidirectional": int(not causal)}
+        _place_convolutions(parts, at)
+    parts.vector("final_norm", "norm.weight", spec.hidden)
+    _place_scales(parts, values)
+
+    entries = _place_tables(parts)
+    READ_OUTS[config.kind](parts)
+    weights.check_none_left()
+    entries["drafter"] = "".join(f"{k}={v}\n" for k, v in parts.settings.items()).encode()
+    return BlockDrafter(layout, parts.tensors, entries)
+
+
+def _scaled(vector: Tensor, factor: float) -> Tensor:
+    return vector if factor == 1 else vector.with_values(vector.floats() * factor)
+
+
+def _place_convolutions(parts: Parts, at: str) -> None:
+    if not parts.values.values.get("conv_kernel_size"):
+        return
+    taps, group = parts.values.size("conv_kernel_size"), parts.values.size("conv_group_size")
+    hidden = parts.spec.hidden
+    parts.settings |= {"convolution_taps": taps, "convolution_group": group}
+    for native, module in (("mixer", "attention_conv"), ("feed_forward", "mlp_conv")):
+        name = f"{at}.{native}_convolution"
+        parts.vector(f"{name}.base", f"{at}.{module}.base_kernel", 2, taps, hidden)
+        parts.linear(name, f"{at}.{module}.kernel_projection", 2 * taps * (hidden // group), hidden)
+
+
+def _place_scales(parts: Parts, values: Config) -> None:
+    gain = parts.tensors["final_norm"]
+    if (scale := values.positive("input_embedding_scale", 1.0)) != 1:
+        parts.tensors["embedding_scale"] = gain.with_values(np.full(gain.shape, scale))
+    if (scale := values.positive("output_multiplier", 1.0)) != 1:
+        parts.tensors["head_norm"] = _scaled(gain, scale)
+
+
+def _place_tables(parts: Parts) -> dict[str, bytes]:
+    """Most packagings leave out the embedding and the head, and mean the target's."""
+    weights, spec = parts.weights, parts.spec
+    weights.drop("model.t2d", "model.verifier_lm_head.weight", "model.verifier_norm.weight")
+    parts.scored = min(spec.vocabulary, parts.values.size("draft_vocab_size", spec.vocabulary))
+    if weights.peek("model.embed_tokens.weight"):
+        parts.linear("embedding", "embed_tokens", spec.vocabulary, spec.hidden)
+    if weights.peek("lm_head.weight") or parts.scored < spec.vocabulary:
+        parts.tensors["head"] = weights.take("lm_head.weight", parts.scored, spec.hidden)
+    if parts.scored == spec.vocabulary:
+        weights.drop("model.d2t")
+        return {}
+    ids = weights.take_integers("model.d2t", parts.scored) + np.arange(parts.scored)
+    if ids.min() < 0 or ids.max() >= spec.vocabulary:
+        raise KapitsaError(f"tensor d2t leads outside the vocabulary of {spec.vocabulary} tokens")
+    return {"target_ids": ids.astype("<i4").tobytes()}

@@ -1,0 +1,59 @@
+"""The listening socket, and the server's start and end."""
+
+import asyncio
+import socket
+from types import FrameType
+
+import uvicorn
+
+from kapitsa import KapitsaError
+from kapitsa._errors import one_line
+from kapitsa._server.access import Access
+from kapitsa._server.app import make_app
+from kapitsa._server.service import Service
+
+_CLOSING_SECONDS = 5  # for clients that do not read their last event
+_IDLE_SECONDS = 75  # longer than clients keep a connection, so that none is closed as it is reused
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        raise KapitsaError(f"cannot listen on {host} port {port}: {one_line(error)}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Server(uvicorn.Server):
+    """SIGTERM and SIGINT end the replies in progress, and `run` then returns."""
+
+    def __init__(self, service: Service, access: Access) -> None:
+        config = uvicorn.Config(
+            make_app(service, access),
+            loop="asyncio",
+            ws="none",
+            lifespan="off",
+            log_level="warning",
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_graceful_shutdown=_CLOSING_SECONDS,
+        )
+        super().__init__(config)
+        self._service = service
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.force_exit = self.should_exit
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._service.stop()
+        await super().shutdown(sockets)
+        await asyncio.to_thread(self._service.close)

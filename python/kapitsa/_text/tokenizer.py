@@ -1,0 +1,141 @@
+"""From prompts to token ids."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+
+from kapitsa import _checks
+from kapitsa._errors import KapitsaError, one_line
+from kapitsa._text.chat import ChatTemplate
+from kapitsa._text.reasoning import opens_reasoning
+from kapitsa._text.token_bytes import token_bytes
+
+_LONG_TEXT = 1 << 15
+
+
+@dataclass(frozen=True)
+class Encoded:
+    ids: list[int]
+    is_chat: bool = False
+    reasoning_prompt: str | None = None  # the conversation, if the model may reason after it
+    lasting_turns: int | None = None  # those that a further question would leave as they are
+
+
+class Tokenizer:
+    """A model may lack a tokenizer or a template. It then fails only where one is needed."""
+
+    def __init__(
+        self, definition: str | None, chat_template: str | None, special_tokens: Mapping[str, str]
+    ) -> None:
+        self._loaded = None if definition is None else tokenizers.Tokenizer.from_str(definition)
+        self.template = ChatTemplate(chat_template, special_tokens) if chat_template else None
+        added = {} if self._loaded is None else self._loaded.get_added_tokens_decoder()
+        self._special = {entry.content: token for token, entry in added.items() if entry.special}
+
+    def _needed_for(self, purpose: str) -> tokenizers.Tokenizer:
+        if self._loaded is None:
+            raise KapitsaError(f"the model came without a tokenizer.json, which {purpose} need")
+        return self._loaded
+
+    def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
+        tokenizer = self._needed_for("text prompts")
+        try:
+            if len(text) > _LONG_TEXT:  # only a batch lets other threads run meanwhile
+                return list(tokenizer.encode_batch_fast([text], False, add_special_tokens)[0].ids)
+            return list(tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        except Exception as error:  # it raises nothing more specific
+            raise KapitsaError(f"cannot tokenize the prompt: {one_line(error)}") from None
+
+    def encode(self, text: str) -> list[int]:
+        """With a start token, if the model uses one. Empty text has no tokens at all."""
+        return self._ids(text, add_special_tokens=True) if text else []
+
+    def encode_chat(
+        self, messages: Sequence[Any], options: Mapping[str, object], opening: str = ""
+    ) -> Encoded:
+        """`opening` is the start of the assistant's answer, for the model to continue."""
+        if self.template is None:
+            raise KapitsaError("the model has no chat template: give it a string or token ids")
+        text = self.template.render(messages, options)
+        if opening and opens_reasoning(text):
+            raise KapitsaError("an assistant's message cannot be continued while thinking is on")
+        ids = self._ids(text + _checks.text("the opening", opening), add_special_tokens=False)
+        may_reason = self.template.has_reasoning and not opening
+        in_chain = may_reason and messages[-1]["role"] == "tool"
+        lasting = self._lasting_turns(text, messages, options) if in_chain else None
+        return Encoded(ids, True, text if may_reason else None, lasting)
+
+    def _lasting_turns(
+        self, text: str, messages: Sequence[object], options: Mapping[str, object]
+    ) -> int | None:
+        """A new question makes some templates drop the reasoning of all turns since the last."""
+        if self.template is None or self._turn_token is None:
+            return None
+        more = [{"role": "assistant", "content": "."}, {"role": "user", "content": "."}]
+        try:
+            later = self.template.render([*messages, *more], options)
+        except KapitsaError:
+            return None
+        common = os.path.commonprefix([text, later])  # noqa: RUF071
+        return common.count(self.piece(self._turn_token)) - 1
+
+    def turn_boundaries(self, prompt: Encoded) -> list[int]:
+        """Where later prompts are likely to part from this one: after a system prompt, and before
+        the turns that may be edited or rendered anew."""
+        starts = [at for at, token in enumerate(prompt.ids) if token == self._turn_token]
+        changing = starts[prompt.lasting_turns :][:1] if prompt.lasting_turns else []
+        return sorted({*starts[1:2], *changing, *starts[-3:]})
+
+    @cached_property
+    def _turn_token(self) -> int | None:
+        """The special token that opens a turn, as the assistant's opening shows."""
+        if self.template is None or self._loaded is None:
+            return None
+        messages = [{"role": "user", "content": "."}]
+        try:
+            closed = self.template.render(messages, {"add_generation_prompt": False})
+            opening = self.template.render(messages, {}).removeprefix(closed)
+        except KapitsaError:
+            return None
+        added = self._loaded.get_added_tokens_decoder()
+        return next((token for token in self._ids(opening, False) if token in added), None)
+
+    def special_stops(self, stops: Sequence[str]) -> dict[int, str]:
+        """The stop strings that start with a special token, as "<|im_start|>user" does, by it."""
+        if stops:
+            self._needed_for("stop strings")
+        return {
+            token: text
+            for text in reversed(stops)
+            for name, token in self._special.items()
+            if text.lstrip().startswith(name)
+        }
+
+    @cached_property
+    def spellings(self) -> list[bytes]:
+        """What each token adds to a text."""
+        return token_bytes(self._needed_for("grammars and spelled logprobs"))
+
+    def spell_out(self, text: bytes) -> list[int]:
+        """Tokens that add exactly these bytes in the middle of a text, if there are any."""
+        ids = self._ids(text.decode(errors="ignore"), add_special_tokens=False)
+        if b"".join(self.spellings[token] for token in ids) == text:
+            return ids
+        return [self._byte_tokens[byte] for byte in text if byte in self._byte_tokens]
+
+    @cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        return {text[0]: token for token, text in enumerate(self.spellings) if len(text) == 1}
+
+    def piece(self, token: int) -> str:
+        """A token's text, which for a special one is its name."""
+        return self._loaded.decode([token], skip_special_tokens=False) if self._loaded else ""
+
+    def name_of(self, token: int) -> str:
+        """A token as a person can read it."""
+        text = self.piece(token)
+        return repr(text) if text else f"#{token}"
