@@ -44,6 +44,14 @@ def test_it_clears_by_name_and_refuses_an_unknown_one(kapitsa_command, home, llm
     assert files_in(home) == [name for name in before if not name.startswith("first")] != before
 
 
+def test_a_model_with_a_long_name_is_cleared_by_it(kapitsa_command, home, tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / ("long name " * 10))
+    load(folder)
+    assert files_in(home)
+    assert kapitsa_command("cache", "clear", folder).status == 0
+    assert files_in(home) == []
+
+
 def test_clearing_spares_the_users_files_and_a_loaded_model(kapitsa_command, home, llm):
     before = llm.logits(IDS)
     for name in ("notes.txt", "models/mine.kap", "budgets/holiday.txt"):

@@ -57,5 +57,6 @@ def test_what_prevents_a_start_is_one_line(kapitsa_command, tiny, monkeypatch):
     assert_fails_with("--port", 70000)
     assert_fails_with("API key", 0, "--api-key", "")
     assert_fails_with("top_p", 0, "--top-p", 2)
+    kapitsa_command("serve", "~nobody-of-this-name/x", "--port", 0).assert_fails_with("no model at")
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     assert_fails_with("kapitsa[serve]", 0)

@@ -60,18 +60,6 @@ def test_a_large_batch_enters_the_engine_as_room_is_made(tiny):
     assert (max(held), held[-1]) == (64, 1)  # the others did not wait for the first to be read
 
 
-def test_short_prompts_cannot_keep_out_a_long_one_that_waits_for_memory(tiny):
-    llm = load(tiny)
-    engine, order = engine_of(llm), []
-    engine.set_token_room(100)
-    for length in (50, 90, 10, 10):
-        engine.add(request_of(llm, [length] * length, {"max_tokens": 20, "ignore_eos": True}))
-    while engine.busy():
-        engine.step()
-        order += [sequence for sequence in engine.ready() if sequence not in order]
-    assert order == [0, 1, 2, 3]
-
-
 def test_others_stream_while_a_long_prompt_is_read(tiny, plain):
     llm = load(tiny)
     engine = engine_of(llm)

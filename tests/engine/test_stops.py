@@ -42,6 +42,7 @@ def test_a_special_token_can_be_named_as_a_stop(plain, stop):
     tokens = plain.generate(PROMPT, **options).tokens
     reply = plain.generate(PROMPT, stop=stop, **options)
     assert (reply.tokens, reply.finish_reason) == (tokens[: tokens.index(END_TOKEN) + 1], "stop")
+    assert reply.stop == stop
 
 
 @pytest.mark.parametrize("limit", range(1, 11))
