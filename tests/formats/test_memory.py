@@ -30,13 +30,15 @@ print(peak() - before)
 
 
 def sizes_in(message):
-    return [float(number) * 1e6 for number in re.findall(r"([\d.]+) MB", message)]
+    return [float(number) * 1e3 for number in re.findall(r"([\d.]+) kB", message)]
 
 
 def test_a_model_that_is_too_large_is_refused_with_both_sizes(tiny, home, monkeypatch):
-    weights = 4 * sum(parameter.numel() for parameter in make_model().parameters())
+    model = make_model()
+    constants = model.model.rotary_emb.inv_freq.numel() + 1  # and the norms' epsilon
+    weights = 4 * (sum(parameter.numel() for parameter in model.parameters()) + constants)
     monkeypatch.setattr(memory, "memory_limit", lambda: 400_000)
-    half_a_digit = 5000  # of the message's two decimals
+    half_a_digit = 5  # of the message's two decimals
     assert sizes_in(refusal(tiny)) == pytest.approx([weights, 400_000], abs=half_a_digit)
     assert not list(home.rglob("*.kap*"))
 
