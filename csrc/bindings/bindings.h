@@ -7,14 +7,13 @@
 
 #include <memory>
 
+#include "bindings/gil.h"
 #include "draft/drafter.h"
 #include "engine/constraint.h"
 
 namespace kapitsa::bindings {
 
 namespace py = pybind11;
-
-using ReleaseGil = py::call_guard<py::gil_scoped_release>;
 
 void bind_kflash(py::module_& module);
 void bind_device(py::module_& module);
@@ -30,7 +29,7 @@ std::shared_ptr<Constraint> make_python_constraint(py::object object);
 // A reference that may be dropped by a thread that does not hold the GIL.
 inline std::shared_ptr<py::object> share(py::object object) {
   return {new py::object(std::move(object)), [](py::object* held) {
-            const py::gil_scoped_acquire acquire;
+            const WithGil gil;
             delete held;
           }};
 }

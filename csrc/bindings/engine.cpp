@@ -100,7 +100,7 @@ template <typename Pass>
 py::array_t<float> run_pass(const Pass& pass) {
   Rows rows = {};
   {
-    const py::gil_scoped_release release;
+    const WithoutGil released;
     rows = pass().rows;
   }
   return py::array_t<float>({rows.count, rows.width}, rows.data);

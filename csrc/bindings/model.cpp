@@ -42,14 +42,14 @@ void bind_files(py::module_& module) {
       .def("write_rows",
            [](NativeWriter& writer, int tensor, int first_row, std::string_view type,
               const Bytes& rows) {
-             const py::gil_scoped_release release;
+             const WithoutGil released;
              writer.write_rows(tensor, first_row, dtype_from_name(type),
                                std::as_bytes(span_of(rows)));
            })
       .def("write_codes",
            [](NativeWriter& writer, int tensor, int first_row, const Bytes& codes,
               const Bytes& records) {
-             const py::gil_scoped_release release;
+             const WithoutGil released;
              writer.write_codes(tensor, first_row, span_of(codes), std::as_bytes(span_of(records)));
            })
       .def("finish", &NativeWriter::finish, ReleaseGil());
@@ -68,7 +68,7 @@ std::function<void()> signal_poller() {
   return [due = steady_ms()]() mutable {
     if (steady_ms() < due) return;
     due = steady_ms() + 100;
-    const py::gil_scoped_acquire acquire;
+    const WithGil gil;
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
   };
 }

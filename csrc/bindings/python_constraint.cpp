@@ -14,7 +14,7 @@ class PythonConstraint final : public Constraint {
   explicit PythonConstraint(py::object object) : object_(share(std::move(object))) {}
 
   bool mask(std::span<uint32_t> allowed) override {
-    const py::gil_scoped_acquire acquire;
+    const WithGil gil;
     const py::object words = object_->attr("mask")();
     if (words.is_none()) return false;
     const auto bytes = words.cast<std::string_view>();
@@ -23,7 +23,7 @@ class PythonConstraint final : public Constraint {
   }
 
   void advance(Token token) override {
-    const py::gil_scoped_acquire acquire;
+    const WithGil gil;
     object_->attr("advance")(token);
   }
 

@@ -17,13 +17,13 @@ class PythonSession final : public DraftSession {
 
   void catch_up(std::span<const Token> tokens) override {
     if (tokens.size() <= known_) return;
-    const py::gil_scoped_acquire acquire;
+    const WithGil gil;
     session_->attr("extend")(copy(tokens.subspan(known_)));
     known_ = tokens.size();
   }
 
   void expand(const Expansion& expansion) override {
-    const py::gil_scoped_acquire acquire;
+    const WithGil gil;
     for (const int node : expansion.nodes) {
       expansion.candidates.path_to(node, path_);
       using Children = std::vector<std::pair<Token, float>>;
@@ -39,7 +39,7 @@ class PythonSession final : public DraftSession {
 
   void commit(const Commit& commit) override {
     catch_up(commit.tokens);
-    const py::gil_scoped_acquire acquire;
+    const WithGil gil;
     session_->attr("commit")(commit.path.length);
   }
 
@@ -56,7 +56,7 @@ class PythonDrafter final : public Drafter {
       : open_session_(share(std::move(open_session))), vocabulary_(vocabulary) {}
 
   std::unique_ptr<DraftSession> open() override {
-    const py::gil_scoped_acquire acquire;
+    const WithGil gil;
     return std::make_unique<PythonSession>((*open_session_)(), vocabulary_);
   }
 

@@ -45,8 +45,9 @@ class Ticket:
 
 
 def _shut_out_others(lock: "threading.RLock", last_user: list[int]) -> None:
-    """Python ends a daemon thread where it next takes the GIL. Inside a pass, that aborts the
-    process. So the exit waits for the step in progress, and lets no other thread start one."""
+    """Python ends a daemon thread where it next takes the GIL. Inside a Python drafter or
+    constraint, that unwinds the round and aborts the process. So the exit waits for the step in
+    progress, and lets no other thread start one."""
     last_user.append(threading.get_ident())
     if lock.acquire(timeout=_EXIT_SECONDS):
         lock.release()

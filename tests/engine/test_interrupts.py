@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kapitsa import _core
+from support.building import ROOT
 from support.gate import PATIENCE
 from support.llms import PROMPT, engine_of, load, request_of, set_clock
 
@@ -136,5 +137,32 @@ inside.wait()
 def test_the_program_may_end_while_daemon_threads_generate(tiny):
     load(tiny)  # converting would write to stderr
     command = [sys.executable, "-c", ENDS_IN_A_ROUND, tiny]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert (ended.returncode, ended.stderr) == (0, "")
+
+
+# Modules are cleared once no other thread may run, so the loader asks for the GIL too late.
+ENDS_IN_A_LOAD = """
+import sys, threading, time, kapitsa
+from kapitsa import _core
+
+class Lingering:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.2)
+
+def work(file, backend):
+    while True:
+        started.set()
+        _core.load_model(file, backend)
+
+started, sys.lingering = threading.Event(), Lingering()
+arguments = (_core.NativeFile(sys.argv[1].encode()), _core.cpu_backend(1, ""))
+threading.Thread(target=work, args=arguments, daemon=True).start()
+started.wait()
+"""
+
+
+def test_the_program_may_end_while_a_daemon_thread_loads():
+    command = [sys.executable, "-c", ENDS_IN_A_LOAD, ROOT / "tests/samples/version-1.kap"]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     assert (ended.returncode, ended.stderr) == (0, "")
