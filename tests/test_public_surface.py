@@ -71,6 +71,11 @@ def test_each_name_has_these_members(name):
     assert members == methods | set(ATTRIBUTES.get(name, "").split())
 
 
+@pytest.mark.parametrize("name", ["Reply", "Chunk", "Logprob", "Round", "Stats"])
+def test_the_fields_of_a_result_keep_their_positions(name):
+    assert list(getattr(kapitsa, name).__match_args__) == ATTRIBUTES[name].split()
+
+
 @pytest.mark.parametrize("call", CALLS)
 def test_each_call_takes_these_arguments(call):
     owner, _, method = call.partition(".")

@@ -6,9 +6,9 @@ import logging
 class KapitsaError(Exception):
     """Bad input, or a resource that ran out. The message is one line and names the cause."""
 
-    def __init__(self, message: object = "") -> None:
+    def __init__(self, *args: object) -> None:
         # Names that it quotes from files may hold line breaks.
-        super().__init__(" ".join(str(message).splitlines()))
+        super().__init__(*(" ".join(a.splitlines()) if isinstance(a, str) else a for a in args))
 
 
 class UnfitError(KapitsaError):

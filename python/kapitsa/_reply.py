@@ -1,4 +1,4 @@
-"""What generation returns. Later releases may add fields anywhere, so none has a position."""
+"""What generation returns. A new field goes last and has a default, since callers may make these."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,7 +8,7 @@ from kapitsa._kflash import Tree
 FinishReason = Literal["stop", "length"]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Logprob:
     """From the model's own distribution, before penalties, temperature and filters."""
 
@@ -18,7 +18,7 @@ class Logprob:
     """The likeliest tokens at this position, with their logprobs, best first."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Round:
     """One pass of the target over a tree. It emits one token for each row of its path."""
 
@@ -36,7 +36,7 @@ class Round:
     cost_ms: dict[int, float]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Stats:
     """Counts and times for one reply. The prompt's pass gives the first token, and is no round."""
 
@@ -64,7 +64,7 @@ class Stats:
     """Names the drafters that were almost never right, which usually means a wrong pairing."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Chunk:
     """What is new in a stream. Its text is whole characters, and may lag behind its tokens."""
 
@@ -79,7 +79,7 @@ class Chunk:
     stop: str | None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Reply:
     """The tokens include the one that ended the reply. The text has no end token or stop string."""
 

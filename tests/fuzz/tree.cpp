@@ -68,6 +68,7 @@ void check_path(const KfTree& tree, const std::vector<Token>& choices) {
     const int row = path.row[depth];
     require(tree.parent[row] == path.row[depth - 1] && tree.token[row] == choices[tree.parent[row]],
             "the path takes row ", row, ", which was not chosen");
+    require(kf_child(tree, tree.parent[row], tree.token[row]) == row, "kf_child misses row ", row);
   }
   const int last = path.row[path.length - 1];
   require(path.next == choices[last], "the next anchor is not the last choice");

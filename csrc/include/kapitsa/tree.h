@@ -36,17 +36,21 @@ struct KfPath {
   Token next;
 };
 
+// The first child of `row` that holds `token`, or -1.
+inline int32_t kf_child(const KF_DEVICE KfTree& tree, int32_t row, Token token) {
+  for (int32_t child = row + 1; child < tree.rows; ++child) {
+    if (tree.parent[child] == row && tree.token[child] == token) return child;
+  }
+  return -1;
+}
+
 // Follows the target's choices from row 0 for as long as a child holds them. `choose(row)` gives
 // the target's token after that row. It is called once for each row of the path, in order, so it
 // may sample lazily, and may end the path early by returning kNoToken.
 template <typename Choose>
 KfPath kf_accept(const KF_DEVICE KfTree& tree, Choose choose) {
   KfPath path = {};
-  path.length = 1;
-  path.next = choose(0);
-  // A child comes after its parent, so one scan finds the whole path.
-  for (int32_t row = 1; row < tree.rows; ++row) {
-    if (tree.parent[row] != path.row[path.length - 1] || tree.token[row] != path.next) continue;
+  for (int32_t row = 0; row >= 0; row = kf_child(tree, row, path.next)) {
     path.row[path.length++] = row;
     path.next = choose(row);
   }
