@@ -10,6 +10,7 @@
 #include <functional>
 #include <memory>
 #include <numeric>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -173,6 +174,8 @@ class Backend {
   // Each further row brings further experts, so a model with them has no rows that come free.
   virtual RowCounts row_counts(bool has_experts) const = 0;
 
+  // The most that all of its buffers may hold, if the device allows less than the machine has.
+  virtual std::optional<size_t> memory_share() const { return std::nullopt; }
   virtual Buffer allocate(size_t bytes) = 0;
   // The rows are a stack of `parts` equal matrices.
   virtual std::unique_ptr<Matrix> load_matrix(MatrixShape shape, int parts,

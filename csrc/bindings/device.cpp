@@ -10,7 +10,9 @@
 namespace kapitsa::bindings {
 
 void bind_device(py::module_& module) {
-  py::classh<Backend>(module, "Backend").def_property_readonly("name", &Backend::name);
+  py::classh<Backend>(module, "Backend")
+      .def_property_readonly("name", &Backend::name)
+      .def_property_readonly("memory_share", &Backend::memory_share);
   module.def("cpu_backend", &cpu::make_backend);
   module.def("usable_cores", [](const std::string& root) { return cpu::usable_cores(root); });
   module.def("cpu_isas", [] {

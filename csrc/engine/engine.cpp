@@ -1,6 +1,7 @@
 #include "engine/engine.h"
 
 #include <algorithm>
+#include <new>
 #include <utility>
 
 #include "base/check.h"
@@ -45,6 +46,11 @@ Engine::Engine(std::shared_ptr<const Model> model, const std::shared_ptr<Backend
   budget_.set_wide(rows.wide);
 }
 
+void Engine::set_cache_capacity(size_t bytes) {
+  cache_capacity_ = bytes;
+  fit_cache();
+}
+
 Engine::Id Engine::add(Request request) {
   const Model& model = decoder_.model();
   request.check(model.spec.vocabulary, context_, !drafters_.empty());
@@ -72,7 +78,8 @@ void Engine::step() {
   const int rows = pacer.rows();
   Sequence* reader = next_reader(rows);
   if (reader != nullptr && !reader->running) start(*reader);
-  if (reader == nullptr || !reader->reading()) {  // a resumed one may have found all in the cache
+  fit_cache();
+  if (reader == nullptr) {
     run_rounds({});
   } else {
     const int count = std::min(rows, reader->next_pause() - reader->cache.length());
@@ -127,6 +134,11 @@ void Engine::make_room() {
   }
 }
 
+void Engine::fit_cache() {
+  const int64_t left = std::max<int64_t>(0, room_ - usage().bytes);
+  prefixes_.set_capacity(std::min(cache_capacity_, static_cast<size_t>(left)));
+}
+
 // Prompts start in the order of their arrival, so that short ones cannot keep a long one out.
 void Engine::find_readers() {
   Usage used = usage();
@@ -153,8 +165,8 @@ Sequence* Engine::next_reader(int rows) {
   for (Sequence* sequence : std::span(readers_).subspan(1)) {
     const int known = sequence->running
                           ? sequence->cache.length()
-                          : prefixes_.find(sequence->tokens(), sequence->drafting()).length;
-    if (count_of(sequence->tokens()) - known <= rows) {
+                          : prefixes_.find(sequence->to_read(), sequence->drafting()).length;
+    if (count_of(sequence->to_read()) - known <= rows) {
       overtaken_ = true;
       return sequence;
     }
@@ -163,7 +175,7 @@ Sequence* Engine::next_reader(int rows) {
 }
 
 void Engine::start(Sequence& sequence) {
-  const std::span<const Token> prompt = sequence.tokens();
+  const std::span<const Token> prompt = sequence.to_read();
   for (auto& [id, other] : sequences_) {
     const bool useful = other.running && prefixes_.rewinds(other.cache, other.drafting()) &&
                         common_start(other.tokens(), prompt) >= kBlockTokens;
@@ -176,7 +188,7 @@ void Engine::start(Sequence& sequence) {
     on_behalf_of(sequence, [&] { restore(sequence, *snapshot, match.length); });
   }
   if (!sequence.resumed()) sequence.output.progress.cached = match.length;
-  if (prefixes_.capacity() > 0 && !prefixes_.rewinds(sequence.cache, sequence.drafting())) {
+  if (cache_capacity_ > 0 && !prefixes_.rewinds(sequence.cache, sequence.drafting())) {
     sequence.plan_pauses(match.shared);
   }
   sequence.running = true;
@@ -184,6 +196,7 @@ void Engine::start(Sequence& sequence) {
 
 // A snapshot that is too large is cut short if it can be.
 void Engine::park(Sequence& sequence) {
+  fit_cache();
   if (sequence.failed || prefixes_.capacity() == 0) return;
   for (int length = sequence.cache.length(); length > 0; length = length * 3 / 4) {
     const std::span<const Token> tokens = sequence.tokens().first(length);
@@ -201,10 +214,12 @@ void Engine::park(Sequence& sequence) {
 
 void Engine::retire(Sequence& sequence) {
   if (!std::exchange(sequence.running, false)) return;
-  try {
+  try {  // its tokens are safe whatever happens, and only the cache can lose something
     park(sequence);
   } catch (const Error&) {
-    sequence.failed = false;  // its reply is whole, and only the cache has lost something
+    sequence.failed = false;
+  } catch (const std::bad_alloc&) {
+    sequence.failed = false;
   }
   sequence.sessions.clear();
   sequence.cache = {pool_, decoder_.model().delta_shape()};

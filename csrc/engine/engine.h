@@ -24,12 +24,12 @@ class Engine {
          std::vector<std::shared_ptr<Drafter>> drafters, int context, Clock clock = steady_ms);
 
   // The prefix cache is off until it is given memory.
-  void set_cache_capacity(size_t bytes) { prefixes_.set_capacity(bytes); }
+  void set_cache_capacity(size_t bytes);
   size_t cache_bytes() const { return prefixes_.bytes(); }
 
-  // The memory for the running sequences' keys, values and recurrent state. A prompt waits until it
-  // fits. When replies outgrow it, the youngest gives up its own, and later reads its tokens again.
-  // One sequence always runs.
+  // The memory for the running sequences' keys, values and recurrent state. The prefix cache gets
+  // only what they leave of it. A prompt waits until it fits. When replies outgrow it, the youngest
+  // gives up its own, and later reads its tokens again. One sequence always runs.
   void set_room(int64_t bytes) { room_ = bytes; }
 
   Id add(Request request);
@@ -62,6 +62,7 @@ class Engine {
   int64_t bytes_of(const Sequence& sequence) const;
   Usage usage() const;
   void make_room();
+  void fit_cache();
   void open_sessions(Sequence& sequence);
   void find_readers();
   Sequence* next_reader(int rows);
@@ -73,6 +74,7 @@ class Engine {
   Clock clock_;
   int context_;
   int64_t room_ = std::numeric_limits<int64_t>::max();
+  size_t cache_capacity_ = 0;
   KvPool pool_;
   Decoder decoder_;
   std::vector<std::shared_ptr<Drafter>> drafters_;

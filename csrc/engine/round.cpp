@@ -73,7 +73,7 @@ void Round::run(std::span<Sequence* const> replying, PromptPiece piece) {
 
   if (piece.sequence == nullptr) {
     learn_cost();
-  } else if (!piece.sequence->resumed()) {
+  } else if (!piece.sequence->rereads_reply()) {
     piece.sequence->output.progress.prefill_ms += draft_ms_ + verify_ms_;
   }
 }

@@ -30,7 +30,7 @@ void Sequence::plan_pauses(int parting) {
   std::vector<int> wanted = request_.boundaries;
   wanted.push_back(parting);
   std::ranges::sort(wanted);
-  const int length = count_of(tokens_);
+  const int length = reading_end_;
   int last = cache.length();
   for (const int position : wanted) {
     if (position >= last + kTokensWorthAPause && position < length)
@@ -49,6 +49,7 @@ void Sequence::plan_rereading() {
   reading_end_ = std::max(count_of(request_.prompt), count_of(tokens_) - 1);
   pauses_.clear();
   resumed_ = true;
+  rereads_reply_ = tokens_.size() > request_.prompt.size();
 }
 
 KfPath Sequence::accept(const KfTree& tree, const Logits& logits, const KfPath* walked) {

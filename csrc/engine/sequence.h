@@ -22,10 +22,13 @@ class Sequence {
 
   const Request& request() const { return request_; }
   std::span<const Token> tokens() const { return tokens_; }
+  // The prompt and, after a pause for memory, the reply up to its anchor.
+  std::span<const Token> to_read() const { return tokens().first(reading_end_); }
   const Steering& steering() const { return sampler_; }
 
   bool reading() const { return cache.length() < reading_end_; }
   bool resumed() const { return resumed_; }
+  bool rereads_reply() const { return rereads_reply_; }
   bool drafting() const { return !sessions.empty(); }
   bool finished() const { return output.finish != Finish::kNotYet; }
   bool active() const { return !finished() && !failed; }
@@ -69,6 +72,7 @@ class Sequence {
   std::vector<int> pauses_;
   int reading_end_;
   bool resumed_ = false;
+  bool rereads_reply_ = false;
   int limit_;
   Sampler sampler_;
   StopMatcher stops_;

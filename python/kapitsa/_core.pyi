@@ -41,6 +41,7 @@ class Budget:
 
 class Backend:
     name: str
+    memory_share: int | None
 
 def cpu_backend(threads: int, isa: str, /) -> Backend: ...
 def cpu_isas() -> list[str]: ...

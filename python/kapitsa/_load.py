@@ -17,7 +17,7 @@ QUANTIZATIONS = ("auto", "none", "q8", "q4")
 
 _MB = 1 << 20
 _USUAL_CACHE_BYTES = 2048 * _MB
-_RUNNING_SHARE = 0.75  # of what the weights leave; the rest is for drafters and other programs
+_ROOM_SHARE = 0.75  # of what the weights leave; the rest is for drafters and other programs
 
 
 def load(
@@ -76,7 +76,8 @@ def _load_on(
     target = load_model(name, quantize, backend)
     drafting = Drafting(name, target, backend, exact=quantize == "none")
     entries = [entry for item in wanted for entry in drafting.resolve(item)]
-    spare = memory_limit() - target.model.weight_bytes
+    memory = min(memory_limit(), backend.memory_share or memory_limit())
+    spare = memory - target.model.weight_bytes
     longest = max(2, spare // max(1, target.model.kv_bytes_per_token(backend)))
     parts = Parts(
         model=target.model,
@@ -85,7 +86,7 @@ def _load_on(
         backend=backend,
         drafters=labelled(entries),
         context=min(target.model.context, longest) if max_context is None else max_context,
-        room_bytes=int(spare * _RUNNING_SHARE) - cache_bytes,
+        room_bytes=int(spare * _ROOM_SHARE),
         cache_bytes=cache_bytes,
     )
     keys = [entry.key for entry in entries]

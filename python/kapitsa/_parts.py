@@ -18,7 +18,7 @@ class Parts:
     backend: _core.Backend
     drafters: dict[str, Callable[[], _core.Drafter]]  # a maker for each label
     context: int
-    room_bytes: int  # for all running sequences
+    room_bytes: int  # for all running sequences and the prefix cache
     cache_bytes: int
 
     def new_engine(self) -> _core.Engine:

@@ -8,6 +8,7 @@ import pytest
 
 import kapitsa
 from support.agent import agent_tokenizer, turns
+from support.constraints import Alternating
 from support.drafters import Scripted
 from support.llms import PROMPT, VOCABULARY, load, outcome
 from support.tiny import END, SMOL, make_reciter, save_model
@@ -35,17 +36,6 @@ def assert_fits(text):
     assert len(value["name"]) <= 12
     assert set(value["sizes"]) <= set(range(1, 10))
     assert value["日本"] in ("é", "<|im_end|>")
-
-
-class Alternating(kapitsa.Constraint):
-    def __init__(self):
-        self.seen = []
-
-    def mask(self):
-        return np.arange(VOCABULARY - 9) % 2 == len(self.seen) % 2
-
-    def advance(self, token):
-        self.seen.append(token)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

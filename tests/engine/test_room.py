@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from support.llms import PROMPT, engine_of, load, request_of
+from support.constraints import Alternating
+from support.llms import PROMPT, engine_of, load, request_of, set_clock
 from support.tiny import HYBRID, make_model, save_model
 from support.trained import add_mtp_head, save_drafter
 
@@ -14,9 +15,34 @@ PROMPTS = [[2 + n, *PROMPT] * (1 + 5 * n) for n in range(3)]
 BLOCK_TOKENS = 64
 
 
+def block_bytes(llm):
+    return BLOCK_TOKENS * llm._parts.model.kv_bytes_per_token(llm._parts.backend)
+
+
 def give_blocks(llm, count):
-    parts = llm._parts
-    engine_of(llm).set_room(count * BLOCK_TOKENS * parts.model.kv_bytes_per_token(parts.backend))
+    engine_of(llm).set_room(count * block_bytes(llm))
+
+
+def step(engine, outputs):
+    """Adds what is new to each sequence's outputs, and returns the sequences that had any."""
+    engine.step()
+    ready = engine.ready()
+    for sequence in ready:
+        outputs[sequence].append(engine.take(sequence))
+    return ready
+
+
+def tokens_of(outputs):
+    return [token for output in outputs for token in output.tokens]
+
+
+def start(llm, requests):
+    """Steps until every request has a token."""
+    engine = engine_of(llm)
+    outputs = {engine.add(request_of(llm, *request)): [] for request in requests}
+    while not all(outputs.values()):
+        step(engine, outputs)
+    return engine, outputs
 
 
 def test_short_prompts_cannot_keep_out_a_long_one_that_waits_for_memory(tiny):
@@ -36,16 +62,76 @@ def test_replies_that_outgrow_the_room_take_turns(tiny, plain):
     llm = load(tiny, cache_mb=0)
     give_blocks(llm, 6)
     engine = engine_of(llm)
-    tokens = {engine.add(request_of(llm, prompt, options)): [] for prompt in PROMPTS}
+    outputs = {engine.add(request_of(llm, prompt, options)): [] for prompt in PROMPTS}
     blocks, together = [], []
     while engine.busy():
-        engine.step()
+        together.append(len(step(engine, outputs)))
         blocks.append(engine.kv_blocks_in_use)
-        together.append(len(engine.ready()))
-        for sequence in engine.ready():
-            tokens[sequence] += engine.take(sequence).tokens
     assert (max(blocks), max(together)) == (6, 3)
-    assert list(tokens.values()) == [plain.generate(p, **options).tokens for p in PROMPTS]
+    for prompt, taken in zip(PROMPTS, outputs.values(), strict=True):
+        assert tokens_of(taken) == plain.generate(prompt, **options).tokens
+
+
+def test_the_prefix_cache_gives_way_to_running_replies(tiny):
+    llm = load(tiny)
+    give_blocks(llm, 6)
+    for token in range(2, 7):
+        llm.generate([token] * 60, max_tokens=1)
+    assert engine_of(llm).cache_bytes >= 5 * block_bytes(llm)
+    engine, outputs = start(llm, [([7 + n] * 70, OPTIONS) for n in range(2)])
+    assert len(step(engine, outputs)) == 2
+    assert block_bytes(llm) <= engine.cache_bytes <= 2 * block_bytes(llm)
+
+
+def test_a_cache_larger_than_memory_leaves_room_for_replies(tiny):
+    engine, outputs = start(load(tiny, cache_mb=2**31 - 1), [(p, OPTIONS) for p in PROMPTS])
+    assert len(step(engine, outputs)) == 3
+
+
+def test_a_paused_reply_keeps_its_constraint_logprobs_and_stop(llm, plain, drafter):
+    options = OPTIONS | {"max_tokens": 60, "logprobs": 2}
+    whole = plain.generate(PROMPT, constraint=Alternating(), **options)
+    options["stop"] = whole.text[-12:]
+    expected = plain.generate(PROMPT, constraint=Alternating(), **options)
+    drafter.follow(PROMPT + expected.tokens, right=2)
+    watched = options | {"constraint": (constraint := Alternating()), "rows": 4}
+    engine, outputs = start(llm, [(PROMPTS[0], OPTIONS | {"max_tokens": 200}), (PROMPT, watched)])
+    taken = outputs[1]
+    while taken[-1].finish_reason is None:
+        give_blocks(llm, 0)
+        assert step(engine, outputs) == [0]
+        give_blocks(llm, 100)
+        while 1 not in step(engine, outputs):
+            pass
+    assert tokens_of(taken) == expected.tokens == constraint.seen
+    assert [item.logprob for output in taken for item in output.logprobs] == [
+        item.logprob for item in expected.logprobs
+    ]
+    assert b"".join(output.text for output in taken).decode(errors="replace") == expected.text
+    assert (taken[-1].stop, taken[-1].progress.accepted > 20) == (options["stop"], True)
+
+
+def test_a_paused_reply_can_be_cancelled(tiny, plain):
+    options = OPTIONS | {"max_tokens": 30}
+    llm = load(tiny, cache_mb=0)
+    engine, outputs = start(llm, [(prompt, options) for prompt in PROMPTS[:2]])
+    give_blocks(llm, 0)
+    assert step(engine, outputs) == [0]
+    engine.cancel(1)
+    while engine.busy():
+        assert step(engine, outputs) == [0]
+    assert tokens_of(outputs[0]) == plain.generate(PROMPTS[0], **options).tokens
+    assert engine.kv_blocks_in_use == 0
+
+
+def test_reading_a_reply_again_is_not_counted_as_reading_its_prompt(tiny):
+    llm = set_clock(load(tiny))
+    engine, outputs = start(llm, [(prompt, OPTIONS | {"max_tokens": 9}) for prompt in PROMPTS[:2]])
+    give_blocks(llm, 0)
+    assert step(engine, outputs) == [0]
+    while engine.busy():
+        step(engine, outputs)
+    assert outputs[1][-1].progress.prefill_ms == outputs[1][0].progress.prefill_ms > 0
 
 
 @pytest.mark.parametrize("cache_mb", [0, 64])
@@ -66,19 +152,17 @@ def test_a_reply_is_the_same_however_often_it_is_paused(tmp_path, family, kind, 
     outputs = {engine.add(request_of(llm, prompt, options)): [] for prompt in PROMPTS}
     pauses, streaming = 0, set()
     while engine.busy():
-        engine.set_room(0 if dice.random() < 0.15 else 2**40)
-        engine.step()
-        ready = engine.ready()
+        # A small room may still hold what a paused reply left in the prefix cache.
+        give_blocks(llm, dice.randrange(6) if dice.random() < 0.3 else 1000)
+        ready = step(engine, outputs)
         pauses += len(streaming - set(ready))
-        for sequence in ready:
-            outputs[sequence].append(engine.take(sequence))
         streaming = {sequence for sequence in ready if outputs[sequence][-1].finish_reason is None}
     assert pauses >= 2
 
     reference = load(folder, cache_mb=0)
     for prompt, taken in zip(PROMPTS, outputs.values(), strict=True):
         expected = reference.generate(prompt, **options | {"rows": None}).tokens
-        assert [token for output in taken for token in output.tokens] == expected
+        assert tokens_of(taken) == expected
         assert 1 + sum(len(item.path) for output in taken for item in output.rounds) == 90
         assert all(len(item.tree.tokens) > 1 for item in taken[-1].rounds) or kind == "context"
         assert taken[-1].progress.cached == 0

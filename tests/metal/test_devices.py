@@ -111,6 +111,14 @@ def check_fallbacks(tiny, wide_heads, wide_keys):
     check_fallback(tiny, "out of memory", share=36 << 20)
 
 
+def check_share(folder):
+    share = value("working_set").value = 64 << 20
+    parts = load(folder, device="metal")._parts
+    spare = share - parts.model.weight_bytes
+    assert parts.room_bytes == spare * 3 // 4
+    assert parts.context == spare // parts.model.kv_bytes_per_token(parts.backend)
+
+
 def check_health(folder):
     from support.serving import serving  # the clients are slow to import under the sanitizer
 
@@ -169,6 +177,12 @@ def test_auto_takes_the_cpu_for_a_model_that_metal_cannot_run(emulation, tiny, t
     wide_heads = save_model(tmp_path / "wide-heads", make_model(head_dim=288))
     wide_keys = save_model(tmp_path / "wide-keys", make_model(HYBRID, linear_key_head_dim=288))
     emulation.call(check_fallbacks, tiny, wide_heads, wide_keys)
+
+
+def test_the_room_and_the_context_fit_the_share_of_the_gpu(emulation, tmp_path):
+    from support.tiny import make_model, save_model  # imports torch
+
+    emulation.call(check_share, save_model(tmp_path, make_model(max_position_embeddings=2**20)))
 
 
 def test_the_server_is_unhealthy_once_a_command_buffer_has_failed(emulation, tiny):

@@ -50,6 +50,7 @@ class Device : public std::enable_shared_from_this<Device> {
   const std::string& name() const { return name_; }
   const DeviceObjects& objects() const { return *objects_; }
 
+  size_t memory_share() const;  // what the system lets the GPU use
   Buffer allocate(size_t bytes);
   // Read-only, and not copied. The result points at the mapping's offset.
   Buffer share(const Mapping& mapping);

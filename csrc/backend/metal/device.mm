@@ -152,12 +152,14 @@ Device::Device() : objects_(std::make_unique<DeviceObjects>()) {
 
 Device::~Device() = default;
 
+size_t Device::memory_share() const { return [objects_->device recommendedMaxWorkingSetSize]; }
+
 void Device::check_room(size_t bytes, bool weights) const {
   const auto megabytes = [](size_t count) { return static_cast<double>(count) / kMegabyte; };
   const size_t longest = [objects_->device maxBufferLength];
   require_fit(bytes <= longest, "a tensor of ", megabytes(bytes), " MB exceeds the ",
               megabytes(longest), " MB of a Metal buffer; use fewer bits, or device 'cpu'");
-  const size_t most = [objects_->device recommendedMaxWorkingSetSize];
+  const size_t most = memory_share();
   const size_t spare = weights ? std::min(kSpareBytes, most / 8) : 0;
   const std::scoped_lock lock(mutex_);
   require_fit(allocated_ + bytes + spare <= most, "out of memory: the GPU may use ",

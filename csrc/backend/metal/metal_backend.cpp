@@ -39,6 +39,7 @@ class MetalBackend final : public Backend {
     return RowCounts::all_up_to(kWideRows);
   }
 
+  std::optional<size_t> memory_share() const override { return stream_.device().memory_share(); }
   Buffer allocate(size_t bytes) override { return stream_.allocate(bytes); }
 
   std::unique_ptr<Matrix> load_matrix(MatrixShape shape, int parts,
