@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 
 import pytest
 
@@ -91,7 +92,7 @@ def test_a_cache_larger_than_memory_leaves_room_for_replies(tiny):
 def test_a_paused_reply_keeps_its_constraint_logprobs_and_stop(llm, plain, drafter):
     options = OPTIONS | {"max_tokens": 60, "logprobs": 2}
     whole = plain.generate(PROMPT, constraint=Alternating(), **options)
-    options["stop"] = whole.text[-12:]
+    options["stop"] = re.findall("[ -~]{4,}", whole.text)[-1]
     expected = plain.generate(PROMPT, constraint=Alternating(), **options)
     drafter.follow(PROMPT + expected.tokens, right=2)
     watched = options | {"constraint": (constraint := Alternating()), "rows": 4}
