@@ -124,9 +124,9 @@ Engine::Usage Engine::usage() const {
 
 // By the exactness contract, a reply that is read again goes on as it would have.
 void Engine::make_room() {
-  for (auto at = sequences_.rbegin(); at != sequences_.rend(); ++at) {
+  for (auto at = sequences_.end(); at != sequences_.begin();) {
     if (const Usage used = usage(); used.sequences <= 1 || used.bytes <= room_) return;
-    Sequence& sequence = at->second;
+    Sequence& sequence = (--at)->second;  // the youngest first
     if (!sequence.running || !sequence.active()) continue;
     retire(sequence);
     sequence.plan_rereading();

@@ -1,4 +1,4 @@
-"""What generation returns. A new field goes last and has a default, since callers may make these."""
+"""What generation returns. Callers may make these, so a new field goes last, with a default."""
 
 from dataclasses import dataclass
 from typing import Literal
