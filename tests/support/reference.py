@@ -49,11 +49,11 @@ def is_matrix(name, values):
 
 
 @torch.no_grad()
-def reference(model, quantized=()):
+def reference(model, quantized=(), ids=IDS):
     """Inputs to the `quantized` parameters are rounded to 8 bits."""
     model.set_experts_implementation("eager")
     with _RoundedInputs(map(model.get_parameter, quantized)):
-        return model(torch.tensor([IDS]), cache=_HalfCache(config=model.config)).logits[0].numpy()
+        return model(torch.tensor([ids]), cache=_HalfCache(config=model.config)).logits[0].numpy()
 
 
 def errors(ours, theirs):
@@ -66,18 +66,18 @@ def median_margin(samples):
     return 1 + 3 * math.sqrt(math.pi / samples)
 
 
-def assert_implied(ours, model, quantized=()):
+def assert_implied(ours, model, quantized=(), ids=IDS):
     """`ours` are the logits of the model's weights, of which these are quantised.
 
     Rounding activations is chaotic: one code that tips the other way changes all later ones. So
     our distance from the exact logits is another draw of the reference's own with its activations
     rounded. Medians are compared, since that noise now and then picks another expert.
     """
-    exact = reference(model)
+    exact = reference(model, ids=ids)
     if not quantized:
         assert errors(ours, exact).max() < TOLERANCE
         return
-    noise = np.median(errors(reference(model, quantized), exact))
+    noise = np.median(errors(reference(model, quantized, ids), exact))
     error = np.median(errors(ours, exact))
     print(f"median error {error:.2e}, against the reference's own {noise:.2e}")
-    assert error < noise * median_margin(len(IDS))
+    assert error < noise * median_margin(len(ids))
