@@ -79,14 +79,12 @@ DrafterSet Acceptance::learn(const Candidates& candidates, std::span<const Token
   return changed;
 }
 
-void Acceptance::save(ByteWriter& out) const {
+void Acceptance::save_calibrations(ByteWriter& out) const {
   for (const Calibration& calibration : calibrations_) calibration.save(out);
-  blend_.save(out);
 }
 
-void Acceptance::load(ByteReader& in) {
+void Acceptance::load_calibrations(ByteReader& in) {
   for (Calibration& calibration : calibrations_) calibration.load(in);
-  blend_.load(in);
 }
 
 }  // namespace kapitsa

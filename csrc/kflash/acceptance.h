@@ -24,8 +24,11 @@ class Acceptance {
   // Returns the drafters whose past has stopped saying much; see Calibration::watch.
   DrafterSet learn(const Candidates& candidates, std::span<const Token> choices);
 
-  void save(ByteWriter& out) const;
-  void load(ByteReader& in);
+  // The two parts lie apart in a saved budget.
+  void save_calibrations(ByteWriter& out) const;
+  void load_calibrations(ByteReader& in);
+  void save_blend(ByteWriter& out) const { blend_.save(out); }
+  void load_blend(ByteReader& in) { blend_.load(in); }
 
  private:
   template <typename Visit>

@@ -15,7 +15,7 @@ constexpr int kNarrowRows = 8;
 constexpr int kRoundsBeforeRate = 8;
 constexpr double kRateDecay = 1 - 1.0 / 24;
 constexpr int kChoicesPerProbe = 24;
-constexpr uint64_t kFormat = 3;  // the checksum's key, so that another format reads as damage
+constexpr uint64_t kFormat = 2;  // the checksum's key, so that another format reads as damage
 
 uint64_t seal(std::string_view bytes) { return checksum(std::as_bytes(std::span(bytes)), kFormat); }
 
@@ -157,8 +157,9 @@ std::optional<double> KfBudget::early_rate() const {
 // The rate is left out: it belongs to the text at hand.
 std::string KfBudget::save() const {
   ByteWriter out;
-  acceptance_.save(out);
+  acceptance_.save_calibrations(out);
   for (const StepValue& step : steps_[0]) step.save(out);
+  acceptance_.save_blend(out);
   cost_.save(out);
 
   ByteWriter sealed;
@@ -176,8 +177,9 @@ bool KfBudget::load(std::string_view bytes) {
     if (!sealed.done() || seal(body) != expected) return false;
 
     ByteReader in(body);
-    loaded.acceptance_.load(in);
+    loaded.acceptance_.load_calibrations(in);
     for (StepValue& step : loaded.steps_[0]) step.load(in);
+    loaded.acceptance_.load_blend(in);
     loaded.cost_.load(in);
   } catch (const Error&) {
     return false;
