@@ -76,8 +76,8 @@ def _load_on(
     target = load_model(name, quantize, backend)
     drafting = Drafting(name, target, backend, exact=quantize == "none")
     entries = [entry for item in wanted for entry in drafting.resolve(item)]
-    memory = min(memory_limit(), backend.memory_share or memory_limit())
-    spare = memory - target.model.weight_bytes
+    memory = memory_limit()
+    spare = min(memory, backend.memory_share or memory) - target.model.weight_bytes
     longest = max(2, spare // max(1, target.model.kv_bytes_per_token(backend)))
     parts = Parts(
         model=target.model,
