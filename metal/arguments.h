@@ -101,6 +101,13 @@ struct GateArguments {
   RowsView out;
 };
 
+struct ScaleArguments {
+  RowsView in;
+  RowsView out;
+  float factor;
+  int accumulate;
+};
+
 enum Combination : int { kCopy, kAdd, kMultiply };
 
 struct CombineArguments {
@@ -156,6 +163,7 @@ struct AttentionArguments {
   int padded_size;
   int window;
   int bidirectional;
+  float score_scale;
   int simdgroups;
 };
 

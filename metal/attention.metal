@@ -78,7 +78,6 @@ struct Step {
 template <int Chunks, typename Quads>
 INLINE void take_step(constant AttentionArguments& args, const thread Step<Quads>& step, int first,
                       bool included, int lane, thread Query<Chunks>& query) {
-  const float scale = 1.0f / precise::sqrt(float(args.size));
   float2 scores[2];
   float highest = query.highest;
   bool seen[4];
@@ -93,7 +92,7 @@ INLINE void take_step(constant AttentionArguments& args, const thread Step<Quads
             multiply_tiles(query.values[chunk][i], float2(left[i], right[i]), scores[tile]);
       }
     }
-    scores[tile] *= scale;
+    scores[tile] *= args.score_scale;
     UNROLL for (int at = 0; at < 2; ++at) {
       const int position = first + key_place(2 * tile + at, lane);
       seen[2 * tile + at] = included && position >= query.first_seen && position <= query.last_seen;

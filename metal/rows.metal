@@ -19,6 +19,13 @@ KERNEL(rms_norm, NormArguments) {
   for (int at = first; at < args.in.width; at += kThreads) out[at] = in[at] * scale * args.gain[at];
 }
 
+KERNEL(scale_rows, ScaleArguments) {
+  const int at = thread_number(group.x, simd, lane);
+  if (at >= args.out.width) return;
+  device float* out = row_of(args.out, group.y) + at;
+  *out = fma(args.factor, row_of(args.in, group.y)[at], args.accumulate != 0 ? *out : 0.0f);
+}
+
 KERNEL(swiglu, GateArguments) {
   const int at = thread_number(group.x, simd, lane);
   if (at >= args.out.width) return;

@@ -6,6 +6,7 @@
 // number of threads never change a bit of it.
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <functional>
 #include <memory>
@@ -113,6 +114,11 @@ struct KvLayer {
   int layer = 0;
   std::span<const Segment> segments;
   Visibility visibility = {};
+  std::optional<float> score_scale = std::nullopt;  // positive; by default 1 / sqrt(head size)
+
+  float scale() const {
+    return score_scale.value_or(1 / std::sqrt(static_cast<float>(shape.head_size)));
+  }
 };
 
 struct DeltaLayer {
@@ -196,6 +202,9 @@ class Backend {
   // Several products of one input. Against quantised weights, the input is rounded to 8 bits in
   // groups of 32 values within a row. Each output is summed in column order.
   virtual void project(Rows in, std::span<const Projection> projections) = 0;
+
+  // out = factor * in, or out += the same. The two may be the same rows.
+  virtual void scale(Rows in, float factor, Rows out, bool accumulate) = 0;
 
   // gate = silu(gate) * up
   virtual void swiglu(Rows gate, Rows up) = 0;

@@ -95,7 +95,7 @@ void bind_model(py::module_& module) {
       .def("token_bytes",
            [](const Model& model, Token token) { return py::bytes(model.vocabulary[token]); })
       .def("kv_bytes_per_token", [](const Model& model, const Backend& backend) {
-        return backend.kv_block_bytes(model.kv_shape()) / kBlockTokens;
+        return backend.kv_block_bytes(model.kv_shape) / kBlockTokens;
       });
   bind_trained_drafter<BlockModel, load_block_model>(module, "BlockModel", "load_block_model");
   bind_trained_drafter<MtpHead, load_mtp_head>(module, "MtpHead", "load_mtp_head");

@@ -30,7 +30,7 @@ struct Findings {
   int order = 0;  // of the recycled choices
 };
 
-// A logistic regression, fitted to SmolLM2-1.7B's replies to the prompts of `kapitsa bench`. It
+// A logistic regression, fitted to a 1.7B model's replies to the prompts of `kapitsa bench`. It
 // only has to rank guesses: the budget learns what they are worth for the model at hand.
 float probability_of(const Guess& guess, const Findings& all) {
   const auto log = [](auto value) { return std::log(static_cast<float>(value)); };

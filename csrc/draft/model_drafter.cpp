@@ -22,7 +22,7 @@ class ModelDrafter final : public Drafter {
  public:
   ModelDrafter(std::shared_ptr<const Model> draft, const std::shared_ptr<Backend>& backend,
                int target_tokens, bool frequent_only)
-      : pool_(backend, draft->kv_shape()),
+      : pool_(backend, draft->kv_shape),
         decoder_(std::move(draft), backend),
         target_tokens_(target_tokens),
         frequent_only_(frequent_only) {}

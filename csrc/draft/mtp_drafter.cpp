@@ -24,8 +24,8 @@ class MtpDrafter final : public Drafter {
       : head_(head),
         backend_(*backend),
         frequent_only_(frequent_only),
-        tap_(head->target->spec.layers),
-        pool_(backend, head->model.kv_shape()),
+        tap_(count_of(head->target->layers)),
+        pool_(backend, head->model.kv_shape),
         decoder_({head, &head->model}, backend) {}
 
   std::unique_ptr<DraftSession> open() override;
@@ -164,9 +164,10 @@ std::shared_ptr<MtpHead> load_mtp_head(const NativeFile& file, std::shared_ptr<c
   auto head = std::make_shared<MtpHead>();
   Model& model = head->model;
   model.spec = target->spec;
-  model.spec.layers = 1;
+  model.spec.layers = {model.spec.default_layer};
+  model.kv_shape = {0, target->kv_shape.heads, target->kv_shape.head_size};
   model.norm_epsilon = target->norm_epsilon;
-  model.rope_frequencies = target->rope_frequencies;
+  model.rope_tables = {target->rope_tables[0]};
   model.embedding = target->embedding;
   model.head = target->head;
   head->target = std::move(target);
@@ -176,8 +177,8 @@ std::shared_ptr<MtpHead> load_mtp_head(const NativeFile& file, std::shared_ptr<c
   head->embedding_gain = source.vector(named("embedding_norm"), hidden);
   head->hidden_gain = source.vector(named("hidden_norm"), hidden);
   head->join = source.linear(named("join"), hidden, 2 * hidden);
-  model.layers.push_back(load_layer(source, model, named("layer.")));
-  require(model.attention_layers == 1, file.path(), ": the MTP head must be an attention layer");
+  load_layer(source, model, named("layer."));
+  require(model.kv_shape.layers == 1, file.path(), ": the MTP head must be an attention layer");
   model.final_gain = source.vector(named("final_norm"), hidden);
   source.check_all_used([](const std::string& name) { return !name.starts_with(kMtpPrefix); });
   return head;

@@ -9,7 +9,7 @@
 
 namespace kapitsa {
 
-// Qwen3.5's multi-token prediction head, which lies in the target's own file. It is one more layer,
+// A multi-token prediction head, which lies in the target's own file. It is one more layer,
 // which reads the target's final state at one position with the token at the next, and predicts the
 // token after that. Deeper guesses feed its own output back in.
 struct MtpHead {

@@ -31,7 +31,7 @@ Engine::Engine(std::shared_ptr<const Model> model, const std::shared_ptr<Backend
                std::vector<std::shared_ptr<Drafter>> drafters, int context, Clock clock)
     : clock_(std::move(clock)),
       context_(context),
-      pool_(backend, model->kv_shape()),
+      pool_(backend, model->kv_shape),
       decoder_(std::move(model), backend),
       drafters_(std::move(drafters)),
       round_(decoder_, budget_, drafters_, clock_),
@@ -41,7 +41,7 @@ Engine::Engine(std::shared_ptr<const Model> model, const std::shared_ptr<Backend
           ", not ", context);
   require(drafters_.size() <= kMaxDrafters, "at most ", kMaxDrafters,
           " drafters can feed one tree, not ", drafters_.size());
-  const RowCounts rows = backend->row_counts(decoder_.model().spec.experts > 0);
+  const RowCounts rows = backend->row_counts(decoder_.model().has_experts());
   budget_.set_rows(rows.counts);
   budget_.set_wide(rows.wide);
 }

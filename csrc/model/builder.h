@@ -17,8 +17,8 @@ inline constexpr std::string_view kMtpPrefix = "mtp.";
 std::shared_ptr<Model> load_model(const NativeFile& file, Backend& backend,
                                   const std::function<void()>& poll = {});
 
-// The pieces that trained drafters share with it. The layer must then be appended to the model.
+// The pieces that trained drafters share with it. load_layer appends the model's next layer.
 void load_constants(TensorSource& source, Model& model);
-Layer load_layer(TensorSource& source, Model& model, const std::string& prefix);
+Layer& load_layer(TensorSource& source, Model& model, const std::string& prefix);
 
 }  // namespace kapitsa

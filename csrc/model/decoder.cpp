@@ -16,6 +16,7 @@ Decoder::Decoder(std::shared_ptr<const Model> model, std::shared_ptr<Backend> ba
       sublayers_(*model_, *backend_),
       state_(*backend_),
       normed_(*backend_),
+      branch_(*backend_),
       turns_(*backend_),
       logits_(*backend_),
       top_(*backend_) {}
@@ -29,11 +30,22 @@ Logits Decoder::forward(std::span<const Segment> segments, std::span<const Token
 
 Logits Decoder::start(std::span<const Segment> segments, std::span<const Token> tokens,
                       Wanted wanted) {
-  return start(segments, state_.embedded(*model_->embedding, tokens), wanted);
+  const Rows state = state_.embedded(*model_->embedding, tokens);
+  if (model_->embedding_scale != 1) backend_->scale(state, model_->embedding_scale, state, false);
+  return start(segments, state, wanted);
+}
+
+// Without a scale, the sublayer's last product adds straight into the state.
+template <typename Sublayer>
+void Decoder::add_branch(Rows state, float scale, Sublayer sublayer) {
+  if (scale == 1 || state.count == 0) return sublayer(Sink{state});
+  const Rows branch = branch_.rows(state.count, state.width);
+  sublayer(Sink{branch, false});
+  backend_->scale(branch, scale, state, true);
 }
 
 Logits Decoder::start(std::span<const Segment> segments, Rows state, Wanted wanted) {
-  const int last = model_->spec.layers - 1;
+  const int last = count_of(model_->layers) - 1;
   const bool last_tapped =
       std::ranges::any_of(wanted.taps, [last](const Tap& tap) { return tap.layer >= last; });
   const Pass pass = sublayers_.begin(segments, turns_);
@@ -43,11 +55,14 @@ Logits Decoder::start(std::span<const Segment> segments, Rows state, Wanted want
     const Rows needed = index < last || last_tapped ? state : last_rows(state, wanted.rows);
     const Layer& layer = model_->layers[index];
     Rows in = normed(state, layer.mixer_gain);
-    const Sink sink = {needed.count > 0 ? state : needed};
-    std::visit([&](const auto& mixer) { sublayers_.run(mixer, in, pass, sink); }, layer.mixer);
+    add_branch(needed.count > 0 ? state : needed, layer.residual_scale, [&](Sink sink) {
+      std::visit([&](const auto& mixer) { sublayers_.run(mixer, in, pass, sink); }, layer.mixer);
+    });
     if (needed.count == 0) break;
     in = normed(needed, layer.feed_forward_gain);
-    std::visit([&](const auto& part) { sublayers_.run(part, in, {needed}); }, layer.feed_forward);
+    add_branch(needed, layer.residual_scale, [&](Sink sink) {
+      std::visit([&](const auto& part) { sublayers_.run(part, in, sink); }, layer.feed_forward);
+    });
     copy_taps(wanted.taps, index, state);
   }
   if (last_tapped) copy_taps(wanted.taps, last + 1, normed(state, model_->final_gain));

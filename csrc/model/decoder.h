@@ -73,6 +73,8 @@ class Decoder {
   Backend& backend() const { return *backend_; }
 
  private:
+  template <typename Sublayer>
+  void add_branch(Rows state, float scale, Sublayer sublayer);
   void copy_taps(std::span<const Tap> taps, int layer, Rows state);
   Logits read_out(Rows state, int tokens);
   Rows normed(Rows state, const float* gain);
@@ -80,7 +82,7 @@ class Decoder {
   std::shared_ptr<const Model> model_;
   std::shared_ptr<Backend> backend_;
   Sublayers sublayers_;
-  Scratch state_, normed_, turns_, logits_, top_;
+  Scratch state_, normed_, branch_, turns_, logits_, top_;
 };
 
 }  // namespace kapitsa

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -23,6 +24,8 @@ struct Attention {
   const float* query_gain = nullptr;  // for an RMS norm of each head, if the model has one
   const float* key_gain = nullptr;
   int cache_layer = 0;  // counts attention layers only
+  int rope_table = 0;   // one of Model::rope_tables
+  std::optional<float> score_scale;
   Visibility visibility = {};
 };
 
@@ -38,17 +41,20 @@ struct FeedForward {
 
 struct Mixture {
   Linear router;
-  FeedForward shared;  // the expert that every row uses, if the model has one
-  Linear shared_gate;
+  FeedForward shared;   // the expert that every row uses, if the model has one
+  Linear shared_gate;   // without it, that expert has a weight of 1
   FeedForward experts;  // stacks
+  int used = 0;
+  bool renormalize = false;
 };
 
-// x += mixer(norm(x)), then x += feed_forward(norm(x)).
+// x += residual_scale * mixer(norm(x)), and then the same with the feed-forward.
 struct Layer {
   const float* mixer_gain = nullptr;
   std::variant<Attention, DeltaNet> mixer;
   const float* feed_forward_gain = nullptr;
   std::variant<FeedForward, Mixture> feed_forward;
+  float residual_scale = 1;
 };
 
 // A model is data: every family is some choice of these fields. It never changes once built, so any
@@ -57,9 +63,12 @@ struct Model {
   Spec spec;
   Vocabulary vocabulary;
   float norm_epsilon = 0;
-  std::vector<float> rope_frequencies;  // radians per position, for each pair
+  // Radians per position, for each pair. The first is the default layer's, and an empty one is
+  // for layers without RoPE.
+  std::vector<std::vector<float>> rope_tables;
 
   std::shared_ptr<const Matrix> embedding;
+  float embedding_scale = 1;
   std::vector<Layer> layers;
   const float* final_gain = nullptr;
   Linear head;
@@ -67,14 +76,22 @@ struct Model {
   std::vector<Buffer> vectors;  // owns the gains and biases
   int64_t weight_bytes = 0;
 
-  int attention_layers = 0;
+  KvShape kv_shape = {};  // all attention layers share a block, so their keys have one size
 
-  KvShape kv_shape() const { return {attention_layers, spec.kv_heads, spec.head_size}; }
   DeltaShape delta_shape() const {
-    return {spec.layers - attention_layers, spec.delta_key_heads,
-            spec.delta_value_heads,         spec.delta_key_size,
-            spec.delta_value_size,          spec.delta_taps,
+    return {count_of(layers) - kv_shape.layers,
+            spec.delta_key_heads,
+            spec.delta_value_heads,
+            spec.delta_key_size,
+            spec.delta_value_size,
+            spec.delta_taps,
             spec.tiled_heads != 0};
+  }
+
+  bool has_experts() const {
+    return std::ranges::any_of(layers, [](const Layer& layer) {
+      return std::holds_alternative<Mixture>(layer.feed_forward);
+    });
   }
 
   // Ids from here on pad the model's tables beyond its tokenizer, and are never chosen.

@@ -22,9 +22,9 @@ NamedIntegers::NamedIntegers(std::string_view text) {
   }
 }
 
-int NamedIntegers::take(const std::string& name, int least, int most) {
+int NamedIntegers::take(const std::string& name, int least, int most, int if_absent) {
   const auto found = values_.extract(name);
-  const int value = found.empty() ? 0 : found.mapped();
+  const int value = found.empty() ? if_absent : found.mapped();
   require(value >= least && value <= most, "model setting ", name, " must be from ", least, " to ",
           most, ", not ", value);
   return value;

@@ -11,8 +11,7 @@ class NamedIntegers {
  public:
   explicit NamedIntegers(std::string_view text);
 
-  // A setting that is left out is 0.
-  int take(const std::string& name, int least, int most);
+  int take(const std::string& name, int least, int most, int if_absent = 0);
   void check_none_left() const;
 
  private:

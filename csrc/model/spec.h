@@ -1,23 +1,33 @@
 #pragma once
 
 #include <string_view>
+#include <vector>
 
 namespace kapitsa {
 
-// A model's sizes. Each layer's kind, and options such as biases, gates and tied embeddings, follow
-// from which tensors it has.
-struct Spec {
-  int layers = 0;
-  int hidden = 0;
+// The sizes of one layer. Its kinds of mixer and feed-forward, and options such as biases, gates,
+// head norms and multipliers, follow from which tensors it has.
+struct LayerSpec {
   int heads = 0;
   int kv_heads = 0;
   int head_size = 0;
-  int rotary_size = 0;
+  int rotary_size = 0;  // 0 in a layer without RoPE
+
   int feed_forward = 0;
+  int experts = 0;
+  int experts_used = 0;
+  int expert_size = 0;
+  int shared_expert_size = 0;
+  int renormalize = 0;
+};
+
+struct Spec {
+  int hidden = 0;
   int vocabulary = 0;
   int context = 0;
 
-  // 0 in a model without delta layers; see DeltaShape.
+  // All delta layers share these, because a sequence's recurrent state is one block; see
+  // DeltaShape.
   int delta_key_heads = 0;
   int delta_value_heads = 0;
   int delta_key_size = 0;
@@ -25,14 +35,11 @@ struct Spec {
   int delta_taps = 0;
   int tiled_heads = 0;
 
-  // 0 in a model without experts.
-  int experts = 0;
-  int experts_used = 0;
-  int expert_size = 0;
-  int shared_expert_size = 0;
-  int renormalize = 0;
+  LayerSpec default_layer;  // for an MTP head, and for what a layer does not set itself
+  std::vector<LayerSpec> layers;
 
-  // From lines of "name=value". Throws on a missing, unknown or impossible setting.
+  // From lines of "name=value" and "layers.N.name=value". Throws on a missing, unknown or
+  // impossible setting.
   static Spec parse(std::string_view text);
 };
 

@@ -11,7 +11,8 @@ namespace kapitsa {
 // What the mixers need to know of a pass.
 struct Pass {
   std::span<const Segment> segments;
-  Rows turns;
+  float* turns;  // for each of the model's RoPE tables in turn, as in Rotary
+  int rows;
 };
 
 // Where a sublayer's output goes. With no rows, a mixer only updates its cache.
@@ -32,9 +33,11 @@ class Sublayers {
   void run(const Attention& attention, Rows in, const Pass& pass, Sink sink);
   void run(const DeltaNet& net, Rows in, const Pass& pass, Sink sink);
   void run(const FeedForward& weights, Rows in, Sink sink);
-  void run(const Mixture& mixture, Rows in, Sink sink);  // always accumulates
+  void run(const Mixture& mixture, Rows in, Sink sink);
 
  private:
+  Rows turns_of(const Pass& pass, int table) const;
+
   const Model& model_;
   Backend& backend_;
   Scratch mixed_;

@@ -56,6 +56,13 @@ float* TensorSource::optional(const std::string& name, int64_t size) {
   return has(name) ? vector(name, size) : nullptr;
 }
 
+std::optional<float> TensorSource::scale(const std::string& name) {
+  if (!has(name)) return std::nullopt;
+  const float value = floats(name, 1)[0];
+  require(value > 0, file_.path(), ": ", name, " must be positive, not ", value);
+  return value;
+}
+
 void TensorSource::check_all_used(const std::function<bool(const std::string&)>& elsewhere) const {
   for (const auto& [name, entry] : file_.entries()) {
     require(

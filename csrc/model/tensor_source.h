@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -28,6 +29,7 @@ class TensorSource {
   std::vector<float> floats(const std::string& name, int64_t size);
   float* vector(const std::string& name, int64_t size);
   float* optional(const std::string& name, int64_t size);
+  std::optional<float> scale(const std::string& name);  // one positive number, if it is there
 
   // Throws if a tensor was never asked for, unless `elsewhere` says that it is another's.
   void check_all_used(const std::function<bool(const std::string&)>& elsewhere = {}) const;

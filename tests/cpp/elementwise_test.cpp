@@ -54,6 +54,31 @@ TEST(swiglu_matches_the_reference) {
   });
 }
 
+TEST(scaling_rounds_once) {
+  for_each_backend([](Backend& backend) {
+    Random random(5);
+    for (const int width : kWidths) {
+      Table in = random_table(random, 5, width);
+      const Table before = random_table(random, 5, width);
+      Table in_place = in;
+      Table added = before;
+      backend.scale(in_place.rows(), 0.22F, in_place.rows(), false);
+      backend.scale(in.rows(), 0.22F, added.rows(), true);
+      backend.finish();
+      for (int row = 0; row < 5; ++row) {
+        for (int i = 0; i < width; ++i) {
+          const double term = double{0.22F} * in.at(row, i);
+          const double sum = before.at(row, i) + term;
+          CHECK_NEAR(in_place.at(row, i), term, kRounding * std::abs(term), "width ", width);
+          // The portable kernels have no FMA, and round the term too.
+          CHECK_NEAR(added.at(row, i), sum, kRounding * (std::abs(sum) + std::abs(term)), width);
+        }
+      }
+      CHECK(in_place.intact() && added.intact(), "width ", width);
+    }
+  });
+}
+
 TEST(sigmoid_gates_match_the_reference) {
   for_each_backend([](Backend& backend) {
     Random random(4);

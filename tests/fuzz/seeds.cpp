@@ -120,10 +120,16 @@ bool heal(Image& image, Random& random) {
 const std::vector<Image>& seeds() {
   static const std::vector<Image> images = {
       dense_seed(),
-      grown("layers=1 feed_forward=3 delta_key_heads=1 delta_value_heads=2 delta_key_size=3 "
-            "delta_value_size=2 delta_taps=3 tiled_heads=0 experts=3 experts_used=2 expert_size=2 "
-            "shared_expert_size=2 renormalize=1 ",
-            "", {"layers.0.delta.mixed", "layers.0.router", "mtp.join", "head"}),
+      grown(
+          "layers=1 feed_forward=3 delta_key_heads=1 delta_value_heads=2 delta_key_size=3 "
+          "delta_value_size=2 delta_taps=3 tiled_heads=0 experts=3 experts_used=2 expert_size=2 "
+          "shared_expert_size=2 renormalize=1 ",
+          "",
+          {"layers.0.delta.mixed", "layers.0.router", "layers.0.shared_gate", "mtp.join", "head"}),
+      grown(
+          "layers=2 feed_forward=3 layers.0.rotary_size=0 layers.0.heads=1 layers.1.rotary_size=4 "
+          "layers.1.kv_heads=1 layers.1.head_size=4 layers.1.feed_forward=2 ",
+          "", {}),
       block_seed("read_out=0 convolution_taps=0 convolution_group=0 ", {"head", "embedding"}),
       block_seed("read_out=1 rank=2 children=3 convolution_taps=2 convolution_group=2 ", {}),
       block_seed("read_out=2 rank=2 confidence_sees_parent=1 ", {"markov.cell", "confidence"}),

@@ -81,6 +81,14 @@ class CpuBackend final : public Backend {
     products_.run(in, jobs_);
   }
 
+  void scale(Rows in, float factor, Rows out, bool accumulate) override {
+    for_each_row(pool_, in, [&](int row) {
+      const float* from = row_of(in, row);
+      if (accumulate) return kernels_.add_scaled(from, factor, in.width, row_of(out, row));
+      std::transform(from, from + in.width, row_of(out, row), [=](float x) { return factor * x; });
+    });
+  }
+
   void swiglu(Rows gate, Rows up) override {
     for_each_row(pool_, gate,
                  [&](int row) { kernels_.swiglu(row_of(gate, row), row_of(up, row), gate.width); });

@@ -71,6 +71,7 @@ struct AttentionTask {
   const KfTree* tree;  // none for a chain
   int window;          // these two as in Visibility, for a chain
   int visible_slots;   // 0 unless it is bidirectional
+  float scale;         // of the scores
   int count;
   int row[kMaxQueries];  // each query's row in the tree or chain, ascending
   float* out[kMaxQueries];

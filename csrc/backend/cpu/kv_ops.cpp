@@ -115,6 +115,7 @@ void KvOps::attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Row
         .tree = segment.tree,
         .window = window,
         .visible_slots = bidirectional ? history + segment.count : 0,
+        .scale = cache.scale(),
         .count = run.count,
         .row = {},
         .out = {},

@@ -102,6 +102,7 @@ shader::AttentionArguments KvOps::begin(const KvLayer& cache, Rows in, const Rot
   args.padded_size = padded_size(cache.shape);
   args.window = cache.visibility.window;
   args.bidirectional = cache.visibility.bidirectional ? 1 : 0;
+  args.score_scale = cache.scale();
   return args;
 }
 

@@ -72,6 +72,13 @@ class MetalBackend final : public Backend {
     metal::project(stream_, in, projections);
   }
 
+  void scale(Rows in, float factor, Rows out, bool accumulate) override {
+    stream_.begin();
+    const shader::ScaleArguments args = {stream_.view(in), stream_.view(out), factor,
+                                         accumulate ? 1 : 0};
+    stream_.dispatch("scale_rows", args, thread_for_each(out));
+  }
+
   void swiglu(Rows gate, Rows up) override { apply_gate("swiglu", up, gate, gate); }
   void sigmoid_gate(Rows values, Rows gate) override {
     apply_gate("sigmoid_gate", values, gate, values);

@@ -208,6 +208,8 @@ std::vector<Trial> row_trials() {
   return {
       on_rows("rms_norm", [](Backend& backend, Rows a, Rows b,
                              Rows out) { backend.rms_norm(a, b.data, 1e-5F, out); }),
+      on_rows("scale_rows",
+              [](Backend& backend, Rows a, Rows, Rows out) { backend.scale(a, 0.3F, out, true); }),
       on_rows("swiglu", [](Backend& backend, Rows a, Rows, Rows out) { backend.swiglu(out, a); }),
       on_rows("sigmoid_gate",
               [](Backend& backend, Rows a, Rows, Rows out) { backend.sigmoid_gate(out, a); }),

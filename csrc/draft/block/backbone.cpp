@@ -55,7 +55,7 @@ Block Backbone::guess(Token anchor, KvCache& cache, int scored) {
 
   const Segment segment = cache.chain(model_.block);
   const Pass pass = sublayers_.begin({&segment, 1}, turns_);
-  for (int index = 0; index < backbone.spec.layers; ++index) {
+  for (int index = 0; index < count_of(backbone.layers); ++index) {
     const Layer& layer = backbone.layers[index];
     add(layer.mixer_gain, model_.convolutions[index][0], state, [&](Rows in, Sink sink) {
       sublayers_.run(std::get<Attention>(layer.mixer), in, pass, sink);

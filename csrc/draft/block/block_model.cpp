@@ -19,15 +19,15 @@ constexpr int kMostLayers = 1 << 10;
 void check_fit(const BlockModel& drafter, int trained_layers) {
   const Spec& own = drafter.backbone.spec;
   const Model& target = *drafter.target;
+  const int layers = count_of(target.layers);
   require(own.hidden == target.spec.hidden, "the drafter is for a hidden size of ", own.hidden,
           ", but the target's is ", target.spec.hidden);
   for (const int tap : drafter.taps) {
-    require(tap < target.spec.layers, "the drafter taps layer ", tap, ", but the target has ",
-            target.spec.layers, " layers");
+    require(tap < layers, "the drafter taps layer ", tap, ", but the target has ", layers,
+            " layers");
   }
-  require(trained_layers == 0 || trained_layers == target.spec.layers,
-          "the drafter is for a target of ", trained_layers, " layers, but this one has ",
-          target.spec.layers);
+  require(trained_layers == 0 || trained_layers == layers, "the drafter is for a target of ",
+          trained_layers, " layers, but this one has ", layers);
 
   const auto [fewer, more] = std::minmax(own.vocabulary, target.spec.vocabulary);
   const bool padded = more - fewer <= std::min(kMostPadding, fewer / 2) &&
@@ -49,15 +49,15 @@ void load_layers(TensorSource& source, NamedIntegers& settings, BlockModel& draf
     return Convolution{source.vector(name + ".base", 2 * taps * hidden),
                        source.linear(name, 2 * taps * hidden / group, hidden)};
   };
-  for (int index = 0; index < model.spec.layers; ++index) {
+  for (int index = 0; index < count_of(model.spec.layers); ++index) {
     const std::string at = "layers." + std::to_string(index) + ".";
-    Layer layer = load_layer(source, model, at);
+    Layer& layer = load_layer(source, model, at);
     auto* attention = std::get_if<Attention>(&layer.mixer);
-    require(attention != nullptr && std::holds_alternative<FeedForward>(layer.feed_forward),
-            "a block drafter's layers must be attention and a dense feed-forward");
+    require(attention != nullptr && std::holds_alternative<FeedForward>(layer.feed_forward) &&
+                layer.residual_scale == 1,
+            "a block drafter's layers must be attention and a dense feed-forward, unscaled");
     attention->visibility = {.window = settings.take(at + "window", 0, 1 << 24),
                              .bidirectional = settings.take(at + "bidirectional", 0, 1) != 0};
-    model.layers.push_back(std::move(layer));
     drafter.convolutions.push_back(
         {convolution(at + "mixer_convolution"), convolution(at + "feed_forward_convolution")});
   }

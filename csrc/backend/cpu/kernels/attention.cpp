@@ -144,11 +144,10 @@ void attend(const AttentionTask& task) {
       task.visible_slots > 0 ? task.visible_slots : task.history + task.row[task.count - 1] + 1;
   score_slots(task, slots);
 
-  const float scale = 1 / __builtin_sqrtf(static_cast<float>(head.size));
   float totals[kMaxQueries];
   for (int query = 0; query < task.count; ++query) {
     const int seen = masked ? mask_scores(task, query, slots) : gather_path(task, query);
-    totals[query] = exponentiate(scores_of(task, query), seen, scale);
+    totals[query] = exponentiate(scores_of(task, query), seen, task.scale);
   }
 
   // All rows of a tree see its anchor, and all rows of a chain see those before them.
