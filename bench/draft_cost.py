@@ -11,7 +11,7 @@ from pathlib import Path
 
 import kapitsa
 from kapitsa._cli.table import format_table
-from kapitsa._options import Options
+from kapitsa._engine.options import Options
 from parts import random_drafter, random_models
 from parts.acceptance import converted, fresh_model
 from parts.flags import parser

@@ -14,11 +14,11 @@ import numpy as np
 
 import kapitsa
 from kapitsa import _core
+from kapitsa._base.home import home
 from kapitsa._cli.bench.prompt_set import read_prompt_set
 from kapitsa._cli.prompts import as_prompt
 from kapitsa._cli.table import format_table
-from kapitsa._formats.loader import load_model
-from kapitsa._home import home
+from kapitsa._loading.loader import load_model
 from parts import peer
 from parts.flags import MODEL, parser
 from parts.memory import MB, in_new_process, peak_resident_bytes

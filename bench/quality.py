@@ -8,11 +8,11 @@ from collections import defaultdict
 from pathlib import Path
 
 import kapitsa
+from kapitsa._base.home import home
 from kapitsa._cli.bench.prompt_set import read_prompt_set
 from kapitsa._cli.check.differences import mean_kl
 from kapitsa._cli.prompts import as_prompt
 from kapitsa._cli.table import format_table
-from kapitsa._home import home
 from parts import peer
 from parts.flags import SMALL_MODEL, parser
 

@@ -8,7 +8,7 @@ import pkgutil
 import pytest
 
 import kapitsa
-from kapitsa._options import OPTION_NAMES
+from kapitsa._engine.options import OPTION_NAMES
 from support.llms import PROMPT, load
 
 CALLS = {

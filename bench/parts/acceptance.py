@@ -10,7 +10,7 @@ from typing import Any
 from unittest import mock
 
 import kapitsa
-from kapitsa._formats.loader import open_model
+from kapitsa._loading.loader import open_model
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from kapitsa._cli.check.differences import Logits
-from kapitsa._formats import hub
+from kapitsa._loading import hub
 from parts.servers import Server
 
 FLASH_ATTENTION = ("on", "off")  # which is faster depends on the processor

@@ -11,7 +11,7 @@ namespace {
 void raise(const char* message, const char* kind = "KapitsaError") {
   namespace py = pybind11;
   const py::object text = py::bytes(message).attr("decode")("utf-8", "replace");
-  py::set_error(py::module_::import("kapitsa._errors").attr(kind), text);
+  py::set_error(py::module_::import("kapitsa._base.errors").attr(kind), text);
 }
 
 }  // namespace

@@ -3,14 +3,14 @@
 The names exported here are the whole public interface.
 """
 
-from kapitsa._constraint import Constraint
+from kapitsa._base.errors import KapitsaError
 from kapitsa._core import VERSION as _VERSION
-from kapitsa._drafter import Drafter
-from kapitsa._errors import KapitsaError
-from kapitsa._kflash import KfBudget, Tree, kf_accept
-from kapitsa._llm import LLM
-from kapitsa._load import load
-from kapitsa._reply import Chunk, Logprob, Reply, Round, Stats
+from kapitsa._engine.constraint import Constraint
+from kapitsa._engine.drafter import Drafter
+from kapitsa._engine.kflash import KfBudget, Tree, kf_accept
+from kapitsa._engine.llm import LLM
+from kapitsa._engine.load import load
+from kapitsa._engine.reply import Chunk, Logprob, Reply, Round, Stats
 
 __version__ = _VERSION
 

@@ -7,7 +7,7 @@ import pytest
 
 import kapitsa
 from kapitsa import _core
-from kapitsa._formats.loader import load_model
+from kapitsa._loading.loader import load_model
 from support.llms import load, path_to
 from support.tiny import SMOL, VOCABULARY
 

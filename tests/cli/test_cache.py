@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from kapitsa._formats.memory import format_size
-from kapitsa._formats.writing import locked
+from kapitsa._loading.memory import format_size
+from kapitsa._loading.writing import locked
 from support.checkpoints import IDS
 from support.llms import load
 

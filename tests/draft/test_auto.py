@@ -5,8 +5,9 @@ import subprocess
 import sys
 
 from kapitsa import KapitsaError
-from kapitsa._formats import hub
-from kapitsa._models import pairs
+from kapitsa._loading import hub
+from kapitsa._models import registry
+from kapitsa._models.family import DraftPair, Family
 from support.checkpoints import IDS, refusal
 from support.llms import load
 from support.mock_hub import REPO, MockHub
@@ -14,11 +15,13 @@ from support.tiny import HYBRID, VOCABULARY
 from support.trained import save_drafter
 
 OPTIONS = {"max_tokens": 48, "ignore_eos": True}
-ROW = ("tiny-1b", 64, VOCABULARY, REPO)
+SIZES = {"hidden": 64, "vocabulary": VOCABULARY}
+PAIR = DraftPair(REPO, SIZES, "tiny-1b")
 PROGRAM = f"""
 import sys, kapitsa
-from kapitsa._models import pairs
-pairs._TRAINED = [{ROW}]
+from kapitsa._models.family import DraftPair, Family
+from kapitsa._models.registry import all_families
+all_families().append(Family("tiny", "Tiny", None, None, drafters=[{PAIR}]))
 llm = kapitsa.load(sys.argv[1], threads=1)
 reply = llm.generate({IDS * 2}, rows=16, max_tokens=8, ignore_eos=True, trace=True)
 print(*sorted({{name for item in reply.rounds for names in item.proposers for name in names}}))
@@ -44,6 +47,12 @@ def test_a_known_drafter_is_fetched_once_and_joins_the_context_drafter(targets, 
         server.stop()
 
 
+def pair_with(monkeypatch, name, drafter):
+    extra = Family("tiny", "Tiny", None, None, drafters=[DraftPair(drafter, SIZES, name)])
+    families = [*registry.all_families(), extra]
+    monkeypatch.setattr(registry, "all_families", lambda: families)
+
+
 def drafters_of(target):
     return list(load(target, draft="auto").generate(IDS, max_tokens=2).stats.first_choices)
 
@@ -56,7 +65,7 @@ def test_without_a_known_drafter_it_takes_the_mtp_head_if_there_is_one(targets):
 def test_the_mtp_head_stands_in_for_a_drafter_that_fails(targets, tmp_path, monkeypatch, caplog):
     target = shutil.copytree(targets(HYBRID)[0], tmp_path / "Tiny-1B")
     misfit = save_drafter(tmp_path / "drafter", target, hidden_size=96)
-    monkeypatch.setattr(pairs, "_TRAINED", [ROW])
+    pair_with(monkeypatch, "tiny-1b", REPO)
     monkeypatch.setattr(hub, "fetch", lambda repo: misfit)
     assert drafters_of(target) == ["context", "mtp"]
     assert f"and the MTP head, because {REPO} cannot draft" in caplog.text
@@ -64,7 +73,7 @@ def test_the_mtp_head_stands_in_for_a_drafter_that_fails(targets, tmp_path, monk
 
 def test_auto_drafts_with_the_known_partner(tiny, monkeypatch):
     alone = load(tiny, draft="auto").generate(IDS, rows=8, **OPTIONS)
-    monkeypatch.setattr(pairs, "_TRAINED", [("tiny", 64, VOCABULARY, str(tiny))])
+    pair_with(monkeypatch, "tiny", str(tiny))
     paired = load(tiny, draft="auto").generate(IDS, rows=8, **OPTIONS)
     assert paired.tokens == alone.tokens
     assert paired.stats.accepted > alone.stats.accepted
@@ -75,7 +84,7 @@ def test_a_partner_that_cannot_be_fetched_gets_only_a_notice(tiny, monkeypatch, 
         raise KapitsaError(f"{repo} cannot be downloaded")
 
     monkeypatch.setattr(hub, "fetch", unreachable)
-    monkeypatch.setattr(pairs, "_TRAINED", [("tiny", 64, VOCABULARY, "someone/chat")])
+    pair_with(monkeypatch, "tiny", "someone/chat")
     assert load(tiny, draft="auto").generate(IDS * 2, rows=8, **OPTIONS).stats.drafted > 0
     assert "someone/chat cannot be downloaded" in caplog.text
     assert "someone/chat cannot draft" in refusal(tiny, draft="someone/chat")

@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 import transformers
 
-from kapitsa._sharing import Ticket
+from kapitsa._engine.worker import Ticket
 from support.checkpoints import IDS
 from support.draft_scores import GREEDY, LONG
 from support.drafters import Scripted

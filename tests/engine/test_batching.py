@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import kapitsa
-from kapitsa._generate import join
-from kapitsa._sharing import Ticket
+from kapitsa._engine.chunks import join
+from kapitsa._engine.worker import Ticket
 from support.drafters import Scripted
 from support.gate import gated, wait_for_tickets
 from support.llms import PROMPT, engine_of, load, outcome, request_of, set_clock

@@ -7,7 +7,7 @@ import weakref
 
 import numpy as np
 
-from kapitsa._home import home as kapitsa_home
+from kapitsa._base.home import home as kapitsa_home
 from support.llms import PROMPT, engine_of, load
 
 

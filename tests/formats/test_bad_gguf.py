@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import kapitsa
-from kapitsa._formats.gguf import read_gguf
+from kapitsa._models.gguf import read_gguf
 from support.checkpoints import refusal
 from support.gguf_files import Type, contents_of
 from support.tiny import HYBRID_MOE, make_model, make_tokenizer

@@ -11,8 +11,8 @@ import tokenizers
 import torch
 from numpy.testing import assert_array_equal
 
-from kapitsa._formats import convert, memory
 from kapitsa._formats.tensors import Tensor
+from kapitsa._loading import convert, memory
 from support.checkpoints import edit_json, edit_tensors, flip_byte, logits, refusal
 from support.llms import load
 from support.tiny import make_tokenizer

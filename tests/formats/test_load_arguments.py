@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kapitsa import _core
-from kapitsa._formats import hub
+from kapitsa._loading import hub
 from support.checkpoints import refusal
 from support.llms import load
 

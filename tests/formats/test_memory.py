@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import kapitsa
-from kapitsa._formats import memory
+from kapitsa._loading import memory
 from support.checkpoints import refusal
 from support.gguf_files import Type, contents_of
 from support.llms import load

@@ -9,8 +9,10 @@ import shutil
 import pytest
 
 import kapitsa
-from kapitsa import KapitsaError, _core, _device, _home
+from kapitsa import KapitsaError, _core
+from kapitsa._base.home import home as kapitsa_home
 from kapitsa._cli.main import main
+from kapitsa._loading import device as _device
 from support.emulation import counting, value
 from support.llms import PROMPT, load
 
@@ -38,7 +40,7 @@ def check_memory(folder):
     load(folder, device="cpu")  # converts it, which also prints
     assert open_automatically(folder) == ("metal", "", True)
     assert open_automatically(folder) == ("metal", "", False)
-    [record] = (_home.home() / "devices").iterdir()
+    [record] = (kapitsa_home() / "devices").iterdir()
     record.write_bytes(b"\xff")
     assert open_automatically(folder) == ("metal", "", True)
 
@@ -52,7 +54,7 @@ def check_passing_trouble(folder):
 
     value("failing_commands").value = 1
     assert "Impacting Interactivity" in refusal(folder)
-    assert not (_home.home() / "devices").exists()
+    assert not (kapitsa_home() / "devices").exists()
 
     gc.collect()  # the traceback held the backend
     value("no_device").value = 1
@@ -89,7 +91,7 @@ def check_failures_in_a_reply(folder):
 def check_fallback(folder, reason, draft="none", share=0):
     options = {"max_tokens": 2, "temperature": 0}
     right = load(folder, draft, device="cpu").generate(PROMPT, **options).tokens
-    converted = {path: path.stat().st_ino for path in _home.home().rglob("*.kap")}
+    converted = {path: path.stat().st_ino for path in kapitsa_home().rglob("*.kap")}
     assert _device.self_test(_core.metal_backend(1)) is None
     value("working_set").value = share
     with contextlib.redirect_stderr(io.StringIO()) as told:
@@ -138,7 +140,7 @@ def check_health(folder):
 
 def check_damaged_file(folder, copy):
     load(folder, device="cpu")
-    [converted] = _home.home().rglob("*.kap")
+    [converted] = kapitsa_home().rglob("*.kap")
     shutil.copy(converted, copy)
     with copy.open("r+b") as file:
         file.seek(converted.stat().st_size // 16384 // 2 * 16384)

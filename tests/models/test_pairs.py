@@ -2,8 +2,7 @@
 
 import pytest
 
-from kapitsa._models import map_model, pairs
-from kapitsa._models.layout import Spec
+from kapitsa._models.registry import known_drafter
 from support.tiny import SMOL
 
 QWEN3, QWEN35 = 151936, 248320
@@ -27,21 +26,12 @@ QWEN3, QWEN35 = 151936, 248320
 def test_a_trained_drafter_is_known_by_the_targets_name_and_sizes(
     name, hidden, vocabulary, drafter
 ):
-    spec = Spec(2, hidden, 4, 2, 32, 32, vocabulary, context=64, feed_forward=64)
-    assert pairs.known_drafter(name, spec, chat=True) == drafter
+    sizes = {"layers": 2, "hidden": hidden, "vocabulary": vocabulary, "feed_forward": 64}
+    assert known_drafter(name, sizes, chat=True) == drafter
 
 
 def test_smollm2_1_7b_is_paired_with_135m():
-    config = {
-        "model_type": "llama",
-        "num_hidden_layers": 24,
-        "hidden_size": 2048,
-        "intermediate_size": 8192,
-        "num_attention_heads": 32,
-        "vocab_size": 49152,
-        "max_position_embeddings": 8192,
-    }
-    spec, deeper = (map_model(c).spec for c in (config, config | {"num_hidden_layers": 30}))
-    assert pairs.known_drafter("any", spec, chat=True) == SMOL
-    assert pairs.known_drafter("any", spec, chat=False) == SMOL.removesuffix("-Instruct")
-    assert pairs.known_drafter("any", deeper, chat=True) is None
+    sizes = {"layers": 24, "hidden": 2048, "feed_forward": 8192, "vocabulary": 49152, "heads": 32}
+    assert known_drafter("any", sizes, chat=True) == SMOL
+    assert known_drafter("any", sizes, chat=False) == SMOL.removesuffix("-Instruct")
+    assert known_drafter("any", sizes | {"layers": 30}, chat=True) is None

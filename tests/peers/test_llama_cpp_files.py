@@ -5,7 +5,7 @@ import sys
 import gguf
 import pytest
 
-from kapitsa._formats import hub
+from kapitsa._loading import hub
 from support.building import run
 from support.gguf_layout import adopt
 from support.llms import load

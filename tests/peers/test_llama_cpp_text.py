@@ -4,11 +4,14 @@ import pytest
 import transformers
 
 from kapitsa._formats.gguf.container import read_container
-from kapitsa._formats.gguf.vocabulary import read_settings, read_tokenizer
+from kapitsa._formats.gguf.vocabulary import read_settings
+from kapitsa._models.gguf import read_tokenizer
+from kapitsa._models.registry import gguf_family
 from kapitsa._text.reasoning import ReasoningSplitter
 from kapitsa._text.token_bytes import token_bytes
 from kapitsa._text.tokenizer import Tokenizer
 
+LLAMA, QWEN = gguf_family("llama")[1], gguf_family("qwen35")[1]
 TOOL = {"type": "function", "function": {"name": "tide", "description": "<Ærø> & more"}}
 CALL = {"type": "function", "function": {"name": "tide", "arguments": {"day": 2, "at": ["é"]}}}
 MESSAGES = [
@@ -28,7 +31,7 @@ def vocabulary(llama_cpp, name):
 @pytest.mark.parametrize("name", ["qwen35", "qwen2", "llama-bpe", "llama-spm", "gpt-2"])
 def test_the_tokenizer_vectors(llama_cpp, name):
     path = vocabulary(llama_cpp, name)
-    tokenizer = read_tokenizer(read_container(path)[0])
+    tokenizer = read_tokenizer(read_container(path)[0], LLAMA)
     texts = (
         path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     )
@@ -45,8 +48,8 @@ def test_the_tokenizer_vectors(llama_cpp, name):
 @pytest.fixture(scope="module")
 def qwen(llama_cpp):
     metadata = read_container(vocabulary(llama_cpp, "qwen35"))[0]
-    tokenizer = read_tokenizer(metadata)
-    settings = read_settings(metadata, tokenizer)
+    tokenizer = read_tokenizer(metadata, QWEN)
+    settings = read_settings(metadata, tokenizer, QWEN.end_tokens)
     template = (llama_cpp / "models" / "templates" / "Qwen3.5-4B.jinja").read_text()
     ours = Tokenizer(tokenizer.to_str(), template, settings.special_tokens)
     theirs = transformers.PreTrainedTokenizerFast(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from kapitsa._formats import hub
+from kapitsa._loading import hub
 from support.checkpoints import edit_json, refusal, write_tensors
 from support.llms import load
 from support.mlx_files import converted_tensors

@@ -6,7 +6,7 @@ from functools import partial
 from kapitsa import LLM
 from kapitsa._cli.bench.comparison import WARM_UP_PROMPTS, warmed_up
 from kapitsa._cli.prompts import as_prompt
-from kapitsa._options import Options
+from kapitsa._engine.options import Options
 from parts import peer
 from parts.speed.setting import GREEDY, Result, Setting, Sides, fastest, ratio
 

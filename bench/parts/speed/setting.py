@@ -11,8 +11,8 @@ import kapitsa
 from kapitsa._cli.bench.prompt_set import BenchPrompt
 from kapitsa._cli.prompts import as_prompt
 from kapitsa._cli.table import format_table
-from kapitsa._drafting import Draft
-from kapitsa._options import Options
+from kapitsa._engine.drafting import Draft
+from kapitsa._engine.options import Options
 from parts import peer
 
 # Given a prompt's ids: the tokens after the first, and their seconds.

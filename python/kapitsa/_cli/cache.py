@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kapitsa import KapitsaError
+from kapitsa._base.home import OWN_NAMES, home, label_of
 from kapitsa._cli.table import format_table
-from kapitsa._formats.memory import format_size
-from kapitsa._formats.source import KEPT
-from kapitsa._formats.writing import PARTIAL, beside, locked
-from kapitsa._home import OWN_NAMES, home, label_of
+from kapitsa._loading.memory import format_size
+from kapitsa._loading.source import KEPT
+from kapitsa._loading.writing import PARTIAL, beside, locked
 
 
 @dataclass(frozen=True)

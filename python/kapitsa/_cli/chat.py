@@ -9,7 +9,7 @@ from kapitsa import LLM, Chunk, KapitsaError
 from kapitsa._cli import flags
 from kapitsa._cli.prompts import has_template
 from kapitsa._cli.reply import stream_reply
-from kapitsa._options import Options
+from kapitsa._engine.options import Options
 
 Messages = list[dict[str, str]]
 

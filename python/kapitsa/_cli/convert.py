@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 
 from kapitsa import KapitsaError
-from kapitsa._formats.memory import format_size
-from kapitsa._formats.source import DRAFT_MODEL_PRECISION, Source, native_path
-from kapitsa._formats.writing import locked
-from kapitsa._home import expand
-from kapitsa._load import QUANTIZATIONS
+from kapitsa._base.home import expand
+from kapitsa._engine.load import QUANTIZATIONS
+from kapitsa._loading.memory import format_size
+from kapitsa._loading.source import DRAFT_MODEL_PRECISION, Source, native_path
+from kapitsa._loading.writing import locked
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

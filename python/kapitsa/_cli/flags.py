@@ -5,9 +5,9 @@ import json
 from typing import cast
 
 import kapitsa
-from kapitsa._device import DEVICES
-from kapitsa._load import QUANTIZATIONS
-from kapitsa._options import ACCEPT_RULES, OPTION_NAMES, Options
+from kapitsa._engine.load import QUANTIZATIONS
+from kapitsa._engine.options import ACCEPT_RULES, OPTION_NAMES, Options
+from kapitsa._loading.device import DEVICES
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:

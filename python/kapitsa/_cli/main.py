@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 import kapitsa
 from kapitsa import _core
+from kapitsa._base.errors import one_line
 from kapitsa._cli import bench, cache, chat, check, convert, explain, run, serve
-from kapitsa._errors import one_line
 
 _USAGE_ERROR = 2
 _INTERRUPTED = 130

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from kapitsa import LLM, KapitsaError
-from kapitsa._requests import Prompt
+from kapitsa._engine.requests import Prompt
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),

@@ -4,9 +4,9 @@ import sys
 from contextlib import closing
 
 from kapitsa import LLM, Chunk, Reply
-from kapitsa._generate import join
-from kapitsa._options import Options
-from kapitsa._requests import Prompt
+from kapitsa._engine.chunks import join
+from kapitsa._engine.options import Options
+from kapitsa._engine.requests import Prompt
 
 
 def stream_reply(llm: LLM, prompt: Prompt, options: Options, chunks: list[Chunk]) -> Reply:

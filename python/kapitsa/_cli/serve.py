@@ -6,10 +6,11 @@ import os
 import sys
 from pathlib import Path
 
-from kapitsa import KapitsaError, _checks
+from kapitsa import KapitsaError
+from kapitsa._base import checks
+from kapitsa._base.errors import notice
+from kapitsa._base.home import expand
 from kapitsa._cli import flags
-from kapitsa._errors import notice
-from kapitsa._home import expand
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,8 +32,8 @@ def main(arguments: argparse.Namespace) -> int:
     from kapitsa._server.runner import Server, listen, url_of
     from kapitsa._server.service import Service
 
-    port = _checks.integer("--port", arguments.port, range(2**16))
-    max_requests = _checks.integer("--max-requests", arguments.max_requests, range(1, 4097))
+    port = checks.integer("--port", arguments.port, range(2**16))
+    max_requests = checks.integer("--max-requests", arguments.max_requests, range(1, 4097))
     key = os.environ.get("KAPITSA_API_KEY") if arguments.api_key is None else arguments.api_key
     if key is not None and not (key and key.isascii() and key == key.strip()):
         raise KapitsaError("the API key must be ASCII, not empty, and without spaces at its ends")

@@ -1,1 +1,1 @@
-"""Finding checkpoints, reading them, and converting them to native files."""
+"""Readers of the files that checkpoints come in. They know no family of models."""

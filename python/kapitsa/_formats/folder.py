@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from kapitsa._errors import KapitsaError, one_line
+from kapitsa._base.errors import KapitsaError, one_line
 
 INDEX = "model.safetensors.index.json"
 SMALL_FILES = (

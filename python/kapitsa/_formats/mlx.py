@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kapitsa._errors import KapitsaError
+from kapitsa._base.errors import KapitsaError
 from kapitsa._formats.tensors import FLOATS, Block, Bytes, Tensor
 
 _NATIVE_BITS = {2: 4, 3: 4, 4: 4, 5: 6, 6: 6, 8: 8}

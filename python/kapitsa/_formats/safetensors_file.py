@@ -8,7 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from kapitsa._errors import KapitsaError, one_line
+from kapitsa._base.errors import KapitsaError, one_line
 from kapitsa._formats.folder import refuse_lfs_pointer
 from kapitsa._formats.tensors import Block, Tensor, read_rows, truncated
 

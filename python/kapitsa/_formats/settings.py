@@ -8,7 +8,7 @@ from typing import Any
 
 import tokenizers
 
-from kapitsa import _checks
+from kapitsa._base import checks
 from kapitsa._formats.folder import read_json, read_text
 from kapitsa._text.token_bytes import strips_first_space
 
@@ -16,15 +16,15 @@ _SPECIAL_ROLES = tuple(
     f"{role}_token" for role in ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
 )
 _GENERATION: dict[str, Callable[[str, Any], object]] = {
-    "do_sample": _checks.flag,
-    "max_new_tokens": _checks.integer,
-    "temperature": _checks.real,
-    "top_k": _checks.integer,
-    "top_p": _checks.real,
-    "min_p": _checks.real,
-    "repetition_penalty": _checks.real,
-    "presence_penalty": _checks.real,
-    "frequency_penalty": _checks.real,
+    "do_sample": checks.flag,
+    "max_new_tokens": checks.integer,
+    "temperature": checks.real,
+    "top_k": checks.integer,
+    "top_p": checks.real,
+    "min_p": checks.real,
+    "repetition_penalty": checks.real,
+    "presence_penalty": checks.real,
+    "frequency_penalty": checks.real,
 }
 
 
@@ -62,7 +62,7 @@ class Settings:
 def _is_well_formed(settings: Settings) -> bool:
     return (
         isinstance(settings.end_tokens, list)
-        and all(isinstance(token, int) and token in _checks.INT32 for token in settings.end_tokens)
+        and all(isinstance(token, int) and token in checks.INT32 for token in settings.end_tokens)
         and isinstance(settings.defaults, dict)
         and isinstance(settings.chat_template, str | None)
         and isinstance(settings.special_tokens, dict)
@@ -101,7 +101,7 @@ def _special_tokens(path: Path) -> dict[str, str]:
         value = config.get(role)
         value = value.get("content") if isinstance(value, dict) else value
         if value is not None:
-            found[role] = _checks.text(f"{role} in {path.name}", value)
+            found[role] = checks.text(f"{role} in {path.name}", value)
     return found
 
 
@@ -111,7 +111,7 @@ def _end_tokens(path: Path) -> set[int]:
     values = [level.get("eos_token_id") for level in levels]
     ids = [token for value in values for token in (value if isinstance(value, list) else [value])]
     name = f"eos_token_id in {path.name}"
-    return {_checks.integer(name, token) for token in ids if token is not None}
+    return {checks.integer(name, token) for token in ids if token is not None}
 
 
 def _defaults(path: Path) -> dict[str, Any]:
@@ -144,10 +144,10 @@ def _template_in(path: Path) -> str | None:
     template = read_json(path).get("chat_template")
     if isinstance(template, list):
         template = {
-            _checks.text(f"each name of {name}", item.get("name")): item.get("template")
+            checks.text(f"each name of {name}", item.get("name")): item.get("template")
             for item in template
             if isinstance(item, dict)
         }
     if isinstance(template, dict):
         template = template.get("default")
-    return None if template is None else _checks.text(name, template)
+    return None if template is None else checks.text(name, template)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kapitsa._errors import KapitsaError
+from kapitsa._base.errors import KapitsaError
 
 Bytes = NDArray[np.uint8]
 

@@ -1,13 +1,13 @@
 """A checkpoint's tensors, as a family claims them one by one."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kapitsa._errors import KapitsaError
+from kapitsa._base.errors import KapitsaError
 from kapitsa._formats import mlx
 from kapitsa._formats.tensors import FLOATS, Tensor
 
@@ -25,7 +25,15 @@ def usual_name(name: str) -> str:
 class Weights:
     """Every tensor that is claimed must fit, and in the end none but spares may be left."""
 
-    def __init__(self, tensors: Iterable[tuple[str, Tensor]], source: Path, config: str) -> None:
+    def __init__(
+        self,
+        tensors: Iterable[tuple[str, Tensor]],
+        source: Path,
+        config: str,
+        own_names: Callable[[str], list[str]] = lambda _: [],
+    ) -> None:
+        """`own_names` gives what the file would call a tensor, where that is not its usual name."""
+        self._own_names = own_names
         self._source = source
         self._config = config  # what to call the place that the sizes came from
         self._left: dict[str, Tensor] = {}
@@ -38,9 +46,13 @@ class Weights:
     def peek(self, name: str) -> Tensor | None:
         return self._left.get(name)
 
+    def missing(self, *names: str) -> KapitsaError:
+        own = [own for name in names for own in self._own_names(name)]
+        return KapitsaError(f"tensor {' or '.join(own or names)} is missing from {self._source}")
+
     def take(self, name: str, *shape: int) -> Tensor:
         if name not in self._left:
-            raise KapitsaError(f"tensor {name} is missing from {self._source}")
+            raise self.missing(name)
         tensor = self._left.pop(name)
         module = name.removesuffix(".weight")
         if len(shape) > 1 and (scales := self._left.pop(f"{module}.scales", None)):

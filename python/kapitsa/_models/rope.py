@@ -5,9 +5,9 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from kapitsa import _checks
-from kapitsa._errors import KapitsaError
-from kapitsa._models.config import Config
+from kapitsa._base import checks
+from kapitsa._base.errors import KapitsaError
+from kapitsa._formats.config import Config
 
 _DEFAULT_THETA = 10_000.0  # what configs from before the key existed were trained with
 
@@ -42,8 +42,8 @@ def rope_frequencies(config: Config, size: int, partial: bool) -> NDArray[np.flo
         return frequencies
     if kind == "linear":
         return np.divide(frequencies, rope.positive("factor"), dtype=np.float32)
-    if kind == "divided":  # how a GGUF file gives Llama 3's
-        divisors = np.array(_checks.reals("divisors", rope.get("divisors")), np.float32)
+    if kind == "divided":  # how a GGUF file gives the type llama3
+        divisors = np.array(checks.reals("divisors", rope.get("divisors")), np.float32)
         if divisors.shape != frequencies.shape or not (divisors > 0).all():
             raise KapitsaError(f"tensor rope_freqs must hold {len(frequencies)} positive divisors")
         return np.divide(frequencies, divisors, dtype=np.float32)

@@ -14,8 +14,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from kapitsa import KapitsaError
-from kapitsa._errors import one_line
-from kapitsa._requests import Job
+from kapitsa._base.errors import one_line
+from kapitsa._engine.requests import Job
 from kapitsa._server import anthropic_api, openai_api
 from kapitsa._server.access import Access
 from kapitsa._server.exchange import End, Event, Exchange, Json

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kapitsa import Logprob, Stats
-from kapitsa._reply import FinishReason
-from kapitsa._requests import Prompt
+from kapitsa._engine.reply import FinishReason
+from kapitsa._engine.requests import Prompt
 from kapitsa._server.fields import ApiError, Fields, checked, refuse
 from kapitsa._server.tools import ToolUse
 from kapitsa._text.tokenizer import Tokenizer

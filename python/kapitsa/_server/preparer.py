@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from kapitsa import LLM, KapitsaError
-from kapitsa._grammar import json_grammar
-from kapitsa._requests import Job, Shape
+from kapitsa._engine.requests import Job, Shape
 from kapitsa._server.exchange import Json, Order
 from kapitsa._server.fields import ApiError, refuse
+from kapitsa._text.grammar import json_grammar
 from kapitsa._text.tokenizer import Encoded
 
 

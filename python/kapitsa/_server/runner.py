@@ -7,7 +7,7 @@ from types import FrameType
 import uvicorn
 
 from kapitsa import KapitsaError
-from kapitsa._errors import one_line
+from kapitsa._base.errors import one_line
 from kapitsa._server.access import Access
 from kapitsa._server.app import make_app
 from kapitsa._server.service import Service

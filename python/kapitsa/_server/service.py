@@ -11,14 +11,14 @@ from functools import partial
 from typing import Any, TypeVar
 
 from kapitsa import LLM, Chunk, _core
-from kapitsa._errors import one_line
-from kapitsa._generate import Generation
-from kapitsa._requests import Job
+from kapitsa._base.errors import one_line
+from kapitsa._engine.chunks import Generation
+from kapitsa._engine.requests import Job
+from kapitsa._engine.worker import Delivery, Ticket
 from kapitsa._server.exchange import End, Event, Json, Reasoning, Scores, Served
 from kapitsa._server.fields import ApiError
 from kapitsa._server.preparer import Preparer
 from kapitsa._server.tools import ToolUse
-from kapitsa._sharing import Delivery, Ticket
 from kapitsa._text.tool_calls import ToolCall, ToolCallParser
 
 _PREPARING_THREADS = 2  # so that one huge prompt holds up nobody, and many cannot fill the memory

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from kapitsa._grammar import json_rule
 from kapitsa._server.fields import Fields, refuse, shown
+from kapitsa._text.grammar import json_rule
 from kapitsa._text.schemas import alternatives, properties_of, types_of, values_of
 from kapitsa._text.tags import CALL_CLOSE, CALL_OPEN
 from kapitsa._text.tool_calls import Form

@@ -14,8 +14,8 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from kapitsa import _checks
-from kapitsa._errors import KapitsaError, one_line
+from kapitsa._base import checks
+from kapitsa._base.errors import KapitsaError, one_line
 from kapitsa._text.messages import Message, checked_message, fold_system_messages
 from kapitsa._text.tags import THINK_CLOSE, THINK_OPEN
 from kapitsa._text.tool_calls import form_of
@@ -86,7 +86,7 @@ class ChatTemplate:
                 raise KapitsaError(f"the model's chat template has no option {name}")
         if "tool_calls" not in self._source and any("tool_calls" in item for item in checked):
             raise KapitsaError("the model's chat template would leave out the tool_calls")
-        return _checks.text("the conversation", self._run(self._fitted(checked), options))
+        return checks.text("the conversation", self._run(self._fitted(checked), options))
 
     def _run(self, messages: list[Message], options: Mapping[str, object]) -> str:
         usual = {"add_generation_prompt": True, "tools": None, "documents": None}

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from kapitsa import _checks
+from kapitsa._base import checks
 
 Message = dict[str, Any]
 
@@ -13,33 +13,33 @@ Message = dict[str, Any]
 def checked_message(name: str, message: object) -> Message:
     """Its content is one string, and the arguments of its tool calls are dicts."""
     if not isinstance(message, Mapping):
-        raise _checks.wrong_type(name, "a dict with a role and content", message)
-    _checks.text(f"the role of {name}", message.get("role"))
+        raise checks.wrong_type(name, "a dict with a role and content", message)
+    checks.text(f"the role of {name}", message.get("role"))
     checked = dict(message)
     if calls := checked.pop("tool_calls", None):
-        listed = _checks.items(f"the tool_calls of {name}", calls)
+        listed = checks.items(f"the tool_calls of {name}", calls)
         checked["tool_calls"] = [_call(f"a tool call of {name}", call) for call in listed]
     content = message.get("content")
     if isinstance(content, list):
         content = "".join(_text_part(name, part) for part in content)
     elif content is None and calls:
         content = ""
-    return checked | {"content": _checks.text(f"the content of {name}", content)}
+    return checked | {"content": checks.text(f"the content of {name}", content)}
 
 
 def _text_part(name: str, part: object) -> str:
     if not isinstance(part, Mapping) or part.get("type") != "text":
-        raise _checks.wrong_type(f"each part of {name}", "of type 'text'", part)
-    return _checks.text(f"the text of each part of {name}", part.get("text"))
+        raise checks.wrong_type(f"each part of {name}", "of type 'text'", part)
+    return checks.text(f"the text of each part of {name}", part.get("text"))
 
 
 def _call(name: str, call: object) -> dict[str, Any]:
     """Templates drop arguments that come as a JSON string, or quote them twice."""
     if not isinstance(call, Mapping):
-        raise _checks.wrong_type(name, "a dict", call)
+        raise checks.wrong_type(name, "a dict", call)
     if "function" in call:
         return {**call, "function": _call(name, call["function"])}
-    _checks.text(f"the name of {name}", call.get("name"))
+    checks.text(f"the name of {name}", call.get("name"))
     arguments = given = call.get("arguments") or {}
     if isinstance(given, str):
         try:
@@ -47,7 +47,7 @@ def _call(name: str, call: object) -> dict[str, Any]:
         except (ValueError, RecursionError):
             arguments = None
     if not isinstance(arguments, Mapping):
-        raise _checks.wrong_type(f"the arguments of {name}", "a JSON object", given)
+        raise checks.wrong_type(f"the arguments of {name}", "a JSON object", given)
     return {**call, "arguments": arguments}
 
 

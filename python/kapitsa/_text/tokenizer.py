@@ -8,8 +8,8 @@ from typing import Any
 
 import tokenizers
 
-from kapitsa import _checks
-from kapitsa._errors import KapitsaError, one_line
+from kapitsa._base import checks
+from kapitsa._base.errors import KapitsaError, one_line
 from kapitsa._text.chat import ChatTemplate
 from kapitsa._text.reasoning import opens_reasoning
 from kapitsa._text.token_bytes import token_bytes
@@ -63,7 +63,7 @@ class Tokenizer:
         text = self.template.render(messages, options)
         if opening and opens_reasoning(text):
             raise KapitsaError("an assistant's message cannot be continued while thinking is on")
-        ids = self._ids(text + _checks.text("the opening", opening), add_special_tokens=False)
+        ids = self._ids(text + checks.text("the opening", opening), add_special_tokens=False)
         may_reason = self.template.has_reasoning and not opening
         in_chain = may_reason and messages[-1]["role"] == "tool"
         lasting = self._lasting_turns(text, messages, options) if in_chain else None

@@ -12,7 +12,7 @@ from typing import Any
 from kapitsa import LLM, Reply
 from kapitsa._cli.bench.prompt_set import BenchPrompt
 from kapitsa._cli.prompts import as_prompt
-from kapitsa._options import Options
+from kapitsa._engine.options import Options
 
 WARM_UP_TOKENS = 96
 WARM_UP_PROMPTS = (

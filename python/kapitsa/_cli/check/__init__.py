@@ -10,8 +10,8 @@ from kapitsa import LLM, KapitsaError, _core, load
 from kapitsa._cli import flags
 from kapitsa._cli.check.differences import Finding, Logits, compare_logits, compare_tokens
 from kapitsa._cli.prompts import as_prompt
-from kapitsa._device import self_test
-from kapitsa._options import Options
+from kapitsa._engine.options import Options
+from kapitsa._loading.device import self_test
 
 _PROMPT = "List the days of the week, and give each one a short sentence about the weather."
 _TREE_SIZES = (2, 5, 8, 16, 33, 64)

@@ -11,11 +11,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from kapitsa._errors import KapitsaError
+from kapitsa._base.errors import KapitsaError
+from kapitsa._formats.config import Config
 from kapitsa._formats.folder import refuse_lfs_pointer
 from kapitsa._formats.gguf.blocks import OTHER_TYPES, TYPES, BlockType
 from kapitsa._formats.tensors import Block, Tensor, read_rows, truncated
-from kapitsa._models.config import Config
 
 PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _SCALARS = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))

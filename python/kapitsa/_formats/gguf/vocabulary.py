@@ -1,5 +1,6 @@
 """A GGUF file's tokenizer, chat template and sampling defaults."""
 
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from tokenizers import (
@@ -13,16 +14,14 @@ from tokenizers import (
 )
 from tokenizers.models import BPE
 
-from kapitsa import _checks
-from kapitsa._errors import KapitsaError, one_line
+from kapitsa._base import checks
+from kapitsa._base.errors import KapitsaError, one_line
+from kapitsa._formats.config import Config
 from kapitsa._formats.settings import Settings
-from kapitsa._models.config import Config
 from kapitsa._text.token_bytes import strips_first_space
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 _ROLES = {"bos": "bos", "eos": "eos", "padding": "pad", "unknown": "unk"}
-# A file names one end token, where the checkpoint's configs often had several.
-_END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -32,12 +31,13 @@ _SAMPLING = {
 }
 
 
-def _word_pattern(letters: str, digits: str) -> str:
+def word_pattern(letters: str = r"\p{L}", digits: int = 3) -> str:
+    """GPT-4's way of splitting, with numbers in runs of at most so many digits."""
     return "|".join(
         [
             r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
             rf"[^\r\n\p{{L}}\p{{N}}]?[{letters}]+",
-            digits,
+            rf"\p{{N}}{{1,{digits}}}" if digits > 1 else r"\p{N}",
             rf" ?[^\s{letters}\p{{N}}]+[\r\n]*",
             r"\s*[\r\n]+",
             r"\s+(?!\S)",
@@ -46,33 +46,20 @@ def _word_pattern(letters: str, digits: str) -> str:
     )
 
 
-class _Splitting(NamedTuple):
+class PreTokenizer(NamedTuple):
     """How text is cut into words. The file gives only the name of the scheme."""
 
     pattern: str | None = None  # None is GPT-2's
     single_digits: bool = False
-    llama3: bool = False  # whole words skip the merges, and a text starts with a token
+    whole_words: bool = False  # a word that is a token skips the merges
+    start_token: bool = False  # unless the file says otherwise
 
 
-_LLAMA3 = _Splitting(_word_pattern(r"\p{L}", r"\p{N}{1,3}"), llama3=True)
-_QWEN2 = _Splitting(_word_pattern(r"\p{L}", r"\p{N}"))
-_SPLITTINGS = {
-    "gpt-2": _Splitting(),
-    "smollm": _Splitting(single_digits=True),
-    "llama-bpe": _LLAMA3,
-    "llama3": _LLAMA3,
-    "llama-v3": _LLAMA3,
-    "qwen2": _QWEN2,
-    "deepseek-r1-qwen": _QWEN2,
-    "qwen35": _Splitting(_word_pattern(r"\p{L}\p{M}", r"\p{N}")),
-}
-
-
-def read_tokenizer(metadata: Config) -> Tokenizer | None:
+def read_tokenizer(metadata: Config, schemes: Mapping[str, PreTokenizer]) -> Tokenizer | None:
     if metadata.get("tokenizer.ggml.model", "none") in ("none", "no_vocab"):
         return None
     try:
-        return _build(metadata)
+        return _build(metadata, schemes)
     except KapitsaError:
         raise
     except Exception as error:  # the library raises nothing more specific
@@ -81,7 +68,7 @@ def read_tokenizer(metadata: Config) -> Tokenizer | None:
         ) from None
 
 
-def _build(metadata: Config) -> Tokenizer:
+def _build(metadata: Config, schemes: Mapping[str, PreTokenizer]) -> Tokenizer:
     names = metadata.get("tokenizer.ggml.tokens")
     types = metadata.get("tokenizer.ggml.token_type", [_NORMAL] * len(names))
     tokens = list(zip(names, types, strict=True))
@@ -90,7 +77,7 @@ def _build(metadata: Config) -> Tokenizer:
     ids = {name: token for token, (name, _) in enumerate(tokens)}
 
     if (kind := metadata.get("tokenizer.ggml.model")) == "gpt2":
-        tokenizer, usually_starts = _byte_level(metadata, ids)
+        tokenizer, usually_starts = _byte_level(metadata, ids, schemes)
     elif kind == "llama":
         tokenizer, usually_starts = _sentence_piece(metadata, ids), True
     else:
@@ -111,15 +98,17 @@ def _build(metadata: Config) -> Tokenizer:
     return tokenizer
 
 
-def _byte_level(metadata: Config, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
-    if (scheme := metadata.get("tokenizer.ggml.pre", "unnamed")) not in _SPLITTINGS:
+def _byte_level(
+    metadata: Config, ids: dict[str, int], schemes: Mapping[str, PreTokenizer]
+) -> tuple[Tokenizer, bool]:
+    if (scheme := metadata.get("tokenizer.ggml.pre", "unnamed")) not in schemes:
         raise KapitsaError(
             f"GGUF pre-tokenizer {scheme!r} is not supported: use the model's safetensors, or a "
-            f"file with one of {', '.join(_SPLITTINGS)}"
+            f"file with one of {', '.join(schemes)}"
         )
-    splitting = _SPLITTINGS[scheme]
+    splitting = schemes[scheme]
     merges = [tuple(merge.split(" ")) for merge in metadata.get("tokenizer.ggml.merges")]
-    tokenizer = Tokenizer(BPE(ids, merges, ignore_merges=splitting.llama3))
+    tokenizer = Tokenizer(BPE(ids, merges, ignore_merges=splitting.whole_words))
     steps: list[Any] = []
     if splitting.single_digits:
         steps.append(pre_tokenizers.Digits(individual_digits=True))
@@ -128,10 +117,10 @@ def _byte_level(metadata: Config, ids: dict[str, int]) -> tuple[Tokenizer, bool]
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitting.pattern))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     tokenizer.decoder = decoders.ByteLevel()
-    # Qwen's own tokenizers always do this. llama.cpp and its test vectors go by the file.
+    # Some models' own tokenizers always do this. llama.cpp and its test vectors go by the file.
     if metadata.flag("tokenizer.ggml.normalizer.nfc"):
         tokenizer.normalizer = normalizers.NFC()
-    return tokenizer, splitting.llama3
+    return tokenizer, splitting.start_token
 
 
 def _sentence_piece(metadata: Config, ids: dict[str, int]) -> Tokenizer:
@@ -154,20 +143,20 @@ def _sentence_piece(metadata: Config, ids: dict[str, int]) -> Tokenizer:
     return tokenizer
 
 
-def read_settings(metadata: Config, tokenizer: Tokenizer | None) -> Settings:
+def read_settings(
+    metadata: Config, tokenizer: Tokenizer | None, end_names: Collection[str]
+) -> Settings:
     def token_of(role: str) -> int | None:
         key = f"tokenizer.ggml.{role}_token_id"
         return (
-            _checks.integer(key, metadata.get(key), range(2**32))
-            if key in metadata.values
-            else None
+            checks.integer(key, metadata.get(key), range(2**32)) if key in metadata.values else None
         )
 
     end_tokens = [token_of(role) for role in ("eos", "eot", "eom")]
     special_tokens = {}
     if tokenizer is not None:
         added = tokenizer.get_added_tokens_decoder()
-        end_tokens += [token for token, entry in added.items() if entry.content in _END_TOKENS]
+        end_tokens += [token for token, entry in added.items() if entry.content in end_names]
         for role, name in _ROLES.items():
             if (token := token_of(role)) is not None and (text := tokenizer.id_to_token(token)):
                 special_tokens[f"{name}_token"] = text
@@ -175,13 +164,13 @@ def read_settings(metadata: Config, tokenizer: Tokenizer | None) -> Settings:
     defaults: dict[str, Any] = {}
     for short, option in _SAMPLING.items():
         if (key := f"general.sampling.{short}") in metadata.values:
-            value = round(_checks.real(key, metadata.get(key)), 6)  # it was stored as an f32
+            value = round(checks.real(key, metadata.get(key)), 6)  # it was stored as an f32
             defaults[option] = (
-                _checks.integer(key, metadata.get(key)) if option == "top_k" else value
+                checks.integer(key, metadata.get(key)) if option == "top_k" else value
             )
     if defaults.get("top_k") == -1:
         del defaults["top_k"]
-    template = _checks.text("the chat template", metadata.get("tokenizer.chat_template", ""))
+    template = checks.text("the chat template", metadata.get("tokenizer.chat_template", ""))
     return Settings(
         end_tokens=sorted({token for token in end_tokens if token is not None and token < 2**31}),
         defaults=defaults,

@@ -4,28 +4,28 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kapitsa import _checks
-from kapitsa._errors import KapitsaError
-from kapitsa._formats.tensors import Tensor
+from kapitsa._base import checks
+from kapitsa._base.errors import KapitsaError
+from kapitsa._formats.config import Config
 from kapitsa._formats.weights import Weights
+from kapitsa._models import common
 from kapitsa._models.block.config import KINDS, BlockConfig
 from kapitsa._models.block.read_outs import READ_OUTS, Parts
-from kapitsa._models.config import Config
-from kapitsa._models.layout import ATTENTION, Layout, basic_layout
-from kapitsa._models.placement import Placed, Placement, under
+from kapitsa._models.placement import Placed, Placement, scaled, under
 from kapitsa._models.rope import rope_settings, yarn
+from kapitsa._models.spec import Dense, Layer, Spec
 
 _LONGEST_CONTEXT = 1 << 24  # it drafts for as long as the target goes on
 
 
 @dataclass(frozen=True)
 class BlockDrafter:
-    layout: Layout
+    spec: Spec
     tensors: Placed
     entries: dict[str, bytes]
 
 
-def block_layout(config: BlockConfig) -> tuple[Layout, float]:
+def block_spec(config: BlockConfig) -> tuple[Spec, float]:
     """With the factor by which its RoPE scales queries and keys."""
     values = config.values
     rope = rope_settings(values)
@@ -49,41 +49,40 @@ def block_layout(config: BlockConfig) -> tuple[Layout, float]:
         "partial_rotary_factor": 1.0,
         "max_position_embeddings": _LONGEST_CONTEXT,
     }
-    layout = basic_layout(values.merged(plain), feed_forward=values.size("intermediate_size"))
-    layout = replace(
-        layout, head_norms=True, biased=ATTENTION if values.flag("attention_bias") else ()
-    )
-    if not stretched:
-        return layout, 1
-    frequencies, factor = yarn(layout.constants["rope_frequencies"], rope)
-    return replace(layout, constants=layout.constants | {"rope_frequencies": frequencies}), factor
+    values = values.merged(plain)
+    attention, factor = replace(common.attention(values), head_norms=True), 1.0
+    if stretched:
+        frequencies, factor = yarn(np.array(attention.rope, np.float32), rope)
+        attention = replace(attention, rope=tuple(frequencies.tolist()))
+    layer = Layer(attention, Dense(values.size("intermediate_size")))
+    return common.decoder(values, [layer for _ in common.layer_indices(values)]), factor
 
 
 def place_block_drafter(config: BlockConfig, weights: Weights) -> BlockDrafter:
-    layout, rope_factor = block_layout(config)
-    values, spec = config.values, layout.spec
+    spec, rope_factor = block_spec(config)
+    values = config.values
     parts = Parts(values, weights, spec, config.block, config.block - (not config.from_anchor))
     parts.settings |= {
         "read_out": KINDS.index(config.kind),
         "block": config.block,
         "slots": parts.slots,
-        "mask_token": _checks.integer(
+        "mask_token": checks.integer(
             "mask_token_id", values.get("mask_token_id"), range(spec.vocabulary)
         ),
         "target_layers": values.size("num_target_layers")
         if "num_target_layers" in values.values
         else 0,
-        "taps": len(config.taps),
-        **{f"taps.{at}": tap for at, tap in enumerate(config.taps)},
+        "taps": len(config.target_layers),
+        **{f"taps.{at}": layer for at, layer in enumerate(config.target_layers)},
     }
-    parts.linear("context", "fc", spec.hidden, len(config.taps) * spec.hidden)
+    parts.linear("context", "fc", spec.hidden, len(config.target_layers) * spec.hidden)
     parts.vector("context_norm", "hidden_norm.weight", spec.hidden)
-    placement = Placement(layout, weights)
+    placement = Placement(spec, weights)
     for index, (window, causal) in enumerate(zip(config.windows, config.causal, strict=True)):
         at = f"layers.{index}"
-        layer = placement.layer(f"model.{at}", delta=False, experts=False)
+        layer = placement.layer(f"model.{at}", spec.layers[index])
         for norm in ("attention.query_norm", "attention.key_norm"):
-            layer[norm] = _scaled(layer[norm], rope_factor)
+            layer[norm] = scaled(layer[norm], rope_factor)
         parts.tensors |= under(at, layer)
         parts.settings |= {f"{at}.window": window, f"{at}.bidirectional": int(not causal)}
         _place_convolutions(parts, at)
@@ -94,11 +93,7 @@ def place_block_drafter(config: BlockConfig, weights: Weights) -> BlockDrafter:
     READ_OUTS[config.kind](parts)
     weights.check_none_left()
     entries["drafter"] = "".join(f"{k}={v}\n" for k, v in parts.settings.items()).encode()
-    return BlockDrafter(layout, parts.tensors, entries)
-
-
-def _scaled(vector: Tensor, factor: float) -> Tensor:
-    return vector if factor == 1 else vector.with_values(vector.floats() * factor)
+    return BlockDrafter(spec, parts.tensors, entries)
 
 
 def _place_convolutions(parts: Parts, at: str) -> None:
@@ -118,7 +113,7 @@ def _place_scales(parts: Parts, values: Config) -> None:
     if (scale := values.positive("input_embedding_scale", 1.0)) != 1:
         parts.tensors["embedding_scale"] = gain.with_values(np.full(gain.shape, scale))
     if (scale := values.positive("output_multiplier", 1.0)) != 1:
-        parts.tensors["head_norm"] = _scaled(gain, scale)
+        parts.tensors["head_norm"] = scaled(gain, scale)
 
 
 def _place_tables(parts: Parts) -> dict[str, bytes]:

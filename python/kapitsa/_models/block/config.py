@@ -6,10 +6,10 @@ A mistake here leaves the text right and only lowers acceptance, so nothing is g
 from dataclasses import dataclass
 from typing import Any
 
-from kapitsa import _checks
-from kapitsa._errors import KapitsaError
-from kapitsa._models.config import Config
-from kapitsa._models.qwen import first_sliding_layer
+from kapitsa._base import checks
+from kapitsa._base.errors import KapitsaError
+from kapitsa._formats.config import Config
+from kapitsa._models.common import first_sliding_layer
 
 KINDS = ("dflash", "dflash2", "dspark", "lilicorr")  # in the order of csrc/draft/block/block_model
 
@@ -36,7 +36,7 @@ class BlockConfig:
     values: Config  # the backbone's keys and the drafter's, at one level
     block: int
     from_anchor: bool  # the anchor's row predicts too
-    taps: list[int]
+    target_layers: list[int]  # whose outputs it reads
     windows: list[int]  # these two for each layer; 0 for none
     causal: list[bool]
 
@@ -49,14 +49,14 @@ def read_config(stored: dict[str, Any]) -> BlockConfig:
     kind = _kind(top, values)
     _refuse_variants(top, backbone, values)
 
-    block = _checks.integer("block_size in config.json", values.get("block_size"), range(1, 65))
+    block = checks.integer("block_size in config.json", values.get("block_size"), range(1, 65))
     from_anchor = _from_anchor(top, values, kind, block)
     if block == 1 and not from_anchor:
         raise KapitsaError("block_size is 1, which leaves no row for a guess")
     sliding = _sliding_layers(values)
     windows = _windows(values, sliding)
     causal = [_is_causal(top, values, kind, slides) for slides in sliding]
-    return BlockConfig(kind, values, block, from_anchor, _taps(values), windows, causal)
+    return BlockConfig(kind, values, block, from_anchor, _target_layers(values), windows, causal)
 
 
 def _kind(top: Config, values: Config) -> str:
@@ -106,7 +106,7 @@ def _from_anchor(top: Config, values: Config, kind: str, block: int) -> bool:
     raise KapitsaError("config.json has neither sample_from_anchor nor proposal_methods")
 
 
-def _taps(values: Config) -> list[int]:
+def _target_layers(values: Config) -> list[int]:
     """The layers whose outputs it reads, from 0."""
     if "aux_hidden_state_layer_ids" in values.values:  # these count the embedding as 0
         key, shift = "aux_hidden_state_layer_ids", 1
@@ -116,15 +116,15 @@ def _taps(values: Config) -> list[int]:
         count, layers = values.size("num_hidden_layers"), values.size("num_target_layers")
         if count == 1:
             return [layers // 2]
-        return [round(1 + tap * (layers - 4) / (count - 1)) for tap in range(min(count, 2**16))]
-    taps = [tap - shift for tap in _checks.integers(f"{key} in config.json", values.get(key))]
-    if not taps or min(taps) < -1:
+        return [round(1 + at * (layers - 4) / (count - 1)) for at in range(min(count, 2**16))]
+    read = [layer - shift for layer in checks.integers(f"{key} in config.json", values.get(key))]
+    if not read or min(read) < -1:
         raise KapitsaError(f"{key} in config.json must list layers, not {values.get(key)}")
-    return taps
+    return read
 
 
 def _sliding_layers(values: Config) -> list[bool]:
-    layers = _checks.integer("num_hidden_layers", values.get("num_hidden_layers"), range(1, 1025))
+    layers = checks.integer("num_hidden_layers", values.get("num_hidden_layers"), range(1, 1025))
     if "layer_types" in values.values:
         kinds = values.layer_types(layers, "full_attention", "sliding_attention")
         return [kind == "sliding_attention" for kind in kinds]

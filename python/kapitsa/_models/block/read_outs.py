@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kapitsa import _checks
-from kapitsa._errors import KapitsaError
+from kapitsa._base import checks
+from kapitsa._base.errors import KapitsaError
+from kapitsa._formats.config import Config
 from kapitsa._formats.weights import Weights
-from kapitsa._models.config import Config
-from kapitsa._models.layout import Spec
 from kapitsa._models.placement import Placed
+from kapitsa._models.spec import Spec
 
 
 @dataclass
@@ -55,7 +55,7 @@ def _dflash2(parts: Parts) -> None:
 
 def _dspark(parts: Parts) -> None:
     values, hidden = parts.values, parts.spec.hidden
-    rank = _checks.integer("markov_rank in config.json", values.get("markov_rank"), range(2**14))
+    rank = checks.integer("markov_rank in config.json", values.get("markov_rank"), range(2**14))
     parts.settings["rank"] = rank
 
     def markov(native: str, module: str, rows: int, columns: int, bias: bool = False) -> None:
@@ -63,7 +63,7 @@ def _dspark(parts: Parts) -> None:
 
     if rank:
         kinds = ("vanilla", "gated", "rnn")
-        kind = _checks.choice("markov_head_type", values.get("markov_head_type", "vanilla"), kinds)
+        kind = checks.choice("markov_head_type", values.get("markov_head_type", "vanilla"), kinds)
         markov("table", "markov_w1", parts.spec.vocabulary, rank)
         markov("out", "markov_w2", parts.scored, rank)
         if kind == "gated":
@@ -82,7 +82,7 @@ def _lilicorr(parts: Parts) -> None:
     values, hidden = parts.values, parts.spec.hidden
     if parts.slots == parts.block:
         raise KapitsaError("LiLiCorr with sample_from_anchor is not supported")
-    width = _checks.integer("lilicorr_hidden_size", values.get("lilicorr_hidden_size")) or hidden
+    width = checks.integer("lilicorr_hidden_size", values.get("lilicorr_hidden_size")) or hidden
     wide = int(width * values.positive("lilicorr_mlp_ratio"))
     factors, layers = values.size("lilicorr_factor_dim"), values.size("lilicorr_num_layers")
     children, heads = values.size("lilicorr_candidate_topk"), values.size("lilicorr_num_heads")

@@ -1,0 +1,1 @@
+"""What every other package uses: errors, argument checks and the cache folder."""

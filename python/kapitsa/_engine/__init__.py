@@ -1,0 +1,1 @@
+"""The public classes, and the loop that drives the C++ engine."""

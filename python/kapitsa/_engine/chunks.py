@@ -1,0 +1,158 @@
+"""The generation loop. C++ runs each round; this decides when, and turns its output into chunks."""
+
+import codecs
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+
+from kapitsa import _core
+from kapitsa._engine.kflash import Tree
+from kapitsa._engine.reply import Chunk, Logprob, Reply, Round, Stats
+from kapitsa._engine.requests import Job
+from kapitsa._engine.worker import SharedEngine, Ticket
+from kapitsa._text.reasoning import ReasoningSplitter
+
+_TESTS_BEFORE_WARNING = 8
+_NEAR_ZERO = 0.05
+
+
+class Generation:
+    def __init__(
+        self, engine: _core.Engine, drafters: Sequence[str], save_budget: Callable[[bytes], None]
+    ) -> None:
+        def on_end(engine: _core.Engine, request: _core.Request) -> None:
+            """Without `self`, or a cycle would keep a dropped model in memory."""
+            if drafters and request.speculate:
+                save_budget(engine.budget.save())
+
+        self.shared = SharedEngine(engine, on_end)
+        self._drafters = drafters
+
+    def stream(self, job: Job) -> Generator[Chunk, None, None]:
+        ticket = Ticket(job.request)
+        try:
+            self.shared.open(ticket)
+            yield from self._chunks(job, ticket)
+        finally:
+            self.shared.close(ticket)
+
+    def run(self, jobs: Sequence[Job]) -> list[Reply]:
+        tickets = [Ticket(job.request) for job in jobs]
+        try:
+            for ticket in tickets:
+                self.shared.open(ticket)
+            return [join(chunks) for chunks in map(self._chunks, jobs, tickets)]
+        finally:
+            for ticket in tickets:
+                self.shared.close(ticket)
+
+    def _chunks(self, job: Job, ticket: Ticket) -> Iterator[Chunk]:
+        read = self.reader(job, ticket)
+        while (output := self.shared.next_output(ticket)) is not None:
+            yield read(output)
+
+    def reader(self, job: Job, ticket: Ticket) -> Callable[[_core.Output], Chunk]:
+        """Turns each of a ticket's outputs into a chunk, and closes the ticket at the last."""
+        # Holds back the start of a character until its other bytes have come.
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        splitter = ReasoningSplitter(job.reasoning_prompt)
+
+        def read(output: _core.Output) -> Chunk:
+            final = output.finish_reason is not None
+            if final:
+                self.shared.close(ticket)
+            reasoning, text = splitter.feed(decoder.decode(output.text, final), final)
+            return Chunk(
+                text=text,
+                reasoning=reasoning,
+                tokens=output.tokens,
+                logprobs=None if job.request.logprobs is None else _logprobs(output),
+                rounds=[self._round(trace) for trace in output.rounds],
+                finish_reason=output.finish_reason,
+                stats=self._stats(job, output.progress, ticket) if final else None,
+                stop=output.stop or None,
+            )
+
+        return read
+
+    def _round(self, trace: _core.RoundTrace) -> Round:
+        return Round(
+            tree=Tree(trace.tree.tokens, trace.tree.parents),
+            draft_probs=trace.draft_probabilities,
+            path=trace.path,
+            seconds=trace.ms / 1000,
+            calibrated_probs=trace.calibrated,
+            proposers=[
+                [name for bit, name in enumerate(self._drafters) if bits >> bit & 1]
+                for bits in trace.proposers
+            ],
+            expected={size.rows: size.expected for size in trace.sizes},
+            cost_ms={size.rows: size.cost_ms for size in trace.sizes},
+        )
+
+    def _stats(self, job: Job, progress: _core.Progress, ticket: Ticket) -> Stats:
+        ttft_s = ticket.added - job.submitted + progress.first_token_ms / 1000
+        prefill_s = progress.prefill_ms / 1000
+        counts = zip(progress.right, progress.tested, strict=True)
+        first_choices = dict(zip(self._drafters, counts, strict=False))
+        return Stats(
+            prompt_tokens=len(job.request.prompt),
+            cached_tokens=progress.cached,
+            rounds=progress.rounds,
+            drafted=progress.drafted,
+            accepted=progress.accepted,
+            tokenize_s=job.tokenize_s,
+            queue_s=max(0.0, ttft_s - job.tokenize_s - prefill_s),
+            prefill_s=prefill_s,
+            ttft_s=ttft_s,
+            decode_s=(progress.last_token_ms - progress.first_token_ms) / 1000,
+            draft_s=progress.draft_ms / 1000,
+            verify_s=progress.verify_ms / 1000,
+            total_s=ticket.delivered - job.submitted,
+            no_speculation=None if progress.drafted else self._why_no_drafts(job.request, progress),
+            first_choices=first_choices,
+            warning=_warning(first_choices),
+        )
+
+    def _why_no_drafts(self, request: _core.Request, progress: _core.Progress) -> str:
+        if not request.speculate:
+            return "speculation was turned off"
+        if not self._drafters:
+            return "there is no drafter"
+        if request.rows == 1:
+            return "the tree was pinned to one row"
+        if progress.rounds == 0:
+            return "the reply ended with its first token"
+        return "the drafters had no guess that was worth a row"
+
+
+def _warning(first_choices: dict[str, tuple[int, int]]) -> str | None:
+    """The context drafter is left out: some text just does not repeat."""
+    failing = [
+        f"drafter {name} was right {right} times in {tested}, so its acceptance is near zero"
+        for name, (right, tested) in first_choices.items()
+        if name != "context" and tested >= _TESTS_BEFORE_WARNING and right <= _NEAR_ZERO * tested
+    ]
+    return "; ".join(failing) or None
+
+
+def _logprobs(output: _core.Output) -> list[Logprob]:
+    pairs = zip(output.tokens, output.logprobs, strict=True)
+    return [Logprob(token=token, logprob=entry.logprob, top=entry.top) for token, entry in pairs]
+
+
+def join(stream: Iterable[Chunk]) -> Reply:
+    """The reply that a whole stream makes."""
+    chunks = list(stream)
+    last = chunks[-1]
+    assert last.finish_reason is not None
+    assert last.stats is not None
+    logprobs = [entry for chunk in chunks for entry in chunk.logprobs or ()]
+    return Reply(
+        text="".join(chunk.text for chunk in chunks),
+        reasoning="".join(chunk.reasoning for chunk in chunks),
+        tokens=[token for chunk in chunks for token in chunk.tokens],
+        logprobs=None if last.logprobs is None else logprobs,
+        rounds=[item for chunk in chunks for item in chunk.rounds],
+        finish_reason=last.finish_reason,
+        stats=last.stats,
+        stop=last.stop,
+    )

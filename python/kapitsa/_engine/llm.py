@@ -1,0 +1,94 @@
+"""A loaded model."""
+
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kapitsa import _core
+from kapitsa._base import checks
+from kapitsa._base.errors import KapitsaError
+from kapitsa._engine.budget_store import BudgetStore
+from kapitsa._engine.chunks import Generation
+from kapitsa._engine.kflash import Tree, native_tree
+from kapitsa._engine.options import Options
+from kapitsa._engine.reply import Chunk, Reply
+from kapitsa._engine.requests import Prompt, Requests
+from kapitsa._engine.runtime import Parts
+
+
+class LLM:
+    """A model with its drafters, made by `kapitsa.load`. It may be used from several threads.
+
+    A prompt is a list of messages, which goes through the model's chat template, or a string or a
+    list of token ids, which the model continues as it is.
+    """
+
+    def __init__(self, parts: Parts, budget_file: Path | None = None) -> None:
+        """Private: use `kapitsa.load`."""
+        self._parts = parts
+        self._requests = Requests(parts)
+        engine, budgets = parts.new_engine(), BudgetStore(budget_file)
+        budgets.restore(engine.budget)
+        self._generation = Generation(engine, list(parts.drafters), budgets.save)
+
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
+        """The whole reply. Its text is the same with speculation on or off."""
+        return self._generation.run([self._requests.prepare(prompt, options)])[0]
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Chunk, None, None]:
+        """The reply as it is made. Closing or dropping the stream cancels the rest."""
+        return self._generation.stream(self._requests.prepare(prompt, options))
+
+    def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Reply]:
+        """A reply for each prompt, made in shared passes. All are checked before any starts."""
+        shared = {
+            name: list(value) if isinstance(value, Iterator) else value
+            for name, value in options.items()
+        }
+        self._requests.check_options(shared)  # so that a bad option is not blamed on a prompt
+        if shared.get("constraint") is not None:
+            raise KapitsaError("a constraint follows one reply, so a batch cannot share it")
+        jobs = []
+        for index, prompt in enumerate(checks.items("prompts", prompts)):
+            try:
+                jobs.append(self._requests.prepare(prompt, shared))
+            except KapitsaError as error:
+                raise KapitsaError(f"prompts[{index}]: {error}") from None
+        return self._generation.run(jobs)
+
+    def logits(self, ids: Iterable[int], tree: Tree | None = None) -> NDArray[np.float32]:
+        """The logits after each id or, given a tree whose row 0 follows the ids, after each row."""
+        tokens = checks.integers("ids", ids)
+        branches = None if tree is None else native_tree(tree)
+        length = len(tokens) + (0 if branches is None else 1 + max(branches.depths))
+        if length == 0:
+            raise KapitsaError("ids is empty")
+        if length > self._parts.context:
+            raise KapitsaError(
+                f"the input is too long: {length} tokens in a context of {self._parts.context}"
+            )
+
+        scorer = _core.Scorer(self._parts.model, self._parts.backend)
+        rows = len(tokens) if branches is None else 0
+        logits = np.empty((rows, self._parts.model.vocabulary), np.float32)
+        done = 0
+        exclusively = self._generation.shared.exclusively
+        while piece := tokens[done : done + scorer.pace()]:
+            if branches is None:
+                logits[done : done + len(piece)] = exclusively(scorer.read, piece, len(piece))
+            else:
+                exclusively(scorer.read, piece, 0)
+            done += len(piece)
+        return logits if branches is None else exclusively(scorer.branch, branches)
+
+    def tokenize(self, prompt: Prompt, **options: Unpack[Options]) -> list[int]:
+        """The ids that `generate` would give the model for this prompt and these options."""
+        return self._requests.encode(prompt, options).ids
+
+    def _fresh(self) -> "LLM":
+        """A new engine on the same weights, which knows no earlier prompt and saves nothing."""
+        return LLM(replace(self._parts, cache_bytes=0))

@@ -1,0 +1,96 @@
+"""What generation returns. Callers may make these, so a new field goes last, with a default."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from kapitsa._engine.kflash import Tree
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """From the model's own distribution, before penalties, temperature and filters."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+    """The likeliest tokens at this position, with their logprobs, best first."""
+
+
+@dataclass(frozen=True)
+class Round:
+    """One pass of the target over a tree. It emits one token for each row of its path."""
+
+    tree: Tree
+    draft_probs: list[float]
+    """For each row, the highest probability that a drafter gave it, uncalibrated; 1 for row 0."""
+    path: list[int]
+    seconds: float
+    calibrated_probs: list[float]
+    """For each row, the budget's estimate that it is accepted if its parent is."""
+    proposers: list[list[str]]
+    """For each row, the drafters that offered it."""
+    expected: dict[int, float]
+    """E(n) for each size that the tree could have had; with `cost_ms`, what the budget chose by."""
+    cost_ms: dict[int, float]
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Counts and times for one reply. The prompt's pass gives the first token, and is no round."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    """Prompt tokens that were not computed, because an earlier request had read them."""
+    rounds: int
+    drafted: int
+    accepted: int
+    tokenize_s: float
+    queue_s: float
+    """Time before the first token that went to other requests."""
+    prefill_s: float
+    ttft_s: float
+    decode_s: float
+    """Wall time from the first token to the last."""
+    draft_s: float
+    verify_s: float
+    total_s: float
+    no_speculation: str | None
+    """Why nothing was drafted, if nothing was."""
+    first_choices: dict[str, tuple[int, int]]
+    """For each drafter: how often its first choice was right, and how often it was tested."""
+    warning: str | None
+    """Names the drafters that were almost never right, which usually means a wrong pairing."""
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """What is new in a stream. Its text is whole characters, and may lag behind its tokens."""
+
+    text: str
+    reasoning: str
+    tokens: list[int]
+    logprobs: list[Logprob] | None
+    rounds: list[Round]
+    finish_reason: FinishReason | None
+    """Set in the last chunk only, as are the two below."""
+    stats: Stats | None
+    stop: str | None
+
+
+@dataclass(frozen=True)
+class Reply:
+    """The tokens include the one that ended the reply. The text has no end token or stop string."""
+
+    text: str
+    reasoning: str
+    """What a reasoning model thought before its answer. The tokens cover both."""
+    tokens: list[int]
+    logprobs: list[Logprob] | None
+    rounds: list[Round]
+    """Empty unless trace=True."""
+    finish_reason: FinishReason
+    stats: Stats
+    stop: str | None
+    """The stop string that ended it, if one did."""

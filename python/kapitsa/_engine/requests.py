@@ -1,0 +1,101 @@
+"""From a prompt and its options to a checked request for the engine."""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kapitsa import _core
+from kapitsa._base import checks
+from kapitsa._base.errors import KapitsaError
+from kapitsa._engine.options import make_request, template_options
+from kapitsa._engine.runtime import Parts
+from kapitsa._text.grammar import Grammars, json_grammar
+from kapitsa._text.thinking import Thinking
+from kapitsa._text.tokenizer import Encoded
+
+Prompt = str | Iterable[int] | Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Job:
+    request: _core.Request
+    reasoning_prompt: str | None
+    submitted: float
+    tokenize_s: float
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What the server can ask of a reply, beyond the public options."""
+
+    grammar: str | None = None  # for the answer, in llguidance's Lark
+    reasoning_tokens: int | None = None  # the most
+
+
+_ANY_SHAPE = Shape()
+
+
+class Requests:
+    """For one model. It never touches the engine, so any thread may use it during a pass."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._grammars = Grammars(parts.tokenizer, parts.settings.end_tokens)
+        self._thinking = Thinking(parts.tokenizer, parts.settings.end_tokens)
+
+    def encode(self, prompt: object, options: Mapping[str, Any], opening: str = "") -> Encoded:
+        tokenizer = self._parts.tokenizer
+        passed = template_options(options, tokenizer)
+        if isinstance(prompt, str):
+            ids = tokenizer.encode(checks.text("the prompt", prompt))
+        elif not checks.is_list(prompt):
+            raise checks.wrong_type("the prompt", "a string, messages or token ids", prompt)
+        elif (items := checks.items("the prompt", prompt)) and isinstance(items[0], Mapping):
+            return tokenizer.encode_chat(items, passed, opening)
+        else:
+            ids = [checks.integer("a token id in the prompt", item) for item in items]
+        for name in passed:
+            raise KapitsaError(f"{name} is for the chat template, which only messages go through")
+        return Encoded(ids)
+
+    def _request(self, prompt: Encoded, options: Mapping[str, Any], shape: Shape) -> _core.Request:
+        parts = self._parts
+        request = make_request(options, parts.settings, parts.tokenizer)
+        request.prompt = prompt.ids
+        request.boundaries = parts.tokenizer.turn_boundaries(prompt)
+        request.trim_first_space = prompt.is_chat and parts.settings.prefix_space
+        request.check(parts.model.vocabulary, parts.context, bool(parts.drafters))
+        self._constrain(request, prompt, options, shape)
+        return request
+
+    def _constrain(
+        self, request: _core.Request, prompt: Encoded, options: Mapping[str, Any], shape: Shape
+    ) -> None:
+        schema = options.get("json_schema")
+        grammar = shape.grammar if schema is None else json_grammar(schema)
+        if grammar is not None and (options.get("constraint") or options.get("ignore_eos")):
+            other = "ignore_eos" if options.get("ignore_eos") else "constraint"
+            raise KapitsaError(f"a schema cannot be combined with {other}")
+        answer = None if grammar is None else self._grammars.start(grammar)
+        constraint = self._thinking.before(answer, prompt.reasoning_prompt, shape.reasoning_tokens)
+        if constraint is not None:
+            request.constraint = _core.python_constraint(constraint)
+
+    def check_options(self, options: Mapping[str, Any]) -> None:
+        template_options(options, self._parts.tokenizer)
+        self._request(Encoded([0]), options, _ANY_SHAPE)
+
+    def job(
+        self,
+        prompt: Encoded,
+        options: Mapping[str, Any],
+        submitted: float,
+        shape: Shape = _ANY_SHAPE,
+    ) -> Job:
+        request = self._request(prompt, options, shape)
+        return Job(request, prompt.reasoning_prompt, submitted, time.perf_counter() - submitted)
+
+    def prepare(self, prompt: Prompt, options: Mapping[str, Any]) -> Job:
+        submitted = time.perf_counter()
+        return self.job(self.encode(prompt, options), options, submitted)

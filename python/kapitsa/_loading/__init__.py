@@ -1,0 +1,1 @@
+"""From a model's name to an open native file: downloading, converting and caching."""

@@ -1,0 +1,126 @@
+"""From a hub id or a path to weights in memory, by way of the cache of native files."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from kapitsa import _core
+from kapitsa._base.errors import KapitsaError, UnfitError, notice
+from kapitsa._base.home import model_file
+from kapitsa._formats.settings import Settings
+from kapitsa._loading.convert import weight_bytes
+from kapitsa._loading.memory import check_fits
+from kapitsa._loading.native import open_native, unpack_tokenizer
+from kapitsa._loading.source import KEPT, Source, native_path
+from kapitsa._loading.writing import PARTIAL, beside, locked
+from kapitsa._text.tokenizer import Tokenizer
+
+T = TypeVar("T")
+Build = Callable[[_core.NativeFile, Settings], T]
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    settings: Settings
+    sizes: dict[str, int]  # the lines of its spec
+    model: _core.Model
+    file: _core.NativeFile
+    packed_tokenizer: bytes | None  # read with the weights, so that damage to it shows as early
+
+    def read_tokenizer(self) -> Tokenizer:
+        return unpack_tokenizer(self.packed_tokenizer, self.settings)
+
+
+def load_model(name: str, quantize: str, backend: _core.Backend) -> LoadedModel:
+    def build(file: _core.NativeFile, settings: Settings) -> LoadedModel:
+        model = _core.load_model(file, backend)
+        lines = (line.split("=") for line in file.read("spec").decode().splitlines())
+        sizes = {name: int(size) for name, size in lines}
+        tokenizer = file.read("tokenizer") if file.has("tokenizer") else None
+        return LoadedModel(settings, sizes, model, file, tokenizer)
+
+    return open_model(name, quantize, build)
+
+
+def open_model(name: str, quantize: str, build: Build[T], drafting: bool = False) -> T:
+    """Gives `build` the native file, which is made again if that finds it damaged.
+
+    A model for `drafting` gets no notice and, if it is a native file, keeps its precision.
+    """
+    if path := native_path(name):
+        return _load_native(path, "auto" if drafting else quantize, build)
+    source = Source(name, quantize, drafting)
+    if source.is_block_drafter and not drafting:
+        raise KapitsaError(f"{name} is a drafter: give it as draft, beside its target")
+    built, settings = _Conversion(source, build).load()
+    if quantize == "auto" and not drafting and not settings.published_bits:
+        notice(f"{name} runs as q8; set quantize to q4 for more speed, or none for its own weights")
+    return built
+
+
+def _load_native(path: Path, quantize: str, build: Build[T]) -> T:
+    file, settings = open_native(path)
+    if quantize not in ("auto", settings.quantize, settings.precision):
+        raise KapitsaError(
+            f"{path} was converted with quantize={settings.precision!r} and cannot become "
+            f"{quantize!r}: load the original checkpoint"
+        )
+    return build(file, settings)
+
+
+def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    try:
+        return tempfile.TemporaryDirectory()
+    except OSError as error:
+        raise KapitsaError(
+            f"no temporary folder ({error.strerror}): set KAPITSA_HOME to a writable one"
+        ) from None
+
+
+@contextlib.contextmanager
+def _writable_place(path: Path) -> Iterator[Path]:
+    with contextlib.ExitStack() as stack:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(path))
+            beside(path, PARTIAL).touch()
+            beside(path, PARTIAL).unlink()
+        except OSError as error:
+            notice(f"converting without a cache: cannot write {path.parent}: {error.strerror}")
+            path = Path(stack.enter_context(_scratch_folder())) / path.name
+        yield path
+
+
+class _Conversion(Generic[T]):
+    def __init__(self, source: Source, build: Build[T]) -> None:
+        self._source = source
+        self._build = build
+
+    def load(self) -> tuple[T, Settings]:
+        source = self._source
+        if cached := self._load_cached(source.precision) or self._load_cached(KEPT):
+            source.check_request(cached[1].published_bits)
+            return cached
+
+        checkpoint, settings = source.read()
+        check_fits(source.name, weight_bytes(checkpoint, settings.quantize))
+        precision = KEPT if settings.published_bits else source.precision
+        with _writable_place(model_file(source.name, precision)) as path:
+            # Another process may have done the work while this one waited for the lock.
+            if cached := self._load_cached(precision):
+                return cached
+            source.write(checkpoint, settings, path)
+            return self._build(*open_native(path)), settings
+
+    def _load_cached(self, precision: str) -> tuple[T, Settings] | None:
+        try:
+            file, settings = open_native(model_file(self._source.name, precision))
+            current = settings.fingerprint == self._source.fingerprint(precision)
+            return (self._build(file, settings), settings) if current else None
+        except UnfitError:  # converting again would not help
+            raise
+        except KapitsaError:  # missing or damaged
+            return None

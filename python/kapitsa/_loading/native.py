@@ -1,0 +1,42 @@
+"""Reads the entries of a native file that are for Python. C++ checks all the others.
+
+A checksum shows that an entry is as it was written, and not that Kapitsa wrote it.
+"""
+
+import os
+import zlib
+from pathlib import Path
+
+from kapitsa import _core
+from kapitsa._base.errors import KapitsaError, one_line
+from kapitsa._formats.settings import Settings
+from kapitsa._loading.memory import check_fits
+from kapitsa._text.tokenizer import Tokenizer
+
+_MOST_EXPANSION = 64  # a real tokenizer.json shrinks to about a quarter
+
+
+def open_native(path: Path) -> tuple[_core.NativeFile, Settings]:
+    file = _core.NativeFile(os.fsencode(path))
+    check_fits(str(path), file.weight_bytes)
+    if (settings := Settings.from_json(file.read("settings"))) is None:
+        raise KapitsaError(f"{path} is damaged: its settings cannot be read")
+    return file, settings
+
+
+def unpack_tokenizer(packed: bytes | None, settings: Settings) -> Tokenizer:
+    try:
+        definition = None if packed is None else _inflate(packed).decode()
+        return Tokenizer(definition, settings.chat_template, settings.special_tokens)
+    except KapitsaError:
+        raise
+    except Exception as error:  # the tokenizers library raises nothing more specific
+        raise KapitsaError(f"the model file's tokenizer is damaged: {one_line(error)}") from None
+
+
+def _inflate(packed: bytes) -> bytes:
+    stream = zlib.decompressobj()
+    data = stream.decompress(packed, _MOST_EXPANSION * len(packed) + (1 << 20))
+    if not stream.eof:
+        raise ValueError("it is cut short, or unpacks to more than its size justifies")
+    return data

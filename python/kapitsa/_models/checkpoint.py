@@ -1,0 +1,91 @@
+"""A model from any format, ready to be written as a native file."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from kapitsa._base.errors import KapitsaError, one_line
+from kapitsa._formats.config import Config
+from kapitsa._formats.folder import INDEX, read_json, read_text, weight_files
+from kapitsa._formats.safetensors_file import list_tensors
+from kapitsa._formats.settings import Settings, read_settings
+from kapitsa._formats.tensors import Tensor
+from kapitsa._formats.weights import Weights
+from kapitsa._models.block.backbone import block_spec, place_block_drafter
+from kapitsa._models.block.config import is_block_drafter, read_config
+from kapitsa._models.placement import place_tensors
+from kapitsa._models.registry import family_of
+from kapitsa._models.spec import Spec
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    spec: Spec
+    tensors: dict[str, Tensor]  # by native name
+    tokenizer: tokenizers.Tokenizer | None
+    settings: Settings
+    entries: dict[str, bytes] = field(default_factory=dict)  # only a block drafter has any
+
+    def quantized_bits(self) -> int:
+        """What most of its quantised weights have, or 0 if there are none."""
+        weights: Counter[int] = Counter()
+        for tensor in self.tensors.values():
+            if tensor.quantized_bits:
+                weights[tensor.quantized_bits] += tensor.rows * tensor.shape[-1]
+        return max(weights, key=weights.__getitem__, default=0)
+
+
+def check_config(config: dict[str, Any]) -> None:
+    """Refuses what cannot be loaded, from its config alone."""
+    if is_block_drafter(config):
+        block_spec(read_config(config))
+    else:
+        family_of(Config(config)).spec(Config(config))
+
+
+def read_folder(folder: Path) -> Checkpoint:
+    config = read_json(folder / "config.json")
+    check_config(config)
+    files = weight_files(folder)
+    homes = read_json(folder / INDEX).get("weight_map", {}) if len(files) > 1 else {}
+    stored = list_tensors(files, homes)
+    if is_block_drafter(config):
+        weights = Weights(stored.items(), folder, "config.json")
+        drafter = place_block_drafter(read_config(config), weights)
+        no_text = Settings([], {}, None, {}, prefix_space=False)
+        return Checkpoint(drafter.spec, drafter.tensors, None, no_text, drafter.entries)
+
+    family = family_of(Config(config))
+    weights = _renamed(stored, family.names, folder)
+    spec = family.adjust(family.spec(Config(config)), weights)
+    tensors = place_tensors(spec, weights)
+    tokenizer = _read_tokenizer(folder)
+    return Checkpoint(spec, tensors, tokenizer, read_settings(folder, tokenizer))
+
+
+def _renamed(stored: dict[str, Tensor], names: Mapping[str, str], folder: Path) -> Weights:
+    """The first of `names` that fits a tensor applies."""
+
+    def replaced(name: str, pairs: Iterable[tuple[str, str]]) -> list[str]:
+        return [name.replace(old, new) for old, new in pairs if old in name][:1]
+
+    usual = [((replaced(name, names.items()) or [name])[0], t) for name, t in stored.items()]
+    back = [(new, old) for old, new in names.items()]
+    return Weights(usual, folder, "config.json", lambda name: replaced(name, back))
+
+
+def _read_tokenizer(folder: Path) -> tokenizers.Tokenizer | None:
+    path = folder / "tokenizer.json"
+    if (text := read_text(path)) is None:
+        return None
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # it raises nothing more specific
+        raise KapitsaError(f"{path} is damaged: {one_line(error)}") from None
+    tokenizer.no_truncation()  # left over from training, these would alter prompts in silence
+    tokenizer.no_padding()
+    return tokenizer

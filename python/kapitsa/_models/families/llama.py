@@ -1,0 +1,50 @@
+"""Llama 2 and 3, and the models that borrow their type, such as SmolLM2."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from kapitsa._base.errors import KapitsaError
+from kapitsa._formats.config import Config
+from kapitsa._formats.gguf.vocabulary import PreTokenizer, word_pattern
+from kapitsa._models import common
+from kapitsa._models.family import DraftPair, Family, Gguf
+from kapitsa._models.spec import Layer, Spec
+
+
+def _spec(config: Config) -> Spec:
+    layer = Layer(common.attention(config), common.dense(config))
+    return common.decoder(config, [layer for _ in common.layer_indices(config)])
+
+
+def _gguf_config(metadata: Config, _: Mapping[str, object]) -> dict[str, Any]:
+    if metadata.values.get("expert_count"):
+        raise KapitsaError("Llama models with experts are not supported: use a dense one")
+    return {}
+
+
+_LLAMA3 = PreTokenizer(word_pattern(), whole_words=True, start_token=True)
+_GGUF = Gguf(
+    "llama",
+    end_tokens=("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
+    interleaved_rope=True,
+    pre_tokenizers={
+        "gpt-2": PreTokenizer(),
+        "smollm": PreTokenizer(single_digits=True),
+        **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
+    },
+    config=_gguf_config,
+)
+_DRAFTERS = (
+    # SmolLM2-1.7B goes by its sizes alone, so that fine-tunes are recognised too.
+    DraftPair(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        {"layers": 24, "hidden": 2048, "feed_forward": 8192, "vocabulary": 49152},
+        for_base="HuggingFaceTB/SmolLM2-135M",
+    ),
+    DraftPair(
+        "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
+        {"hidden": 4096, "vocabulary": 128256},
+        "llama-3.1-8b-instruct",
+    ),
+)
+FAMILIES = [Family("llama", "Llama", _spec, _GGUF, drafters=_DRAFTERS)]

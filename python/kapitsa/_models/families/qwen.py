@@ -1,0 +1,77 @@
+"""Qwen2, Qwen2.5 and Qwen3, dense or with experts."""
+
+from dataclasses import replace
+from functools import partial
+
+from kapitsa._base import checks
+from kapitsa._base.errors import KapitsaError
+from kapitsa._formats.config import Config
+from kapitsa._formats.gguf.vocabulary import PreTokenizer, word_pattern
+from kapitsa._models import common
+from kapitsa._models.family import DraftPair, Family, Gguf
+from kapitsa._models.spec import Attention, Dense, Layer, Spec
+
+
+def _qwen2(config: Config) -> Spec:
+    return _dense(config, replace(common.attention(config), bias=True, out_bias=False))
+
+
+def _qwen3(config: Config) -> Spec:
+    return _dense(config, replace(common.attention(config, head_size=128), head_norms=True))
+
+
+def _dense(config: Config, attention: Attention) -> Spec:
+    _refuse_sliding_window(config)
+    layer = Layer(attention, Dense(config.size("intermediate_size")))
+    return common.decoder(config, [layer for _ in common.layer_indices(config)])
+
+
+def _qwen3_moe(config: Config) -> Spec:
+    if config.flag("use_sliding_window"):  # here it applies to every layer
+        raise KapitsaError("use_sliding_window is not supported: only full attention is")
+    _refuse_sliding_window(config)
+    attention = replace(common.attention(config), head_norms=True)
+    experts = common.experts(config, "moe_intermediate_size", config.flag("norm_topk_prob"))
+    dense = checks.integers("mlp_only_layers", config.get("mlp_only_layers", []))
+    step = config.size("decoder_sparse_step", 1)
+
+    def layer(index: int) -> Layer:
+        sparse = index not in dense and (index + 1) % step == 0
+        return Layer(attention, experts if sparse else Dense(config.size("intermediate_size")))
+
+    return common.decoder(config, map(layer, common.layer_indices(config)))
+
+
+def _refuse_sliding_window(config: Config) -> None:
+    """Published configs name a window and leave it off, or start it beyond their last layer."""
+    layers = config.size("num_hidden_layers")
+    if "layer_types" in config:
+        config.layer_types(layers, "full_attention")
+    elif (first := common.first_sliding_layer(config)) is not None and first < layers:
+        raise KapitsaError(
+            "layers of type sliding_attention are not supported: only full_attention"
+        )
+
+
+_gguf = partial(
+    Gguf,
+    end_tokens=("<|im_end|>", "<|endoftext|>"),
+    pre_tokenizers=dict.fromkeys(
+        ("qwen2", "deepseek-r1-qwen"), PreTokenizer(word_pattern(digits=1))
+    ),
+    config=lambda *_: {"norm_topk_prob": True},  # the file does not say; llama.cpp always does it
+)
+_DRAFTERS = tuple(
+    DraftPair(drafter, {"hidden": hidden, "vocabulary": 151936}, name)
+    for name, hidden, drafter in (
+        ("qwen3-4b", 2560, "z-lab/Qwen3-4B-DFlash-b16"),
+        ("qwen3-8b", 4096, "z-lab/Qwen3-8B-DFlash-b16"),
+        ("qwen3-14b", 5120, "deepseek-ai/dspark_qwen3_14b_block7"),
+        ("qwen3-coder-30b-a3b", 2048, "z-lab/Qwen3-Coder-30B-A3B-DFlash"),
+    )
+)
+FAMILIES = [
+    Family("qwen2", "Qwen2", _qwen2, _gguf("qwen2")),
+    Family("qwen3", "Qwen3", _qwen3, _gguf("qwen3"), drafters=_DRAFTERS),
+    Family("qwen3_moe", "Qwen3Moe", _qwen3_moe, _gguf("qwen3moe")),
+]

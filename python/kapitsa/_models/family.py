@@ -1,0 +1,48 @@
+"""What a file in families/ says about its family."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from kapitsa._formats.config import Config
+from kapitsa._formats.gguf.vocabulary import PreTokenizer
+from kapitsa._formats.tensors import Tensor
+from kapitsa._formats.weights import Weights
+from kapitsa._models.spec import Spec
+
+
+@dataclass(frozen=True)
+class Gguf:
+    """How llama.cpp's converter writes the family, beyond what _models/gguf/ knows of all."""
+
+    architecture: str
+    end_tokens: tuple[str, ...]  # a file names one, where the checkpoint's configs had several
+    interleaved_rope: bool = False  # the two halves of each query and key head alternate
+    pre_tokenizers: Mapping[str, PreTokenizer] = field(default_factory=dict)
+    keys: Mapping[str, str] = field(default_factory=dict)  # to those of config.json
+    names: Mapping[str, str] = field(default_factory=dict)  # of a layer's modules, to the usual
+    # Further values for config.json, from the architecture's metadata and the file's tensors.
+    config: Callable[[Config, Mapping[str, Tensor]], dict[str, Any]] = lambda *_: {}
+
+
+@dataclass(frozen=True)
+class DraftPair:
+    """A published drafter that draft="auto" takes for a target of this name and these sizes."""
+
+    drafter: str
+    sizes: Mapping[str, int]  # by their names in the native file's spec
+    name: str = ""  # a part of the target's hub id or path
+    for_base: str | None = None  # in its place, for a target without a chat template
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    class_prefix: str  # of its classes in transformers
+    spec: Callable[[Config], Spec]
+    gguf: Gguf | None
+    # Parts of its safetensors' names, to those that placement.py looks for.
+    names: Mapping[str, str] = field(default_factory=dict)
+    # For what only the tensors tell.
+    adjust: Callable[[Spec, Weights], Spec] = lambda spec, _: spec
+    drafters: tuple[DraftPair, ...] = ()

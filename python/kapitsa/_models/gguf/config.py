@@ -1,0 +1,64 @@
+"""From a GGUF file's metadata to the config.json that it was made from."""
+
+from typing import Any
+
+from kapitsa._base import checks
+from kapitsa._base.errors import KapitsaError
+from kapitsa._formats.config import Config
+from kapitsa._formats.tensors import Tensor
+from kapitsa._models.family import Gguf
+
+_KEYS = {
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "context_length": "max_position_embeddings",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "rope.freq_base": "rope_theta",
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+}
+
+
+def own_metadata(metadata: Config, gguf: Gguf) -> Config:
+    """The keys under the architecture's name, without it."""
+    prefix = f"{gguf.architecture}."
+    own = {k.removeprefix(prefix): v for k, v in metadata.values.items() if k.startswith(prefix)}
+    return Config(own, metadata.source)
+
+
+def translate_config(own: Config, stored: dict[str, Tensor], gguf: Gguf) -> Config:
+    embedding = stored.get("token_embd.weight")
+    if embedding is None:
+        raise KapitsaError(f"tensor token_embd.weight is missing from {own.source}")
+    mtp_layers = checks.integer("nextn_predict_layers", own.get("nextn_predict_layers", 0))
+    layers = own.size("block_count") - mtp_layers
+    if layers > len(stored):
+        raise KapitsaError(f"{own.source} has too few tensors for a block_count of {layers}")
+    usual_head = own.size("embedding_length") // own.size("attention.head_count")
+    head_size = own.size("attention.key_length", usual_head)
+    config = {name: own.values[key] for key, name in {**_KEYS, **gguf.keys}.items() if key in own}
+    config |= {
+        "num_hidden_layers": layers,
+        "head_dim": head_size,
+        "vocab_size": embedding.shape[0],
+        "tie_word_embeddings": "output.weight" not in stored,
+        "attention_bias": any(name.endswith("attn_output.bias") for name in stored),
+        "mlp_bias": "blk.0.ffn_up.bias" in stored,
+        "partial_rotary_factor": own.size("rope.dimension_count", head_size) / head_size,
+        "rope_scaling": _rope_scaling(own, stored),
+    }
+    return Config(config | gguf.config(own, stored), "the GGUF metadata")
+
+
+def _rope_scaling(own: Config, stored: dict[str, Tensor]) -> dict[str, Any]:
+    # As in llama.cpp, a factor without a type is linear. Older files have only the second key.
+    factor = own.values.get("rope.scaling.factor") or own.values.get("rope.scale_linear")
+    if (kind := own.get("rope.scaling.type", "none" if factor is None else "linear")) != "none":
+        return {"rope_type": kind, "factor": factor}
+    if (divisors := stored.get("rope_freqs.weight")) is not None:
+        return {"rope_type": "divided", "divisors": divisors.floats().ravel().tolist()}
+    return {}

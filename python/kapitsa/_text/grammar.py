@@ -1,0 +1,97 @@
+"""Grammars, which llguidance turns into a mask for each token."""
+
+import json
+import threading
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from kapitsa._base import checks
+from kapitsa._base.errors import KapitsaError
+from kapitsa._text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    import llguidance
+
+# With no limit on white space, a model that would rather not write JSON fills its reply with it.
+_LAYOUT = {"whitespace_pattern": r"[\x20\x0A\x09]{1,40}"}
+_LONGEST_ERROR = 300
+
+
+def json_rule(schema: object, lenient: bool = False) -> str:
+    """The body of a Lark rule. A keyword that cannot be enforced is an error, unless `lenient`."""
+    if not isinstance(schema, Mapping):
+        raise checks.wrong_type("json_schema", "a dict", schema)
+    settings = _LAYOUT | {"lenient": lenient, "coerce_one_of": lenient}
+    try:
+        return "%json " + json.dumps({**schema, "x-guidance": settings}, allow_nan=False)
+    except (TypeError, ValueError, RecursionError):
+        raise checks.wrong_type("json_schema", "made of JSON values", schema) from None
+
+
+def json_grammar(schema: object) -> str:
+    return f"start: {json_rule(schema)}"
+
+
+class Grammar:
+    """One reply's way through a grammar. At its end only an end token may come."""
+
+    def __init__(self, matcher: "llguidance.LLMatcher") -> None:
+        self._matcher = matcher
+        self._check("the schema cannot be used")
+
+    def mask(self) -> bytes:
+        mask = self._matcher.compute_bitmask()
+        self._check("the schema cannot be followed")
+        return mask
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check("the schema cannot be followed")
+
+    def _check(self, failure: str) -> None:
+        if self._matcher.is_error():
+            cause = self._matcher.get_error().splitlines()[0]
+            raise KapitsaError(f"{failure}: {cause[:_LONGEST_ERROR]}")
+
+
+class _Vocabulary:
+    """What llguidance reads. It is told the bytes that the engine itself gives each token."""
+
+    def __init__(self, tokenizer: Tokenizer, end_tokens: Sequence[int]) -> None:
+        spellings = tokenizer.spellings + [b""] * (max(end_tokens) + 1 - len(tokenizer.spellings))
+        special = {token for token, text in enumerate(spellings) if not text} | set(end_tokens)
+        self.tokens = [
+            b"\xff<[%d]>" % token if token in special else text
+            for token, text in enumerate(spellings)
+        ]
+        self.special_token_ids = sorted(special)
+        self.eos_token_id = end_tokens[0]
+        self.bos_token_id = None
+        self._tokenizer = tokenizer
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._tokenizer.spell_out(text)
+
+
+class Grammars:
+    """For one model. Its tokens are indexed when the first grammar needs them."""
+
+    def __init__(self, tokenizer: Tokenizer, end_tokens: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._end_tokens = list(end_tokens)
+        self._lock = threading.Lock()
+        self._index: Any = None
+
+    def start(self, lark: str) -> Grammar:
+        try:
+            import llguidance
+        except ImportError:
+            raise KapitsaError("a schema needs llguidance: install kapitsa[grammar]") from None
+        if not self._end_tokens:
+            raise KapitsaError("a schema needs an end token, and the model names none")
+        with self._lock:
+            if self._index is None:
+                words = llguidance.TokenizerWrapper(_Vocabulary(self._tokenizer, self._end_tokens))
+                self._index = llguidance.LLTokenizer(words, eos_token=self._end_tokens)
+        grammar = llguidance.LLMatcher.grammar_from_lark(lark)
+        return Grammar(llguidance.LLMatcher(self._index, grammar, log_level=0))

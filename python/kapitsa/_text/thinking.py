@@ -1,0 +1,129 @@
+"""Lets a model reason freely before a constraint takes over, and limits how long it may.
+
+The reasoning ends here at the very byte at which ReasoningSplitter ends it.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Literal
+
+from kapitsa._engine.constraint import Packed
+from kapitsa._text.reasoning import opens_reasoning
+from kapitsa._text.tags import THINK_CLOSE, THINK_OPEN, begun
+from kapitsa._text.tokenizer import Tokenizer
+
+_CLOSE = THINK_CLOSE.encode()
+_MOST_BLANK_LINES = 2  # between the closing tag and the answer
+
+
+def _bits(tokens: Iterable[int]) -> int:
+    return sum(1 << token for token in set(tokens))
+
+
+def _packed(bits: int) -> bytes:
+    return bits.to_bytes((bits.bit_length() + 7) // 8, "little")
+
+
+def _with(mask: bytes | None, bits: int) -> bytes | None:
+    return None if mask is None else _packed(int.from_bytes(mask, "little") | bits)
+
+
+class Thinking:
+    """What one model's tokens mean for its reasoning."""
+
+    def __init__(self, tokenizer: Tokenizer, end_tokens: Sequence[int]) -> None:
+        self.tokenizer = tokenizer
+        self._end_tokens = end_tokens
+
+    def before(self, answer: Packed | None, prompt: str | None, limit: int | None) -> Packed | None:
+        """A constraint for the whole reply. `prompt` is as for ReasoningSplitter."""
+        if (
+            prompt is None
+            or prompt.rstrip().endswith(THINK_CLOSE)
+            or (answer is None and limit is None)
+        ):
+            return answer
+        return _Reply(self, answer, opens_reasoning(prompt), limit)
+
+    @cached_property
+    def opening(self) -> list[int]:
+        return self.tokenizer.spell_out(THINK_OPEN.encode())
+
+    @cached_property
+    def closing(self) -> list[int]:
+        return self.tokenizer.spell_out(_CLOSE)
+
+    @cached_property
+    def line_breaks(self) -> dict[int, int]:
+        """The tokens that are nothing else, and their lengths."""
+        spellings = enumerate(self.tokenizer.spellings)
+        return {token: len(text) for token, text in spellings if text and not text.strip(b"\n")}
+
+    @cached_property
+    def masks(self) -> list[bytes]:
+        """For reasoning, by how much of the closing tag it ends with. A token may neither end the
+        reply without an answer, nor carry the start of one past the constraint."""
+        spellings = self.tokenizer.spellings
+        closers = [(token, text) for token, text in enumerate(spellings) if b">" in text]
+        usual = ((1 << len(spellings)) - 1) & ~_bits(self._end_tokens)
+
+        def overshooting(start: bytes) -> int:
+            return _bits(
+                t for t, text in closers if (start + text).partition(_CLOSE)[2].strip(b"\n")
+            )
+
+        return [_packed(usual & ~overshooting(_CLOSE[:size])) for size in range(len(_CLOSE))]
+
+
+class _Reply:
+    def __init__(
+        self, thinking: Thinking, answer: Packed | None, opened: bool, limit: int | None
+    ) -> None:
+        self._thinking = thinking
+        self._answer = answer
+        self._state: Literal["start", "reasoning", "closed", "answer"]
+        self._state = "reasoning" if opened else "start"
+        self._tokens_left = limit
+        self._forced: list[int] = []
+        self._begun = 0  # bytes of the closing tag
+        self._blank_lines = 0
+        # These take a while the first time, which should not fall into a shared round.
+        self._masks, self._line_breaks = thinking.masks, thinking.line_breaks
+
+    def mask(self) -> bytes | None:
+        if self._forced:
+            return _packed(1 << self._forced[0])
+        if self._state == "reasoning":
+            return None if self._answer is None else self._masks[self._begun]
+        mask = None if self._answer is None else self._answer.mask()
+        if self._state == "start":
+            return _with(mask, _bits(self._thinking.opening[:1]))
+        if self._state == "closed":
+            room = _MOST_BLANK_LINES - self._blank_lines
+            return _with(mask, _bits(t for t, size in self._line_breaks.items() if size <= room))
+        return mask
+
+    def advance(self, token: int) -> None:
+        opening = self._thinking.opening
+        if self._state == "reasoning":
+            self._reason(token)
+        elif self._state == "start" and [token] == (opening[:1] if self._answer else opening):
+            self._state, self._forced = "reasoning", opening[1:]
+        elif self._state == "closed" and token in self._line_breaks:
+            self._blank_lines += self._line_breaks[token]
+        else:
+            self._state = "answer"
+            if self._answer is not None:
+                self._answer.advance(token)
+
+    def _reason(self, token: int) -> None:
+        del self._forced[:1]
+        text = _CLOSE[: self._begun] + self._thinking.tokenizer.spellings[token]
+        if _CLOSE in text:
+            self._state, self._forced = "closed", []
+            return
+        self._begun = begun(_CLOSE, text)
+        if self._tokens_left is not None and not self._forced:
+            self._tokens_left -= 1
+            if self._tokens_left <= 0:
+                self._forced = list(self._thinking.closing)
