@@ -9,9 +9,9 @@ import statistics
 from collections import defaultdict
 from pathlib import Path
 
-import kapitsa
 from kapitsa._cli.table import format_table
 from kapitsa._engine.options import Options
+from kapitsa._engine.runtime import Runtime
 from parts import random_drafter, random_models
 from parts.acceptance import converted, fresh_model
 from parts.flags import parser
@@ -22,13 +22,13 @@ _ROWS = (4, 8, 16)
 _SCORED = {"32,768 ids": 32_768, "all ids": random_models.VOCABULARY}
 
 
-def _first_round_ms(llm: kapitsa.LLM, prompt: list[int], options: Options) -> tuple[float, float]:
+def _first_round_ms(runtime: Runtime, prompt: list[int], options: Options) -> tuple[float, float]:
     """Drafting and verifying. After the first call, the prefix cache has the prompt."""
-    stats = llm.generate(prompt, **options | {"max_tokens": 2, "ignore_eos": True}).stats
+    stats = runtime.generate(prompt, options | {"max_tokens": 2, "ignore_eos": True}).stats
     return 1000 * stats.draft_s, 1000 * stats.verify_s
 
 
-def _measure(llm: kapitsa.LLM, precision: str, repeats: int) -> list[list[str]]:
+def _measure(runtime: Runtime, precision: str, repeats: int) -> list[list[str]]:
     dice = random.Random(0)
     start = dice.sample(range(min(_SCORED.values())), _CONTEXT - 16)
     prompts = {
@@ -36,12 +36,12 @@ def _measure(llm: kapitsa.LLM, precision: str, repeats: int) -> list[list[str]]:
     }
     drafts, passes = defaultdict(list), defaultdict(list)
     for prompt in prompts.values():
-        _first_round_ms(llm, prompt, {"rows": max(_ROWS)})
+        _first_round_ms(runtime, prompt, {"rows": max(_ROWS)})
     for _ in range(repeats):
         for label, prompt in prompts.items():
-            passes[1].append(_first_round_ms(llm, prompt, {"speculate": False})[1])
+            passes[1].append(_first_round_ms(runtime, prompt, {"speculate": False})[1])
             for rows in _ROWS:
-                draft, verify = _first_round_ms(llm, prompt, {"rows": rows})
+                draft, verify = _first_round_ms(runtime, prompt, {"rows": rows})
                 drafts[label].append(draft)
                 passes[rows].append(verify)
 
@@ -71,9 +71,11 @@ def main() -> None:
     table[0] += [f"even at {rows}" for rows in _ROWS]
     for precision in ("q4", "q8"):
         draft = converted(drafter, folder / "home", precision)
-        with fresh_model(target, folder / "home", draft=draft, threads=arguments.threads) as llm:
-            table += _measure(llm, precision, arguments.repeats)
-        del llm  # before the next one is loaded
+        with fresh_model(
+            target, folder / "home", draft=draft, threads=arguments.threads
+        ) as runtime:
+            table += _measure(runtime, precision, arguments.repeats)
+        del runtime  # before the next one is loaded
     print(format_table(table))
 
 

@@ -9,9 +9,10 @@ import statistics
 import time
 from pathlib import Path
 
-import kapitsa
 from kapitsa import _core
 from kapitsa._cli.table import format_table
+from kapitsa._engine.load import load_runtime
+from kapitsa._engine.runtime import Runtime
 from parts import peer, random_models
 from parts.flags import parser
 from parts.memory import MB, in_new_process, resident_bytes
@@ -30,16 +31,16 @@ def _tree(dice: random.Random, rows: int) -> _core.Tree:
     return _core.Tree(dice.sample(range(random_models.VOCABULARY), rows), _TREES[rows])
 
 
-def _after_context(llm: kapitsa.LLM, dice: random.Random, piece: int) -> _core.Scorer:
-    scorer = _core.Scorer(llm._parts.model, llm._parts.backend)
+def _after_context(runtime: Runtime, dice: random.Random, piece: int) -> _core.Scorer:
+    scorer = _core.Scorer(runtime.model, runtime.backend)
     for _ in range(0, _CONTEXT, piece):
         scorer.read(dice.sample(range(random_models.VOCABULARY), piece), 0)
     return scorer
 
 
-def our_ms(llm: kapitsa.LLM, rows: int) -> float:
+def our_ms(runtime: Runtime, rows: int) -> float:
     dice = random.Random(0)
-    scorer = _after_context(llm, dice, 64)
+    scorer = _after_context(runtime, dice, 64)
     times = []
     for _ in range(_PASSES + 1):
         tree = _tree(dice, rows)
@@ -52,9 +53,9 @@ def our_ms(llm: kapitsa.LLM, rows: int) -> float:
 
 def tree_memory(path: Path, threads: int) -> int:
     """What a 32-row tree adds to a process that has only ever run single rows, logits aside."""
-    llm = kapitsa.load(path, draft="none", threads=threads)
+    runtime = load_runtime(path, draft="none", threads=threads)
     dice = random.Random(0)
-    scorer = _after_context(llm, dice, 1)
+    scorer = _after_context(runtime, dice, 1)
     scorer.branch(_tree(dice, 1))
     before = resident_bytes()
     scorer.branch(_tree(dice, 32))
@@ -72,11 +73,11 @@ def main() -> None:
         path = llama.models / f"random-{shape.name}.gguf"
         if not path.exists():
             random_models.write(shape, path)
-        llm = kapitsa.load(path, draft="none", threads=arguments.threads)
+        runtime = load_runtime(path, draft="none", threads=arguments.threads)
         turns: dict[int, list[tuple[float, float]]] = {1: [], 8: []}
         for _ in range(_TURNS):
             for rows, pairs in turns.items():
-                pairs.append((our_ms(llm, rows), llama.pass_ms(path, rows, _CONTEXT, _PASSES)))
+                pairs.append((our_ms(runtime, rows), llama.pass_ms(path, rows, _CONTEXT, _PASSES)))
         for rows, pairs in turns.items():
             medians = [statistics.median(side) for side in zip(*pairs, strict=True)]
             ratios = [ours / theirs for ours, theirs in pairs]

@@ -30,11 +30,13 @@ def _replies(
     replies = []
     with fresh_model(
         arguments.model, home, draft=arguments.draft, threads=arguments.threads
-    ) as llm:
+    ) as runtime:
         for seed, prompt in enumerate(read_prompt_set(None)):
-            job = llm._requests.prepare(as_prompt(llm, prompt.text), options | {"seed": seed})
+            job = runtime.requests.prepare(
+                as_prompt(runtime, prompt.text), options | {"seed": seed}
+            )
             job.request.sampling.keyed_drafts = keyed
-            replies += llm._generation.run([job])
+            replies += runtime.run([job])
     return replies
 
 

@@ -12,13 +12,13 @@ from pathlib import Path
 
 import numpy as np
 
-import kapitsa
 from kapitsa import _core
 from kapitsa._base.home import home
 from kapitsa._cli.bench.prompt_set import read_prompt_set
 from kapitsa._cli.prompts import as_prompt
 from kapitsa._cli.table import format_table
-from kapitsa._loading.loader import load_model
+from kapitsa._engine.load import load_runtime
+from kapitsa._engine.target import load_target
 from parts import peer
 from parts.flags import MODEL, parser
 from parts.memory import MB, in_new_process, peak_resident_bytes
@@ -29,10 +29,12 @@ _WARM_BYTES = 2 << 30
 
 def first_use(model: str, threads: int) -> tuple[int, int, list[str]]:
     """Peak resident bytes, the tokens in the cache, and the drafters."""
-    llm = kapitsa.load(model, quantize="q4", threads=threads)
+    runtime = load_runtime(model, quantize="q4", threads=threads)
     texts = sorted((prompt.text for prompt in read_prompt_set(None)), key=len)
-    reply = llm.generate(as_prompt(llm, "\n\n".join(texts[-3:])), max_tokens=128, ignore_eos=True)
-    drafters = [label for label in llm._parts.drafters if label != "context"]
+    reply = runtime.generate(
+        as_prompt(runtime, "\n\n".join(texts[-3:])), {"max_tokens": 128, "ignore_eos": True}
+    )
+    drafters = [label for label in runtime.drafters if label != "context"]
     return peak_resident_bytes(), reply.stats.prompt_tokens + len(reply.tokens), drafters
 
 
@@ -57,16 +59,16 @@ def peer_load(llama: peer.Peer, gguf: Path) -> float:
 def warm_load(model: str, threads: int) -> float:
     make_warm(home().glob("models/*.kap"))
     started = time.perf_counter()
-    llm = kapitsa.load(model, quantize="q4", threads=threads)
+    runtime = load_runtime(model, quantize="q4", threads=threads)
     seconds = time.perf_counter() - started
-    del llm
+    del runtime
     return seconds
 
 
 def sizes(model: str, quantize: str) -> tuple[int, int]:
     """The bytes of its weights, and of one token's keys and values."""
     backend = _core.cpu_backend(0, "")
-    loaded = load_model(model, quantize, backend).model
+    loaded = load_target(model, quantize, backend).builder.model
     return loaded.weight_bytes, loaded.kv_bytes_per_token(backend)
 
 

@@ -32,7 +32,7 @@ def main() -> None:
     sums: dict[str, float] = defaultdict(float)
     tokens = 0
     for prompt in read_prompt_set(arguments.prompts):
-        ids = exact.tokenize(as_prompt(exact, prompt.text))
+        ids = exact.tokenize(as_prompt(exact._runtime, prompt.text))
         ids += exact.generate(ids, max_tokens=_REPLY_TOKENS, temperature=0).tokens
         reference = exact.logits(ids)
         tokens += len(ids)

@@ -13,11 +13,13 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import kapitsa
+from kapitsa import LLM
 from kapitsa._cli.bench.comparison import WARM_UP_PROMPTS
 from kapitsa._cli.bench.prompt_set import read_prompt_set
 from kapitsa._cli.prompts import as_prompt
 from kapitsa._cli.table import figure, format_table
+from kapitsa._engine.load import load_runtime
+from kapitsa._engine.runtime import Runtime
 from parts import peer
 from parts.flags import MODEL, parser
 from parts.servers import Client, Group, Server, our_server
@@ -52,14 +54,16 @@ def theirs(server: Server) -> Side:
     return Client(server.port, "/completion", fields, lambda event: len(event["tokens"])).decode
 
 
-def in_library(llm: kapitsa.LLM, group: Group, tokens: int) -> tuple[int, float]:
-    reply = llm.generate(group[0], max_tokens=tokens + 1, temperature=0, speculate=False)
+def in_library(runtime: Runtime, group: Group, tokens: int) -> tuple[int, float]:
+    reply = runtime.generate(
+        group[0], {"max_tokens": tokens + 1, "temperature": 0, "speculate": False}
+    )
     return len(reply.tokens) - 1, reply.stats.decode_s
 
 
-def lasting(llm: kapitsa.LLM, prompts: Group, count: int, tokens: int) -> Group:
+def lasting(runtime: Runtime, prompts: Group, count: int, tokens: int) -> Group:
     """The first prompts whose replies have so many tokens, or else those that come closest."""
-    replies = llm.generate_batch(prompts, max_tokens=tokens, temperature=0)
+    replies = LLM(runtime).generate_batch(prompts, max_tokens=tokens, temperature=0)
     ranked = sorted(range(len(prompts)), key=lambda at: -len(replies[at].tokens))
     return [prompts[at] for at in sorted(ranked[:count])]
 
@@ -117,10 +121,10 @@ def main() -> None:
 
     llama = peer.Peer(arguments.llama_cpp, arguments.threads)
     gguf = llama.gguf(arguments.model, "Q4_0")
-    llm = kapitsa.load(arguments.model, "none", "q4", threads=arguments.threads, cache_mb=0)
-    candidates = [llm.tokenize(as_prompt(llm, text)) for text in texts]
-    prompts = lasting(llm, candidates, arguments.count, arguments.max_tokens + _HEAD_START)
-    warm_up = [llm.tokenize(as_prompt(llm, text)) for text in WARM_UP_PROMPTS]
+    runtime = load_runtime(arguments.model, "none", "q4", threads=arguments.threads, cache_mb=0)
+    candidates = [runtime.tokenize(as_prompt(runtime, text), {}) for text in texts]
+    prompts = lasting(runtime, candidates, arguments.count, arguments.max_tokens + _HEAD_START)
+    warm_up = [runtime.tokenize(as_prompt(runtime, text), {}) for text in WARM_UP_PROMPTS]
     our_flags = ("--quantize", "q4", "--threads", arguments.threads, "--cache-mb", 0)
     context = _PEER_STREAMS * (max(map(len, prompts)) + _LONGEST_REPLY)
 
@@ -130,7 +134,10 @@ def main() -> None:
             server, _ = servers.enter_context(our_server(arguments.model, *our_flags))
             sides = {"plain": ours(server, False), "speculative": ours(server, True)}
             if streams == 1:
-                sides = {"plain": ours_alone(server), "library, plain": partial(in_library, llm)}
+                sides = {
+                    "plain": ours_alone(server),
+                    "library, plain": partial(in_library, runtime),
+                }
             for setting in peer.FLASH_ATTENTION if streams == _PEER_STREAMS else ():
                 options = ("-fa", setting, "-np", str(streams), "-c", str(context))
                 other = servers.enter_context(llama.serve(gguf, *options))
@@ -138,7 +145,7 @@ def main() -> None:
                 sides[f"llama-server -fa {setting}"] = theirs(other)
             speeds[streams] = measure(sides, prompts, warm_up, streams, arguments.max_tokens)
     print(report(speeds))
-    print(f"\nOn {llm._parts.backend.name}.")
+    print(f"\nOn {runtime.backend.name}.")
 
 
 if __name__ == "__main__":

@@ -57,8 +57,8 @@ def _measure(
 ) -> float:
     options = options | {"max_tokens": _REPLY_LENGTH, "ignore_eos": True}
     home = target.with_name("home")
-    with fresh_model(target, home, draft=draft, quantize=quantize, threads=1) as llm:
-        replies = [llm.generate(p, **options | {"seed": n}) for n, p in enumerate(prompts)]
+    with fresh_model(target, home, draft=draft, quantize=quantize, threads=1) as runtime:
+        replies = [runtime.generate(p, options | {"seed": n}) for n, p in enumerate(prompts)]
     return tokens_per_round(replies)
 
 

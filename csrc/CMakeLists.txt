@@ -3,6 +3,7 @@ find_package(Threads REQUIRED)
 add_library(kapitsa STATIC
   base/dtype.cpp
   base/file.cpp
+  base/limits.cpp
   base/pages.cpp
   kflash/acceptance.cpp
   kflash/blend.cpp
@@ -10,12 +11,11 @@ add_library(kapitsa STATIC
   kflash/calibration.cpp
   kflash/candidates.cpp
   kflash/cost_model.cpp
-  kflash/division.cpp
   kflash/guesses.cpp
+  kflash/row_allocation.cpp
   kflash/step_value.cpp
   kflash/tree.cpp
   kflash/tree_builder.cpp
-  backend/cpu/cores.cpp
   backend/cpu/cpu_backend.cpp
   backend/cpu/delta_ops.cpp
   backend/cpu/draft_ops.cpp
@@ -61,12 +61,14 @@ add_library(kapitsa STATIC
   engine/round.cpp
   engine/sampled_chain.cpp
   engine/sampler.cpp
+  engine/scheduler.cpp
   engine/scorer.cpp
   engine/sequence.cpp
   engine/stop_matcher.cpp
   api/c_api.cpp
+  api/device.cpp
+  api/engine_builder.cpp
   api/llm.cpp
-  api/setup.cpp
 )
 add_library(kapitsa::kapitsa ALIAS kapitsa)
 target_include_directories(kapitsa INTERFACE $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)

@@ -12,19 +12,20 @@
 constant constexpr int kChunk = 4 * kGroupColumns;
 constant constexpr int kPanelTiles = kPanel / kTile;
 
-// One lane's share. Its tiles have a row for each output and a column for each input row.
+// One lane's fragment. Its tiles have a row for each output and a column for each input row.
 template <int Tiles>
-struct Share {
+struct Fragment {
   int weight_rows[kPanelTiles];
   device const float* inputs[Tiles][2];
   float2 sums[Tiles][kPanelTiles];
 };
 
 template <int Kind, int Tiles, bool Whole>
-INLINE void add_chunk(constant Weights& weights, int chunk, int lane, thread Share<Tiles>& share) {
+INLINE void add_chunk(constant Weights& weights, int chunk, int lane,
+                      thread Fragment<Tiles>& fragment) {
   Group groups[kPanelTiles];
   UNROLL for (int part = 0; part < kPanelTiles; ++part) {
-    load_group<Kind>(weights, share.weight_rows[part], 4 * chunk + tile_column(lane) / 2,
+    load_group<Kind>(weights, fragment.weight_rows[part], 4 * chunk + tile_column(lane) / 2,
                      groups[part]);
   }
   UNROLL for (int quad = 0; quad < 4; ++quad) {
@@ -36,13 +37,13 @@ INLINE void add_chunk(constant Weights& weights, int chunk, int lane, thread Sha
     }
     const int column = chunk * kChunk + 16 * tile_row(lane) + 4 * quad;
     UNROLL for (int tile = 0; tile < Tiles; ++tile) {
-      const float4 first = load_floats<Whole>(share.inputs[tile][0], column, weights.columns);
-      const float4 second = load_floats<Whole>(share.inputs[tile][1], column, weights.columns);
+      const float4 first = load_floats<Whole>(fragment.inputs[tile][0], column, weights.columns);
+      const float4 second = load_floats<Whole>(fragment.inputs[tile][1], column, weights.columns);
       UNROLL for (int step = 0; step < 4; ++step) {
         UNROLL for (int part = 0; part < kPanelTiles; ++part) {
-          share.sums[tile][part] =
+          fragment.sums[tile][part] =
               multiply_tiles(float2(low[part][step], high[part][step]),
-                             float2(first[step], second[step]), share.sums[tile][part]);
+                             float2(first[step], second[step]), fragment.sums[tile][part]);
         }
       }
     }
@@ -70,30 +71,31 @@ INLINE void multiply(constant ProductArguments& args, uint3 group, int simd, int
   const int part_start = by_expert ? args.uses[first].expert * weights.part_rows : 0;
 
   // Places past the end repeat the last row or output, so that no load needs a branch.
-  Share<Tiles> share;
+  Fragment<Tiles> fragment;
   UNROLL for (int part = 0; part < kPanelTiles; ++part) {
     const int output = first_output + part * kTile + tile_row(lane);
-    share.weight_rows[part] = part_start + min(output, product.out.width - 1);
+    fragment.weight_rows[part] = part_start + min(output, product.out.width - 1);
   }
   UNROLL for (int tile = 0; tile < Tiles; ++tile) {
     UNROLL for (int at = 0; at < 2; ++at) {
       const int place = first + min(tile * kTile + tile_column(lane) + at, rows - 1);
-      share.inputs[tile][at] = row_of(args.in, output_row(args, place) / args.uses_per_input);
+      fragment.inputs[tile][at] = row_of(args.in, output_row(args, place) / args.uses_per_input);
     }
-    UNROLL for (int part = 0; part < kPanelTiles; ++part) share.sums[tile][part] = float2(0.0f);
+    UNROLL for (int part = 0; part < kPanelTiles; ++part) fragment.sums[tile][part] = float2(0.0f);
   }
 
   int chunk = simd;
   for (; (chunk + 1) * kChunk <= weights.columns; chunk += kSimdgroups) {
-    add_chunk<Kind, Tiles, true>(weights, chunk, lane, share);
+    add_chunk<Kind, Tiles, true>(weights, chunk, lane, fragment);
   }
-  if (chunk * kChunk < weights.columns) add_chunk<Kind, Tiles, false>(weights, chunk, lane, share);
+  if (chunk * kChunk < weights.columns)
+    add_chunk<Kind, Tiles, false>(weights, chunk, lane, fragment);
 
   UNROLL for (int tile = 0; tile < Tiles; ++tile) {
     UNROLL for (int part = 0; part < kPanelTiles; ++part) {
       const int row = simd * most_rows + tile * kTile + tile_column(lane);
-      parts[row * kPanel + part * kTile + tile_row(lane)] = share.sums[tile][part].x;
-      parts[(row + 1) * kPanel + part * kTile + tile_row(lane)] = share.sums[tile][part].y;
+      parts[row * kPanel + part * kTile + tile_row(lane)] = fragment.sums[tile][part].x;
+      parts[(row + 1) * kPanel + part * kTile + tile_row(lane)] = fragment.sums[tile][part].y;
     }
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);

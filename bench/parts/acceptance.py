@@ -10,15 +10,17 @@ from typing import Any
 from unittest import mock
 
 import kapitsa
+from kapitsa._engine.load import load_runtime
+from kapitsa._engine.runtime import Runtime
 from kapitsa._loading.loader import open_model
 
 
 @contextmanager
-def fresh_model(target: str | Path, home: Path, **options: Any) -> Iterator[kapitsa.LLM]:
+def fresh_model(target: str | Path, home: Path, **options: Any) -> Iterator[Runtime]:
     """Converted files stay in `home` for the next one, and what the budget learns does not."""
     with mock.patch.dict(os.environ, KAPITSA_HOME=str(home)):
         try:
-            yield kapitsa.load(target, **options)
+            yield load_runtime(target, **options)
         finally:
             shutil.rmtree(home / "budgets", ignore_errors=True)
 

@@ -4,11 +4,13 @@
 #include <map>
 #include <utility>
 
-#include "api/setup.h"
+#include "api/device.h"
+#include "api/engine_builder.h"
 #include "backend/metal/metal_backend.h"
+#include "base/bytes.h"
 #include "base/check.h"
-#include "engine/engine.h"
-#include "model/builder.h"
+#include "base/limits.h"
+#include "draft/mtp_drafter.h"
 
 namespace kapitsa {
 namespace {
@@ -40,6 +42,29 @@ size_t unfinished_bytes(std::string_view text) {
   return 0;
 }
 
+void add_drafters(api::EngineBuilder& builder, const NativeFile& file, const LoadOptions& options) {
+  if (options.context_drafter) builder.add_context_drafter();
+  for (const std::string& path : options.drafters) {
+    try {
+      builder.add_drafter(NativeFile(path), /*exact=*/false);
+    } catch (const metal::Unfit& error) {
+      throw metal::Unfit(path + " cannot draft: " + error.what());
+    } catch (const Error& error) {
+      fail(path, " cannot draft: ", error.what());
+    }
+  }
+  if (options.mtp_head && options.drafters.empty() && has_mtp_head(file)) {
+    builder.add_mtp_head(file, /*exact=*/false);
+  }
+}
+
+std::vector<Token> read_end_tokens(const NativeFile& file) {
+  const std::string stored = file.has("end_tokens") ? file.read("end_tokens") : "";
+  std::vector<Token> tokens;
+  for (ByteReader in(stored); !in.done();) tokens.push_back(in.get<Token>());
+  return tokens;
+}
+
 FinishReason reason_of(Finish finish) {
   if (finish == Finish::kNotYet) return FinishReason::kNone;
   return finish == Finish::kStop ? FinishReason::kStop : FinishReason::kLength;
@@ -48,17 +73,18 @@ FinishReason reason_of(Finish finish) {
 }  // namespace
 
 struct Llm::State {
-  State(const NativeFile& file, const LoadOptions& options)
-      : backend(api::open_backend(options)),
-        model(load_model(file, *backend)),
-        end_tokens(api::read_end_tokens(file)),
-        engine(model, backend, api::load_drafters(options, file, model, backend),
-               options.max_context != 0 ? options.max_context : model->spec.context) {
-    engine.set_cache_capacity(options.cache_bytes);
+  State(const NativeFile& file, const api::Device& device, const LoadOptions& options)
+      : backend(device.backend()), end_tokens(read_end_tokens(file)) {
+    api::EngineBuilder builder(file, backend, usable_memory());
+    add_drafters(builder, file, options);
+    model = builder.model();
+    const int context = options.max_context;
+    engine =
+        builder.build(context != 0 ? std::optional(context) : std::nullopt, options.cache_bytes);
   }
 
   Chunk take(ReplyId reply) {
-    Output output = engine.take(reply);
+    Output output = engine->take(reply);
     std::string& held = replies.at(reply);
     std::string text = held + output.text;
     const size_t unfinished = output.finish == Finish::kNotYet ? unfinished_bytes(text) : 0;
@@ -75,19 +101,18 @@ struct Llm::State {
   std::shared_ptr<Backend> backend;
   std::shared_ptr<const Model> model;
   std::vector<Token> end_tokens;
-  Engine engine;
+  std::unique_ptr<Engine> engine;
   std::map<ReplyId, std::string> replies;  // each with the start of a character that it holds back
 };
 
 Llm::Llm(const std::string& path, const LoadOptions& options) {
   const NativeFile file(path);
+  api::Device device(options.device, options.threads);
   try {
-    state_ = std::make_unique<State>(file, options);
+    state_ = std::make_unique<State>(file, device, options);
   } catch (const metal::Unfit&) {
-    if (options.device != "auto") throw;
-    LoadOptions on_cpu = options;
-    on_cpu.device = "cpu";
-    state_ = std::make_unique<State>(file, on_cpu);
+    if (!device.fall_back()) throw;
+    state_ = std::make_unique<State>(file, device, options);
   }
 }
 
@@ -100,7 +125,7 @@ ReplyId Llm::add(std::span<const Token> prompt, const ReplyOptions& options) {
           "the model came without a tokenizer, which stop strings need");
   Request request = make_request(prompt, options);
   if (!options.ignore_eos) request.end_tokens = state_->end_tokens;
-  const ReplyId reply = state_->engine.add(std::move(request));
+  const ReplyId reply = state_->engine->add(std::move(request));
   state_->replies.emplace(reply, "");
   return reply;
 }
@@ -108,16 +133,16 @@ ReplyId Llm::add(std::span<const Token> prompt, const ReplyOptions& options) {
 std::vector<Chunk> Llm::step() {
   std::vector<Chunk> chunks;
   try {
-    state_->engine.step();
+    state_->engine->step();
   } catch (const std::exception& error) {
-    for (const ReplyId reply : state_->engine.failed()) {
+    for (const ReplyId reply : state_->engine->failed()) {
       Chunk& chunk = chunks.emplace_back(state_->take(reply));
       chunk.finish = FinishReason::kFailed;
       chunk.error = error.what();
     }
     if (chunks.empty()) throw;
   }
-  for (const ReplyId reply : state_->engine.ready()) chunks.push_back(state_->take(reply));
+  for (const ReplyId reply : state_->engine->ready()) chunks.push_back(state_->take(reply));
   for (const Chunk& chunk : chunks) {
     if (chunk.finish != FinishReason::kNone) cancel(chunk.reply);
   }
@@ -125,7 +150,7 @@ std::vector<Chunk> Llm::step() {
 }
 
 void Llm::cancel(ReplyId reply) {
-  state_->engine.cancel(reply);
+  state_->engine->cancel(reply);
   state_->replies.erase(reply);
 }
 

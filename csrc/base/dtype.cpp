@@ -1,19 +1,14 @@
 #include "base/dtype.h"
 
-#include <array>
-
 #include "base/check.h"
 
 namespace kapitsa {
 
 std::string dtype_name(DType type) {
-  constexpr std::array kNames = {"bytes", "f32", "f16", "bf16", "q8",
-                                 "q4",    "q6",  "k4",  "k6",   "k6h"};
-  if (type < DType::kFirstAffine) return kNames.at(static_cast<int>(type));
   const Format format = format_of(type);
+  if (format.name != nullptr) return format.name;
   std::ostringstream name;
-  name << 'a' << format.bits << 'g' << format.span
-       << kNames.at(static_cast<int>(format.float_type));
+  name << 'a' << format.bits << 'g' << format.span << format_of(format.float_type).name;
   return name.str();
 }
 

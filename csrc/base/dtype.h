@@ -42,6 +42,7 @@ enum class Scaling : uint8_t {
 
 // A span's record is `floats` values of `float_type`, and then `bytes` signed bytes.
 struct Format {
+  const char* name;  // null for the affine types; see dtype_name
   int bits;
   Scaling scaling = Scaling::kNone;
   int span = 1;
@@ -52,24 +53,29 @@ struct Format {
   int record_size = floats * float_size + bytes;
 };
 
+// The one table of weight types. Python reads it too.
 constexpr Format format_of(DType type) {
   constexpr Format kNamed[] = {
-      {8},
-      {32},
-      {16},
-      {16},
-      {8, Scaling::kSymmetric, kGroup, DType::kF16, 1},
-      {4, Scaling::kSymmetric, kGroup, DType::kF16, 1},
-      {6, Scaling::kSymmetric, kGroup, DType::kF16, 1},
-      {4, Scaling::kTwoLevel, 8 * kGroup, DType::kF16, 2, 16},
-      {6, Scaling::kTwoLevel, 8 * kGroup, DType::kF16, 2, 16},
-      {6, Scaling::kTwoLevelHalves, 8 * kGroup, DType::kF16, 1, 16},
+      {"bytes", 8},
+      {"f32", 32},
+      {"f16", 16},
+      {"bf16", 16},
+      {"q8", 8, Scaling::kSymmetric, kGroup, DType::kF16, 1},
+      {"q4", 4, Scaling::kSymmetric, kGroup, DType::kF16, 1},
+      {"q6", 6, Scaling::kSymmetric, kGroup, DType::kF16, 1},
+      {"k4", 4, Scaling::kTwoLevel, 8 * kGroup, DType::kF16, 2, 16},
+      {"k6", 6, Scaling::kTwoLevel, 8 * kGroup, DType::kF16, 2, 16},
+      {"k6h", 6, Scaling::kTwoLevelHalves, 8 * kGroup, DType::kF16, 1, 16},
   };
   if (type < DType::kFirstAffine) return kNamed[static_cast<int>(type)];
   // By bits (4, 6, 8), then by span (32, 64, 128), then by the type of scale and bias.
   const int index = static_cast<int>(type) - static_cast<int>(DType::kFirstAffine);
-  return {4 + index / 9 * 2, Scaling::kAffine, kGroup << (index / 3 % 3),
-          static_cast<DType>(1 + index % 3), 2};
+  return {nullptr,
+          4 + index / 9 * 2,
+          Scaling::kAffine,
+          kGroup << (index / 3 % 3),
+          static_cast<DType>(1 + index % 3),
+          2};
 }
 
 // Affine types are named like "a4g64bf16".

@@ -20,7 +20,7 @@ void bind_device(py::module_& module);
 void bind_model(py::module_& module);
 void bind_engine(py::module_& module);
 
-// `open_session()` makes an object with the methods extend, propose and commit; see _drafter.py.
+// `open_session()` makes an object with the methods extend, propose and commit; see drafter.py.
 std::shared_ptr<Drafter> make_python_drafter(py::object open_session, int vocabulary);
 
 // `object.mask()` gives None or the words as bytes, and `object.advance(token)` takes a token.

@@ -1,20 +1,30 @@
 #include <string>
 #include <vector>
 
-#include "backend/cpu/cores.h"
+#include "api/device.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/isa.h"
 #include "backend/metal/metal_backend.h"
+#include "base/limits.h"
 #include "bindings/bindings.h"
 
 namespace kapitsa::bindings {
 
 void bind_device(py::module_& module) {
-  py::classh<Backend>(module, "Backend")
-      .def_property_readonly("name", &Backend::name)
-      .def_property_readonly("memory_share", &Backend::memory_share);
+  py::classh<Backend>(module, "Backend").def_property_readonly("name", &Backend::name);
+  py::class_<api::Device>(module, "Device")
+      .def(py::init([](const std::string& name, int threads, const std::string& verdict_file) {
+        const WithoutGil released;
+        return api::Device(name, threads, verdict_file);
+      }))
+      .def_property_readonly("backend", &api::Device::backend)
+      .def_property_readonly("refusal", &api::Device::refusal)
+      .def("fall_back", &api::Device::fall_back);
   module.def("cpu_backend", &cpu::make_backend);
-  module.def("usable_cores", [](const std::string& root) { return cpu::usable_cores(root); });
+  module.def("usable_cores", [](const std::string& root) { return usable_cores(root); });
+  module.def("usable_memory", [](const std::string& root) { return usable_memory(root); });
+  module.def("check_fits", check_fits);
+  module.def("format_size", format_size);
   module.def("cpu_isas", [] {
     std::vector<std::string_view> names;
     for (const cpu::Isa& isa : cpu::available_isas()) names.push_back(isa.name);
@@ -26,8 +36,7 @@ void bind_device(py::module_& module) {
       "metal_backend", [](int host_threads) { return metal::make_backend(host_threads); },
       ReleaseGil());
   module.def("metal_failed", &metal::failed);
-  module.def("metal_shader_digest", &metal::shader_digest);
-  module.def("metal_self_test", &metal::self_test, ReleaseGil());
+  module.def("test_metal", &api::test_metal, ReleaseGil());
 }
 
 }  // namespace kapitsa::bindings

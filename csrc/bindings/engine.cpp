@@ -6,11 +6,8 @@
 #include <optional>
 #include <vector>
 
+#include "api/engine_builder.h"
 #include "bindings/bindings.h"
-#include "draft/block/block_drafter.h"
-#include "draft/context_drafter.h"
-#include "draft/model_drafter.h"
-#include "draft/mtp_drafter.h"
 #include "engine/scorer.h"
 
 namespace kapitsa::bindings {
@@ -109,7 +106,7 @@ py::array_t<float> run_pass(const Pass& pass) {
 void bind_scorer(py::module_& module) {
   py::class_<Scorer>(module, "Scorer")
       .def(py::init<std::shared_ptr<const Model>, std::shared_ptr<Backend>>())
-      .def("pace", &Scorer::pace)
+      .def("chunk_size", &Scorer::chunk_size)
       .def("read", [](Scorer& scorer, const std::vector<Token>& tokens,
                       int wanted) { return run_pass([&] { return scorer.read(tokens, wanted); }); })
       .def("branch",
@@ -120,32 +117,70 @@ void bind_scorer(py::module_& module) {
       .def("snapshot", [](Scorer& scorer) { return py::bytes(scorer.snapshot()); });
 }
 
+// Lets Ctrl-C through during a load, taking the GIL only a few times a second.
+std::function<void()> signal_poller() {
+  return [due = steady_ms()]() mutable {
+    if (steady_ms() < due) return;
+    due = steady_ms() + 100;
+    const WithGil gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  };
+}
+
+void bind_builder(py::module_& module) {
+  using api::EngineBuilder;
+  py::class_<EngineBuilder>(module, "EngineBuilder")
+      .def(py::init([](const NativeFile& file, std::shared_ptr<Backend> backend, int64_t memory) {
+        const WithoutGil released;
+        return EngineBuilder(file, std::move(backend), memory, signal_poller());
+      }))
+      .def_property_readonly("model", &EngineBuilder::model)
+      .def_property_readonly("backend", &EngineBuilder::backend)
+      .def("add_context_drafter", &EngineBuilder::add_context_drafter)
+      .def(
+          "add_mtp_head",
+          [](EngineBuilder& builder, const NativeFile& file, bool exact) {
+            builder.add_mtp_head(file, exact, signal_poller());
+          },
+          ReleaseGil())
+      .def(
+          "add_drafter",
+          [](EngineBuilder& builder, const NativeFile& file, bool exact) {
+            builder.add_drafter(file, exact, signal_poller());
+          },
+          ReleaseGil())
+      .def(
+          "add_python_drafter",
+          [](EngineBuilder& builder, py::object open_session) {
+            const int vocabulary = builder.model()->spec.vocabulary;
+            builder.add_stateless_drafter(make_python_drafter(std::move(open_session), vocabulary));
+          })
+      .def("build", [](const EngineBuilder& builder, std::optional<int> context,
+                       size_t cache_bytes) { return builder.build(context, cache_bytes); })
+      .def("build", &EngineBuilder::build);
+}
+
 }  // namespace
 
 void bind_engine(py::module_& module) {
   bind_request(module);
   bind_output(module);
   bind_scorer(module);
+  bind_builder(module);
 
-  const py::classh<Drafter> drafter(module, "Drafter");
-  module.def("context_drafter", make_context_drafter);
-  module.def("model_drafter", make_model_drafter);
-  module.def("block_drafter", make_block_drafter);
-  module.def("mtp_drafter", make_mtp_drafter);
-  module.def("python_drafter", make_python_drafter);
-  module.def("check_same_vocabulary", check_same_vocabulary);
-
-  using Drafters = std::vector<std::shared_ptr<Drafter>>;
   py::class_<Engine>(module, "Engine")
-      .def(py::init<std::shared_ptr<const Model>, std::shared_ptr<Backend>, Drafters, int>())
-      .def(py::init<std::shared_ptr<const Model>, std::shared_ptr<Backend>, Drafters, int, Clock>())
       .def("add", &Engine::add)
       .def("step", &Engine::step, ReleaseGil())
       .def("ready", &Engine::ready)
       .def("failed", &Engine::failed)
-      .def("set_cache_capacity", &Engine::set_cache_capacity)
-      .def("set_room", &Engine::set_room)
-      .def_property_readonly("cache_bytes", &Engine::cache_bytes)
+      .def_property_readonly("context", &Engine::context)
+      .def_property(
+          "memory_limit", [](Engine& engine) { return engine.scheduler().memory_limit(); },
+          [](Engine& engine, int64_t bytes) { engine.scheduler().set_memory_limit(bytes); })
+      .def_property_readonly(
+          "cache_bytes", [](Engine& engine) { return engine.scheduler().prefix_cache().bytes(); })
+      .def("set_cache_capacity",
+           [](Engine& engine, size_t bytes) { engine.scheduler().set_cache_capacity(bytes); })
       .def("take", &Engine::take)
       .def("cancel", &Engine::cancel)
       .def("busy", &Engine::busy)

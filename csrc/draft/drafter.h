@@ -61,8 +61,8 @@ struct Expansion {
 // What the target computed for positions that have just become part of the sequence.
 struct Features {
   std::span<const Token> tokens;  // at those positions
-  Rows taps;                      // of the whole pass: the tapped layers side by side
-  std::span<const int> rows;      // where in them each position is
+  Rows states;                // of the whole pass: the target layers' hidden states, side by side
+  std::span<const int> rows;  // where in them each position is
 };
 
 // A finished round.
@@ -85,7 +85,7 @@ class DraftSession {
   virtual void expand(const Expansion& expansion) = 0;
   virtual void commit(const Commit& commit) = 0;
 
-  // For a drafter with taps: gets every position once and in order, the prompt's too.
+  // For a drafter with target layers: gets every position once and in order, the prompt's too.
   virtual void observe(const Features& /*features*/) {}
 
   // For the prefix cache: a session that knows the first `length` positions, with nothing pending.
@@ -104,8 +104,8 @@ class Drafter {
   virtual std::unique_ptr<DraftSession> open() = 0;
   virtual Memory memory() const { return Memory::kNone; }
 
-  // The target's layers that it reads; see Tap.
-  virtual std::span<const int> taps() const { return {}; }
+  // The target's layers whose hidden states it reads; see Capture.
+  virtual std::span<const int> target_layers() const { return {}; }
 };
 
 }  // namespace kapitsa

@@ -19,15 +19,15 @@ class FeatureQueue {
   Rows rows() { return slice(memory_.rows(kCapacity, width_), 0, size_); }
   std::span<const Token> tokens() const { return std::span(tokens_).first(size_); }
 
-  // `make_room` is called whenever the queue is full, and must drop some rows.
-  template <typename MakeRoom>
-  void push(const Features& features, MakeRoom make_room) {
+  // `drain` is called whenever the queue is full, and must drop some rows.
+  template <typename Drain>
+  void push(const Features& features, Drain drain) {
     for (int done = 0; done < count_of(features.rows);) {
-      if (size_ == kCapacity) make_room();
+      if (size_ == kCapacity) drain();
       const int count = std::min(kCapacity - size_, count_of(features.rows) - done);
       std::copy_n(features.tokens.begin() + done, count, tokens_.begin() + size_);
       size_ += count;
-      backend_.combine(Combine::kCopy, features.taps, features.rows.subspan(done, count),
+      backend_.combine(Combine::kCopy, features.states, features.rows.subspan(done, count),
                        slice(rows(), size_ - count, count), 0);
       done += count;
     }

@@ -24,13 +24,13 @@ class MtpDrafter final : public Drafter {
       : head_(head),
         backend_(*backend),
         frequent_only_(frequent_only),
-        tap_(count_of(head->target->layers)),
+        target_layer_(count_of(head->target->layers)),
         pool_(backend, head->model.kv_shape),
         decoder_({head, &head->model}, backend) {}
 
   std::unique_ptr<DraftSession> open() override;
   Memory memory() const override { return Memory::kFixed; }
-  std::span<const int> taps() const override { return {&tap_, 1}; }
+  std::span<const int> target_layers() const override { return {&target_layer_, 1}; }
 
  private:
   friend class MtpSession;
@@ -52,7 +52,7 @@ class MtpDrafter final : public Drafter {
   std::shared_ptr<const MtpHead> head_;
   Backend& backend_;
   bool frequent_only_;
-  int tap_;
+  int target_layer_;
   KvPool pool_;
   Decoder decoder_;
   Scratch embedded_{backend_}, normed_{backend_}, pairs_{backend_}, inputs_{backend_};

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "kflash/candidates.h"
-#include "kflash/division.h"
+#include "kflash/row_allocation.h"
 
 namespace kapitsa {
 

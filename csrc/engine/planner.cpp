@@ -16,7 +16,7 @@ int context_of(const PlanRequest& request) { return count_of(request.tokens) - 1
 
 }  // namespace
 
-int Planner::grow(const PlanRequest& request, const Company& others) {
+int Planner::grow(const PlanRequest& request, const Batch& others) {
   others_ = others;
   candidates_.reset(request.tokens.back());
   steps_.clear();
@@ -49,9 +49,9 @@ void Planner::rebuild(const PlanRequest& request) {
 // Collects the nodes whose children this drafter might still get into the tree: those in it, and a
 // few beyond. Returns the chance that the target reaches one of them and finds no guess there.
 double Planner::find_frontier(const PlanRequest& request, int drafter) {
-  const int room = budget_.next_allowed(best_.rows + best_rows() / 4) - others_.load.rows;
+  const int reach = budget_.next_allowed(best_.rows + best_rows() / 4) - others_.load.rows;
   const int horizon =
-      request.rows ? *request.rows - 1 : std::min(room, budget_.allowed_rows().back() - 1);
+      request.rows ? *request.rows - 1 : std::min(reach, budget_.allowed_rows().back() - 1);
   frontier_.clear();
   double need = 0;
   for (int row = 0; row < std::min(horizon, builder_.size()); ++row) {

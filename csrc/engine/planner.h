@@ -29,7 +29,7 @@ class Planner {
   Planner(KfBudget& budget, const Clock& clock) : budget_(budget), clock_(clock) {}
 
   // Returns the size that would be best beside `others`, or the pinned one.
-  int grow(const PlanRequest& request, const Company& others = {});
+  int grow(const PlanRequest& request, const Batch& others = {});
 
   // Of the last round.
   std::span<const double> weights() const { return builder_.weights(); }
@@ -57,7 +57,7 @@ class Planner {
   Candidates candidates_;
   TreeBuilder builder_;
 
-  Company others_;
+  Batch others_;
   TreeOption best_;  // of the whole pass
   double rate_ = 0;
   DrafterSet declined_ = 0;

@@ -13,13 +13,13 @@
 namespace kapitsa {
 
 // The next rows of a prompt.
-struct PromptPiece {
+struct PrefillChunk {
   Sequence* sequence = nullptr;
   int rows = 0;
 };
 
-// One pass of the target, shared by a piece of one prompt and a tree for each sequence that is
-// replying: draft, verify, accept, commit, learn. Plain decoding is the same with trees of one row.
+// One pass of the target, shared by a chunk of one prompt and a tree for each sequence that is
+// decoding: draft, verify, accept, commit, learn. Plain decoding is the same with trees of one row.
 class Round {
  public:
   Round(Decoder& decoder, KfBudget& budget, std::span<const std::shared_ptr<Drafter>> drafters,
@@ -28,10 +28,11 @@ class Round {
   Round& operator=(const Round&) = delete;
 
   // If it throws, the sequences at fault are marked as failed, and the others can go on.
-  void run(std::span<Sequence* const> replying, PromptPiece piece);
+  void run(std::span<Sequence* const> decoding, PrefillChunk chunk);
 
  private:
-  struct Member {
+  // One sequence's part of the pass.
+  struct Slot {
     Sequence* sequence = nullptr;
     Planner* planner = nullptr;  // none unless it grows a tree
     KfTree tree = {};
@@ -49,16 +50,16 @@ class Round {
   };
 
   void draft();
-  void draft_member(Member& member, const Company& others);
-  void divide_rows(Company fixed, double spent_ms);
+  void draft_slot(Slot& slot, const Batch& others);
+  void allocate_rows(Batch fixed, double spent_ms);
   void verify();
-  std::span<const Tap> plan_taps(int rows);
-  void prepare_walk(Member& member, KfPath* out);
-  void accept_prompt();
-  void accept(Member& member);
-  void share_features(const Sequence& sequence, int history);
-  void report(const Member& member) const;
-  void learn(const Member& member);
+  std::span<const Capture> plan_captures(int rows);
+  void prepare_walk(Slot& slot, KfPath* out);
+  void accept_prefill();
+  void accept(Slot& slot);
+  void pass_features(const Sequence& sequence, int history);
+  void report(const Slot& slot) const;
+  void learn(const Slot& slot);
   void learn_cost();
 
   Decoder& decoder_;
@@ -68,18 +69,18 @@ class Round {
   Clock work_clock_;  // stands still while the device serves other programs
   std::deque<Planner> planners_;
 
-  PromptPiece piece_;
-  Member reader_;  // the prompt's last row, as a tree of one
-  std::vector<Member> members_;
+  PrefillChunk chunk_;
+  Slot prompt_end_;  // the prompt's last row, as a tree of one
+  std::vector<Slot> slots_;
   double draft_ms_ = 0;
   double verify_ms_ = 0;
 
-  std::vector<Share> shares_;
+  std::vector<DraftedTree> trees_;
   std::vector<Segment> segments_;
   std::vector<Token> tokens_;
-  std::vector<Tap> taps_;
-  std::vector<Scratch> tap_memory_;  // these two for each drafter
-  std::vector<Rows> tapped_;
+  std::vector<Capture> captures_;
+  std::vector<Scratch> capture_memory_;  // these two for each drafter
+  std::vector<Rows> captured_;
   std::vector<int> rows_;
   Scratch paths_;
 };

@@ -16,7 +16,7 @@ constexpr double kDecay = 0.97;
 }  // namespace
 
 int SampledChain::choose_rows(const PlanRequest& request, const KfBudget& budget,
-                              const Company& others) const {
+                              const Batch& others) const {
   if (request.rows) return *request.rows;
   std::array<TreeOption, kLongest> options;
   double weight = 1;
@@ -31,8 +31,8 @@ int SampledChain::choose_rows(const PlanRequest& request, const KfBudget& budget
   return std::min(rounds_ % kRoundsPerProbe == 0 ? best + 1 : best, request.max_depth + 1);
 }
 
-KfTree SampledChain::draft(const PlanRequest& request, const KfBudget& budget,
-                           const Company& others, uint64_t seed, const Clock& clock) {
+KfTree SampledChain::draft(const PlanRequest& request, const KfBudget& budget, const Batch& others,
+                           uint64_t seed, const Clock& clock) {
   const int rows = choose_rows(request, budget, others);
   // A position may be drafted again after a rejection, and must then get a new draw.
   const uint64_t key = mix(mix(kProposalKey, seed), rounds_++);

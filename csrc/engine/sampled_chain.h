@@ -14,7 +14,7 @@ namespace kapitsa {
 // length is fixed before the first draw, from this sequence's past rounds, and never from weights.
 class SampledChain {
  public:
-  KfTree draft(const PlanRequest& request, const KfBudget& budget, const Company& others,
+  KfTree draft(const PlanRequest& request, const KfBudget& budget, const Batch& others,
                uint64_t seed, const Clock& clock);
 
   // The guess that follows this row, if there is one.
@@ -24,7 +24,7 @@ class SampledChain {
   const Candidates& candidates() const { return candidates_; }
 
  private:
-  int choose_rows(const PlanRequest& request, const KfBudget& budget, const Company& others) const;
+  int choose_rows(const PlanRequest& request, const KfBudget& budget, const Batch& others) const;
   bool draw(int node, double chance, Proposal& proposal) const;
 
   Candidates candidates_;

@@ -20,7 +20,7 @@ Logits Scorer::read(std::span<const Token> tokens, int wanted) {
   const double started = steady_ms();
   const Logits logits = decoder_.forward(cache_.chain(count_of(tokens)), tokens, wanted);
   cache_.commit_chain(count_of(tokens));
-  pacer_.record(count_of(tokens), steady_ms() - started);
+  chunk_sizer_.record(count_of(tokens), steady_ms() - started);
   return logits;
 }
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <string>
 
-#include "engine/pacer.h"
+#include "engine/chunk_sizer.h"
 #include "model/decoder.h"
 
 namespace kapitsa {
@@ -15,7 +15,7 @@ class Scorer {
   Scorer(std::shared_ptr<const Model> model, const std::shared_ptr<Backend>& backend);
 
   // How many tokens to read at once, to be back within a fraction of a second.
-  int pace() const { return std::min(pacer_.rows(), kMaxTreeRows); }
+  int chunk_size() const { return std::min(chunk_sizer_.rows(), kMaxTreeRows); }
 
   // Appends tokens to the history, and gives logits for the last `wanted`.
   Logits read(std::span<const Token> tokens, int wanted);
@@ -33,7 +33,7 @@ class Scorer {
   KvPool pool_;
   Decoder decoder_;
   SequenceCache cache_;
-  Pacer pacer_;
+  ChunkSizer chunk_sizer_;
   KfTree tree_ = {};
 };
 

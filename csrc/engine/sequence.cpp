@@ -9,7 +9,7 @@
 namespace kapitsa {
 namespace {
 
-constexpr int kTokensWorthAPause = 32;
+constexpr int kTokensWorthACheckpoint = 32;
 constexpr int kTokensPerRepeat = 20;  // the same prompt again computes at most one in this many
 
 }  // namespace
@@ -19,37 +19,29 @@ Sequence::Sequence(Request request, const Vocabulary& vocabulary, int context, S
       request_(std::move(request)),
       vocabulary_(vocabulary),
       tokens_(request_.prompt),
-      reading_end_(count_of(tokens_)),
       limit_(std::min(
           context, count_of(tokens_) + std::min(context, request_.max_tokens.value_or(context)))),
       sampler_(request_),
       stops_(request_.stop),
       trim_space_(request_.trim_first_space) {}
 
-void Sequence::plan_pauses(int parting) {
+void Sequence::plan_checkpoints(int parting) {
+  checkpoints_.clear();
   std::vector<int> wanted = request_.boundaries;
   wanted.push_back(parting);
   std::ranges::sort(wanted);
-  const int length = reading_end_;
+  const int length = count_of(prefill_tokens());
   int last = cache.length();
   for (const int position : wanted) {
-    if (position >= last + kTokensWorthAPause && position < length)
-      pauses_.push_back(last = position);
+    if (position >= last + kTokensWorthACheckpoint && position < length)
+      checkpoints_.push_back(last = position);
   }
-  if (length - last > std::max(1, length / kTokensPerRepeat)) pauses_.push_back(length - 1);
+  if (length - last > std::max(1, length / kTokensPerRepeat)) checkpoints_.push_back(length - 1);
 }
 
-int Sequence::next_pause() const {
-  const auto next = std::ranges::upper_bound(pauses_, cache.length());
-  return next != pauses_.end() ? *next : reading_end_;
-}
-
-// The anchor is left to a round, so that each later token still comes from one.
-void Sequence::plan_rereading() {
-  reading_end_ = std::max(count_of(request_.prompt), count_of(tokens_) - 1);
-  pauses_.clear();
-  resumed_ = true;
-  rereads_reply_ = tokens_.size() > request_.prompt.size();
+int Sequence::next_checkpoint() const {
+  const auto next = std::ranges::upper_bound(checkpoints_, cache.length());
+  return next != checkpoints_.end() ? *next : count_of(prefill_tokens());
 }
 
 KfPath Sequence::accept(const KfTree& tree, const Logits& logits, const KfPath* walked) {
@@ -67,7 +59,7 @@ KfPath Sequence::accept(const KfTree& tree, const Logits& logits, const KfPath* 
                               sampled_chain ? sampled_chain->after(row) : nullptr);
     }
     emit(token, logits[row], top);
-    return finished() ? kNoToken : token;
+    return reached_end() ? kNoToken : token;
   });
 }
 
@@ -78,7 +70,7 @@ void Sequence::emit(Token token, std::span<const float> logits, const TopChoices
     output.logprobs.push_back(sampler_.report(logits, top, token, *request_.logprobs));
   }
   output.finish = add_text(token);
-  if (finished()) stops_.flush(output.text);
+  if (reached_end()) stops_.flush(output.text);
 }
 
 Finish Sequence::add_text(Token token) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 #include <span>
@@ -18,29 +19,38 @@ namespace kapitsa {
 // One request in progress. Between rounds, its cache holds all of its tokens but the anchor.
 class Sequence {
  public:
+  // Only the scheduler changes it, except to kFailed.
+  enum class State : uint8_t {
+    kWaiting,    // for its first turn, or for memory
+    kPrefill,    // its prompt is going through the model, chunk by chunk
+    kDecode,     // it gets a tree in every pass
+    kPreempted,  // it gave up its memory, and waits to be prefilled again
+    kFinished,
+    kFailed,
+  };
+
   Sequence(Request request, const Vocabulary& vocabulary, int context, SequenceCache empty);
 
   const Request& request() const { return request_; }
   std::span<const Token> tokens() const { return tokens_; }
-  // The prompt and, after a pause for memory, the reply up to its anchor.
-  std::span<const Token> to_read() const { return tokens().first(reading_end_); }
+  // The prompt and, after a preemption, the reply up to its anchor. The anchor is left to a round,
+  // so that each later token still comes from one.
+  std::span<const Token> prefill_tokens() const {
+    return tokens().first(std::max(request_.prompt.size(), tokens_.size() - 1));
+  }
   const Steering& steering() const { return sampler_; }
 
-  bool reading() const { return cache.length() < reading_end_; }
-  bool resumed() const { return resumed_; }
-  bool rereads_reply() const { return rereads_reply_; }
+  bool queued() const { return state == State::kWaiting || state == State::kPreempted; }
+  bool running() const { return state == State::kPrefill || state == State::kDecode; }
   bool drafting() const { return !sessions.empty(); }
-  bool finished() const { return output.finish != Finish::kNotYet; }
-  bool active() const { return !finished() && !failed; }
+  bool has_reply() const { return tokens_.size() > request_.prompt.size(); }
+  bool reached_end() const { return output.finish != Finish::kNotYet; }
   int tokens_left() const { return limit_ - static_cast<int>(tokens_.size()); }
 
-  // Chooses where reading pauses for a snapshot, for a cache that cannot be cut later. `parting` is
-  // where this prompt left an earlier one.
-  void plan_pauses(int parting);
-  int next_pause() const;  // or the end of the reading
-
-  // For a sequence that has given up its cache: the reply so far is read after the prompt.
-  void plan_rereading();
+  // Chooses where the prefill stops for a snapshot, for a cache that cannot be cut later. `parting`
+  // is where this prompt left an earlier one.
+  void plan_checkpoints(int parting);
+  int next_checkpoint() const;  // or the end of the prefill
 
   std::optional<Draw> plain_draw(int choices) const {
     return sampler_.plain_draw(count_of(tokens_), choices);
@@ -53,14 +63,13 @@ class Sequence {
   // Leaves the totals and the finish in place.
   Output take_output();
 
+  State state = State::kWaiting;
   SequenceCache cache;
   std::vector<std::unique_ptr<DraftSession>> sessions;  // none if it does not speculate
   std::optional<SampledChain> sampled_chain;
   TreeOption usual;  // its latest tree, which the others of a batch plan around
   Output output;
   double added_ms = 0;
-  bool running = false;  // it holds memory
-  bool failed = false;
 
  private:
   void emit(Token token, std::span<const float> logits, const TopChoices& top);
@@ -69,10 +78,7 @@ class Sequence {
   Request request_;
   const Vocabulary& vocabulary_;
   std::vector<Token> tokens_;
-  std::vector<int> pauses_;
-  int reading_end_;
-  bool resumed_ = false;
-  bool rereads_reply_ = false;
+  std::vector<int> checkpoints_;
   int limit_;
   Sampler sampler_;
   StopMatcher stops_;
@@ -82,9 +88,12 @@ class Sequence {
 // Runs work for which one sequence is to blame.
 template <typename Work>
 void on_behalf_of(Sequence& sequence, const Work& work) {
-  sequence.failed = true;
-  work();
-  sequence.failed = false;
+  try {
+    work();
+  } catch (...) {
+    sequence.state = Sequence::State::kFailed;
+    throw;
+  }
 }
 
 }  // namespace kapitsa

@@ -66,47 +66,47 @@ Load KfBudget::billed(Load load) const {
   return load;
 }
 
-void KfBudget::set_members(int members) {
-  if (std::exchange(members_, members) == members) return;
+void KfBudget::set_batch_size(int sequences) {
+  if (std::exchange(batch_size_, sequences) == sequences) return;
   recent_tokens_ = recent_expected_ = recent_ms_ = 0;
   rounds_ = 0;
 }
 
-Division KfBudget::sizes(std::span<const Share> shares, const Company& others,
-                         double spent_ms) const {
+RowAllocation KfBudget::sizes(std::span<const DraftedTree> trees, const Batch& others,
+                              double spent_ms) const {
   // Until the first measurement, costs are not in milliseconds.
-  return {shares, others, allowed_, cost_, cost_.measured() ? spent_ms : 0, rate().value_or(0)};
+  return {trees, others, allowed_, cost_, cost_.measured() ? spent_ms : 0, rate().value_or(0)};
 }
 
-TreeOption KfBudget::best(const Share& share, const Company& others) const {
-  return best_of(sizes({&share, 1}, others, 0).options(), rate());
+TreeOption KfBudget::best(const DraftedTree& tree, const Batch& others) const {
+  return best_of(sizes({&tree, 1}, others, 0).options(), rate());
 }
 
-void KfBudget::divide(std::span<Share> shares, const Company& others, double spent_ms) {
-  const Division division = sizes(shares, others, spent_ms);
-  const std::span<const TreeOption> options = division.options();
+void KfBudget::allocate_rows(std::span<DraftedTree> trees, const Batch& others, double spent_ms) {
+  const RowAllocation allocation = sizes(trees, others, spent_ms);
+  const std::span<const TreeOption> options = allocation.options();
   const int rows = best_of(options, rate()).rows;
   auto chosen = std::ranges::find(options, rows, &TreeOption::rows);
   if (options.size() > 1 && ++choices_ % kChoicesPerProbe == 0) {
     const bool go_up = chosen == options.begin() || choices_ / kChoicesPerProbe % 2 == 1;
     chosen = go_up ? std::min(chosen + 1, options.end() - 1) : chosen - 1;
   }
-  division.assign(*chosen, shares);
+  allocation.assign(*chosen, trees);
 }
 
 int KfBudget::choose(std::span<const double> weights, int context, double spent_ms) {
-  Share share = {weights, context};
-  divide({&share, 1}, {}, spent_ms);
-  return share.rows;
+  DraftedTree tree = {weights, context};
+  allocate_rows({&tree, 1}, {}, spent_ms);
+  return tree.rows;
 }
 
 bool KfBudget::worth_taking(const DraftStep& step, double rate) {
   if (step.first && acceptance_.of(step.drafter).improving()) return true;
-  return steps_[crowded()][step.drafter].worth_taking(step, rate);
+  return steps_[batched()][step.drafter].worth_taking(step, rate);
 }
 
 void KfBudget::observe_step(const DraftStep& step, double gain, double ms) {
-  StepValue& value = steps_[crowded()][step.drafter];
+  StepValue& value = steps_[batched()][step.drafter];
   value.record(step, gain, ms);
   steps_ms_ += value.usual_ms(step.first);
 }

@@ -10,7 +10,7 @@
 #include "kflash/acceptance.h"
 #include "kflash/candidates.h"
 #include "kflash/cost_model.h"
-#include "kflash/division.h"
+#include "kflash/row_allocation.h"
 #include "kflash/step_value.h"
 
 namespace kapitsa {
@@ -54,28 +54,29 @@ class KfBudget {
   Load billed(Load load) const;      // a pass between two counts costs what the larger one does
 
   // How many sequences share the coming passes. A rate belongs to one such number.
-  void set_members(int members);
+  void set_batch_size(int sequences);
 
   // The sizes that a pass could have, if these trees join `others`. The last may exceed their rows
   // where the backend has no smaller count. `spent_ms` is what drafting has cost this round.
-  Division sizes(std::span<const Share> shares, const Company& others, double spent_ms) const;
+  RowAllocation sizes(std::span<const DraftedTree> trees, const Batch& others,
+                      double spent_ms) const;
 
   // The best of them.
-  TreeOption best(const Share& share, const Company& others) const;
+  TreeOption best(const DraftedTree& tree, const Batch& others) const;
 
-  // Sets each share's rows by the best size, except that now and then it tries a neighbouring one,
+  // Sets each tree's rows by the best size, except that now and then it tries a neighbouring one,
   // to keep its cost fresh.
-  void divide(std::span<Share> shares, const Company& others, double spent_ms);
+  void allocate_rows(std::span<DraftedTree> trees, const Batch& others, double spent_ms);
 
   // The same for one tree alone.
   int choose(std::span<const double> weights, int context, double spent_ms);
 
   bool pays(const DraftStep& step, double rate) const {
-    return steps_[crowded()][step.drafter].pays(step, rate);
+    return steps_[batched()][step.drafter].pays(step, rate);
   }
   bool worth_taking(const DraftStep& step, double rate);
   void observe_step(const DraftStep& step, double gain, double ms);
-  double first_step_ms(int drafter) const { return steps_[crowded()][drafter].usual_ms(true); }
+  double first_step_ms(int drafter) const { return steps_[batched()][drafter].usual_ms(true); }
 
   // Learns from a round of one tree.
   void observe(const Candidates& candidates, const RoundOutcome& outcome);
@@ -99,17 +100,17 @@ class KfBudget {
 
  private:
   void update_allowed();
-  int crowded() const { return members_ > 1 ? 1 : 0; }
+  int batched() const { return batch_size_ > 1 ? 1 : 0; }
 
   std::vector<int> counts_;
   int wide_ = kMaxTreeRows;
   std::vector<int> allowed_;
 
   Acceptance acceptance_;
-  std::array<std::array<StepValue, kMaxDrafters>, 2> steps_;  // alone, and in company
+  std::array<std::array<StepValue, kMaxDrafters>, 2> steps_;  // alone, and in a batch
   CostModel cost_;
 
-  int members_ = 1;
+  int batch_size_ = 1;
   double recent_tokens_ = 0;
   double recent_expected_ = 0;
   double recent_ms_ = 0;

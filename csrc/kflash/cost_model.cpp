@@ -13,7 +13,7 @@ namespace {
 constexpr double kRowGuess = 0.08;
 constexpr double kContextGuess = 0.15;
 constexpr double kContextRowGuess = 0.02;
-constexpr double kMemberGuess = 0.02;
+constexpr double kSequenceGuess = 0.02;
 constexpr double kNoise = 0.06;        // of one measurement
 constexpr double kCommonDrift = 0.01;  // of all terms together, per round
 constexpr double kOwnDrift = 0.0005;   // of each term by itself
@@ -28,7 +28,7 @@ constexpr int kSlowRoundsForJump = 4;
 CostModel::CostModel() {
   terms_.fill(kRowGuess);
   terms_[0] = 1;
-  terms_[kTerms - 3] = kMemberGuess;
+  terms_[kTerms - 3] = kSequenceGuess;
   terms_[kTerms - 2] = kContextGuess;
   terms_[kTerms - 1] = kContextRowGuess;
   reset_uncertainty(1);
@@ -40,7 +40,7 @@ CostModel::Vector CostModel::features(const Load& load) {
     features[knot] = std::clamp(load.rows, kKnots[knot - 1], kKnots[knot]) - kKnots[knot - 1];
   }
   features[kKnots.size() - 1] += std::max(0, load.rows - kKnots.back());
-  features[kTerms - 3] = load.members - 1;
+  features[kTerms - 3] = load.sequences - 1;
   features[kTerms - 2] = load.context / 1000;
   features[kTerms - 1] = load.row_context / 1000;
   return features;
@@ -57,7 +57,7 @@ void CostModel::reset_uncertainty(double confidence) {
       }
     }
   }
-  covariance_[kTerms - 3][kTerms - 3] += variance(kMemberGuess);
+  covariance_[kTerms - 3][kTerms - 3] += variance(kSequenceGuess);
   covariance_[kTerms - 2][kTerms - 2] += variance(kContextGuess);
   covariance_[kTerms - 1][kTerms - 1] += variance(kContextRowGuess);
 }

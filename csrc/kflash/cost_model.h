@@ -8,21 +8,21 @@ namespace kapitsa {
 
 // What a pass has to do.
 struct Load {
-  int members = 0;
+  int sequences = 0;
   int rows = 0;
-  double context = 0;      // summed over the members
+  double context = 0;      // summed over the sequences
   double row_context = 0;  // and over their rows beyond the first
 
-  Load with(int member_rows, int member_context) const {
-    return {members + 1, rows + member_rows, context + member_context,
-            row_context + static_cast<double>(member_context) * (member_rows - 1)};
+  Load with(int own_rows, int own_context) const {
+    return {sequences + 1, rows + own_rows, context + own_context,
+            row_context + static_cast<double>(own_context) * (own_rows - 1)};
   }
 };
 
 // The time of a target pass on this machine:
 //
-//   one row + a slope for each stretch of further rows + c * further members
-//           + for each member, its context * (a + b * its further rows)
+//   one row + a slope for each stretch of further rows + c * further sequences
+//           + for each sequence, its context * (a + b * its further rows)
 //
 // A Kalman filter fits it. So a size that was never tried borrows from its neighbours, and when
 // the whole machine slows down, all sizes move together and not just the one in use.

@@ -46,13 +46,13 @@ void Decoder::add_branch(Rows state, float scale, Sublayer sublayer) {
 
 Logits Decoder::start(std::span<const Segment> segments, Rows state, Wanted wanted) {
   const int last = count_of(model_->layers) - 1;
-  const bool last_tapped =
-      std::ranges::any_of(wanted.taps, [last](const Tap& tap) { return tap.layer >= last; });
+  const bool last_captured = std::ranges::any_of(
+      wanted.captures, [last](const Capture& capture) { return capture.layer >= last; });
   const Pass pass = sublayers_.begin(segments, turns_);
-  copy_taps(wanted.taps, -1, state);
+  copy_captures(wanted.captures, -1, state);
   for (int index = 0; index <= last; ++index) {
     // Rows that nobody reads owe the last layer only what it keeps of them.
-    const Rows needed = index < last || last_tapped ? state : last_rows(state, wanted.rows);
+    const Rows needed = index < last || last_captured ? state : last_rows(state, wanted.rows);
     const Layer& layer = model_->layers[index];
     Rows in = normed(state, layer.mixer_gain);
     add_branch(needed.count > 0 ? state : needed, layer.residual_scale, [&](Sink sink) {
@@ -63,9 +63,9 @@ Logits Decoder::start(std::span<const Segment> segments, Rows state, Wanted want
     add_branch(needed, layer.residual_scale, [&](Sink sink) {
       std::visit([&](const auto& part) { sublayers_.run(part, in, sink); }, layer.feed_forward);
     });
-    copy_taps(wanted.taps, index, state);
+    copy_captures(wanted.captures, index, state);
   }
-  if (last_tapped) copy_taps(wanted.taps, last + 1, normed(state, model_->final_gain));
+  if (last_captured) copy_captures(wanted.captures, last + 1, normed(state, model_->final_gain));
   return wanted.rows > 0 ? read_out(last_rows(state, wanted.rows), wanted.tokens) : Logits{};
 }
 
@@ -82,9 +82,10 @@ void Decoder::flush(SequenceCache& cache) {
   backend_->finish();
 }
 
-void Decoder::copy_taps(std::span<const Tap> taps, int layer, Rows state) {
-  for (const Tap& tap : taps) {
-    if (tap.layer == layer) backend_->combine(Combine::kCopy, state, {}, tap.out, tap.column);
+void Decoder::copy_captures(std::span<const Capture> captures, int layer, Rows state) {
+  for (const Capture& capture : captures) {
+    if (capture.layer == layer)
+      backend_->combine(Combine::kCopy, state, {}, capture.out, capture.column);
   }
 }
 

@@ -28,7 +28,7 @@ struct Logits {
 
 // Asks for a copy of every row's residual stream as it leaves a layer, for a drafter. Layer -1 is
 // the embedding, and the one after the last is the final norm.
-struct Tap {
+struct Capture {
   int layer;
   Rows out;
   int column;
@@ -38,7 +38,7 @@ struct Tap {
 struct Wanted {
   int rows = 0;    // logits for the last this many
   int tokens = 0;  // and for only the first this many tokens; 0 for all
-  std::span<const Tap> taps = {};
+  std::span<const Capture> captures = {};
 };
 
 // The one forward path. A batch is a list of segments; plain decoding is a tree of one row, and a
@@ -75,7 +75,7 @@ class Decoder {
  private:
   template <typename Sublayer>
   void add_branch(Rows state, float scale, Sublayer sublayer);
-  void copy_taps(std::span<const Tap> taps, int layer, Rows state);
+  void copy_captures(std::span<const Capture> captures, int layer, Rows state);
   Logits read_out(Rows state, int tokens);
   Rows normed(Rows state, const float* gain);
 

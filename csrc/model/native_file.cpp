@@ -64,6 +64,14 @@ const NativeEntry& NativeFile::entry(std::string_view name) const {
   return found->second;
 }
 
+int64_t NativeFile::weight_bytes() const {
+  int64_t bytes = 0;
+  for (const auto& [name, entry] : entries_) {
+    if (entry.shape.type != DType::kBytes) bytes += entry.shape.bytes();
+  }
+  return bytes;
+}
+
 void NativeFile::verify(std::string_view name, uint64_t sum) const {
   require(sum == entry(name).checksum, path(), " is damaged: ", name, " fails its checksum");
 }

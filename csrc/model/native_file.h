@@ -25,6 +25,8 @@ class NativeFile {
   bool has(std::string_view name) const { return entries_.contains(name); }
   const NativeEntry& entry(std::string_view name) const;
 
+  int64_t weight_bytes() const;  // of all its tensors
+
   // The stored bytes of an entry.
   std::string read(std::string_view name) const;
   std::unique_ptr<Matrix> load_matrix(std::string_view name, int parts, Backend& backend) const;

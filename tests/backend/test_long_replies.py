@@ -14,7 +14,7 @@ def test_a_reply_is_the_same_when_the_last_branch_is_accepted(checkpoint, isa, m
     monkeypatch.setenv("KAPITSA_ISA", isa)
     drafter = Scripted()
     llm = load(checkpoint[0], drafter, quantize=checkpoint[1], device="cpu", cache_mb=0)
-    assert isa in llm._parts.backend.name
+    assert isa in llm._runtime.backend.name
     expected = llm.generate(PROMPT, speculate=False, **OPTIONS)
     drafter.follow(PROMPT + expected.tokens, right=3, decoys=1)
     reply = llm.generate(PROMPT, rows=9, **OPTIONS)

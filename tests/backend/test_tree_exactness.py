@@ -7,7 +7,7 @@ import pytest
 
 import kapitsa
 from kapitsa import _core
-from kapitsa._loading.loader import load_model
+from kapitsa._engine.target import load_target
 from support.llms import load, path_to
 from support.tiny import SMOL, VOCABULARY
 
@@ -21,7 +21,7 @@ def scorers(request, checkpoint):
 
     def with_threads(threads):
         backend = _core.cpu_backend(threads, request.param)
-        model = load_model(str(checkpoint[0]), checkpoint[1], backend).model
+        model = load_target(str(checkpoint[0]), checkpoint[1], backend).builder.model
         return lambda: _core.Scorer(model, backend)
 
     return with_threads

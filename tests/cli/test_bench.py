@@ -5,6 +5,7 @@ import statistics
 import pytest
 
 import kapitsa
+from kapitsa._engine.runtime import Runtime
 from kapitsa._cli.bench import comparison
 from kapitsa._cli.bench.prompt_set import BenchPrompt, read_prompt_set
 
@@ -51,14 +52,14 @@ def test_replies_of_one_token_have_no_speed(kapitsa_command, tiny, two_prompts):
 
 
 def test_changed_tokens_are_reported_and_fail(kapitsa_command, tiny, two_prompts, monkeypatch):
-    generate = kapitsa.LLM.generate
+    generate = Runtime.generate
 
-    def faulty(llm, prompt, **options):
-        reply = generate(llm, prompt, **options)
+    def faulty(runtime, prompt, options):
+        reply = generate(runtime, prompt, options)
         plain = options.get("speculate") is False
         return reply if plain else dataclasses.replace(reply, tokens=[-1, *reply.tokens[1:]])
 
-    monkeypatch.setattr(kapitsa.LLM, "generate", faulty)
+    monkeypatch.setattr(Runtime, "generate", faulty)
     result = kapitsa_command("bench", tiny, "--prompts", two_prompts, "--max-tokens", 4)
     result.assert_fails_with("changed")
     assert "NO" in result.out
@@ -72,7 +73,7 @@ def test_no_repeat_profits_from_an_earlier_one(tiny):
     llm.generate(messages, **options)
     practised = llm.generate(messages, **options).stats.accepted
 
-    first, second = comparison.run_pairs(llm, prompts, options, repeats=2)
+    first, second = comparison.run_pairs(llm._runtime, prompts, options, repeats=2)
     assert first.speculative.stats.accepted == second.speculative.stats.accepted < practised
 
 

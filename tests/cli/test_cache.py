@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from kapitsa._loading.memory import format_size
+from kapitsa._core import format_size
 from kapitsa._loading.writing import locked
 from support.checkpoints import IDS
 from support.llms import load

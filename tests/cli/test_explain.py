@@ -22,7 +22,7 @@ def traced(tiny):
     plain = load(tiny).generate(IDS, max_tokens=41, ignore_eos=True)
     llm = load(tiny, draft=Scripted(IDS + plain.tokens, right=3, decoys=1))
     reply = llm.generate(IDS, max_tokens=41, ignore_eos=True, rows=8, trace=True)
-    return reply, explain(llm, "tiny", "a prompt", reply, plain)
+    return reply, explain(llm._runtime, "tiny", "a prompt", reply, plain)
 
 
 @pytest.fixture(scope="module")

@@ -4,11 +4,11 @@ import pytest
 import tokenizers
 import transformers
 
-from kapitsa._engine.worker import Ticket
+from kapitsa._engine.chunks import round_of
 from support.checkpoints import IDS
 from support.draft_scores import GREEDY, LONG
 from support.drafters import Scripted
-from support.llms import engine_of, load, path_to, set_clock
+from support.llms import engine_of, load, path_to, request_of, set_clock
 from support.tiny import HYBRID, make_model, save_model
 from support.trained import KINDS, add_mtp_head, save_drafter
 
@@ -67,20 +67,20 @@ def test_positions_that_went_by_without_drafting_are_all_read(open_llm):
     text = IDS + llm.generate(IDS, speculate=False, **options).tokens
     scripted.follow(text)
 
-    job = llm._requests.prepare(IDS, options)
-    ticket, engine = Ticket(job.request), llm._generation.shared
-    engine.open(ticket)
+    engine = engine_of(llm)
+    sequence = engine.add(request_of(llm, IDS, options))
     length = last_asked = len(IDS)
     tested = 0
     while length - last_asked <= 100:
-        output = engine.next_output(ticket)
+        engine.step()
+        output = engine.take(sequence)
         length += len(output.tokens)
         if output.progress.tested[0] > tested:
             tested, last_asked = output.progress.tested[0], length
     scripted.follow([])
     budget.load(unlearned)
-    (late,) = map(llm._generation._round, engine.next_output(ticket).rounds)
-    engine.close(ticket)
+    engine.step()
+    (late,) = (round_of(trace, llm._runtime.drafters) for trace in engine.take(sequence).rounds)
 
     cold = open_llm(cache_mb=0).generate(text[: length - 1], **GREEDY, rows=64, max_tokens=2)
     known = probabilities_by_path(cold.rounds[0])

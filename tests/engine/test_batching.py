@@ -7,9 +7,9 @@ import pytest
 
 import kapitsa
 from kapitsa._engine.chunks import join
-from kapitsa._engine.worker import Ticket
+from kapitsa._engine.worker import Task
 from support.drafters import Scripted
-from support.gate import gated, wait_for_tickets
+from support.gate import gated, wait_for_tasks
 from support.llms import PROMPT, engine_of, load, outcome, request_of, set_clock
 from support.tiny import HYBRID, make_model, save_model
 
@@ -48,10 +48,10 @@ def test_32_run_and_the_rest_wait(tiny, plain):
     assert outcome(replies[-1]) == outcome(plain.generate(PROMPTS[-1], **OPTIONS))
 
 
-def test_a_large_batch_enters_the_engine_as_room_is_made(tiny):
+def test_a_large_batch_enters_the_engine_as_others_leave_it(tiny):
     class Counting(kapitsa.Drafter):
         def propose(self, context, path):
-            held.append(len(llm._generation.shared._tickets))
+            held.append(len(llm._runtime.worker._admitted))
             return []
 
     llm, held = load(tiny, Counting(), max_context=300), []
@@ -84,7 +84,7 @@ def test_threads_share_passes(tiny, plain):
     gate.hold_after(0)
     with ThreadPoolExecutor(6) as pool:
         replies = pool.map(lambda prompt: llm.generate(prompt, **OPTIONS), PROMPTS[:6])
-        wait_for_tickets(llm, 6)
+        wait_for_tasks(llm, 6)
         gate.open()
     assert (gate.widest, gate.steps) == (6, 5 + 40)
     assert [*map(outcome, replies)] == [outcome(plain.generate(p, **OPTIONS)) for p in PROMPTS[:6]]
@@ -92,16 +92,14 @@ def test_threads_share_passes(tiny, plain):
 
 def test_another_thread_can_end_a_request_in_its_prompt(tiny):
     llm = load(tiny)
-    gate, shared = gated(llm), llm._generation.shared
-    ticket = Ticket(request_of(llm, [9] * 1900, OPTIONS))
+    gate, worker, outputs = gated(llm), llm._runtime.worker, []
+    task = Task(request_of(llm, [9] * 1900, OPTIONS), outputs.append)
     gate.hold_after(2)
-    shared.open(ticket)
-    with ThreadPoolExecutor(1) as pool:
-        waiting = pool.submit(shared.next_output, ticket)
-        gate.wait()
-        shared.close(ticket)
-        gate.open()
-        assert waiting.result() is None
+    worker.submit([task])
+    gate.wait()
+    worker.cancel(task)
+    gate.open()
+    assert (engine_of(llm).busy(), outputs) == (False, [])
     assert gate.steps <= 3
 
 

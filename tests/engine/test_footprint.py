@@ -23,7 +23,7 @@ def test_neither_torch_nor_transformers_is_imported(tiny, home):
 def test_a_dropped_model_is_freed_at_once(tiny):
     llm = load(tiny, ["context", tiny])
     llm.generate_batch([PROMPT, PROMPT[1:]], max_tokens=40, ignore_eos=True)
-    held = [weakref.ref(engine_of(llm)), weakref.ref(llm._parts.model)]
+    held = [weakref.ref(engine_of(llm)), weakref.ref(llm._runtime.model)]
     gc.disable()
     try:
         del llm

@@ -4,11 +4,11 @@ import itertools
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kapitsa import _core
 from support.building import ROOT
 from support.gate import PATIENCE
 from support.llms import PROMPT, engine_of, load, request_of, set_clock
@@ -17,10 +17,11 @@ OPTIONS = {"max_tokens": 40, "ignore_eos": True}
 
 
 class Interrupting:
-    """An engine whose user presses Ctrl-C during a given step."""
+    """An engine whose user presses Ctrl-C during a given step, which lasts until it is caught."""
 
     def __init__(self, engine, step):
         self.engine, self.steps_left, self.blocks = engine, step, None
+        self.caught = threading.Event()
 
     def __getattr__(self, name):
         return getattr(self.engine, name)
@@ -30,7 +31,8 @@ class Interrupting:
         self.steps_left -= 1
         if self.steps_left == 0:
             self.blocks = self.engine.kv_blocks_in_use
-            signal.raise_signal(signal.SIGINT)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            assert self.caught.wait(PATIENCE)
 
 
 @pytest.fixture(autouse=True)
@@ -44,9 +46,11 @@ def _usual_handler():
 @pytest.mark.parametrize("prompt", [PROMPT * 280, PROMPT], ids=["in the prompt", "in the reply"])
 def test_sigint_stops_the_work_and_the_next_reply_is_right(tiny, plain, prompt):
     llm = set_clock(load(tiny, ["context", tiny]))
-    engine = llm._generation.shared.engine = Interrupting(engine_of(llm), step=4)
+    engine = llm._runtime.worker.engine = Interrupting(engine_of(llm), step=4)
     with pytest.raises(KeyboardInterrupt):
         llm.generate(prompt, rows=4, **OPTIONS)
+    engine.caught.set()
+    engine_of(llm)
     assert engine.steps_left == 0
     assert 0 < engine.blocks < 10  # the long prompt needs 31
     assert (engine.kv_blocks_in_use, engine.busy()) == (0, False)
@@ -56,18 +60,18 @@ def test_sigint_stops_the_work_and_the_next_reply_is_right(tiny, plain, prompt):
 
 
 @pytest.mark.parametrize("ms_per_token", [2, 20, 100])
-def test_no_step_of_a_prompt_takes_a_second_on_a_slow_machine(plain, ms_per_token):
+def test_no_step_of_a_prompt_takes_a_second_on_a_slow_machine(tiny, plain, ms_per_token):
     class Meter:
-        """A drafter is shown each piece of the prompt, so it can charge for it."""
+        """A drafter is shown each chunk of the prompt, so it can charge for it."""
 
         now = 0.0
 
         def extend(self, tokens):
             Meter.now += ms_per_token * len(tokens)
 
-    parts = plain._parts
-    drafters = [_core.python_drafter(Meter, parts.model.vocabulary)]
-    engine = _core.Engine(parts.model, parts.backend, drafters, 2048, lambda: Meter.now)
+    builder = load(tiny)._runtime.builder
+    builder.add_python_drafter(Meter)
+    engine = builder.build(2048, 0, lambda: Meter.now)
     engine.add(request_of(plain, [9] * 1000, {"max_tokens": 1}))
     while engine.busy():
         started = Meter.now
@@ -87,12 +91,6 @@ def interrupt_at(moment):
     return profile
 
 
-def is_free_for_other_threads(llm):
-    lock = llm._generation.shared._lock
-    with ThreadPoolExecutor(1) as other:
-        return other.submit(lambda: lock.acquire(blocking=False) and not lock.release()).result()
-
-
 def test_an_interrupt_at_any_moment_leaves_the_model_in_order(tiny):
     llm = load(tiny)
     options = OPTIONS | {"max_tokens": 3}
@@ -107,8 +105,9 @@ def test_an_interrupt_at_any_moment_leaves_the_model_in_order(tiny):
             kept.append(interrupt)
         else:
             break
-        assert is_free_for_other_threads(llm), moment
         assert (engine_of(llm).kv_blocks_in_use, engine_of(llm).busy()) == (0, False), moment
+        with ThreadPoolExecutor(1) as other:
+            assert other.submit(llm.generate, [9], **options).result().tokens == expected
         assert llm.generate([9], **options).tokens == expected
     assert len(kept) > 100
 
@@ -153,7 +152,7 @@ class Lingering:
 def work(file, backend):
     while True:
         started.set()
-        _core.load_model(file, backend)
+        _core.EngineBuilder(file, backend, 1 << 30)
 
 started, sys.lingering = threading.Event(), Lingering()
 arguments = (_core.NativeFile(sys.argv[1].encode()), _core.cpu_backend(1, ""))

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from support.gate import gated
 from support.llms import PROMPT, engine_of, load, outcome, request_of
 from support.tiny import make_tokenizer
 
@@ -43,6 +44,15 @@ def test_an_unfinished_stream_is_freed(mixed, close):
     else:
         del stream
     assert (engine_of(mixed).kv_blocks_in_use, engine_of(mixed).busy()) == (0, False)
+
+
+def test_a_stream_that_is_not_read_does_no_work(tiny):
+    llm = load(tiny)
+    gate, stream = gated(llm), llm.stream(PROMPT, **OPTIONS)
+    next(stream), next(stream)
+    for _ in range(20):
+        engine_of(llm)  # each of these lets the worker go round its loop
+    assert gate.steps == 2
 
 
 def test_a_stream_closed_during_the_last_round_of_another_is_freed(llm, drafter):

@@ -11,8 +11,9 @@ import tokenizers
 import torch
 from numpy.testing import assert_array_equal
 
+from kapitsa import _core
 from kapitsa._formats.tensors import Tensor
-from kapitsa._loading import convert, memory
+from kapitsa._loading import convert
 from support.checkpoints import edit_json, edit_tensors, flip_byte, logits, refusal
 from support.llms import load
 from support.tiny import make_tokenizer
@@ -156,12 +157,12 @@ def test_a_checkpoint_that_changes_under_conversion_is_refused(folder, home, mon
 def test_a_model_just_at_the_memory_limit_loads_and_is_not_converted_above_it(
     folder, home, monkeypatch, conversions
 ):
-    weights = load(folder)._parts.model.weight_bytes
+    weights = load(folder)._runtime.model.weight_bytes
     shutil.rmtree(home)
-    monkeypatch.setattr(memory, "memory_limit", lambda: weights - 1)
+    monkeypatch.setattr(_core, "usable_memory", lambda root: weights - 1)
     assert "too large" in refusal(folder)
     assert len(conversions) == 1
-    monkeypatch.setattr(memory, "memory_limit", lambda: weights)
+    monkeypatch.setattr(_core, "usable_memory", lambda root: weights)
     load(folder)
 
 

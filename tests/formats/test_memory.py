@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import kapitsa
-from kapitsa._loading import memory
+from kapitsa import _core
 from support.checkpoints import refusal
 from support.gguf_files import Type, contents_of
 from support.llms import load
@@ -37,7 +37,7 @@ def test_a_model_that_is_too_large_is_refused_with_both_sizes(tiny, home, monkey
     model = make_model()
     constants = model.model.rotary_emb.inv_freq.numel() + 1  # and the norms' epsilon
     weights = 4 * (sum(parameter.numel() for parameter in model.parameters()) + constants)
-    monkeypatch.setattr(memory, "memory_limit", lambda: 400_000)
+    monkeypatch.setattr(_core, "usable_memory", lambda root: 400_000)
     half_a_digit = 5  # of the message's two decimals
     assert sizes_in(refusal(tiny)) == pytest.approx([weights, 400_000], abs=half_a_digit)
     assert not list(home.rglob("*.kap*"))
@@ -47,7 +47,7 @@ def test_the_size_is_that_after_quantising(tiny, home, monkeypatch):
     load(tiny)
     load(tiny, quantize="q4")
     native = {path.name.split("-")[-2]: path for path in home.rglob("*.kap")}
-    monkeypatch.setattr(memory, "memory_limit", lambda: 300_000)
+    monkeypatch.setattr(_core, "usable_memory", lambda root: 300_000)
     for model in (tiny, native["none"]):  # the first is in the cache by now
         assert "too large" in refusal(model)
     for path in native.values():
@@ -60,6 +60,7 @@ def test_the_size_is_that_after_quantising(tiny, home, monkeypatch):
     [
         ("0::/", {"memory.max": "max"}, PHYSICAL),
         ("0::/", {"memory.max": "5000"}, 5000),
+        ("0::/", {"memory.max": "5000", "memory.high": "4000"}, 4000),
         ("0::/a/b", {"a/memory.max": "6000", "a/b/memory.max": "7000", "c/memory.max": "1"}, 6000),
         (
             "5:cpu:/c\n4:memory:/a",
@@ -74,7 +75,7 @@ def test_the_limit_is_the_tightest_that_applies(tmp_path, groups, files, expecte
     for name, text in (texts | {"proc/self/cgroup": groups}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert memory.memory_limit(tmp_path) == expected
+    assert _core.usable_memory(str(tmp_path)) == expected
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -19,7 +19,7 @@ COUNTS = ("dispatches", "command_buffers", "waits", "buffers", "bytes_read")
 def first_tokens(model, device):
     llm = kapitsa.load(model, "none", "q8", device)
     reply = llm.generate(PROMPT, max_tokens=TOKENS, temperature=0)
-    return reply.tokens, reply.text, llm._parts.model.weight_bytes
+    return reply.tokens, reply.text, llm._runtime.model.weight_bytes
 
 
 def count_round(model, draft, rows):

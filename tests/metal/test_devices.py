@@ -11,16 +11,16 @@ import pytest
 import kapitsa
 from kapitsa import KapitsaError, _core
 from kapitsa._base.home import home as kapitsa_home
+from kapitsa._base.home import self_test_file
 from kapitsa._cli.main import main
-from kapitsa._loading import device as _device
 from support.emulation import counting, value
-from support.llms import PROMPT, load
+from support.llms import PROMPT, engine_of, load
 
 
 def open_automatically(folder):
     """The backend's name, what the user was told, and whether any kernel ran."""
     with contextlib.redirect_stderr(io.StringIO()) as told, counting("dispatches") as counts:
-        name = load(folder)._parts.backend.name
+        name = load(folder)._runtime.backend.name
     return name.split("-")[0], told.getvalue(), counts["dispatches"] > 0
 
 
@@ -92,11 +92,11 @@ def check_fallback(folder, reason, draft="none", share=0):
     options = {"max_tokens": 2, "temperature": 0}
     right = load(folder, draft, device="cpu").generate(PROMPT, **options).tokens
     converted = {path: path.stat().st_ino for path in kapitsa_home().rglob("*.kap")}
-    assert _device.self_test(_core.metal_backend(1)) is None
+    assert _core.Device("auto", 1, self_test_file()).refusal is None
     value("working_set").value = share
     with contextlib.redirect_stderr(io.StringIO()) as told:
         llm = load(folder, draft)
-    assert llm._parts.backend.name.startswith("cpu")
+    assert llm._runtime.backend.name.startswith("cpu")
     assert re.fullmatch(f"kapitsa: running on the CPU, because .*{reason}.*\n", told.getvalue())
     assert value("live_objects").value == 0
     assert llm.generate(PROMPT, **options).tokens == right
@@ -115,10 +115,11 @@ def check_fallbacks(tiny, wide_heads, wide_keys):
 
 def check_share(folder):
     share = value("working_set").value = 64 << 20
-    parts = load(folder, device="metal")._parts
-    spare = share - parts.model.weight_bytes
-    assert parts.room_bytes == spare * 3 // 4
-    assert parts.context == spare // parts.model.kv_bytes_per_token(parts.backend)
+    llm = load(folder, device="metal")
+    runtime = llm._runtime
+    spare = share - runtime.model.weight_bytes
+    assert engine_of(llm).memory_limit == spare * 3 // 4
+    assert runtime.context == spare // runtime.model.kv_bytes_per_token(runtime.backend)
 
 
 def check_health(folder):
@@ -181,7 +182,7 @@ def test_auto_takes_the_cpu_for_a_model_that_metal_cannot_run(emulation, tiny, t
     emulation.call(check_fallbacks, tiny, wide_heads, wide_keys)
 
 
-def test_the_room_and_the_context_fit_the_share_of_the_gpu(emulation, tmp_path):
+def test_the_memory_limit_and_the_context_fit_the_share_of_the_gpu(emulation, tmp_path):
     from support.tiny import make_model, save_model  # imports torch
 
     emulation.call(check_share, save_model(tmp_path, make_model(max_position_embeddings=2**20)))

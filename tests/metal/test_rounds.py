@@ -62,7 +62,7 @@ def check_buffers_stay_flat(folder):
 def check_sharing(folder):
     with counting("shared_bytes") as counts:
         llm = kapitsa.load(folder, "none", "q8", "metal")
-    assert counts["shared_bytes"] >= llm._parts.model.weight_bytes
+    assert counts["shared_bytes"] >= llm._runtime.model.weight_bytes
     llm.generate(PROMPT, max_tokens=2)
     assert value("unwired").value == 0
     del llm
@@ -73,7 +73,7 @@ def check_sharing(folder):
 def bytes_loaded(folder, length, rows, history):
     """In a tree's pass, from buffers of this length."""
     llm = load(folder, device="metal")
-    scorer = _core.Scorer(llm._parts.model, llm._parts.backend)
+    scorer = _core.Scorer(llm._runtime.model, llm._runtime.backend)
     value("dry").value = 1
     for _ in range(history // 8):
         scorer.read([1] * 8, 0)

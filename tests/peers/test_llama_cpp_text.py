@@ -73,4 +73,4 @@ def test_the_qwen3_5_template(qwen, options):
     assert encoded.ids == expected["input_ids"]
     reply = "So.\n</think>\n\nAt 06:15."
     parts = ("So.", "At 06:15.") if options.get("enable_thinking", True) else ("", reply)
-    assert ReasoningSplitter(encoded.reasoning_prompt).feed(reply, final=True) == parts
+    assert ReasoningSplitter(encoded.reasoning).feed(reply, final=True) == parts

@@ -9,7 +9,7 @@ import pytest
 
 from support.agent import count_tokens, text_of_length, turns
 from support.drafters import Scripted
-from support.gate import wait_for_tickets, wait_until
+from support.gate import wait_for_tasks, wait_until
 from support.llms import engine_of, load, set_clock
 from support.serving import ASK, CHAT, MESSAGES, TEXT, serving
 from support.tiny import HYBRID
@@ -50,7 +50,7 @@ def test_sixteen_staggered_requests_equal_their_solo_runs(agent, family):
         for n in range(16):
             server.gate.hold_after(3)
             futures.append(pool.submit(run, n))
-            wait_for_tickets(llm, n + 1)
+            wait_for_tasks(llm, n + 1)
             server.gate.wait()
         server.gate.hold_after(4)
         server.gate.wait()

@@ -5,7 +5,8 @@ import json
 import openai
 import pytest
 
-from kapitsa._server.tools import Tool, ToolUse
+from kapitsa._server.tools import ToolUse
+from kapitsa._text.tool_calls import Tool
 from support.agent import agent_tokenizer, turns
 from support.llms import load
 from support.serving import serving
@@ -128,7 +129,10 @@ def test_a_demanded_call_fits_its_schema_whatever_the_model_would_say(server):
 )
 def test_a_strict_tool_leaves_text_free_and_holds_calls(server, before, name, arguments, fits):
     tools = ToolUse((Tool("save", None, SCHEMA, False), Tool("switch", None, SWITCH, True)))
-    grammar = server.llm._requests._grammars.start(tools.grammar(server.form, None))
+    runtime = server.llm._runtime
+    grammar = runtime.requests._grammars.start(
+        tools.grammar(runtime.tokenizer.reply_format.calls, None)
+    )
 
     def allowed(token):
         free = int.from_bytes(grammar.mask(), "little") >> token & 1

@@ -12,10 +12,9 @@ def wait_until(condition):
         time.sleep(0.002)
 
 
-def wait_for_tickets(llm, count):
-    """Until so many requests are in the engine, or queued at its door."""
-    shared = llm._generation.shared
-    wait_until(lambda: len({*shared._arrivals.copy(), *shared._tickets.copy().values()}) == count)
+def wait_for_tasks(llm, count):
+    """Until so many requests have been handed to a gated LLM's worker."""
+    wait_until(lambda: len(llm._runtime.worker.engine.submitted) == count)
 
 
 class Gate:
@@ -23,6 +22,7 @@ class Gate:
 
     def __init__(self, engine):
         self.engine, self.steps, self.allowed, self.widest = engine, 0, float("inf"), 0
+        self.submitted = []
 
     def __getattr__(self, name):
         return getattr(self.engine, name)
@@ -46,6 +46,13 @@ class Gate:
 
 def gated(llm):
     """Puts a gate before the LLM's engine, and returns it."""
-    shared = llm._generation.shared
-    shared.engine = Gate(shared.engine)
-    return shared.engine
+    worker = llm._runtime.worker
+    gate = worker.engine = Gate(worker.engine)
+    submit = worker.submit
+
+    def submit_and_note(tasks):
+        submit(tasks)
+        gate.submitted += tasks
+
+    worker.submit = submit_and_note
+    return gate

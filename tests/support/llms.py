@@ -6,7 +6,6 @@ The process that emulates Metal imports this, so it must not import torch.
 import itertools
 
 import kapitsa
-from kapitsa import _core
 
 PROMPT = [5, 17, 203, 44, 9, 310, 77]
 VOCABULARY = 320
@@ -18,12 +17,14 @@ def load(model, draft="none", **options):
 
 
 def engine_of(llm):
-    return llm._generation.shared.engine
+    """Once its worker has done all that it was asked to."""
+    worker = llm._runtime.worker
+    return worker.call(lambda: worker.engine)
 
 
 def request_of(llm, prompt, options):
     """For a test that steps the engine itself."""
-    return llm._requests.prepare(prompt, options).request
+    return llm._runtime.requests.prepare(prompt, options).request
 
 
 def set_clock(llm, clock=None):
@@ -31,12 +32,9 @@ def set_clock(llm, clock=None):
 
     By default every reading is one later than the last, so drafting takes time and rows do not.
     """
-    parts = llm._parts
-    drafters = [make() for make in parts.drafters.values()]
+    runtime = llm._runtime
     clock = clock or itertools.count(0.0).__next__
-    llm._generation.shared.engine = _core.Engine(
-        parts.model, parts.backend, drafters, parts.context, clock
-    )
+    runtime.worker.engine = runtime.builder.build(runtime.context, 0, clock)
     return llm
 
 

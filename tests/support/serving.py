@@ -49,7 +49,7 @@ class Serving:
         )
         self.prompts = []
         self._script = None
-        constrain = llm._requests._constrain
+        constrain = llm._runtime.requests._constrain
 
         def constrain_or_dictate(request, *rest):
             self.prompts.append(request.prompt)
@@ -58,7 +58,7 @@ class Serving:
                 tokens = [*llm.tokenize(self._script), END_TOKEN]
                 request.constraint = _core.python_constraint(_Dictation(tokens))
 
-        llm._requests._constrain = constrain_or_dictate
+        llm._runtime.requests._constrain = constrain_or_dictate
 
     @contextmanager
     def saying(self, text):
@@ -112,7 +112,7 @@ class Serving:
 @contextmanager
 def serving(llm, defaults=None, max_requests=64, **access):
     with listen("127.0.0.1", 0) as listener:
-        service = Service(llm, "tiny", defaults or {}, max_requests)
+        service = Service(llm._runtime, "tiny", defaults or {}, max_requests)
         server = Server(service, Access(**access))
         thread = threading.Thread(target=server.run, args=([listener],))
         handle = Serving(llm, service, listener, access.get("api_key"))

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kapitsa
-from kapitsa._text.reasoning import ReasoningSplitter
+from kapitsa._text.reasoning import ReasoningSplitter, ReasoningStart
+from kapitsa._text.reply_format import ReplyFormat
 from support.gguf_files import contents_of
 from support.llms import load
 from support.tiny import END, TEMPLATE, make_reciter, make_tokenizer, save_model
@@ -19,8 +20,12 @@ MESSAGES = [{"role": "user", "content": "Why?"}]
 SCRIPT = ["<think>", "a", "b", "</think>", " ", "c", END]
 
 
+def start_after(prompt):
+    return prompt and ReasoningStart.after(prompt, ReplyFormat.of(THINKING).reasoning)
+
+
 def split(prompt, pieces):
-    splitter = ReasoningSplitter(prompt)
+    splitter = ReasoningSplitter(start_after(prompt))
     parts = [splitter.feed(piece) for piece in pieces] + [splitter.feed("", final=True)]
     return tuple("".join(side) for side in zip(*parts, strict=True))
 
@@ -53,7 +58,7 @@ def test_the_cuts_between_pieces_change_nothing(prompt, pieces):
 
 
 def test_reasoning_streams_before_its_block_is_closed():
-    assert ReasoningSplitter("<think>").feed("so far <") == ("so far", "")
+    assert ReasoningSplitter(start_after("<think>")).feed("so far <") == ("so far", "")
 
 
 @pytest.fixture(scope="module")

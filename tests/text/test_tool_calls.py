@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kapitsa._text.tagged_calls import XmlCalls
 from kapitsa._text.tool_calls import ToolCall, ToolCallParser
 
 FILE = "a </parameter> b\nx = '</tool_call>'\n</parameter>\nc </parameter>\n</function>\n\n"
@@ -14,7 +15,7 @@ FILE = "a </parameter> b\nx = '</tool_call>'\n</parameter>\nc </parameter>\n</fu
 
 def parse(pieces, schema=None, cut=False):
     parser = ToolCallParser(
-        {"f": {"properties": {"v": schema}, "$defs": {"n": {"type": "integer"}}}}
+        XmlCalls(), {"f": {"properties": {"v": schema}, "$defs": {"n": {"type": "integer"}}}}
     )
     items = [item for piece in pieces for item in parser.feed(piece)] + parser.feed("", True, cut)
     joined = []
@@ -107,7 +108,7 @@ def test_tags_without_their_line_breaks_are_understood():
 
 
 def test_text_and_calls_are_given_as_soon_as_they_are_certain():
-    parser = ToolCallParser({})
+    parser = ToolCallParser(XmlCalls(), {})
     assert parser.feed("see <tool_call> or \n<tool") == ["see <tool_call>", " or"]
     assert parser.feed(xml("a").removeprefix("<tool")) == [call("a")]
 

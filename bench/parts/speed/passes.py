@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-import kapitsa
 from kapitsa import _core
 from kapitsa._cli.table import format_table
+from kapitsa._engine.runtime import Runtime
 from parts import peer
 from parts.speed.setting import Result, Setting
 
@@ -32,10 +32,11 @@ def random_ids(count: int, seed: int = 0) -> list[int]:
     return [dice.randrange(100, 30000) for _ in range(count)]
 
 
-def token_ms(llm: kapitsa.LLM, context: int) -> float:
+def token_ms(runtime: Runtime, context: int) -> float:
     """After the first call, the prefix cache holds the prompt."""
-    reply = llm.generate(
-        random_ids(context), max_tokens=_TOKENS + 1, temperature=0, ignore_eos=True, speculate=False
+    reply = runtime.generate(
+        random_ids(context),
+        {"max_tokens": _TOKENS + 1, "temperature": 0, "ignore_eos": True, "speculate": False},
     )
     return 1000 * reply.stats.decode_s / _TOKENS
 
@@ -59,17 +60,17 @@ def _speed_up(measure: str, times: Sequence[tuple[float, float]]) -> Result:
     return Result.mean(measure, (theirs / ours for ours, theirs in times))
 
 
-def _decode(label: str, llm: kapitsa.LLM, sides: Sequence[peer.Follower], context: int) -> Result:
+def _decode(label: str, runtime: Runtime, sides: Sequence[peer.Follower], context: int) -> Result:
     theirs = [partial(side.pass_ms, context, 1, _TOKENS) for side in sides]
-    times = _alternate(f"A token, {label}", partial(token_ms, llm, context), theirs)
+    times = _alternate(f"A token, {label}", partial(token_ms, runtime, context), theirs)
     return _speed_up(f"Plain decode over llama.cpp's, {label}", times)
 
 
-def _bandwidth(setting: Setting, llm: kapitsa.LLM) -> Result:
-    model = llm._parts.model
-    size = model.weight_bytes + _SHALLOW * model.kv_bytes_per_token(llm._parts.backend)
+def _bandwidth(setting: Setting, runtime: Runtime) -> Result:
+    model = runtime.model
+    size = model.weight_bytes + _SHALLOW * model.kv_bytes_per_token(runtime.backend)
     rates = [
-        (1000 * size / token_ms(llm, _SHALLOW), setting.llama.read_bandwidth())
+        (1000 * size / token_ms(runtime, _SHALLOW), setting.llama.read_bandwidth())
         for _ in range(_TURNS)
     ]
     ours, most = (statistics.median(side) / 1e9 for side in zip(*rates, strict=True))
@@ -79,8 +80,8 @@ def _bandwidth(setting: Setting, llm: kapitsa.LLM) -> Result:
     )
 
 
-def _rows(setting: Setting, llm: kapitsa.LLM, sides: Sequence[peer.Follower]) -> Result:
-    scorer = _core.Scorer(llm._parts.model, llm._parts.backend)
+def _rows(setting: Setting, runtime: Runtime, sides: Sequence[peer.Follower]) -> Result:
+    scorer = _core.Scorer(runtime.model, runtime.backend)
     scorer.read(random_ids(_SHALLOW), 0)
 
     def ours(rows: int) -> float:
@@ -132,18 +133,21 @@ def _draw(path: Path, lines: dict[str, list[float]]) -> None:
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def _prompt(llm: kapitsa.LLM, sides: Sequence[peer.Follower]) -> Result:
+def _prompt(runtime: Runtime, sides: Sequence[peer.Follower]) -> Result:
     seeds = iter(range(1, 100))
 
     def ours() -> float:
-        return 1000 * llm.generate(random_ids(_PROMPT, next(seeds)), max_tokens=1).stats.prefill_s
+        return (
+            1000
+            * runtime.generate(random_ids(_PROMPT, next(seeds)), {"max_tokens": 1}).stats.prefill_s
+        )
 
     theirs = [partial(side.pass_ms, 0, _PROMPT, all_logits=False) for side in sides]
     times = _alternate(f"A prompt of {_PROMPT}", ours, theirs, turns=3)
     return _speed_up(f"Prompt speed over llama.cpp's, {_PROMPT} tokens", times)
 
 
-def _deep(llm: kapitsa.LLM, sides: Sequence[peer.Follower]) -> Result:
+def _deep(runtime: Runtime, sides: Sequence[peer.Follower]) -> Result:
     """Reading that far takes long, so only the setting that is ahead at a quarter of it goes on.
 
     Each side continues the text that `_prompt` left it with.
@@ -152,18 +156,18 @@ def _deep(llm: kapitsa.LLM, sides: Sequence[peer.Follower]) -> Result:
         side.pass_ms(_PROMPT, _TRIAL - _PROMPT, all_logits=False)
     best = sides[peer.faster_follower(sides, _TRIAL)]
     best.pass_ms(_TRIAL, _DEEP - _TRIAL, all_logits=False)
-    return _decode(f"at {_DEEP:,} tokens", llm, [best], _DEEP)
+    return _decode(f"at {_DEEP:,} tokens", runtime, [best], _DEEP)
 
 
 def measure(setting: Setting) -> list[Result]:
-    gguf, llm = setting.llama.gguf, setting.load()
+    gguf, runtime = setting.llama.gguf, setting.load()
     with setting.llama.followers(gguf(setting.model, "Q4_0"), _DEEP + 96, _SHALLOW) as sides:
         results = [
-            _decode(f"at {_SHALLOW} tokens", llm, sides, _SHALLOW),
-            _bandwidth(setting, llm),
-            _rows(setting, llm, sides),
-            _prompt(llm, sides),
-            _deep(llm, sides),
+            _decode(f"at {_SHALLOW} tokens", runtime, sides, _SHALLOW),
+            _bandwidth(setting, runtime),
+            _rows(setting, runtime, sides),
+            _prompt(runtime, sides),
+            _deep(runtime, sides),
         ]
     mixed = gguf(setting.model, "Q4_K_M")
     others: list[tuple[str, str | Path, str, Path]] = [
@@ -172,8 +176,8 @@ def measure(setting: Setting) -> list[Result]:
         ("the small model", setting.small_model, "q4", gguf(setting.small_model, "Q4_0")),
     ]
     for label, model, quantize, file in others:
-        llm = setting.load("none", model, quantize)
+        runtime = setting.load("none", model, quantize)
         with setting.llama.followers(file, 1024, _SHALLOW) as sides:
-            results.append(_decode(label, llm, sides, _SHALLOW))
+            results.append(_decode(label, runtime, sides, _SHALLOW))
     print()
     return results

@@ -3,7 +3,6 @@
 from contextlib import ExitStack
 from functools import partial
 
-from kapitsa import LLM
 from kapitsa._cli.bench.comparison import WARM_UP_PROMPTS, warmed_up
 from kapitsa._cli.prompts import as_prompt
 from kapitsa._engine.options import Options
@@ -32,7 +31,7 @@ def _peer_options(setting: Setting, mode: str) -> list[str]:
 def measure(setting: Setting) -> list[Result]:
     default = setting.load("auto")
     # Plain decoding learns nothing, so its two sides may share what they have read.
-    plain = LLM(default._parts)
+    plain = setting.load("none")
     sides = Sides(setting.max_tokens)
     sides.add("plain", plain, GREEDY | {"speculate": False})
     sides.add("default", warmed_up(default, GREEDY), GREEDY)
@@ -46,7 +45,7 @@ def measure(setting: Setting) -> list[Result]:
         for mode, name in peers.items():
             options = ["-fa", attention, *_peer_options(setting, mode)]
             server = servers.enter_context(setting.llama.serve(gguf, *options))
-            server.decode(default.tokenize(as_prompt(default, WARM_UP_PROMPTS[0])), 16)
+            server.decode(default.tokenize(as_prompt(default, WARM_UP_PROMPTS[0]), {}), 16)
             sides.sides[name] = partial(server.decode, max_tokens=setting.max_tokens)
         speeds = sides.run(default, setting.prompts)
 

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import kapitsa
 from kapitsa._cli.bench.prompt_set import BenchPrompt
 from kapitsa._cli.prompts import as_prompt
 from kapitsa._cli.table import format_table
 from kapitsa._engine.drafting import Draft
+from kapitsa._engine.load import load_runtime
 from kapitsa._engine.options import Options
+from kapitsa._engine.runtime import Runtime
 from parts import peer
 
 # Given a prompt's ids: the tokens after the first, and their seconds.
@@ -50,8 +51,8 @@ class Setting:
 
     def load(
         self, draft: Draft = "none", model: str | Path | None = None, quantize: str = "q4"
-    ) -> kapitsa.LLM:
-        return kapitsa.load(model or self.model, draft, quantize, "cpu", self.llama.threads)
+    ) -> Runtime:
+        return load_runtime(model or self.model, draft, quantize, "cpu", self.llama.threads)
 
 
 @dataclass
@@ -62,21 +63,21 @@ class Sides:
     sides: dict[str, Side] = field(default_factory=dict)
     _texts: dict[object, set[tuple[int, ...]]] = field(default_factory=lambda: defaultdict(set))
 
-    def add(self, name: str, llm: kapitsa.LLM, options: Options) -> None:
+    def add(self, name: str, runtime: Runtime, options: Options) -> None:
         limited = options | {"max_tokens": self.max_tokens}
 
         def side(ids: Sequence[int]) -> tuple[int, float]:
-            reply = llm.generate(ids, **limited)
+            reply = runtime.generate(ids, limited)
             self._texts[tuple(ids), options["temperature"]].add(tuple(reply.tokens))
             return len(reply.tokens) - 1, reply.stats.decode_s
 
         self.sides[name] = side
 
-    def run(self, llm: kapitsa.LLM, prompts: Sequence[BenchPrompt]) -> Speeds:
+    def run(self, runtime: Runtime, prompts: Sequence[BenchPrompt]) -> Speeds:
         names = list(self.sides)
         runs: dict[str, dict[str, list[tuple[int, float]]]] = {n: defaultdict(list) for n in names}
         for index, prompt in enumerate(prompts):
-            ids = llm.tokenize(as_prompt(llm, prompt.text))
+            ids = runtime.tokenize(as_prompt(runtime, prompt.text), {})
             # The second term keeps a category that recurs at a fixed interval from one fixed order.
             turn = (index + index // 8) % len(names)
             for name in names[turn:] + names[:turn]:
@@ -90,7 +91,7 @@ class Sides:
         ]
         print(format_table([["tok/s", *speeds[names[0]], "mean"], *rows]))
         changed = sum(len(variants) > 1 for variants in self._texts.values())
-        device, count = llm._parts.backend.name, len(self._texts)
+        device, count = runtime.backend.name, len(self._texts)
         print(f"On {device}, speculation changed {changed} of {count} replies.\n", flush=True)
         return speeds
 

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <functional>
 
-#include "backend/cpu/cores.h"
 #include "backend/cpu/delta_ops.h"
 #include "backend/cpu/draft_ops.h"
 #include "backend/cpu/expert_ops.h"
@@ -13,6 +12,7 @@
 #include "backend/cpu/kv_ops.h"
 #include "backend/cpu/products.h"
 #include "base/check.h"
+#include "base/limits.h"
 #include "base/pages.h"
 #include "base/random.h"
 

@@ -129,13 +129,14 @@ void KvOps::attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Row
   const Limits& limits = stream_.limits();
   const int64_t partial_floats = args.size + shader::kPartialExtras;
   const int64_t work_per_partial = int64_t{2} * kSplitPositions * args.padded_size;
-  int64_t room = std::min<int64_t>(limits.scratch_bytes / sizeof(float) / partial_floats,
-                                   limits.work / work_per_partial);
+  int64_t capacity = std::min<int64_t>(limits.scratch_bytes / sizeof(float) / partial_floats,
+                                       limits.work / work_per_partial);
   for (const Segment& segment : cache.segments) {
     const int slots = segment.history + segment.first + segment.count;
-    room = std::max(room, args.heads * ceil_div(slots, kSplitPositions));  // one row's at least
+    capacity =
+        std::max(capacity, args.heads * ceil_div(slots, kSplitPositions));  // one row's at least
   }
-  args.partials = stream_.scratch<float>(room * partial_floats);
+  args.partials = stream_.scratch<float>(capacity * partial_floats);
 
   Batch batch;
   for (int index = 0, input_row = 0; index < count_of(cache.segments); ++index) {
@@ -146,8 +147,8 @@ void KvOps::attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Row
     input_row += rest.count;
     const int64_t per_row = int64_t{args.heads} * rest.splits;
     while (rest.count > 0) {
-      const auto rows = static_cast<int>(std::min<int64_t>(rest.count, room / per_row));
-      if (batch.pieces == kMostPieces || batch.partials + rows * per_row > room) {
+      const auto rows = static_cast<int>(std::min<int64_t>(rest.count, capacity / per_row));
+      if (batch.pieces == kMostPieces || batch.partials + rows * per_row > capacity) {
         dispatch_attention(args, batch);
       }
       shader::Piece& piece = args.pieces[batch.pieces++] = rest;

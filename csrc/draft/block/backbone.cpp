@@ -10,15 +10,15 @@ Backbone::Backbone(const BlockModel& model, Backend& backend)
 }
 
 // Context features pass through neither a layer's norm nor its convolution.
-Rows Backbone::read(Rows taps, KvCache& cache) {
-  const Rows context = context_.normed(state_.project(model_.context, taps), model_.context_gain,
+Rows Backbone::read(Rows states, KvCache& cache) {
+  const Rows context = context_.normed(state_.project(model_.context, states), model_.context_gain,
                                        model_.backbone.norm_epsilon);
-  const Segment segment = cache.chain(taps.count);
+  const Segment segment = cache.chain(states.count);
   const Pass pass = sublayers_.begin({&segment, 1}, context_turns_);
   for (const Layer& layer : model_.backbone.layers) {
     sublayers_.run(std::get<Attention>(layer.mixer), context, pass, {});
   }
-  cache.commit_chain(taps.count);
+  cache.commit_chain(states.count);
   return context;
 }
 

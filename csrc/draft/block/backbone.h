@@ -16,7 +16,7 @@ class Backbone {
   Backbone(const BlockModel& model, Backend& backend);
 
   // Appends positions to the cache, and gives their context features.
-  Rows read(Rows taps, KvCache& cache);
+  Rows read(Rows states, KvCache& cache);
 
   // The block that starts with the anchor, with logits for the first `scored` rows of the head, or
   // for all if that is 0. It leaves nothing in the cache.

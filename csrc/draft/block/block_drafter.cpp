@@ -22,7 +22,7 @@ class BlockDrafter final : public Drafter {
 
   std::unique_ptr<DraftSession> open() override;
   Memory memory() const override { return Memory::kRewinds; }
-  std::span<const int> taps() const override { return model_->taps; }
+  std::span<const int> target_layers() const override { return model_->target_layers; }
 
  private:
   friend class BlockSession;

@@ -22,8 +22,8 @@ void check_fit(const BlockModel& drafter, int trained_layers) {
   const int layers = count_of(target.layers);
   require(own.hidden == target.spec.hidden, "the drafter is for a hidden size of ", own.hidden,
           ", but the target's is ", target.spec.hidden);
-  for (const int tap : drafter.taps) {
-    require(tap < layers, "the drafter taps layer ", tap, ", but the target has ", layers,
+  for (const int layer : drafter.target_layers) {
+    require(layer < layers, "the drafter reads layer ", layer, ", but the target has ", layers,
             " layers");
   }
   require(trained_layers == 0 || trained_layers == layers, "the drafter is for a target of ",
@@ -103,13 +103,13 @@ std::shared_ptr<BlockModel> load_block_model(const NativeFile& file,
   drafter.shape = {.hidden = hidden,
                    .slots = settings.take("slots", 1, drafter.block),
                    .vocabulary = model.spec.vocabulary};
-  drafter.taps.resize(settings.take("taps", 1, kMostLayers));
-  for (int index = 0; index < count_of(drafter.taps); ++index) {
-    drafter.taps[index] = settings.take("taps." + std::to_string(index), -1, 1 << 30);
+  drafter.target_layers.resize(settings.take("taps", 1, kMostLayers));
+  for (int index = 0; index < count_of(drafter.target_layers); ++index) {
+    drafter.target_layers[index] = settings.take("taps." + std::to_string(index), -1, 1 << 30);
   }
   check_fit(drafter, settings.take("target_layers", 0, 1 << 30));
 
-  drafter.context = source.linear("context", hidden, count_of(drafter.taps) * hidden);
+  drafter.context = source.linear("context", hidden, count_of(drafter.target_layers) * hidden);
   drafter.context_gain = source.vector("context_norm", hidden);
   drafter.embedding_scale = source.optional("embedding_scale", hidden);
   load_layers(source, settings, drafter);

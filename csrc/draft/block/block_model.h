@@ -24,8 +24,8 @@ struct BlockModel {
   int block = 0;  // rows in a pass. The last shape.slots of them predict.
   Token mask = 0;
 
-  std::vector<int> taps;
-  Linear context;  // of the taps, side by side
+  std::vector<int> target_layers;
+  Linear context;  // of their states, side by side
   const float* context_gain = nullptr;
   float* embedding_scale = nullptr;  // these two are optional
   const float* head_gain = nullptr;  // in place of the final norm's, for the head alone

@@ -42,7 +42,7 @@ typedef struct kapitsa_load_options {
   bool no_mtp_head;    /* otherwise it is used, if the model has one and there are no drafters */
   const char* device;  /* "auto", "cpu" or "metal" */
   int32_t threads;     /* by default, the physical cores that the process may use */
-  int32_t max_context; /* by default, the model's limit */
+  int32_t max_context; /* by default, the model's limit or as many tokens as fit in memory */
   size_t cache_bytes;  /* for keeping what was read of earlier prompts */
 } kapitsa_load_options;
 

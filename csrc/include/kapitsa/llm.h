@@ -22,7 +22,7 @@ struct LoadOptions {
   bool mtp_head = true;         // used if the model has one and `drafters` is empty
   std::string device = "auto";  // "cpu" or "metal"; "auto" takes a GPU that passes its self-test
   int threads = 0;              // 0 for the physical cores that the process may use
-  int max_context = 0;          // most tokens in a prompt and its reply; 0 for the model's limit
+  int max_context = 0;          // most tokens in a prompt and its reply; 0 for all that fit
   size_t cache_bytes = 0;       // for keeping what was read of earlier prompts
 };
 

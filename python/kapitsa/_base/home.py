@@ -48,5 +48,5 @@ def budget_file(*setup: object) -> Path:
     return home() / "budgets" / f"{digest(*setup, _core.VERSION)}.budget"
 
 
-def self_test_file(*setup: object) -> Path:
-    return home() / "devices" / f"{digest(*setup, _core.VERSION)}.txt"
+def self_test_file() -> bytes:
+    return os.fsencode(home() / "devices" / f"{digest(_core.VERSION)}.txt")

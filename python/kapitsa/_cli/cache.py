@@ -11,7 +11,7 @@ from pathlib import Path
 from kapitsa import KapitsaError
 from kapitsa._base.home import OWN_NAMES, home, label_of
 from kapitsa._cli.table import format_table
-from kapitsa._loading.memory import format_size
+from kapitsa._core import format_size
 from kapitsa._loading.source import KEPT
 from kapitsa._loading.writing import PARTIAL, beside, locked
 

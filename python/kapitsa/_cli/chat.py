@@ -5,11 +5,12 @@ import contextlib
 import importlib
 import sys
 
-from kapitsa import LLM, Chunk, KapitsaError
+from kapitsa import Chunk, KapitsaError
 from kapitsa._cli import flags
 from kapitsa._cli.prompts import has_template
 from kapitsa._cli.reply import stream_reply
 from kapitsa._engine.options import Options
+from kapitsa._engine.runtime import Runtime
 
 Messages = list[dict[str, str]]
 
@@ -25,11 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    llm = flags.load(arguments)
-    if not has_template(llm):
+    runtime = flags.load(arguments)
+    if not has_template(runtime):
         raise KapitsaError(f"{arguments.model} has no chat template: use `kapitsa run`")
     options = flags.options(arguments)
-    llm._requests.check_options(options)  # a bad option should fail before anything is typed
+    runtime.requests.check_options(options)  # a bad option should fail before anything is typed
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
@@ -43,7 +44,7 @@ def main(arguments: argparse.Namespace) -> int:
             if text == "/clear":
                 messages = list(opening)
             elif text:
-                messages = _turn(llm, [*messages, {"role": "user", "content": text}], options)
+                messages = _turn(runtime, [*messages, {"role": "user", "content": text}], options)
         except KapitsaError as error:
             if not interactive:
                 raise
@@ -71,11 +72,11 @@ def _read_message(interactive: bool) -> str | None:
             return "\n".join(lines).strip()
 
 
-def _turn(llm: LLM, messages: Messages, options: Options) -> Messages:
+def _turn(runtime: Runtime, messages: Messages, options: Options) -> Messages:
     """The conversation after the reply, or after as much of it as was shown."""
     chunks: list[Chunk] = []
     try:
-        stream_reply(llm, messages, options, chunks)
+        stream_reply(runtime, messages, options, chunks)
     except KeyboardInterrupt:
         if not sys.stdin.isatty():
             raise

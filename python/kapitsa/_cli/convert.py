@@ -7,8 +7,8 @@ from pathlib import Path
 
 from kapitsa import KapitsaError
 from kapitsa._base.home import expand
+from kapitsa._core import format_size
 from kapitsa._engine.load import QUANTIZATIONS
-from kapitsa._loading.memory import format_size
 from kapitsa._loading.source import DRAFT_MODEL_PRECISION, Source, native_path
 from kapitsa._loading.writing import locked
 

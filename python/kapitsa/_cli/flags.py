@@ -4,10 +4,9 @@ import argparse
 import json
 from typing import cast
 
-import kapitsa
-from kapitsa._engine.load import QUANTIZATIONS
+from kapitsa._engine.load import DEVICES, QUANTIZATIONS, load_runtime
 from kapitsa._engine.options import ACCEPT_RULES, OPTION_NAMES, Options
-from kapitsa._loading.device import DEVICES
+from kapitsa._engine.runtime import Runtime
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -72,8 +71,8 @@ def add_reply_flags(parser: argparse.ArgumentParser) -> None:
     add("--trace", action="store_true", help="list each round")
 
 
-def load(arguments: argparse.Namespace) -> kapitsa.LLM:
-    return kapitsa.load(
+def load(arguments: argparse.Namespace) -> Runtime:
+    return load_runtime(
         arguments.model,
         draft=arguments.draft or "auto",
         quantize=arguments.quantize,

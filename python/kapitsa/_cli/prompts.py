@@ -5,8 +5,9 @@ import codecs
 import sys
 from pathlib import Path
 
-from kapitsa import LLM, KapitsaError
+from kapitsa import KapitsaError
 from kapitsa._engine.requests import Prompt
+from kapitsa._engine.runtime import Runtime
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -37,13 +38,13 @@ def read_text(name: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def has_template(llm: LLM) -> bool:
-    return llm._parts.tokenizer.template is not None
+def has_template(runtime: Runtime) -> bool:
+    return runtime.tokenizer.template is not None
 
 
-def as_prompt(llm: LLM, text: str) -> Prompt:
+def as_prompt(runtime: Runtime, text: str) -> Prompt:
     """A user's message for a chat model, and text to continue for any other."""
-    return [{"role": "user", "content": text}] if has_template(llm) else text
+    return [{"role": "user", "content": text}] if has_template(runtime) else text
 
 
 def add_prompt_arguments(parser: argparse.ArgumentParser) -> None:
@@ -77,7 +78,7 @@ def _without_blank_ends(text: str) -> str:
     return "\n".join(lines[written[0] : written[-1] + 1]) if written else ""
 
 
-def make_prompt(llm: LLM, text: str, arguments: argparse.Namespace) -> Prompt:
+def make_prompt(runtime: Runtime, text: str, arguments: argparse.Namespace) -> Prompt:
     if arguments.system is not None:
         return [{"role": "system", "content": arguments.system}, {"role": "user", "content": text}]
-    return text if arguments.raw else as_prompt(llm, text)
+    return text if arguments.raw else as_prompt(runtime, text)

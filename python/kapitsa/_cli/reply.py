@@ -3,16 +3,17 @@
 import sys
 from contextlib import closing
 
-from kapitsa import LLM, Chunk, Reply
+from kapitsa import Chunk, Reply
 from kapitsa._engine.chunks import join
 from kapitsa._engine.options import Options
 from kapitsa._engine.requests import Prompt
+from kapitsa._engine.runtime import Runtime
 
 
-def stream_reply(llm: LLM, prompt: Prompt, options: Options, chunks: list[Chunk]) -> Reply:
+def stream_reply(runtime: Runtime, prompt: Prompt, options: Options, chunks: list[Chunk]) -> Reply:
     """Fills `chunks` as it goes, so that an interrupted caller knows what was shown."""
     thinking = False
-    with closing(llm.stream(prompt, **options)) as stream:
+    with closing(runtime.stream(runtime.requests.prepare(prompt, options))) as stream:
         for chunk in stream:
             chunks.append(chunk)
             thinking = thinking or bool(chunk.reasoning)
@@ -23,7 +24,7 @@ def stream_reply(llm: LLM, prompt: Prompt, options: Options, chunks: list[Chunk]
     reply = join(chunks)
     if not reply.text.endswith("\n"):
         print(flush=True)
-    for line in [*_details(llm, reply), statistics_line(reply)]:
+    for line in [*_details(runtime, reply), statistics_line(reply)]:
         print(line, file=sys.stderr)
     return reply
 
@@ -48,8 +49,8 @@ def statistics_line(reply: Reply) -> str:
     return f"[{' | '.join(parts)}]"
 
 
-def _details(llm: LLM, reply: Reply) -> list[str]:
-    name = llm._parts.tokenizer.name_of
+def _details(runtime: Runtime, reply: Reply) -> list[str]:
+    name = runtime.tokenizer.name_of
     lines = [
         f"{name(entry.token):<20} {entry.logprob:8.3f}   "
         + "  ".join(f"{name(token)} {logprob:.3f}" for token, logprob in entry.top)

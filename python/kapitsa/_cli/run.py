@@ -16,6 +16,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     text = prompt_text(arguments)
-    llm = flags.load(arguments)
-    stream_reply(llm, make_prompt(llm, text, arguments), flags.options(arguments), [])
+    runtime = flags.load(arguments)
+    stream_reply(runtime, make_prompt(runtime, text, arguments), flags.options(arguments), [])
     return 0

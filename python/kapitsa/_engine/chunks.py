@@ -1,95 +1,49 @@
-"""The generation loop. C++ runs each round; this decides when, and turns its output into chunks."""
+"""From the engine's outputs to chunks, and from chunks to a reply."""
 
 import codecs
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from kapitsa import _core
 from kapitsa._engine.kflash import Tree
 from kapitsa._engine.reply import Chunk, Logprob, Reply, Round, Stats
 from kapitsa._engine.requests import Job
-from kapitsa._engine.worker import SharedEngine, Ticket
+from kapitsa._engine.worker import Delivery, Task
 from kapitsa._text.reasoning import ReasoningSplitter
 
 _TESTS_BEFORE_WARNING = 8
 _NEAR_ZERO = 0.05
 
 
-class Generation:
-    def __init__(
-        self, engine: _core.Engine, drafters: Sequence[str], save_budget: Callable[[bytes], None]
-    ) -> None:
-        def on_end(engine: _core.Engine, request: _core.Request) -> None:
-            """Without `self`, or a cycle would keep a dropped model in memory."""
-            if drafters and request.speculate:
-                save_budget(engine.budget.save())
+class ChunkMaker:
+    """For one reply."""
 
-        self.shared = SharedEngine(engine, on_end)
+    def __init__(self, job: Job, task: Task, drafters: Sequence[str]) -> None:
+        self._job = job
+        self._task = task
         self._drafters = drafters
-
-    def stream(self, job: Job) -> Generator[Chunk, None, None]:
-        ticket = Ticket(job.request)
-        try:
-            self.shared.open(ticket)
-            yield from self._chunks(job, ticket)
-        finally:
-            self.shared.close(ticket)
-
-    def run(self, jobs: Sequence[Job]) -> list[Reply]:
-        tickets = [Ticket(job.request) for job in jobs]
-        try:
-            for ticket in tickets:
-                self.shared.open(ticket)
-            return [join(chunks) for chunks in map(self._chunks, jobs, tickets)]
-        finally:
-            for ticket in tickets:
-                self.shared.close(ticket)
-
-    def _chunks(self, job: Job, ticket: Ticket) -> Iterator[Chunk]:
-        read = self.reader(job, ticket)
-        while (output := self.shared.next_output(ticket)) is not None:
-            yield read(output)
-
-    def reader(self, job: Job, ticket: Ticket) -> Callable[[_core.Output], Chunk]:
-        """Turns each of a ticket's outputs into a chunk, and closes the ticket at the last."""
         # Holds back the start of a character until its other bytes have come.
-        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        splitter = ReasoningSplitter(job.reasoning_prompt)
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._splitter = ReasoningSplitter(job.reasoning)
 
-        def read(output: _core.Output) -> Chunk:
-            final = output.finish_reason is not None
-            if final:
-                self.shared.close(ticket)
-            reasoning, text = splitter.feed(decoder.decode(output.text, final), final)
-            return Chunk(
-                text=text,
-                reasoning=reasoning,
-                tokens=output.tokens,
-                logprobs=None if job.request.logprobs is None else _logprobs(output),
-                rounds=[self._round(trace) for trace in output.rounds],
-                finish_reason=output.finish_reason,
-                stats=self._stats(job, output.progress, ticket) if final else None,
-                stop=output.stop or None,
-            )
-
-        return read
-
-    def _round(self, trace: _core.RoundTrace) -> Round:
-        return Round(
-            tree=Tree(trace.tree.tokens, trace.tree.parents),
-            draft_probs=trace.draft_probabilities,
-            path=trace.path,
-            seconds=trace.ms / 1000,
-            calibrated_probs=trace.calibrated,
-            proposers=[
-                [name for bit, name in enumerate(self._drafters) if bits >> bit & 1]
-                for bits in trace.proposers
-            ],
-            expected={size.rows: size.expected for size in trace.sizes},
-            cost_ms={size.rows: size.cost_ms for size in trace.sizes},
+    def make(self, output: Delivery) -> Chunk:
+        if isinstance(output, BaseException):
+            raise output
+        final = output.finish_reason is not None
+        reasoning, text = self._splitter.feed(self._decoder.decode(output.text, final), final)
+        return Chunk(
+            text=text,
+            reasoning=reasoning,
+            tokens=output.tokens,
+            logprobs=None if self._job.request.logprobs is None else _logprobs(output),
+            rounds=[round_of(trace, self._drafters) for trace in output.rounds],
+            finish_reason=output.finish_reason,
+            stats=self._stats(output.progress) if final else None,
+            stop=output.stop or None,
         )
 
-    def _stats(self, job: Job, progress: _core.Progress, ticket: Ticket) -> Stats:
-        ttft_s = ticket.added - job.submitted + progress.first_token_ms / 1000
+    def _stats(self, progress: _core.Progress) -> Stats:
+        job, task = self._job, self._task
+        ttft_s = task.added - job.submitted + progress.first_token_ms / 1000
         prefill_s = progress.prefill_ms / 1000
         counts = zip(progress.right, progress.tested, strict=True)
         first_choices = dict(zip(self._drafters, counts, strict=False))
@@ -106,7 +60,7 @@ class Generation:
             decode_s=(progress.last_token_ms - progress.first_token_ms) / 1000,
             draft_s=progress.draft_ms / 1000,
             verify_s=progress.verify_ms / 1000,
-            total_s=ticket.delivered - job.submitted,
+            total_s=task.delivered - job.submitted,
             no_speculation=None if progress.drafted else self._why_no_drafts(job.request, progress),
             first_choices=first_choices,
             warning=_warning(first_choices),
@@ -122,6 +76,22 @@ class Generation:
         if progress.rounds == 0:
             return "the reply ended with its first token"
         return "the drafters had no guess that was worth a row"
+
+
+def round_of(trace: _core.RoundTrace, drafters: Sequence[str]) -> Round:
+    return Round(
+        tree=Tree(trace.tree.tokens, trace.tree.parents),
+        draft_probs=trace.draft_probabilities,
+        path=trace.path,
+        seconds=trace.ms / 1000,
+        calibrated_probs=trace.calibrated,
+        proposers=[
+            [name for bit, name in enumerate(drafters) if bits >> bit & 1]
+            for bits in trace.proposers
+        ],
+        expected={size.rows: size.expected for size in trace.sizes},
+        cost_ms={size.rows: size.cost_ms for size in trace.sizes},
+    )
 
 
 def _warning(first_choices: dict[str, tuple[int, int]]) -> str | None:

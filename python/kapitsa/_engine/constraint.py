@@ -1,7 +1,6 @@
 """Constraints written in Python."""
 
 from abc import ABC, abstractmethod
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +11,8 @@ from kapitsa._base import checks
 class Constraint(ABC):
     """Limits the tokens of one reply. It follows the accepted text only, and never has to go back.
 
-    The methods are called in the middle of a round, so they must not use the same LLM.
+    The methods are called on the engine's thread in the middle of a round, so they must not use the
+    same LLM.
     """
 
     @abstractmethod
@@ -22,13 +22,6 @@ class Constraint(ABC):
     @abstractmethod
     def advance(self, token: int) -> None:
         """Takes the token that was chosen."""
-
-
-class Packed(Protocol):
-    """What C++ calls. A mask has bit t % 8 of byte t // 8 set if token t may come next."""
-
-    def mask(self) -> bytes | None: ...
-    def advance(self, token: int) -> None: ...
 
 
 class PackedConstraint:

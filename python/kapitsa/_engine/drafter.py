@@ -9,8 +9,9 @@ from kapitsa._base import checks
 class Drafter(ABC):
     """Guesses tokens for the tree. Its guesses change the speed of a reply and never its text.
 
-    The methods are called in the middle of a round, so they must not use the same LLM. `context`
-    is the prompt and the reply so far, in a list that belongs to the engine: do not change it.
+    The methods are called on the engine's thread in the middle of a round, so they must not use the
+    same LLM. `context` is the prompt and the reply so far, in a list that belongs to the engine: do
+    not change it.
     """
 
     name: str | None = None

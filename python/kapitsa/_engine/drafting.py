@@ -2,16 +2,16 @@
 
 import itertools
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
 
 from kapitsa import _core
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError, UnfitError, notice, one_line
 from kapitsa._engine.drafter import Drafter, Session
+from kapitsa._engine.target import Target
 from kapitsa._formats.settings import Settings
-from kapitsa._loading.loader import LoadedModel, open_model
+from kapitsa._loading.loader import open_model
 from kapitsa._models.registry import known_drafter
 
 Location = str | os.PathLike[str]
@@ -31,75 +31,61 @@ def wanted_drafters(draft: object) -> list[str | Drafter]:
     return [item if isinstance(item, Drafter) else checks.location("draft", item) for item in items]
 
 
-@dataclass(frozen=True)
-class LoadedDrafter:
-    label: str
-    key: str | None  # what its learned budget is filed under, if that may be kept
-    make: Callable[[], _core.Drafter]  # one for each engine
-
-
-def labelled(drafters: Sequence[LoadedDrafter]) -> dict[str, Callable[[], _core.Drafter]]:
-    """Statistics are kept by label, so one that recurs gets a number."""
-    makers: dict[str, Callable[[], _core.Drafter]] = {}
-    for drafter in drafters:
-        numbered = (f"{drafter.label} {number}" for number in itertools.count(2))
-        labels = itertools.chain([drafter.label], numbered)
-        makers[next(label for label in labels if label not in makers)] = drafter.make
-    return makers
-
-
-@dataclass(frozen=True)
 class Drafting:
-    name: str  # of the target
-    target: LoadedModel
-    backend: _core.Backend
-    exact: bool  # drafters keep their weights, and score the whole vocabulary
+    """Adds drafters to a target's builder, and keeps a label and a key for each."""
 
-    def resolve(self, item: str | Drafter) -> list[LoadedDrafter]:
+    def __init__(self, target: Target, exact: bool) -> None:
+        self._target = target
+        self._builder = target.builder
+        self._exact = exact  # drafters keep their weights, and score the whole vocabulary
+        self.labels: list[str] = []
+        self.keys: list[str | None] = []  # what the learned budget is filed under, if it may be
+
+    def add(self, item: str | Drafter) -> None:
         if isinstance(item, Drafter):
-            size = self.target.model.vocabulary
-            make = partial(_core.python_drafter, partial(Session, item), size)
+            self._builder.add_python_drafter(partial(Session, item))
             key = None if item.name is None else f"python:{item.name}"
-            return [LoadedDrafter(item.name or type(item).__name__, key, make)]
-        if item == "context":
-            return [LoadedDrafter("context", "context", _core.context_drafter)]
-        if item == "auto":
-            return self.resolve("context") + self._partner()
-        return [self._mtp() if item == "mtp" else self._checkpoint(item)]
+            self._note(item.name or type(item).__name__, key)
+        elif item in ("context", "auto"):
+            self._builder.add_context_drafter()
+            self._note("context", "context")
+            if item == "auto":
+                self._add_partner()
+        elif item == "mtp":
+            if not _core.has_mtp_head(self._target.file):
+                raise KapitsaError(f"{self._target.name} has no MTP head: many converters drop it")
+            self._builder.add_mtp_head(self._target.file, self._exact)
+            self._note("mtp", "mtp")
+        else:
+            self._add_checkpoint(item)
 
-    def _partner(self) -> list[LoadedDrafter]:
-        chat = self.target.settings.chat_template is not None
-        has_head = _core.has_mtp_head(self.target.file)
-        if name := known_drafter(self.name, self.target.sizes, chat):
+    def _note(self, label: str, key: str | None) -> None:
+        """Statistics are kept by label, so one that recurs gets a number."""
+        labels = itertools.chain([label], (f"{label} {number}" for number in itertools.count(2)))
+        self.labels.append(next(each for each in labels if each not in self.labels))
+        self.keys.append(key)
+
+    def _add_partner(self) -> None:
+        target = self._target
+        has_head = _core.has_mtp_head(target.file)
+        if name := known_drafter(
+            target.name, target.sizes, target.settings.chat_template is not None
+        ):
             try:
-                return [self._checkpoint(name)]
+                return self._add_checkpoint(name)
             except KapitsaError as error:
                 rest = "and the MTP head" if has_head else "alone"
                 notice(f"drafting from the context {rest}, because {error}")
-        return [self._mtp()] if has_head else []
+        return self.add("mtp") if has_head else None
 
-    def _mtp(self) -> LoadedDrafter:
-        if not _core.has_mtp_head(self.target.file):
-            raise KapitsaError(f"{self.name} has no MTP head: many converters drop it")
-        head = _core.load_mtp_head(self.target.file, self.target.model, self.backend)
-        make = partial(_core.mtp_drafter, head, self.backend, not self.exact)
-        return LoadedDrafter("mtp", "mtp", make)
+    def _add_checkpoint(self, name: str) -> None:
+        def build(file: _core.NativeFile, settings: Settings) -> str:
+            self._builder.add_drafter(file, self._exact)
+            return settings.fingerprint
 
-    def _checkpoint(self, name: str) -> LoadedDrafter:
         try:
-            quantize = "none" if self.exact else "auto"
-            return open_model(name, quantize, partial(self._build, name), drafting=True)
+            key = open_model(name, "none" if self._exact else "auto", build, drafting=True)
         except KapitsaError as error:
             kind = UnfitError if isinstance(error, UnfitError) else KapitsaError
             raise kind(f"{name} cannot draft: {one_line(error)}") from None
-
-    def _build(self, name: str, file: _core.NativeFile, settings: Settings) -> LoadedDrafter:
-        target, backend = self.target.model, self.backend
-        if file.has("drafter"):
-            block = _core.load_block_model(file, target, backend)
-            make = partial(_core.block_drafter, block, backend, not self.exact)
-        else:
-            model = _core.load_model(file, backend)
-            _core.check_same_vocabulary(target, model)
-            make = partial(_core.model_drafter, target, model, backend, not self.exact)
-        return LoadedDrafter(name, settings.fingerprint, make)
+        self._note(name, key)

@@ -1,8 +1,6 @@
 """A loaded model."""
 
 from collections.abc import Generator, Iterable, Iterator
-from dataclasses import replace
-from pathlib import Path
 from typing import Unpack
 
 import numpy as np
@@ -11,13 +9,11 @@ from numpy.typing import NDArray
 from kapitsa import _core
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError
-from kapitsa._engine.budget_store import BudgetStore
-from kapitsa._engine.chunks import Generation
 from kapitsa._engine.kflash import Tree, native_tree
 from kapitsa._engine.options import Options
 from kapitsa._engine.reply import Chunk, Reply
-from kapitsa._engine.requests import Prompt, Requests
-from kapitsa._engine.runtime import Parts
+from kapitsa._engine.requests import Prompt
+from kapitsa._engine.runtime import Runtime
 
 
 class LLM:
@@ -27,21 +23,17 @@ class LLM:
     list of token ids, which the model continues as it is.
     """
 
-    def __init__(self, parts: Parts, budget_file: Path | None = None) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         """Private: use `kapitsa.load`."""
-        self._parts = parts
-        self._requests = Requests(parts)
-        engine, budgets = parts.new_engine(), BudgetStore(budget_file)
-        budgets.restore(engine.budget)
-        self._generation = Generation(engine, list(parts.drafters), budgets.save)
+        self._runtime = runtime
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
         """The whole reply. Its text is the same with speculation on or off."""
-        return self._generation.run([self._requests.prepare(prompt, options)])[0]
+        return self._runtime.generate(prompt, options)
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Chunk, None, None]:
         """The reply as it is made. Closing or dropping the stream cancels the rest."""
-        return self._generation.stream(self._requests.prepare(prompt, options))
+        return self._runtime.stream(self._runtime.requests.prepare(prompt, options))
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Reply]:
         """A reply for each prompt, made in shared passes. All are checked before any starts."""
@@ -49,16 +41,18 @@ class LLM:
             name: list(value) if isinstance(value, Iterator) else value
             for name, value in options.items()
         }
-        self._requests.check_options(shared)  # so that a bad option is not blamed on a prompt
+        self._runtime.requests.check_options(
+            shared
+        )  # so that a bad option is not blamed on a prompt
         if shared.get("constraint") is not None:
             raise KapitsaError("a constraint follows one reply, so a batch cannot share it")
         jobs = []
         for index, prompt in enumerate(checks.items("prompts", prompts)):
             try:
-                jobs.append(self._requests.prepare(prompt, shared))
+                jobs.append(self._runtime.requests.prepare(prompt, shared))
             except KapitsaError as error:
                 raise KapitsaError(f"prompts[{index}]: {error}") from None
-        return self._generation.run(jobs)
+        return self._runtime.run(jobs)
 
     def logits(self, ids: Iterable[int], tree: Tree | None = None) -> NDArray[np.float32]:
         """The logits after each id or, given a tree whose row 0 follows the ids, after each row."""
@@ -67,28 +61,24 @@ class LLM:
         length = len(tokens) + (0 if branches is None else 1 + max(branches.depths))
         if length == 0:
             raise KapitsaError("ids is empty")
-        if length > self._parts.context:
+        if length > self._runtime.context:
             raise KapitsaError(
-                f"the input is too long: {length} tokens in a context of {self._parts.context}"
+                f"the input is too long: {length} tokens in a context of {self._runtime.context}"
             )
 
-        scorer = _core.Scorer(self._parts.model, self._parts.backend)
+        scorer = _core.Scorer(self._runtime.model, self._runtime.backend)
         rows = len(tokens) if branches is None else 0
-        logits = np.empty((rows, self._parts.model.vocabulary), np.float32)
+        logits = np.empty((rows, self._runtime.model.vocabulary), np.float32)
         done = 0
-        exclusively = self._generation.shared.exclusively
-        while piece := tokens[done : done + scorer.pace()]:
+        on_worker = self._runtime.worker.call
+        while chunk := tokens[done : done + scorer.chunk_size()]:
             if branches is None:
-                logits[done : done + len(piece)] = exclusively(scorer.read, piece, len(piece))
+                logits[done : done + len(chunk)] = on_worker(scorer.read, chunk, len(chunk))
             else:
-                exclusively(scorer.read, piece, 0)
-            done += len(piece)
-        return logits if branches is None else exclusively(scorer.branch, branches)
+                on_worker(scorer.read, chunk, 0)
+            done += len(chunk)
+        return logits if branches is None else on_worker(scorer.branch, branches)
 
     def tokenize(self, prompt: Prompt, **options: Unpack[Options]) -> list[int]:
         """The ids that `generate` would give the model for this prompt and these options."""
-        return self._requests.encode(prompt, options).ids
-
-    def _fresh(self) -> "LLM":
-        """A new engine on the same weights, which knows no earlier prompt and saves nothing."""
-        return LLM(replace(self._parts, cache_bytes=0))
+        return self._runtime.tokenize(prompt, options)

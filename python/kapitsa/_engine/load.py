@@ -1,24 +1,21 @@
 """From a model's name to an LLM."""
 
-from functools import partial
-
 from kapitsa import _core
 from kapitsa._base import checks
 from kapitsa._base.errors import UnfitError, notice
-from kapitsa._base.home import budget_file
+from kapitsa._base.home import budget_file, self_test_file
 from kapitsa._engine.drafter import Drafter
-from kapitsa._engine.drafting import Draft, Drafting, Location, labelled, wanted_drafters
+from kapitsa._engine.drafting import Draft, Drafting, Location, wanted_drafters
 from kapitsa._engine.llm import LLM
-from kapitsa._engine.runtime import Parts
-from kapitsa._loading.device import open_backend
-from kapitsa._loading.loader import load_model
-from kapitsa._loading.memory import memory_limit
+from kapitsa._engine.runtime import Runtime
+from kapitsa._engine.target import load_target
+from kapitsa._loading.native import unpack_tokenizer
 
 QUANTIZATIONS = ("auto", "none", "q8", "q4")
+DEVICES = ("auto", "cpu", "metal")
 
 _MB = 1 << 20
 _USUAL_CACHE_BYTES = 2048 * _MB
-_ROOM_SHARE = 0.75  # of what the weights leave; the rest is for drafters and other programs
 
 
 def load(
@@ -47,50 +44,60 @@ def load(
         cache_mb: The most memory, in MiB, for keeping what was read of earlier prompts; 0 for none.
             By default 2048, or an eighth of the machine's memory if that is less.
     """
+    return LLM(load_runtime(model, draft, quantize, device, threads, max_context, cache_mb))
+
+
+def load_runtime(
+    model: Location,
+    draft: Draft = "auto",
+    quantize: str = "auto",
+    device: str = "auto",
+    threads: int | None = None,
+    max_context: int | None = None,
+    cache_mb: int | None = None,
+) -> Runtime:
+    """`load`, for the command line and the server."""
     name = checks.location("model", model)
     quantize = checks.choice("quantize", quantize, QUANTIZATIONS)
     wanted = wanted_drafters(draft)
     if max_context is not None:
         max_context = checks.integer("max_context", max_context)
-    cache_bytes = min(_USUAL_CACHE_BYTES, memory_limit() // 8)
+    cache_bytes = min(_USUAL_CACHE_BYTES, _core.usable_memory("/") // 8)
     if cache_mb is not None:
         cache_bytes = checks.integer("cache_mb", cache_mb, range(2**31)) * _MB
-    load_on = partial(_load_on, name, quantize, wanted, max_context, cache_bytes)
+    count = 0 if threads is None else checks.integer("threads", threads, range(1, 1025))
+    chosen = _core.Device(checks.choice("device", device, DEVICES), count, self_test_file())
+    if chosen.refusal is not None:
+        notice(f"running on the CPU, because Metal cannot be used: {chosen.refusal}")
     try:
-        return load_on(open_backend(device, threads))
+        return _load_on(chosen.backend, name, quantize, wanted, max_context, cache_bytes)
     except UnfitError as error:
-        if device != "auto":
+        if not chosen.fall_back():
             raise
         notice(f"running on the CPU, because Metal cannot run {name}: {error}")
     # Outside the handler, whose traceback holds what was loaded on the GPU.
-    return load_on(open_backend("cpu", threads))
+    return _load_on(chosen.backend, name, quantize, wanted, max_context, cache_bytes)
 
 
 def _load_on(
+    backend: _core.Backend,
     name: str,
     quantize: str,
     wanted: list[str | Drafter],
     max_context: int | None,
     cache_bytes: int,
-    backend: _core.Backend,
-) -> LLM:
-    target = load_model(name, quantize, backend)
-    drafting = Drafting(name, target, backend, exact=quantize == "none")
-    entries = [entry for item in wanted for entry in drafting.resolve(item)]
-    memory = memory_limit()
-    spare = min(memory, backend.memory_share or memory) - target.model.weight_bytes
-    longest = max(2, spare // max(1, target.model.kv_bytes_per_token(backend)))
-    parts = Parts(
-        model=target.model,
-        settings=target.settings,
-        tokenizer=target.read_tokenizer(),
-        backend=backend,
-        drafters=labelled(entries),
-        context=min(target.model.context, longest) if max_context is None else max_context,
-        room_bytes=int(spare * _ROOM_SHARE),
-        cache_bytes=cache_bytes,
+) -> Runtime:
+    target = load_target(name, quantize, backend)
+    drafting = Drafting(target, exact=quantize == "none")
+    for item in wanted:
+        drafting.add(item)
+    settings, keys = target.settings, drafting.keys
+    return Runtime(
+        target.builder,
+        settings,
+        unpack_tokenizer(target.packed_tokenizer, settings),
+        drafting.labels,
+        max_context,
+        cache_bytes,
+        None if None in keys else budget_file(settings.fingerprint, keys, backend.name),
     )
-    keys = [entry.key for entry in entries]
-    if None in keys:
-        return LLM(parts)
-    return LLM(parts, budget_file(target.settings.fingerprint, keys, backend.name))

@@ -9,43 +9,60 @@ from kapitsa import _core
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError
 from kapitsa._engine.options import make_request, template_options
-from kapitsa._engine.runtime import Parts
-from kapitsa._text.grammar import Grammars, json_grammar
+from kapitsa._formats.settings import Settings
+from kapitsa._text.grammar import Grammars, Packed
+from kapitsa._text.lark import json_grammar
+from kapitsa._text.reasoning import ReasoningStart
 from kapitsa._text.thinking import Thinking
-from kapitsa._text.tokenizer import Encoded
+from kapitsa._text.tokenizer import Encoded, Tokenizer
 
 Prompt = str | Iterable[int] | Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
 class Job:
+    """A checked request, ready for the engine."""
+
     request: _core.Request
-    reasoning_prompt: str | None
+    reasoning: ReasoningStart | None
     submitted: float
     tokenize_s: float
 
 
 @dataclass(frozen=True)
-class Shape:
+class Guidance:
     """What the server can ask of a reply, beyond the public options."""
 
     grammar: str | None = None  # for the answer, in llguidance's Lark
     reasoning_tokens: int | None = None  # the most
 
 
-_ANY_SHAPE = Shape()
+_UNGUIDED = Guidance()
 
 
 class Requests:
     """For one model. It never touches the engine, so any thread may use it during a pass."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
-        self._grammars = Grammars(parts.tokenizer, parts.settings.end_tokens)
-        self._thinking = Thinking(parts.tokenizer, parts.settings.end_tokens)
+    def __init__(
+        self,
+        model: _core.Model,
+        settings: Settings,
+        tokenizer: Tokenizer,
+        context: int,
+        has_drafters: bool,
+    ) -> None:
+        self._vocabulary, self._context, self._has_drafters = (
+            model.vocabulary,
+            context,
+            has_drafters,
+        )
+        self._settings, self._tokenizer = settings, tokenizer
+        self._grammars = Grammars(tokenizer, settings.end_tokens)
+        tags = tokenizer.reply_format.reasoning
+        self._thinking = tags and Thinking(tokenizer, tags, settings.end_tokens)
 
     def encode(self, prompt: object, options: Mapping[str, Any], opening: str = "") -> Encoded:
-        tokenizer = self._parts.tokenizer
+        tokenizer = self._tokenizer
         passed = template_options(options, tokenizer)
         if isinstance(prompt, str):
             ids = tokenizer.encode(checks.text("the prompt", prompt))
@@ -59,42 +76,50 @@ class Requests:
             raise KapitsaError(f"{name} is for the chat template, which only messages go through")
         return Encoded(ids)
 
-    def _request(self, prompt: Encoded, options: Mapping[str, Any], shape: Shape) -> _core.Request:
-        parts = self._parts
-        request = make_request(options, parts.settings, parts.tokenizer)
+    def _request(
+        self, prompt: Encoded, options: Mapping[str, Any], guidance: Guidance
+    ) -> _core.Request:
+        request = make_request(options, self._settings, self._tokenizer)
         request.prompt = prompt.ids
-        request.boundaries = parts.tokenizer.turn_boundaries(prompt)
-        request.trim_first_space = prompt.is_chat and parts.settings.prefix_space
-        request.check(parts.model.vocabulary, parts.context, bool(parts.drafters))
-        self._constrain(request, prompt, options, shape)
+        request.boundaries = self._tokenizer.turn_boundaries(prompt)
+        request.trim_first_space = prompt.is_chat and self._settings.prefix_space
+        request.check(self._vocabulary, self._context, self._has_drafters)
+        self._constrain(request, prompt, options, guidance)
         return request
 
     def _constrain(
-        self, request: _core.Request, prompt: Encoded, options: Mapping[str, Any], shape: Shape
+        self,
+        request: _core.Request,
+        prompt: Encoded,
+        options: Mapping[str, Any],
+        guidance: Guidance,
     ) -> None:
         schema = options.get("json_schema")
-        grammar = shape.grammar if schema is None else json_grammar(schema)
+        grammar = guidance.grammar if schema is None else json_grammar(schema)
         if grammar is not None and (options.get("constraint") or options.get("ignore_eos")):
             other = "ignore_eos" if options.get("ignore_eos") else "constraint"
             raise KapitsaError(f"a schema cannot be combined with {other}")
-        answer = None if grammar is None else self._grammars.start(grammar)
-        constraint = self._thinking.before(answer, prompt.reasoning_prompt, shape.reasoning_tokens)
+        constraint: Packed | None = None if grammar is None else self._grammars.start(grammar)
+        if self._thinking and prompt.reasoning:
+            constraint = self._thinking.before(
+                constraint, prompt.reasoning, guidance.reasoning_tokens
+            )
         if constraint is not None:
             request.constraint = _core.python_constraint(constraint)
 
     def check_options(self, options: Mapping[str, Any]) -> None:
-        template_options(options, self._parts.tokenizer)
-        self._request(Encoded([0]), options, _ANY_SHAPE)
+        template_options(options, self._tokenizer)
+        self._request(Encoded([0]), options, _UNGUIDED)
 
     def job(
         self,
         prompt: Encoded,
         options: Mapping[str, Any],
         submitted: float,
-        shape: Shape = _ANY_SHAPE,
+        guidance: Guidance = _UNGUIDED,
     ) -> Job:
-        request = self._request(prompt, options, shape)
-        return Job(request, prompt.reasoning_prompt, submitted, time.perf_counter() - submitted)
+        request = self._request(prompt, options, guidance)
+        return Job(request, prompt.reasoning, submitted, time.perf_counter() - submitted)
 
     def prepare(self, prompt: Prompt, options: Mapping[str, Any]) -> Job:
         submitted = time.perf_counter()

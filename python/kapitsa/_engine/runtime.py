@@ -1,29 +1,117 @@
-"""What `load` prepares."""
+"""A loaded model at work. The command line and the server use it, and LLM is its public face."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import asyncio
+import contextlib
+import weakref
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
 
 from kapitsa import _core
+from kapitsa._engine.budget_store import BudgetStore
+from kapitsa._engine.chunks import ChunkMaker, join
+from kapitsa._engine.reply import Chunk, Reply
+from kapitsa._engine.requests import Job, Prompt, Requests
+from kapitsa._engine.worker import Delivery, Task, Worker
 from kapitsa._formats.settings import Settings
 from kapitsa._text.tokenizer import Tokenizer
 
 
-@dataclass(frozen=True)
-class Parts:
-    """Any number of engines can be made from them, to run one at a time."""
+class Runtime:
+    def __init__(
+        self,
+        builder: _core.EngineBuilder,
+        settings: Settings,
+        tokenizer: Tokenizer,
+        drafters: Sequence[str],  # their labels
+        max_context: int | None,
+        cache_bytes: int,
+        budget_file: Path | None = None,
+    ) -> None:
+        self.builder, self.model, self.backend = builder, builder.model, builder.backend
+        self.settings, self.tokenizer, self.drafters = settings, tokenizer, drafters
+        self.cache_bytes = cache_bytes
+        engine, budgets = builder.build(max_context, cache_bytes), BudgetStore(budget_file)
+        budgets.restore(engine.budget)
+        self.context = engine.context
+        self.requests = Requests(self.model, settings, tokenizer, self.context, bool(drafters))
 
-    model: _core.Model
-    settings: Settings
-    tokenizer: Tokenizer
-    backend: _core.Backend
-    drafters: dict[str, Callable[[], _core.Drafter]]  # a maker for each label
-    context: int
-    room_bytes: int  # for all running sequences and the prefix cache
-    cache_bytes: int
+        def on_end(engine: _core.Engine, request: _core.Request) -> None:
+            """Without `self`, or the worker's thread would keep a dropped model in memory."""
+            if drafters and request.speculate:
+                budgets.save(engine.budget.save())
 
-    def new_engine(self) -> _core.Engine:
-        drafters = [make() for make in self.drafters.values()]
-        engine = _core.Engine(self.model, self.backend, drafters, self.context)
-        engine.set_room(self.room_bytes)
-        engine.set_cache_capacity(self.cache_bytes)
-        return engine
+        self.worker = Worker(engine, on_end)
+        weakref.finalize(self, self.worker.stop).atexit = False
+
+    def fresh(self) -> "Runtime":
+        """A new engine on the same weights, which knows no earlier prompt and saves nothing. The
+        two share a backend, so only one may have a reply in progress."""
+        return Runtime(self.builder, self.settings, self.tokenizer, self.drafters, self.context, 0)
+
+    def tokenize(self, prompt: Prompt, options: Mapping[str, Any]) -> list[int]:
+        return self.requests.encode(prompt, options).ids
+
+    def generate(self, prompt: Prompt, options: Mapping[str, Any]) -> Reply:
+        return self.run([self.requests.prepare(prompt, options)])[0]
+
+    def run(self, jobs: Sequence[Job]) -> list[Reply]:
+        """Whole replies, in shared passes."""
+        inboxes: list[SimpleQueue[Delivery]] = [SimpleQueue() for _ in jobs]
+        tasks = [Task(job.request, inbox.put) for job, inbox in zip(jobs, inboxes, strict=True)]
+        try:
+            self.worker.submit(tasks)
+            return [join(chunks) for chunks in map(self._chunks, jobs, tasks, inboxes)]
+        finally:
+            for task in tasks:
+                self.worker.cancel(task)
+
+    def stream(self, job: Job) -> Generator[Chunk, None, None]:
+        """It advances only while it is read, or while others are."""
+        inbox: SimpleQueue[Delivery] = SimpleQueue()
+        task = Task(job.request, inbox.put, lazy=True)
+        try:
+            self.worker.submit([task])
+            yield from self._chunks(job, task, inbox)
+        finally:
+            self.worker.cancel(task)
+
+    def _chunks(self, job: Job, task: Task, inbox: SimpleQueue[Delivery]) -> Iterator[Chunk]:
+        maker = ChunkMaker(job, task, self.drafters)
+        while True:
+            yield (chunk := maker.make(inbox.get()))
+            if chunk.finish_reason is not None:
+                return
+            if task.lazy and inbox.empty():
+                self.worker.resume(task)
+
+    @contextlib.contextmanager
+    def stream_async(self, job: Job) -> Iterator["AsyncStream"]:
+        """For a running event loop. Leaving it ends the work after the step in progress."""
+        stream = AsyncStream(job, self.drafters)
+        try:
+            self.worker.submit([stream.task])
+            yield stream
+        finally:
+            self.worker.cancel(stream.task)
+
+
+class AsyncStream:
+    def __init__(self, job: Job, drafters: Sequence[str]) -> None:
+        self._inbox: asyncio.Queue[Delivery] = asyncio.Queue()
+        self.task = Task(job.request, partial(_post, asyncio.get_running_loop(), self._inbox))
+        self._maker = ChunkMaker(job, self.task, drafters)
+
+    async def next_chunk(self) -> Chunk:
+        return self._maker.make(await self._inbox.get())
+
+    def fail(self, error: Exception) -> None:
+        """Raised by `next_chunk`, after the chunks that have come already."""
+        self._inbox.put_nowait(error)
+
+
+def _post(loop: asyncio.AbstractEventLoop, inbox: asyncio.Queue[Delivery], item: Delivery) -> None:
+    with contextlib.suppress(RuntimeError):  # the loop has closed
+        loop.call_soon_threadsafe(inbox.put_nowait, item)

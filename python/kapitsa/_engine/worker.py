@@ -1,20 +1,24 @@
-"""Shares one engine among threads and streams.
+"""The one thread that touches an engine.
 
-Whoever needs tokens steps the engine, unless somebody already does, and hands every sequence's new
-tokens to its owner. So requests join a batch without waiting, and there is no thread of our own.
-
-Ctrl-C can land between any two Python instructions. Steps that must not be parted are therefore
-chained with `map`, which runs them in C, and no lock is taken by a context manager of our own.
+Everyone else puts commands on its queue, and gets outputs through a callback. Python raises
+KeyboardInterrupt in the main thread only, so Ctrl-C cannot land in the middle of a step or of this
+bookkeeping. The queues are SimpleQueues, whose `put` cannot be interrupted and may be called by the
+garbage collector.
 """
 
+import atexit
+import contextlib
 import itertools
-import queue
+import os
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from kapitsa import _core
 from kapitsa._base.errors import KapitsaError
@@ -22,168 +26,195 @@ from kapitsa._base.errors import KapitsaError
 T = TypeVar("T")
 Delivery = _core.Output | BaseException
 
-_POLL_SECONDS = 0.05  # how long the engine can stand idle after the thread that stepped it has left
 # More than the engine runs at once. Each sequence in it takes memory, and time in every step.
 _MOST_ADMITTED = 64
 _EXIT_SECONDS = 10  # that the end of the program waits for a step
 
 
-class Ticket:
-    """One request's place in the engine."""
+@dataclass(eq=False)
+class Task:
+    """One request, from `submit` to its last output, its error or `cancel`."""
 
-    def __init__(
-        self, request: _core.Request, deliver: Callable[[Delivery], object] | None = None
-    ) -> None:
-        """`deliver` replaces the inbox. It is called by whichever thread steps the engine."""
-        self.request = request
-        self.inbox: queue.SimpleQueue[Delivery] = queue.SimpleQueue()
-        self.deliver = deliver or self.inbox.put
-        self.ids: list[int] = []  # its sequence, once it has one
-        self.added = 0.0
-        self.delivered = 0.0  # when its latest tokens left the engine
-        self.closed = False
+    request: _core.Request
+    deliver: Callable[[Delivery], object]  # called on the worker's thread
+    # A lazy task asks for no step between an output and `resume`. It still joins others' passes.
+    lazy: bool = False
+    wants_step: bool = True
+    sequence: int | None = None
+    added: float = 0.0
+    delivered: float = 0.0  # when its latest tokens left the engine
 
 
-def _shut_out_others(lock: "threading.RLock", last_user: list[int]) -> None:
-    """Python ends a daemon thread where it next takes the GIL. Inside a Python drafter or
-    constraint, that unwinds the round and aborts the process. So the exit waits for the step in
-    progress, and lets no other thread start one."""
-    last_user.append(threading.get_ident())
-    if lock.acquire(timeout=_EXIT_SECONDS):
-        lock.release()
-
-
-class SharedEngine:
+class Worker:
     def __init__(
         self, engine: _core.Engine, on_end: Callable[[_core.Engine, _core.Request], None]
     ) -> None:
         self.engine = engine
+        self.cache_bytes = 0  # after the latest command or step, for any thread to read
         self._on_end = on_end
-        self._lock = threading.RLock()
-        self._user: int | None = None  # the thread that is inside
-        self._queued: set[int] = set()  # threads that wait to get in for something else than a step
-        self._arrivals: deque[Ticket] = deque()
-        self._departures: deque[Ticket] = deque()
-        self._tickets: dict[int, Ticket] = {}
-        self._last_user: list[int] = []  # the thread that is ending the program
-        weakref.finalize(self, _shut_out_others, self._lock, self._last_user)
+        self._commands: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._waiting: deque[Task] = deque()
+        self._admitted: dict[int, Task] = {}
+        self._last_caller: int | None = None  # the thread that is ending the program
+        self._start()
+        _workers.add(self)
 
-    def exclusively(self, action: Callable[..., T], *arguments: object) -> T:
+    def submit(self, tasks: Sequence[Task]) -> None:
+        """They join the engine together."""
+        self._ask(partial(self._waiting.extend, tasks))
+
+    def resume(self, task: Task) -> None:
+        self._ask(partial(setattr, task, "wants_step", True))
+
+    def cancel(self, task: Task) -> None:
+        """Takes effect after the step in progress. It never waits."""
+        self._commands.put(partial(self._remove, task))
+
+    def call(self, action: Callable[..., T], *arguments: object) -> T:
         """For any other use of the engine or its backend. It goes before further steps."""
-        try:
-            self._queued.add(threading.get_ident())
-            return self._inside(action, *arguments)
-        finally:
-            self._queued.discard(threading.get_ident())
+        outcome: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
 
-    def open(self, ticket: Ticket) -> None:
-        self._arrivals.append(ticket)
-
-    def close(self, ticket: Ticket) -> None:
-        """From any thread. It never waits, since the garbage collector may be the caller."""
-        ticket.closed = True
-        self._departures.append(ticket)
-        if self._user is None and not self._last_user:
-            self._unless_taken(self._free_departed)
-
-    def advance(self) -> bool:
-        """One step, for an owner of tickets that have no inbox. Says whether work is left."""
-        self._inside(self._step, None)
-        return self._inside(self.engine.busy) or bool(self._arrivals)
-
-    def next_output(self, ticket: Ticket) -> _core.Output | None:
-        """Waits for tokens. Gives None if the ticket is closed meanwhile."""
-        while not ticket.closed:
-            me = threading.get_ident()
-            free = self._user == me or (self._user is None and self._queued <= {me})
-            if free and ticket.inbox.empty() and self._unless_taken(self._step, ticket):
-                continue
+        def run() -> None:
             try:
-                item = ticket.inbox.get(timeout=_POLL_SECONDS)
-            except queue.Empty:
-                continue
-            if isinstance(item, BaseException):
-                raise item
-            return item
-        return None
+                outcome.put((action(*arguments), None))
+            except BaseException as error:
+                outcome.put((None, error))
 
-    def _unless_taken(self, action: Callable[..., object], *arguments: object) -> bool:
-        """A thread that waited for the lock could wait for many steps, with tokens in its inbox."""
-        taken: list[bool] = []
-        try:
-            taken.extend(map(self._lock.acquire, [False]))
-            if taken == [True]:
-                self._inside(action, *arguments)
-            return taken == [True]
-        finally:
-            if taken == [True]:
-                self._lock.release()
+        self._ask(run)
+        result: T
+        result, error = outcome.get()
+        if error is not None:
+            raise error
+        return result
 
-    def _inside(self, action: Callable[..., T], *arguments: object) -> T:
-        with self._lock:
-            if self._last_user not in ([], [threading.get_ident()]):
-                raise SystemExit  # which ends a thread in silence
-            if self._user is not None:
-                raise KapitsaError("an LLM cannot be used from inside one of its own rounds")
-            try:
-                self._user = threading.get_ident()
-                self._free_departed()
-                result = action(*arguments)
-                self._free_departed()
-                return result
-            finally:
-                self._user = None
+    def stop(self) -> None:
+        _workers.discard(self)
+        self._commands.put(None)
+        if not self._is_current():
+            self._thread.join(_EXIT_SECONDS)
 
-    def _step(self, own: Ticket | None) -> None:
-        self._admit_arrivals()
-        self._deliver(None)  # what an interrupted step left behind
-        if own is not None and not own.inbox.empty():
-            return
+    def _is_current(self) -> bool:
+        return threading.get_ident() == self._thread.ident
+
+    def _ask(self, command: Callable[[], object]) -> None:
+        if self._is_current():
+            raise KapitsaError("an LLM cannot be used from inside one of its own rounds")
+        if self._last_caller not in (None, threading.get_ident()):
+            raise SystemExit  # which ends a thread in silence
+        self._commands.put(command)
+
+    def _start(self) -> None:
+        self._thread = threading.Thread(target=self._run, name="kapitsa-engine", daemon=True)
+        self._thread.start()
+
+    # The rest runs on the worker's thread.
+
+    def _run(self) -> None:
+        while True:
+            if self._commands.empty() and any(task.wants_step for task in self._tasks()):
+                self._step()
+            elif command := self._commands.get():
+                command()
+                del command  # which may hold a request, or a large result
+            else:
+                return
+            self.cache_bytes = self.engine.cache_bytes
+
+    def _tasks(self) -> Iterator[Task]:
+        return itertools.chain(self._admitted.values(), self._waiting)
+
+    def _step(self) -> None:
+        while self._waiting and len(self._admitted) < _MOST_ADMITTED:
+            self._admit(self._waiting.popleft())
         try:
             self.engine.step()
-        except Exception as error:
-            if not self.engine.failed():
-                raise
-            self._deliver(error)
-        else:
-            self._deliver(None)
-
-    def _admit_arrivals(self) -> None:
-        while self._arrivals and len(self._tickets) < _MOST_ADMITTED:
-            ticket = self._arrivals[0]
-            if not ticket.ids and not ticket.closed:
-                ticket.added = time.perf_counter()
-                try:
-                    ticket.ids.extend(map(self.engine.add, [ticket.request]))
-                except Exception as error:
-                    ticket.deliver(error)
-            if not ticket.closed:
-                self._tickets.update(dict.fromkeys(ticket.ids, ticket))
-            self._arrivals.popleft()
-
-    def _deliver(self, error: Exception | None) -> None:
+        except BaseException as error:  # a drafter or a constraint may raise anything
+            for sequence in self.engine.failed() or list(self._admitted):
+                self._deliver(self._admitted[sequence], error)
         for sequence in self.engine.ready():
-            if ticket := self._tickets.get(sequence):
-                ticket.delivered = time.perf_counter()
-                output, copy = itertools.tee(map(self.engine.take, [sequence]))
-                list(map(ticket.deliver, output))
-                if next(copy).finish_reason is not None:
-                    self._remove(sequence)
-        for sequence in self.engine.failed():
-            if ticket := self._tickets.get(sequence):
-                ticket.deliver(error or KapitsaError("a round of this reply was interrupted"))
-            self._remove(sequence)
+            self._deliver(self._admitted[sequence], self.engine.take(sequence))
 
-    def _remove(self, sequence: int) -> None:
-        self.engine.cancel(sequence)
-        self._tickets.pop(sequence, None)
+    def _admit(self, task: Task) -> None:
+        task.added = time.perf_counter()
+        try:
+            task.sequence = self.engine.add(task.request)
+        except BaseException as error:
+            task.deliver(error)
+        else:
+            self._admitted[task.sequence] = task
 
-    def _free_departed(self) -> None:
-        while self._departures:
-            ticket = self._departures[0]
-            for sequence in ticket.ids:
-                self._remove(sequence)
-            had_sequence, ticket.ids = bool(ticket.ids), []
-            self._departures.popleft()
-            if had_sequence:
-                self._on_end(self.engine, ticket.request)
+    def _deliver(self, task: Task, item: Delivery) -> None:
+        task.delivered, task.wants_step = time.perf_counter(), not task.lazy
+        if isinstance(item, BaseException) or item.finish_reason is not None:
+            self._remove(task)  # first, so that its owner finds the engine at rest
+        task.deliver(item)
+
+    def _remove(self, task: Task) -> None:
+        if task.sequence is None:
+            with contextlib.suppress(ValueError):
+                self._waiting.remove(task)
+        elif self._admitted.pop(task.sequence, None):
+            self.engine.cancel(task.sequence)
+            self._on_end(self.engine, task.request)
+
+    def _abandon_others(self) -> None:
+        """Their threads are gone, or may not go on. A lazy task may still be read by this one."""
+        for task in list(self._tasks()):
+            task.wants_step = False
+            if not task.lazy:
+                self._remove(task)
+
+    # These three are for the end of the program and for a fork.
+
+    def shut_out_others(self) -> None:
+        """Python ends a daemon thread where it next takes the GIL. Inside a Python drafter or
+        constraint, that unwinds the round and aborts the process. So the exit waits for the step in
+        progress, and lets no other thread ask for one."""
+        self._last_caller, halted = threading.get_ident(), threading.Event()
+        self._commands.put(self._abandon_others)
+        self._commands.put(halted.set)
+        halted.wait(_EXIT_SECONDS)
+
+    def hold(self, release: threading.Event) -> None:
+        """Returns when the worker is between two steps, where it stays until `release`."""
+        held, process = threading.Event(), os.getpid()
+
+        def wait() -> None:
+            held.set()
+            if os.getpid() == process:  # another thread's fork may have copied this command
+                release.wait()
+
+        if not self._is_current():
+            self._commands.put(wait)
+            held.wait()
+
+    def restart_in_child(self) -> None:
+        if not self._is_current():
+            self._commands.put(self._abandon_others)
+            self._start()
+
+
+_workers: weakref.WeakSet[Worker] = weakref.WeakSet()
+_fork = threading.local()
+
+
+def _before_fork() -> None:
+    _fork.release = threading.Event()
+    for worker in list(_workers):
+        worker.hold(_fork.release)
+
+
+def _in_child() -> None:
+    for worker in list(_workers):
+        worker.restart_in_child()
+
+
+@atexit.register
+def _at_exit() -> None:
+    for worker in list(_workers):
+        worker.shut_out_others()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=lambda: _fork.release.set(), after_in_child=_in_child
+)

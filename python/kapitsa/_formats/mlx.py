@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from kapitsa._base.errors import KapitsaError
-from kapitsa._formats.tensors import FLOATS, Block, Bytes, Tensor
+from kapitsa._formats.tensors import Block, Bytes, Tensor
+from kapitsa._formats.weight_types import FLOATS, affine_type
 
-_NATIVE_BITS = {2: 4, 3: 4, 4: 4, 5: 6, 6: 6, 8: 8}
-_GROUPS = (32, 64, 128)
+_BITS = (2, 3, 4, 5, 6, 8)
 
 
 def combine(codes: Tensor, scales: Tensor, biases: Tensor | None, columns: int) -> Tensor:
@@ -29,7 +29,7 @@ def combine(codes: Tensor, scales: Tensor, biases: Tensor | None, columns: int) 
     )
     bits = 32 * codes.shape[-1] / columns if consistent else 0
     group = columns / max(1, scales.shape[-1]) if consistent else 0
-    if bits not in _NATIVE_BITS or group not in _GROUPS:
+    if bits not in _BITS or not (native := affine_type(bits, group, scales.dtype)):
         found = ", ".join(f"{t.dtype} {list(t.shape)}" for t in (codes, scales, biases))
         raise KapitsaError(
             f"tensor {codes.name} with its scales and biases ({found}) is not an MLX matrix of "
@@ -46,7 +46,7 @@ def combine(codes: Tensor, scales: Tensor, biases: Tensor | None, columns: int) 
 
     return replace(
         codes,
-        dtype=f"a{_NATIVE_BITS[int(bits)]}g{int(group)}{scales.dtype}",
+        dtype=native,
         shape=(*codes.shape[:-1], columns),
         reader=reader,
         quantized_bits=int(bits),

@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kapitsa._base.errors import KapitsaError
+from kapitsa._formats.weight_types import FLOATS
 
 Bytes = NDArray[np.uint8]
 
-FLOATS = ("f32", "f16", "bf16")
 _SLICE_VALUES = 1 << 21
 
 

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from kapitsa._base.errors import KapitsaError
 from kapitsa._formats import mlx
-from kapitsa._formats.tensors import FLOATS, Tensor
+from kapitsa._formats.tensors import Tensor
+from kapitsa._formats.weight_types import FLOATS
 
 # RoPE tables of older checkpoints, the vision tower, and what is not used of an MTP head.
 _SPARE = re.compile(r"\.(rotary_emb|visual|vision_tower|mtp)\.")

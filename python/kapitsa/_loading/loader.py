@@ -3,7 +3,6 @@
 import contextlib
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -12,37 +11,12 @@ from kapitsa._base.errors import KapitsaError, UnfitError, notice
 from kapitsa._base.home import model_file
 from kapitsa._formats.settings import Settings
 from kapitsa._loading.convert import weight_bytes
-from kapitsa._loading.memory import check_fits
-from kapitsa._loading.native import open_native, unpack_tokenizer
+from kapitsa._loading.native import open_native
 from kapitsa._loading.source import KEPT, Source, native_path
 from kapitsa._loading.writing import PARTIAL, beside, locked
-from kapitsa._text.tokenizer import Tokenizer
 
 T = TypeVar("T")
 Build = Callable[[_core.NativeFile, Settings], T]
-
-
-@dataclass(frozen=True)
-class LoadedModel:
-    settings: Settings
-    sizes: dict[str, int]  # the lines of its spec
-    model: _core.Model
-    file: _core.NativeFile
-    packed_tokenizer: bytes | None  # read with the weights, so that damage to it shows as early
-
-    def read_tokenizer(self) -> Tokenizer:
-        return unpack_tokenizer(self.packed_tokenizer, self.settings)
-
-
-def load_model(name: str, quantize: str, backend: _core.Backend) -> LoadedModel:
-    def build(file: _core.NativeFile, settings: Settings) -> LoadedModel:
-        model = _core.load_model(file, backend)
-        lines = (line.split("=") for line in file.read("spec").decode().splitlines())
-        sizes = {name: int(size) for name, size in lines}
-        tokenizer = file.read("tokenizer") if file.has("tokenizer") else None
-        return LoadedModel(settings, sizes, model, file, tokenizer)
-
-    return open_model(name, quantize, build)
 
 
 def open_model(name: str, quantize: str, build: Build[T], drafting: bool = False) -> T:
@@ -106,7 +80,9 @@ class _Conversion(Generic[T]):
             return cached
 
         checkpoint, settings = source.read()
-        check_fits(source.name, weight_bytes(checkpoint, settings.quantize))
+        _core.check_fits(
+            source.name, weight_bytes(checkpoint, settings.quantize), _core.usable_memory("/")
+        )
         precision = KEPT if settings.published_bits else source.precision
         with _writable_place(model_file(source.name, precision)) as path:
             # Another process may have done the work while this one waited for the lock.

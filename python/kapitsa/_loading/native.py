@@ -10,7 +10,6 @@ from pathlib import Path
 from kapitsa import _core
 from kapitsa._base.errors import KapitsaError, one_line
 from kapitsa._formats.settings import Settings
-from kapitsa._loading.memory import check_fits
 from kapitsa._text.tokenizer import Tokenizer
 
 _MOST_EXPANSION = 64  # a real tokenizer.json shrinks to about a quarter
@@ -18,7 +17,6 @@ _MOST_EXPANSION = 64  # a real tokenizer.json shrinks to about a quarter
 
 def open_native(path: Path) -> tuple[_core.NativeFile, Settings]:
     file = _core.NativeFile(os.fsencode(path))
-    check_fits(str(path), file.weight_bytes)
     if (settings := Settings.from_json(file.read("settings"))) is None:
         raise KapitsaError(f"{path} is damaged: its settings cannot be read")
     return file, settings

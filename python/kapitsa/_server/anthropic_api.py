@@ -5,11 +5,11 @@ import json
 from collections.abc import Sequence
 
 from kapitsa._server.exchange import (
+    ApiRequest,
     End,
     Event,
     Exchange,
     Json,
-    Order,
     Reasoning,
     Served,
     new_id,
@@ -18,7 +18,7 @@ from kapitsa._server.exchange import (
     text_of,
 )
 from kapitsa._server.fields import ApiError, Fields, refuse
-from kapitsa._server.tools import Tool, ToolUse
+from kapitsa._server.tools import ToolUse, read_tool
 from kapitsa._text.tool_calls import ToolCall
 
 _HARMLESS = (
@@ -85,7 +85,7 @@ class Messages(Exchange):
         self._blocks = 0
         self._open: type | None = None  # of the events in the last block
 
-    def read(self, body: Fields) -> Order:
+    def read(self, body: Fields) -> ApiRequest:
         body.ignore(*_HARMLESS)
         turns = [message for fields in body.children("messages") for message in _messages(fields)]
         opening = ""
@@ -95,21 +95,21 @@ class Messages(Exchange):
             refuse("messages", "must have a message from the user")
 
         options = read_options(body, "stop_sequences")
-        order = Order(_system(body) + turns, options, stream=bool(body.get("stream", bool)))
-        order.opening = opening
-        order.tools = _tool_use(body)
+        request = ApiRequest(_system(body) + turns, options, stream=bool(body.get("stream", bool)))
+        request.opening = opening
+        request.tools = _tool_use(body)
         output = body.child("output_config")
         if effort := output.get("effort", str):
-            order.wishes["reasoning_effort"] = effort
+            request.optional_variables["reasoning_effort"] = effort
         for fields, key in ((body, "output_format"), (output, "format")):
             if key in fields:
                 wanted = fields.child(key)
                 wanted.choice("type", "json_schema")
-                order.schema = wanted.need("schema", dict)
+                request.schema = wanted.need("schema", dict)
         output.finish()
-        order.usual_thinking = False
-        read_thinking(body, order)
-        return order
+        request.usual_thinking = False
+        read_thinking(body, request)
+        return request
 
     def whole(self, events: Sequence[Event], end: End) -> Json:
         blocks: list[Json] = []
@@ -200,7 +200,7 @@ def _tool_use(body: Fields) -> ToolUse:
     tools = []
     for fields in body.children("tools"):
         fields.choice("type", "custom", default="custom")  # the others run on Anthropic's servers
-        tools.append(Tool.read(fields, "input_schema"))
+        tools.append(read_tool(fields, "input_schema"))
     choice = body.child("tool_choice")
     kind = choice.choice("type", "auto", "any", "tool", "none", default="auto")
     named = choice.need("name", str) if kind == "tool" else None

@@ -105,12 +105,12 @@ class _Generated(Response):
 
     def _prepare(self, body: bytes) -> tuple[Exchange, Job]:
         exchange = self._api(self._service.served, parse_body(body))
-        return exchange, self._service.preparer.prepare(exchange.order)
+        return exchange, self._service.preparer.prepare(exchange.request)
 
     async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         exchange, job = await self._service.in_thread(partial(self._prepare, body))
-        with self._service.running(job, exchange.order.tools) as run:
-            if exchange.order.stream:
+        with self._service.running(job, exchange.request.tools) as run:
+            if exchange.request.stream:
                 return await _stream(exchange, run, len(job.request.prompt), send)
             events: list[Event] = []
             while not (events and isinstance(end := events[-1], End)):
@@ -188,8 +188,8 @@ def make_app(service: Service, access: Access) -> FastAPI:
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
         def count(body: bytes) -> int:
-            order = anthropic_api.Messages(service.served, parse_body(body)).order
-            return len(service.preparer.encode(order).ids)
+            exchange = anthropic_api.Messages(service.served, parse_body(body))
+            return len(service.preparer.encode(exchange.request).ids)
 
         with service.admitted():
             tokens = await service.in_thread(partial(count, await _read_body(request)))

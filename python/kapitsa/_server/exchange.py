@@ -35,13 +35,13 @@ _OPTIONS = {
 
 
 @dataclass
-class Order:
+class ApiRequest:
     prompt: Prompt
     options: Json  # those of LLM.generate
     stream: bool
     chat: bool = True
     variables: Json = field(default_factory=dict)  # for the template, which must read them
-    wishes: Json = field(default_factory=dict)  # for the template, if it reads them
+    optional_variables: Json = field(default_factory=dict)  # for the template, if it reads them
     tools: ToolUse = field(default_factory=ToolUse)
     schema: Json | None = None
     opening: str = ""
@@ -87,16 +87,16 @@ class Served:
 class Exchange(ABC):
     """One request in one API. It reads the body, and words the reply."""
 
-    order: Order
+    request: ApiRequest
 
     def __init__(self, served: Served, body: Fields) -> None:
         self.served = served
         body.get("model", str)  # there is one model, whatever the client calls it
-        self.order = self.read(body)
+        self.request = self.read(body)
         body.finish()
 
     @abstractmethod
-    def read(self, body: Fields) -> Order: ...
+    def read(self, body: Fields) -> ApiRequest: ...
 
     @abstractmethod
     def whole(self, events: Sequence[Event], end: End) -> Json: ...
@@ -144,18 +144,18 @@ def _stops(name: str, value: object) -> list[str] | None:
     return [text for text in stops if text]
 
 
-def read_thinking(body: Fields, order: Order) -> None:
+def read_thinking(body: Fields, request: ApiRequest) -> None:
     """Anthropic's `thinking`, which OpenAI clients send to other servers too."""
-    order.variables = body.get("chat_template_kwargs", dict) or {}
-    for name in order.variables.keys() & ("tools", "add_generation_prompt"):
+    request.variables = body.get("chat_template_kwargs", dict) or {}
+    for name in request.variables.keys() & ("tools", "add_generation_prompt"):
         refuse(f"chat_template_kwargs.{name}", "is set by the server")
     if "thinking" not in body:
         return
     thinking = body.child("thinking")
     kind = thinking.choice("type", "enabled", "adaptive", "disabled")
-    order.wishes["enable_thinking"] = kind != "disabled"
-    order.reasoning_tokens = thinking.get("budget_tokens", int)
-    if order.reasoning_tokens is not None and order.reasoning_tokens < 1:
+    request.optional_variables["enable_thinking"] = kind != "disabled"
+    request.reasoning_tokens = thinking.get("budget_tokens", int)
+    if request.reasoning_tokens is not None and request.reasoning_tokens < 1:
         refuse("thinking.budget_tokens", "must be at least 1")
     thinking.ignore("display")
     thinking.finish()

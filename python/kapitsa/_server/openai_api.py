@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 
 from kapitsa import Logprob
 from kapitsa._server.exchange import (
+    ApiRequest,
     End,
     Event,
     Exchange,
     Json,
-    Order,
     Reasoning,
     Scores,
     Served,
@@ -22,7 +22,7 @@ from kapitsa._server.exchange import (
     text_of,
 )
 from kapitsa._server.fields import ApiError, Fields, checked, refuse
-from kapitsa._server.tools import Tool, ToolUse
+from kapitsa._server.tools import ToolUse, read_tool
 from kapitsa._text.tool_calls import ToolCall
 
 _HARMLESS = (
@@ -136,7 +136,7 @@ class Chat(_Completion):
 
     _calls = 0
 
-    def read(self, body: Fields) -> Order:
+    def read(self, body: Fields) -> ApiRequest:
         messages = [_message(fields) for fields in body.children("messages")]
         if not messages:
             refuse("messages", "must have at least one message")
@@ -151,15 +151,18 @@ class Chat(_Completion):
         body.only("modalities", ["text"])
         body.only("verbosity", "medium")
 
-        order = Order(messages, options, stream=bool(body.get("stream", bool)))
-        order.tools = _tool_use(body)
-        order.schema = _schema(body.child("response_format"))
+        request = ApiRequest(messages, options, stream=bool(body.get("stream", bool)))
+        request.tools = _tool_use(body)
+        request.schema = _schema(body.child("response_format"))
         if effort := body.get("reasoning_effort", str):
-            order.wishes = {"enable_thinking": effort != "none", "reasoning_effort": effort}
+            request.optional_variables = {
+                "enable_thinking": effort != "none",
+                "reasoning_effort": effort,
+            }
         if (thinks := body.get("enable_thinking", bool)) is not None:
-            order.wishes["enable_thinking"] = thinks
-        read_thinking(body, order)
-        return order
+            request.optional_variables["enable_thinking"] = thinks
+        read_thinking(body, request)
+        return request
 
     def begin(self, prompt_tokens: int) -> str:
         return self._chunk(self._choice({"delta": {"role": "assistant", "content": ""}}))
@@ -227,7 +230,7 @@ def _function(fields: Fields) -> Fields:
 
 
 def _tool_use(body: Fields) -> ToolUse:
-    tools = tuple(Tool.read(_function(fields), "parameters") for fields in body.children("tools"))
+    tools = tuple(read_tool(_function(fields), "parameters") for fields in body.children("tools"))
     parallel = body.get("parallel_tool_calls", bool) is not False
     choice = body.take("tool_choice")
     if isinstance(choice, dict):
@@ -254,7 +257,7 @@ class Text(_Completion):
 
     _offset = 0
 
-    def read(self, body: Fields) -> Order:
+    def read(self, body: Fields) -> ApiRequest:
         prompt = _prompt(body.take("prompt"))
         options = read_options(body, "stop")
         if (alternatives := body.get("logprobs", int)) is not None:
@@ -262,10 +265,10 @@ class Text(_Completion):
         body.only("best_of", 1)
         body.only("echo", False)
         body.only("suffix", "")
-        order = Order(prompt, options, stream=bool(body.get("stream", bool)), chat=False)
-        order.schema = _schema(body.child("response_format"))
-        order.usual_max_tokens = _COMPLETION_TOKENS
-        return order
+        request = ApiRequest(prompt, options, stream=bool(body.get("stream", bool)), chat=False)
+        request.schema = _schema(body.child("response_format"))
+        request.usual_max_tokens = _COMPLETION_TOKENS
+        return request
 
     def _piece(self, event: Event) -> Json:
         return self._all([event])

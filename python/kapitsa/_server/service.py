@@ -1,30 +1,25 @@
-"""Runs orders on the model. One thread steps the engine, and the event loop gets its outputs."""
+"""Runs requests on the model, for the event loop."""
 
 import asyncio
 import logging
-import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
-from kapitsa import LLM, Chunk, _core
+from kapitsa import Chunk, _core
 from kapitsa._base.errors import one_line
-from kapitsa._engine.chunks import Generation
 from kapitsa._engine.requests import Job
-from kapitsa._engine.worker import Delivery, Ticket
+from kapitsa._engine.runtime import AsyncStream, Runtime
 from kapitsa._server.exchange import End, Event, Json, Reasoning, Scores, Served
 from kapitsa._server.fields import ApiError
 from kapitsa._server.preparer import Preparer
 from kapitsa._server.tools import ToolUse
-from kapitsa._text.tool_calls import ToolCall, ToolCallParser
+from kapitsa._text.tool_calls import CallFormat, ToolCall, ToolCallParser
 
 _PREPARING_THREADS = 2  # so that one huge prompt holds up nobody, and many cannot fill the memory
 
 T = TypeVar("T")
-Inbox = asyncio.Queue[Delivery]
 
 
 def _stopping() -> ApiError:
@@ -32,19 +27,11 @@ def _stopping() -> ApiError:
 
 
 class Run:
-    """One reply in progress, as the event loop sees it."""
+    """One reply in progress, as events."""
 
-    def __init__(
-        self,
-        generation: Generation,
-        job: Job,
-        tools: ToolUse,
-        post: Callable[[Inbox, Delivery], None],
-    ) -> None:
-        self._inbox: Inbox = asyncio.Queue()
-        self.ticket = Ticket(job.request, partial(post, self._inbox))
-        self._read = generation.reader(job, self.ticket)
-        self._parser = ToolCallParser(tools.schemas) if tools.tools else None
+    def __init__(self, stream: AsyncStream, calls: CallFormat | None, tools: ToolUse) -> None:
+        self._stream = stream
+        self._parser = ToolCallParser(calls, tools.schemas) if calls and tools.tools else None
         self._parallel = tools.parallel
         self._called = False
         self._tokens = 0
@@ -53,15 +40,15 @@ class Run:
         """Nothing, if nothing has come after `patience` seconds. The last event is an End."""
         try:
             async with asyncio.timeout(patience):
-                item = await self._inbox.get()
+                chunk = await self._stream.next_chunk()
         except TimeoutError:
             return []
-        if isinstance(item, ApiError):
-            raise item
-        if isinstance(item, BaseException):
-            logging.getLogger("kapitsa").error("kapitsa: a reply failed: %s", one_line(item))
-            raise ApiError(f"the reply failed: {one_line(item)}", 500)
-        return list(self._events(self._read(item)))
+        except ApiError:
+            raise
+        except Exception as error:
+            logging.getLogger("kapitsa").error("kapitsa: a reply failed: %s", one_line(error))
+            raise ApiError(f"the reply failed: {one_line(error)}", 500) from None
+        return list(self._events(chunk))
 
     def _events(self, chunk: Chunk) -> Iterator[Event]:
         self._tokens += len(chunk.tokens)
@@ -82,28 +69,23 @@ class Run:
 
 
 class Service:
-    def __init__(self, llm: LLM, name: str, defaults: Mapping[str, Any], max_requests: int) -> None:
-        self.served = Served(name, llm._parts.tokenizer)
-        self.context = llm._parts.context
-        self.preparer = Preparer(llm, defaults)
+    def __init__(
+        self, runtime: Runtime, name: str, defaults: Mapping[str, Any], max_requests: int
+    ) -> None:
+        self.served = Served(name, runtime.tokenizer)
+        self.context = runtime.context
+        self.preparer = Preparer(runtime, defaults)
         self._preparing = ThreadPoolExecutor(_PREPARING_THREADS, "kapitsa-prepare")
-        self._llm = llm
-        self._shared = llm._generation.shared
-
+        self._runtime = runtime
         self._max_requests = max_requests
         self._requests = 0
-        self._runs: set[Run] = set()
-        self._outbox: deque[tuple[Inbox, Delivery]] = deque()
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._cache_bytes = 0
+        self._streams: set[AsyncStream] = set()
         self._stopped = False
-        self._wake = threading.Event()
-        self._driver = threading.Thread(target=self._drive, name="kapitsa-engine", daemon=True)
-        self._driver.start()
 
     def health(self) -> Json:
-        status = "failed" if _core.metal_failed(self._llm._parts.backend) else "ok"
-        return {"status": status, "requests": self._requests, "cache_bytes": self._cache_bytes}
+        status = "failed" if _core.metal_failed(self._runtime.backend) else "ok"
+        cache_bytes = self._runtime.worker.cache_bytes
+        return {"status": status, "requests": self._requests, "cache_bytes": cache_bytes}
 
     @contextmanager
     def admitted(self) -> Iterator[None]:
@@ -124,54 +106,18 @@ class Service:
         """Leaving it ends the work after the current step."""
         if self._stopped:
             raise _stopping()
-        self._loop = asyncio.get_running_loop()
-        run = Run(self._llm._generation, job, tools, self._post)
-        self._runs.add(run)
-        try:
-            self._shared.open(run.ticket)
-            self._wake.set()
-            yield run
-        finally:
-            self._runs.discard(run)
-            self._shared.close(run.ticket)
-            self._wake.set()
-
-    def _drive(self) -> None:
-        while self._wake.wait() and not self._stopped:
-            self._wake.clear()
+        with self._runtime.stream_async(job) as stream:
+            self._streams.add(stream)
             try:
-                if self._shared.advance():
-                    self._wake.set()
-                self._cache_bytes = self._shared.engine.cache_bytes
-            except Exception as error:  # no one sequence is to blame
-                self._end_all(error)
-            self._wake_loop()
-
-    def _post(self, inbox: Inbox, item: Delivery) -> None:
-        self._outbox.append((inbox, item))
-
-    def _wake_loop(self) -> None:
-        """Once a step, and last, so that the loop works during the next pass and not before it."""
-        if self._outbox and self._loop is not None:
-            self._loop.call_soon_threadsafe(self._hand_out)
-
-    def _hand_out(self) -> None:
-        while self._outbox:
-            inbox, item = self._outbox.popleft()
-            inbox.put_nowait(item)
-
-    def _end_all(self, error: Exception) -> None:
-        for run in list(self._runs):
-            run.ticket.deliver(error)
+                yield Run(stream, self._runtime.tokenizer.reply_format.calls, tools)
+            finally:
+                self._streams.discard(stream)
 
     def stop(self) -> None:
         """Ends every reply with an error, and refuses new ones. For the event loop."""
         self._stopped = True
-        self._wake.set()
-        self._end_all(_stopping())
-        self._wake_loop()
+        for stream in self._streams:
+            stream.fail(_stopping())
 
     def close(self) -> None:
-        self.stop()
-        self._driver.join()
         self._preparing.shutdown(cancel_futures=True)

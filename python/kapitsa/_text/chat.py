@@ -17,8 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError, one_line
 from kapitsa._text.messages import Message, checked_message, fold_system_messages
-from kapitsa._text.tags import THINK_CLOSE, THINK_OPEN
-from kapitsa._text.tool_calls import form_of
+from kapitsa._text.reply_format import ReplyFormat
 
 
 class _GenerationTag(Extension):
@@ -60,8 +59,7 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self._source = source
         self._special_tokens = special_tokens
-        self.has_reasoning = THINK_OPEN in source or THINK_CLOSE in source
-        self.tool_form = form_of(source)
+        self.reply_format = ReplyFormat.of(source)
         self._knows_developer = re.search("['\"]developer['\"]", source) is not None
 
     @cached_property
@@ -81,7 +79,9 @@ class ChatTemplate:
         """The conversation, ending where the assistant's next turn begins."""
         checked = [checked_message(f"messages[{at}]", item) for at, item in enumerate(messages)]
         for name, value in options.items():
-            never_thinks = name == "enable_thinking" and not value and not self.has_reasoning
+            never_thinks = (
+                name == "enable_thinking" and not value and not self.reply_format.reasoning
+            )
             if name not in self.option_names and not never_thinks:
                 raise KapitsaError(f"the model's chat template has no option {name}")
         if "tool_calls" not in self._source and any("tool_calls" in item for item in checked):

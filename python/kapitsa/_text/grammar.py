@@ -1,35 +1,23 @@
 """Grammars, which llguidance turns into a mask for each token."""
 
-import json
 import threading
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
-from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError
 from kapitsa._text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     import llguidance
 
-# With no limit on white space, a model that would rather not write JSON fills its reply with it.
-_LAYOUT = {"whitespace_pattern": r"[\x20\x0A\x09]{1,40}"}
 _LONGEST_ERROR = 300
 
 
-def json_rule(schema: object, lenient: bool = False) -> str:
-    """The body of a Lark rule. A keyword that cannot be enforced is an error, unless `lenient`."""
-    if not isinstance(schema, Mapping):
-        raise checks.wrong_type("json_schema", "a dict", schema)
-    settings = _LAYOUT | {"lenient": lenient, "coerce_one_of": lenient}
-    try:
-        return "%json " + json.dumps({**schema, "x-guidance": settings}, allow_nan=False)
-    except (TypeError, ValueError, RecursionError):
-        raise checks.wrong_type("json_schema", "made of JSON values", schema) from None
+class Packed(Protocol):
+    """What C++ calls. A mask has bit t % 8 of byte t // 8 set if token t may come next."""
 
-
-def json_grammar(schema: object) -> str:
-    return f"start: {json_rule(schema)}"
+    def mask(self) -> bytes | None: ...
+    def advance(self, token: int) -> None: ...
 
 
 class Grammar:

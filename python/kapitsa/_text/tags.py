@@ -1,9 +1,11 @@
-"""The tags that mark a reply's reasoning and its tool calls."""
+"""The tags that mark a part of a reply."""
 
-from typing import AnyStr
+from typing import AnyStr, NamedTuple
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
-CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
+
+class Tags(NamedTuple):
+    open: str
+    close: str
 
 
 def begun(tag: AnyStr, text: AnyStr) -> int:

@@ -7,12 +7,11 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Literal
 
-from kapitsa._engine.constraint import Packed
-from kapitsa._text.reasoning import opens_reasoning
-from kapitsa._text.tags import THINK_CLOSE, THINK_OPEN, begun
+from kapitsa._text.grammar import Packed
+from kapitsa._text.reasoning import ReasoningStart
+from kapitsa._text.tags import Tags, begun
 from kapitsa._text.tokenizer import Tokenizer
 
-_CLOSE = THINK_CLOSE.encode()
 _MOST_BLANK_LINES = 2  # between the closing tag and the answer
 
 
@@ -31,27 +30,26 @@ def _with(mask: bytes | None, bits: int) -> bytes | None:
 class Thinking:
     """What one model's tokens mean for its reasoning."""
 
-    def __init__(self, tokenizer: Tokenizer, end_tokens: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, tags: Tags, end_tokens: Sequence[int]) -> None:
         self.tokenizer = tokenizer
+        self._open, self.close = tags.open.encode(), tags.close.encode()
         self._end_tokens = end_tokens
 
-    def before(self, answer: Packed | None, prompt: str | None, limit: int | None) -> Packed | None:
-        """A constraint for the whole reply. `prompt` is as for ReasoningSplitter."""
-        if (
-            prompt is None
-            or prompt.rstrip().endswith(THINK_CLOSE)
-            or (answer is None and limit is None)
-        ):
+    def before(
+        self, answer: Packed | None, start: ReasoningStart, limit: int | None
+    ) -> Packed | None:
+        """A constraint for the whole reply."""
+        if start.closed or (answer is None and limit is None):
             return answer
-        return _Reply(self, answer, opens_reasoning(prompt), limit)
+        return _Reply(self, answer, start.opened, limit)
 
     @cached_property
     def opening(self) -> list[int]:
-        return self.tokenizer.spell_out(THINK_OPEN.encode())
+        return self.tokenizer.spell_out(self._open)
 
     @cached_property
     def closing(self) -> list[int]:
-        return self.tokenizer.spell_out(_CLOSE)
+        return self.tokenizer.spell_out(self.close)
 
     @cached_property
     def line_breaks(self) -> dict[int, int]:
@@ -64,15 +62,17 @@ class Thinking:
         """For reasoning, by how much of the closing tag it ends with. A token may neither end the
         reply without an answer, nor carry the start of one past the constraint."""
         spellings = self.tokenizer.spellings
-        closers = [(token, text) for token, text in enumerate(spellings) if b">" in text]
+        closers = [(token, text) for token, text in enumerate(spellings) if self.close[-1] in text]
         usual = ((1 << len(spellings)) - 1) & ~_bits(self._end_tokens)
 
         def overshooting(start: bytes) -> int:
             return _bits(
-                t for t, text in closers if (start + text).partition(_CLOSE)[2].strip(b"\n")
+                t for t, text in closers if (start + text).partition(self.close)[2].strip(b"\n")
             )
 
-        return [_packed(usual & ~overshooting(_CLOSE[:size])) for size in range(len(_CLOSE))]
+        return [
+            _packed(usual & ~overshooting(self.close[:size])) for size in range(len(self.close))
+        ]
 
 
 class _Reply:
@@ -99,8 +99,8 @@ class _Reply:
         if self._state == "start":
             return _with(mask, _bits(self._thinking.opening[:1]))
         if self._state == "closed":
-            room = _MOST_BLANK_LINES - self._blank_lines
-            return _with(mask, _bits(t for t, size in self._line_breaks.items() if size <= room))
+            left = _MOST_BLANK_LINES - self._blank_lines
+            return _with(mask, _bits(t for t, size in self._line_breaks.items() if size <= left))
         return mask
 
     def advance(self, token: int) -> None:
@@ -118,11 +118,11 @@ class _Reply:
 
     def _reason(self, token: int) -> None:
         del self._forced[:1]
-        text = _CLOSE[: self._begun] + self._thinking.tokenizer.spellings[token]
-        if _CLOSE in text:
+        text = self._thinking.close[: self._begun] + self._thinking.tokenizer.spellings[token]
+        if self._thinking.close in text:
             self._state, self._forced = "closed", []
             return
-        self._begun = begun(_CLOSE, text)
+        self._begun = begun(self._thinking.close, text)
         if self._tokens_left is not None and not self._forced:
             self._tokens_left -= 1
             if self._tokens_left <= 0:

@@ -11,7 +11,7 @@ from typing import Any
 
 import tokenizers
 
-from kapitsa._text.tags import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN
+from kapitsa._text.reply_format import MARKERS
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -21,9 +21,7 @@ def token_bytes(tokenizer: tokenizers.Tokenizer) -> list[bytes]:
     names = {token: name for name, token in tokenizer.get_vocab().items()}
     added = tokenizer.get_added_tokens_decoder()
     special = {
-        token
-        for token, entry in added.items()
-        if entry.special and entry.content not in (THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_CLOSE)
+        token for token, entry in added.items() if entry.special and entry.content not in MARKERS
     }
     spell = _speller(tokenizer, min(names.keys() - special, default=0))
     return [

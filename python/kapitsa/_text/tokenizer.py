@@ -11,7 +11,8 @@ import tokenizers
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError, one_line
 from kapitsa._text.chat import ChatTemplate
-from kapitsa._text.reasoning import opens_reasoning
+from kapitsa._text.reasoning import ReasoningStart
+from kapitsa._text.reply_format import ReplyFormat
 from kapitsa._text.token_bytes import token_bytes
 
 _LONG_TEXT = 1 << 15
@@ -21,7 +22,7 @@ _LONG_TEXT = 1 << 15
 class Encoded:
     ids: list[int]
     is_chat: bool = False
-    reasoning_prompt: str | None = None  # the conversation, if the model may reason after it
+    reasoning: ReasoningStart | None = None  # if the model may reason after it
     lasting_turns: int | None = None  # those that a further question would leave as they are
 
 
@@ -33,6 +34,7 @@ class Tokenizer:
     ) -> None:
         self._loaded = None if definition is None else tokenizers.Tokenizer.from_str(definition)
         self.template = ChatTemplate(chat_template, special_tokens) if chat_template else None
+        self.reply_format = self.template.reply_format if self.template else ReplyFormat()
         added = {} if self._loaded is None else self._loaded.get_added_tokens_decoder()
         self._special = {entry.content: token for token, entry in added.items() if entry.special}
 
@@ -61,13 +63,15 @@ class Tokenizer:
         if self.template is None:
             raise KapitsaError("the model has no chat template: give it a string or token ids")
         text = self.template.render(messages, options)
-        if opening and opens_reasoning(text):
+        tags = self.reply_format.reasoning
+        reasoning = tags and ReasoningStart.after(text, tags)
+        if opening and reasoning and reasoning.opened:
             raise KapitsaError("an assistant's message cannot be continued while thinking is on")
         ids = self._ids(text + checks.text("the opening", opening), add_special_tokens=False)
-        may_reason = self.template.has_reasoning and not opening
-        in_chain = may_reason and messages[-1]["role"] == "tool"
+        reasoning = None if opening else reasoning
+        in_chain = reasoning is not None and messages[-1]["role"] == "tool"
         lasting = self._lasting_turns(text, messages, options) if in_chain else None
-        return Encoded(ids, True, text if may_reason else None, lasting)
+        return Encoded(ids, True, reasoning, lasting)
 
     def _lasting_turns(
         self, text: str, messages: Sequence[object], options: Mapping[str, object]

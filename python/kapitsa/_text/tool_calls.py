@@ -1,36 +1,27 @@
-"""Finds tool calls in an answer as it streams, in Qwen's two forms.
+"""Tools and their calls, and finding the calls in an answer as it streams."""
 
-    <tool_call>                                    <tool_call>
-    {"name": "f", "arguments": {"key": 1}}         <function=f>
-    </tool_call>                                   <parameter=key>
-                                                   1
-                                                   </parameter>
-                                                   </function>
-                                                   </tool_call>
-
-The XML form escapes nothing. So a closing tag ends a value only if it starts a line and the call's
-next tag follows it.
-"""
-
-import json
-import re
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-from kapitsa._text.schemas import TYPE_NAMES, alternatives, properties_of, types_of
-from kapitsa._text.tags import CALL_CLOSE, CALL_OPEN, begun
+from kapitsa._text.lark import Rules
+from kapitsa._text.tags import Tags, begun
 
-Form = Literal["json", "xml"]
 Schemas = Mapping[str, Mapping[str, Any]]  # of each tool's arguments, by its name
 
-_FUNCTION = re.compile(r"<function=([^<>\n]+)>\s*")
-_PARAMETER = re.compile(r"<parameter=([^<>\n]+)>")
-_XML_END = re.compile(r"</function>\s*</tool_call>")
-_JSON_END = re.compile(r"\s*</tool_call>")
-_VALUE_END = re.compile(rf"</parameter>\s*(?=<parameter=|{_XML_END.pattern})")
-_VALUE_END_ON_ITS_LINE = re.compile(rf"(?<=\n){_VALUE_END.pattern}")
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as templates write them
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None
+    schema: dict[str, Any]
+    strict: bool
+
+    def for_template(self) -> dict[str, Any]:
+        described = {} if self.description is None else {"description": self.description}
+        function = {"name": self.name, **described, "parameters": self.schema}
+        return {"type": "function", "function": function}
 
 
 @dataclass(frozen=True)
@@ -39,11 +30,27 @@ class ToolCall:
     arguments: dict[str, Any]
 
 
-def form_of(template: str) -> Form | None:
-    """The form that a chat template teaches its model."""
-    if CALL_OPEN not in template:
-        return None
-    return "xml" if "<function=" in template else "json"
+class CallFormat(ABC):
+    """One way of writing calls. reply_format.py lists them."""
+
+    tags: Tags
+
+    @abstractmethod
+    def is_in(self, template: str) -> bool:
+        """Whether a chat template teaches it to its model."""
+
+    @abstractmethod
+    def may_begin(self, body: str) -> bool:
+        """Whether this text, which follows the opening tag, may still become a call."""
+
+    @abstractmethod
+    def parse(self, body: str, schemas: Schemas, final: bool) -> tuple[ToolCall, int] | None:
+        """The call after the opening tag, and its length with the closing one. `final` says that
+        no more text will come."""
+
+    @abstractmethod
+    def grammar(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:
+        """Lark for all that follows the first opening tag: one call of these tools, or several."""
 
 
 class ToolCallParser:
@@ -53,7 +60,9 @@ class ToolCallParser:
     is lost but the white space around calls.
     """
 
-    def __init__(self, schemas: Schemas) -> None:
+    def __init__(self, calls: CallFormat, schemas: Schemas) -> None:
+        self._calls = calls
+        self._open, self._close = calls.tags
         self._schemas = schemas
         self._held = ""
         self._after_call = False
@@ -62,24 +71,25 @@ class ToolCallParser:
     def feed(self, text: str, final: bool = False, cut: bool = False) -> list[str | ToolCall]:
         """What is now certain. `cut` says that the model did not end the text itself."""
         self._held += text
-        recent = self._held[-len(text) - len(CALL_CLOSE) :]
-        if self._in_call and not final and CALL_CLOSE not in recent:
+        recent = self._held[-len(text) - len(self._close) :]
+        if self._in_call and not final and self._close not in recent:
             return []
         self._in_call = False
         items: list[str | ToolCall] = []
-        while (start := self._held.find(CALL_OPEN)) >= 0:
-            body = self._held[start + len(CALL_OPEN) :].lstrip()
-            parsed = self._parse(body, final, cut)
+        while (start := self._held.find(self._open)) >= 0:
+            body = self._held[start + len(self._open) :].lstrip()
+            ending = self._close if final and not cut else ""  # which a model may leave out
+            parsed = self._calls.parse(body + ending, self._schemas, final)
             if parsed is not None:
                 items += [self._release(len(self._held[:start].rstrip())), parsed[0]]
                 self._held, self._after_call = body[parsed[1] :], True
-            elif final or not (body.startswith(("{", "<")) or not body):
-                items.append(self._release(start + len(CALL_OPEN)))
+            elif final or not self._calls.may_begin(body):
+                items.append(self._release(start + len(self._open)))
             else:
                 self._in_call = bool(body)
                 break
         else:
-            start = len(self._held) - begun(CALL_OPEN, self._held)
+            start = len(self._held) - begun(self._open, self._held)
         items.append(self._release(len(self._held if final else self._held[:start].rstrip())))
         return [item for item in items if item != ""]
 
@@ -89,64 +99,3 @@ class ToolCallParser:
             text = text.lstrip()
             self._after_call = not text
         return text
-
-    def _parse(self, body: str, final: bool, cut: bool) -> tuple[ToolCall, int] | None:
-        """The call and its length. At the end, a tag may be missing or out of place."""
-        if final and not cut:
-            body += CALL_CLOSE
-        if body.startswith("{"):
-            return _json_call(body)
-        parsed = self._xml_call(body, tidy=True)
-        return self._xml_call(body, tidy=False) if parsed is None and final else parsed
-
-    def _xml_call(self, body: str, tidy: bool) -> tuple[ToolCall, int] | None:
-        if not (function := _FUNCTION.match(body)):
-            return None
-        name, at = function[1].strip(), function.end()
-        schema = self._schemas.get(name, {})
-        arguments = {}
-        while parameter := _PARAMETER.match(body, at):
-            key, at = parameter[1].strip(), parameter.end()
-            ending = _VALUE_END_ON_ITS_LINE if tidy and body.startswith("\n", at) else _VALUE_END
-            if not (end := ending.search(body, at)):
-                return None
-            text = body[at : end.start()].removeprefix("\n").removesuffix("\n")
-            arguments[key] = _typed(
-                text, types_of(alternatives(properties_of(schema).get(key), schema))
-            )
-            at = end.end()
-        end = _XML_END.match(body, at)
-        return (ToolCall(name, arguments), end.end()) if end else None
-
-
-def _decode(text: str) -> tuple[Any, int] | None:
-    """The JSON value at the start, and its length. Models put raw line breaks in strings."""
-    try:
-        value, length = json.JSONDecoder(strict=False).raw_decode(text)
-        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
-    except (ValueError, RecursionError):
-        return None
-    return value, length
-
-
-def _json_call(body: str) -> tuple[ToolCall, int] | None:
-    if not (decoded := _decode(body)) or not (end := _JSON_END.match(body, decoded[1])):
-        return None
-    name = decoded[0].get("name")
-    arguments = decoded[0].get("arguments", decoded[0].get("parameters")) or {}
-    if isinstance(arguments, str) and (inner := _decode(arguments)):
-        arguments = inner[0]
-    if not (name and isinstance(name, str) and isinstance(arguments, dict)):
-        return None
-    return ToolCall(name, arguments), end.end()
-
-
-def _typed(text: str, types: set[str]) -> Any:
-    """Whatever does not plainly have another of its schema's types stays the text that it is."""
-    word = _PYTHON_WORDS.get(text.strip(), text.strip())
-    decoded = _decode(word)
-    if decoded is None or decoded[1] < len(word) or isinstance(decoded[0], str):
-        return text
-    if not types or "string" in types:
-        types = (types or {"object", "array"}) - {"number", "boolean"}
-    return decoded[0] if TYPE_NAMES[type(decoded[0])] in types else text

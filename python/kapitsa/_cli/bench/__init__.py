@@ -43,31 +43,31 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.fixed_length and arguments.stop:
         raise KapitsaError("--stop would cut the replies that --fixed-length keeps whole")
     prompts = read_prompt_set(arguments.prompts)
-    llm = flags.load(arguments)
+    runtime = flags.load(arguments)
     options = flags.options(arguments)
     options.setdefault("seed", 0)
     options["ignore_eos"] = arguments.fixed_length
 
-    llm._requests.check_options(options)
-    reply_room = arguments.max_tokens if arguments.fixed_length else 1
+    runtime.requests.check_options(options)
+    reply_tokens = arguments.max_tokens if arguments.fixed_length else 1
     for number, item in enumerate(prompts, 1):
-        length = len(llm.tokenize(as_prompt(llm, item.text), **options))
-        if length + reply_room > llm._parts.context:
+        length = len(runtime.tokenize(as_prompt(runtime, item.text), options))
+        if length + reply_tokens > runtime.context:
             raise KapitsaError(
-                f"prompt {number} is too long: {length} tokens and a reply of {reply_room} "
-                f"do not fit a context of {llm._parts.context}"
+                f"prompt {number} is too long: {length} tokens and a reply of {reply_tokens} "
+                f"do not fit a context of {runtime.context}"
             )
 
     pairs = []
-    for pair in run_pairs(llm, prompts, options, arguments.repeats):
+    for pair in run_pairs(runtime, prompts, options, arguments.repeats):
         pairs.append(pair)
         print(f"{len(pairs)}/{len(prompts) * arguments.repeats} {pair.category}", file=sys.stderr)
     report = {
         "model": arguments.model,
-        "quantize": llm._parts.settings.precision,
-        "drafters": list(llm._parts.drafters),
-        "device": llm._parts.backend.name,
-        "options": llm._parts.settings.defaults | dict(options),
+        "quantize": runtime.settings.precision,
+        "drafters": list(runtime.drafters),
+        "device": runtime.backend.name,
+        "options": runtime.settings.defaults | dict(options),
         **summarize(pairs),
     }
     print(json.dumps(report, indent=2) if arguments.json else _tables(report))

@@ -9,10 +9,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kapitsa import LLM, Reply
+from kapitsa import Reply
 from kapitsa._cli.bench.prompt_set import BenchPrompt
 from kapitsa._cli.prompts import as_prompt
 from kapitsa._engine.options import Options
+from kapitsa._engine.runtime import Runtime
 
 WARM_UP_TOKENS = 96
 WARM_UP_PROMPTS = (
@@ -29,26 +30,26 @@ class Pair:
     speculative: Reply
 
 
-def warmed_up(llm: LLM, options: Options) -> LLM:
+def warmed_up(runtime: Runtime, options: Options) -> Runtime:
     """A fresh engine, whose budget has seen only other prompts."""
-    fresh = llm._fresh()
+    fresh = runtime.fresh()
     for text in WARM_UP_PROMPTS:
-        ids = llm.tokenize(as_prompt(llm, text), **options)[-max(1, llm._parts.context // 2) :]
+        ids = runtime.tokenize(as_prompt(runtime, text), options)[-max(1, runtime.context // 2) :]
         raw: Options = {"enable_thinking": None, "template_options": None}
-        fresh.generate(ids, **(options | raw | {"max_tokens": WARM_UP_TOKENS}))
+        fresh.generate(ids, options | raw | {"max_tokens": WARM_UP_TOKENS})
     return fresh
 
 
 def run_pairs(
-    llm: LLM, prompts: Sequence[BenchPrompt], options: Options, repeats: int
+    runtime: Runtime, prompts: Sequence[BenchPrompt], options: Options, repeats: int
 ) -> Iterator[Pair]:
     modes: list[Options] = [options | {"speculate": False, "rows": None}, options]
     for repeat in range(repeats):
-        engine = warmed_up(llm, options)
+        engine = warmed_up(runtime, options)
         for index, item in enumerate(prompts):
-            prompt = as_prompt(llm, item.text)
+            prompt = as_prompt(runtime, item.text)
             order = (0, 1) if (index + repeat) % 2 == 0 else (1, 0)
-            replies = {mode: engine.generate(prompt, **modes[mode]) for mode in order}
+            replies = {mode: engine.generate(prompt, modes[mode]) for mode in order}
             yield Pair(item.category, plain=replies[0], speculative=replies[1])
 
 

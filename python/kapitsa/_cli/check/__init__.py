@@ -6,12 +6,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kapitsa import LLM, KapitsaError, _core, load
+from kapitsa import KapitsaError, _core
+from kapitsa._base.home import self_test_file
 from kapitsa._cli import flags
 from kapitsa._cli.check.differences import Finding, Logits, compare_logits, compare_tokens
 from kapitsa._cli.prompts import as_prompt
+from kapitsa._engine.load import load_runtime
 from kapitsa._engine.options import Options
-from kapitsa._loading.device import self_test
+from kapitsa._engine.runtime import Runtime
 
 _PROMPT = "List the days of the week, and give each one a short sentence about the weather."
 _TREE_SIZES = (2, 5, 8, 16, 33, 64)
@@ -25,12 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    llm = flags.load(arguments)
+    runtime = flags.load(arguments)
     if arguments.prompt is not None and not arguments.prompt.strip():
         raise KapitsaError("the prompt is empty")
-    prompt = llm.tokenize(as_prompt(llm, arguments.prompt or _PROMPT))
+    prompt = runtime.tokenize(as_prompt(runtime, arguments.prompt or _PROMPT), {})
     faults = 0
-    for label, finding in _findings(llm, prompt, arguments):
+    for label, finding in _findings(runtime, prompt, arguments):
         print(f"{finding.verdict:<9} {label}: {finding.detail}", flush=True)
         faults += finding.verdict == "FAULT"
     if faults:
@@ -39,9 +41,9 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _findings(
-    llm: LLM, prompt: list[int], arguments: argparse.Namespace
+    runtime: Runtime, prompt: list[int], arguments: argparse.Namespace
 ) -> Iterator[tuple[str, Finding]]:
-    model, backend = llm._parts.model, llm._parts.backend
+    model, backend = runtime.model, runtime.backend
     on_metal = backend.name.startswith("metal")
     if on_metal or (arguments.device == "auto" and _core.metal_present()):
         yield "Metal's kernels against the CPU's", _kernels(backend if on_metal else None)
@@ -51,22 +53,23 @@ def _findings(
         "temperature": 0,
         "repetition_penalty": 1,
         "presence_penalty": 0,
+        "frequency_penalty": 0,
         "ignore_eos": True,
     }
-    cold = llm._fresh()
-    reply = cold.generate(prompt, **(greedy | {"speculate": False})).tokens
+    cold = runtime.fresh()
+    reply = cold.generate(prompt, greedy | {"speculate": False}).tokens
     plain = _in_chains(_core.Scorer(model, backend), prompt, reply, one_by_one=True)
     yield "plain decoding", compare_tokens(plain.argmax(-1).tolist(), reply, plain)
 
-    for rows in (None, *_PINNED_ROWS) if llm._parts.drafters else ():
-        other = cold.generate(prompt, **(greedy | {"rows": rows}))
+    for rows in (None, *_PINNED_ROWS) if runtime.drafters else ():
+        other = cold.generate(prompt, greedy | {"rows": rows})
         size = "the budget's trees" if rows is None else f"trees of {rows} rows"
         label = f"speculation, {size}, {other.stats.accepted} drafts accepted"
         yield label, compare_tokens(reply, other.tokens, plain)
 
-    if llm._parts.cache_bytes:
-        llm.generate(prompt, max_tokens=1)
-        other = llm.generate(prompt, **greedy)
+    if runtime.cache_bytes:
+        runtime.generate(prompt, {"max_tokens": 1})
+        other = runtime.generate(prompt, greedy)
         label = f"the prefix cache, {other.stats.cached_tokens} tokens reused"
         yield label, compare_tokens(reply, other.tokens, plain)
 
@@ -77,7 +80,7 @@ def _findings(
 
     if on_metal:
         # Each kind of backend has its own layout for weights, so the CPU loads them again.
-        cpu = load(arguments.model, "none", arguments.quantize, "cpu", arguments.threads)._parts
+        cpu = load_runtime(arguments.model, "none", arguments.quantize, "cpu", arguments.threads)
         logits = _in_chains(_core.Scorer(cpu.model, cpu.backend), prompt, reply)
         yield f"{cpu.backend.name} against {backend.name}", compare_logits(plain, logits, False)
         return
@@ -95,14 +98,14 @@ def _findings(
 
 def _kernels(backend: _core.Backend | None) -> Finding:
     try:
-        fault = self_test(backend or _core.metal_backend(1), again=True)
+        fault = _core.test_metal(backend or _core.metal_backend(1), self_test_file())
     except KapitsaError as error:
         fault = str(error)
     return Finding("close", "all within rounding") if fault is None else Finding("FAULT", fault)
 
 
 def _read(scorer: _core.Scorer, tokens: list[int]) -> None:
-    while piece := tokens[: scorer.pace()]:
+    while piece := tokens[: scorer.chunk_size()]:
         scorer.read(piece, 0)
         tokens = tokens[len(piece) :]
 
@@ -113,7 +116,7 @@ def _in_chains(
     """The logits for each token of the reply."""
     _read(scorer, prompt[:-1])
     unread, rows = prompt[-1:] + reply[:-1], []
-    while piece := unread[: 1 if one_by_one else scorer.pace()]:
+    while piece := unread[: 1 if one_by_one else scorer.chunk_size()]:
         rows.append(scorer.read(piece, len(piece)))
         unread = unread[len(piece) :]
     return np.concatenate(rows)

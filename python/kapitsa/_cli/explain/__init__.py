@@ -34,17 +34,17 @@ def main(arguments: argparse.Namespace) -> int:
     page = None if arguments.html is None else Path(arguments.html)
     if page is not None and (page.is_dir() or not page.parent.is_dir()):
         raise KapitsaError(f"cannot write {page}: --html takes a file in a folder that exists")
-    llm = flags.load(arguments)
-    prompt = make_prompt(llm, text, arguments)
+    runtime = flags.load(arguments)
+    prompt = make_prompt(runtime, text, arguments)
     options = flags.options(arguments)
     options.setdefault("seed", secrets.randbits(32))  # both runs should write the same text
 
     options["trace"] = True
-    reply = llm.generate(prompt, **options)
+    reply = runtime.generate(prompt, options)
     options.update({"trace": False, "speculate": False, "rows": 1})
-    plain = llm.generate(prompt, **options) if reply.stats.drafted else None
+    plain = runtime.generate(prompt, options) if reply.stats.drafted else None
 
-    explanation = explain(llm, arguments.model, text, reply, plain)
+    explanation = explain(runtime, arguments.model, text, reply, plain)
     show(explanation)
     if page is not None:
         try:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from kapitsa import LLM, Reply, Round
+from kapitsa import Reply, Round
+from kapitsa._engine.runtime import Runtime
 
 TARGET = "the model itself"
 
@@ -87,12 +88,14 @@ def _is_command(char: str) -> bool:
     )
 
 
-def explain(llm: LLM, model: str, prompt: str, reply: Reply, plain: Reply | None) -> Explanation:
+def explain(
+    runtime: Runtime, model: str, prompt: str, reply: Reply, plain: Reply | None
+) -> Explanation:
     """`plain` is the same request without speculation, if anything was drafted."""
 
     def spell(token: int) -> bytes:
-        name = llm._parts.tokenizer.name_of
-        return llm._parts.model.token_bytes(token) or name(token).strip("'").encode()
+        name = runtime.tokenizer.name_of
+        return runtime.model.token_bytes(token) or name(token).strip("'").encode()
 
     def label(token: int) -> str:
         return visible(spell(token).decode(errors="backslashreplace"), keep="")

@@ -1,4 +1,4 @@
-#include "kflash/division.h"
+#include "kflash/row_allocation.h"
 
 #include <algorithm>
 
@@ -6,11 +6,11 @@
 
 namespace kapitsa {
 
-Division::Division(std::span<const Share> shares, const Company& others,
-                   std::span<const int> allowed, const CostModel& cost, double spent_ms,
-                   double rate) {
-  Company pass = others;
-  for (const Share& share : shares) pass = pass.with(1, share.context, 1);
+RowAllocation::RowAllocation(std::span<const DraftedTree> trees, const Batch& others,
+                             std::span<const int> allowed, const CostModel& cost, double spent_ms,
+                             double rate) {
+  Batch pass = others;
+  for (const DraftedTree& tree : trees) pass = pass.with(1, tree.context, 1);
   const auto add_option = [&](int rows) {
     Load billed = pass.load;
     const auto size = std::ranges::lower_bound(allowed, rows);
@@ -20,15 +20,15 @@ Division::Division(std::span<const Share> shares, const Company& others,
   add_option(pass.load.rows);
   if (pass.load.rows >= allowed.back()) return;
 
-  std::array<int, kMaxTreeRows> given = {};  // there are fewer shares than that, or no room
+  std::array<int, kMaxTreeRows> given = {};  // there are fewer trees than that, or no row to give
   const auto take_row = [&] {
     int best = -1;
     double best_gain = 0;
-    for (int at = 0; at < count_of(shares); ++at) {
-      const Share& share = shares[at];
-      if (given[at] + 1 == count_of(share.weights)) continue;
+    for (int at = 0; at < count_of(trees); ++at) {
+      const DraftedTree& tree = trees[at];
+      if (given[at] + 1 == count_of(tree.weights)) continue;
       const double gain =
-          share.weights[given[at] + 1] - rate * cost.per_row_of_context(share.context);
+          tree.weights[given[at] + 1] - rate * cost.per_row_of_context(tree.context);
       if (best < 0 || gain > best_gain) {
         best = at;
         best_gain = gain;
@@ -36,9 +36,9 @@ Division::Division(std::span<const Share> shares, const Company& others,
     }
     if (best < 0) return false;
     takers_[taken_++] = best;
-    pass.expected += shares[best].weights[++given[best]];
+    pass.expected += trees[best].weights[++given[best]];
     pass.load.rows += 1;
-    pass.load.row_context += shares[best].context;
+    pass.load.row_context += trees[best].context;
     return true;
   };
   for (const int rows : allowed) {
@@ -50,10 +50,10 @@ Division::Division(std::span<const Share> shares, const Company& others,
   }
 }
 
-void Division::assign(const TreeOption& option, std::span<Share> shares) const {
-  for (Share& share : shares) share.rows = 1;
+void RowAllocation::assign(const TreeOption& option, std::span<DraftedTree> trees) const {
+  for (DraftedTree& tree : trees) tree.rows = 1;
   for (int at = 0; at < std::min(taken_, option.rows - options_[0].rows); ++at) {
-    ++shares[takers_[at]].rows;
+    ++trees[takers_[at]].rows;
   }
 }
 

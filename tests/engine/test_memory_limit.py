@@ -1,4 +1,4 @@
-"""Running sequences stay within their memory, by waiting or by pausing, and keep their replies."""
+"""Sequences stay within the memory limit, by waiting or by preemption, and keep their replies."""
 
 import itertools
 import random
@@ -17,11 +17,11 @@ BLOCK_TOKENS = 64
 
 
 def block_bytes(llm):
-    return BLOCK_TOKENS * llm._parts.model.kv_bytes_per_token(llm._parts.backend)
+    return BLOCK_TOKENS * llm._runtime.model.kv_bytes_per_token(llm._runtime.backend)
 
 
 def give_blocks(llm, count):
-    engine_of(llm).set_room(count * block_bytes(llm))
+    engine_of(llm).memory_limit = count * block_bytes(llm)
 
 
 def step(engine, outputs):
@@ -58,7 +58,7 @@ def test_short_prompts_cannot_keep_out_a_long_one_that_waits_for_memory(tiny):
     assert order == [0, 1, 2, 3]
 
 
-def test_replies_that_outgrow_the_room_take_turns(tiny, plain):
+def test_replies_that_outgrow_the_limit_take_turns(tiny, plain):
     options = OPTIONS | {"max_tokens": 220}  # each reply ends with 4 or 5 blocks
     llm = load(tiny, cache_mb=0)
     give_blocks(llm, 6)
@@ -84,12 +84,12 @@ def test_the_prefix_cache_gives_way_to_running_replies(tiny):
     assert block_bytes(llm) <= engine.cache_bytes <= 2 * block_bytes(llm)
 
 
-def test_a_cache_larger_than_memory_leaves_room_for_replies(tiny):
+def test_a_cache_larger_than_memory_leaves_enough_for_replies(tiny):
     engine, outputs = start(load(tiny, cache_mb=2**31 - 1), [(p, OPTIONS) for p in PROMPTS])
     assert len(step(engine, outputs)) == 3
 
 
-def test_a_paused_reply_keeps_its_constraint_logprobs_and_stop(llm, plain, drafter):
+def test_a_preempted_reply_keeps_its_constraint_logprobs_and_stop(llm, plain, drafter):
     options = OPTIONS | {"max_tokens": 60, "logprobs": 2}
     whole = plain.generate(PROMPT, constraint=Alternating(), **options)
     options["stop"] = re.findall("[ -~]{4,}", whole.text)[-1]
@@ -112,7 +112,7 @@ def test_a_paused_reply_keeps_its_constraint_logprobs_and_stop(llm, plain, draft
     assert (taken[-1].stop, taken[-1].progress.accepted > 20) == (options["stop"], True)
 
 
-def test_a_paused_reply_can_be_cancelled(tiny, plain):
+def test_a_preempted_reply_can_be_cancelled(tiny, plain):
     options = OPTIONS | {"max_tokens": 30}
     llm = load(tiny, cache_mb=0)
     engine, outputs = start(llm, [(prompt, options) for prompt in PROMPTS[:2]])
@@ -125,7 +125,7 @@ def test_a_paused_reply_can_be_cancelled(tiny, plain):
     assert engine.kv_blocks_in_use == 0
 
 
-def test_reading_a_reply_again_is_not_counted_as_reading_its_prompt(tiny):
+def test_recomputing_a_reply_is_not_counted_as_its_prefill(tiny):
     llm = set_clock(load(tiny))
     engine, outputs = start(llm, [(prompt, OPTIONS | {"max_tokens": 9}) for prompt in PROMPTS[:2]])
     give_blocks(llm, 0)
@@ -140,7 +140,7 @@ def test_reading_a_reply_again_is_not_counted_as_reading_its_prompt(tiny):
     ("family", "kind"),
     [*itertools.product(["qwen3", HYBRID], ["context", "itself", "lilicorr"]), (HYBRID, "mtp")],
 )
-def test_a_reply_is_the_same_however_often_it_is_paused(tmp_path, family, kind, cache_mb):
+def test_a_reply_is_the_same_however_often_it_is_preempted(tmp_path, family, kind, cache_mb):
     folder = save_model(tmp_path / "target", make_model(family, num_hidden_layers=4))
     draft = folder if kind == "itself" else kind
     if kind == "mtp":
@@ -151,14 +151,14 @@ def test_a_reply_is_the_same_however_often_it_is_paused(tmp_path, family, kind, 
     llm = load(folder, draft, cache_mb=cache_mb)
     engine, dice = engine_of(llm), random.Random(0)
     outputs = {engine.add(request_of(llm, prompt, options)): [] for prompt in PROMPTS}
-    pauses, streaming = 0, set()
+    preemptions, streaming = 0, set()
     while engine.busy():
-        # A small room may still hold what a paused reply left in the prefix cache.
+        # A small limit may still hold what a preempted reply left in the prefix cache.
         give_blocks(llm, dice.randrange(6) if dice.random() < 0.3 else 1000)
         ready = step(engine, outputs)
-        pauses += len(streaming - set(ready))
+        preemptions += len(streaming - set(ready))
         streaming = {sequence for sequence in ready if outputs[sequence][-1].finish_reason is None}
-    assert pauses >= 2
+    assert preemptions >= 2
 
     reference = load(folder, cache_mb=0)
     for prompt, taken in zip(PROMPTS, outputs.values(), strict=True):

@@ -4,11 +4,11 @@
 
 namespace kapitsa {
 
-// Sizes the pieces in which a prompt is read, so that control returns to the caller a few times a
+// Sizes the chunks of a prefill, so that control returns to the caller a few times a
 // second on any machine. The size may follow the clock because it never changes a result.
-class Pacer {
+class ChunkSizer {
  public:
-  explicit Pacer(double target_ms = 350, int fewest_rows = 1)
+  explicit ChunkSizer(double target_ms = 350, int fewest_rows = 1)
       : target_ms_(target_ms), fewest_rows_(fewest_rows), rows_(std::max(8, fewest_rows)) {}
 
   int rows() const { return rows_; }

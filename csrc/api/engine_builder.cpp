@@ -1,0 +1,64 @@
+#include "api/engine_builder.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/limits.h"
+#include "draft/block/block_drafter.h"
+#include "draft/context_drafter.h"
+#include "draft/model_drafter.h"
+#include "draft/mtp_drafter.h"
+#include "model/builder.h"
+
+namespace kapitsa::api {
+
+EngineBuilder::EngineBuilder(const NativeFile& file, std::shared_ptr<Backend> backend,
+                             int64_t memory, const Poll& poll)
+    : backend_(std::move(backend)), memory_(memory) {
+  check_fits(file.path(), file.weight_bytes(), memory_);
+  model_ = load_model(file, *backend_, poll);
+}
+
+void EngineBuilder::add_context_drafter() { drafters_.emplace_back(make_context_drafter); }
+
+void EngineBuilder::add_mtp_head(const NativeFile& target_file, bool exact, const Poll& poll) {
+  const auto head = load_mtp_head(target_file, model_, *backend_, poll);
+  drafters_.emplace_back(std::bind_front(make_mtp_drafter, head, backend_, !exact));
+}
+
+void EngineBuilder::add_drafter(const NativeFile& file, bool exact, const Poll& poll) {
+  check_fits(file.path(), file.weight_bytes(), memory_);
+  if (file.has(kDrafterEntry)) {
+    const auto block = load_block_model(file, model_, *backend_, poll);
+    drafters_.emplace_back(std::bind_front(make_block_drafter, block, backend_, !exact));
+    return;
+  }
+  const auto draft = load_model(file, *backend_, poll);
+  check_same_vocabulary(*model_, *draft);
+  drafters_.emplace_back(
+      std::bind_front(make_model_drafter, std::cref(*model_), draft, backend_, !exact));
+}
+
+void EngineBuilder::add_stateless_drafter(std::shared_ptr<Drafter> drafter) {
+  drafters_.emplace_back([drafter = std::move(drafter)] { return drafter; });
+}
+
+std::unique_ptr<Engine> EngineBuilder::build(std::optional<int> context, size_t cache_bytes,
+                                             Clock clock) const {
+  const auto device = static_cast<int64_t>(backend_->memory_share().value_or(memory_));
+  const int64_t spare = std::min(memory_, device) - model_->weight_bytes;
+  const int64_t per_token =
+      std::max<int64_t>(1, backend_->kv_block_bytes(model_->kv_shape) / kBlockTokens);
+  const auto fitting =
+      std::min<int64_t>(model_->spec.context, std::max<int64_t>(2, spare / per_token));
+
+  std::vector<std::shared_ptr<Drafter>> drafters(drafters_.size());
+  std::ranges::transform(drafters_, drafters.begin(), [](const auto& make) { return make(); });
+  auto engine = std::make_unique<Engine>(model_, backend_, std::move(drafters),
+                                         context.value_or(fitting), std::move(clock));
+  engine->scheduler().set_memory_limit(spare * 3 / 4);  // the rest is for drafters and others
+  engine->scheduler().set_cache_capacity(cache_bytes);
+  return engine;
+}
+
+}  // namespace kapitsa::api

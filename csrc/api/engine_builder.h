@@ -1,0 +1,44 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "engine/engine.h"
+#include "model/native_file.h"
+
+namespace kapitsa::api {
+
+// Loads a target and its drafters, and sizes engines for the memory that they leave. The engines
+// share the weights and the backend, so they must run one at a time.
+class EngineBuilder {
+ public:
+  using Poll = std::function<void()>;  // called between tensors; may throw to abandon the load
+
+  // `memory` is what the process may use, in bytes.
+  EngineBuilder(const NativeFile& file, std::shared_ptr<Backend> backend, int64_t memory,
+                const Poll& poll = {});
+
+  const std::shared_ptr<const Model>& model() const { return model_; }
+  const std::shared_ptr<Backend>& backend() const { return backend_; }
+
+  // Unless they are `exact`, drafters score only the frequent tokens. An add that throws changes
+  // nothing.
+  void add_context_drafter();
+  void add_mtp_head(const NativeFile& target_file, bool exact, const Poll& poll = {});
+  void add_drafter(const NativeFile& file, bool exact, const Poll& poll = {});  // block or model
+  void add_stateless_drafter(std::shared_ptr<Drafter> drafter);  // which all engines share
+
+  // By default the context is the model's, or as many tokens as fit in memory.
+  std::unique_ptr<Engine> build(std::optional<int> context, size_t cache_bytes,
+                                Clock clock = steady_ms) const;
+
+ private:
+  std::shared_ptr<Backend> backend_;
+  int64_t memory_;
+  std::shared_ptr<const Model> model_;
+  std::vector<std::function<std::shared_ptr<Drafter>()>> drafters_;
+};
+
+}  // namespace kapitsa::api

@@ -1,0 +1,25 @@
+// What the machine, and the container if there is one, let this process use.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+
+namespace kapitsa {
+
+// How many threads can run at full speed: the physical cores in this process's affinity mask (on a
+// Mac, the performance cores), capped by its cgroup CPU quota, rounded down. Threads beyond the
+// quota would spin it away and then all be stopped together.
+//
+// `root` is where /proc and /sys are found.
+int usable_cores(const std::filesystem::path& root = "/");
+
+// The machine's memory in bytes, or less if a cgroup or a resource limit says so.
+int64_t usable_memory(const std::filesystem::path& root = "/");
+
+// Refuses weights that cannot fit, before the system kills the process for trying.
+void check_fits(const std::string& name, int64_t weight_bytes, int64_t memory);
+
+std::string format_size(int64_t bytes);  // such as "1.50 GB"
+
+}  // namespace kapitsa

@@ -1,0 +1,214 @@
+#include "engine/scheduler.h"
+
+#include <algorithm>
+#include <new>
+#include <utility>
+
+#include "kapitsa/error.h"
+
+namespace kapitsa {
+namespace {
+
+using State = Sequence::State;
+
+constexpr int kMostRunning = 32;
+
+Drafter::Memory most_demanding(std::span<const std::shared_ptr<Drafter>> drafters) {
+  Drafter::Memory most = Drafter::Memory::kNone;
+  for (const auto& drafter : drafters) most = std::max(most, drafter->memory());
+  return most;
+}
+
+void restore(Sequence& sequence, const Snapshot& snapshot, int length) {
+  sequence.cache = snapshot.cache.fork(length);
+  for (size_t at = 0; at < std::min(sequence.sessions.size(), snapshot.sessions.size()); ++at) {
+    if (snapshot.sessions[at]) sequence.sessions[at] = snapshot.sessions[at]->fork(length);
+  }
+}
+
+}  // namespace
+
+Scheduler::Scheduler(Decoder& decoder, KvPool& pool,
+                     std::span<const std::shared_ptr<Drafter>> drafters)
+    : decoder_(decoder), pool_(pool), drafters_(drafters), prefixes_(most_demanding(drafters)) {}
+
+void Scheduler::set_cache_capacity(size_t bytes) {
+  cache_capacity_ = bytes;
+  fit_prefix_cache();
+}
+
+Scheduler::Id Scheduler::add(Request request, int context, double now_ms) {
+  Sequence sequence(std::move(request), decoder_.model().vocabulary, context, empty_cache());
+  open_sessions(sequence);
+  if (sequence.drafting() && sequence.request().sampling.by_ratio()) {
+    sequence.sampled_chain.emplace();
+  }
+  sequence.added_ms = now_ms;
+  sequences_.emplace(next_id_, std::move(sequence));
+  return next_id_++;
+}
+
+void Scheduler::remove(Id id) {
+  const auto found = sequences_.find(id);
+  if (found == sequences_.end()) return;
+  if (found->second.running()) release(found->second, State::kFinished);
+  sequences_.erase(found);
+}
+
+Schedule Scheduler::schedule() {
+  preempt_over_limit();
+  decoding_.clear();
+  for (auto& [id, sequence] : sequences_) {
+    if (sequence.state == State::kDecode) decoding_.push_back(&sequence);
+  }
+  const int rows = chunk_sizer().rows();
+  Sequence* prompt = next_prompt(rows);
+  if (prompt != nullptr && prompt->queued()) start_prefill(*prompt);
+  fit_prefix_cache();
+  if (prompt == nullptr) return {decoding_, {}};
+  const int to_checkpoint = prompt->next_checkpoint() - prompt->cache.length();
+  at_checkpoint_ = to_checkpoint <= rows;
+  return {decoding_, {prompt, std::min(rows, to_checkpoint)}};
+}
+
+void Scheduler::update(const Schedule& done, double pass_ms) {
+  for (auto& [id, sequence] : sequences_) {
+    if (sequence.running() && sequence.reached_end()) release(sequence, State::kFinished);
+  }
+  Sequence* prompt = done.chunk.sequence;
+  if (prompt == nullptr) return;
+  chunk_sizer().record(done.chunk.rows, pass_ms);
+  if (prompt->state != State::kPrefill) return;
+  if (prompt->cache.length() >= count_of(prompt->prefill_tokens())) {
+    prompt->state = State::kDecode;
+  } else if (at_checkpoint_) {
+    cache_prefix(*prompt);
+  }
+}
+
+void Scheduler::open_sessions(Sequence& sequence) {
+  if (!sequence.request().speculate || sequence.request().rows == 1) return;
+  for (const auto& drafter : drafters_) sequence.sessions.push_back(drafter->open());
+}
+
+int64_t Scheduler::bytes_of(const Sequence& sequence) const {
+  const int64_t blocks = ceil_div(count_of(sequence.tokens()), kBlockTokens);
+  return static_cast<int64_t>(blocks * pool_.block_bytes() +
+                              sequence.cache.recurrent().footprint());
+}
+
+Scheduler::Usage Scheduler::usage() const {
+  Usage usage;
+  for (const auto& [id, sequence] : sequences_) {
+    if (!sequence.running()) continue;
+    usage.sequences += 1;
+    usage.bytes += bytes_of(sequence);
+  }
+  return usage;
+}
+
+// By the exactness contract, a reply that is prefilled again goes on as it would have.
+void Scheduler::preempt_over_limit() {
+  for (auto at = sequences_.end(); at != sequences_.begin();) {
+    if (const Usage used = usage(); used.sequences <= 1 || used.bytes <= memory_limit_) return;
+    Sequence& sequence = (--at)->second;  // the youngest first
+    if (!sequence.running()) continue;
+    release(sequence, State::kPreempted);
+    on_behalf_of(sequence, [&] { open_sessions(sequence); });
+  }
+}
+
+void Scheduler::fit_prefix_cache() {
+  const int64_t left = std::max<int64_t>(0, memory_limit_ - usage().bytes);
+  prefixes_.set_capacity(std::min(cache_capacity_, static_cast<size_t>(left)));
+}
+
+// Those in prefill, and those that fit beside them. Prompts start in the order of their arrival, so
+// that short ones cannot keep a long one out.
+std::vector<Sequence*> Scheduler::admissible_prompts() {
+  Usage used = usage();
+  std::vector<Sequence*> prompts;
+  bool full = false;
+  for (auto& [id, sequence] : sequences_) {
+    if (sequence.queued() && !full) {
+      used.sequences += 1;
+      used.bytes += bytes_of(sequence);
+      full = used.sequences > 1 && (used.sequences > kMostRunning || used.bytes > memory_limit_);
+      if (!full) prompts.push_back(&sequence);
+    }
+    if (sequence.state == State::kPrefill) prompts.push_back(&sequence);
+  }
+  return prompts;
+}
+
+// The oldest prompt, so that later ones with the same start find it in the cache. But in every
+// other pass, one that a single chunk would finish may overtake it.
+Sequence* Scheduler::next_prompt(int rows) {
+  const bool may_overtake = !std::exchange(overtaken_, false);
+  const std::vector<Sequence*> prompts = admissible_prompts();
+  if (prompts.empty()) return nullptr;
+  if (!may_overtake || prompts[0]->queued()) return prompts[0];
+  for (Sequence* sequence : std::span(prompts).subspan(1)) {
+    const std::span<const Token> tokens = sequence->prefill_tokens();
+    const int known = sequence->queued() ? prefixes_.find(tokens, sequence->drafting()).length
+                                         : sequence->cache.length();
+    if (count_of(tokens) - known <= rows) {
+      overtaken_ = true;
+      return sequence;
+    }
+  }
+  return prompts[0];
+}
+
+void Scheduler::start_prefill(Sequence& sequence) {
+  const std::span<const Token> prompt = sequence.prefill_tokens();
+  for (auto& [id, other] : sequences_) {
+    const bool useful = other.running() && prefixes_.rewinds(other.cache, other.drafting()) &&
+                        common_start(other.tokens(), prompt) >= kBlockTokens;
+    if (useful) cache_prefix(other);
+  }
+
+  const PrefixCache::Match match = prefixes_.find(prompt, sequence.drafting());
+  prefixes_.touch(prompt, sequence.request().boundaries, sequence.drafting());
+  if (const Snapshot* snapshot = match.snapshot) {
+    on_behalf_of(sequence, [&] { restore(sequence, *snapshot, match.length); });
+  }
+  if (sequence.state == State::kWaiting) sequence.output.progress.cached = match.length;
+  if (cache_capacity_ > 0 && !prefixes_.rewinds(sequence.cache, sequence.drafting())) {
+    sequence.plan_checkpoints(match.shared);
+  }
+  sequence.state = State::kPrefill;
+}
+
+// A snapshot that is too large is cut short if it can be.
+void Scheduler::cache_prefix(Sequence& sequence) {
+  fit_prefix_cache();
+  if (prefixes_.capacity() == 0) return;
+  for (int length = sequence.cache.length(); length > 0; length = length * 3 / 4) {
+    const std::span<const Token> tokens = sequence.tokens().first(length);
+    if (prefixes_.covers(tokens, sequence.drafting())) return;
+    bool stored = false;
+    on_behalf_of(sequence, [&] {  // flushing is part of a pass
+      decoder_.flush(sequence.cache);
+      Snapshot snapshot = {{tokens.begin(), tokens.end()}, sequence.cache.fork(length), {}};
+      for (const auto& own : sequence.sessions) snapshot.sessions.push_back(own->fork(length));
+      stored = prefixes_.store(std::move(snapshot));
+    });
+    if (stored || !prefixes_.rewinds(sequence.cache, sequence.drafting())) return;
+  }
+}
+
+void Scheduler::release(Sequence& sequence, State next) {
+  sequence.state = next;  // so that its memory counts as the prefix cache's
+  try {                   // its tokens are safe whatever happens, and only the cache can lose
+    cache_prefix(sequence);
+  } catch (const Error&) {
+    sequence.state = next;
+  } catch (const std::bad_alloc&) {
+    sequence.state = next;
+  }
+  sequence.sessions.clear();
+  sequence.cache = empty_cache();
+}
+
+}  // namespace kapitsa

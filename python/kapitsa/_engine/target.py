@@ -1,0 +1,27 @@
+"""The model that decides, loaded on a backend."""
+
+from dataclasses import dataclass
+
+from kapitsa import _core
+from kapitsa._formats.settings import Settings
+from kapitsa._loading.loader import open_model
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    builder: _core.EngineBuilder
+    file: _core.NativeFile
+    settings: Settings
+    sizes: dict[str, int]  # the lines of its spec
+    packed_tokenizer: bytes | None  # read with the weights, so that damage to it shows as early
+
+
+def load_target(name: str, quantize: str, backend: _core.Backend) -> Target:
+    def build(file: _core.NativeFile, settings: Settings) -> Target:
+        builder = _core.EngineBuilder(file, backend, _core.usable_memory("/"))
+        lines = (line.split("=") for line in file.read("spec").decode().splitlines())
+        tokenizer = file.read("tokenizer") if file.has("tokenizer") else None
+        return Target(name, builder, file, settings, {k: int(v) for k, v in lines}, tokenizer)
+
+    return open_model(name, quantize, build)
