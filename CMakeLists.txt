@@ -10,6 +10,7 @@ option(KAPITSA_METAL "Build the Metal backend on Apple silicon" ON)
 option(KAPITSA_PYTHON "Build the Python module" OFF)
 option(KAPITSA_SANITIZE "Build with ASan and UBSan, and add the fuzzers; needs Clang" OFF)
 option(KAPITSA_TESTS "Build the C++ tests" OFF)
+option(KAPITSA_UNITY "Compile each folder of the library as one unit, which is quicker" ON)
 option(KAPITSA_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES AND top_level)

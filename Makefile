@@ -1,8 +1,10 @@
 # Each target sets up what it needs, in .venv/ and build/.
 #
 #   make demo     answers a prompt with a small model
-#   make test     runs the Python and C++ tests; for example, make test ARGS="-k budget"
+#   make test     runs the tests that need only a compiler; for example, make test ARGS="-k budget"
+#   make test-all also runs sanitizers, other processors, packaging, a browser and emulated Metal
 #   make test-peers  checks files that llama.cpp and mlx-lm write; LLAMA_CPP may name a tree to use
+#   make test-published  checks SmolLM3-3B and Granite against transformers; downloads 9 GB
 #   make test-metal  runs only those of the Metal backend, under emulation; needs clang 19
 #   make oracles  installs PyTorch and the drafters' authors' code, as make test does
 #   make bench    builds llama.cpp outside the project, and times both; see docs/performance.md
@@ -15,6 +17,8 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
   $$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
   && echo $$python && break; done)
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+# Each of these processes imports PyTorch, so a large machine should not have one for each core.
+TEST_JOBS ?= $(if $(filter 1 2 3,$(JOBS)),$(JOBS),4)
 
 LLAMA_CPP ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kapitsa-peers/llama.cpp
 LLAMA_CPP_PYTHON := 0.3.38
@@ -22,7 +26,8 @@ LLAMA_CPP_PYTHON := 0.3.38
 VENV := .venv
 # Old versions of make look for a command without the PATH that they export, so recipes call this.
 RUN := PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
-INSTALL := $(RUN) python -m pip install --quiet --disable-pip-version-check
+INSTALL := $(RUN) python -m pip install --disable-pip-version-check --no-compile
+PYTEST := $(RUN) python -m pytest --numprocesses $(TEST_JOBS) --dist loadgroup
 
 # Folders count as inputs so that removing a file also rebuilds.
 CORE_INPUTS := CMakeLists.txt $(shell find cmake csrc metal)
@@ -34,17 +39,22 @@ METAL_UNITS := $(filter-out %/absent.cpp,$(filter csrc/backend/metal/%.cpp,$(CPP
 CPP_UNITS := $(filter-out $(METAL_UNITS) tests/metal/%,$(filter %.cpp,$(CPP_FILES)))
 EMULATED_UNITS := $(filter %.mm tests/metal/%.cpp,$(CPP_FILES))
 KERNEL_UNITS := $(filter csrc/backend/cpu/kernels/%,$(CPP_UNITS))
+LINT_BUILD := -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DKAPITSA_UNITY=OFF -DKAPITSA_WERROR=ON \
+  -DKAPITSA_TESTS=ON
 TIDY := $(RUN) xargs -n 1 -P $(JOBS) clang-tidy --quiet
 
-.PHONY: bench demo test test-metal test-peers oracles lint lint-python lint-cpp format clean
+.PHONY: bench demo test test-all test-metal test-peers test-published oracles lint lint-python lint-cpp format clean
 .NOTPARALLEL:  # the targets share one environment
 
 demo: $(VENV)/.kapitsa
 	$(RUN) kapitsa run HuggingFaceTB/SmolLM2-135M-Instruct \
 	  "Write a Python class for a stack, with push, pop and peek methods." --max-tokens 200
 
-test: oracles $(VENV)/.group-metal
-	$(RUN) python -m pytest $(ARGS)
+test: oracles
+	$(PYTEST) -m "not extended" $(ARGS)
+
+test-all: oracles $(VENV)/.group-metal
+	$(PYTEST) $(ARGS)
 
 test-metal: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-metal
 	$(RUN) python -m pytest tests/metal $(ARGS)
@@ -53,6 +63,9 @@ oracles: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-oracles
 
 test-peers: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-peers $(LLAMA_CPP)/build/bin/llama-quantize
 	$(RUN) LLAMA_CPP="$(abspath $(LLAMA_CPP))" python -m pytest tests/peers $(ARGS)
+
+test-published: $(VENV)/.kapitsa $(VENV)/.group-test
+	$(RUN) python -m pytest tests/published -rP $(ARGS)
 
 BENCH ?= speed
 bench: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-bench $(addprefix $(LLAMA_CPP)/build/bin/llama-,quantize server)
@@ -77,28 +90,27 @@ lint-python: $(VENV)/.kapitsa $(VENV)/.group-bench $(VENV)/.group-lint
 	$(RUN) ruff check
 	$(RUN) ruff format --check
 	$(RUN) mypy
+	$(RUN) lint-imports --no-cache
 
-# Shares its build folders with tests/cpp/test_cpp.py, so after the tests only the bindings compile.
+# These build folders are only configured, for clang-tidy to find each file's flags.
 # clang-tidy reads a kernel once for each instruction set in the build.
 lint-cpp: $(VENV)/.group-build $(VENV)/.group-lint
 	@$(RUN) clang-format --dry-run --Werror $(CPP_FILES) $(SHADER_FILES) $(OUTSIDE_FILES)
-	$(RUN) cmake -S . -B build/native -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
-	  -DKAPITSA_WERROR=ON -DKAPITSA_TESTS=ON -DKAPITSA_PYTHON=ON \
+	$(RUN) cmake -S . -B build/lint $(LINT_BUILD) -DKAPITSA_PYTHON=ON \
 	  -DPython_EXECUTABLE="$(CURDIR)/$(VENV)/bin/python" \
 	  -Dpybind11_DIR="$$($(VENV)/bin/python -m pybind11 --cmakedir)"
-	$(RUN) cmake --build build/native --parallel $(JOBS)
-	@echo clang-tidy; echo $(CPP_UNITS) | $(TIDY) -p build/native $(TIDY_FLAGS)
+	@echo clang-tidy; echo $(CPP_UNITS) | $(TIDY) -p build/lint $(TIDY_FLAGS)
 ifeq ($(shell uname -sm),Darwin arm64)
-	@echo clang-tidy for Metal; echo $(METAL_UNITS) | $(TIDY) -p build/native $(TIDY_FLAGS)
+	@echo clang-tidy for Metal; echo $(METAL_UNITS) | $(TIDY) -p build/lint $(TIDY_FLAGS)
 else ifneq ($(shell command -v clang++-19),)
 	$(RUN) cmake -S tests/metal -B build/emulation -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
 	  -DCMAKE_CXX_COMPILER="$$(command -v clang++-19)" -DCORE="$(CURDIR)/build/native"
 	@echo clang-tidy for Metal; echo $(METAL_UNITS) $(EMULATED_UNITS) | $(TIDY) -p build/emulation
 endif
 ifneq ($(shell command -v aarch64-linux-gnu-g++),)
-	$(RUN) cmake -S . -B build/aarch64 -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
-	  -DKAPITSA_WERROR=ON -DKAPITSA_TESTS=ON -DCMAKE_TOOLCHAIN_FILE="$(CURDIR)/tests/cpp/aarch64.cmake"
-	@echo clang-tidy for Arm; echo $(KERNEL_UNITS) csrc/backend/cpu/isa.cpp | $(TIDY) -p build/aarch64
+	$(RUN) cmake -S . -B build/lint-arm $(LINT_BUILD) \
+	  -DCMAKE_TOOLCHAIN_FILE="$(CURDIR)/tests/cpp/aarch64.cmake"
+	@echo clang-tidy for Arm; echo $(KERNEL_UNITS) csrc/backend/cpu/isa.cpp | $(TIDY) -p build/lint-arm
 endif
 
 # Apple's compiler finds its SDK without a flag, and clang-tidy does not. The fuzzers need Linux.
@@ -119,19 +131,26 @@ clean:
 $(VENV)/.created:
 	@test -n "$(PYTHON)" || { echo "Kapitsa needs Python 3.11 or later: set PYTHON." >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) "pip>=25.1"
+	$(INSTALL) --quiet "pip>=25.1"
 	@touch $@
 
 $(addprefix $(VENV)/.group-,bench build test lint metal peers): $(VENV)/.group-%: pyproject.toml $(VENV)/.created
-	$(INSTALL) --group $*
+	$(INSTALL) --quiet --group $*
 	@touch $@
 
 # Their dependencies are for training on GPUs, and would replace the tests' build of torch.
 $(VENV)/.group-oracles: pyproject.toml $(VENV)/.created
-	$(INSTALL) --no-deps --group oracles
+	$(INSTALL) --quiet --no-deps --group oracles
 	@touch $@
 
-$(VENV)/.kapitsa: $(VENV)/.group-build $(CORE_INPUTS)
-	@echo "Building Kapitsa. The first time takes a few minutes."
-	$(INSTALL) --no-build-isolation --config-settings=build-dir=build/python --editable .
+$(VENV)/.dependencies: pyproject.toml $(VENV)/.created
+	$(RUN) python -c 'import tomllib; project = tomllib.load(open("$<", "rb"))["project"]; \
+	  print(*project["dependencies"], sep="\n")' > $@.txt
+	$(INSTALL) --quiet --requirement $@.txt
+	@touch $@
+
+# The one build that the package and the quick tests share. It is verbose to show its progress.
+$(VENV)/.kapitsa: $(VENV)/.group-build $(VENV)/.dependencies $(CORE_INPUTS)
+	$(INSTALL) --verbose --no-deps --no-build-isolation --config-settings=build-dir=build/native \
+	  --config-settings=cmake.define.KAPITSA_TESTS=ON --editable .
 	@touch $@

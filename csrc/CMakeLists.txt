@@ -71,6 +71,14 @@ add_library(kapitsa STATIC
   api/llm.cpp
 )
 add_library(kapitsa::kapitsa ALIAS kapitsa)
+
+# Most of a small file's compile time goes into the standard headers, so each folder is one unit.
+get_target_property(sources kapitsa SOURCES)
+foreach(source IN LISTS sources)
+  string(REGEX MATCH "^[a-z]+" folder ${source})
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
+set_target_properties(kapitsa PROPERTIES UNITY_BUILD ${KAPITSA_UNITY} UNITY_BUILD_MODE GROUP)
 target_include_directories(kapitsa INTERFACE $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_compile_features(kapitsa PUBLIC cxx_std_20)
 target_link_libraries(kapitsa PUBLIC Threads::Threads)
@@ -90,6 +98,7 @@ function(kapitsa_add_isa name)
   target_compile_definitions(kapitsa_${name} PRIVATE
     KAPITSA_ISA=${name} KAPITSA_ISA_HEADER="backend/cpu/simd/${name}.h")
   target_compile_options(kapitsa_${name} PRIVATE ${ARGN})
+  set_target_properties(kapitsa_${name} PROPERTIES UNITY_BUILD ${KAPITSA_UNITY})
   target_sources(kapitsa PRIVATE $<TARGET_OBJECTS:kapitsa_${name}>)
 endfunction()
 
@@ -137,6 +146,7 @@ if(KAPITSA_PYTHON)
     bindings/python_constraint.cpp
     bindings/python_drafter.cpp
   )
+  set_target_properties(_core PROPERTIES UNITY_BUILD ${KAPITSA_UNITY})
   target_link_libraries(_core PRIVATE kapitsa)
   target_compile_definitions(_core PRIVATE KAPITSA_VERSION="${PROJECT_VERSION}")
   target_compile_options(_core PRIVATE -O1)  # only conversions live here, and they compile slowly

@@ -10,6 +10,19 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+_EXTENDED_FOLDERS = ("metal", "packaging", "sanitizers")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests share fixtures, so one process runs them. Metal's share compiled shaders."""
+    for item in items:
+        folder = item.path.parent.name
+        if folder in _EXTENDED_FOLDERS or "browser" in item.fixturenames:
+            item.add_marker("extended")
+        item.add_marker(pytest.mark.xdist_group(folder if folder == "metal" else item.path.stem))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_home(tmp_path_factory):
     """Tests never see the user's converted models or learned budgets."""

@@ -32,12 +32,12 @@ jobs:
       - name: Build the host and the tests
         run: |
           cmake -S . -B build/metal -DKAPITSA_TESTS=ON
-          cmake --build build/metal --parallel 3
+          cmake --build build/metal --parallel 3 --target kapitsa_tests
 
       - name: Test without Metal
         env:
           CMAKE_ARGS: -DKAPITSA_METAL=OFF
-        run: make test ARGS="--ignore tests/metal"
+        run: make test-all ARGS="--ignore tests/metal"
 
       - name: Test on the runner's GPU
         continue-on-error: true
@@ -46,5 +46,5 @@ jobs:
           MTL_SHADER_VALIDATION: "1"
         run: |
           build/metal/tests/cpp/kapitsa_tests
-          rm -r build/python .venv/.kapitsa
+          rm -r build/native .venv/.kapitsa
           make test-metal

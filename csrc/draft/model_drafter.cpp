@@ -15,7 +15,8 @@
 namespace kapitsa {
 namespace {
 
-constexpr int kRidingRows = 6;  // unread tokens that cost less inside the first step than before it
+constexpr int kRidingTokens =
+    6;  // unread tokens that cost less inside the first step than before it
 constexpr int kChunkRows = 128;
 
 class ModelDrafter final : public Drafter {
@@ -52,7 +53,7 @@ class ModelSession final : public DraftSession {
 
   void catch_up(std::span<const Token> tokens) override {
     rows_.clear();
-    while (count_of(tokens) - cache_.length() > kRidingRows) {
+    while (count_of(tokens) - cache_.length() > kRidingTokens) {
       const int count = std::min(kChunkRows, count_of(tokens) - cache_.length() - 1);
       chunk_.clear();
       for (const Token token : tokens.subspan(cache_.length(), count)) {

@@ -2,14 +2,13 @@
 
 import pytest
 
-from kapitsa import _core
 from support.drafters import Scripted
-from support.llms import PROMPT, load, outcome
+from support.llms import ISAS, PROMPT, load, outcome
 
 OPTIONS = {"max_tokens": 1000, "ignore_eos": True, "logprobs": 1, "temperature": 1.0, "seed": 3}
 
 
-@pytest.mark.parametrize("isa", _core.cpu_isas())
+@pytest.mark.parametrize("isa", ISAS)
 def test_a_reply_is_the_same_when_the_last_branch_is_accepted(checkpoint, isa, monkeypatch):
     monkeypatch.setenv("KAPITSA_ISA", isa)
     drafter = Scripted()

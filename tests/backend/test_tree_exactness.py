@@ -8,14 +8,14 @@ import pytest
 import kapitsa
 from kapitsa import _core
 from kapitsa._engine.target import load_target
-from support.llms import load, path_to
+from support.llms import ISAS, load, path_to
 from support.tiny import SMOL, VOCABULARY
 
 # Rows and history. KV blocks hold 64 tokens: trees end before, on and beyond their edges.
 TREES = [(1, 63), (2, 63), (3, 64), (5, 0), (8, 60), (13, 127), (17, 1), (33, 120), (64, 65)]
 
 
-@pytest.fixture(params=_core.cpu_isas())
+@pytest.fixture(params=ISAS)
 def scorers(request, checkpoint):
     """For a thread count, a maker of empty sequences."""
 

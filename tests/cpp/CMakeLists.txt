@@ -1,4 +1,4 @@
-add_executable(kapitsa_tests
+add_executable(kapitsa_tests EXCLUDE_FROM_ALL
   accept_test.cpp
   attention_test.cpp
   cpu_test.cpp

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from support.building import ROOT, build, run, tool
+from support.building import ROOT, build, native_build, run, tool
 
 x86_linux = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"),
@@ -41,7 +41,7 @@ def check_kernel_symbols(nm, folder, isa):
 
 @pytest.fixture(scope="module")
 def native():
-    return build("native")
+    return native_build("kapitsa_tests")
 
 
 @pytest.fixture(scope="module")
@@ -60,12 +60,14 @@ def test_kernels_define_symbols_only_in_their_own_namespace(native):
         check_kernel_symbols(tool("nm", "binutils"), native, isa)
 
 
+@pytest.mark.extended
 @x86_linux
 def test_cross_compiled_kernels_define_symbols_only_in_their_own_namespace(arm):
     for isa in ("neon", "i8mm"):
         check_kernel_symbols(tool("aarch64-linux-gnu-nm", "binutils-aarch64-linux-gnu"), arm, isa)
 
 
+@pytest.mark.extended
 @x86_linux
 @pytest.mark.parametrize(
     ("cpu", "expected"),
@@ -81,6 +83,7 @@ def test_on_an_emulated_arm_processor(arm, cpu, expected):
     check_suite(*command)
 
 
+@pytest.mark.extended
 @x86_linux
 @pytest.mark.parametrize(
     ("cpu", "expected"), [("Haswell", ["avx2", "portable"]), ("Nehalem", ["portable"])]

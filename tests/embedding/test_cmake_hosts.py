@@ -65,6 +65,7 @@ def test_bad_arguments_get_a_line_and_a_status(request, program, model_file):
         assert cause in result.stderr.decode()
 
 
+@pytest.mark.extended
 def test_a_subdirectory_gives_the_target_and_keeps_the_rest_to_itself(model_file, tmp_path):
     # With the flags and the depth of the other builds, so that ccache has every object.
     options = (f"-DKAPITSA_SOURCE={ROOT}", "-DCMAKE_BUILD_TYPE=Release", "-DKAPITSA_WERROR=ON")

@@ -39,7 +39,7 @@ target_include_directories(metal_tests PRIVATE ${root}/tests/cpp)
 target_link_libraries(metal_tests PRIVATE host)
 
 # kapitsa._core once more. The host's objects come first, so absent.cpp's is never linked.
-file(GLOB bindings CONFIGURE_DEPENDS ${CORE}/csrc/CMakeFiles/_core.dir/bindings/*.o)
+file(GLOB bindings CONFIGURE_DEPENDS ${CORE}/csrc/CMakeFiles/_core.dir/Unity/*.o)
 add_library(_core MODULE ${bindings})
 set_target_properties(_core PROPERTIES PREFIX "")
 target_link_libraries(_core PRIVATE host)

@@ -33,13 +33,12 @@ def test_the_core_and_the_host_compile_for_macos():
         "CXX_COMPILER_LAUNCHER": "",
         "OBJCXX_COMPILER": compiler,
         "OBJCXX_FLAGS": f"-I{SOURCES / 'emulation' / 'include'} -Wunguarded-availability-new",
-        "PROJECT_INCLUDE": SOURCES / "precompile.cmake",
         "TRY_COMPILE_TARGET_TYPE": "STATIC_LIBRARY",
         "INSTALL_NAME_TOOL": shutil.which("true"),
     }
     defines = [f"-DCMAKE_{name}={value}" for name, value in settings.items()]
     folder = cmake_build(ROOT, "macos", "-DKAPITSA_WERROR=ON", *defines)
-    for name in ("metal/device.mm.o", "metal/stream.mm.o", "engine/engine.cpp.o"):
+    for name in ("metal/device.mm.o", "metal/stream.mm.o", "unity_engine_cxx.cxx.o"):
         [path] = folder.rglob(name)
         assert path.read_bytes().startswith(ARM64_MACH_O)
     [exported] = folder.rglob("kapitsaTargets.cmake")

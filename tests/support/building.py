@@ -1,5 +1,7 @@
 """Runs compilers and CMake from tests."""
 
+import contextlib
+import fcntl
 import os
 import shutil
 import subprocess
@@ -58,18 +60,39 @@ def stdout_of(*command, **options):
     return run(*command, stderr=subprocess.PIPE, **options)
 
 
-def cmake_build(source, name, *options):
+@contextlib.contextmanager
+def _alone_in(folder):
+    """Several test processes may want the same build."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "tests.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _make(folder, *targets):
+    jobs = os.cpu_count() or 1
+    run(tool("cmake", "cmake"), "--build", folder, "--parallel", jobs, "--target", "all", *targets)
+
+
+def cmake_build(source, name, *options, targets=()):
     """Builds in build/`name`, which is kept for the next run, or at an absolute path."""
-    cmake = tool("cmake", "cmake")
     tool("ninja", "ninja-build")
     folder = ROOT / "build" / name
-    run(cmake, "-S", source, "-B", folder, "-G", "Ninja", *options)
-    run(cmake, "--build", folder, "--parallel", str(os.cpu_count() or 1))
+    with _alone_in(folder):
+        run(tool("cmake", "cmake"), "-S", source, "-B", folder, "-G", "Ninja", *options)
+        _make(folder, *targets)
     return folder
 
 
 def build(name, *options):
-    """The library and its C++ tests."""
-    usual = ("-DKAPITSA_TESTS=ON", "-DKAPITSA_WERROR=ON", "-DKAPITSA_PYTHON=OFF")
-    chosen = os.environ.get("CMAKE_ARGS", "").split()  # as for the Python module
-    return cmake_build(ROOT, name, *usual, *chosen, *options)
+    """The library and its C++ tests once more, with other options."""
+    usual = ("-DKAPITSA_TESTS=ON", "-DKAPITSA_WERROR=ON")
+    return cmake_build(ROOT, name, *usual, *options, targets=["kapitsa_tests"])
+
+
+def native_build(*targets):
+    """The build that make installed the package from, with these further targets."""
+    folder = ROOT / "build" / "native"
+    with _alone_in(folder):
+        _make(folder, *targets)
+    return folder

@@ -21,7 +21,7 @@ from pathlib import Path
 
 import pytest
 
-from support.building import ROOT, build, cmake_build, not_tested, run, tool
+from support.building import ROOT, cmake_build, native_build, not_tested, run, tool
 
 SOURCES = ROOT / "tests" / "metal"
 COMPILER = SOURCES / "emulation" / "compile_shader.py"
@@ -58,9 +58,7 @@ class Emulation:
     @classmethod
     def build(cls):
         library("libclang_rt.asan-x86_64.so")
-        pybind11 = run(sys.executable, "-m", "pybind11", "--cmakedir").strip()
-        python = [f"-DPython_EXECUTABLE={sys.executable}", f"-Dpybind11_DIR={pybind11}"]
-        core = build("native", "-DKAPITSA_PYTHON=ON", *python)
+        core = native_build("kapitsa_tests")
         options = [f"-DCMAKE_CXX_COMPILER={clang()}", f"-DCORE={core}"]
         folder = cmake_build(SOURCES, "emulation", *options)
         emulation = cls(folder, _shader_folder(folder))

@@ -5,10 +5,18 @@ The process that emulates Metal imports this, so it must not import torch.
 
 import itertools
 
+import pytest
+
 import kapitsa
+from kapitsa import _core
 
 PROMPT = [5, 17, 203, 44, 9, 310, 77]
 VOCABULARY = 320
+# The processor's best instruction set, and for make test-all its others too.
+ISAS = [
+    pytest.param(isa, marks=[pytest.mark.extended] * (n > 0))
+    for n, isa in enumerate(_core.cpu_isas())
+]
 
 
 def load(model, draft="none", **options):

@@ -10,7 +10,7 @@
 namespace kapitsa {
 namespace {
 
-constexpr int kChildren = 8;
+constexpr int kMarkovChildren = 8;
 
 float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
@@ -91,7 +91,7 @@ class DSpark final : public ReadOut {
 
   const Heads& heads_;
   Backend& host_;
-  Shortlist shortlist_{host_, kChildren};
+  Shortlist shortlist_{host_, kMarkovChildren};
   Scratch logits_{host_}, joined_{host_}, parents_{host_}, small_{host_}, cell_input_{host_};
   std::vector<int> depths_;
   std::vector<Token> tokens_;

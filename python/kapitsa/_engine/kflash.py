@@ -60,7 +60,7 @@ class Tree:
 def native_tree(tree: object) -> _core.Tree:
     if not isinstance(tree, Tree):
         raise checks.wrong_type("tree", "a kapitsa.Tree", tree)
-    return tree._native
+    return tree._native  # noqa: SLF001
 
 
 def kf_accept(tree: Tree, choices: Iterable[int]) -> tuple[list[int], int]:
