@@ -1,11 +1,11 @@
-// The planner and the budget, with scripted drafters on a simulated machine.
-#include "engine/planner.h"
-
+// The engine's real round, with a scripted target and drafters on a simulated machine.
 #include <algorithm>
 #include <set>
 #include <utility>
 
+#include "engine/engine.h"
 #include "harness.h"
+#include "scripted_model.h"
 
 namespace kapitsa::testing {
 namespace {
@@ -29,97 +29,101 @@ bool happens(double probability, int seed, int position) {
 using Script = std::function<Token(int position)>;
 
 // Offers one child for each node, always with the same claim, and some hopeless siblings.
-class ScriptedSession final : public DraftSession {
- public:
-  ScriptedSession(Script script, float claim, int siblings, double& now)
-      : script_(std::move(script)), claim_(claim), siblings_(siblings), now_(now) {}
+struct ScriptedDrafter final : Drafter {
+  Script script;
+  float claim = 0;
+  int siblings = 0;
+  double* now = nullptr;
+  const Candidates* candidates = nullptr;  // of the latest round that asked it
 
-  void catch_up(std::span<const Token> /*tokens*/) override {}
-  void commit(const Commit& /*commit*/) override {}
-  void expand(const Expansion& expansion) override {
-    now_ += kStepMs;
-    for (const int node : expansion.nodes) {
-      expansion.offer(node, script_(expansion.child_position(node)), claim_);
-      for (int i = 1; i <= siblings_; ++i) expansion.offer(node, wrong(kMaxDrafters + i), 0.001F);
+  struct Session final : DraftSession {
+    explicit Session(ScriptedDrafter& owner) : drafter(owner) {}
+    void catch_up(std::span<const Token> /*tokens*/) override {}
+    void commit(const Commit& /*commit*/) override {}
+    void expand(const Expansion& expansion) override {
+      *drafter.now += kStepMs;
+      drafter.candidates = &expansion.candidates;
+      for (const int node : expansion.nodes) {
+        expansion.offer(node, drafter.script(expansion.child_position(node)), drafter.claim);
+        for (int i = 1; i <= drafter.siblings; ++i) {
+          expansion.offer(node, wrong(kMaxDrafters + i), 0.001F);
+        }
+      }
     }
-  }
-
- private:
-  Script script_;
-  float claim_;
-  int siblings_;
-  double& now_;
+    ScriptedDrafter& drafter;
+  };
+  std::unique_ptr<DraftSession> open() override { return std::make_unique<Session>(*this); }
 };
 
-class NoSteering final : public Steering {
- public:
-  float steer(Token /*token*/, float logit, int /*position*/) const override { return logit; }
-};
-
-// The engine's round, with a formula in place of the target's pass.
+// One endless reply. Drafters must be added before anything else is done.
 class Simulation {
  public:
   explicit Simulation(std::optional<int> pinned = {}) : pinned_(pinned) {}
 
   void add_drafter(Script script, float claim, int siblings = 0) {
-    sessions_.push_back(
-        std::make_unique<ScriptedSession>(std::move(script), claim, siblings, now_));
-  }
-
-  KfTree plan() {
-    const double started = now_;
-    planner_.grow({.tokens = tokens_,
-                   .sessions = sessions_,
-                   .steering = steering_,
-                   .rows = pinned_,
-                   .max_depth = kMaxTreeRows,
-                   .first_round = position() == 1});
-    return planner_.tree(
-        pinned_ ? *pinned_ : budget.choose(planner_.weights(), position() - 1, now_ - started));
+    auto drafter = std::make_shared<ScriptedDrafter>();
+    drafter->script = std::move(script);
+    drafter->claim = claim;
+    drafter->siblings = siblings;
+    drafter->now = &now_;
+    drafters_.push_back(std::move(drafter));
   }
 
   // Returns how many tokens it emitted.
   int round() {
-    const double started = now_;
-    const int context = position() - 1;
-    const KfTree tree = plan();
-    const double drafted = now_;
-    sizes.insert(tree.rows);
-    now_ += kPassMs + kRowMs * (tree.rows - 1);
-    const KfPath path =
-        kf_accept(tree, [&](int) { return tokens_.emplace_back(truth(position())); });
-    budget.observe(candidates(), {.choices = std::span(tokens_).last(path.length),
-                                  .rows = tree.rows,
-                                  .context = context,
-                                  .draft_ms = drafted - started,
-                                  .verify_ms = now_ - drafted,
-                                  .pinned = pinned_.has_value(),
-                                  .expected = planner_.expected(tree.rows)});
-    return path.length;
+    engine().step();
+    const int emitted = count_of(engine_->take(0).tokens);
+    position_ += emitted;
+    return emitted;
   }
 
   // Emits at least this many tokens. Returns their speed as a multiple of plain decoding's.
   double run(int tokens) {
+    engine();
     const double started = now_;
     int emitted = 0;
     while (emitted < tokens) emitted += round();
     return emitted * kPassMs / (now_ - started);
   }
 
-  int position() const { return count_of(tokens_); }
-  const Candidates& candidates() const { return planner_.candidates(); }
+  int position() const { return position_; }
+  KfBudget& budget() { return engine().budget(); }
+  const Candidates& candidates() const { return *drafters_[0]->candidates; }
 
-  KfBudget budget;
-  std::set<int> sizes;  // of the trees so far
+  KfTree tree = {};     // the latest that was verified
+  std::set<int> sizes;  // of all so far
 
  private:
+  Engine& engine() {
+    if (engine_) return *engine_;
+    const auto backend = std::make_shared<ScriptedBackend>();
+    backend->choices = [](const Segment& pass, int row) {
+      return only(truth(pass.position(row) + 1));
+    };
+    backend->on_pass = [this](const Segment& pass) {
+      now_ += kPassMs + kRowMs * (pass.count - 1);
+      if (pass.tree == nullptr) return;
+      tree = *pass.tree;
+      sizes.insert(tree.rows);
+    };
+    engine_ = std::make_unique<Engine>(
+        ScriptedBackend::model(2 * kVocabulary), backend,
+        std::vector<std::shared_ptr<Drafter>>(drafters_.begin(), drafters_.end()), 1 << 16,
+        [this] { return now_; });
+    Request request;
+    request.prompt = {truth(0)};
+    request.rows = pinned_;
+    engine_->add(request);
+    engine_->step();  // the prefill
+    engine_->take(0);
+    return *engine_;
+  }
+
   std::optional<int> pinned_;
   double now_ = 0;
-  Clock clock_ = [this] { return now_; };
-  Planner planner_{budget, clock_};
-  NoSteering steering_;
-  std::vector<std::unique_ptr<DraftSession>> sessions_;
-  std::vector<Token> tokens_ = {truth(0)};
+  int position_ = 2;
+  std::vector<std::shared_ptr<ScriptedDrafter>> drafters_;
+  std::unique_ptr<Engine> engine_;
 };
 
 Script right_with(double probability, int seed) {
@@ -180,8 +184,8 @@ TEST(a_perfect_drafter_is_never_dropped) {
   for (const bool tiled : {false, true}) {
     for (const float claim : {0.3F, 0.8F, 1.0F}) {
       Simulation simulation;
-      if (tiled) simulation.budget.set_rows(std::vector{8, 16, 32});
       simulation.add_drafter(right_with(1, 0), claim, tiled ? 31 : 0);
+      if (tiled) simulation.budget().set_rows(std::vector{8, 16, 32});
       simulation.run(64);
       for (bool was_plain = false; simulation.position() < 4096;) {
         const bool plain = simulation.round() == 1;  // one at a time may be a probe of its cost
@@ -198,8 +202,8 @@ TEST(only_the_backends_row_counts_are_chosen) {
   std::set<int> used;
   for (const double accuracy : {0.0, 0.5, 0.8, 1.0}) {
     Simulation simulation;
-    simulation.budget.set_rows(counts);
     simulation.add_drafter(right_with(accuracy, 0), 0.8F, 31);  // enough to fill any tree
+    simulation.budget().set_rows(counts);
     simulation.run(512);
     used.merge(simulation.sizes);
   }
@@ -211,10 +215,11 @@ TEST(equal_children_of_two_drafters_merge) {
   Simulation simulation(4);
   simulation.add_drafter(right_with(1, 0), 0.6F);
   simulation.add_drafter(right_with(1, 1), 0.7F);
-  const KfTree tree = simulation.plan();
+  simulation.round();
+  const KfTree& tree = simulation.tree;
   CHECK(tree.rows == 4, tree.rows);
   for (int row = 1; row < tree.rows; ++row) {
-    CHECK(tree.parent[row] == row - 1 && tree.token[row] == truth(row), "row ", row);
+    CHECK(tree.parent[row] == row - 1 && tree.token[row] == truth(row + 1), "row ", row);
   }
   const Candidate& child = simulation.candidates()[1];
   CHECK(child.offered == 3 && child.raw[0] == 0.6F && child.raw[1] == 0.7F, int{child.offered});
@@ -231,7 +236,7 @@ TEST(the_worth_of_agreement_is_learned) {
     candidates.reset(0);
     candidates.offer(0, 1, 0, 0.5F);
     candidates.offer(0, 1, 1, 0.5F);
-    simulation.budget.acceptance().weigh(candidates, 0);
+    simulation.budget().acceptance().weigh(candidates, 0);
     return candidates[1].probability;
   };
   // These make different mistakes, so they agree only on the truth.
