@@ -5,9 +5,9 @@ import statistics
 import pytest
 
 import kapitsa
-from kapitsa._engine.runtime import Runtime
 from kapitsa._cli.bench import comparison
 from kapitsa._cli.bench.prompt_set import BenchPrompt, read_prompt_set
+from kapitsa._engine.runtime import Runtime
 
 CATEGORIES = ["chat", "translation", "summarization", "qa", "math", "rag", "code", "edit"]
 

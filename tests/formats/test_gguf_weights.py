@@ -12,7 +12,7 @@ from support.gguf_layout import JOINED, adopt
 from support.llms import load
 from support.native_weights import weights_of
 from support.reference import IDS, assert_implied
-from support.tiny import HYBRID, HYBRID_MOE, MOE, make_model
+from support.tiny import GRANITE, GRANITE_MOE, HYBRID, HYBRID_MOE, MOE, SMOLLM3, make_model
 
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
@@ -21,6 +21,10 @@ FAMILIES = {
     MOE: {"norm_topk_prob": True},
     HYBRID: {},
     HYBRID_MOE: {},
+    SMOLLM3: {},
+    GRANITE: {},
+    GRANITE_MOE: {},
+    "granitemoeshared": {},
 }
 
 
@@ -49,11 +53,27 @@ def test_each_quantised_type(tmp_path, kind):
     check(tmp_path, model, contents_of(model, [kind]))
 
 
-@pytest.mark.parametrize("family", [MOE, HYBRID, HYBRID_MOE])
+@pytest.mark.parametrize("family", [MOE, HYBRID, HYBRID_MOE, SMOLLM3, GRANITE_MOE])
 @pytest.mark.parametrize("joined", [(), JOINED], ids=["apart", "joined"])
 def test_a_mixture_of_types(tmp_path, family, joined):
     model = make_model(family, **BLOCK_SIZES | FAMILIES[family])
     check(tmp_path, model, contents_of(model, (*QUANTIZED, "F16"), joined))
+
+
+def test_smollm3s_layers_with_rope_may_be_listed(tmp_path):
+    model = make_model(SMOLLM3, no_rope_layers=[0, 1, 1, 1, 0])
+    contents = contents_of(model)
+    contents.set("attention.rope_pattern", model.config.no_rope_layers)
+    check(tmp_path, model, contents)
+
+
+def test_granite_may_turn_rope_off_and_leave_out_its_score_scale(tmp_path):
+    model = make_model(GRANITE, attention_multiplier=16**-0.5)
+    contents = contents_of(model)
+    contents.set("rope.scaling.finetuned", False)
+    del contents.metadata["granite.attention.scale"]
+    model.model.rotary_emb.inv_freq.zero_()
+    check(tmp_path, model, contents)
 
 
 def test_norms_are_not_shifted_twice_in_a_hybrid_without_delta_layers(tmp_path):

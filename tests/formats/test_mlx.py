@@ -12,7 +12,7 @@ from support.llms import load
 from support.mlx_files import random_matrix, save_mlx
 from support.native_weights import weights_of
 from support.reference import IDS, assert_implied
-from support.tiny import HYBRID, HYBRID_MOE, MOE, make_model
+from support.tiny import GRANITE_MOE, HYBRID, HYBRID_MOE, MOE, SMOLLM3, make_model
 
 BITS = (2, 3, 4, 5, 6, 8)
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 64}
@@ -43,7 +43,13 @@ def test_each_width(tmp_path, bits):
 
 @pytest.mark.parametrize(
     ("family", "dtype"),
-    [(MOE, torch.float16), (HYBRID, torch.float32), (HYBRID_MOE, torch.bfloat16)],
+    [
+        (MOE, torch.float16),
+        (HYBRID, torch.float32),
+        (HYBRID_MOE, torch.bfloat16),
+        (SMOLLM3, torch.bfloat16),
+        (GRANITE_MOE, torch.float16),
+    ],
 )
 def test_widths_and_groups_that_change_from_matrix_to_matrix(tmp_path, family, dtype):
     model = make_model(family, **SIZES)

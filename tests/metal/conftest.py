@@ -24,6 +24,7 @@ def targets(tmp_path_factory):
     from support.trained import add_mtp_head
 
     families = {"llama": "llama", "moe": MOE, "hybrid": HYBRID, "hybrid-moe": HYBRID_MOE}
+    families |= {"smollm3": "smollm3", "granite": "granitemoeshared"}
     folders = {
         name: save_model(tmp_path_factory.mktemp(name), make_model(family))
         for name, family in families.items()
@@ -42,4 +43,5 @@ def block_drafters(tmp_path_factory, targets):
         (kind, name): save_drafter(tmp_path_factory.mktemp(kind), target, kind)
         for kind in KINDS
         for name, target in targets.items()
+        if name not in ("smollm3", "granite")
     }

@@ -12,7 +12,7 @@ from support.llms import PROMPT, VOCABULARY, load, outcome, path_lengths, path_t
 TOLERANCE = 2**-10
 OPTIONS = {"max_tokens": 12, "ignore_eos": True, "logprobs": 1}
 SAMPLED = OPTIONS | {"temperature": 0.8, "seed": 1}
-TARGETS = ["llama", "moe", "hybrid", "hybrid-moe"]
+TARGETS = ["llama", "moe", "hybrid", "hybrid-moe", "smollm3", "granite"]
 
 
 def check_logits(folder):
@@ -89,7 +89,8 @@ def test_logits_are_near_the_cpus_and_exact_in_trees(on_metal, targets, target):
 
 
 @pytest.mark.parametrize(
-    ("target", "quantize"), [("llama", "q4"), ("moe", "q8"), ("hybrid", "none")]
+    ("target", "quantize"),
+    [("llama", "q4"), ("moe", "q8"), ("hybrid", "none"), ("smollm3", "q4"), ("granite", "q8")],
 )
 def test_trees_give_the_reply_of_plain_decoding(on_metal, targets, target, quantize):
     on_metal(check_trees, targets[target], quantize)

@@ -5,29 +5,8 @@ import torch
 import transformers
 
 from support.llms import load
+from support.texts import MIXED_TEXT
 from support.tiny import SMOL
-
-TEXT = """\
-The ferry left the north pier at a quarter past six, as it had every morning for thirty years. Marta
-counted the passengers twice, wrote 41 in the log, and went below to see why the second pump was
-knocking again. It was the bearing. She had ordered a new one in March, and the supplier had sent,
-in turn, an apology, an invoice, and a box of the wrong gaskets.
-
-Tides are caused mostly by the Moon, whose pull is stronger on the near side of the Earth than on
-the far side. Since the Moon moves on while the Earth turns, high water comes about 50 minutes later
-each day. If it is at 06:15 on Monday, then on Thursday it is at 06:15 + 3 * 50 min = 08:45.
-
-def next_tide(hour: float, days: int) -> float:
-    \"\"\"The time of high water after some days.\"\"\"
-    return (hour + days * 50 / 60) % 24
-
-for day in range(7):
-    print(f"{day}: {next_tide(6.25, day):.2f}")
-
-{"port": "Ærøskøbing", "berths": [1, 2, 5], "open": true}
-
-Le dernier bateau part à vingt heures, sauf le dimanche. Die Fähre fällt bei Nebel aus. 港は静かだ。
-"""
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +22,7 @@ def reference():
 @torch.no_grad()
 def test_mean_kl_is_below_1e_4(llm, reference):
     """KL is half the variance of the logits' error. This allows 0.014: an f16 step at 16."""
-    ids = llm.tokenize(TEXT)
+    ids = llm.tokenize(MIXED_TEXT)
     assert len(ids) > 300
     theirs = reference(torch.tensor([ids])).logits[0].double().log_softmax(-1)
     ours = torch.from_numpy(llm.logits(ids)).double().log_softmax(-1)

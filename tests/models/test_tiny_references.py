@@ -6,10 +6,19 @@ import numpy as np
 import pytest
 import torch
 
-from support.checkpoints import edit_json
+from support.checkpoints import edit_json, read_tensors, write_tensors
 from support.llms import load
 from support.reference import IDS, TOLERANCE, errors, is_matrix, median_margin, reference, rounded
-from support.tiny import HYBRID, HYBRID_MOE, MOE, make_model, save_model
+from support.tiny import (
+    GRANITE,
+    GRANITE_MOE,
+    HYBRID,
+    HYBRID_MOE,
+    MOE,
+    SMOLLM3,
+    make_model,
+    save_model,
+)
 
 AWKWARD = {
     "vocab_size": 301,
@@ -48,6 +57,16 @@ MODELS = {
         AWKWARD | {"head_dim": 34, "linear_key_head_dim": 7, "linear_value_head_dim": 19},
     ),
     "hybrid-moe": (HYBRID_MOE, {}),
+    "smollm3": (SMOLLM3, {}),
+    "smollm3-listed": (SMOLLM3, {"no_rope_layers": [0, 1, 0, 0, 1], "tie_word_embeddings": False}),
+    "smollm3-no-rope-at-all": (SMOLLM3, {"no_rope_layer_interval": 1, "mlp_bias": True}),
+    "granite": (GRANITE, {}),
+    "granite-biased-tied": (
+        GRANITE,
+        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    ),
+    "granite-moe": (GRANITE_MOE, {}),
+    "granite-moe-shared": ("granitemoeshared", {}),
 }
 SCALINGS = {
     "default": {},
@@ -96,7 +115,24 @@ def test_keys_that_older_configs_lack_take_their_defaults(tmp_path, family, head
     assert errors(load(tmp_path).logits(IDS), reference(model)).max() < TOLERANCE
 
 
-@pytest.mark.parametrize("name", ["llama", "llama-awkward", "qwen2", "qwen3"])
+@pytest.mark.parametrize("interval", [2, ...])
+def test_smollm3_without_its_list_of_layers_takes_the_defaults(tmp_path, interval):
+    model = make_model(SMOLLM3, no_rope_layer_interval=4 if interval is ... else interval)
+    absent = dict.fromkeys(["no_rope_layers", "rope_parameters", "tie_word_embeddings"], ...)
+    config = save_model(tmp_path, model, tokenizer=False) / "config.json"
+    edit_json(config, no_rope_layer_interval=interval, **absent)
+    assert errors(load(tmp_path).logits(IDS), reference(model)).max() < TOLERANCE
+
+
+def test_granites_experts_are_read_under_the_librarys_own_names_too(tmp_path):
+    model = make_model(GRANITE_MOE)
+    file = save_model(tmp_path, model, tokenizer=False) / "model.safetensors"
+    assert "model.layers.0.block_sparse_moe.input_linear.weight" in read_tensors(file)
+    write_tensors(file, model.state_dict())
+    assert errors(load(tmp_path).logits(IDS), reference(model)).max() < TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["llama", "llama-awkward", "qwen2", "qwen3", "smollm3", "granite"])
 @pytest.mark.parametrize("bits", [8, 4])
 def test_quantising_costs_no_more_than_plain_rounding(tmp_path, name, bits):
     """The bound is transformers' own error with weights and activations rounded as coarsely.
@@ -117,7 +153,7 @@ def test_quantising_costs_no_more_than_plain_rounding(tmp_path, name, bits):
     assert TOLERANCE < errors(ours, exact).mean() < bound
 
 
-@pytest.mark.parametrize("family", [MOE, HYBRID, HYBRID_MOE])
+@pytest.mark.parametrize("family", [MOE, HYBRID, HYBRID_MOE, GRANITE_MOE])
 @pytest.mark.parametrize("bits", [8, 4])
 def test_quantising_experts_and_delta_layers_costs_no_more_either(tmp_path, family, bits):
     model = make_model(family)

@@ -6,7 +6,16 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from support.checkpoints import edit_json, logits, refusal
-from support.tiny import HYBRID, HYBRID_MOE, MOE, make_model, save_model
+from support.tiny import (
+    GRANITE,
+    GRANITE_MOE,
+    HYBRID,
+    HYBRID_MOE,
+    MOE,
+    SMOLLM3,
+    make_model,
+    save_model,
+)
 
 SLIDING = {"layer_types": ..., "use_sliding_window": True, "sliding_window": 8}
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
@@ -45,6 +54,12 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_f
         (HYBRID, {"linear_num_key_heads": 4}, "4"),
         (HYBRID, {"linear_key_head_dim": ...}, "linear_key_head_dim"),
         (HYBRID, {"linear_conv_kernel_dim": 3}, "conv1d.weight"),
+        (SMOLLM3, SLIDING, "sliding_window"),
+        (SMOLLM3, {"layer_types": ["sliding_attention"] * 5}, "sliding_attention"),
+        (SMOLLM3, {"no_rope_layers": [1, 0]}, "no_rope_layers.* 5 layers"),
+        (GRANITE, {"logits_scaling": 0}, "logits_scaling"),
+        (GRANITE_MOE, {"model_type": "granitemoehybrid", "architectures": ...}, "granitemoehybrid"),
+        (GRANITE_MOE, {"shared_intermediate_size": 8}, "shared_mlp.input_linear.weight is missing"),
         (HYBRID_MOE, {"moe_intermediate_size": 32}, "experts"),
     ],
 )

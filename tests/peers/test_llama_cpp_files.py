@@ -10,7 +10,18 @@ from support.building import run
 from support.gguf_layout import adopt
 from support.llms import load
 from support.reference import IDS, assert_implied
-from support.tiny import HYBRID, HYBRID_MOE, MOE, SMOL, make_model, make_multimodal, save_model
+from support.tiny import (
+    GRANITE,
+    GRANITE_MOE,
+    HYBRID,
+    HYBRID_MOE,
+    MOE,
+    SMOL,
+    SMOLLM3,
+    make_model,
+    make_multimodal,
+    save_model,
+)
 from support.trained import add_mtp_head
 
 # The converter knows pre-tokenizers by a hash of their output, and so not a tiny one.
@@ -58,6 +69,10 @@ def types_in(path):
         (HYBRID, [], {"Q4_K_M": "Q4_K", "Q5_K_M": "Q5_K", "Q6_K": "Q6_K"}),
         (HYBRID_MOE, [], {"Q4_K_M": "Q4_K"}),
         (HYBRID_MOE, ["--fuse-gate-up-exps", "--fuse-qkv"], {"Q5_K_M": "Q5_K"}),
+        (SMOLLM3, [], {"Q4_K_M": "Q4_K"}),
+        (GRANITE, [], {"Q4_0": "Q4_0"}),
+        (GRANITE_MOE, [], {"Q4_K_M": "Q4_K"}),
+        ("granitemoeshared", [], {"Q8_0": "Q8_0"}),
     ],
 )
 def test_tiny_models(llama_cpp, tmp_path, family, flags, kinds):

@@ -11,7 +11,18 @@ from support.checkpoints import edit_json, refusal, write_tensors
 from support.llms import load
 from support.mlx_files import converted_tensors
 from support.reference import IDS, assert_implied
-from support.tiny import HYBRID, HYBRID_MOE, MOE, SMOL, make_model, make_multimodal, save_model
+from support.tiny import (
+    GRANITE,
+    GRANITE_MOE,
+    HYBRID,
+    HYBRID_MOE,
+    MOE,
+    SMOL,
+    SMOLLM3,
+    make_model,
+    make_multimodal,
+    save_model,
+)
 
 SIZES = {
     "hidden_size": 128,
@@ -50,7 +61,8 @@ def adopt(model, folder):
 
 
 def convert(tmp_path, family, **options):
-    model = published = make_model(family, **SIZES)
+    own = {"head_dim": SIZES["hidden_size"] // 4} if family.startswith(GRANITE) else {}
+    model = published = make_model(family, **SIZES | own)
     if family in (HYBRID, HYBRID_MOE):
         published = make_multimodal(family, full_attention_interval=3, **SIZES)
         model.model, model.lm_head = published.model.language_model, published.lm_head
@@ -58,7 +70,7 @@ def convert(tmp_path, family, **options):
     save_model(tmp_path / "original", published)
     if family == HYBRID_MOE:
         write_tensors(tmp_path / "original" / "model.safetensors", published.state_dict())
-    if family == MOE:
+    if family in (MOE, SMOLLM3, GRANITE, GRANITE_MOE):
         theta = model.config.rope_parameters["rope_theta"]
         edit_json(tmp_path / "original" / "config.json", num_experts=6, rope_theta=theta)
     mlx_lm.convert(str(tmp_path / "original"), str(tmp_path / "mlx"), **options)
@@ -79,6 +91,9 @@ def test_an_unquantised_conversion_equals_the_original(tmp_path, family):
         (HYBRID_MOE, {"dtype": "bfloat16"}),
         (MOE, {"dtype": "bfloat16"}),
         ("qwen2", {"q_group_size": 128}),
+        (SMOLLM3, {}),
+        (GRANITE, {}),
+        (GRANITE_MOE, {}),
     ],
 )
 def test_tiny_quantised_models(tmp_path, family, options):

@@ -48,6 +48,10 @@ _KEYS = {
     "ssm.state_size": "linear_key_head_dim",
     "ssm.group_count": "linear_num_key_heads",
     "ssm.time_step_rank": "linear_num_value_heads",
+    "embedding_scale": "embedding_multiplier",
+    "attention.scale": "attention_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
 }
 
 
@@ -115,6 +119,10 @@ def _add_sizes(contents, config):
     for key, name in _KEYS.items():
         if hasattr(config, name):
             contents.set(key, getattr(config, name))
+    if config.model_type.startswith("granitemoe"):
+        contents.set("expert_count", config.num_local_experts)
+        shared = getattr(config, "shared_intermediate_size", 0)
+        contents.set("expert_shared_feed_forward_length", shared)
     rope = config.rope_parameters
     contents.set("rope.freq_base", float(rope["rope_theta"]))
     contents.set(

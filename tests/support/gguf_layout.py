@@ -14,11 +14,21 @@ ARCHITECTURES = {
     "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
     "qwen3_5_text": gguf.MODEL_ARCH.QWEN35,
     "qwen3_5_moe_text": gguf.MODEL_ARCH.QWEN35MOE,
+    "smollm3": gguf.MODEL_ARCH.SMOLLM3,
+    "granite": gguf.MODEL_ARCH.GRANITE,
+    "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
+    "granitemoeshared": gguf.MODEL_ARCH.GRANITE_MOE,
 }
 _PARTS = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
+_GRANITE_NAMES = {
+    "block_sparse_moe.router": "mlp.gate",
+    "block_sparse_moe": "mlp",
+    "shared_mlp": "mlp.shared_expert",
+    "output_linear": "down_proj",
 }
 JOINED = (*_PARTS, "ffn_gate_up_exps")
 
@@ -40,7 +50,12 @@ def places(model, joined=()):
         if name.endswith("experts.gate_up_proj") and not fused:
             halves = zip(("gate", "up"), np.split(at, 2, axis=1), strict=True)
             pieces = {name.replace("gate_up", half): part for half, part in halves}
+        if name.endswith("shared_mlp.input_linear.weight"):
+            halves = zip(("gate", "up"), np.split(at, 2), strict=True)
+            pieces = {name.replace("input_linear", f"{half}_proj"): part for half, part in halves}
         for piece, part in pieces.items():
+            for granites, usual in _GRANITE_NAMES.items():
+                piece = piece.replace(granites, usual)
             piece = piece.replace("dt_bias", "dt_proj.bias") + ".weight" * (".experts." in piece)
             found[names.get_name(piece, (".weight", ".bias"))] = [(name, part)]
     for whole in _PARTS.keys() & set(joined):
@@ -53,7 +68,7 @@ def places(model, joined=()):
 
 
 def _reordered(name, at, config):
-    if config.model_type == "llama" and (".q_proj" in name or ".k_proj" in name):
+    if not config.model_type.startswith("qwen") and (".q_proj" in name or ".k_proj" in name):
         return (
             at.reshape(-1, 2, config.head_dim // 2, *at.shape[1:]).swapaxes(1, 2).reshape(at.shape)
         )

@@ -18,6 +18,7 @@ def converted_tensors(model):
         elif hybrid and name.endswith("norm.weight") and "linear_attn" not in name:
             values = values + 1
         name = "language_model." * hybrid + name.replace(".experts.", ".switch_mlp.")
+        name = name.replace(".router.", ".router.layer.")
         if name.endswith("gate_up_proj"):
             for half, part in zip(("gate", "up"), values.chunk(2, dim=1), strict=True):
                 tensors[f"{name.replace('gate_up', half)}.weight"] = part

@@ -13,7 +13,7 @@ IDS = np.random.default_rng(0).integers(0, 300, 100).tolist()
 # if all did, values would change by 2**-10 of their size at most.
 TOLERANCE = 2**-10
 
-_KEPT_AS_FLOATS = ("conv1d", "mlp.gate.", "shared_expert_gate", "in_proj_a", "in_proj_b")
+_KEPT_AS_FLOATS = ("conv1d", "mlp.gate.", "router", "shared_expert_gate", "in_proj_a", "in_proj_b")
 
 
 class _HalfCache(transformers.DynamicCache):

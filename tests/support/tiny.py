@@ -53,7 +53,21 @@ _HYBRID = {
     },
 }
 MOE, HYBRID, HYBRID_MOE = "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"
+SMOLLM3, GRANITE, GRANITE_MOE = "smollm3", "granite", "granitemoe"
+# llama.cpp's converter drops Granite's head_dim. No multiplier is 1, or could stand for another.
+_GRANITE = {
+    "head_dim": 16,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.11,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.7,
+}
+_GRANITE_MOE = _GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 2}
 _FAMILY_SIZES = {
+    SMOLLM3: {"num_hidden_layers": 5, "pad_token_id": None},
+    GRANITE: _GRANITE,
+    GRANITE_MOE: _GRANITE_MOE,
+    "granitemoeshared": _GRANITE_MOE | {"shared_intermediate_size": 64},
     MOE: _EXPERTS,
     HYBRID: _HYBRID,
     HYBRID_MOE: _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 48},

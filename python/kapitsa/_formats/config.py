@@ -42,6 +42,18 @@ class Config:
     def flag(self, key: str, default: bool = False) -> bool:
         return checks.flag(f"{key} in {self.source}", self.get(key, default))
 
+    def flags(self, key: str, count: int) -> list[bool]:
+        """One for each layer, as booleans or as 0 and 1."""
+        items = checks.items(name := f"{key} in {self.source}", self.get(key))
+        if len(items) < count or any(item not in (0, 1) for item in items):
+            raise checks.wrong_type(name, f"a 0 or a 1 for each of {count} layers", items)
+        return [bool(item) for item in items[:count]]
+
+    def refuse(self, key: str) -> None:
+        """For a setting that changes the maths, and that is not implemented."""
+        if key in self:
+            raise KapitsaError(f"{key} in {self.source} is not supported for this family")
+
     def texts(self, key: str) -> list[str]:
         items = checks.items(f"{key} in {self.source}", self.get(key))
         return [checks.text(f"each of {key} in {self.source}", item) for item in items]

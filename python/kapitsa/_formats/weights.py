@@ -48,8 +48,11 @@ class Weights:
         return self._left.get(name)
 
     def missing(self, *names: str) -> KapitsaError:
+        """For a tensor that may come under these names, of which the first is the most usual."""
         own = [own for name in names for own in self._own_names(name)]
-        return KapitsaError(f"tensor {' or '.join(own or names)} is missing from {self._source}")
+        return KapitsaError(
+            f"tensor {' or '.join(own or names[:1])} is missing from {self._source}"
+        )
 
     def take(self, name: str, *shape: int) -> Tensor:
         if name not in self._left:

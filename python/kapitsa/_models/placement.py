@@ -137,7 +137,10 @@ class Placement:
 
     def _dense(self, at: str, dense: Dense) -> Placed:
         hidden, width, bias = self._hidden, dense.width, dense.bias
-        if self._weights.peek(f"{at}.gate_up_proj.weight"):
+        fused = self._weights.peek(f"{at}.gate_up_proj.weight")
+        if not fused and not self._weights.peek(f"{at}.gate_proj.weight"):
+            raise self._weights.missing(f"{at}.gate_proj.weight", f"{at}.gate_up_proj.weight")
+        if fused:
             both = self._linear("", f"{at}.gate_up_proj", 2 * width, hidden, bias)
             placed = _parted(both, gate=np.arange(width), up=np.arange(width, 2 * width))
         else:

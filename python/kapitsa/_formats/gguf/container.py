@@ -1,7 +1,7 @@
 """Reads a GGUF file's metadata and lists its tensors.
 
-The gguf package makes several arrays for each token of a vocabulary, which for Qwen3.5's takes many
-seconds and more memory than a small model. The tests hold this reader to it.
+The gguf package makes several arrays for each token of a vocabulary, which for a large one takes
+many seconds and more memory than a small model. The tests hold this reader to it.
 """
 
 import math
