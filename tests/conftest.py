@@ -7,6 +7,9 @@ import pytest
 pytest.register_assert_rewrite("support")  # so that the helpers' failures show their values
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.register_profile(
+    "endless", max_examples=10**9, derandomize=False, deadline=None, database=None, print_blob=True
+)
 hypothesis.settings.load_profile("seeded")
 
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from kapitsa import _core
 from kapitsa._cli.check.differences import compare_logits, compare_tokens
+from support.checkpoints import edit_json
 
 
 def logits(*rows):
@@ -17,6 +18,13 @@ def test_a_sound_build_passes_on_every_backend(kapitsa_command, tiny):
     assert result.out.count("same      speculation") == 3
     assert re.search(r"same +the prefix cache, [1-9]\d+ tokens reused", result.out)
     assert all(f"cpu-{isa}-" in result.out for isa in _core.cpu_isas())
+
+
+def test_it_passes_whatever_the_models_defaults_are(kapitsa_command, folder):
+    penalties = {"frequency_penalty": 2, "presence_penalty": 2, "repetition_penalty": 2}
+    sampling = {"do_sample": True, "temperature": 2, "top_k": 9, "top_p": 0.5, "min_p": 0.1}
+    edit_json(folder / "generation_config.json", **penalties, **sampling)
+    assert kapitsa_command("check", folder, "--max-tokens", 70).status == 0
 
 
 def test_one_wrong_bit_in_a_tree_is_a_fault(kapitsa_command, tiny, monkeypatch):

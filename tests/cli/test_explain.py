@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 import kapitsa
-from kapitsa._cli.explain.data import TARGET, Band, Piece, bands_of, explain, visible
+from kapitsa._base.terminal import visible
+from kapitsa._cli.explain.data import TARGET, Band, Piece, bands_of, explain
 from kapitsa._cli.explain.page import render_page
 from support.browser import Browser
 from support.checkpoints import IDS

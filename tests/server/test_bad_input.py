@@ -7,9 +7,10 @@ import anthropic
 import openai
 import pytest
 
-from kapitsa._server.app import MOST_BODY_BYTES
+from kapitsa._server.bodies import MOST_BODY_BYTES
 from kapitsa._server.fields import MOST_NESTING
 from support.agent import text_of_length, turns
+from support.schemas import chain
 from support.serving import ASK, CHAT, GOOD, MESSAGES, TEXT, assert_refused
 
 IMAGE = turns(("user", [{"type": "image_url", "image_url": {"url": "cat.png"}}]))
@@ -114,6 +115,32 @@ def test_no_wrong_type_anywhere_is_a_server_error(server):
             assert response.status in (200, 400), (changed, response.json)
 
 
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        (chain(1500), "too deep"),
+        ({"$ref": "#"}, "schema"),
+        ({"type": "string", "pattern": "^(((a{1,900}){1,900}){1,900}b?){900}$"}, "schema"),
+    ],
+    ids=["chain", "itself", "pattern"],
+)
+def test_a_hard_schema_works_or_is_the_clients_fault(server, schema, cause):
+    def inside(key):
+        return {"name": "f", "strict": True, key: {"properties": {"a": schema}} | schema}
+
+    theirs = {"format": {"type": "json_schema", "schema": schema}}
+    for path, fields in [
+        (CHAT, schema_format(schema) | {"reasoning_effort": "none"}),
+        (CHAT, {"tools": [{"function": inside("parameters")}], "tool_choice": "required"}),
+        (MESSAGES, {"output_config": theirs}),
+        (MESSAGES, {"tools": [inside("input_schema")], "tool_choice": {"type": "any"}}),
+    ]:
+        response = server.ask(path, GOOD | fields | {"max_tokens": 30})
+        assert response.status in (200, 400), response.json
+    if "pattern" not in schema:
+        assert_refused(server, server.ask(CHAT, GOOD | schema_format(schema)), CHAT, 400, cause)
+
+
 def test_a_prompt_past_the_context_is_the_error_that_clients_look_for(server):
     long = turns(("user", text_of_length(40_000)))
     with pytest.raises(openai.BadRequestError) as caught:
@@ -135,7 +162,7 @@ def test_a_large_body_is_refused_before_its_end(server, path):
 
 
 def test_a_body_that_never_ends_gives_up_its_place(server, monkeypatch):
-    monkeypatch.setattr("kapitsa._server.app.BODY_SECONDS", 0.01)
+    monkeypatch.setattr("kapitsa._server.bodies.BODY_SECONDS", 0.01)
     response = server.ask(CHAT, b"{", Content_Length="2")
     monkeypatch.undo()
     assert_refused(server, response, CHAT, 408, "did not come")

@@ -116,6 +116,7 @@ def serving(llm, defaults=None, max_requests=64, **access):
         server = Server(service, Access(**access))
         thread = threading.Thread(target=server.run, args=([listener],))
         handle = Serving(llm, service, listener, access.get("api_key"))
+        handle.uvicorn = server
         thread.start()
         try:
             yield handle

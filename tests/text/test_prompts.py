@@ -37,7 +37,9 @@ def assert_same_ids(model):
     llm, theirs = load(model), transformers.AutoTokenizer.from_pretrained(model)
     for messages in CONVERSATIONS:
         encoded = theirs.apply_chat_template(messages, add_generation_prompt=True)
-        assert llm.tokenize(messages) == encoded["input_ids"]
+        assert llm.tokenize(messages, parse_special=True) == encoded["input_ids"]
+        if "<|im_end|>" not in str(messages):
+            assert llm.tokenize(messages) == encoded["input_ids"]
     for message in CONVERSATIONS[-1]:
         assert llm.tokenize(message["content"]) == theirs.encode(message["content"])
 

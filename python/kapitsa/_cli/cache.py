@@ -10,6 +10,7 @@ from pathlib import Path
 
 from kapitsa import KapitsaError
 from kapitsa._base.home import OWN_NAMES, home, label_of
+from kapitsa._base.terminal import say
 from kapitsa._cli.table import format_table
 from kapitsa._core import format_size
 from kapitsa._loading.source import KEPT
@@ -40,13 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     items = _chosen([*_models(), *_notes()], arguments.names)
     if arguments.action == "clear":
-        print(f"freed {format_size(sum(map(_remove, items)))} in {home()}")
+        say(f"freed {format_size(sum(map(_remove, items)))} in {home()}")
     elif items:
         rows = [[item.name, item.kind, format_size(item.size())] for item in items]
-        print(format_table([["name", "kind", "size"], *rows]))
-        print(f"{format_size(sum(item.size() for item in items))} in {home()}")
+        say(format_table([["name", "kind", "size"], *rows]))
+        say(f"{format_size(sum(item.size() for item in items))} in {home()}")
     else:
-        print(f"nothing is stored in {home()}")
+        say(f"nothing is stored in {home()}")
     return 0
 
 
@@ -85,7 +86,7 @@ def _remove(item: _Item) -> int:
             for file in item.files:
                 file.unlink(missing_ok=True)
     except BlockingIOError:
-        print(f"kapitsa: kept {item.name}, which is being converted", file=sys.stderr)
+        say(f"kapitsa: kept {item.name}, which is being converted", file=sys.stderr)
         return 0
     except OSError as error:
         raise KapitsaError(f"cannot remove {item.name} from {home()}: {error.strerror}") from None

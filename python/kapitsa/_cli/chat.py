@@ -4,10 +4,13 @@ import argparse
 import contextlib
 import importlib
 import sys
+from collections.abc import Iterator
 
 from kapitsa import Chunk, KapitsaError
+from kapitsa._base.terminal import say
+from kapitsa._base.text_input import decode_lines
 from kapitsa._cli import flags
-from kapitsa._cli.prompts import has_template
+from kapitsa._cli.prompts import has_template, opening_messages
 from kapitsa._cli.reply import stream_reply
 from kapitsa._engine.options import Options
 from kapitsa._engine.runtime import Runtime
@@ -35,11 +38,12 @@ def main(arguments: argparse.Namespace) -> int:
     if interactive:
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # gives input() editing and history
-        print(_HELP, file=sys.stderr)
+        say(_HELP, file=sys.stderr)
 
-    opening = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+    opening = opening_messages(arguments)
+    piped = None if interactive else decode_lines(sys.stdin.buffer, "standard input")
     messages = list(opening)
-    while (text := _read_message(interactive)) not in (None, "/exit"):
+    while (text := _read_message(piped)) not in (None, "/exit"):
         try:
             if text == "/clear":
                 messages = list(opening)
@@ -48,24 +52,23 @@ def main(arguments: argparse.Namespace) -> int:
         except KapitsaError as error:
             if not interactive:
                 raise
-            print(f"kapitsa: error: {error}; the conversation is unchanged", file=sys.stderr)
+            say(f"kapitsa: error: {error}; the conversation is unchanged", file=sys.stderr)
     return 0
 
 
-def _read_message(interactive: bool) -> str | None:
+def _read_message(piped: Iterator[str] | None) -> str | None:
     lines: list[str] = []
     while True:
-        prompt = ("... " if lines else ">>> ") if interactive else ""
         try:
-            line = input(prompt).removesuffix("\r")
-        except EOFError:
+            line = next(piped) if piped else input("... " if lines else ">>> ")
+        except (EOFError, StopIteration):
             return "\n".join(lines) if lines else None
         except UnicodeDecodeError as error:
             raise KapitsaError(f"standard input is not {error.encoding} text") from None
         except KeyboardInterrupt:
-            if not interactive:
+            if piped:
                 raise
-            print(file=sys.stderr)
+            say(file=sys.stderr)
             return ""
         lines.append(line.removesuffix("\\"))
         if not line.endswith("\\"):
@@ -80,7 +83,7 @@ def _turn(runtime: Runtime, messages: Messages, options: Options) -> Messages:
     except KeyboardInterrupt:
         if not sys.stdin.isatty():
             raise
-        print("\n[stopped]", file=sys.stderr)
+        say("\n[stopped]", file=sys.stderr)
         if not chunks:
             return messages[:-1]
     turn = {"role": "assistant", "content": "".join(chunk.text for chunk in chunks)}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kapitsa import KapitsaError
 from kapitsa._base.home import expand
+from kapitsa._base.terminal import say
 from kapitsa._core import format_size
 from kapitsa._engine.load import QUANTIZATIONS
 from kapitsa._loading.source import DRAFT_MODEL_PRECISION, Source, native_path
@@ -44,7 +45,7 @@ def main(arguments: argparse.Namespace) -> int:
     except OSError as error:
         raise KapitsaError(f"cannot write {out}: {error.strerror}") from None
     weights = "its own weights" if settings.precision == "none" else settings.precision
-    print(f"wrote {out}: {format_size(size)}, {weights}", file=sys.stderr)
+    say(f"wrote {out}: {format_size(size)}, {weights}", file=sys.stderr)
     return 0
 
 

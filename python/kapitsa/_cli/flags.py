@@ -4,6 +4,8 @@ import argparse
 import json
 from typing import cast
 
+from kapitsa import KapitsaError
+from kapitsa._cli.prompts import argument_text
 from kapitsa._engine.load import DEVICES, QUANTIZATIONS, load_runtime
 from kapitsa._engine.options import ACCEPT_RULES, OPTION_NAMES, Options
 from kapitsa._engine.runtime import Runtime
@@ -41,13 +43,19 @@ def add_sampling_flags(parser: argparse.ArgumentParser, max_tokens: int | None =
 
     add = parser.add_argument_group("the chat template").add_argument
     add("--enable-thinking", action=argparse.BooleanOptionalAction, help="default: the template's")
+    add(
+        "--parse-special",
+        action="store_true",
+        default=None,
+        help="read special tokens' names in messages as those tokens",
+    )
     add("--template-options", type=_json_object, metavar="JSON", help="its other variables")
 
 
 def _json_object(text: str) -> dict[str, object]:
     try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
+        value = json.loads(argument_text(text))
+    except (ValueError, RecursionError, KapitsaError):
         value = None
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import kapitsa
 from kapitsa import _core
 from kapitsa._base.errors import one_line
+from kapitsa._base.terminal import harmless, say
 from kapitsa._cli import bench, cache, chat, check, convert, explain, run, serve
 
 _USAGE_ERROR = 2
@@ -24,7 +25,10 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(_USAGE_ERROR, f"kapitsa: error: {message} (see {self.prog} --help)\n")
+        self.exit(
+            _USAGE_ERROR,
+            harmless(f"kapitsa: error: {message} (see {self.prog} --help)\n", sys.stderr),
+        )
 
 
 class _PrintCmakeDir(argparse.Action):
@@ -33,7 +37,7 @@ class _PrintCmakeDir(argparse.Action):
         folder = Path(_core.__file__).parent / "lib" / "cmake" / "kapitsa"
         if not folder.is_dir():
             parser.exit(1, f"kapitsa: error: {folder} is missing: install Kapitsa with pip\n")
-        print(folder)
+        say(str(folder))
         parser.exit()
 
 
@@ -62,7 +66,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         status: int = parsed.command(parsed)
         sys.stdout.flush()
     except KeyboardInterrupt:
-        print(file=sys.stderr)
+        say(file=sys.stderr)
         return _INTERRUPTED
     except BrokenPipeError:
         _drop_stdout()
@@ -70,7 +74,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (kapitsa.KapitsaError, OSError) as error:
         if isinstance(error, OSError):
             _drop_stdout()
-        print(f"kapitsa: error: {one_line(error)}", file=sys.stderr)
+        say(f"kapitsa: error: {one_line(error)}", file=sys.stderr)
         return 1
     return status
 

@@ -1,20 +1,13 @@
 """Prompts from arguments, files and pipes."""
 
 import argparse
-import codecs
 import sys
 from pathlib import Path
 
 from kapitsa import KapitsaError
+from kapitsa._base.text_input import decode
 from kapitsa._engine.requests import Prompt
 from kapitsa._engine.runtime import Runtime
-
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_text(name: str) -> str:
@@ -24,18 +17,12 @@ def read_text(name: str) -> str:
         data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
     except OSError as error:
         raise KapitsaError(f"cannot read {label}: {error.strerror}") from None
-    encoding = next((kind for mark, kind in _MARKS if data.startswith(mark)), "utf-8")
-    try:
-        text = data.decode(encoding).lstrip("\ufeff")
-    except UnicodeDecodeError as error:
-        where = f"see byte {error.start}, or save it as UTF-8"
-        raise KapitsaError(f"{label} is not {encoding.upper()} text: {where}") from None
-    if "\0" in text:
-        raise KapitsaError(
-            f"{label} is not UTF-8 text: it holds a zero byte, and may be UTF-16 without a byte "
-            "order mark"
-        )
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return decode(data, label)
+
+
+def argument_text(text: str) -> str:
+    """An argument may be "$(cat FILE)", which leaves half of the last CRLF."""
+    return decode(text.removesuffix("\r").encode(errors="surrogateescape"), "an argument")
 
 
 def has_template(runtime: Runtime) -> bool:
@@ -65,6 +52,8 @@ def prompt_text(arguments: argparse.Namespace) -> str:
         text = read_text(arguments.file or "-").removesuffix("\n")
         if not arguments.raw:
             text = _without_blank_ends(text)
+    elif not arguments.raw:
+        text = argument_text(text)
     if not (text if arguments.raw else text.strip()):
         raise KapitsaError("the prompt is empty")
     if arguments.raw and arguments.system is not None:
@@ -78,7 +67,12 @@ def _without_blank_ends(text: str) -> str:
     return "\n".join(lines[written[0] : written[-1] + 1]) if written else ""
 
 
+def opening_messages(arguments: argparse.Namespace) -> list[dict[str, str]]:
+    system = arguments.system
+    return [] if system is None else [{"role": "system", "content": argument_text(system)}]
+
+
 def make_prompt(runtime: Runtime, text: str, arguments: argparse.Namespace) -> Prompt:
     if arguments.system is not None:
-        return [{"role": "system", "content": arguments.system}, {"role": "user", "content": text}]
+        return [*opening_messages(arguments), {"role": "user", "content": text}]
     return text if arguments.raw else as_prompt(runtime, text)

@@ -4,6 +4,7 @@ import sys
 from contextlib import closing
 
 from kapitsa import Chunk, Reply
+from kapitsa._base.terminal import say
 from kapitsa._engine.chunks import join
 from kapitsa._engine.options import Options
 from kapitsa._engine.requests import Prompt
@@ -18,14 +19,14 @@ def stream_reply(runtime: Runtime, prompt: Prompt, options: Options, chunks: lis
             chunks.append(chunk)
             thinking = thinking or bool(chunk.reasoning)
             ended = thinking and bool(chunk.text or chunk.finish_reason)
-            print(chunk.reasoning, end="\n\n" if ended else "", file=sys.stderr, flush=True)
+            say(chunk.reasoning, end="\n\n" if ended else "", file=sys.stderr)
             thinking = thinking and not ended
-            print(chunk.text, end="", flush=True)
+            say(chunk.text, end="")
     reply = join(chunks)
     if not reply.text.endswith("\n"):
-        print(flush=True)
+        say()
     for line in [*_details(runtime, reply), statistics_line(reply)]:
-        print(line, file=sys.stderr)
+        say(line, file=sys.stderr)
     return reply
 
 

@@ -10,6 +10,7 @@ from kapitsa import KapitsaError
 from kapitsa._base import checks
 from kapitsa._base.errors import notice
 from kapitsa._base.home import expand
+from kapitsa._base.terminal import say
 from kapitsa._cli import flags
 
 
@@ -46,7 +47,7 @@ def main(arguments: argparse.Namespace) -> int:
         name = arguments.name or _name_of(arguments.model)
         service = Service(flags.load(arguments), name, flags.options(arguments), max_requests)
         server = Server(service, access)
-        print(f"kapitsa: serving {name} at {url_of(listener)}", file=sys.stderr, flush=True)
+        say(f"kapitsa: serving {name} at {url_of(listener)}", file=sys.stderr)
         server.run([listener])
     return 0
 

@@ -37,6 +37,7 @@ class Options(TypedDict, total=False):
     trace: bool | None
     enable_thinking: bool | None
     template_options: Mapping[str, Any] | None
+    parse_special: bool | None
 
 
 OPTION_NAMES = tuple(Options.__annotations__)

@@ -7,14 +7,16 @@ from typing import Any
 
 from kapitsa import _core
 from kapitsa._base import checks
-from kapitsa._base.errors import KapitsaError
+from kapitsa._base.errors import KapitsaError, PromptTooLongError
 from kapitsa._engine.options import make_request, template_options
 from kapitsa._formats.settings import Settings
 from kapitsa._text.grammar import Grammars, Packed
 from kapitsa._text.lark import json_grammar
 from kapitsa._text.reasoning import ReasoningStart
+from kapitsa._text.single_call import EndAfterCall
 from kapitsa._text.thinking import Thinking
 from kapitsa._text.tokenizer import Encoded, Tokenizer
+from kapitsa._text.tool_calls import Schemas, ToolCallParser
 
 Prompt = str | Iterable[int] | Sequence[Mapping[str, Any]]
 
@@ -35,6 +37,7 @@ class Guidance:
 
     grammar: str | None = None  # for the answer, in llguidance's Lark
     reasoning_tokens: int | None = None  # the most
+    single_call: Schemas | None = None  # of the tools, if the reply ends with its first call
 
 
 _UNGUIDED = Guidance()
@@ -61,15 +64,29 @@ class Requests:
         tags = tokenizer.reply_format.reasoning
         self._thinking = tags and Thinking(tokenizer, tags, settings.end_tokens)
 
-    def encode(self, prompt: object, options: Mapping[str, Any], opening: str = "") -> Encoded:
+    def encode(
+        self, prompt: object, options: Mapping[str, Any], opening: str = "", bounded: bool = True
+    ) -> Encoded:
+        """If it is `bounded`, a prompt that leaves no place for a reply is refused, cheaply."""
+        encoded = self._encode(prompt, options, opening, self._context if bounded else None)
+        if bounded and len(encoded.ids) >= self._context:
+            raise PromptTooLongError(len(encoded.ids), self._context)
+        return encoded
+
+    def _encode(
+        self, prompt: object, options: Mapping[str, Any], opening: str, context: int | None
+    ) -> Encoded:
+        parse_special = checks.flag("parse_special", options.get("parse_special") or False)
         tokenizer = self._tokenizer
         passed = template_options(options, tokenizer)
         if isinstance(prompt, str):
-            ids = tokenizer.encode(checks.text("the prompt", prompt))
+            ids = tokenizer.encode(checks.text("the prompt", prompt), context)
         elif not checks.is_list(prompt):
             raise checks.wrong_type("the prompt", "a string, messages or token ids", prompt)
         elif (items := checks.items("the prompt", prompt)) and isinstance(items[0], Mapping):
-            return tokenizer.encode_chat(items, passed, opening)
+            return tokenizer.encode_chat(items, passed, opening, parse_special, context)
+        elif context is not None and len(items) >= context:
+            raise PromptTooLongError(len(items), context)
         else:
             ids = [checks.integer("a token id in the prompt", item) for item in items]
         for name in passed:
@@ -82,7 +99,9 @@ class Requests:
         request = make_request(options, self._settings, self._tokenizer)
         request.prompt = prompt.ids
         request.boundaries = self._tokenizer.turn_boundaries(prompt)
-        request.trim_first_space = prompt.is_chat and self._settings.prefix_space
+        request.trim_first_space = (
+            prompt.is_chat and not prompt.continued and self._settings.prefix_space
+        )
         request.check(self._vocabulary, self._context, self._has_drafters)
         self._constrain(request, prompt, options, guidance)
         return request
@@ -103,6 +122,12 @@ class Requests:
         if self._thinking and prompt.reasoning:
             constraint = self._thinking.before(
                 constraint, prompt.reasoning, guidance.reasoning_tokens
+            )
+        calls, ends = self._tokenizer.reply_format.calls, request.end_tokens
+        if guidance.single_call and calls and ends and grammar is None:  # a grammar sees to it
+            parser = ToolCallParser(calls, guidance.single_call)
+            constraint = EndAfterCall(
+                constraint, parser, prompt.reasoning, self._tokenizer.spellings, ends[0]
             )
         if constraint is not None:
             request.constraint = _core.python_constraint(constraint)

@@ -52,7 +52,7 @@ class Runtime:
         return Runtime(self.builder, self.settings, self.tokenizer, self.drafters, self.context, 0)
 
     def tokenize(self, prompt: Prompt, options: Mapping[str, Any]) -> list[int]:
-        return self.requests.encode(prompt, options).ids
+        return self.requests.encode(prompt, options, bounded=False).ids
 
     def generate(self, prompt: Prompt, options: Mapping[str, Any]) -> Reply:
         return self.run([self.requests.prepare(prompt, options)])[0]
@@ -105,6 +105,7 @@ class AsyncStream:
         self._maker = ChunkMaker(job, self.task, drafters)
 
     async def next_chunk(self) -> Chunk:
+        await asyncio.sleep(0)  # a reader that is behind must not keep the event loop to itself
         return self._maker.make(await self._inbox.get())
 
     def fail(self, error: Exception) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from kapitsa._base.errors import KapitsaError, one_line
+from kapitsa._base.text_input import decode
 
 INDEX = "model.safetensors.index.json"
 SMALL_FILES = (
@@ -34,14 +35,12 @@ def read_text(path: Path) -> str | None:
     """The file's text, or None if there is no such file."""
     try:
         refuse_lfs_pointer(path)
-        data = path.read_bytes()
-        # Copes with what Windows editors save.
-        return data.decode(json.detect_encoding(data)).lstrip("\ufeff")
+        return decode(path.read_bytes(), str(path))
     except FileNotFoundError:
         if path.is_symlink():  # as in a snapshot that was copied out of the hub's cache
             raise KapitsaError(f"{path} is a link to a file that is missing") from None
         return None
-    except (OSError, UnicodeDecodeError) as error:
+    except OSError as error:
         raise KapitsaError(f"cannot read {path}: {one_line(error)}") from None
 
 

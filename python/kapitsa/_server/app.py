@@ -3,27 +3,24 @@
 import asyncio
 import json
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
 from datetime import UTC, datetime
 from functools import partial
 
 from fastapi import Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from kapitsa import KapitsaError
-from kapitsa._base.errors import one_line
+from kapitsa._base.errors import PromptTooLongError, one_line
 from kapitsa._engine.requests import Job
-from kapitsa._server import anthropic_api, openai_api
+from kapitsa._server import anthropic_api, bodies, openai_api
 from kapitsa._server.access import Access
 from kapitsa._server.exchange import End, Event, Exchange, Json
 from kapitsa._server.fields import ApiError, parse_body, shown
 from kapitsa._server.service import Run, Service
 
-MOST_BODY_BYTES = 8 << 20
-BODY_SECONDS = 60
 KEEP_ALIVE_SECONDS = 5.0
 
 _STREAM_HEADERS = [
@@ -53,27 +50,6 @@ async def _error_response(request: Request, error: Exception) -> Response:
     return _json(body, error.status)
 
 
-async def _read_body(request: Request) -> bytes:
-    if (
-        request.headers.get("content-type", "").partition(";")[0].strip().lower()
-        != "application/json"
-    ):
-        raise ApiError("the Content-Type must be application/json", 415)
-    too_large = ApiError(f"the body is larger than {MOST_BODY_BYTES >> 20} MiB", 413)
-    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for piece in request.stream():
-                body += piece
-                if len(body) > MOST_BODY_BYTES:
-                    raise too_large
-    except (TimeoutError, ClientDisconnect):
-        raise ApiError(f"the whole body did not come within {BODY_SECONDS} s", 408) from None
-    return bytes(body)
-
-
 async def _while_connected(work: Awaitable[None], receive: Receive) -> None:
     async def disconnect() -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -93,14 +69,15 @@ async def _while_connected(work: Awaitable[None], receive: Receive) -> None:
 class _Generated(Response):
     """Does all of its work while it is sent, so that the work cannot outlive the connection."""
 
-    def __init__(self, service: Service, api: type[Exchange]) -> None:
+    def __init__(self, service: Service, uploads: bodies.Uploads, api: type[Exchange]) -> None:
         super().__init__()
+        self._uploads = uploads
         self._service = service
         self._api = api
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = await self._uploads.read(Request(scope, receive))
         with self._service.admitted():
-            body = await _read_body(Request(scope, receive))
             await _while_connected(self._answer(body, scope, receive, send), receive)
 
     def _prepare(self, body: bytes) -> tuple[Exchange, Job]:
@@ -108,14 +85,18 @@ class _Generated(Response):
         return exchange, self._service.preparer.prepare(exchange.request)
 
     async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, job = await self._service.in_thread(partial(self._prepare, body))
+        exchange, job = await self._service.in_thread(scope["path"], partial(self._prepare, body))
         with self._service.running(job, exchange.request.tools) as run:
             if exchange.request.stream:
                 return await _stream(exchange, run, len(job.request.prompt), send)
             events: list[Event] = []
             while not (events and isinstance(end := events[-1], End)):
                 events += await run.next_events(KEEP_ALIVE_SECONDS)
-        return await _json(exchange.whole(events[:-1], end))(scope, receive, send)
+        reply = await self._service.in_thread(
+            f"replies to {scope['path']}",
+            lambda: "".join(bodies.encode(exchange.whole(events[:-1], end))).encode(),
+        )
+        return await Response(reply, media_type="application/json")(scope, receive, send)
 
 
 async def _stream(exchange: Exchange, run: Run, prompt_tokens: int, send: Send) -> None:
@@ -152,6 +133,7 @@ def make_app(service: Service, access: Access) -> FastAPI:
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
         )
+    uploads = bodies.Uploads()
     name, started = service.served.name, datetime.now(UTC).replace(microsecond=0)
     model = {"id": name, "context_length": service.context}
     model |= {"object": "model", "created": int(started.timestamp()), "owned_by": "kapitsa"}
@@ -175,24 +157,31 @@ def make_app(service: Service, access: Access) -> FastAPI:
 
     @app.post("/v1/chat/completions")
     async def chat() -> Response:
-        return _Generated(service, openai_api.Chat)
+        return _Generated(service, uploads, openai_api.Chat)
 
     @app.post("/v1/completions")
     async def text() -> Response:
-        return _Generated(service, openai_api.Text)
+        return _Generated(service, uploads, openai_api.Text)
 
     @app.post("/v1/messages")
     async def messages() -> Response:
-        return _Generated(service, anthropic_api.Messages)
+        return _Generated(service, uploads, anthropic_api.Messages)
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
-        def count(body: bytes) -> int:
+        def counts(body: bytes) -> Iterator[int]:
             exchange = anthropic_api.Messages(service.served, parse_body(body))
-            return len(service.preparer.encode(exchange.request).ids)
+            try:
+                yield len(service.preparer.encode(exchange.request).ids)
+            except PromptTooLongError as error:
+                yield from error.counts
 
-        with service.admitted():
-            tokens = await service.in_thread(partial(count, await _read_body(request)))
+        slices, tokens = counts(await uploads.read(request)), 0
+        with service.admitted():  # slice by slice, so that a huge prompt takes turns with others
+            while (
+                count := await service.in_thread("counts", partial(next, slices, None))
+            ) is not None:
+                tokens += count
         return _json({"input_tokens": tokens})
 
     return app

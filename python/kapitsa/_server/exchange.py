@@ -31,6 +31,7 @@ _OPTIONS = {
     "ignore_eos": bool,
     "speculate": bool,
     "rows": int,
+    "parse_special": bool,
 }
 
 

@@ -4,7 +4,10 @@ import json
 import reprlib
 from typing import Any, NoReturn, TypeVar, cast
 
+from kapitsa._base.errors import PromptTooLongError
+
 MOST_NESTING = 64
+MOST_CONTAINERS = 100_000  # objects and lists, each of which takes time and memory to read
 
 T = TypeVar("T")
 
@@ -32,6 +35,13 @@ class ApiError(Exception):
 
 def refuse(field: str, complaint: str) -> NoReturn:
     raise ApiError(f"{field} {complaint}", field=field)
+
+
+def too_long(error: PromptTooLongError, context: int, field: str) -> ApiError:
+    """Agents know this wording, and shorten their history."""
+    message = f"prompt is too long: {error.tokens} tokens > {context - 1} maximum"
+    message += "" if error.exact else ", and the rest was not counted"
+    return ApiError(message, 400, field, "context_length_exceeded")
 
 
 def shown(value: object) -> str:
@@ -121,14 +131,16 @@ def parse_body(body: bytes) -> Fields:
         raise too_deep from None
     except ValueError as error:
         raise ApiError(f"the body is not valid JSON: {error}") from None
-    fields, level = Fields(value), [value]
+    fields, level, containers = Fields(value), [value], 0
     for _ in range(MOST_NESTING):
         level = [
             item
             for parent in level
             for item in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(item, dict | list)
+            if type(item) in (dict, list)
         ]
+        if (containers := containers + len(level)) > MOST_CONTAINERS:
+            raise ApiError(f"the body has more than {MOST_CONTAINERS} objects and lists")
     if level:
         raise too_deep
     return fields

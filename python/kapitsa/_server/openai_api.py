@@ -50,7 +50,7 @@ def error_body(error: ApiError) -> Json:
 
 
 def _event(data: Json) -> str:
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+    return f"data: {json.dumps(data, separators=(',', ':'), default=list)}\n\n"
 
 
 def _usage(end: End) -> Json:
@@ -193,11 +193,11 @@ class Chat(_Completion):
             text = spelled.decode(errors="replace")
             return {"id": token, "token": text, "bytes": list(spelled), "logprob": logprob}
 
-        content = [
+        content = (
             scored(entry.token, entry.logprob)
             | {"top_logprobs": [scored(*top) for top in entry.top]}
             for entry in entries
-        ]
+        )
         return {"content": content}
 
 
@@ -295,7 +295,7 @@ class Text(_Completion):
         return {
             "tokens": [name(entry.token) for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [{name(token): value for token, value in e.top} for e in entries],
+            "top_logprobs": ({name(token): value for token, value in e.top} for e in entries),
             "text_offset": offsets,
         }
 
@@ -309,4 +309,6 @@ def _prompt(value: Any) -> str | list[int]:
         value = value[0]
     if isinstance(value, str):
         return value
-    return [checked("each item of prompt", item, int) for item in checked("prompt", value, list)]
+    if set(map(type, checked("prompt", value, list))) == {int}:  # far quicker, for millions
+        return list(value)
+    return [checked("each item of prompt", item, int) for item in value]

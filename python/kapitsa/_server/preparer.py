@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from kapitsa import KapitsaError
+from kapitsa._base.errors import PromptTooLongError
 from kapitsa._engine.requests import Guidance, Job
 from kapitsa._engine.runtime import Runtime
 from kapitsa._server.exchange import ApiRequest, Json
-from kapitsa._server.fields import ApiError, refuse
+from kapitsa._server.fields import refuse, too_long
 from kapitsa._text.lark import json_grammar
 from kapitsa._text.tokenizer import Encoded
 
@@ -30,16 +31,18 @@ class Preparer:
             )
 
     def encode(self, request: ApiRequest) -> Encoded:
-        options = {"template_options": self._template_options(request)} if request.chat else {}
+        options: Json = (
+            {"template_options": self._template_options(request)} if request.chat else {}
+        )
+        options["parse_special"] = (self._defaults | request.options).get("parse_special")
         return self._requests.encode(request.prompt, options, request.opening)
 
     def prepare(self, request: ApiRequest) -> Job:
         submitted = time.perf_counter()
-        encoded = self.encode(request)
-        if len(encoded.ids) >= self._context:
-            sizes = f"{len(encoded.ids)} tokens > {self._context - 1} maximum"
-            field = "messages" if request.chat else "prompt"
-            raise ApiError(f"prompt is too long: {sizes}", 400, field, "context_length_exceeded")
+        try:
+            encoded = self.encode(request)
+        except PromptTooLongError as error:
+            raise too_long(error, self._context, "messages" if request.chat else "prompt") from None
         options = {"max_tokens": request.usual_max_tokens} | self._defaults | request.options
         if options.get("speculate") is False:
             options["rows"] = request.options.get("rows")
@@ -72,4 +75,5 @@ class Preparer:
             grammar = json_grammar(request.schema)
         if grammar is not None and request.opening:
             refuse("messages", "cannot end with the assistant's when a schema or call is demanded")
-        return Guidance(grammar, request.reasoning_tokens)
+        single_call = None if request.tools.parallel else request.tools.schemas
+        return Guidance(grammar, request.reasoning_tokens, single_call)

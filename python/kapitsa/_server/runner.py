@@ -12,7 +12,7 @@ from kapitsa._server.access import Access
 from kapitsa._server.app import make_app
 from kapitsa._server.service import Service
 
-_CLOSING_SECONDS = 5  # for clients that do not read their last event
+_CLOSING_SECONDS = 3  # for clients that do not read their last event
 _IDLE_SECONDS = 75  # longer than clients keep a connection, so that none is closed as it is reused
 
 
@@ -44,7 +44,7 @@ class Server(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             timeout_keep_alive=_IDLE_SECONDS,
-            timeout_graceful_shutdown=_CLOSING_SECONDS,
+            timeout_graceful_shutdown=2 * _CLOSING_SECONDS,
         )
         super().__init__(config)
         self._service = service
@@ -53,7 +53,21 @@ class Server(uvicorn.Server):
         self.force_exit = self.should_exit
         self.should_exit = True
 
+    async def _drop_connections_later(self) -> None:
+        await asyncio.sleep(_CLOSING_SECONDS)
+        self._drop_connections()
+
+    def _drop_connections(self) -> None:
+        """Their requests then end by themselves. uvicorn would cancel them, with a traceback."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._service.stop()
+        closing = asyncio.ensure_future(self._drop_connections_later())
         await super().shutdown(sockets)
+        closing.cancel()
+        self._drop_connections()  # after a second signal, uvicorn has not waited for them
+        if self.server_state.tasks:
+            await asyncio.wait(self.server_state.tasks, timeout=_CLOSING_SECONDS)
         await asyncio.to_thread(self._service.close)

@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from kapitsa import Chunk, _core
-from kapitsa._base.errors import one_line
+from kapitsa._base.errors import SchemaError, notice, one_line
 from kapitsa._engine.requests import Job
 from kapitsa._engine.runtime import AsyncStream, Runtime
 from kapitsa._server.exchange import End, Event, Json, Reasoning, Scores, Served
@@ -17,7 +18,7 @@ from kapitsa._server.preparer import Preparer
 from kapitsa._server.tools import ToolUse
 from kapitsa._text.tool_calls import CallFormat, ToolCall, ToolCallParser
 
-_PREPARING_THREADS = 2  # so that one huge prompt holds up nobody, and many cannot fill the memory
+_THREADS = 2  # of each pool: one slow request holds up nobody, and many cannot fill the memory
 
 T = TypeVar("T")
 
@@ -45,8 +46,10 @@ class Run:
             return []
         except ApiError:
             raise
+        except SchemaError as error:
+            raise ApiError(str(error)) from None
         except Exception as error:
-            logging.getLogger("kapitsa").error("kapitsa: a reply failed: %s", one_line(error))
+            notice(f"a reply failed: {one_line(error)}", logging.ERROR)
             raise ApiError(f"the reply failed: {one_line(error)}", 500) from None
         return list(self._events(chunk))
 
@@ -75,7 +78,9 @@ class Service:
         self.served = Served(name, runtime.tokenizer)
         self.context = runtime.context
         self.preparer = Preparer(runtime, defaults)
-        self._preparing = ThreadPoolExecutor(_PREPARING_THREADS, "kapitsa-prepare")
+        self._pools: defaultdict[str, ThreadPoolExecutor] = defaultdict(
+            lambda: ThreadPoolExecutor(_THREADS, "kapitsa-server")
+        )
         self._runtime = runtime
         self._max_requests = max_requests
         self._requests = 0
@@ -97,9 +102,9 @@ class Service:
         finally:
             self._requests -= 1
 
-    async def in_thread(self, work: Callable[[], T]) -> T:
-        """For reading a body, and for `preparer`."""
-        return await asyncio.get_running_loop().run_in_executor(self._preparing, work)
+    async def in_thread(self, pool: str, work: Callable[[], T]) -> T:
+        """For what would hold up the event loop. Slow work delays only its own pool."""
+        return await asyncio.get_running_loop().run_in_executor(self._pools[pool], work)
 
     @contextmanager
     def running(self, job: Job, tools: ToolUse) -> Iterator[Run]:
@@ -120,4 +125,5 @@ class Service:
             stream.fail(_stopping())
 
     def close(self) -> None:
-        self._preparing.shutdown(cancel_futures=True)
+        for pool in list(self._pools.values()):
+            pool.shutdown(cancel_futures=True)

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from kapitsa._base.errors import KapitsaError
+from kapitsa._base.errors import KapitsaError, SchemaError
 from kapitsa._text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -26,6 +26,8 @@ class Grammar:
     def __init__(self, matcher: "llguidance.LLMatcher") -> None:
         self._matcher = matcher
         self._check("the schema cannot be used")
+        matcher.compute_bitmask()  # so that most faults show before the reply has begun
+        self._check("the schema cannot be used")
 
     def mask(self) -> bytes:
         mask = self._matcher.compute_bitmask()
@@ -39,7 +41,9 @@ class Grammar:
     def _check(self, failure: str) -> None:
         if self._matcher.is_error():
             cause = self._matcher.get_error().splitlines()[0]
-            raise KapitsaError(f"{failure}: {cause[:_LONGEST_ERROR]}")
+            if cause.startswith("NoExtension"):
+                cause = "no text can satisfy it"
+            raise SchemaError(f"{failure}: {cause[:_LONGEST_ERROR]}")
 
 
 class _Vocabulary:
@@ -82,4 +86,6 @@ class Grammars:
                 words = llguidance.TokenizerWrapper(_Vocabulary(self._tokenizer, self._end_tokens))
                 self._index = llguidance.LLTokenizer(words, eos_token=self._end_tokens)
         grammar = llguidance.LLMatcher.grammar_from_lark(lark)
-        return Grammar(llguidance.LLMatcher(self._index, grammar, log_level=0))
+        # Each optional property is about four items, wherever it might come next.
+        limits = llguidance.LLParserLimits(max_items_in_row=10_000, step_max_items=200_000)
+        return Grammar(llguidance.LLMatcher(self._index, grammar, log_level=0, limits=limits))

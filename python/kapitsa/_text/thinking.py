@@ -3,6 +3,7 @@
 The reasoning ends here at the very byte at which ReasoningSplitter ends it.
 """
 
+import codecs
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Literal
@@ -32,7 +33,7 @@ class Thinking:
 
     def __init__(self, tokenizer: Tokenizer, tags: Tags, end_tokens: Sequence[int]) -> None:
         self.tokenizer = tokenizer
-        self._open, self.close = tags.open.encode(), tags.close.encode()
+        self.open, self.close = tags.open, tags.close.encode()
         self._end_tokens = end_tokens
 
     def before(
@@ -45,7 +46,7 @@ class Thinking:
 
     @cached_property
     def opening(self) -> list[int]:
-        return self.tokenizer.spell_out(self._open)
+        return self.tokenizer.spell_out(self.open.encode())
 
     @cached_property
     def closing(self) -> list[int]:
@@ -87,6 +88,8 @@ class _Reply:
         self._forced: list[int] = []
         self._begun = 0  # bytes of the closing tag
         self._blank_lines = 0
+        self._start = ""  # of the reply, while that may still become the opening tag
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         # These take a while the first time, which should not fall into a shared round.
         self._masks, self._line_breaks = thinking.masks, thinking.line_breaks
 
@@ -96,7 +99,7 @@ class _Reply:
         if self._state == "reasoning":
             return None if self._answer is None else self._masks[self._begun]
         mask = None if self._answer is None else self._answer.mask()
-        if self._state == "start":
+        if self._state == "start" and not self._start:
             return _with(mask, _bits(self._thinking.opening[:1]))
         if self._state == "closed":
             left = _MOST_BLANK_LINES - self._blank_lines
@@ -106,9 +109,11 @@ class _Reply:
     def advance(self, token: int) -> None:
         opening = self._thinking.opening
         if self._state == "reasoning":
-            self._reason(token)
-        elif self._state == "start" and [token] == (opening[:1] if self._answer else opening):
+            self._reason(self._thinking.tokenizer.spellings[token])
+        elif self._state == "start" and self._answer and not self._start and [token] == opening[:1]:
             self._state, self._forced = "reasoning", opening[1:]
+        elif self._state == "start":
+            self._begin(token)
         elif self._state == "closed" and token in self._line_breaks:
             self._blank_lines += self._line_breaks[token]
         else:
@@ -116,9 +121,22 @@ class _Reply:
             if self._answer is not None:
                 self._answer.advance(token)
 
-    def _reason(self, token: int) -> None:
+    def _begin(self, token: int) -> None:
+        """The opening tag may follow white space, and may come in any pieces."""
+        if self._answer is not None:
+            self._answer.advance(token)
+        text = self._decoder.decode(self._thinking.tokenizer.spellings[token])
+        self._start, tag = (self._start + text).lstrip(), self._thinking.open
+        if self._start.startswith(tag):
+            self._state = "reasoning"
+            if rest := self._start.removeprefix(tag):
+                self._reason(rest.encode())
+        elif not tag.startswith(self._start):
+            self._state = "answer"
+
+    def _reason(self, spelling: bytes) -> None:
         del self._forced[:1]
-        text = self._thinking.close[: self._begun] + self._thinking.tokenizer.spellings[token]
+        text = self._thinking.close[: self._begun] + spelling
         if self._thinking.close in text:
             self._state, self._forced = "closed", []
             return

@@ -1,21 +1,25 @@
 """From prompts to token ids."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import tokenizers
 
 from kapitsa._base import checks
-from kapitsa._base.errors import KapitsaError, one_line
+from kapitsa._base.errors import KapitsaError, PromptTooLongError, one_line
 from kapitsa._text.chat import ChatTemplate
 from kapitsa._text.reasoning import ReasoningStart
 from kapitsa._text.reply_format import ReplyFormat
+from kapitsa._text.special_tokens import SpecialTokens
 from kapitsa._text.token_bytes import token_bytes
 
 _LONG_TEXT = 1 << 15
+_COUNTED_EXACTLY = 1 << 18  # characters; agents shorten their history by the count in the error
+_TOKENS_PER_CUT = 32  # more than cutting a text in two can add to its count
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Encoded:
     is_chat: bool = False
     reasoning: ReasoningStart | None = None  # if the model may reason after it
     lasting_turns: int | None = None  # those that a further question would leave as they are
+    continued: bool = False  # the reply goes on with an assistant's message
 
 
 class Tokenizer:
@@ -35,57 +40,93 @@ class Tokenizer:
         self._loaded = None if definition is None else tokenizers.Tokenizer.from_str(definition)
         self.template = ChatTemplate(chat_template, special_tokens) if chat_template else None
         self.reply_format = self.template.reply_format if self.template else ReplyFormat()
-        added = {} if self._loaded is None else self._loaded.get_added_tokens_decoder()
-        self._special = {entry.content: token for token, entry in added.items() if entry.special}
 
     def _needed_for(self, purpose: str) -> tokenizers.Tokenizer:
         if self._loaded is None:
             raise KapitsaError(f"the model came without a tokenizer.json, which {purpose} need")
         return self._loaded
 
-    def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
+    @cached_property
+    def _special(self) -> SpecialTokens:
+        return SpecialTokens(self._needed_for("text prompts"))
+
+    def _ids(self, text: str, add_special_tokens: bool = False, plain: bool = False) -> list[int]:
         tokenizer = self._needed_for("text prompts")
         try:
+            if plain:
+                return self._special.encode_plain(text)
             if len(text) > _LONG_TEXT:  # only a batch lets other threads run meanwhile
                 return list(tokenizer.encode_batch_fast([text], False, add_special_tokens)[0].ids)
             return list(tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
         except Exception as error:  # it raises nothing more specific
             raise KapitsaError(f"cannot tokenize the prompt: {one_line(error)}") from None
 
-    def encode(self, text: str) -> list[int]:
+    def _counts(self, text: str, plain: bool) -> Iterator[int]:
+        """The tokens in each slice of a text, which takes little time and memory for each."""
+        added = self._needed_for("text prompts").get_added_tokens_decoder().values()
+        swallows = any(entry.lstrip or entry.rstrip for entry in added)  # any white space beside it
+        for at in range(0, len(text), _LONG_TEXT):
+            piece = text[at : at + _LONG_TEXT + 1]  # one more, which makes it a long text
+            yield len(self._ids(piece.strip() if swallows else piece, plain=plain))
+
+    def _refuse_beyond(self, context: int | None, text: str, plain: bool = False) -> None:
+        """Tokenizing takes hundreds of bytes for a character. So a text that is certainly too long
+        is refused as soon as that is known."""
+        if context is None or len(text) <= max(context, _COUNTED_EXACTLY):
+            return
+        counts, total = self._counts(text, plain), 0
+        for slices, count in enumerate(counts, 1):
+            if (least := (total := total + count) - slices * _TOKENS_PER_CUT) >= context:
+                raise PromptTooLongError(least, context, chain([total], counts))
+
+    def encode(self, text: str, context: int | None = None) -> list[int]:
         """With a start token, if the model uses one. Empty text has no tokens at all."""
+        self._refuse_beyond(context, text)
         return self._ids(text, add_special_tokens=True) if text else []
 
     def encode_chat(
-        self, messages: Sequence[Any], options: Mapping[str, object], opening: str = ""
+        self,
+        messages: Sequence[Any],
+        options: Mapping[str, object],
+        opening: str = "",
+        parse_special: bool = False,
+        context: int | None = None,
     ) -> Encoded:
         """`opening` is the start of the assistant's answer, for the model to continue."""
         if self.template is None:
             raise KapitsaError("the model has no chat template: give it a string or token ids")
-        text = self.template.render(messages, options)
+        escape = (lambda value, *_: value) if parse_special else self._special.escape
+        rendered = self.template.render(messages, options, escape)
         tags = self.reply_format.reasoning
-        reasoning = tags and ReasoningStart.after(text, tags)
+        reasoning = tags and ReasoningStart.after(rendered, tags)
         if opening and reasoning and reasoning.opened:
             raise KapitsaError("an assistant's message cannot be continued while thinking is on")
-        ids = self._ids(text + checks.text("the opening", opening), add_special_tokens=False)
+        text, plain = self._special.resolve(
+            rendered + escape(checks.text("the opening", opening), True)
+        )
+        self._refuse_beyond(context, text, plain)
         reasoning = None if opening else reasoning
         in_chain = reasoning is not None and messages[-1]["role"] == "tool"
-        lasting = self._lasting_turns(text, messages, options) if in_chain else None
-        return Encoded(ids, True, reasoning, lasting)
+        lasting = self._lasting_turns(rendered, messages, options, escape) if in_chain else None
+        return Encoded(self._ids(text, plain=plain), True, reasoning, lasting, bool(opening))
 
     def _lasting_turns(
-        self, text: str, messages: Sequence[object], options: Mapping[str, object]
+        self,
+        text: str,
+        messages: Sequence[object],
+        options: Mapping[str, object],
+        escape: Callable[[Any], Any],
     ) -> int | None:
         """A new question makes some templates drop the reasoning of all turns since the last."""
         if self.template is None or self._turn_token is None:
             return None
         more = [{"role": "assistant", "content": "."}, {"role": "user", "content": "."}]
         try:
-            later = self.template.render([*messages, *more], options)
+            later = self.template.render([*messages, *more], options, escape)
         except KapitsaError:
             return None
-        common = os.path.commonprefix([text, later])  # noqa: RUF071
-        return common.count(self.piece(self._turn_token)) - 1
+        common, name = os.path.commonprefix([text, later]), self.piece(self._turn_token)  # noqa: RUF071
+        return common.count(name) - common.count(self._special.mark + name) - 1
 
     def turn_boundaries(self, prompt: Encoded) -> list[int]:
         """Where later prompts are likely to part from this one: after a system prompt, and before
@@ -115,7 +156,7 @@ class Tokenizer:
         return {
             token: text
             for text in reversed(stops)
-            for name, token in self._special.items()
+            for name, token in self._special.ids.items()
             if text.lstrip().startswith(name)
         }
 

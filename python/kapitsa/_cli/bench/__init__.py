@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from kapitsa import KapitsaError
+from kapitsa._base.terminal import say
 from kapitsa._cli import flags
 from kapitsa._cli.bench.comparison import run_pairs, summarize
 from kapitsa._cli.bench.prompt_set import read_prompt_set
@@ -61,7 +62,7 @@ def main(arguments: argparse.Namespace) -> int:
     pairs = []
     for pair in run_pairs(runtime, prompts, options, arguments.repeats):
         pairs.append(pair)
-        print(f"{len(pairs)}/{len(prompts) * arguments.repeats} {pair.category}", file=sys.stderr)
+        say(f"{len(pairs)}/{len(prompts) * arguments.repeats} {pair.category}", file=sys.stderr)
     report = {
         "model": arguments.model,
         "quantize": runtime.settings.precision,
@@ -70,7 +71,7 @@ def main(arguments: argparse.Namespace) -> int:
         "options": runtime.settings.defaults | dict(options),
         **summarize(pairs),
     }
-    print(json.dumps(report, indent=2) if arguments.json else _tables(report))
+    say(json.dumps(report, indent=2) if arguments.json else _tables(report))
     if not report["overall"]["tokens_match"]:
         raise KapitsaError("speculation changed some tokens: `kapitsa check` finds the first")
     return 0

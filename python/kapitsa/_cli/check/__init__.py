@@ -8,6 +8,7 @@ import numpy as np
 
 from kapitsa import KapitsaError, _core
 from kapitsa._base.home import self_test_file
+from kapitsa._base.terminal import say
 from kapitsa._cli import flags
 from kapitsa._cli.check.differences import Finding, Logits, compare_logits, compare_tokens
 from kapitsa._cli.prompts import as_prompt
@@ -33,7 +34,7 @@ def main(arguments: argparse.Namespace) -> int:
     prompt = runtime.tokenize(as_prompt(runtime, arguments.prompt or _PROMPT), {})
     faults = 0
     for label, finding in _findings(runtime, prompt, arguments):
-        print(f"{finding.verdict:<9} {label}: {finding.detail}", flush=True)
+        say(f"{finding.verdict:<9} {label}: {finding.detail}")
         faults += finding.verdict == "FAULT"
     if faults:
         raise KapitsaError(f"{faults} of the checks found a fault")
@@ -51,6 +52,9 @@ def _findings(
     greedy: Options = {
         "max_tokens": arguments.max_tokens,
         "temperature": 0,
+        "top_k": 0,
+        "top_p": 1,
+        "min_p": 0,
         "repetition_penalty": 1,
         "presence_penalty": 0,
         "frequency_penalty": 0,
@@ -68,7 +72,7 @@ def _findings(
         yield label, compare_tokens(reply, other.tokens, plain)
 
     if runtime.cache_bytes:
-        runtime.generate(prompt, {"max_tokens": 1})
+        runtime.generate(prompt, greedy | {"max_tokens": 1})
         other = runtime.generate(prompt, greedy)
         label = f"the prefix cache, {other.stats.cached_tokens} tokens reused"
         yield label, compare_tokens(reply, other.tokens, plain)

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from kapitsa import KapitsaError
+from kapitsa._base.terminal import say
 from kapitsa._cli import flags
 from kapitsa._cli.explain.data import explain
 from kapitsa._cli.explain.page import render_page
@@ -51,5 +52,5 @@ def main(arguments: argparse.Namespace) -> int:
             page.write_text(render_page(explanation), encoding="utf-8")
         except OSError as error:
             raise KapitsaError(f"cannot write {page}: {error.strerror}") from None
-        print(f"wrote {page}", file=sys.stderr)
+        say(f"wrote {page}", file=sys.stderr)
     return 0

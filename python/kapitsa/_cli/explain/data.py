@@ -1,19 +1,18 @@
 """Turns a traced reply into what `explain` shows, in the terminal and on its page alike."""
 
 import codecs
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
 from kapitsa import Reply, Round
+from kapitsa._base.terminal import visible
 from kapitsa._engine.runtime import Runtime
 
 TARGET = "the model itself"
 
 _BANDS = 5
-_DIRECTION_MARKS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
 
 @dataclass(frozen=True)
@@ -72,20 +71,6 @@ class Explanation:
     steps: list[Step]
     bands: list[Band]
     findings: list[str]
-
-
-def visible(text: str, keep: str = "\n\t") -> str:
-    """Spells out the characters that would command a terminal or reorder the text around them."""
-    return "".join(
-        ascii(char)[1:-1] if _is_command(char) and char not in keep else char for char in text
-    )
-
-
-def _is_command(char: str) -> bool:
-    return (
-        unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp")
-        or unicodedata.bidirectional(char) in _DIRECTION_MARKS
-    )
 
 
 def explain(

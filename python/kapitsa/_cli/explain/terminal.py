@@ -6,6 +6,7 @@ import sys
 from rich.console import Console
 from rich.text import Text
 
+from kapitsa._base.terminal import say
 from kapitsa._cli.explain.data import Explanation
 from kapitsa._cli.table import format_table
 
@@ -21,11 +22,11 @@ def show(explanation: Explanation) -> None:
     _print(reply, Console(soft_wrap=True))
     legend = (Text(f"{name}: {n}", styles[name]) for name, n in explanation.proposers.items())
     _print(Text("\nTokens from ") + Text(", ").join(legend), Console(stderr=True, soft_wrap=True))
-    print(*explanation.findings, sep="\n", file=sys.stderr)
+    say("\n".join(explanation.findings), file=sys.stderr)
     if explanation.bands:
         rows = [[f"{b.predicted:.0%}", f"{b.real:.0%}", str(b.count)] for b in explanation.bands]
         table = format_table([["predicted", "accepted", "guesses"], *rows])
-        print(f"\n{table}", file=sys.stderr)
+        say(f"\n{table}", file=sys.stderr)
 
 
 def _print(text: Text, console: Console) -> None:
@@ -33,4 +34,4 @@ def _print(text: Text, console: Console) -> None:
     if console.is_terminal:
         console.print(text)
     else:
-        print(text.plain, file=console.file, flush=True)
+        say(text.plain, file=console.file)

@@ -1,0 +1,70 @@
+"""One client's slow or heavy request holds up nobody else, nor the server's exit."""
+
+import json
+import logging
+import socket
+import threading
+
+import pytest
+
+from kapitsa._server import bodies, openai_api
+from kapitsa._text.sandbox import Sandbox
+from support.gate import PATIENCE, wait_until
+from support.llms import load
+from support.serving import ASK, CHAT, GOOD, TEXT, serving
+
+
+def test_stalled_uploads_take_no_place_among_the_requests(agent):
+    with serving(load(agent()), max_requests=2) as server:
+        stalled = [server.send(CHAT, b"{", Content_Length="9") for _ in range(64)]
+        assert server.ask(CHAT, GOOD).status == 200
+        for connection in stalled:
+            connection.close()
+
+
+def test_large_uploads_are_limited_together_and_small_ones_go_on(server, monkeypatch):
+    monkeypatch.setattr(bodies, "MOST_BYTES_IN_UPLOADS", 0)
+    assert server.ask(CHAT, GOOD | {"user": "a" * bodies.SMALL_BODY_BYTES}).status == 429
+    assert server.ask(CHAT, GOOD).status == 200
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(Sandbox, "render"), (openai_api.Chat, "whole")], ids=["template", "reply"]
+)
+def test_slow_work_for_one_route_leaves_the_others_free(server, monkeypatch, owner, name):
+    assert server.ask(TEXT, {"prompt": "a", "max_tokens": 1}).status == 200
+    work, begun, allowed = getattr(owner, name), threading.Event(), threading.Event()
+
+    def slowly(*arguments):
+        begun.set()
+        assert allowed.wait(PATIENCE)
+        return work(*arguments)
+
+    monkeypatch.setattr(owner, name, slowly)
+    waiting = [server.send(CHAT, GOOD) for _ in range(4)]
+    assert begun.wait(PATIENCE)
+    assert server.ask("/health", method="GET").status == 200
+    assert server.ask(TEXT, {"prompt": "a", "max_tokens": 1}).status == 200
+    allowed.set()
+    assert [connection.getresponse().status for connection in waiting] == [200] * 4
+
+
+def test_a_reply_is_encoded_in_small_pieces_and_equals_json():
+    entries = [{"token": "é", "top": [n, None]} for n in range(100)]
+    pieces = list(bodies.encode({"choices": [{"content": iter(entries)}, []], "usage": {}}))
+    assert json.loads("".join(pieces)) == {"choices": [{"content": entries}, []], "usage": {}}
+    assert max(map(len, pieces)) < 50
+
+
+def test_a_reader_that_has_stalled_does_not_spoil_the_exit(agent, caplog, monkeypatch):
+    monkeypatch.setattr("kapitsa._server.runner._CLOSING_SECONDS", 0.5)
+    monkeypatch.setattr(logging.getLogger("uvicorn"), "propagate", True)
+    body = {"messages": ASK, "max_tokens": 1500, "ignore_eos": True, "stream": True}
+    with serving(load(agent())) as server:
+        server.gate.hold_after(1400)
+        stalled = server.send(CHAT, body | {"logprobs": True, "top_logprobs": 100})
+        stalled.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
+        connections = server.uvicorn.server_state.connections
+        wait_until(lambda: any(item.flow.write_paused for item in list(connections)))
+    stalled.close()
+    assert [record.getMessage() for record in caplog.records if record.levelname == "ERROR"] == []

@@ -1,0 +1,111 @@
+"""What is too large or too slow is refused by name, and what is just within a limit works."""
+
+import json
+
+import pydantic
+import pytest
+
+from kapitsa._text import sandbox, schema_limits
+from kapitsa._text.tokenizer import Tokenizer
+from support.agent import save_agent, text_of_length, turns
+from support.checkpoints import refusal_of
+from support.llms import load
+from support.schemas import chain, optional_properties
+
+ASK = turns(("user", "a"))
+
+
+@pytest.fixture(scope="module")
+def llm(tmp_path_factory):
+    return load(save_agent(tmp_path_factory.mktemp("agent")))
+
+
+def answer(llm, schema, max_tokens=40):
+    return llm.generate("a", json_schema=schema, max_tokens=max_tokens).text
+
+
+@pytest.mark.parametrize("link", ["ref", "anyOf", "allOf", "items", "properties"])
+def test_references_may_nest_up_to_the_limit(llm, link):
+    assert answer(llm, chain(schema_limits.MOST_DEPTH // 2 - 2, link), 2)
+    assert "too deep" in refusal_of(answer, llm, chain(3000, link))
+
+
+def test_a_chain_is_found_through_anchors_and_cycles(llm):
+    anchored = {f"d{n}": {"$anchor": f"a{n}", "$ref": f"#a{n + 1}"} for n in range(3000)}
+    assert "too deep" in refusal_of(answer, llm, {"$ref": "#a0", "$defs": anchored})
+    ring = chain(3000, "items")
+    ring["$defs"]["d3000"] = {"$ref": "#/$defs/d0"}
+    assert "too deep" in refusal_of(answer, llm, ring)
+
+
+def test_what_pydantic_writes_for_many_models_is_within_the_limits(llm):
+    class Node(pydantic.BaseModel):
+        children: list["Node"]
+
+    model = Node
+    for n in range(20):
+        model = pydantic.create_model(f"M{n}", inner=(list[model] | None, ...), node=(Node, None))
+    assert answer(llm, model.model_json_schema(), 3).startswith("{")
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"description": "a" * schema_limits.MOST_CHARACTERS}, "larger than"),
+        (optional_properties(schema_limits.MOST_PROPERTIES + 1), "properties"),
+        ({"type": "integer", "multipleOf": 10**9}, "multipleOf"),
+        ({"$ref": "#"}, "schema"),
+    ],
+    ids=["size", "properties", "multiple", "itself"],
+)
+def test_a_schema_beyond_a_limit_is_named(llm, schema, cause):
+    assert cause in refusal_of(answer, llm, schema)
+
+
+def test_a_schema_at_a_limit_works(llm):
+    assert answer(llm, optional_properties(schema_limits.MOST_PROPERTIES), 8).startswith("{")
+    multiple = {"type": "integer", "multipleOf": schema_limits.MOST_MULTIPLE}
+    assert answer(llm, multiple, 4).lstrip("-").isdigit()
+
+
+@pytest.mark.parametrize("bounds", [(-(2**63), 2**63 - 1), (0, 2**64 - 1)])
+def test_the_bounds_of_64_bit_integers_work(llm, bounds):
+    schema = {"type": "integer", "minimum": bounds[0], "maximum": bounds[1]}
+    assert bounds[0] <= json.loads(answer(llm, schema)) <= bounds[1]
+
+
+@pytest.mark.parametrize("wrap", [str, lambda text: turns(("user", text))], ids=["raw", "chat"])
+def test_little_of_a_huge_prompt_is_tokenized(llm, monkeypatch, wrap):
+    sizes, ids = [], Tokenizer._ids
+
+    def counted(self, text, *rest, **options):
+        sizes.append(len(text))
+        return ids(self, text, *rest, **options)
+
+    monkeypatch.setattr(Tokenizer, "_ids", counted)
+    assert "too long" in refusal_of(llm.generate, wrap("the tree " * 500_000))
+    assert 0 < sum(sizes) < 100_000
+
+
+def test_a_prompt_that_just_fits_is_not_refused_however_many_characters_it_has(llm):
+    text = "<tool_call>" * 8191
+    assert len(llm._runtime.requests.encode(text, {}).ids) == 8191
+    assert "8192 tokens" in refusal_of(llm.generate, text + text_of_length(1))
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        (
+            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+            "finish",
+        ),
+        ("{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}", "finish"),
+        ("{{ 'a' * 10**10 }}", "too large"),
+        ("{{ 9 ** (9 ** 9) }}", "too large"),
+    ],
+)
+def test_a_template_that_would_not_end_is_an_error(folder, monkeypatch, template, cause):
+    monkeypatch.setattr(sandbox, "MOST_SECONDS", 0.05)
+    (folder / "chat_template.jinja").write_text(template)
+    assert cause in refusal_of(load(folder).generate, ASK)
