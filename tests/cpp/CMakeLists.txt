@@ -5,6 +5,7 @@ add_executable(kapitsa_tests EXCLUDE_FROM_ALL
   delta_test.cpp
   draft_ops_test.cpp
   elementwise_test.cpp
+  engine_builder_test.cpp
   experts_test.cpp
   harness.cpp
   model_test.cpp
