@@ -6,6 +6,8 @@ import threading
 
 import pytest
 
+from kapitsa._base import forks
+from kapitsa._text import tokenizer
 from support.gate import PATIENCE, wait_until
 from support.llms import PROMPT, load
 
@@ -64,3 +66,24 @@ def test_a_fork_while_another_thread_generates(tiny):
         done.set()
         thread.join()
     assert replies == [expected] * len(replies)
+
+
+def test_a_fork_while_another_thread_prepares_the_first_schema(tiny, monkeypatch):
+    llm, inside, forking = load(tiny), threading.Event(), threading.Event()
+    spell, hold_all = tokenizer.token_bytes, forks.hold_all
+
+    def spell_slowly(*arguments):
+        inside.set()
+        forking.wait(PATIENCE)
+        return spell(*arguments)
+
+    def answer():
+        return llm.generate(PROMPT, json_schema={"const": 7}).text
+
+    monkeypatch.setattr(tokenizer, "token_bytes", spell_slowly)
+    monkeypatch.setattr(forks, "hold_all", lambda held: (forking.set(), hold_all(held)))
+    thread = threading.Thread(target=answer)
+    thread.start()
+    assert inside.wait(PATIENCE)
+    assert holds_in_a_child(lambda: answer() == "7")
+    thread.join()

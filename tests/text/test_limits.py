@@ -1,9 +1,11 @@
 """What is too large or too slow is refused by name, and what is just within a limit works."""
 
 import json
+import re
 
 import pydantic
 import pytest
+import tokenizers
 
 from kapitsa._text import sandbox, schema_limits
 from kapitsa._text.tokenizer import Tokenizer
@@ -11,6 +13,7 @@ from support.agent import save_agent, text_of_length, turns
 from support.checkpoints import refusal_of
 from support.llms import load
 from support.schemas import chain, optional_properties
+from support.tiny import make_tokenizer, save_model
 
 ASK = turns(("user", "a"))
 
@@ -38,6 +41,21 @@ def test_a_chain_is_found_through_anchors_and_cycles(llm):
     assert "too deep" in refusal_of(answer, llm, ring)
 
 
+@pytest.mark.parametrize("place", ["default", "examples", "const", "other"])
+@pytest.mark.parametrize("extra", [{}, {"$defs": {"x": {"$id": "urn:x"}}}], ids=["plain", "id"])
+def test_a_chain_is_found_wherever_it_is_kept(llm, place, extra):
+    links = {f"d{n}": {"$ref": f"#/{place}/d{n + 1}"} for n in range(3000)}
+    schema = {"anyOf": [{"$ref": f"#/{place}/d0"}], place: links} | extra
+    assert "too deep" in refusal_of(answer, llm, schema)
+
+
+def test_many_references_side_by_side_are_not_deep(llm):
+    properties = {f"p{n}": {"$ref": "#/$defs/a" if n % 2 else "#b"} for n in range(600)}
+    definitions = {"a": {"type": "null"}, "b": {"$anchor": "b"}, "c": {"$id": "urn:c"}}
+    schema = {"type": "object", "properties": properties, "$defs": definitions}
+    assert answer(llm, schema, 2).startswith("{")
+
+
 def test_what_pydantic_writes_for_many_models_is_within_the_limits(llm):
     class Node(pydantic.BaseModel):
         children: list["Node"]
@@ -55,11 +73,20 @@ def test_what_pydantic_writes_for_many_models_is_within_the_limits(llm):
         (optional_properties(schema_limits.MOST_PROPERTIES + 1), "properties"),
         ({"type": "integer", "multipleOf": 10**9}, "multipleOf"),
         ({"$ref": "#"}, "schema"),
+        ({"allOf": [{"multipleOf": 9973}, {"multipleOf": 9967}]}, "multipleOf"),
+        ({"required": [str(n) for n in range(20_000)]}, "required"),
+        ({"patternProperties": {f"^{n}$": {} for n in range(5000)}}, "patternProperties"),
     ],
-    ids=["size", "properties", "multiple", "itself"],
+    ids=["size", "properties", "multiple", "itself", "multiples", "required", "patterns"],
 )
 def test_a_schema_beyond_a_limit_is_named(llm, schema, cause):
     assert cause in refusal_of(answer, llm, schema)
+
+
+@pytest.mark.parametrize("low", [-(2**63), 1 - 2**63, -(2.0**63)])
+def test_the_lowest_64_bit_integer_cannot_be_demanded(llm, low):
+    for schema in ({"const": low}, {"enum": [{"a": [low]}]}, {"type": "number", "maximum": low}):
+        assert "number below" in refusal_of(answer, llm, schema)
 
 
 def test_a_schema_at_a_limit_works(llm):
@@ -74,8 +101,23 @@ def test_the_bounds_of_64_bit_integers_work(llm, bounds):
     assert bounds[0] <= json.loads(answer(llm, schema)) <= bounds[1]
 
 
+@pytest.fixture(scope="module")
+def stripping(tmp_path_factory):
+    """Its token <mask> swallows the white space on both sides."""
+    tokenizer = make_tokenizer(size=319)
+    tokenizer.add_tokens([tokenizers.AddedToken("<mask>", lstrip=True, rstrip=True)])
+    return load(save_model(tmp_path_factory.mktemp("stripping"), tokenizer=tokenizer))
+
+
+def test_white_space_that_a_token_swallows_does_not_count(stripping):
+    assert (
+        stripping.generate("a<mask>" + " " * 300_000 + "b", max_tokens=1).stats.prompt_tokens == 3
+    )
+
+
 @pytest.mark.parametrize("wrap", [str, lambda text: turns(("user", text))], ids=["raw", "chat"])
-def test_little_of_a_huge_prompt_is_tokenized(llm, monkeypatch, wrap):
+@pytest.mark.parametrize("unit", ["the tree ", " " * 9])
+def test_little_of_a_huge_prompt_is_tokenized(stripping, monkeypatch, wrap, unit):
     sizes, ids = [], Tokenizer._ids
 
     def counted(self, text, *rest, **options):
@@ -83,7 +125,7 @@ def test_little_of_a_huge_prompt_is_tokenized(llm, monkeypatch, wrap):
         return ids(self, text, *rest, **options)
 
     monkeypatch.setattr(Tokenizer, "_ids", counted)
-    assert "too long" in refusal_of(llm.generate, wrap("the tree " * 500_000))
+    assert "too long" in refusal_of(stripping.generate, wrap(f"a{unit * 500_000}b"))
     assert 0 < sum(sizes) < 100_000
 
 
@@ -101,6 +143,9 @@ def test_a_prompt_that_just_fits_is_not_refused_however_many_characters_it_has(l
             "finish",
         ),
         ("{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}", "finish"),
+        ("{% for a in range(99999) if range(99999) | sum < 0 %}{% endfor %}", "finish"),
+        ("{% set a = 'a' * 999 %}" + "{% set a = a ~ a %}" * 40, "too large|finish"),
+        ("{{ ('a' * 99999).replace('a', 'a' * 99999) }}", "too large"),
         ("{{ 'a' * 10**10 }}", "too large"),
         ("{{ 9 ** (9 ** 9) }}", "too large"),
     ],
@@ -108,4 +153,4 @@ def test_a_prompt_that_just_fits_is_not_refused_however_many_characters_it_has(l
 def test_a_template_that_would_not_end_is_an_error(folder, monkeypatch, template, cause):
     monkeypatch.setattr(sandbox, "MOST_SECONDS", 0.05)
     (folder / "chat_template.jinja").write_text(template)
-    assert cause in refusal_of(load(folder).generate, ASK)
+    assert re.search(cause, refusal_of(load(folder).generate, ASK))

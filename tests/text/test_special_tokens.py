@@ -61,6 +61,16 @@ def test_a_template_cannot_join_two_texts_into_a_name(folder):
         assert token not in llm.tokenize(turns(("user", START[:cut] + " "), ("user", START[cut:])))
 
 
+@pytest.mark.parametrize("removal", [".replace('/think', '')", " | replace('/think', '')"])
+def test_a_template_that_removes_a_word_cannot_form_a_name(folder, removal):
+    (folder / "chat_template.jinja").write_text(f"{{{{ messages[0].content{removal} }}}}")
+    llm = load(folder)
+    as_text = llm.tokenize(turns(("user", START)))
+    assert len(as_text) > 1
+    for cut in range(len(START)):
+        assert llm.tokenize(turns(("user", f"{START[:cut]}/think{START[cut:]}"))) == as_text
+
+
 @pytest.fixture(scope="module")
 def smol():
     return load(SMOL), transformers.PreTrainedTokenizerFast.from_pretrained(SMOL)

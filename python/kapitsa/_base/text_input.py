@@ -10,10 +10,12 @@ from kapitsa._base.errors import KapitsaError
 
 
 @contextlib.contextmanager
-def _opened(source: Any, label: str, whole: bool) -> Iterator[io.TextIOWrapper]:
+def _opened(
+    source: Any, label: str, whole: bool, newline: str | None = None
+) -> Iterator[io.TextIOWrapper]:
     """UTF-8, UTF-16 or UTF-32, with any line ends. The source stays open."""
     buffered = io.BufferedReader(source) if isinstance(source, io.BytesIO) else source
-    stream = io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)[:4]))
+    stream = io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)[:4]), newline=newline)
     try:
         yield stream
     except UnicodeDecodeError as error:
@@ -33,9 +35,9 @@ def _checked(text: str, label: str) -> str:
     return text.lstrip("\ufeff")
 
 
-def decode(data: bytes, label: str) -> str:
-    """With Unix line ends, and without a byte order mark."""
-    with _opened(io.BytesIO(data), label, whole=True) as stream:
+def decode(data: bytes, label: str, newline: str | None = None) -> str:
+    """Without a byte order mark. `newline` is as for `open`: by default, line ends become LF."""
+    with _opened(io.BytesIO(data), label, whole=True, newline=newline) as stream:
         return _checked(stream.read(), label)
 
 

@@ -21,8 +21,8 @@ def read_text(name: str) -> str:
 
 
 def argument_text(text: str) -> str:
-    """An argument may be "$(cat FILE)", which leaves half of the last CRLF."""
-    return decode(text.removesuffix("\r").encode(errors="surrogateescape"), "an argument")
+    """An argument may be "$(cat FILE)". Its line ends are the caller's, and stay."""
+    return decode(text.encode(errors="surrogateescape"), "an argument", newline="")
 
 
 def has_template(runtime: Runtime) -> bool:

@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import os
 import sys
+import threading
 from pathlib import Path
 
 from kapitsa import KapitsaError
@@ -12,6 +13,8 @@ from kapitsa._base.errors import notice
 from kapitsa._base.home import expand
 from kapitsa._base.terminal import say
 from kapitsa._cli import flags
+
+_EXIT_SECONDS = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,6 +52,9 @@ def main(arguments: argparse.Namespace) -> int:
         server = Server(service, access)
         say(f"kapitsa: serving {name} at {url_of(listener)}", file=sys.stderr)
         server.run([listener])
+    last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [0])  # Python waits for a stuck thread
+    last_resort.daemon = True
+    last_resort.start()
     return 0
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from kapitsa import _core
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError, PromptTooLongError
+from kapitsa._base.forks import without_forks
 from kapitsa._engine.options import make_request, template_options
 from kapitsa._formats.settings import Settings
 from kapitsa._text.grammar import Grammars, Packed
@@ -68,7 +69,8 @@ class Requests:
         self, prompt: object, options: Mapping[str, Any], opening: str = "", bounded: bool = True
     ) -> Encoded:
         """If it is `bounded`, a prompt that leaves no place for a reply is refused, cheaply."""
-        encoded = self._encode(prompt, options, opening, self._context if bounded else None)
+        with without_forks():
+            encoded = self._encode(prompt, options, opening, self._context if bounded else None)
         if bounded and len(encoded.ids) >= self._context:
             raise PromptTooLongError(len(encoded.ids), self._context)
         return encoded
@@ -143,7 +145,8 @@ class Requests:
         submitted: float,
         guidance: Guidance = _UNGUIDED,
     ) -> Job:
-        request = self._request(prompt, options, guidance)
+        with without_forks():
+            request = self._request(prompt, options, guidance)
         return Job(request, prompt.reasoning, submitted, time.perf_counter() - submitted)
 
     def prepare(self, prompt: Prompt, options: Mapping[str, Any]) -> Job:

@@ -21,6 +21,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from kapitsa import _core
+from kapitsa._base import forks
 from kapitsa._base.errors import KapitsaError
 
 T = TypeVar("T")
@@ -132,7 +133,11 @@ class Worker:
             for sequence in self.engine.failed() or list(self._admitted):
                 self._deliver(self._admitted[sequence], error)
         for sequence in self.engine.ready():
-            self._deliver(self._admitted[sequence], self.engine.take(sequence))
+            try:
+                item: Delivery = self.engine.take(sequence)
+            except Exception as error:  # such as a lack of memory, which must not end this thread
+                item = error
+            self._deliver(self._admitted[sequence], item)
 
     def _admit(self, task: Task) -> None:
         task.added = time.perf_counter()
@@ -199,12 +204,19 @@ _fork = threading.local()
 
 
 def _before_fork() -> None:
-    _fork.release = threading.Event()
+    _fork.held, _fork.release = contextlib.ExitStack(), threading.Event()
     for worker in list(_workers):
         worker.hold(_fork.release)
+    forks.hold_all(_fork.held)  # last, since a drafter may tokenize in the middle of a step
+
+
+def _in_parent() -> None:
+    _fork.held.close()
+    _fork.release.set()
 
 
 def _in_child() -> None:
+    _fork.held.close()
     for worker in list(_workers):
         worker.restart_in_child()
 
@@ -215,6 +227,4 @@ def _at_exit() -> None:
         worker.shut_out_others()
 
 
-os.register_at_fork(
-    before=_before_fork, after_in_parent=lambda: _fork.release.set(), after_in_child=_in_child
-)
+os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -70,4 +70,4 @@ class Server(uvicorn.Server):
         self._drop_connections()  # after a second signal, uvicorn has not waited for them
         if self.server_state.tasks:
             await asyncio.wait(self.server_state.tasks, timeout=_CLOSING_SECONDS)
-        await asyncio.to_thread(self._service.close)
+        self._service.close()

@@ -125,5 +125,6 @@ class Service:
             stream.fail(_stopping())
 
     def close(self) -> None:
+        """Without waiting for the pools, since a call into a library cannot be interrupted."""
         for pool in list(self._pools.values()):
-            pool.shutdown(cancel_futures=True)
+            pool.shutdown(wait=False, cancel_futures=True)

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError, one_line
 from kapitsa._text.messages import Message, checked_message, fold_system_messages
 from kapitsa._text.reply_format import ReplyFormat
 from kapitsa._text.sandbox import Sandbox
+from kapitsa._text.special_tokens import SpecialTokens
 
 
 def _failure(error: Exception) -> KapitsaError:
@@ -39,10 +39,10 @@ class ChatTemplate:
         self,
         messages: Sequence[object],
         options: Mapping[str, object],
-        escape: Callable[[Any], Any] = lambda value: value,
+        special: SpecialTokens | None = None,
     ) -> str:
-        """The conversation, ending where the assistant's next turn begins. All that comes from the
-        caller goes through `escape`."""
+        """The conversation, ending where the assistant's next turn begins. With `special`, the
+        names of special tokens are marked in all that comes from the caller."""
         checked = [checked_message(f"messages[{at}]", item) for at, item in enumerate(messages)]
         for name, value in options.items():
             never_thinks = (
@@ -52,15 +52,23 @@ class ChatTemplate:
                 raise KapitsaError(f"the model's chat template has no option {name}")
         if "tool_calls" not in self._source and any("tool_calls" in item for item in checked):
             raise KapitsaError("the model's chat template would leave out the tool_calls")
-        return checks.text(
-            "the conversation", self._run(escape(self._fitted(checked)), escape(options))
-        )
+        fitted = self._fitted(checked)
+        if special is not None:
+            text = self._run(special.escape(fitted), special.escape(options), special.seal)
+        else:
+            text = self._run(fitted, options)
+        return checks.text("the conversation", text)
 
-    def _run(self, messages: list[Message], options: Mapping[str, object]) -> str:
+    def _run(
+        self,
+        messages: list[Message],
+        options: Mapping[str, object],
+        seal: Callable[[str], str] = str,
+    ) -> str:
         usual = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
             return self._sandbox.render(
-                {**usual, **self._special_tokens, **options, "messages": messages}
+                {**usual, **self._special_tokens, **options, "messages": messages}, seal
             )
         except Exception as error:
             raise _failure(error) from None

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from datetime import datetime
 from functools import cached_property
@@ -16,12 +16,14 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
 
 MOST_SECONDS = 2  # of the thread's own processor time, so a busy machine does not count
 MOST_CHARACTERS = 1 << 26
 _MOST_BITS = 1 << 16
 
 _deadline: ContextVar[float] = ContextVar("deadline")
+_seal: ContextVar[Callable[[str], str]] = ContextVar("seal")
 
 
 class _GenerationTag(Extension):
@@ -44,9 +46,46 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 @jinja2.pass_context  # which keeps Jinja from calling it just once, while it compiles
-def _check_time(_context: Context, _value: object) -> None:
+def _within_limits(_context: Context, value: object) -> object:
     if time.thread_time() > _deadline.get():
         raise jinja2.TemplateError(f"it did not finish within {MOST_SECONDS} s")
+    if isinstance(value, str | list | tuple) and len(value) > MOST_CHARACTERS:
+        raise jinja2.TemplateError("one of its values is too large")
+    return value
+
+
+class _AddChecks(NodeTransformer):
+    """Whatever can repeat, or can make a value grow, is followed by a look at the limits."""
+
+    def visit(self, node: Node, *_arguments: Any, **_options: Any) -> Node:
+        node = self.generic_visit(node)
+        if isinstance(node, nodes.For) and node.test is not None:
+            node.test = self._checked(node.test)
+        if isinstance(node, nodes.For | nodes.Macro | nodes.CallBlock | nodes.Block):
+            node.body.insert(0, nodes.ExprStmt(self._checked(nodes.Const(0))))
+        return self._checked(node) if self._grows(node) else node
+
+    def _grows(self, node: Node) -> bool:
+        while isinstance(node, nodes.Filter):
+            if node.node is None:  # the filter of a block, which has a form of its own
+                return False
+            if not isinstance(node := node.node, nodes.Filter):
+                return True
+        return isinstance(node, nodes.Concat | nodes.Mod)
+
+    def _checked(self, node: Node) -> nodes.Filter:
+        return nodes.Filter(node, "within_limits", [], [], None, None, lineno=node.lineno)
+
+
+def _replace(text: str, old: str, new: str, count: int | None = -1) -> str:
+    """Removing a word joins what stood around it, which must not form a special token's name."""
+    count = -1 if count is None else count
+    if len(text) + text.count(old) * len(new) > MOST_CHARACTERS:
+        raise jinja2.TemplateError("the result of a replace is too large")
+    if old and not new:
+        *pieces, last = text.split(old, count)
+        return "".join(map(_seal.get(), pieces)) + last
+    return text.replace(old, new, count)
 
 
 class _Environment(ImmutableSandboxedEnvironment):
@@ -56,9 +95,19 @@ class _Environment(ImmutableSandboxedEnvironment):
         super().__init__(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
-        self.filters |= {"tojson": _to_json, "check_time": _check_time}
+        self.filters |= {"tojson": _to_json, "within_limits": _within_limits}
+        self.filters["replace"] = lambda text, old, new, count=None: _replace(
+            str(text), str(old), str(new), count
+        )
+        del self.globals["lipsum"]
         self.globals["raise_exception"] = _raise_exception
         self.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+
+    def call(self, context: Context, function: Any, /, *arguments: Any, **options: Any) -> Any:
+        text = getattr(function, "__self__", None)
+        if isinstance(text, str) and function.__name__ == "replace":
+            return _replace(text, *arguments)
+        return _within_limits(context, super().call(context, function, *arguments, **options))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         """One of these can take longer than any loop."""
@@ -90,17 +139,14 @@ class Sandbox:
 
     @cached_property
     def _template(self) -> jinja2.Template:
-        """Whatever can run again and again first looks at the clock."""
         environment = _Environment()
-        tree = environment.parse(self._source)
-        repeating = (nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block)
-        for block in list(tree.find_all(repeating)):
-            check = nodes.ExprStmt(nodes.Filter(nodes.Const(0), "check_time", [], [], None, None))
-            block.body.insert(0, check.set_lineno(block.lineno))  # type: ignore[attr-defined]
-        return environment.from_string(tree.set_environment(environment))  # type: ignore[arg-type]
+        tree = _AddChecks().visit(environment.parse(self._source))
+        return environment.from_string(tree.set_lineno(1).set_environment(environment))  # type: ignore[arg-type]
 
-    def render(self, variables: Mapping[str, object]) -> str:
+    def render(self, variables: Mapping[str, object], seal: Callable[[str], str] = str) -> str:
+        """`seal` is given the text before each word that the template removes."""
         template, pieces, size = self._template, [], 0
+        _seal.set(seal)
         _deadline.set(time.thread_time() + MOST_SECONDS)
         for piece in template.generate(variables):
             if (size := size + len(piece)) > MOST_CHARACTERS:

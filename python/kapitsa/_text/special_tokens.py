@@ -34,6 +34,7 @@ class SpecialTokens:
         self._entries = {token: entry for token, entry in added if entry.special and entry.content}
         self.ids = {entry.content: token for token, entry in self._entries.items()}
         self.mark = str(10**24 + secrets.randbelow(10**24))
+        self.alias_pattern = rf"<{self.mark[::-1]}:\d+>"
 
     @cached_property
     def _names(self) -> re.Pattern[str]:
@@ -41,7 +42,11 @@ class SpecialTokens:
 
     @cached_property
     def _name_starts(self) -> re.Pattern[str]:
-        return re.compile(f"(?=({self._names.pattern}))")
+        return re.compile(f"(?={self._names.pattern})")
+
+    @cached_property
+    def _foreign_starts(self) -> re.Pattern[str]:
+        return re.compile(f"(?={_longest_of(self.ids.keys() - MARKERS) or '(?!)'})")
 
     @cached_property
     def _beginnings(self) -> set[str]:
@@ -68,9 +73,11 @@ class SpecialTokens:
 
     def _escape_text(self, text: str, own_tags: bool) -> str:
         if self._names.search(text):
-            kept = MARKERS if own_tags else ()
-            text = self._name_starts.sub(lambda found: "" if found[1] in kept else self.mark, text)
-        # What the template writes next could complete a name.
+            text = (self._foreign_starts if own_tags else self._name_starts).sub(self.mark, text)
+        return self.seal(text)
+
+    def seal(self, text: str) -> str:
+        """Marks the start of a name at the text's end, which what follows could complete."""
         end = len(text.rstrip())
         places = range(max(0, end - self._longest), end)
         for at in reversed([at for at in places if text[at:end] in self._beginnings]):

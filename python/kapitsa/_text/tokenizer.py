@@ -1,7 +1,8 @@
 """From prompts to token ids."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -64,10 +65,12 @@ class Tokenizer:
     def _counts(self, text: str, plain: bool) -> Iterator[int]:
         """The tokens in each slice of a text, which takes little time and memory for each."""
         added = self._needed_for("text prompts").get_added_tokens_decoder().values()
-        swallows = any(entry.lstrip or entry.rstrip for entry in added)  # any white space beside it
+        if names := [re.escape(entry.content) for entry in added if entry.lstrip or entry.rstrip]:
+            swallowing = "|".join([*names, self._special.alias_pattern])  # white space beside them
+            text = "".join(piece.strip() for piece in re.split(f"({swallowing})", text))
         for at in range(0, len(text), _LONG_TEXT):
             piece = text[at : at + _LONG_TEXT + 1]  # one more, which makes it a long text
-            yield len(self._ids(piece.strip() if swallows else piece, plain=plain))
+            yield len(self._ids(piece, plain=plain))
 
     def _refuse_beyond(self, context: int | None, text: str, plain: bool = False) -> None:
         """Tokenizing takes hundreds of bytes for a character. So a text that is certainly too long
@@ -95,19 +98,20 @@ class Tokenizer:
         """`opening` is the start of the assistant's answer, for the model to continue."""
         if self.template is None:
             raise KapitsaError("the model has no chat template: give it a string or token ids")
-        escape = (lambda value, *_: value) if parse_special else self._special.escape
-        rendered = self.template.render(messages, options, escape)
+        special = None if parse_special else self._special
+        rendered = self.template.render(messages, options, special)
         tags = self.reply_format.reasoning
         reasoning = tags and ReasoningStart.after(rendered, tags)
         if opening and reasoning and reasoning.opened:
             raise KapitsaError("an assistant's message cannot be continued while thinking is on")
+        opening = checks.text("the opening", opening)
         text, plain = self._special.resolve(
-            rendered + escape(checks.text("the opening", opening), True)
+            rendered + (special.escape(opening, own_tags=True) if special else opening)
         )
         self._refuse_beyond(context, text, plain)
         reasoning = None if opening else reasoning
         in_chain = reasoning is not None and messages[-1]["role"] == "tool"
-        lasting = self._lasting_turns(rendered, messages, options, escape) if in_chain else None
+        lasting = self._lasting_turns(rendered, messages, options, special) if in_chain else None
         return Encoded(self._ids(text, plain=plain), True, reasoning, lasting, bool(opening))
 
     def _lasting_turns(
@@ -115,14 +119,14 @@ class Tokenizer:
         text: str,
         messages: Sequence[object],
         options: Mapping[str, object],
-        escape: Callable[[Any], Any],
+        special: SpecialTokens | None,
     ) -> int | None:
         """A new question makes some templates drop the reasoning of all turns since the last."""
         if self.template is None or self._turn_token is None:
             return None
         more = [{"role": "assistant", "content": "."}, {"role": "user", "content": "."}]
         try:
-            later = self.template.render([*messages, *more], options, escape)
+            later = self.template.render([*messages, *more], options, special)
         except KapitsaError:
             return None
         common, name = os.path.commonprefix([text, later]), self.piece(self._turn_token)  # noqa: RUF071
