@@ -51,8 +51,8 @@ def test_c_host_streams_from_a_pair_and_cancels(c_host, model_file):
 
 
 @pytest.mark.parametrize("program", ["embed", "c_host"])
-def test_bad_arguments_get_a_line_and_a_status(request, program, model_file):
-    program = request.getfixturevalue(program)
+def test_bad_arguments_get_a_line_and_a_status(embed, c_host, program, model_file):
+    program = {"embed": embed, "c_host": c_host}[program]
     for arguments, status, cause in [
         ((), 2, "usage"),
         (("missing.kap", 1), 1, "cannot open missing.kap"),
