@@ -66,12 +66,11 @@ class _AddChecks(NodeTransformer):
         return self._checked(node) if self._grows(node) else node
 
     def _grows(self, node: Node) -> bool:
-        while isinstance(node, nodes.Filter):
-            if node.node is None:  # the filter of a block, which has a form of its own
-                return False
-            if not isinstance(node := node.node, nodes.Filter):
-                return True
-        return isinstance(node, nodes.Concat | nodes.Mod)
+        if not isinstance(node, nodes.Filter):
+            return isinstance(node, nodes.Concat | nodes.Mod)
+        if isinstance(node.node, nodes.Filter):
+            return self._grows(node.node)
+        return node.node is not None  # the filter of a block has none, and cannot be wrapped
 
     def _checked(self, node: Node) -> nodes.Filter:
         return nodes.Filter(node, "within_limits", [], [], None, None, lineno=node.lineno)
