@@ -27,6 +27,14 @@ def test_it_passes_whatever_the_models_defaults_are(kapitsa_command, folder):
     assert kapitsa_command("check", folder, "--max-tokens", 70).status == 0
 
 
+def test_a_byte_order_mark_is_not_part_of_the_prompt(kapitsa_command, tiny):
+    marked, clean = (
+        re.search(r"\d+ tokens reused", kapitsa_command("check", tiny, text).out)[0]
+        for text in ("\ufeff" + "the tree " * 40, "the tree " * 40)
+    )
+    assert marked == clean
+
+
 def test_one_wrong_bit_in_a_tree_is_a_fault(kapitsa_command, tiny, monkeypatch):
     branch = _core.Scorer.branch
     monkeypatch.setattr(

@@ -11,7 +11,7 @@ from kapitsa._base.home import self_test_file
 from kapitsa._base.terminal import say
 from kapitsa._cli import flags
 from kapitsa._cli.check.differences import Finding, Logits, compare_logits, compare_tokens
-from kapitsa._cli.prompts import as_prompt
+from kapitsa._cli.prompts import argument_text, as_prompt
 from kapitsa._engine.load import load_runtime
 from kapitsa._engine.options import Options
 from kapitsa._engine.runtime import Runtime
@@ -31,7 +31,7 @@ def main(arguments: argparse.Namespace) -> int:
     runtime = flags.load(arguments)
     if arguments.prompt is not None and not arguments.prompt.strip():
         raise KapitsaError("the prompt is empty")
-    prompt = runtime.tokenize(as_prompt(runtime, arguments.prompt or _PROMPT), {})
+    prompt = runtime.tokenize(as_prompt(runtime, argument_text(arguments.prompt or _PROMPT)), {})
     faults = 0
     for label, finding in _findings(runtime, prompt, arguments):
         say(f"{finding.verdict:<9} {label}: {finding.detail}")
