@@ -64,7 +64,8 @@ def test_a_stream_that_is_closed_early_still_saves(tiny, home):
     for _ in range(20):
         next(stream)
     stream.close()
-    assert learned(load(tiny, "context")) == learned(llm) != FRESH
+    state = learned(llm)  # closing does not wait for the worker, and this does
+    assert learned(load(tiny, "context")) == state != FRESH
 
 
 @pytest.mark.parametrize(
