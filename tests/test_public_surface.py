@@ -19,6 +19,8 @@ CALLS = {
     "LLM.generate_batch": "prompts options",
     "LLM.stream": "prompt options",
     "LLM.tokenize": "prompt options",
+    "LLM.detokenize": "ids",
+    "LLM.score": "prompt options",
     "LLM.logits": "ids tree",
     "KfBudget.best_rows": "expected cost_ms rate",
     "KfBudget.set_rows": "counts",

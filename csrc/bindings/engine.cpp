@@ -109,6 +109,12 @@ void bind_scorer(py::module_& module) {
       .def("chunk_size", &Scorer::chunk_size)
       .def("read", [](Scorer& scorer, const std::vector<Token>& tokens,
                       int wanted) { return run_pass([&] { return scorer.read(tokens, wanted); }); })
+      .def(
+          "score",
+          [](Scorer& scorer, const std::vector<Token>& tokens, int alternatives) {
+            return scorer.score(tokens, alternatives);
+          },
+          ReleaseGil())
       .def("branch",
            [](Scorer& scorer, const KfTree& tree) {
              return run_pass([&] { return scorer.branch(tree); });

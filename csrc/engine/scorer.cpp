@@ -1,9 +1,11 @@
 #include "engine/scorer.h"
 
+#include <cmath>
 #include <utility>
 
 #include "base/check.h"
 #include "base/clock.h"
+#include "engine/sampler.h"
 
 namespace kapitsa {
 
@@ -22,6 +24,21 @@ Logits Scorer::read(std::span<const Token> tokens, int wanted) {
   cache_.commit_chain(count_of(tokens));
   chunk_sizer_.record(count_of(tokens), steady_ms() - started);
   return logits;
+}
+
+std::vector<TokenLogprob> Scorer::score(std::span<const Token> tokens, int alternatives) {
+  const int rows = count_of(tokens) - 1;
+  require(rows > 0 && alternatives >= 0, "cannot score ", tokens.size(), " tokens with ",
+          alternatives, " alternatives");
+  check_tokens(tokens.subspan(1), decoder_.model().choosable_tokens());
+  const Logits logits = read(tokens.first(rows), rows);
+  Sampler sampler(Request{});
+  std::vector<TokenLogprob> scores;
+  for (int row = 0; row < rows; ++row) {
+    require(std::isfinite(logits.top[row].log_total), "the model's logits are not finite");
+    scores.push_back(sampler.report(logits[row], logits.top[row], tokens[row + 1], alternatives));
+  }
+  return scores;
 }
 
 Logits Scorer::branch(const KfTree& tree) {

@@ -3,8 +3,10 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "engine/chunk_sizer.h"
+#include "engine/output.h"
 #include "model/decoder.h"
 
 namespace kapitsa {
@@ -19,6 +21,10 @@ class Scorer {
 
   // Appends tokens to the history, and gives logits for the last `wanted`.
   Logits read(std::span<const Token> tokens, int wanted);
+
+  // Appends all tokens but the last, and gives the logprob of each after the first, with the bits
+  // that a reply would report for it.
+  std::vector<TokenLogprob> score(std::span<const Token> tokens, int alternatives);
 
   // Gives the logits of a tree whose row 0 follows the history, which stays as it is.
   Logits branch(const KfTree& tree);

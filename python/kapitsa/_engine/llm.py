@@ -58,13 +58,11 @@ class LLM:
         """The logits after each id or, given a tree whose row 0 follows the ids, after each row."""
         tokens = checks.integers("ids", ids)
         branches = None if tree is None else native_tree(tree)
-        length = len(tokens) + (0 if branches is None else 1 + max(branches.depths))
-        if length == 0:
+        if not tokens and branches is None:
             raise KapitsaError("ids is empty")
-        if length > self._runtime.context:
-            raise KapitsaError(
-                f"the input is too long: {length} tokens in a context of {self._runtime.context}"
-            )
+        self._runtime.check_length(
+            len(tokens) + (0 if branches is None else 1 + max(branches.depths))
+        )
 
         scorer = _core.Scorer(self._runtime.model, self._runtime.backend)
         rows = len(tokens) if branches is None else 0
@@ -82,3 +80,13 @@ class LLM:
     def tokenize(self, prompt: Prompt, **options: Unpack[Options]) -> list[int]:
         """The ids that `generate` would give the model for this prompt and these options."""
         return self._runtime.tokenize(prompt, options)
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        """The text of these ids, with special tokens by name."""
+        return self._runtime.detokenize(ids)
+
+    def score(self, prompt: Prompt, **options: Unpack[Options]) -> list[float]:
+        """The logprob of each of the prompt's tokens after the first. The options are for the chat
+        template, as in `tokenize`."""
+        ids = self._runtime.requests.encode_for_scoring(prompt, options).ids
+        return [entry.logprob for entry in self._runtime.score(ids)]

@@ -75,6 +75,17 @@ class Requests:
             raise PromptTooLongError(len(encoded.ids), self._context)
         return encoded
 
+    def encode_for_scoring(self, prompt: object, options: Mapping[str, Any]) -> Encoded:
+        """It needs no place for a reply. Only a prompt far too long is refused here."""
+        try:
+            with without_forks():
+                return self._encode(prompt, options, "", self._context + 1)
+        except PromptTooLongError as error:
+            count = f"{error.tokens}{'' if error.exact else ' or more'}"
+            raise KapitsaError(
+                f"the input is too long: {count} tokens in a context of {self._context}"
+            ) from None
+
     def _encode(
         self, prompt: object, options: Mapping[str, Any], opening: str, context: int | None
     ) -> Encoded:

@@ -3,20 +3,24 @@
 import asyncio
 import contextlib
 import weakref
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
 from kapitsa import _core
+from kapitsa._base import checks
+from kapitsa._base.errors import KapitsaError
 from kapitsa._engine.budget_store import BudgetStore
 from kapitsa._engine.chunks import ChunkMaker, join
-from kapitsa._engine.reply import Chunk, Reply
+from kapitsa._engine.reply import Chunk, Logprob, Reply
 from kapitsa._engine.requests import Job, Prompt, Requests
 from kapitsa._engine.worker import Delivery, Task, Worker
 from kapitsa._formats.settings import Settings
 from kapitsa._text.tokenizer import Tokenizer
+
+_ALTERNATIVES = range(101)
 
 
 class Runtime:
@@ -53,6 +57,41 @@ class Runtime:
 
     def tokenize(self, prompt: Prompt, options: Mapping[str, Any]) -> list[int]:
         return self.requests.encode(prompt, options, bounded=False).ids
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        """Special tokens appear by name."""
+        return self.tokenizer.decode(self._token_ids(ids))
+
+    def score(self, ids: Iterable[int], alternatives: int = 0) -> Iterator[Logprob]:
+        """One entry for each id after the first, with the bits that a reply would report.
+
+        The arguments are checked at once. The passes are run as the entries are read, a few dozen
+        ids at a time, so dropping the iterator ends the work. Replies advance between them.
+        """
+        tokens = self._token_ids(ids)
+        self.check_length(len(tokens))
+        return self._scores(tokens, checks.integer("logprobs", alternatives, _ALTERNATIVES))
+
+    def _scores(self, tokens: list[int], alternatives: int) -> Iterator[Logprob]:
+        scorer, done = _core.Scorer(self.model, self.backend), 0
+        while len(chunk := tokens[done : done + scorer.chunk_size() + 1]) > 1:
+            entries = self.worker.call(scorer.score, chunk, alternatives)
+            for token, entry in zip(chunk[1:], entries, strict=True):
+                yield Logprob(token, entry.logprob, entry.top)
+            done += len(entries)
+
+    def _token_ids(self, ids: Iterable[int]) -> list[int]:
+        known = range(self.model.vocabulary)
+        return [checks.integer("each token id", token, known) for token in checks.items("ids", ids)]
+
+    def check_length(self, length: int) -> None:
+        """Of an input that is only read, and so may fill the context."""
+        if length == 0:
+            raise KapitsaError("the input is empty")
+        if length > self.context:
+            raise KapitsaError(
+                f"the input is too long: {length} tokens in a context of {self.context}"
+            )
 
     def generate(self, prompt: Prompt, options: Mapping[str, Any]) -> Reply:
         return self.run([self.requests.prepare(prompt, options)])[0]

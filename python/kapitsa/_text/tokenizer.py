@@ -180,6 +180,11 @@ class Tokenizer:
     def _byte_tokens(self) -> dict[int, int]:
         return {text[0]: token for token, text in enumerate(self.spellings) if len(text) == 1}
 
+    def decode(self, ids: Sequence[int]) -> str:
+        """With the names of special tokens."""
+        text: str = self._needed_for("decoded ids").decode(ids, skip_special_tokens=False)
+        return text
+
     def piece(self, token: int) -> str:
         """A token's text, which for a special one is its name."""
         return self._loaded.decode([token], skip_special_tokens=False) if self._loaded else ""
