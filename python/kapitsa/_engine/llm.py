@@ -1,7 +1,8 @@
 """A loaded model."""
 
-from collections.abc import Generator, Iterable, Iterator
-from typing import Unpack
+import asyncio
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator
+from typing import Self, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,11 +10,13 @@ from numpy.typing import NDArray
 from kapitsa import _core
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError
+from kapitsa._engine.chunks import join
 from kapitsa._engine.kflash import Tree, native_tree
 from kapitsa._engine.options import Options
 from kapitsa._engine.reply import Chunk, Reply
 from kapitsa._engine.requests import Prompt
 from kapitsa._engine.runtime import Runtime
+from kapitsa._engine.worker import closed_error
 
 
 class LLM:
@@ -25,7 +28,25 @@ class LLM:
 
     def __init__(self, runtime: Runtime) -> None:
         """Private: use `kapitsa.load`."""
-        self._runtime = runtime
+        self._open_runtime: Runtime | None = runtime
+
+    @property
+    def _runtime(self) -> Runtime:
+        if (runtime := self._open_runtime) is None:
+            raise closed_error()
+        return runtime
+
+    def close(self) -> None:
+        """Frees the model's memory. Replies in progress and later calls raise KapitsaError."""
+        if (runtime := self._open_runtime) is not None:
+            runtime.close()
+            self._open_runtime = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
         """The whole reply. Its text is the same with speculation on or off."""
@@ -34,6 +55,21 @@ class LLM:
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Chunk, None, None]:
         """The reply as it is made. Closing or dropping the stream cancels the rest."""
         return self._runtime.stream(self._runtime.requests.prepare(prompt, options))
+
+    async def agenerate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
+        """`generate` for asyncio. Cancelling the task ends the work after the pass in progress."""
+        job = await asyncio.to_thread(self._runtime.requests.prepare, prompt, options)
+        with self._runtime.stream_async(job) as stream:
+            return join([chunk async for chunk in stream])
+
+    async def astream(
+        self, prompt: Prompt, **options: Unpack[Options]
+    ) -> AsyncGenerator[Chunk, None]:
+        """`stream` for asyncio. The prompt and the options are checked when it is first read."""
+        job = await asyncio.to_thread(self._runtime.requests.prepare, prompt, options)
+        with self._runtime.stream_async(job, lazy=True) as stream:
+            async for chunk in stream:
+                yield chunk
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Reply]:
         """A reply for each prompt, made in shared passes. All are checked before any starts."""

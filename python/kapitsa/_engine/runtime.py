@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -16,7 +16,7 @@ from kapitsa._engine.budget_store import BudgetStore
 from kapitsa._engine.chunks import ChunkMaker, join
 from kapitsa._engine.reply import Chunk, Logprob, Reply
 from kapitsa._engine.requests import Job, Prompt, Requests
-from kapitsa._engine.worker import Delivery, Task, Worker
+from kapitsa._engine.worker import Delivery, Task, Worker, closed_error
 from kapitsa._formats.settings import Settings
 from kapitsa._text.tokenizer import Tokenizer
 
@@ -34,7 +34,7 @@ class Runtime:
         cache_bytes: int,
         budget_file: Path | None = None,
     ) -> None:
-        self.builder, self.model, self.backend = builder, builder.model, builder.backend
+        self._builder: _core.EngineBuilder | None = builder
         self.settings, self.tokenizer, self.drafters = settings, tokenizer, drafters
         self.cache_bytes = cache_bytes
         engine, budgets = builder.build(max_context, cache_bytes), BudgetStore(budget_file)
@@ -49,6 +49,25 @@ class Runtime:
 
         self.worker = Worker(engine, on_end)
         weakref.finalize(self, self.worker.stop).atexit = False
+
+    @property
+    def builder(self) -> _core.EngineBuilder:
+        if (builder := self._builder) is None:
+            raise closed_error()
+        return builder
+
+    @property
+    def model(self) -> _core.Model:
+        return self.builder.model
+
+    @property
+    def backend(self) -> _core.Backend:
+        return self.builder.backend
+
+    def close(self) -> None:
+        """Frees the weights and the caches, even if a stream or a traceback still refers to it."""
+        self.worker.close()
+        self._builder = None
 
     def fresh(self) -> "Runtime":
         """A new engine on the same weights, which knows no earlier prompt and saves nothing. The
@@ -127,9 +146,10 @@ class Runtime:
                 self.worker.resume(task)
 
     @contextlib.contextmanager
-    def stream_async(self, job: Job) -> Iterator["AsyncStream"]:
-        """For a running event loop. Leaving it ends the work after the step in progress."""
-        stream = AsyncStream(job, self.drafters)
+    def stream_async(self, job: Job, lazy: bool = False) -> Iterator["AsyncStream"]:
+        """For a running event loop. Leaving it ends the work after the step in progress. A
+        `lazy` one advances as `stream` does."""
+        stream = AsyncStream(job, self.drafters, self.worker, lazy)
         try:
             self.worker.submit([stream.task])
             yield stream
@@ -138,14 +158,25 @@ class Runtime:
 
 
 class AsyncStream:
-    def __init__(self, job: Job, drafters: Sequence[str]) -> None:
+    def __init__(self, job: Job, drafters: Sequence[str], worker: Worker, lazy: bool) -> None:
+        self._worker = worker
+        self._started = False
         self._inbox: asyncio.Queue[Delivery] = asyncio.Queue()
-        self.task = Task(job.request, partial(_post, asyncio.get_running_loop(), self._inbox))
+        self.task = Task(job.request, partial(_post, asyncio.get_running_loop(), self._inbox), lazy)
         self._maker = ChunkMaker(job, self.task, drafters)
 
     async def next_chunk(self) -> Chunk:
         await asyncio.sleep(0)  # a reader that is behind must not keep the event loop to itself
+        if self.task.lazy and self._started and self._inbox.empty():
+            self._worker.resume(self.task)
+        self._started = True
         return self._maker.make(await self._inbox.get())
+
+    async def __aiter__(self) -> AsyncIterator[Chunk]:
+        while True:
+            yield (chunk := await self.next_chunk())
+            if chunk.finish_reason is not None:
+                return
 
     def fail(self, error: Exception) -> None:
         """Raised by `next_chunk`, after the chunks that have come already."""

@@ -32,6 +32,10 @@ _MOST_ADMITTED = 64
 _EXIT_SECONDS = 10  # that the end of the program waits for a step
 
 
+def closed_error() -> KapitsaError:
+    return KapitsaError("the LLM has been closed")
+
+
 @dataclass(eq=False)
 class Task:
     """One request, from `submit` to its last output, its error or `cancel`."""
@@ -57,12 +61,13 @@ class Worker:
         self._waiting: deque[Task] = deque()
         self._admitted: dict[int, Task] = {}
         self._last_caller: int | None = None  # the thread that is ending the program
+        self._closed = False
         self._start()
         _workers.add(self)
 
     def submit(self, tasks: Sequence[Task]) -> None:
         """They join the engine together."""
-        self._ask(partial(self._waiting.extend, tasks))
+        self._ask(partial(self._enqueue, tasks))
 
     def resume(self, task: Task) -> None:
         self._ask(partial(setattr, task, "wants_step", True))
@@ -77,6 +82,8 @@ class Worker:
 
         def run() -> None:
             try:
+                if self._closed:
+                    raise closed_error()
                 outcome.put((action(*arguments), None))
             except BaseException as error:
                 outcome.put((None, error))
@@ -87,6 +94,13 @@ class Worker:
         if error is not None:
             raise error
         return result
+
+    def close(self) -> None:
+        """Returns when the engine is freed. Every task and call, now or later, gets an error."""
+        done = threading.Event()
+        self._ask(self._close)
+        self._ask(done.set)
+        done.wait()
 
     def stop(self) -> None:
         _workers.discard(self)
@@ -119,7 +133,19 @@ class Worker:
                 del command  # which may hold a request, or a large result
             else:
                 return
-            self.cache_bytes = self.engine.cache_bytes
+            self.cache_bytes = 0 if self._closed else self.engine.cache_bytes
+
+    def _enqueue(self, tasks: Sequence[Task]) -> None:
+        self._waiting.extend(tasks)
+        while self._closed and self._waiting:
+            self._waiting.popleft().deliver(closed_error())
+
+    def _close(self) -> None:
+        if not self._closed:
+            for task in list(self._tasks()):
+                self._deliver(task, closed_error())
+            self._closed = True
+            del self.engine
 
     def _tasks(self) -> Iterator[Task]:
         return itertools.chain(self._admitted.values(), self._waiting)
