@@ -28,3 +28,23 @@ def test_a_bad_option_fails_before_any_message(kapitsa_command, tiny):
 def test_a_conversation_past_the_context_is_an_error(kapitsa_command, tiny):
     result = kapitsa_command("chat", tiny, "--max-context", 64, stdin=b"xyz" * 40)
     result.assert_fails_with("too long")
+    assert "send a shorter message" in result.err
+
+
+def test_a_full_context_says_how_to_go_on(kapitsa_command, tiny):
+    flags = ("--max-context", 64, "--ignore-eos")
+    result = kapitsa_command("chat", tiny, *flags, stdin=b"hi\n/clear\nhi\nmore\n")
+    assert result.err.count("context of 64 tokens is full: type /clear") == 2
+    result.assert_fails_with("context of 64; type /clear")
+
+
+def test_commands_are_not_sent_to_the_model(kapitsa_command, tiny):
+    result = kapitsa_command("chat", tiny, "--max-tokens", 2, stdin=b"/help\n/claer\n/\n")
+    assert (result.status, result.out) == (0, "")
+    assert "start over" in result.err
+    assert result.err.count("unknown command /") == 2
+
+
+def test_a_path_or_a_sentence_is_no_command(kapitsa_command, tiny):
+    result = kapitsa_command("chat", tiny, "--max-tokens", 2, stdin=b"/etc/hosts\n/tmp is full\n")
+    assert result.err.count("prompt tokens") == 2

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import signal
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import pytest
 
 import kapitsa
+from kapitsa._cli.main import main
 from support.tiny import SMOL
 
 TEXT = "naïve trees\nof guesses"
@@ -47,6 +49,27 @@ def test_a_file_or_a_pipe_gives_the_same_prompt(
         kapitsa_command("run", tiny, *SHORT, "-", stdin=data).out,
     }
     assert outputs == {expected(tiny, user(TEXT))}
+
+
+def test_files_go_before_the_question(kapitsa_command, tiny, tmp_path):
+    (tmp_path / "notes").write_bytes(b"\xef\xbb\xbfthe tree\r\n\r\n")
+    files = ("--file", tmp_path / "notes", "--file", "-")
+    result = kapitsa_command("run", tiny, "why?", *files, *SHORT, stdin=b"of guesses\n")
+    assert result.out == expected(tiny, user("the tree\n\nof guesses\n\nwhy?"))
+
+
+@pytest.mark.parametrize("data", [b"", b"the notes\n"])
+@pytest.mark.parametrize("piped", [True, False])
+def test_unread_input_is_left_alone_with_a_notice(tiny, tmp_path, monkeypatch, caplog, data, piped):
+    (tmp_path / "notes").write_bytes(data)
+    reading, writing = os.pipe()
+    os.write(writing, data)
+    with os.fdopen(reading) as pipe, (tmp_path / "notes").open() as file:
+        monkeypatch.setattr(sys, "stdin", pipe if piped else file)
+        assert main(["run", str(tiny), "why?", "--max-tokens=1"]) == 0  # with the pipe still open
+        os.close(writing)
+        assert sys.stdin.buffer.read() == data
+    assert ("add --file -" in caplog.text) == bool(data)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +122,8 @@ def test_logprobs_and_rounds_are_listed_on_stderr(kapitsa_command, tiny):
     [
         ([""], "empty"),
         ([], "empty"),
-        (["hi", "--file", "x"], "not both"),
+        (["hi", "--file", "-"], "standard input is empty"),
+        (["-", "--file", "-"], "only once"),
         (["--file", "no-such-file"], "no-such-file"),
         (["hi", "--temperature", "-1"], "temperature"),
         (["hi", "--top-p", "nan"], "top_p"),

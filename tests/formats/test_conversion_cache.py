@@ -188,8 +188,9 @@ def test_progress_goes_to_stderr_and_only_while_converting(folder, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_quantising_unasked_gets_a_notice(folder, caplog):
-    load(folder, quantize="q8")
+def test_quantising_unasked_gets_a_notice_when_it_is_done(folder, tmp_path, caplog):
+    load(shutil.copytree(folder, tmp_path / "asked"), quantize="q8")
     assert caplog.text == ""
-    load(folder, quantize="auto")
-    assert "runs as q8" in caplog.text
+    for _ in range(2):
+        load(folder, quantize="auto")
+        assert caplog.text.count("runs as q8") == 1

@@ -3,10 +3,12 @@
 import argparse
 import contextlib
 import importlib
+import re
 import sys
 from collections.abc import Iterator
 
 from kapitsa import Chunk, KapitsaError
+from kapitsa._base.errors import PromptTooLongError
 from kapitsa._base.terminal import say
 from kapitsa._base.text_input import decode_lines
 from kapitsa._cli import flags
@@ -17,9 +19,14 @@ from kapitsa._engine.runtime import Runtime
 
 Messages = list[dict[str, str]]
 
-_HELP = (
-    "End a line with \\ to go on. /clear starts over, Ctrl-C stops a reply, /exit or Ctrl-D ends."
-)
+_GREETING = "Type a message, or /help."
+_HELP = """\
+/clear   start over
+/exit    end the chat, as Ctrl-D does
+/help    show this
+End a line with \\ to go on in the next. Ctrl-C stops a reply."""
+_COMMAND = re.compile(r"/[\w?-]*")  # a whole message; a path or a sentence is for the model
+_WAYS_ON = "type /clear to start over, or run again with a larger --max-context"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +45,7 @@ def main(arguments: argparse.Namespace) -> int:
     if interactive:
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # gives input() editing and history
-        say(_HELP, file=sys.stderr)
+        say(_GREETING, file=sys.stderr)
 
     opening = opening_messages(arguments)
     piped = None if interactive else decode_lines(sys.stdin.buffer, "standard input")
@@ -47,6 +54,13 @@ def main(arguments: argparse.Namespace) -> int:
         try:
             if text == "/clear":
                 messages = list(opening)
+            elif text == "/help":
+                say(_HELP, file=sys.stderr)
+            elif _COMMAND.fullmatch(text or ""):
+                say(
+                    f"kapitsa: unknown command {text}: there are /clear, /exit and /help",
+                    file=sys.stderr,
+                )
             elif text:
                 messages = _turn(runtime, [*messages, {"role": "user", "content": text}], options)
         except KapitsaError as error:
@@ -79,7 +93,15 @@ def _turn(runtime: Runtime, messages: Messages, options: Options) -> Messages:
     """The conversation after the reply, or after as much of it as was shown."""
     chunks: list[Chunk] = []
     try:
-        stream_reply(runtime, messages, options, chunks)
+        reply = stream_reply(runtime, messages, options, chunks)
+        if reply.stats.prompt_tokens + len(reply.tokens) >= runtime.context:
+            say(
+                f"kapitsa: the context of {runtime.context} tokens is full: {_WAYS_ON}",
+                file=sys.stderr,
+            )
+    except PromptTooLongError as error:
+        first = all(message["role"] != "assistant" for message in messages)
+        raise KapitsaError(f"{error}; {'send a shorter message' if first else _WAYS_ON}") from None
     except KeyboardInterrupt:
         if not sys.stdin.isatty():
             raise

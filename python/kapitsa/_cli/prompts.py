@@ -1,18 +1,25 @@
 """Prompts from arguments, files and pipes."""
 
 import argparse
+import fcntl
 import sys
+import termios
 from pathlib import Path
 
 from kapitsa import KapitsaError
+from kapitsa._base.errors import notice
 from kapitsa._base.text_input import decode
 from kapitsa._engine.requests import Prompt
 from kapitsa._engine.runtime import Runtime
 
 
+def _label(name: str) -> str:
+    return "standard input" if name == "-" else name
+
+
 def read_text(name: str) -> str:
     """A file's text, or for "-" that of standard input, with Unix line ends."""
-    label = "standard input" if name == "-" else name
+    label = _label(name)
     try:
         data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
     except OSError as error:
@@ -37,28 +44,57 @@ def as_prompt(runtime: Runtime, text: str) -> Prompt:
 def add_prompt_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompt", metavar="PROMPT", nargs="?", help="if it is - or left out, standard input")
-    add("--file", metavar="PATH", help="read the prompt from this file")
+    add(
+        "--file",
+        action="append",
+        metavar="PATH",
+        help="text to go before PROMPT; - is standard input; may repeat",
+    )
     add("--raw", action="store_true", help="continue the text, without the chat template")
 
 
 def prompt_text(arguments: argparse.Namespace) -> str:
-    text: str | None = arguments.prompt
-    if text is not None and arguments.file is not None:
-        raise KapitsaError("give a prompt or --file, not both")
-    if text is None and arguments.file is None and (sys.stdin is None or sys.stdin.isatty()):
+    """The files and then the argument, with a blank line between them."""
+    files = _files(arguments)
+    if files.count("-") > 1:
+        raise KapitsaError("standard input can be read only once, and - is given twice")
+    if (
+        arguments.prompt is None
+        and not arguments.file
+        and (sys.stdin is None or sys.stdin.isatty())
+    ):
         raise KapitsaError("give a prompt: as an argument, with --file, or on standard input")
-    if text is None or text == "-":
-        # The line end that closes a file is not part of what its author wrote.
-        text = read_text(arguments.file or "-").removesuffix("\n")
-        if not arguments.raw:
-            text = _without_blank_ends(text)
-    elif not arguments.raw:
-        text = argument_text(text)
-    if not (text if arguments.raw else text.strip()):
-        raise KapitsaError("the prompt is empty")
+    parts = [(_label(name), _file_text(name, arguments.raw)) for name in files]
+    if (text := arguments.prompt) not in (None, "-"):
+        parts.append(("the prompt", text if arguments.raw else argument_text(text)))
+    for label, text in parts:
+        if not (text if arguments.raw else text.strip()):
+            raise KapitsaError(f"{label if len(parts) > 1 else 'the prompt'} is empty")
     if arguments.raw and arguments.system is not None:
         raise KapitsaError("--system needs the chat template, which --raw leaves out")
-    return text
+    return "\n\n".join(text for _, text in parts)
+
+
+def _files(arguments: argparse.Namespace) -> list[str]:
+    files: list[str] = arguments.file or []
+    piped = arguments.prompt == "-" or (arguments.prompt is None and not files)
+    return [*files, "-"] if piped else files
+
+
+def _file_text(name: str, raw: bool) -> str:
+    # The line end that closes a file is not part of what its author wrote.
+    text = read_text(name).removesuffix("\n")
+    return text if raw else _without_blank_ends(text)
+
+
+def _input_is_waiting() -> bool:
+    """It neither reads nor waits: the input may be meant for the script that runs us."""
+    try:
+        if sys.stdin is None or sys.stdin.isatty():
+            return False
+        return any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
+    except OSError:  # such as /dev/null
+        return False
 
 
 def _without_blank_ends(text: str) -> str:
@@ -73,6 +109,9 @@ def opening_messages(arguments: argparse.Namespace) -> list[dict[str, str]]:
 
 
 def make_prompt(runtime: Runtime, text: str, arguments: argparse.Namespace) -> Prompt:
+    """After loading, by when a program that feeds standard input has had time to write."""
+    if not {"-", "/dev/stdin"} & set(_files(arguments)) and _input_is_waiting():
+        notice("standard input holds data that the model will not see: to pass it, add --file -")
     if arguments.system is not None:
         return [*opening_messages(arguments), {"role": "user", "content": text}]
     return text if arguments.raw else as_prompt(runtime, text)

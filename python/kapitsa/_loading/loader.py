@@ -29,8 +29,9 @@ def open_model(name: str, quantize: str, build: Build[T], drafting: bool = False
     source = Source(name, quantize, drafting)
     if source.is_block_drafter and not drafting:
         raise KapitsaError(f"{name} is a drafter: give it as draft, beside its target")
-    built, settings = _Conversion(source, build).load()
-    if quantize == "auto" and not drafting and not settings.published_bits:
+    conversion = _Conversion(source, build)
+    built, settings = conversion.load()
+    if conversion.converted and quantize == "auto" and not drafting and not settings.published_bits:
         notice(f"{name} runs as q8; set quantize to q4 for more speed, or none for its own weights")
     return built
 
@@ -72,6 +73,7 @@ class _Conversion(Generic[T]):
     def __init__(self, source: Source, build: Build[T]) -> None:
         self._source = source
         self._build = build
+        self.converted = False  # and not found in the cache
 
     def load(self) -> tuple[T, Settings]:
         source = self._source
@@ -89,6 +91,7 @@ class _Conversion(Generic[T]):
             if cached := self._load_cached(precision):
                 return cached
             source.write(checkpoint, settings, path)
+            self.converted = True
             return self._build(*open_native(path)), settings
 
     def _load_cached(self, precision: str) -> tuple[T, Settings] | None:
