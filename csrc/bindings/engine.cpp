@@ -24,7 +24,8 @@ void bind_request(py::module_& module) {
       .def_readwrite("presence_penalty", &Sampling::presence_penalty)
       .def_readwrite("frequency_penalty", &Sampling::frequency_penalty)
       .def_readwrite("ratio_rule", &Sampling::ratio_rule)
-      .def_readwrite("keyed_drafts", &Sampling::keyed_drafts);
+      .def_readwrite("keyed_drafts", &Sampling::keyed_drafts)
+      .def_readwrite("logit_bias", &Sampling::logit_bias);
   const py::classh<Constraint> constraint(module, "Constraint");
   module.def("python_constraint", make_python_constraint);
   py::class_<Request>(module, "Request")
@@ -43,6 +44,8 @@ void bind_request(py::module_& module) {
       .def_readwrite("rows", &Request::rows)
       .def_readwrite("chain", &Request::chain)
       .def_readwrite("trace", &Request::trace)
+      .def_readwrite("stop_token_ids", &Request::stop_token_ids)
+      .def_readwrite("min_tokens", &Request::min_tokens)
       .def("check", &Request::check);
 }
 

@@ -8,6 +8,7 @@ namespace {
 
 constexpr int kMostLogprobs = 100;
 constexpr double kMostPenalty = 100;
+constexpr double kMostBias = 100;
 
 // Written so that a value that is not a number fails too.
 template <typename T>
@@ -32,8 +33,20 @@ void Request::check(int vocabulary, int context, bool has_drafters) const {
   check_range("repetition_penalty", sampling.repetition_penalty, 1 / kMostPenalty, kMostPenalty);
   check_range("presence_penalty", sampling.presence_penalty, -kMostPenalty, kMostPenalty);
   check_range("frequency_penalty", sampling.frequency_penalty, -kMostPenalty, kMostPenalty);
+  for (const auto& [token, bias] : sampling.logit_bias) {
+    check_range("each token id in logit_bias", token, 0, vocabulary - 1);
+    check_range("each value in logit_bias", bias, -kMostBias, kMostBias);
+  }
+  for (const Token token : stop_token_ids) {
+    check_range("each item of stop_token_ids", token, 0, vocabulary - 1);
+  }
 
   if (max_tokens) require(*max_tokens >= 1, "max_tokens must be at least 1, not ", *max_tokens);
+  require(min_tokens >= 0, "min_tokens must be 0 or more, not ", min_tokens);
+  if (max_tokens) {
+    require(min_tokens <= *max_tokens, "min_tokens must be at most max_tokens, which is ",
+            *max_tokens, ", not ", min_tokens);
+  }
   if (logprobs) check_range("logprobs", *logprobs, 0, kMostLogprobs);
   if (rows) check_range("rows", *rows, 1, kMaxTreeRows);
   if (rows && *rows > 1) {

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -12,7 +13,7 @@
 
 namespace kapitsa {
 
-// Applied in this order: the penalties, the temperature, top_k, top_p, min_p.
+// Applied in this order: the bias, the penalties, the temperature, top_k, top_p, min_p.
 struct Sampling {
   double temperature = 0;  // 0 takes the highest logit
   int top_k = 0;           // 0 keeps all
@@ -24,6 +25,7 @@ struct Sampling {
   double frequency_penalty = 0;
   bool ratio_rule = false;   // keeps the distribution, but not the text of a seed
   bool keyed_drafts = true;  // drafters add the sampler's noise; turned off only to measure that
+  std::map<Token, double> logit_bias = {};
 
   bool by_ratio() const { return ratio_rule && temperature > 0; }
 };
@@ -43,6 +45,8 @@ struct Request {
   std::optional<int> rows;  // pins the tree size
   bool chain = false;       // no branches
   bool trace = false;
+  std::set<Token> stop_token_ids;  // the caller's own end tokens
+  int min_tokens = 0;  // no end token or stop starts among so many, unless a constraint demands it
 
   // Throws, naming the field, unless such an engine can serve it.
   void check(int vocabulary, int context, bool has_drafters) const;

@@ -20,15 +20,22 @@ constexpr float kForbidden = -std::numeric_limits<float>::infinity();
 }  // namespace
 
 Sampler::Sampler(const Request& request)
-    : settings_(request.sampling), constraint_(request.constraint) {
+    : settings_(request.sampling),
+      constraint_(request.constraint),
+      first_ending_(std::ssize(request.prompt) + request.min_tokens) {
+  if (request.min_tokens > 0) {
+    endings_ = request.stop_token_ids;
+    endings_.insert(request.end_tokens.begin(), request.end_tokens.end());
+    for (const auto& [token, text] : request.special_stops) endings_.insert(token);
+  }
   if (settings_.repetition_penalty == 1) return;
   for (const Token token : request.prompt) uses_.emplace(token, 0);
 }
 
 std::optional<Draw> Sampler::plain_draw(int position, int choices) const {
   const bool filtered = settings_.top_k > 0 || settings_.top_p < 1 || settings_.min_p > 0;
-  if (penalizing() || constraint_ || settings_.by_ratio() ||
-      (filtered && settings_.temperature > 0)) {
+  if (penalizing() || !settings_.logit_bias.empty() || !endings_.empty() || constraint_ ||
+      settings_.by_ratio() || (filtered && settings_.temperature > 0)) {
     return std::nullopt;
   }
   return Draw{settings_.temperature, settings_.seed, position, choices};
@@ -47,6 +54,10 @@ float Sampler::penalized(float logit, int uses) const {
 }
 
 float Sampler::steer(Token token, float logit, int position) const {
+  if (position < first_ending_ && endings_.contains(token)) return -kHugeLogit;
+  if (const auto bias = settings_.logit_bias.find(token); bias != settings_.logit_bias.end()) {
+    logit += static_cast<float>(bias->second);
+  }
   if (const auto used = uses_.find(token); used != uses_.end()) {
     logit = penalized(logit, used->second);
   }
@@ -83,19 +94,37 @@ float Sampler::cutoff(const Scores& scores) const {
 bool Sampler::adjust(std::span<const float> logits, int position) {
   if (constraint_) allowed_.assign(ceil_div(count_of(logits), 32), 0);
   const bool masked = constraint_ && constraint_->mask(allowed_);
-  if (!masked && !penalizing()) return false;
+  const bool early = position < first_ending_;
+  if (!masked && !early && !penalizing() && settings_.logit_bias.empty()) return false;
 
   adjusted_.assign(logits.begin(), logits.end());
+  for (const auto& [token, bias] : settings_.logit_bias) {
+    if (token < count_of(logits)) adjusted_[token] += static_cast<float>(bias);
+  }
   for (const auto& [token, uses] : uses_) {
-    if (token < count_of(logits)) adjusted_[token] = penalized(logits[token], uses);
+    if (token < count_of(logits)) adjusted_[token] = penalized(adjusted_[token], uses);
   }
-  if (!masked) return true;
-  for (Token token = 0; token < count_of(logits); ++token) {
-    if ((allowed_[token / 32] >> token % 32 & 1) == 0) adjusted_[token] = kForbidden;
+  if (masked) {
+    for (Token token = 0; token < count_of(logits); ++token) {
+      if ((allowed_[token / 32] >> token % 32 & 1) == 0) adjusted_[token] = kForbidden;
+    }
+    require(std::ranges::max(adjusted_) > kForbidden, "the constraint allows no token at position ",
+            position);
   }
-  require(std::ranges::max(adjusted_) > kForbidden, "the constraint allows no token at position ",
-          position);
+  if (early) forbid_endings();
   return true;
+}
+
+// Unless nothing else is left, as at the end of a grammar.
+void Sampler::forbid_endings() {
+  Token other = 0;
+  while (other < count_of(adjusted_) &&
+         (adjusted_[other] == kForbidden || endings_.contains(other)))
+    ++other;
+  if (other == count_of(adjusted_)) return;
+  for (const Token token : endings_) {
+    if (token >= 0 && token < count_of(adjusted_)) adjusted_[token] = kForbidden;
+  }
 }
 
 Token Sampler::sample(std::span<const float> logits, const TopChoices& top, int position,

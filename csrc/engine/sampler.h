@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <span>
 #include <unordered_map>
 #include <vector>
@@ -30,7 +31,8 @@ class Sampler final : public Steering {
  public:
   explicit Sampler(const Request& request);
 
-  // The same choices as an operation of the backend, if they need no filter, penalty or mask.
+  // The same choices as an operation of the backend, if they need no filter, bias, penalty or mask.
+  // One reply's answer never changes, since a backend's noise may round differently from ours.
   std::optional<Draw> plain_draw(int position, int choices) const;
 
   // Picks the token at `position`, and counts it for the penalties of those that follow.
@@ -50,6 +52,7 @@ class Sampler final : public Steering {
   bool penalizing() const;
   float penalized(float logit, int uses) const;
   bool adjust(std::span<const float> logits, int position);
+  void forbid_endings();
   void keep_best(int count);
   double weight_above(float floor) const;
   double fill_pool(std::span<const float> logits);
@@ -59,6 +62,8 @@ class Sampler final : public Steering {
   Sampling settings_;
   std::shared_ptr<Constraint> constraint_;
   std::unordered_map<Token, int> uses_;  // in the reply; 0 for a token that only the prompt has
+  std::set<Token> endings_;              // that min_tokens holds back
+  int64_t first_ending_;                 // the position from which they may come
   std::vector<uint32_t> allowed_;
   std::vector<float> adjusted_;
   std::vector<Scored> pool_;

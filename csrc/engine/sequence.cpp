@@ -74,7 +74,10 @@ void Sequence::emit(Token token, std::span<const float> logits, const TopChoices
 }
 
 Finish Sequence::add_text(Token token) {
-  if (std::ranges::count(request_.end_tokens, token) > 0) return Finish::kStop;
+  if (std::ranges::count(request_.end_tokens, token) > 0 ||
+      request_.stop_token_ids.contains(token)) {
+    return Finish::kStop;
+  }
   if (const auto stop = request_.special_stops.find(token); stop != request_.special_stops.end()) {
     output.stop = stop->second;
     return Finish::kStop;
@@ -82,7 +85,9 @@ Finish Sequence::add_text(Token token) {
   std::string_view bytes = vocabulary_[token];
   if (!bytes.empty() && std::exchange(trim_space_, false) && bytes[0] == ' ')
     bytes.remove_prefix(1);
-  if (stops_.feed(bytes, output.text)) {
+  if (count_of(tokens_) - count_of(request_.prompt) <= request_.min_tokens) {
+    output.text += bytes;
+  } else if (stops_.feed(bytes, output.text)) {
     output.stop = stops_.matched();
     return Finish::kStop;
   }

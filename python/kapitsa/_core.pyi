@@ -101,6 +101,7 @@ class Sampling:
     frequency_penalty: float
     ratio_rule: bool
     keyed_drafts: bool
+    logit_bias: dict[int, float]
 
 class Constraint: ...
 
@@ -121,6 +122,8 @@ class Request:
     rows: int | None
     chain: bool
     trace: bool
+    stop_token_ids: set[int]
+    min_tokens: int
     def check(self, vocabulary: int, context: int, has_drafters: bool, /) -> None: ...
 
 class TokenLogprob:

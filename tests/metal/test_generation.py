@@ -42,6 +42,17 @@ def check_trees(folder, quantize):
         assert reply.stats.cached_tokens > 0
 
 
+def check_bias_and_length(folder):
+    drafter = Scripted()
+    llm = load(folder, drafter, device="metal")
+    first = llm.generate(PROMPT, speculate=False, **SAMPLED).tokens[0]
+    for change in ({"logit_bias": {first: -100}}, {"min_tokens": 5, "stop_token_ids": [first]}):
+        plain = llm.generate(PROMPT, speculate=False, **SAMPLED, **change)
+        assert plain.tokens[0] != first
+        drafter.follow(PROMPT + plain.tokens)
+        assert outcome(llm.generate(PROMPT, rows=8, **SAMPLED, **change)) == outcome(plain)
+
+
 def check_batch(folder):
     llm = load(folder, "context", device="metal")
     prompts = [PROMPT * 2, PROMPT[:1], PROMPT[::-1]]
@@ -94,6 +105,10 @@ def test_logits_are_near_the_cpus_and_exact_in_trees(on_metal, targets, target):
 )
 def test_trees_give_the_reply_of_plain_decoding(on_metal, targets, target, quantize):
     on_metal(check_trees, targets[target], quantize)
+
+
+def test_a_bias_and_a_least_length_hold_under_speculation(on_metal, targets):
+    on_metal(check_bias_and_length, targets["llama"])
 
 
 def test_a_batch_gives_each_prompt_its_own_reply(on_metal, targets):

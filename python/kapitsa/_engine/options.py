@@ -1,8 +1,9 @@
 """Generation options, from keyword arguments to a request for the engine."""
 
 import difflib
+import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypedDict
 
 from kapitsa import _core
@@ -38,6 +39,9 @@ class Options(TypedDict, total=False):
     enable_thinking: bool | None
     template_options: Mapping[str, Any] | None
     parse_special: bool | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    min_tokens: int | None
+    stop_token_ids: Collection[int] | None
 
 
 OPTION_NAMES = tuple(Options.__annotations__)
@@ -71,6 +75,17 @@ def template_options(options: Mapping[str, Any], tokenizer: Tokenizer) -> dict[s
     return passed
 
 
+def _logit_bias(given: object) -> dict[int, float]:
+    if not isinstance(given, Mapping):
+        raise checks.wrong_type("logit_bias", "a dict from token ids to numbers", given)
+    biases = {}
+    for key, value in given.items():
+        is_json_key = isinstance(key, str) and re.fullmatch("[0-9]{1,10}", key)
+        token = checks.integer("each token id in logit_bias", int(key) if is_json_key else key)
+        biases[token] = checks.real("each value in logit_bias", value)
+    return biases
+
+
 def make_request(
     options: Mapping[str, Any], settings: Settings, tokenizer: Tokenizer
 ) -> _core.Request:
@@ -86,8 +101,11 @@ def make_request(
         setattr(request.sampling, name, checks.real(name, values[name]))
     request.sampling.top_k = checks.integer("top_k", values.get("top_k", 0))
     request.sampling.seed = checks.integer("seed", values.get("seed", secrets.randbits(64)), _SEEDS)
-    for name in values.keys() & ("max_tokens", "logprobs", "rows"):
+    for name in values.keys() & ("max_tokens", "min_tokens", "logprobs", "rows"):
         setattr(request, name, checks.integer(name, values[name]))
+    if request.max_tokens and options.get("max_tokens") is None:  # the model's own limit gives way
+        request.max_tokens = max(request.max_tokens, request.min_tokens)
+    request.sampling.logit_bias = _logit_bias(values.get("logit_bias", {}))
     for name in values.keys() & ("speculate", "chain", "trace"):
         setattr(request, name, checks.flag(name, values[name]))
     rule = checks.choice("accept", values.get("accept", "match"), ACCEPT_RULES)
@@ -102,6 +120,8 @@ def make_request(
     stops = [stop] if isinstance(stop, str) else checks.items("stop", stop, any_order=True)
     request.stop = [checks.text("each stop string", text) for text in stops]
     request.special_stops = tokenizer.special_stops(request.stop)
+    ids = checks.integers("stop_token_ids", values.get("stop_token_ids", []), any_order=True)
+    request.stop_token_ids = set(ids)
     if not checks.flag("ignore_eos", values.get("ignore_eos", False)):
         request.end_tokens = settings.end_tokens
     return request
