@@ -105,10 +105,16 @@ kapitsa_chunk view_of(const Chunk& chunk) {
           .accepted = chunk.accepted};
 }
 
+kapitsa_status hand_out(std::string_view bytes, const char** data, size_t* size) {
+  *given(data, "data") = bytes.data();
+  *given(size, "size") = bytes.size();
+  return KAPITSA_OK;
+}
+
 }  // namespace
 }  // namespace kapitsa
 
-using kapitsa::converted, kapitsa::given, kapitsa::guarded, kapitsa::or_defaults;
+using kapitsa::converted, kapitsa::given, kapitsa::guarded, kapitsa::hand_out, kapitsa::or_defaults;
 
 kapitsa_status kapitsa_open(const char* path, const kapitsa_load_options* options,
                             kapitsa_llm** llm) {
@@ -151,6 +157,14 @@ kapitsa_status kapitsa_cancel(kapitsa_llm* llm, int64_t reply) {
     std::erase_if(llm->waiting, [&](const kapitsa::Chunk& chunk) { return chunk.reply == reply; });
     return KAPITSA_OK;
   });
+}
+
+kapitsa_status kapitsa_tokenizer_zlib(const kapitsa_llm* llm, const char** data, size_t* size) {
+  return guarded([&] { return hand_out(given(llm, "llm")->llm.tokenizer_zlib(), data, size); });
+}
+
+kapitsa_status kapitsa_settings_json(const kapitsa_llm* llm, const char** data, size_t* size) {
+  return guarded([&] { return hand_out(given(llm, "llm")->llm.settings_json(), data, size); });
 }
 
 void kapitsa_close(kapitsa_llm* llm) { delete llm; }

@@ -58,8 +58,12 @@ void add_drafters(api::EngineBuilder& builder, const NativeFile& file, const Loa
   }
 }
 
+std::string read_optional(const NativeFile& file, std::string_view name) {
+  return file.has(name) ? file.read(name) : "";
+}
+
 std::vector<Token> read_end_tokens(const NativeFile& file) {
-  const std::string stored = file.has("end_tokens") ? file.read("end_tokens") : "";
+  const std::string stored = read_optional(file, "end_tokens");
   std::vector<Token> tokens;
   for (ByteReader in(stored); !in.done();) tokens.push_back(in.get<Token>());
   return tokens;
@@ -74,7 +78,10 @@ FinishReason reason_of(Finish finish) {
 
 struct Llm::State {
   State(const NativeFile& file, const api::Device& device, const LoadOptions& options)
-      : backend(device.backend()), end_tokens(read_end_tokens(file)) {
+      : backend(device.backend()),
+        end_tokens(read_end_tokens(file)),
+        tokenizer(read_optional(file, "tokenizer")),
+        settings(read_optional(file, "settings")) {
     api::EngineBuilder builder(file, backend, usable_memory());
     add_drafters(builder, file, options);
     model = builder.model();
@@ -101,6 +108,8 @@ struct Llm::State {
   std::shared_ptr<Backend> backend;
   std::shared_ptr<const Model> model;
   std::vector<Token> end_tokens;
+  std::string tokenizer;
+  std::string settings;
   std::unique_ptr<Engine> engine;
   std::map<ReplyId, std::string> replies;  // each with the start of a character that it holds back
 };
@@ -160,6 +169,10 @@ std::string_view Llm::token_bytes(Token token) const {
   check_tokens({&token, 1}, state_->model->spec.vocabulary);
   return state_->model->vocabulary[token];
 }
+
+std::string_view Llm::tokenizer_zlib() const { return state_->tokenizer; }
+
+std::string_view Llm::settings_json() const { return state_->settings; }
 
 std::string Llm::device() const { return state_->backend->name(); }
 

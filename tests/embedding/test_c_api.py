@@ -1,13 +1,17 @@
 """The C interface, and the C++ one beneath it, called as a host in another language would."""
 
 import ctypes
+import json
 import os
+import zlib
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_void_p, sizeof
+from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_size_t, c_void_p, sizeof
 from dataclasses import dataclass
 
 import pytest
+import tokenizers
 import torch
+import transformers
 
 from kapitsa._cli.main import main
 from support import c_api, trained
@@ -73,6 +77,11 @@ class Host:
                     chunk.drafted,
                 )
 
+    def read(self, getter):
+        data, size = c_void_p(), c_size_t()
+        self.check(getter(self.handle, byref(data), byref(size)))
+        return ctypes.string_at(data, size.value)
+
     def generate(self, ids=IDS, **options):
         self.add(ids, **options)
         return list(self.pieces())
@@ -132,6 +141,28 @@ def test_no_chunk_but_the_last_ends_inside_a_character(api, model_file, llm):
     text = llm.generate(IDS, **options).text
     assert any(char > "\x7f" and char != "\ufffd" for char in text)
     assert "".join(piece.text.decode(errors="replace") for piece in pieces) == text
+
+
+def test_a_host_gets_all_that_it_needs_to_make_a_prompt(api, model_file, llm):
+    host, messages = Host(api, model_file), [{"role": "user", "content": "naïve trees"}]
+    definition = zlib.decompress(host.read(api.kapitsa_tokenizer_zlib)).decode()
+    settings = json.loads(host.read(api.kapitsa_settings_json))
+    theirs = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(definition),
+        chat_template=settings["chat_template"],
+        **settings["special_tokens"],
+    )
+    ids = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert ids == llm.tokenize(messages)
+    assert settings["defaults"] == {}
+    with pytest.raises(RefusedError, match="data must not be NULL"):
+        host.check(api.kapitsa_settings_json(host.handle, None, None))
+
+
+def test_a_model_without_a_tokenizer_hands_out_none(api, tmp_path):
+    host = Host(api, converted(save_model(tmp_path / "bare", tokenizer=False)))
+    assert host.read(api.kapitsa_tokenizer_zlib) == b""
+    assert json.loads(host.read(api.kapitsa_settings_json))["chat_template"] is None
 
 
 def test_a_stop_string_ends_a_reply(api, model_file, llm):

@@ -67,6 +67,8 @@ def declare(path):
     )
     api.kapitsa_step.argtypes = (c_void_p, POINTER(POINTER(Chunk)))
     api.kapitsa_cancel.argtypes = (c_void_p, c_int64)
+    for getter in (api.kapitsa_tokenizer_zlib, api.kapitsa_settings_json):
+        getter.argtypes = (c_void_p, POINTER(c_void_p), POINTER(c_size_t))
     api.kapitsa_close.argtypes = (c_void_p,)
     api.kapitsa_last_error.restype = c_char_p
     return api

@@ -93,6 +93,16 @@ KAPITSA_API kapitsa_status kapitsa_step(kapitsa_llm* llm, const kapitsa_chunk** 
 /* Ends a reply with no further chunk. Does nothing if it has ended already. */
 KAPITSA_API kapitsa_status kapitsa_cancel(kapitsa_llm* llm, int64_t reply);
 
+/* The model's tokenizer.json as one zlib stream, for a tokenizer library. *size is 0 if it has
+ * none. The bytes are valid until kapitsa_close. */
+KAPITSA_API kapitsa_status kapitsa_tokenizer_zlib(const kapitsa_llm* llm, const char** data,
+                                                  size_t* size);
+
+/* A JSON object with the model's `chat_template`, the `special_tokens` that the template reads, and
+ * its sampling `defaults`. The text is valid until kapitsa_close. */
+KAPITSA_API kapitsa_status kapitsa_settings_json(const kapitsa_llm* llm, const char** data,
+                                                 size_t* size);
+
 /* Frees the model and its replies. `llm` may be NULL. */
 KAPITSA_API void kapitsa_close(kapitsa_llm* llm);
 

@@ -85,6 +85,13 @@ class Llm {
   // What a token adds to the text, which for a special token is nothing.
   std::string_view token_bytes(Token token) const;
 
+  // The model's tokenizer.json as one zlib stream, for a tokenizer library. Empty if it has none.
+  std::string_view tokenizer_zlib() const;
+
+  // A JSON object with the model's `chat_template`, the `special_tokens` that the template reads,
+  // and its sampling `defaults`. docs/embedding.md describes them.
+  std::string_view settings_json() const;
+
   // For logs, such as "cpu-avx2-8t".
   std::string device() const;
 
