@@ -36,8 +36,18 @@ struct RowsView {
 
 // Weights, in the canonical layout of base/dtype.h.
 
-enum Storage : int { kFloats, kHalves, kBfloats, kFourBits, kSixBits, kEightBits };
-enum Scales : int { kUnscaled, kSymmetric, kAffine, kTwoLevel, kTwoLevelHalves };
+enum Storage : int { kFloats, kHalves, kBfloats, kFourBits, kSixBits, kEightBits, kLevels };
+enum Scales : int {
+  kUnscaled,
+  kSymmetric,
+  kAffine,
+  kTwoLevel,
+  kTwoLevelHalves,
+  kHalfFloors,
+  kTable,
+  kTableSteps,
+  kTableExponent
+};
 
 struct Weights {
   Pointer<const uint8_t> values;
@@ -50,7 +60,8 @@ struct Weights {
   int scales;
   int record_storage;
   int record_size;
-  int span_shift;  // a record serves 2^span_shift groups
+  int span_shift;    // a record serves 2^span_shift groups
+  float levels[16];  // what the codes of a type with a table stand for
 };
 
 struct EmbedArguments {

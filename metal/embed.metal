@@ -5,7 +5,7 @@ template <int Kind>
 float4 weights_at(constant Weights& table, int row, int column) {
   Group group;
   load_group<Kind>(table, row, column / kGroupColumns, group);
-  return weights_of<Kind, false>(group, column / 16 % 2, column / 4 % 4, table.columns);
+  return weights_of<Kind, false>(table, group, column / 16 % 2, column / 4 % 4);
 }
 
 inline float4 any_weights_at(constant Weights& table, int row, int column) {
@@ -14,6 +14,7 @@ inline float4 any_weights_at(constant Weights& table, int row, int column) {
   if (table.storage == kBfloats) return weights_at<kBfloats>(table, row, column);
   if (table.storage == kFourBits) return weights_at<kFourBits>(table, row, column);
   if (table.storage == kSixBits) return weights_at<kSixBits>(table, row, column);
+  if (table.storage == kLevels) return weights_at<kLevels>(table, row, column);
   return weights_at<kEightBits>(table, row, column);
 }
 

@@ -32,8 +32,8 @@ INLINE void add_chunk(constant Weights& weights, int chunk, int lane,
     float4 low[kPanelTiles];
     float4 high[kPanelTiles];
     UNROLL for (int part = 0; part < kPanelTiles; ++part) {
-      low[part] = weights_of<Kind, Whole>(groups[part], 0, quad, weights.columns);
-      high[part] = weights_of<Kind, Whole>(groups[part], 1, quad, weights.columns);
+      low[part] = weights_of<Kind, Whole>(weights, groups[part], 0, quad);
+      high[part] = weights_of<Kind, Whole>(weights, groups[part], 1, quad);
     }
     const int column = chunk * kChunk + 16 * tile_row(lane) + 4 * quad;
     UNROLL for (int tile = 0; tile < Tiles; ++tile) {
@@ -124,3 +124,4 @@ PRODUCTS(bf16, kBfloats)
 PRODUCTS(q4, kFourBits)
 PRODUCTS(q6, kSixBits)
 PRODUCTS(q8, kEightBits)
+PRODUCTS(iq4, kLevels)  // and every other type with a table

@@ -43,13 +43,15 @@ struct Group {
 
 // Every kind of record comes down to weight = scale * code + bias. The branches are uniform, and
 // are taken once for 32 weights.
-INLINE void read_record(constant Weights& weights, int row, int index, float centre,
-                        thread Group& group) {
-  device const uint8_t* record = weights.records + int64_t(row) * weights.record_stride +
-                                 (index >> weights.span_shift) * weights.record_size;
+INLINE void read_record(constant Weights& weights, device const uint8_t* record, int index,
+                        float centre, thread Group& group) {
   device const int8_t* bytes = reinterpret_cast<device const int8_t*>(record);
   group.scale = float2(record_float(record, weights.record_storage, 0));
-  if (weights.scales == kAffine) {
+  if (weights.scales == kHalfFloors) {
+    device const int8_t* steps = bytes + 4 + 2 * (index & 7);
+    group.scale *= float2(float(steps[0]), float(steps[1]));
+    group.bias = -record_float(record, kHalves, 1) * float2(float(steps[16]), float(steps[17]));
+  } else if (weights.scales == kAffine) {
     group.bias = float2(record_float(record, weights.record_storage, 1));
   } else if (weights.scales == kTwoLevel) {
     group.scale *= float(bytes[4 + (index & 7)]);
@@ -60,6 +62,13 @@ INLINE void read_record(constant Weights& weights, int row, int index, float cen
     }
     group.bias = group.scale * -centre;
   }
+}
+
+INLINE float table_scale(constant Weights& weights, device const uint8_t* record, int index) {
+  if (weights.scales == kTableExponent) return as_type<float>(uint(record[0]) << 23);
+  const float scale = record_float(record, kHalves, 0);
+  if (weights.scales == kTable) return scale;
+  return scale * float(reinterpret_cast<device const int8_t*>(record)[2 + (index & 7)]);
 }
 
 // A quantised group past the row's end repeats the last one, for the caller to multiply by zero.
@@ -79,7 +88,13 @@ INLINE void load_group(constant Weights& weights, int row, int index, thread Gro
     group.low = words[Kind == kEightBits ? 2 * index : index];
     if (Kind == kEightBits) group.high = words[2 * index + 1];
   }
-  read_record(weights, row, index,
+  device const uint8_t* record = weights.records + int64_t(row) * weights.record_stride +
+                                 (index >> weights.span_shift) * weights.record_size;
+  if (Kind == kLevels) {
+    group.scale = float2(table_scale(weights, record, index));
+    return;
+  }
+  read_record(weights, record, index,
               Kind == kFourBits  ? 8.0f
               : Kind == kSixBits ? 32.0f
                                  : 128.0f,
@@ -88,7 +103,8 @@ INLINE void load_group(constant Weights& weights, int row, int index, thread Gro
 
 // The group's four weights from column 16 * side + 4 * quad on.
 template <int Kind, bool Whole>
-INLINE float4 weights_of(const thread Group& group, int side, int quad, int columns) {
+INLINE float4 weights_of(constant Weights& weights, const thread Group& group, int side, int quad) {
+  const int columns = weights.columns;
   const int at = group.first + 16 * side + 4 * quad;
   if (Kind == kFloats) {
     return load_floats<Whole>(reinterpret_cast<device const float*>(group.row), at, columns);
@@ -99,6 +115,11 @@ INLINE float4 weights_of(const thread Group& group, int side, int quad, int colu
     return Kind == kHalves ? float4(as_type<half4>(bits)) : as_type<float4>(uint4(bits) << 16);
   }
   uint codes = group.low[quad] >> (4 * side) & 0x0F0F0F0Fu;
+  if (Kind == kLevels) {
+    const uchar4 four = as_type<uchar4>(codes);
+    return group.scale[side] * float4(weights.levels[four.x], weights.levels[four.y],
+                                      weights.levels[four.z], weights.levels[four.w]);
+  }
   if (Kind == kSixBits) codes |= (group.high[quad] >> (2 * side) & 0x03030303u) << 4;
   if (Kind == kEightBits) codes = (side == 0 ? group.low[quad] : group.high[quad]) ^ 0x80808080u;
   return fma(float4(as_type<uchar4>(codes)), float4(group.scale[side]), float4(group.bias[side]));

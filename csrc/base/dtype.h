@@ -2,7 +2,8 @@
 // docs/native-file.md describes it byte by byte.
 //
 // There are floats, and one quantised family: codes of 4, 6 or 8 bits in groups of 32 columns, and
-// a record of scales for each span of groups. Every foreign format maps onto it without rounding.
+// a record of scales for each span of groups. A code stands for its distance from the centre, or
+// for one of a table's 16 levels. Every foreign format maps onto it without rounding.
 #pragma once
 
 #include <cstdint>
@@ -26,21 +27,49 @@ enum class DType : uint8_t {
   kK6 = 8,
   kK6Halves = 9,
   kFirstAffine = 10,
+  kK4Halves = 37,
+  kK4HalfFloors = 38,
+  kIq4 = 39,
+  kIq4Steps = 40,
+  kIq3Small = 41,
+  kIq3Smallest = 42,
+  kMxfp4 = 43,
 };
 
-inline constexpr int kDTypeCount = 37;
+inline constexpr int kDTypeCount = 44;
 inline constexpr int kGroup = 32;
 
-// How a weight follows from its unsigned code. `centre` is 2^(bits - 1).
+// How a weight follows from its unsigned code. `centre` is 2^(bits - 1), and `level` is the code's
+// value in the type's table.
 enum class Scaling : uint8_t {
   kNone,
   kSymmetric,       // scale * (code - centre)
   kAffine,          // scale * code + bias
   kTwoLevel,        // scale * step[group] * code - floor * depth[group], over 8 groups
   kTwoLevelHalves,  // scale * step[half group] * (code - centre), over 8 groups
+  kHalfFloors,      // as kTwoLevel, with a step and a depth for each half group
+  kTable,           // scale * level
+  kTableSteps,      // scale * step[group] * level, over 8 groups
+  kTableExponent,   // 2^(byte - 127) * level, with the byte unsigned; 0 for a byte of 0
 };
 
-// A span's record is `floats` values of `float_type`, and then `bytes` signed bytes.
+// A 4-bit code's value is `unit`, which is a power of two, times its level.
+struct LevelTable {
+  int8_t levels[16];
+  float unit;
+};
+
+inline constexpr LevelTable kIq4Levels = {
+    {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}, 1};
+// In these three, the top bit of a code is its sign.
+inline constexpr LevelTable kIq3SmallLevels = {
+    {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15}, 1};
+inline constexpr LevelTable kIq3SmallestLevels = {
+    {2, 6, 10, 14, 18, 22, 26, 31, -2, -6, -10, -14, -18, -22, -26, -31}, 0.5F};
+inline constexpr LevelTable kE2M1Levels = {
+    {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}, 0.5F};
+
+// A span's record is `floats` values of `float_type`, and then `bytes` bytes.
 struct Format {
   const char* name;  // null for the affine types; see dtype_name
   int bits;
@@ -49,6 +78,7 @@ struct Format {
   DType float_type = DType::kF16;
   int floats = 0;
   int bytes = 0;
+  const LevelTable* table = nullptr;
   int float_size = float_type == DType::kF32 ? 4 : 2;
   int record_size = floats * float_size + bytes;
 };
@@ -67,7 +97,19 @@ constexpr Format format_of(DType type) {
       {"k6", 6, Scaling::kTwoLevel, 8 * kGroup, DType::kF16, 2, 16},
       {"k6h", 6, Scaling::kTwoLevelHalves, 8 * kGroup, DType::kF16, 1, 16},
   };
+  constexpr Format kAfterAffine[] = {
+      {"k4h", 4, Scaling::kTwoLevelHalves, 8 * kGroup, DType::kF16, 1, 16},
+      {"k4hf", 4, Scaling::kHalfFloors, 8 * kGroup, DType::kF16, 2, 32},
+      {"iq4", 4, Scaling::kTable, kGroup, DType::kF16, 1, 0, &kIq4Levels},
+      {"iq4xs", 4, Scaling::kTableSteps, 8 * kGroup, DType::kF16, 1, 8, &kIq4Levels},
+      {"iq3s", 4, Scaling::kTableSteps, 8 * kGroup, DType::kF16, 1, 8, &kIq3SmallLevels},
+      {"iq3xxs", 4, Scaling::kTableSteps, 8 * kGroup, DType::kF16, 1, 8, &kIq3SmallestLevels},
+      {"mxfp4", 4, Scaling::kTableExponent, kGroup, DType::kF16, 0, 1, &kE2M1Levels},
+  };
   if (type < DType::kFirstAffine) return kNamed[static_cast<int>(type)];
+  if (type >= DType::kK4Halves) {
+    return kAfterAffine[static_cast<int>(type) - static_cast<int>(DType::kK4Halves)];
+  }
   // By bits (4, 6, 8), then by span (32, 64, 128), then by the type of scale and bias.
   const int index = static_cast<int>(type) - static_cast<int>(DType::kFirstAffine);
   return {nullptr,

@@ -106,7 +106,10 @@ void NativeWriter::write_codes(int tensor, int first_row, std::span<const uint8_
   std::array<float, 2> floats = {};
   for (size_t at = 0; at < records.size(); at += format.record_size) {
     widen(format.float_type, &records[at], std::span(floats).first(format.floats));
-    require(all_within(floats, std::numeric_limits<float>::max()), "a scale is not finite");
+    const bool no_number =
+        format.scaling == Scaling::kTableExponent && records[at] == std::byte{255};
+    require(all_within(floats, std::numeric_limits<float>::max()) && !no_number,
+            "a scale is not finite");
   }
   std::vector<std::byte> values(count * shape.value_bytes_per_row());
   for (size_t at = 0; at < codes.size(); at += kGroup) {

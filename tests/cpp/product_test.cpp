@@ -58,10 +58,11 @@ void check_projections(Backend& backend, const std::vector<MatrixShape>& shapes,
     // Only the CPU rounds activations.
     const bool quantized = is_quantized(shapes[m].type) && is_cpu(backend);
     const std::vector<float>& x = quantized ? input.rounded : input.exact;
-    // A group adds one term, or two if it has a bias or halves. Their factors then round three
-    // times.
+    // A group adds one term, two if it has a bias or halves, or four with both. Their factors then
+    // round three times.
     const bool symmetric = format_of(shapes[m].type).scaling == Scaling::kSymmetric;
-    const int64_t per_sum = symmetric ? shapes[m].groups() + 1 : 2 * shapes[m].groups() + 3;
+    const int terms = format_of(shapes[m].type).scaling == Scaling::kHalfFloors ? 4 : 2;
+    const int64_t per_sum = symmetric ? shapes[m].groups() + 1 : terms * shapes[m].groups() + 3;
     const int unpacking = is_quantized(shapes[m].type) ? 1 : 0;
     const int64_t roundings = (quantized ? per_sum : width + unpacking) + 2;
     for (int row = 0; row < rows; ++row) {
@@ -115,7 +116,8 @@ TEST(embedding_returns_the_stored_rows) {
       Table out = random_table(random, count_of(tokens), 277);
       backend.embed(*weights.load(backend), tokens, out.rows());
       backend.finish();
-      const int roundings = format_of(type).floats == 2 ? 2 : 0;  // only a bias makes it inexact
+      // A bias makes it inexact, and so do 25 bits of scale, step and level.
+      const int roundings = format_of(type).floats == 2 ? 2 : type == DType::kIq4Steps ? 1 : 0;
       for (int row = 0; row < count_of(tokens); ++row) {
         for (int i = 0; i < 277; ++i) {
           const Weight& weight = weights.at(tokens[row], i);
@@ -124,6 +126,27 @@ TEST(embedding_returns_the_stored_rows) {
         }
       }
       CHECK(out.intact(), dtype_name(type));
+    }
+  });
+}
+
+TEST(an_exponent_scales_over_its_whole_range) {
+  for_each_backend([](Backend& backend) {
+    constexpr std::array kExponents = {0, 40, 126, 127, 128, 129, 200};
+    const auto read = [&](int first, int count, std::byte* codes, std::byte* records) {
+      std::fill_n(codes, count * 16, std::byte{0x22});  // the level 1
+      for (int row = 0; row < count; ++row) {
+        records[row] = static_cast<std::byte>(kExponents.at(first + row));
+      }
+    };
+    const auto matrix = backend.load_matrix({DType::kMxfp4, count_of(kExponents), 32}, 1, read);
+    Table in(std::vector<float>(32, 127), 32);
+    Table out(std::vector<float>(kExponents.size()), count_of(kExponents));
+    backend.project(in.rows(), std::array{Projection{matrix.get(), nullptr, out.rows()}});
+    backend.finish();
+    for (int row = 0; row < count_of(kExponents); ++row) {
+      const float expected = row == 0 ? 0 : std::ldexp(32.0F * 127, kExponents.at(row) - 127);
+      CHECK(out.at(0, row) == expected, "exponent ", kExponents.at(row));
     }
   });
 }

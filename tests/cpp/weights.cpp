@@ -39,13 +39,34 @@ int code_of(int bits, const std::byte* values, int column) {
   return low + 16 * (top & 3);
 }
 
+double level_of(DType type, int code) {
+  constexpr double kIq4[] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                             1,    13,   25,  38,  53,  69,  89,  113};
+  constexpr double kE2M1[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+  if (type == DType::kIq4 || type == DType::kIq4Steps) return kIq4[code];
+  const int sign = code < 8 ? 1 : -1;
+  if (type == DType::kMxfp4) return sign * kE2M1[code % 8];
+  return sign * (type == DType::kIq3Smallest && code % 8 == 7 ? 15.5 : 2 * (code % 8) + 1);
+}
+
+double table_scale(const Format& format, const std::byte* record, int within) {
+  if (format.scaling == Scaling::kTableExponent) {
+    const int exponent = element<uint8_t>(record, 0);
+    return exponent == 0 ? 0 : std::ldexp(1.0, exponent - 127);
+  }
+  const int step = format.bytes > 0 ? element<int8_t>(record, 2 + within / 32) : 1;
+  return float_at(DType::kF16, record, 0) * step;
+}
+
 }  // namespace
 
 std::vector<DType> weight_types() {
   std::vector<DType> types;
   for (const char* name :
-       {"f32", "f16", "bf16", "q8", "q4", "q6", "k4", "k6", "k6h", "a4g32f16", "a4g64bf16",
-        "a4g128f32", "a6g32bf16", "a6g64f32", "a6g128f16", "a8g32f32", "a8g64f16", "a8g128bf16"}) {
+       {"f32",       "f16",      "bf16",     "q8",         "q4",        "q6",        "k4",
+        "k6",        "k6h",      "a4g32f16", "a4g64bf16",  "a4g128f32", "a6g32bf16", "a6g64f32",
+        "a6g128f16", "a8g32f32", "a8g64f16", "a8g128bf16", "k4h",       "k4hf",      "iq4",
+        "iq4xs",     "iq3s",     "iq3xxs",   "mxfp4"}) {
     types.push_back(dtype_from_name(name));
   }
   return types;
@@ -61,6 +82,10 @@ Weight weight_at(DType type, const std::byte* values, const std::byte* records, 
   const int within = column % format.span;
   const int centre = 1 << (format.bits - 1);
   const int code = code_of(format.bits, values, column);
+  if (format.table != nullptr) {
+    const double value = table_scale(format, record, within) * level_of(type, code);
+    return {value, std::abs(value)};
+  }
   double scale = float_at(format.float_type, record, 0);
   if (format.floats == 1) {
     if (format.scaling == Scaling::kTwoLevelHalves)
@@ -71,6 +96,9 @@ Weight weight_at(DType type, const std::byte* values, const std::byte* records, 
   if (format.scaling == Scaling::kTwoLevel) {
     scale *= element<int8_t>(record, 4 + within / 32);
     bias *= -element<int8_t>(record, 12 + within / 32);
+  } else if (format.scaling == Scaling::kHalfFloors) {
+    scale *= element<int8_t>(record, 4 + within / 16);
+    bias *= -element<int8_t>(record, 20 + within / 16);
   }
   return {scale * code + bias,
           std::abs(scale) * (std::abs(code - centre) + centre) + std::abs(bias)};
@@ -87,7 +115,15 @@ std::vector<std::byte> random_records(Random& random, MatrixShape shape, float l
   const Format format = format_of(shape.type);
   std::vector<std::byte> records(shape.rows * shape.scale_bytes_per_row());
   for (std::byte& byte : records) byte = static_cast<std::byte>(random.below(256));
+  if (format.scaling == Scaling::kTableExponent) {
+    const int most = std::ilogb(limit) - 2 + 127;
+    for (std::byte& byte : records) {
+      byte = static_cast<std::byte>(random.below(16) == 0 ? 0 : most - random.below(4));
+    }
+    return records;
+  }
   if (format.bytes > 0) limit /= 128;
+  if (format.table != nullptr) limit /= shape.type <= DType::kIq4Steps ? 16 : 2;
   for (size_t at = 0; at < records.size(); at += format.record_size) {
     for (int index = 0; index < format.floats; ++index) {
       const float most = index == 0 ? std::ldexp(limit, 1 - format.bits) : limit;

@@ -31,11 +31,11 @@ def path(tmp_path_factory):
     return tmp_path_factory.mktemp("bad") / "model.gguf"
 
 
-@pytest.mark.parametrize("kind", ["Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "MXFP4", "TQ1_0"])
+@pytest.mark.parametrize("kind", ["IQ2_XS", "IQ1_S", "TQ1_0"])
 def test_another_type_is_refused_with_one_to_use(contents, path, kind):
     data = np.zeros((4, gguf.GGML_QUANT_SIZES[Type[kind]][1]), np.uint8)
     contents.tensors["blk.1.ssm_out.weight"] = data, Type[kind]
-    assert re.search(f"blk.1.ssm_out.weight .* {kind}, .* Q4_K_M", refusal(contents.write(path)))
+    assert re.search(f"blk.1.ssm_out.weight .* {kind}, .* Q4_K", refusal(contents.write(path)))
 
 
 def test_another_architecture_is_refused_with_the_known_ones(contents, path):
@@ -54,7 +54,7 @@ def test_another_architecture_is_refused_with_the_known_ones(contents, path):
         ("qwen35moe.ssm.state_size", 16, "blk.0.ssm_conv1d.weight"),
         ("qwen35moe.attention.head_count", "four", "head_count"),
         ("tokenizer.ggml.model", "bert", "bert.*safetensors"),
-        ("tokenizer.ggml.pre", "tekken", "tekken.*qwen35"),
+        ("tokenizer.ggml.pre", "chameleon", "chameleon.*qwen35"),
         ("tokenizer.ggml.merges", ["no such"], "tokenizer.*damaged"),
     ],
 )

@@ -79,7 +79,7 @@ def test_prefixes_and_vision_tensors_change_nothing_in_a_mixed_file(tmp_path, pr
     [
         ({"biases": None}, "biases is missing"),
         ({"scales": None}, "u32"),
-        ({"scales": torch.ones(128, 4, dtype=torch.uint8), "biases": None}, "mxfp4"),
+        ({"scales": torch.ones(128, 8, dtype=torch.uint8), "biases": None}, "nvfp4"),
         ({"biases": torch.ones(128, 4, dtype=torch.bfloat16)}, "[128, 4]"),
         ({"weight": torch.tensor(np.ones((128, 28), np.uint32))}, "[128, 28]"),
         ({"weight": torch.tensor(np.ones((127, 16), np.uint32))}, "[127, 16]"),

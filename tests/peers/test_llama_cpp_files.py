@@ -70,6 +70,8 @@ def types_in(path):
         (HYBRID_MOE, [], {"Q4_K_M": "Q4_K"}),
         (HYBRID_MOE, ["--fuse-gate-up-exps", "--fuse-qkv"], {"Q5_K_M": "Q5_K"}),
         (SMOLLM3, [], {"Q4_K_M": "Q4_K"}),
+        ("llama", [], {"IQ4_XS": "IQ4_XS", "IQ4_NL": "IQ4_NL", "IQ3_S": "IQ3_S"}),
+        (MOE, [], {"Q3_K_M": "Q3_K", "Q2_K": "Q2_K", "MXFP4_MOE": "MXFP4"}),
         (GRANITE, [], {"Q4_0": "Q4_0"}),
         (GRANITE_MOE, [], {"Q4_K_M": "Q4_K"}),
         ("granitemoeshared", [], {"Q8_0": "Q8_0"}),

@@ -12,6 +12,10 @@ from kapitsa._text.token_bytes import token_bytes
 from kapitsa._text.tokenizer import Tokenizer
 
 LLAMA, QWEN = gguf_family("llama")[1], gguf_family("qwen35")[1]
+VOCABULARIES = (
+    *("qwen35", "qwen2", "llama-bpe", "llama-spm", "gpt-2", "gemma-4", "phi-3"),
+    *("deepseek-coder", "deepseek-llm", "starcoder", "command-r", "mpt"),
+)
 TOOL = {"type": "function", "function": {"name": "tide", "description": "<Ærø> & more"}}
 CALL = {"type": "function", "function": {"name": "tide", "arguments": {"day": 2, "at": ["é"]}}}
 MESSAGES = [
@@ -28,20 +32,20 @@ def vocabulary(llama_cpp, name):
     return llama_cpp / "models" / f"ggml-vocab-{name}.gguf"
 
 
-@pytest.mark.parametrize("name", ["qwen35", "qwen2", "llama-bpe", "llama-spm", "gpt-2"])
+@pytest.mark.parametrize("name", VOCABULARIES)
 def test_the_tokenizer_vectors(llama_cpp, name):
     path = vocabulary(llama_cpp, name)
     tokenizer = read_tokenizer(read_container(path)[0], LLAMA)
-    texts = (
-        path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    )
+    separator = "\n__ggml_vocab_test__\n"
+    inputs = path.with_suffix(".gguf.inp").read_bytes().decode()
+    texts = inputs.removesuffix(separator).split(separator)
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
     assert len(texts) > 40
     spellings = token_bytes(tokenizer)
     for text, line in zip(texts, lines, strict=True):
         ids = tokenizer.encode(text, add_special_tokens=False).ids
         assert ids == [int(word) for word in line.split()], text
-        lead = " " if name == "llama-spm" and text else ""
+        lead = " " if name in ("llama-spm", "phi-3") and text else ""
         assert b"".join(spellings[token] for token in ids).decode() == lead + text
 
 

@@ -42,7 +42,10 @@ def adopt(model, folder):
     parameters = dict(model.named_parameters())
     for name, values in converted_tensors(model).items():
         module, weights = name.removesuffix(".weight"), stored[name]
-        if f"{module}.scales" in stored:
+        if f"{module}.scales" in stored and f"{module}.biases" not in stored:
+            weights = mx.dequantize(weights, stored[f"{module}.scales"], mode="mxfp4")
+            storages.add(values.untyped_storage().data_ptr())
+        elif f"{module}.scales" in stored:
             scales, biases = (
                 stored[f"{module}.{x}"].astype(mx.float32) for x in ("scales", "biases")
             )
@@ -94,6 +97,7 @@ def test_an_unquantised_conversion_equals_the_original(tmp_path, family):
         (SMOLLM3, {}),
         (GRANITE, {}),
         (GRANITE_MOE, {}),
+        (MOE, {"q_mode": "mxfp4"}),
     ],
 )
 def test_tiny_quantised_models(tmp_path, family, options):
@@ -103,9 +107,9 @@ def test_tiny_quantised_models(tmp_path, family, options):
     assert_implied(load(folder).logits(IDS), model, quantized)
 
 
-def test_a_mode_that_is_not_affine_is_refused(tmp_path):
-    _, folder = convert(tmp_path, HYBRID, quantize=True, q_mode="mxfp4")
-    assert "quantised with mxfp4" in refusal(folder)
+def test_nvfp4_is_refused(tmp_path):
+    _, folder = convert(tmp_path, HYBRID, quantize=True, q_mode="nvfp4")
+    assert "quantised with nvfp4" in refusal(folder)
 
 
 def test_smollm2_at_4_bits(tmp_path, smol, check_smol):

@@ -21,6 +21,10 @@ _HALVES = {
     "Q4_K": {0: 1, 2: 7.5},
     "Q5_K": {0: 1, 2: 15.5},
     "Q6_K": {208: 1},
+    "Q2_K": {80: 1, 82: 1.5},
+    "Q3_K": {108: 1},
+    **{kind: {0: 1} for kind in ("IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS")},
+    "MXFP4": {},
 }
 QUANTIZED = tuple(_HALVES)
 # Rows of the K types are whole blocks of 256, and those of the others of 32.
@@ -83,6 +87,8 @@ def random_blocks(random, kind, shape):
     """Every bit is random but the halves, which give the weights the spread of a tiny model's."""
     weights, size = gguf.GGML_QUANT_SIZES[Type[kind]]
     blocks = random.integers(0, 256, (np.prod(shape) // weights, size), np.uint8)
+    if kind == "MXFP4":  # it has an exponent instead
+        blocks[:, 0] = blocks[:, 0] % 2 + round(127 + np.log2(0.33 / shape[-1] ** 0.5))
 
     def set_halves(scales):
         for offset, value in _HALVES[kind].items():

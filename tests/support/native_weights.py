@@ -12,8 +12,35 @@ def _floats(data, kind="f16"):
     return torch.tensor(np.ascontiguousarray(data)).view(_FLOATS[kind]).double().numpy()
 
 
+def _signed(*sizes):
+    return np.array([*sizes, *(-size for size in sizes)])
+
+
+_IQ4 = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
+_LEVELS = {
+    "iq4": _IQ4,
+    "iq4xs": _IQ4,
+    "iq3s": _signed(*range(1, 16, 2)),
+    "iq3xxs": _signed(*range(1, 14, 2), 15.5),
+    "mxfp4": _signed(0, 0.5, 1, 1.5, 2, 3, 4, 6),
+}
+
+
+def _from_table(kind, codes, records):
+    if kind == "mxfp4":
+        scales = np.where(records == 0, 0, 2.0 ** (records - 127.0))
+    elif kind == "iq4":
+        scales = _floats(records)
+    else:
+        records = records.reshape(-1, 10)
+        scales = _floats(records[:, :2]) * records[:, 2:].view(np.int8)
+    return scales.reshape(-1, 1) * _LEVELS[kind][codes.reshape(-1, 32)]
+
+
 def weights_of(tensor):
     codes, records = tensor.read(slice(0, tensor.rows))
+    if tensor.dtype in _LEVELS:
+        return _from_table(tensor.dtype, codes, records).astype(np.float32).reshape(tensor.shape)
     affine = re.fullmatch(r"a\dg(\d+)(\w+)", tensor.dtype)
     span = int(affine[1]) if affine else {"q": 32, "k": 256}[tensor.dtype[0]]
     codes = codes.reshape(-1, span).astype(np.float64)
@@ -24,11 +51,13 @@ def weights_of(tensor):
         weights = scale * codes + bias
     elif span == 32:
         weights = _floats(records) * (codes - centre)
-    elif tensor.dtype == "k6h":
+    elif tensor.dtype in ("k4h", "k6h"):
         steps = records[:, 2:].view(np.int8).repeat(16, axis=1)
         weights = _floats(records[:, :2]) * steps * (codes - centre)
     else:
         scale, floor = np.hsplit(_floats(records[:, :4]), 2)
-        steps, depths = np.hsplit(records[:, 4:].view(np.int8).repeat(32, axis=1), 2)
+        steps, depths = np.hsplit(
+            records[:, 4:].view(np.int8).repeat(16 if tensor.dtype == "k4hf" else 32, axis=1), 2
+        )
         weights = scale * steps * codes - floor * depths
     return weights.astype(np.float32).reshape(tensor.shape)

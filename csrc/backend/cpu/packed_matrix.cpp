@@ -1,6 +1,7 @@
 #include "backend/cpu/packed_matrix.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <exception>
 #include <utility>
@@ -88,17 +89,27 @@ float weight_at(const Format& format, const std::byte* span, int output, int col
   };
   const int group = column / kGroup;
   const std::byte* codes = span + kPanel * (format.record_size + group * format.bits * kWord);
-  const auto code = static_cast<float>(code_at(format.bits, column % kGroup, [&](int byte) {
+  const int index = code_at(format.bits, column % kGroup, [&](int byte) {
     return read_as<uint8_t>(codes + word_offset(format.bits, output, byte / kWord) + byte % kWord);
-  }));
-  const float centred = code - static_cast<float>(1 << (format.bits - 1));
+  });
+  const auto code = static_cast<float>(index);
+  const float centred = format.table != nullptr
+                            ? format.table->unit * static_cast<float>(format.table->levels[index])
+                            : code - static_cast<float>(1 << (format.bits - 1));
+  const int half = column / (kGroup / 2);
   switch (format.scaling) {
     case Scaling::kAffine:
       return wide(0) * code + wide(1);
     case Scaling::kTwoLevel:
       return wide(0) * narrow(group) * code - wide(1) * narrow(8 + group);
     case Scaling::kTwoLevelHalves:
-      return wide(0) * narrow(column / (kGroup / 2)) * centred;
+      return wide(0) * narrow(half) * centred;
+    case Scaling::kHalfFloors:
+      return wide(0) * narrow(half) * code - wide(1) * narrow(16 + half);
+    case Scaling::kTableSteps:
+      return wide(0) * narrow(group) * centred;
+    case Scaling::kTableExponent:
+      return std::bit_cast<float>(std::to_integer<uint32_t>(span[output]) << 23) * centred;
     default:
       return wide(0) * centred;
   }

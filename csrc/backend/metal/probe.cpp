@@ -59,11 +59,14 @@ const Matrix* Probe::weights(MatrixShape shape, int parts) {
   const auto any_byte = [&] { return static_cast<std::byte>(below(256)); };
   if (is_quantized(shape.type)) {
     const Format format = format_of(shape.type);
-    const float limit = 1 / static_cast<float>((format.bytes > 0 ? 128 : 1) << format.bits);
+    const int bits = format.table != nullptr ? 8 : format.bits;
+    const float limit = 1 / static_cast<float>((format.bytes > 0 ? 128 : 1) << bits);
     std::generate(bytes.data(), records, any_byte);
     for (std::byte* out = records; out < bytes.data() + bytes.size();) {
       for (int at = 0; at < format.floats; ++at) out = put_float(format.float_type, limit, out);
       out = std::generate_n(out, format.bytes, any_byte);
+      if (format.scaling == Scaling::kTableExponent)
+        out[-1] = static_cast<std::byte>(120 + below(4));
     }
   } else {
     for (std::byte* out = bytes.data(); out < records;) out = put_float(shape.type, 1, out);

@@ -20,17 +20,23 @@ constexpr std::string_view kKernels[][3] = {
     {"product_q4_8", "product_q4_16", "product_q4_32"},
     {"product_q6_8", "product_q6_16", "product_q6_32"},
     {"product_q8_8", "product_q8_16", "product_q8_32"},
+    {"product_iq4_8", "product_iq4_16", "product_iq4_32"},
 };
 
 static_assert(static_cast<int>(Scaling::kSymmetric) == shader::kSymmetric &&
               static_cast<int>(Scaling::kAffine) == shader::kAffine &&
               static_cast<int>(Scaling::kTwoLevel) == shader::kTwoLevel &&
-              static_cast<int>(Scaling::kTwoLevelHalves) == shader::kTwoLevelHalves);
+              static_cast<int>(Scaling::kTwoLevelHalves) == shader::kTwoLevelHalves &&
+              static_cast<int>(Scaling::kHalfFloors) == shader::kHalfFloors &&
+              static_cast<int>(Scaling::kTable) == shader::kTable &&
+              static_cast<int>(Scaling::kTableSteps) == shader::kTableSteps &&
+              static_cast<int>(Scaling::kTableExponent) == shader::kTableExponent);
 
 shader::Storage storage_of(DType type) {
   if (type == DType::kF32) return shader::kFloats;
   if (type == DType::kF16) return shader::kHalves;
   if (type == DType::kBF16) return shader::kBfloats;
+  if (format_of(type).table != nullptr) return shader::kLevels;
   const int bits = dtype_bits(type);
   return bits == 4 ? shader::kFourBits : bits == 6 ? shader::kSixBits : shader::kEightBits;
 }
@@ -122,17 +128,25 @@ shader::Weights MetalMatrix::view(Stream& stream) const {
   const Format format = format_of(shape().type);
   const auto values =
       stream.pointer(reinterpret_cast<const uint8_t*>(memory_.get()), shape().bytes());
-  return {.values = values,
-          .records = {values.address + shape().rows * shape().value_bytes_per_row()},
-          .value_stride = static_cast<int>(shape().value_bytes_per_row()),
-          .record_stride = static_cast<int>(shape().scale_bytes_per_row()),
-          .part_rows = part_rows(),
-          .columns = shape().cols,
-          .storage = storage_of(shape().type),
-          .scales = static_cast<int>(format.scaling),
-          .record_storage = storage_of(format.float_type),
-          .record_size = format.record_size,
-          .span_shift = std::countr_zero(static_cast<unsigned>(ceil_div(format.span, kGroup)))};
+  shader::Weights weights = {
+      .values = values,
+      .records = {values.address + shape().rows * shape().value_bytes_per_row()},
+      .value_stride = static_cast<int>(shape().value_bytes_per_row()),
+      .record_stride = static_cast<int>(shape().scale_bytes_per_row()),
+      .part_rows = part_rows(),
+      .columns = shape().cols,
+      .storage = storage_of(shape().type),
+      .scales = static_cast<int>(format.scaling),
+      .record_storage = storage_of(format.float_type),
+      .record_size = format.record_size,
+      .span_shift = std::countr_zero(static_cast<unsigned>(ceil_div(format.span, kGroup))),
+      .levels = {}};
+  if (const LevelTable* table = format.table) {
+    std::ranges::transform(table->levels, weights.levels, [table](int8_t level) {
+      return table->unit * static_cast<float>(level);
+    });
+  }
+  return weights;
 }
 
 void embed(Stream& stream, const Matrix& table, std::span<const Token> tokens, Rows out) {

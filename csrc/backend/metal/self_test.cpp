@@ -238,7 +238,7 @@ std::vector<Trial> all_trials() {
   };
   add("embed", kFloatTolerance, try_embedding);
   for (const DType type :
-       {DType::kF32, DType::kF16, DType::kBF16, DType::kQ4, DType::kQ6, DType::kQ8}) {
+       {DType::kF32, DType::kF16, DType::kBF16, DType::kQ4, DType::kQ6, DType::kQ8, DType::kIq4}) {
     for (const int rows : {8, 16, 32}) {
       add("product_" + dtype_name(type) + "_" + std::to_string(rows), kFloatTolerance, try_product,
           type, rows);

@@ -1,11 +1,11 @@
-"""MLX's affine quantisation: weight = scale * code + bias, in three tensors."""
+"""MLX's quantised matrices: codes, scales and, for weight = scale * code + bias, biases."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from kapitsa._base.errors import KapitsaError
-from kapitsa._formats.tensors import Block, Bytes, Tensor
+from kapitsa._formats.tensors import Block, Bytes, Tensor, nibbles
 from kapitsa._formats.weight_types import FLOATS, affine_type
 
 _BITS = (2, 3, 4, 5, 6, 8)
@@ -13,11 +13,8 @@ _BITS = (2, 3, 4, 5, 6, 8)
 
 def combine(codes: Tensor, scales: Tensor, biases: Tensor | None, columns: int) -> Tensor:
     """The bits and the group size follow from the shapes, which are surer than the config."""
-    if scales.dtype == "u8":
-        raise KapitsaError(
-            f"tensor {codes.name} is mxfp4, nvfp4 or mxfp8, which are not supported: "
-            "use an MLX checkpoint with affine quantisation"
-        )
+    if scales.dtype == "u8" and biases is None:
+        return _mxfp4(codes, scales, columns)
     if biases is None:
         raise KapitsaError(f"tensor {scales.name.removesuffix('scales')}biases is missing")
     consistent = (
@@ -51,6 +48,21 @@ def combine(codes: Tensor, scales: Tensor, biases: Tensor | None, columns: int) 
         reader=reader,
         quantized_bits=int(bits),
     )
+
+
+def _mxfp4(codes: Tensor, scales: Tensor, columns: int) -> Tensor:
+    rows = codes.shape[:-1]
+    expected = ("u32", (*rows, columns / 8), (*rows, columns / 32))
+    if (codes.dtype, codes.shape, scales.shape) != expected:
+        raise KapitsaError(
+            f"tensor {codes.name} is not an mxfp4 matrix of {columns} columns. MLX's nvfp4 and "
+            "mxfp8 are not supported: use an mxfp4 or affine checkpoint"
+        )
+
+    def reader(rows: slice) -> Block:
+        return Block(nibbles(codes.read(rows).values), scales.read(rows).values)
+
+    return replace(codes, dtype="mxfp4", shape=(*rows, columns), reader=reader, quantized_bits=4)
 
 
 def _unpack(packed: Bytes, bits: int) -> Bytes:

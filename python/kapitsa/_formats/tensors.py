@@ -114,6 +114,12 @@ def stack(parts: Sequence[Tensor]) -> Tensor:
     return replace(first, shape=(len(parts), *first.shape), reader=reader)
 
 
+def nibbles(packed: Bytes) -> Bytes:
+    """Two neighbouring codes from each byte, the low one first."""
+    wide = packed.astype("<u2")
+    return ((wide | wide << 4) & 0x0F0F).astype("<u2", copy=False).view(np.uint8)
+
+
 def read_rows(name: str, file: Path, offset: int, row_bytes: int, rows: slice) -> Bytes:
     """Does not map the file, because pages of a mapping would count as our memory."""
     data = np.empty((rows.stop - rows.start, row_bytes), np.uint8)

@@ -12,6 +12,7 @@ from kapitsa._base.errors import KapitsaError, one_line
 from kapitsa._formats.config import Config
 from kapitsa._formats.folder import INDEX, read_json, read_text, weight_files
 from kapitsa._formats.safetensors_file import list_tensors
+from kapitsa._formats.scaled import check_quantization, with_scales_applied
 from kapitsa._formats.settings import Settings, read_settings
 from kapitsa._formats.tensors import Tensor
 from kapitsa._formats.weights import Weights
@@ -41,6 +42,7 @@ class Checkpoint:
 
 def check_config(config: dict[str, Any]) -> None:
     """Refuses what cannot be loaded, from its config alone."""
+    check_quantization(Config(config))
     if is_block_drafter(config):
         block_spec(read_config(config))
     else:
@@ -52,7 +54,7 @@ def read_folder(folder: Path) -> Checkpoint:
     check_config(config)
     files = weight_files(folder)
     homes = read_json(folder / INDEX).get("weight_map", {}) if len(files) > 1 else {}
-    stored = list_tensors(files, homes)
+    stored = with_scales_applied(list_tensors(files, homes), Config(config))
     if is_block_drafter(config):
         weights = Weights(stored.items(), folder, "config.json")
         drafter = place_block_drafter(read_config(config), weights)

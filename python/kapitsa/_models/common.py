@@ -41,12 +41,6 @@ def experts(config: Config, width_key: str, renormalize: bool) -> Experts:
 def decoder(config: Config, layers: Iterable[Layer], mtp_layer: Layer | None = None) -> Spec:
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
         raise KapitsaError(f"hidden_act {activation!r} is not supported: Kapitsa has silu")
-    stored = config.section("quantization") or config.section("quantization_config")
-    if (method := stored.get("quant_method") or stored.get("mode", "affine")) != "affine":
-        raise KapitsaError(
-            f"checkpoints quantised with {method} are not supported: use the original with "
-            "quantize set to q4 or q8, a GGUF file, or an affine MLX checkpoint"
-        )
     return Spec(
         hidden=config.size("hidden_size"),
         vocabulary=config.size("vocab_size"),

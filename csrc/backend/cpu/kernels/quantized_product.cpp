@@ -3,6 +3,9 @@
 // Each output is built group by group in column order: the exact integer dot product of the
 // centred codes, times the product of the two scales, is added by one FMA, and a bias by another.
 // The row count only decides how much of that is in registers at once.
+//
+// The types with a table share one kernel, under Scaling::kTable. It turns each code into its level
+// as it unpacks it, and goes on as with 8-bit codes. The table's unit multiplies the finished sum.
 #include "backend/cpu/kernels/declarations.h"
 
 namespace kapitsa::cpu::KAPITSA_ISA {
@@ -13,12 +16,17 @@ constexpr int kVectors = kPanel / kLanes;
 template <int Bits>
 constexpr int kCodeBytes = kLanes * kGroup * Bits / 8;
 
+template <Scaling Kind>
+constexpr bool kInHalves = Kind == Scaling::kTwoLevelHalves || Kind == Scaling::kHalfFloors;
+
 // One group of a panel.
 struct Group {
   const std::byte* records;  // of its span
   int index;                 // within the span
   const std::byte* codes;
   DType float_type;
+  Scaling scaling;
+  const int8_t* levels;
 };
 
 struct Factors {
@@ -36,15 +44,28 @@ KAPITSA_INLINE Factors affine_factors(const Group& group, int vector) {
   return {field<Element>(group, 0, vector), field<Element>(group, sizeof(Element), vector)};
 }
 
+KAPITSA_INLINE Floats table_scale(const Group& group, int vector) {
+  if (group.scaling == Scaling::kTableExponent) {
+    // Adding this leaves a signed byte's own eight bits lowest, and a ninth that makes the sign.
+    const Floats power = low_bits_as_exponent(field<int8_t>(group, 0, vector) + splat(0x1.8p23F));
+    return max(power, splat(0) - power);
+  }
+  const Floats scale = field<Half>(group, 0, vector);
+  if (group.scaling == Scaling::kTable) return scale;
+  return scale * field<int8_t>(group, 2 + group.index, vector);
+}
+
 template <int Bits, Scaling Kind>
 KAPITSA_INLINE Factors factors_of(const Group& group, int half, int vector) {
+  if constexpr (Kind == Scaling::kTable) return {table_scale(group, vector), splat(0)};
   Factors factors = {field<Half>(group, 0, vector), splat(0)};
   if constexpr (Kind == Scaling::kTwoLevelHalves) {
     factors.scale = factors.scale * field<int8_t>(group, 2 + 2 * group.index + half, vector);
-  } else if constexpr (Kind == Scaling::kTwoLevel) {
-    factors.scale = factors.scale * field<int8_t>(group, 4 + group.index, vector);
-    factors.bias =
-        splat(0) - field<Half>(group, 2, vector) * field<int8_t>(group, 12 + group.index, vector);
+  } else if constexpr (Kind == Scaling::kTwoLevel || Kind == Scaling::kHalfFloors) {
+    const int step = 4 + (kInHalves<Kind> ? 2 * group.index + half : group.index);
+    const int depth = step + (kInHalves<Kind> ? 16 : 8);
+    factors.scale = factors.scale * field<int8_t>(group, step, vector);
+    factors.bias = splat(0) - field<Half>(group, 2, vector) * field<int8_t>(group, depth, vector);
   } else if constexpr (Kind == Scaling::kAffine) {
     if (group.float_type == DType::kBF16) {
       factors = affine_factors<BFloat>(group, vector);
@@ -58,13 +79,30 @@ KAPITSA_INLINE Factors factors_of(const Group& group, int half, int vector) {
   return factors;
 }
 
+// The codes of one vector of outputs.
+template <int Bits, Scaling Kind>
+struct Unpacker {
+  const std::byte* codes;
+  const int8_t* levels;
+
+  KAPITSA_INLINE auto operator()(int part) const {
+    if constexpr (Kind == Scaling::kTable) {
+      return look_up(levels, Dot<Bits>::unpack(codes, part));
+    } else {
+      return Dot<Bits>::unpack(codes, part);
+    }
+  }
+};
+
 // One group, or one half of it, for `Rows` rows and kDotVectors vectors of outputs. Codes are
 // unpacked once for all of the rows.
 template <int Bits, Scaling Kind, int Rows>
 KAPITSA_TILE void add_tile(const Group& group, int half, int first_vector,
                            const ActivationGroup* in, Floats (*totals)[kVectors]) {
-  using Ops = Dot<Bits>;
-  constexpr bool kHalves = Kind == Scaling::kTwoLevelHalves;
+  using Ops = Dot<Kind == Scaling::kTable ? 8 : Bits>;
+  using Unpack = Unpacker<Bits, Kind>;
+  constexpr bool kHalves = kInHalves<Kind>;
+  const std::byte* const first_codes = group.codes + first_vector * kCodeBytes<Bits>;
   const auto negated_sum = [&](int row) { return in[row].negated_sums[kHalves ? half : 2]; };
 
   typename Ops::Sums sums[Rows][kDotVectors];
@@ -76,8 +114,8 @@ KAPITSA_TILE void add_tile(const Group& group, int half, int first_vector,
 #ifdef KAPITSA_PAIRS_ROWS
   constexpr int kPaired = Rows / 2 * 2;
   if constexpr (kPaired > 0) {
-    add_row_pairs<Bits, Rows / 2>(group.codes + first_vector * kCodeBytes<Bits>,
-                                  kHalves ? 2 * half : 0, kHalves ? 2 * half + 1 : 3, in, sums);
+    add_row_pairs<Rows / 2>(Unpack{first_codes, group.levels}, kHalves ? 2 * half : 0,
+                            kHalves ? 2 * half + 1 : 3, in, sums);
   }
 #else
   constexpr int kPaired = 0;
@@ -88,7 +126,7 @@ KAPITSA_TILE void add_tile(const Group& group, int half, int first_vector,
     typename Ops::Codes codes[kDotVectors];
     KAPITSA_UNROLL
     for (int v = 0; v < kDotVectors; ++v) {
-      codes[v] = Ops::unpack(group.codes + (first_vector + v) * kCodeBytes<Bits>, part);
+      codes[v] = Unpack{first_codes + v * kCodeBytes<Bits>, group.levels}(part);
     }
     KAPITSA_UNROLL
     for (int row = kPaired; row < Rows; ++row) {
@@ -107,6 +145,9 @@ KAPITSA_TILE void add_tile(const Group& group, int half, int first_vector,
       total = fma(dot, factors.scale * splat(in[row].scale), total);
       if constexpr (Kind == Scaling::kAffine || Kind == Scaling::kTwoLevel) {
         total = fma(factors.bias, splat(in[row].total), total);
+      } else if constexpr (Kind == Scaling::kHalfFloors) {
+        const float half_total = in[row].scale * static_cast<float>(-negated_sum(row));
+        total = fma(factors.bias, splat(half_total), total);
       }
     }
   }
@@ -147,18 +188,26 @@ void multiply_band(const PanelProduct& product, int first_row) {
   const ActivationGroup* in = product.quantized + static_cast<ptrdiff_t>(first_row) * groups;
 
   Floats totals[Rows][kVectors] = {};
-  Group group = {nullptr, 0, nullptr, product.format.float_type};
+  const LevelTable* table = product.format.table;
+  Group group = {nullptr,
+                 0,
+                 nullptr,
+                 product.format.float_type,
+                 product.format.scaling,
+                 Kind == Scaling::kTable ? table->levels : nullptr};
   for (int index = 0; index < groups; ++index, in += Rows) {
     group.index = index & span_mask;
     if (group.index == 0) group.records = take(weights, record_bytes);
     group.codes = take(weights, kVectors * kCodeBytes<Bits>);
     add_group<Bits, Kind, Rows>(group, 0, in, totals);
-    if constexpr (Kind == Scaling::kTwoLevelHalves)
-      add_group<Bits, Kind, Rows>(group, 1, in, totals);
+    if constexpr (kInHalves<Kind>) add_group<Bits, Kind, Rows>(group, 1, in, totals);
   }
   for (int row = 0; row < Rows; ++row) {
     float sums[kPanel];
-    for (int v = 0; v < kVectors; ++v) store(sums + v * kLanes, totals[row][v]);
+    for (int v = 0; v < kVectors; ++v) {
+      if constexpr (Kind == Scaling::kTable) totals[row][v] = totals[row][v] * splat(table->unit);
+      store(sums + v * kLanes, totals[row][v]);
+    }
     write_sums(product, first_row + row, sums);
   }
 }
@@ -200,7 +249,9 @@ void quantized_product(const PanelProduct& product) {
   if (scaling == Scaling::kSymmetric) multiply_any_of<Scaling::kSymmetric, 4, 6, 8>(product);
   if (scaling == Scaling::kAffine) multiply_any_of<Scaling::kAffine, 4, 6, 8>(product);
   if (scaling == Scaling::kTwoLevel) multiply_any_of<Scaling::kTwoLevel, 4, 6>(product);
-  if (scaling == Scaling::kTwoLevelHalves) multiply_any_of<Scaling::kTwoLevelHalves, 6>(product);
+  if (scaling == Scaling::kTwoLevelHalves) multiply_any_of<Scaling::kTwoLevelHalves, 4, 6>(product);
+  if (scaling == Scaling::kHalfFloors) multiply<4, Scaling::kHalfFloors>(product);
+  if (product.format.table != nullptr) multiply<4, Scaling::kTable>(product);
 }
 
 }  // namespace kapitsa::cpu::KAPITSA_ISA

@@ -167,4 +167,9 @@ struct Dot {
   }
 };
 
+KAPITSA_INLINE Integers look_up(const int8_t* levels, Integers codes) {
+  const __m256i table = _mm256_broadcastsi128_si256(load_128(levels));
+  return {_mm256_shuffle_epi8(table, codes.low), _mm256_shuffle_epi8(table, codes.high)};
+}
+
 }  // namespace kapitsa::cpu::avx2

@@ -103,4 +103,10 @@ struct Dot {
   }
 };
 
+KAPITSA_INLINE __m512i look_up(const int8_t* levels, __m512i codes) {
+  const __m512i table =
+      _mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i*>(levels)));
+  return _mm512_shuffle_epi8(table ^ _mm512_set1_epi8(-128), codes);
+}
+
 }  // namespace kapitsa::cpu::avx512

@@ -9,16 +9,16 @@
 namespace kapitsa::cpu::i8mm {
 
 // Adds eight-column chunks `first` to `last` of a group, for `Pairs` pairs of rows.
-template <int Bits, int Pairs>
-KAPITSA_INLINE void add_row_pairs(const std::byte* codes, int first, int last,
-                                  const ActivationGroup* in, Quad<int32x4_t> (*sums)[1]) {
+template <int Pairs, typename Unpack>
+KAPITSA_INLINE void add_row_pairs(Unpack unpack, int first, int last, const ActivationGroup* in,
+                                  Quad<int32x4_t> (*sums)[1]) {
   // Each holds two outputs of the first row, and the same two of the second.
   int32x4_t tiles[Pairs][8] = {};
   KAPITSA_UNROLL
   for (int chunk = first; chunk <= last; ++chunk) {
     const int part = chunk % 2 * 4 + chunk / 2;
-    const auto left = Dot<Bits>::unpack(codes, part);
-    const auto right = Dot<Bits>::unpack(codes, part + 2);
+    const auto left = unpack(part);
+    const auto right = unpack(part + 2);
     KAPITSA_UNROLL
     for (int q = 0; q < 4; ++q) {
       const int32x4x2_t outputs =

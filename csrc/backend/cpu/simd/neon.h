@@ -139,4 +139,10 @@ struct Dot {
   }
 };
 
+KAPITSA_INLINE Quad<int8x16_t> look_up(const int8_t* levels, Quad<int8x16_t> codes) {
+  const int8x16_t table = vld1q_s8(levels);
+  return each_quarter(
+      [&](int q) { return vqtbl1q_s8(table, vreinterpretq_u8_s8(codes.quarter[q])); });
+}
+
 }  // namespace kapitsa::cpu::KAPITSA_ISA

@@ -156,4 +156,15 @@ struct Dot {
   }
 };
 
+// For each 4-bit code, the 8-bit one whose centred value is its entry among 16 levels.
+KAPITSA_INLINE Dot<8>::Codes look_up(const int8_t* levels, const Dot<4>::Codes& codes) {
+  Dot<8>::Codes found;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  for (int column = 0; column < 4; ++column) {
+    for (int i = 0; i < kLanes; ++i) {
+      found.column[column][i] = int16_t{levels[codes.column[column][i] + 8]};
+    }
+  }
+  return found;
+}
+
 }  // namespace kapitsa::cpu::portable

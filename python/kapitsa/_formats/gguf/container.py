@@ -90,7 +90,8 @@ class _Header:
         if (kind := TYPES.get(number)) is None:
             raise KapitsaError(
                 f"tensor {name} in {self._file} is {OTHER_TYPES.get(number, f'of type {number}')}, "
-                "which is not supported: use a Q4_K_M, Q4_0, Q5_K_M, Q6_K or Q8_0 file"
+                "which is not supported: Kapitsa reads "
+                + ", ".join(sorted(known.name for known in TYPES.values()))
             )
         if not shape or 0 in shape or shape[-1] % kind.weights:
             raise KapitsaError(

@@ -53,6 +53,7 @@ class PreTokenizer(NamedTuple):
     single_digits: bool = False
     whole_words: bool = False  # a word that is a token skips the merges
     start_token: bool = False  # unless the file says otherwise
+    first_cuts: tuple[str, ...] = ()  # patterns that cut the text in turn, before `pattern` does
 
 
 def read_tokenizer(metadata: Config, schemes: Mapping[str, PreTokenizer]) -> Tokenizer | None:
@@ -79,23 +80,44 @@ def _build(metadata: Config, schemes: Mapping[str, PreTokenizer]) -> Tokenizer:
     if (kind := metadata.get("tokenizer.ggml.model")) == "gpt2":
         tokenizer, usually_starts = _byte_level(metadata, ids, schemes)
     elif kind == "llama":
-        tokenizer, usually_starts = _sentence_piece(metadata, ids), True
+        space_first = metadata.flag("tokenizer.ggml.add_space_prefix", True)
+        tokenizer = _with_byte_fallback(ids, _scored_merges(metadata, ids), space_first)
+        usually_starts = True
+    elif kind == "gemma4":
+        tokenizer, usually_starts = _with_byte_fallback(ids, _listed_merges(metadata), False), True
     else:
         raise KapitsaError(f"GGUF tokenizer {kind!r} is not supported: use the model's safetensors")
+    swallowing = _swallowing_space(metadata, tokens)
     tokenizer.add_tokens(
         [
-            AddedToken(name, special=role != _USER_DEFINED, normalized=False)
+            AddedToken(
+                name, special=role != _USER_DEFINED, normalized=False, rstrip=name in swallowing
+            )
             for name, role in tokens
             if role in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         ]
     )
-    if metadata.get("tokenizer.ggml.add_bos_token", usually_starts):
+    # Gemma 4 needs its start token, though early files deny it.
+    if kind == "gemma4" or metadata.get("tokenizer.ggml.add_bos_token", usually_starts):
         start = metadata.get("tokenizer.ggml.bos_token_id")
         tokenizer.post_processor = processors.TemplateProcessing(
             single="start $A",
             special_tokens=[{"id": "start", "ids": [start], "tokens": [names[start]]}],
         )
     return tokenizer
+
+
+def _listed_merges(metadata: Config) -> list[tuple[str, ...]]:
+    return [tuple(merge.split(" ")) for merge in metadata.get("tokenizer.ggml.merges")]
+
+
+def _swallowing_space(metadata: Config, tokens: list[tuple[str, int]]) -> set[str]:
+    """Phi-3's added tokens take the white space after them. The file does not record that."""
+    phi = metadata.values.get("general.architecture") == "phi3"
+    if not phi or metadata.get("tokenizer.ggml.model") != "llama":  # Phi-4 is byte-level
+        return set()
+    added = {name for name, role in tokens if role in (_CONTROL, _USER_DEFINED)}
+    return added - {"<unk>", "<s>", "<|endoftext|>"}
 
 
 def _byte_level(
@@ -107,13 +129,12 @@ def _byte_level(
             f"file with one of {', '.join(schemes)}"
         )
     splitting = schemes[scheme]
-    merges = [tuple(merge.split(" ")) for merge in metadata.get("tokenizer.ggml.merges")]
-    tokenizer = Tokenizer(BPE(ids, merges, ignore_merges=splitting.whole_words))
+    tokenizer = Tokenizer(BPE(ids, _listed_merges(metadata), ignore_merges=splitting.whole_words))
     steps: list[Any] = []
     if splitting.single_digits:
         steps.append(pre_tokenizers.Digits(individual_digits=True))
-    if splitting.pattern is not None:
-        steps.append(pre_tokenizers.Split(Regex(splitting.pattern), "isolated"))
+    for pattern in filter(None, (*splitting.first_cuts, splitting.pattern)):
+        steps.append(pre_tokenizers.Split(Regex(pattern), "isolated"))
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitting.pattern))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     tokenizer.decoder = decoders.ByteLevel()
@@ -123,19 +144,25 @@ def _byte_level(
     return tokenizer, splitting.start_token
 
 
-def _sentence_piece(metadata: Config, ids: dict[str, int]) -> Tokenizer:
+def _scored_merges(metadata: Config, ids: dict[str, int]) -> list[tuple[str, ...]]:
     """SentencePiece joins the pair that makes the best-scored token, so any split is a merge."""
     scores = metadata.get("tokenizer.ggml.scores")
-    merges = [
+    return [
         (name[:cut], name[cut:])
         for name in sorted(ids, key=lambda name: -scores[ids[name]])
         for cut in range(1, len(name))
         if name[:cut] in ids and name[cut:] in ids
     ]
+
+
+def _with_byte_fallback(
+    ids: dict[str, int], merges: list[tuple[str, ...]], space_first: bool
+) -> Tokenizer:
+    """BPE on characters, with a sign for the space, and bytes for those that have no token."""
     tokenizer = Tokenizer(BPE(ids, merges, byte_fallback=True))
     encoding: list[Any] = [normalizers.Replace(" ", "▁")]
     decoding: list[Any] = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    if metadata.get("tokenizer.ggml.add_space_prefix", True):
+    if space_first:
         encoding.insert(0, normalizers.Prepend("▁"))
         decoding.append(decoders.Strip(" ", left=1))
     tokenizer.normalizer = normalizers.Sequence(encoding)

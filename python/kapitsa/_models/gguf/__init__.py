@@ -9,6 +9,7 @@ from kapitsa._base import checks
 from kapitsa._formats.config import Config
 from kapitsa._formats.gguf import vocabulary
 from kapitsa._formats.gguf.container import read_container
+from kapitsa._formats.gguf.pre_tokenizers import COMMON
 from kapitsa._formats.weights import Weights
 from kapitsa._models.checkpoint import Checkpoint
 from kapitsa._models.family import Gguf
@@ -35,4 +36,4 @@ def read_tokenizer(metadata: Config, gguf: Gguf) -> Tokenizer | None:
     """A model may borrow any family's pre-tokenizer, but its own family's has precedence."""
     mappings = [*(family.gguf for family in all_families() if family.gguf), gguf]
     known = {name: rule for each in mappings for name, rule in each.pre_tokenizers.items()}
-    return vocabulary.read_tokenizer(metadata, known)
+    return vocabulary.read_tokenizer(metadata, COMMON | known)
