@@ -52,7 +52,13 @@ add_library(kapitsa STATIC
   draft/frequent_tokens.cpp
   draft/model_drafter.cpp
   draft/mtp_drafter.cpp
+  draft/prediction.cpp
   draft/suffix_index.cpp
+  draft/text/pre_tokenizer.cpp
+  draft/text/text_drafter.cpp
+  draft/text/text_encoder.cpp
+  draft/text/transcript.cpp
+  draft/text/translator.cpp
   engine/engine.cpp
   engine/output.cpp
   engine/planner.cpp

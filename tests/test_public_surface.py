@@ -47,12 +47,14 @@ ATTRIBUTES = {
     "Logprob": "token logprob top",
     "Round": "tree draft_probs path seconds calibrated_probs proposers expected cost_ms",
     "Stats": "prompt_tokens cached_tokens rounds drafted accepted tokenize_s queue_s prefill_s "
-    "ttft_s decode_s draft_s verify_s total_s no_speculation first_choices warning",
+    "ttft_s decode_s draft_s verify_s total_s no_speculation first_choices warning "
+    "accepted_prediction_tokens rejected_prediction_tokens",
 }
 OPTIONS = (
     "max_tokens temperature top_k top_p min_p seed repetition_penalty presence_penalty "
     "frequency_penalty stop logprobs ignore_eos speculate rows chain accept json_schema constraint "
-    "trace enable_thinking template_options parse_special logit_bias min_tokens stop_token_ids"
+    "trace enable_thinking template_options parse_special logit_bias min_tokens stop_token_ids "
+    "prediction"
 )
 
 

@@ -1,5 +1,7 @@
 #include <algorithm>
 #include <array>
+#include <cstddef>
+#include <cstring>
 #include <deque>
 #include <iterator>
 #include <new>
@@ -51,13 +53,17 @@ T* given(T* pointer, const char* name) {
   return pointer;
 }
 
-// A release that adds fields must accept the earlier sizes here, and leave the new fields zero.
+// A host may have been built with an earlier header. The fields that were added since stay zero.
 template <typename Options>
-Options or_defaults(const Options* options) {
-  if (options == nullptr) return {};
-  require(options->size == sizeof(Options), "options.size must be ", sizeof(Options), ", not ",
-          options->size, ": set it to the struct's sizeof, from this library's header");
-  return *options;
+Options or_defaults(const Options* options, size_t earlier_size = sizeof(Options)) {
+  Options known = {};
+  if (options == nullptr) return known;
+  size_t size = 0;
+  std::memcpy(&size, options, sizeof(size));
+  require(size == sizeof(Options) || size == earlier_size, "options.size must be ", sizeof(Options),
+          ", not ", size, ": set it to the struct's sizeof, from this library's header");
+  std::memcpy(&known, options, size);
+  return known;
 }
 
 std::vector<std::string> strings(const char* const* items, size_t count, const char* name) {
@@ -90,7 +96,8 @@ ReplyOptions converted(const kapitsa_reply_options& options) {
           .stop = strings(options.stop, options.stop_count, "stop"),
           .ignore_eos = options.ignore_eos,
           .speculate = !options.no_speculation,
-          .rows = options.rows};
+          .rows = options.rows,
+          .prediction = options.prediction != nullptr ? options.prediction : ""};
 }
 
 kapitsa_chunk view_of(const Chunk& chunk) {
@@ -102,7 +109,9 @@ kapitsa_chunk view_of(const Chunk& chunk) {
           .finish = static_cast<kapitsa_finish>(chunk.finish),
           .error = chunk.error.c_str(),
           .drafted = chunk.drafted,
-          .accepted = chunk.accepted};
+          .accepted = chunk.accepted,
+          .accepted_prediction_tokens = chunk.accepted_prediction_tokens,
+          .rejected_prediction_tokens = chunk.rejected_prediction_tokens};
 }
 
 kapitsa_status hand_out(std::string_view bytes, const char** data, size_t* size) {
@@ -129,7 +138,8 @@ kapitsa_status kapitsa_add(kapitsa_llm* llm, const int32_t* prompt, size_t count
                            const kapitsa_reply_options* options, int64_t* reply) {
   return guarded([&] {
     const std::span tokens(count > 0 ? given(prompt, "prompt") : prompt, count);
-    const int64_t id = given(llm, "llm")->llm.add(tokens, converted(or_defaults(options)));
+    const auto known = or_defaults(options, offsetof(kapitsa_reply_options, prediction));
+    const int64_t id = given(llm, "llm")->llm.add(tokens, converted(known));
     if (reply != nullptr) *reply = id;
     return KAPITSA_OK;
   });

@@ -8,6 +8,7 @@
 #include "draft/context_drafter.h"
 #include "draft/model_drafter.h"
 #include "draft/mtp_drafter.h"
+#include "draft/text/text_drafter.h"
 #include "model/builder.h"
 
 namespace kapitsa::api {
@@ -19,6 +20,20 @@ EngineBuilder::EngineBuilder(const NativeFile& file, std::shared_ptr<Backend> ba
   model_ = load_model(file, *backend_, poll);
 }
 
+int64_t EngineBuilder::bytes_per_token() const {
+  const auto size = [](const Linear& linear) { return linear.matrix->shape().bytes(); };
+  int64_t bytes = model_->weight_bytes;
+  if (model_->embedding != model_->head.matrix) bytes -= model_->embedding->shape().bytes();
+  for (const Layer& layer : model_->layers) {
+    if (const auto* mixture = std::get_if<Mixture>(&layer.feed_forward)) {
+      const FeedForward& all = mixture->experts;
+      const int count = mixture->router.matrix->shape().rows;
+      bytes -= (size(all.gate) + size(all.up) + size(all.down)) / count * (count - mixture->used);
+    }
+  }
+  return bytes;
+}
+
 void EngineBuilder::add_context_drafter() { drafters_.emplace_back(make_context_drafter); }
 
 void EngineBuilder::add_mtp_head(const NativeFile& target_file, bool exact, const Poll& poll) {
@@ -26,17 +41,22 @@ void EngineBuilder::add_mtp_head(const NativeFile& target_file, bool exact, cons
   drafters_.emplace_back(std::bind_front(make_mtp_drafter, head, backend_, !exact));
 }
 
-void EngineBuilder::add_drafter(const NativeFile& file, bool exact, const Poll& poll) {
+bool EngineBuilder::add_drafter(const NativeFile& file, bool exact, const Poll& poll) {
   check_fits(file.path(), file.weight_bytes(), memory_);
   if (file.has(kDrafterEntry)) {
     const auto block = load_block_model(file, model_, *backend_, poll);
     drafters_.emplace_back(std::bind_front(make_block_drafter, block, backend_, !exact));
-    return;
+    return false;
   }
   const auto draft = load_model(file, *backend_, poll);
-  check_same_vocabulary(*model_, *draft);
-  drafters_.emplace_back(
-      std::bind_front(make_model_drafter, std::cref(*model_), draft, backend_, !exact));
+  if (same_vocabulary(*model_, *draft)) {
+    drafters_.emplace_back(
+        std::bind_front(make_model_drafter, std::cref(*model_), draft, backend_, !exact));
+    return false;
+  }
+  const auto vocabularies = std::make_shared<VocabularyPair>(*model_, *draft);
+  drafters_.emplace_back(std::bind_front(make_text_drafter, vocabularies, draft, backend_, !exact));
+  return true;
 }
 
 void EngineBuilder::add_stateless_drafter(std::shared_ptr<Drafter> drafter) {

@@ -23,11 +23,15 @@ class EngineBuilder {
   const std::shared_ptr<const Model>& model() const { return model_; }
   const std::shared_ptr<Backend>& backend() const { return backend_; }
 
+  // The weights that the target reads for one token, which decide how long that takes.
+  int64_t bytes_per_token() const;
+
   // Unless they are `exact`, drafters score only the frequent tokens. An add that throws changes
   // nothing.
   void add_context_drafter();
   void add_mtp_head(const NativeFile& target_file, bool exact, const Poll& poll = {});
-  void add_drafter(const NativeFile& file, bool exact, const Poll& poll = {});  // block or model
+  // A trained drafter or a model. Returns whether it has a vocabulary of its own.
+  bool add_drafter(const NativeFile& file, bool exact, const Poll& poll = {});
   void add_stateless_drafter(std::shared_ptr<Drafter> drafter);  // which all engines share
 
   // By default the context is the model's, or as many tokens as fit in memory.

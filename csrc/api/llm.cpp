@@ -11,6 +11,7 @@
 #include "base/check.h"
 #include "base/limits.h"
 #include "draft/mtp_drafter.h"
+#include "draft/text/text_encoder.h"
 
 namespace kapitsa {
 namespace {
@@ -102,7 +103,24 @@ struct Llm::State {
             .text = std::move(text),
             .finish = reason_of(output.finish),
             .drafted = output.progress.drafted,
-            .accepted = output.progress.accepted};
+            .accepted = output.progress.accepted,
+            .accepted_prediction_tokens = output.progress.prediction_accepted,
+            .rejected_prediction_tokens = output.progress.prediction_rejected};
+  }
+
+  std::vector<Token> encode_prediction(std::string_view text) {
+    require(model->vocabulary.size() > 0,
+            "the model came without a tokenizer, which a prediction needs");
+    if (!encoder) encoder.emplace(model->vocabulary, model->choosable_tokens());
+    std::vector<Token> tokens;
+    while (!text.empty()) {
+      const size_t length = encoder->word(text);
+      encoder->encode(text.substr(0, length), tokens);
+      text.remove_prefix(length);
+      require(count_of(tokens) <= engine->context(),
+              "the prediction is too long: more tokens than the context of ", engine->context());
+    }
+    return tokens;
   }
 
   std::shared_ptr<Backend> backend;
@@ -111,6 +129,7 @@ struct Llm::State {
   std::string tokenizer;
   std::string settings;
   std::unique_ptr<Engine> engine;
+  std::optional<TextEncoder> encoder;
   std::map<ReplyId, std::string> replies;  // each with the start of a character that it holds back
 };
 
@@ -133,6 +152,8 @@ ReplyId Llm::add(std::span<const Token> prompt, const ReplyOptions& options) {
   require(options.stop.empty() || state_->model->vocabulary.size() > 0,
           "the model came without a tokenizer, which stop strings need");
   Request request = make_request(prompt, options);
+  if (!options.prediction.empty())
+    request.prediction = state_->encode_prediction(options.prediction);
   if (!options.ignore_eos) request.end_tokens = state_->end_tokens;
   const ReplyId reply = state_->engine->add(std::move(request));
   state_->replies.emplace(reply, "");

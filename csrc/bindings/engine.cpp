@@ -46,6 +46,8 @@ void bind_request(py::module_& module) {
       .def_readwrite("trace", &Request::trace)
       .def_readwrite("stop_token_ids", &Request::stop_token_ids)
       .def_readwrite("min_tokens", &Request::min_tokens)
+      .def_readwrite("prediction", &Request::prediction)
+      .def_readwrite("draft_prompts", &Request::draft_prompts)
       .def("check", &Request::check);
 }
 
@@ -81,6 +83,8 @@ void bind_output(py::module_& module) {
       .def_readonly("rounds", &Progress::rounds)
       .def_readonly("drafted", &Progress::drafted)
       .def_readonly("accepted", &Progress::accepted)
+      .def_readonly("prediction_accepted", &Progress::prediction_accepted)
+      .def_readonly("prediction_rejected", &Progress::prediction_rejected)
       .def_readonly("prefill_ms", &Progress::prefill_ms)
       .def_readonly("draft_ms", &Progress::draft_ms)
       .def_readonly("verify_ms", &Progress::verify_ms)
@@ -145,6 +149,7 @@ void bind_builder(py::module_& module) {
       }))
       .def_property_readonly("model", &EngineBuilder::model)
       .def_property_readonly("backend", &EngineBuilder::backend)
+      .def_property_readonly("bytes_per_token", &EngineBuilder::bytes_per_token)
       .def("add_context_drafter", &EngineBuilder::add_context_drafter)
       .def(
           "add_mtp_head",
@@ -155,7 +160,7 @@ void bind_builder(py::module_& module) {
       .def(
           "add_drafter",
           [](EngineBuilder& builder, const NativeFile& file, bool exact) {
-            builder.add_drafter(file, exact, signal_poller());
+            return builder.add_drafter(file, exact, signal_poller());
           },
           ReleaseGil())
       .def(

@@ -3,6 +3,7 @@
 
 #include "backend/metal/metal_backend.h"
 #include "bindings/bindings.h"
+#include "draft/drafter.h"
 #include "kapitsa/error.h"
 
 namespace {
@@ -23,6 +24,8 @@ PYBIND11_MODULE(_core, module) {
       if (thrown) std::rethrow_exception(thrown);
     } catch (const kapitsa::metal::Unfit& error) {
       raise(error.what(), "UnfitError");
+    } catch (const kapitsa::Misfit& error) {
+      raise(error.what(), "MisfitError");
     } catch (const kapitsa::Error& error) {
       raise(error.what());
     } catch (const std::bad_alloc&) {

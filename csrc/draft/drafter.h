@@ -6,12 +6,28 @@
 #include <span>
 
 #include "backend/views.h"
+#include "base/check.h"
 #include "cache/holding.h"
 #include "kflash/candidates.h"
 
 namespace kapitsa {
 
 inline constexpr float kHugeLogit = 3e38F;
+
+// A drafter that is sound in itself, but not for this target.
+class Misfit : public Error {
+ public:
+  using Error::Error;
+};
+
+template <typename... Parts>
+void require_fit(bool condition, const Parts&... parts) {
+  try {
+    require(condition, parts...);
+  } catch (const Error& error) {
+    throw Misfit(error.what());
+  }
+}
 
 // Some of the tokens that might come at one position, as a drafter scores them.
 struct Scores {
@@ -65,6 +81,12 @@ struct Features {
   std::span<const int> rows;  // where in them each position is
 };
 
+// What a sequence starts from.
+struct DraftPrompt {
+  std::span<const Token> tokens;
+  std::span<const Token> own;  // the same by the drafter's tokenizer and template; may be empty
+};
+
 // A finished round.
 struct Commit {
   std::span<const Token> tokens;  // the sequence, now with this round's tokens
@@ -79,6 +101,9 @@ struct Commit {
 class DraftSession {
  public:
   virtual ~DraftSession() = default;
+
+  // Called once, before any other call for a sequence. The session may be a fork of another's.
+  virtual void begin(const DraftPrompt& /*prompt*/) {}
 
   // Reads whatever it has not seen of the sequence. Also called as the prompt goes by.
   virtual void catch_up(std::span<const Token> tokens) = 0;

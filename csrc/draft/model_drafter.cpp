@@ -1,8 +1,6 @@
 #include "draft/model_drafter.h"
 
 #include <algorithm>
-#include <iomanip>
-#include <string>
 #include <utility>
 #include <vector>
 
@@ -114,40 +112,27 @@ std::unique_ptr<DraftSession> ModelDrafter::open() {
                                         SequenceCache(pool_, decoder_.model().delta_shape()));
 }
 
-// A token's bytes for a message: part of a character is not valid text, so those are escaped.
-std::string printable(std::string_view bytes) {
-  std::ostringstream out;
-  for (const unsigned char byte : bytes) {
-    if (byte >= ' ' && byte <= '~') {
-      out << byte;
-    } else {
-      out << "\\x" << std::hex << std::setw(2) << std::setfill('0') << int{byte};
-    }
-  }
-  return out.str();
-}
-
 }  // namespace
 
-void check_same_vocabulary(const Model& target, const Model& draft) {
-  // Without both tokenizers nothing tells padding from tokens, so the sizes must agree.
-  const bool known = target.vocabulary.size() > 0 && draft.vocabulary.size() > 0;
-  const int target_size = known ? target.vocabulary.size() : target.spec.vocabulary;
-  const int draft_size = known ? draft.vocabulary.size() : draft.spec.vocabulary;
-  require(target_size == draft_size, "the drafter has another vocabulary: ", draft_size,
-          " tokens against the target's ", target_size);
-  for (Token token = 0; known && token < target_size; ++token) {
-    if (target.vocabulary[token] == draft.vocabulary[token]) continue;
-    fail("the drafter has another vocabulary: its token ", token, " is '",
-         printable(draft.vocabulary[token]), "' and the target's is '",
-         printable(target.vocabulary[token]), "'");
+bool same_vocabulary(const Model& target, const Model& draft) {
+  // Without both tokenizers nothing tells padding from tokens, and there is no text to meet in.
+  if (target.vocabulary.size() == 0 || draft.vocabulary.size() == 0) {
+    require_fit(target.spec.vocabulary == draft.spec.vocabulary,
+                "the drafter has another vocabulary: ", draft.spec.vocabulary,
+                " tokens against the target's ", target.spec.vocabulary, ", and the ",
+                target.vocabulary.size() == 0 ? "target" : "drafter",
+                " came without a tokenizer.json");
+    return true;
   }
+  for (Token token = 0; token < target.vocabulary.size(); ++token) {
+    if (target.vocabulary[token] != draft.vocabulary[token]) return false;
+  }
+  return draft.vocabulary.size() == target.vocabulary.size();
 }
 
 std::shared_ptr<Drafter> make_model_drafter(const Model& target, std::shared_ptr<const Model> draft,
                                             const std::shared_ptr<Backend>& backend,
                                             bool frequent_only) {
-  check_same_vocabulary(target, *draft);
   return std::make_shared<ModelDrafter>(std::move(draft), backend, target.choosable_tokens(),
                                         frequent_only);
 }

@@ -49,6 +49,8 @@ struct Progress {
   int rounds = 0;
   int drafted = 0;
   int accepted = 0;
+  int prediction_accepted = 0;  // of the prediction's tokens, those that have appeared in the reply
+  int prediction_rejected = 0;
   double prefill_ms = 0;
   double draft_ms = 0;
   double verify_ms = 0;

@@ -101,6 +101,7 @@ void Planner::expand(const PlanRequest& request, const DraftStep& step) {
     candidates_.mark_asked(node, step.drafter);
     budget_.acceptance().weigh(candidates_, node);
   }
+  for (const int node : candidates_.take_revised()) budget_.acceptance().weigh(candidates_, node);
   const TreeOption before = best_;
   rebuild(request);
   const double gain = best_.expected - before.expected - rate_ * (best_.cost_ms - before.cost_ms);

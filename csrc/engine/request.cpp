@@ -24,6 +24,9 @@ void Request::check(int vocabulary, int context, bool has_drafters) const {
   require(std::ssize(prompt) < context, "the prompt is too long: its ", prompt.size(),
           " tokens leave no room for a reply in a context of ", context);
   check_tokens(prompt, vocabulary);
+  require(std::ssize(prediction) <= context, "the prediction is too long: ", prediction.size(),
+          " tokens in a context of ", context);
+  check_tokens(prediction, vocabulary);
 
   check_range("temperature", sampling.temperature, 0.0, 1e6);
   require(sampling.top_k >= 0, "top_k must be 0 (off) or more, not ", sampling.top_k);
@@ -50,8 +53,8 @@ void Request::check(int vocabulary, int context, bool has_drafters) const {
   if (logprobs) check_range("logprobs", *logprobs, 0, kMostLogprobs);
   if (rows) check_range("rows", *rows, 1, kMaxTreeRows);
   if (rows && *rows > 1) {
-    require(speculate && has_drafters, "rows=", *rows, " needs speculation, but ",
-            speculate ? "there is no drafter" : "it is turned off");
+    require(speculate && (has_drafters || !prediction.empty()), "rows=", *rows,
+            " needs speculation, but ", speculate ? "there is no drafter" : "it is turned off");
   }
   for (const std::string& text : stop) require(!text.empty(), "a stop string must not be empty");
 }

@@ -47,6 +47,9 @@ struct Request {
   bool trace = false;
   std::set<Token> stop_token_ids;  // the caller's own end tokens
   int min_tokens = 0;  // no end token or stop starts among so many, unless a constraint demands it
+  std::vector<Token> prediction;  // what the caller expects the reply to be
+  // By drafter: the prompt in its own tokens, for one with another vocabulary.
+  std::map<int, std::vector<Token>> draft_prompts;
 
   // Throws, naming the field, unless such an engine can serve it.
   void check(int vocabulary, int context, bool has_drafters) const;

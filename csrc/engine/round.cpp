@@ -244,7 +244,8 @@ void Round::accept(Slot& slot) {
 }
 
 void Round::pass_features(const Sequence& sequence, int history) {
-  for (size_t drafter = 0; drafter < sequence.sessions.size(); ++drafter) {
+  if (!sequence.drafting()) return;
+  for (size_t drafter = 0; drafter < drafters_.size(); ++drafter) {
     if (captured_[drafter].width == 0) continue;
     sequence.sessions[drafter]->observe(
         {sequence.tokens().subspan(history, rows_.size()), captured_[drafter], rows_});

@@ -39,7 +39,7 @@ void Scheduler::set_cache_capacity(size_t bytes) {
 
 Scheduler::Id Scheduler::add(Request request, int context, double now_ms) {
   Sequence sequence(std::move(request), decoder_.model().vocabulary, context, empty_cache());
-  open_sessions(sequence);
+  sequence.open_sessions(drafters_);
   if (sequence.drafting() && sequence.request().sampling.by_ratio()) {
     sequence.sampled_chain.emplace();
   }
@@ -86,11 +86,6 @@ void Scheduler::update(const Schedule& done, double pass_ms) {
   }
 }
 
-void Scheduler::open_sessions(Sequence& sequence) {
-  if (!sequence.request().speculate || sequence.request().rows == 1) return;
-  for (const auto& drafter : drafters_) sequence.sessions.push_back(drafter->open());
-}
-
 int64_t Scheduler::bytes_of(const Sequence& sequence) const {
   const int64_t blocks = ceil_div(count_of(sequence.tokens()), kBlockTokens);
   return static_cast<int64_t>(blocks * pool_.block_bytes() +
@@ -114,7 +109,7 @@ void Scheduler::preempt_over_limit() {
     Sequence& sequence = (--at)->second;  // the youngest first
     if (!sequence.running()) continue;
     release(sequence, State::kPreempted);
-    on_behalf_of(sequence, [&] { open_sessions(sequence); });
+    on_behalf_of(sequence, [&] { sequence.open_sessions(drafters_); });
   }
 }
 
@@ -173,6 +168,7 @@ void Scheduler::start_prefill(Sequence& sequence) {
   if (const Snapshot* snapshot = match.snapshot) {
     on_behalf_of(sequence, [&] { restore(sequence, *snapshot, match.length); });
   }
+  on_behalf_of(sequence, [&] { sequence.begin_sessions(); });
   if (sequence.state == State::kWaiting) sequence.output.progress.cached = match.length;
   if (cache_capacity_ > 0 && !prefixes_.rewinds(sequence.cache, sequence.drafting())) {
     sequence.plan_checkpoints(match.shared);

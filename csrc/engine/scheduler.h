@@ -57,7 +57,6 @@ class Scheduler {
   Usage usage() const;
   void preempt_over_limit();
   void fit_prefix_cache();
-  void open_sessions(Sequence& sequence);
   std::vector<Sequence*> admissible_prompts();
   Sequence* next_prompt(int rows);
   void start_prefill(Sequence& sequence);

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/check.h"
+#include "draft/prediction.h"
 
 namespace kapitsa {
 namespace {
@@ -24,6 +25,29 @@ Sequence::Sequence(Request request, const Vocabulary& vocabulary, int context, S
       sampler_(request_),
       stops_(request_.stop),
       trim_space_(request_.trim_first_space) {}
+
+void Sequence::open_sessions(std::span<const std::shared_ptr<Drafter>> drafters) {
+  if (!request_.speculate || request_.rows == 1) return;
+  for (const auto& drafter : drafters) sessions.push_back(drafter->open());
+  if (request_.prediction.empty()) return;
+  require(drafters.size() < kMaxDrafters, "a prediction counts as a drafter, and at most ",
+          kMaxDrafters, " can feed one tree");
+  sessions.push_back(std::make_unique<PredictionSession>(request_.prediction));
+}
+
+void Sequence::begin_sessions() {
+  for (int drafter = 0; drafter < count_of(sessions); ++drafter) {
+    sessions[drafter]->begin({request_.prompt, request_.draft_prompts[drafter]});
+  }
+}
+
+void Sequence::count_predicted() {
+  if (request_.prediction.empty() || !drafting()) return;
+  auto& session = dynamic_cast<PredictionSession&>(*sessions.back());
+  session.catch_up(tokens_);
+  output.progress.prediction_accepted = session.matched();
+  output.progress.prediction_rejected = count_of(request_.prediction) - session.matched();
+}
 
 void Sequence::plan_checkpoints(int parting) {
   checkpoints_.clear();
@@ -45,7 +69,7 @@ int Sequence::next_checkpoint() const {
 }
 
 KfPath Sequence::accept(const KfTree& tree, const Logits& logits, const KfPath* walked) {
-  return kf_accept(tree, [&](int row) {
+  const KfPath path = kf_accept(tree, [&](int row) {
     const TopChoices& top = logits.top[row];
     const int position = count_of(tokens_);
     require(std::isfinite(top.log_total), "the model's logits for position ", position,
@@ -61,6 +85,8 @@ KfPath Sequence::accept(const KfTree& tree, const Logits& logits, const KfPath* 
     emit(token, logits[row], top);
     return reached_end() ? kNoToken : token;
   });
+  count_predicted();
+  return path;
 }
 
 void Sequence::emit(Token token, std::span<const float> logits, const TopChoices& top) {

@@ -47,6 +47,11 @@ class Sequence {
   bool reached_end() const { return output.finish != Finish::kNotYet; }
   int tokens_left() const { return limit_ - static_cast<int>(tokens_.size()); }
 
+  // One for each drafter, and then one for the prediction, unless it does not speculate. The prefix
+  // cache may replace them before they begin.
+  void open_sessions(std::span<const std::shared_ptr<Drafter>> drafters);
+  void begin_sessions();
+
   // Chooses where the prefill stops for a snapshot, for a cache that cannot be cut later. `parting`
   // is where this prompt left an earlier one.
   void plan_checkpoints(int parting);
@@ -74,6 +79,7 @@ class Sequence {
  private:
   void emit(Token token, std::span<const float> logits, const TopChoices& top);
   Finish add_text(Token token);
+  void count_predicted();
 
   Request request_;
   const Vocabulary& vocabulary_;

@@ -6,6 +6,7 @@ namespace kapitsa {
 
 void Candidates::reset(Token anchor) {
   nodes_.clear();
+  revised_.clear();
   nodes_.push_back({.token = anchor, .probability = 1});
 }
 
@@ -28,6 +29,13 @@ int Candidates::offer(int parent, Token token, int drafter, float raw, float tru
 }
 
 void Candidates::mark_asked(int node, int drafter) { nodes_[node].asked |= 1U << drafter; }
+
+void Candidates::withdraw(int parent, int drafter) {
+  if (!contains(nodes_[parent].asked, drafter)) return;
+  for_each_child(parent,
+                 [&](int child) { nodes_[child].raw[drafter] = nodes_[child].claim[drafter] = 0; });
+  revised_.push_back(parent);
+}
 
 int Candidates::find_child(int parent, Token token) const {
   int child = nodes_[parent].first_child;

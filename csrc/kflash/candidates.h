@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "kapitsa/tree.h"
@@ -39,6 +40,12 @@ class Candidates {
   // Records that `drafter` expects `token` after `parent`. Returns the child.
   int offer(int parent, Token token, int drafter, float raw, float trust = 1);
   void mark_asked(int node, int drafter);
+
+  // Sets a drafter's probabilities for the children of `parent` to zero, before it offers them
+  // anew.
+  void withdraw(int parent, int drafter);
+  // The parents for which that was done since the last call.
+  std::vector<int> take_revised() { return std::exchange(revised_, {}); }
 
   // The child of `parent` that holds `token`, or -1.
   int find_child(int parent, Token token) const;
@@ -77,6 +84,7 @@ class Candidates {
 
  private:
   std::vector<Candidate> nodes_;
+  std::vector<int> revised_;
 };
 
 }  // namespace kapitsa

@@ -124,6 +124,8 @@ class Request:
     trace: bool
     stop_token_ids: set[int]
     min_tokens: int
+    prediction: list[int]
+    draft_prompts: dict[int, list[int]]
     def check(self, vocabulary: int, context: int, has_drafters: bool, /) -> None: ...
 
 class TokenLogprob:
@@ -151,6 +153,8 @@ class Progress:
     rounds: int
     drafted: int
     accepted: int
+    prediction_accepted: int
+    prediction_rejected: int
     prefill_ms: float
     draft_ms: float
     verify_ms: float
@@ -170,9 +174,10 @@ class EngineBuilder:
     def __init__(self, file: NativeFile, backend: Backend, memory: int, /) -> None: ...
     model: Model
     backend: Backend
+    bytes_per_token: int
     def add_context_drafter(self) -> None: ...
     def add_mtp_head(self, file: NativeFile, exact: bool, /) -> None: ...
-    def add_drafter(self, file: NativeFile, exact: bool, /) -> None: ...
+    def add_drafter(self, file: NativeFile, exact: bool, /) -> bool: ...
     def add_python_drafter(self, open_session: Callable[[], object], /) -> None: ...
     def build(
         self, context: int | None, cache_bytes: int, clock: Callable[[], float] = ..., /

@@ -1,11 +1,11 @@
-"""A model may draft for another only if they have the same tokens."""
+"""Draft models whose tables differ from the target's only in size."""
 
 import pytest
 import torch
 
 from support.checkpoints import EMBEDDING, HEAD, IDS, edit_json, edit_tensors, read_tensors, refusal
 from support.llms import load
-from support.tiny import VOCABULARY, make_model, make_tokenizer, save_model
+from support.tiny import VOCABULARY, make_model, save_model
 
 OPTIONS = {"max_tokens": 48, "ignore_eos": True}
 
@@ -30,19 +30,6 @@ def test_a_difference_of_padding_alone_is_accepted_and_never_chosen(tiny, padded
     assert max(reply.tokens) < VOCABULARY
     best = llm.logits(IDS + reply.tokens)[len(IDS) - 1 : -1].argmax(axis=1)
     assert (best.max() >= VOCABULARY) == target_is_padded
-
-
-def test_another_number_of_tokens_is_refused_with_both(tiny, tmp_path):
-    message = refusal(tiny, draft=save_model(tmp_path, tokenizer=make_tokenizer(size=300)))
-    assert f"{tmp_path} cannot draft" in message
-    assert "300 tokens against the target's 320" in message
-
-
-def test_other_tokens_are_refused_with_both(tiny, tmp_path):
-    tokenizer = make_tokenizer(["zq"])
-    tokenizer.add_tokens([f"<{n}>" for n in range(VOCABULARY - len(tokenizer))])
-    message = refusal(tiny, draft=save_model(tmp_path, tokenizer=tokenizer))
-    assert f"token 258 is 'zq' and the target's is '{make_tokenizer().decode([258])}'" in message
 
 
 def test_without_a_tokenizer_the_sizes_must_agree(tiny, tmp_path):

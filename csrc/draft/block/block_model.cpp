@@ -20,20 +20,20 @@ void check_fit(const BlockModel& drafter, int trained_layers) {
   const Spec& own = drafter.backbone.spec;
   const Model& target = *drafter.target;
   const int layers = count_of(target.layers);
-  require(own.hidden == target.spec.hidden, "the drafter is for a hidden size of ", own.hidden,
-          ", but the target's is ", target.spec.hidden);
+  require_fit(own.hidden == target.spec.hidden, "the drafter is for a hidden size of ", own.hidden,
+              ", but the target's is ", target.spec.hidden);
   for (const int layer : drafter.target_layers) {
-    require(layer < layers, "the drafter reads layer ", layer, ", but the target has ", layers,
-            " layers");
+    require_fit(layer < layers, "the drafter reads layer ", layer, ", but the target has ", layers,
+                " layers");
   }
-  require(trained_layers == 0 || trained_layers == layers, "the drafter is for a target of ",
-          trained_layers, " layers, but this one has ", layers);
+  require_fit(trained_layers == 0 || trained_layers == layers, "the drafter is for a target of ",
+              trained_layers, " layers, but this one has ", layers);
 
   const auto [fewer, more] = std::minmax(own.vocabulary, target.spec.vocabulary);
   const bool padded = more - fewer <= std::min(kMostPadding, fewer / 2) &&
                       (target.vocabulary.size() == 0 || fewer >= target.choosable_tokens());
-  require(padded, "the drafter has another vocabulary: ", own.vocabulary,
-          " tokens against the target's ", target.spec.vocabulary);
+  require_fit(padded, "the drafter has another vocabulary: ", own.vocabulary,
+              " tokens against the target's ", target.spec.vocabulary);
 }
 
 void load_layers(TensorSource& source, NamedIntegers& settings, BlockModel& drafter) {

@@ -36,7 +36,7 @@ typedef enum kapitsa_finish {
 
 typedef struct kapitsa_load_options {
   size_t size;
-  const char* const* drafters; /* native files of block drafters or smaller models */
+  const char* const* drafters; /* native files of trained drafters or smaller models */
   size_t drafter_count;
   bool no_context_drafter;
   bool no_mtp_head;    /* otherwise it is used, if the model has one and there are no drafters */
@@ -61,7 +61,8 @@ typedef struct kapitsa_reply_options {
   size_t stop_count;
   bool ignore_eos;
   bool no_speculation;
-  int32_t rows; /* pins the tree size */
+  int32_t rows;           /* pins the tree size */
+  const char* prediction; /* text that the reply is likely to resemble; it only adds speed */
 } kapitsa_reply_options;
 
 /* What is new in one reply. It is valid until the next kapitsa_step or kapitsa_close. */
@@ -75,6 +76,8 @@ typedef struct kapitsa_chunk {
   const char* error;     /* why it failed; otherwise empty */
   int32_t drafted;       /* these two count the whole reply so far */
   int32_t accepted;
+  int32_t accepted_prediction_tokens; /* the prediction's tokens that have appeared in the reply */
+  int32_t rejected_prediction_tokens; /* and its others */
 } kapitsa_chunk;
 /* NOLINTEND(modernize-use-using) */
 

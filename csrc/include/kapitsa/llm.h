@@ -17,7 +17,7 @@ namespace kapitsa {
 // Later releases may add fields at the end of these structs, so set them by name.
 
 struct LoadOptions {
-  std::vector<std::string> drafters = {};  // native files of block drafters or smaller models
+  std::vector<std::string> drafters = {};  // native files of trained drafters or smaller models
   bool context_drafter = true;
   bool mtp_head = true;         // used if the model has one and `drafters` is empty
   std::string device = "auto";  // "cpu" or "metal"; "auto" takes a GPU that passes its self-test
@@ -40,7 +40,8 @@ struct ReplyOptions {
   std::vector<std::string> stop = {};
   bool ignore_eos = false;  // go on past the model's end tokens
   bool speculate = true;
-  int rows = 0;  // pins the tree size, up to 64; 0 lets the budget choose
+  int rows = 0;                 // pins the tree size, up to 64; 0 lets the budget choose
+  std::string prediction = {};  // text that the reply is likely to resemble; it only adds speed
 };
 
 using ReplyId = int64_t;
@@ -58,6 +59,8 @@ struct Chunk {
   std::string error = {};                     // why it failed
   int drafted = 0;                            // these two count the whole reply so far
   int accepted = 0;
+  int accepted_prediction_tokens = 0;  // the prediction's tokens that have appeared in the reply
+  int rejected_prediction_tokens = 0;  // and its others
 };
 
 // A model with its drafters, and any number of replies that share its passes. It may be used from

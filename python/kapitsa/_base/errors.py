@@ -19,6 +19,10 @@ class UnfitError(KapitsaError):
     """The GPU lacks the memory or the kernels for a model that the CPU may run."""
 
 
+class MisfitError(KapitsaError):
+    """A drafter that is sound in itself, but not for this target."""
+
+
 class PromptTooLongError(KapitsaError):
     """It leaves no place for a reply. If counting stopped early, `tokens` is a lower bound, and
     the sum of `counts`, which goes on with it slice by slice, is about the whole."""

@@ -5,7 +5,7 @@ import json
 from typing import cast
 
 from kapitsa import KapitsaError
-from kapitsa._cli.prompts import argument_text
+from kapitsa._cli.prompts import argument_text, read_text
 from kapitsa._engine.load import DEVICES, QUANTIZATIONS, load_runtime
 from kapitsa._engine.options import ACCEPT_RULES, OPTION_NAMES, Options
 from kapitsa._engine.runtime import Runtime
@@ -65,6 +65,13 @@ def _json_object(text: str) -> dict[str, object]:
     return value
 
 
+def _file_text(name: str) -> str:
+    try:
+        return read_text(name)
+    except KapitsaError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def add_reply_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the reply").add_argument
     add("--system", metavar="TEXT", help="a system message")
@@ -75,6 +82,12 @@ def add_reply_flags(parser: argparse.ArgumentParser) -> None:
         const={"type": "object"},
         dest="json_schema",
         help="answer with any JSON object",
+    )
+    add(
+        "--prediction",
+        type=_file_text,
+        metavar="FILE",
+        help="text that the reply is likely to resemble; it only adds speed",
     )
     add("--ignore-eos", action="store_true", help="go on past the model's end token")
     add("--speculate", action=argparse.BooleanOptionalAction, help="default: on")

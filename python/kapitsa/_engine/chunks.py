@@ -20,7 +20,7 @@ class ChunkMaker:
     def __init__(self, job: Job, task: Task, drafters: Sequence[str]) -> None:
         self._job = job
         self._task = task
-        self._drafters = drafters
+        self._drafters = [*drafters, "prediction"] if job.request.prediction else drafters
         # Holds back the start of a character until its other bytes have come.
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._splitter = ReasoningSplitter(job.reasoning)
@@ -64,6 +64,8 @@ class ChunkMaker:
             no_speculation=None if progress.drafted else self._why_no_drafts(job.request, progress),
             first_choices=first_choices,
             warning=_warning(first_choices),
+            accepted_prediction_tokens=progress.prediction_accepted,
+            rejected_prediction_tokens=progress.prediction_rejected,
         )
 
     def _why_no_drafts(self, request: _core.Request, progress: _core.Progress) -> str:
@@ -95,11 +97,13 @@ def round_of(trace: _core.RoundTrace, drafters: Sequence[str]) -> Round:
 
 
 def _warning(first_choices: dict[str, tuple[int, int]]) -> str | None:
-    """The context drafter is left out: some text just does not repeat."""
+    """Only models count: some text just does not repeat, and a prediction may be wrong."""
     failing = [
         f"drafter {name} was right {right} times in {tested}, so its acceptance is near zero"
         for name, (right, tested) in first_choices.items()
-        if name != "context" and tested >= _TESTS_BEFORE_WARNING and right <= _NEAR_ZERO * tested
+        if name not in ("context", "prediction")
+        and tested >= _TESTS_BEFORE_WARNING
+        and right <= _NEAR_ZERO * tested
     ]
     return "; ".join(failing) or None
 

@@ -12,7 +12,9 @@ from kapitsa._engine.drafter import Drafter, Session
 from kapitsa._engine.target import Target
 from kapitsa._formats.settings import Settings
 from kapitsa._loading.loader import open_model
+from kapitsa._loading.native import unpack_tokenizer
 from kapitsa._models.registry import known_drafter
+from kapitsa._text.tokenizer import Tokenizer
 
 Location = str | os.PathLike[str]
 Draft = Location | Drafter | Sequence[Location | Drafter]
@@ -40,6 +42,7 @@ class Drafting:
         self._exact = exact  # drafters keep their weights, and score the whole vocabulary
         self.labels: list[str] = []
         self.keys: list[str | None] = []  # what the learned budget is filed under, if it may be
+        self.tokenizers: dict[int, Tokenizer] = {}  # of those with another vocabulary
 
     def add(self, item: str | Drafter) -> None:
         if isinstance(item, Drafter):
@@ -80,7 +83,9 @@ class Drafting:
 
     def _add_checkpoint(self, name: str) -> None:
         def build(file: _core.NativeFile, settings: Settings) -> str:
-            self._builder.add_drafter(file, self._exact)
+            packed = file.read("tokenizer") if file.has("tokenizer") else None
+            if self._builder.add_drafter(file, self._exact):
+                self.tokenizers[len(self.labels)] = unpack_tokenizer(packed, settings)
             return settings.fingerprint
 
         try:

@@ -32,9 +32,9 @@ def load(
     Args:
         model: A Hugging Face hub id, a folder of safetensors, a GGUF file, "hub/id:quant" for one
             on the hub, or a native file.
-        draft: "auto", "none", "context", "mtp", a trained drafter, a smaller model with the same
-            vocabulary, a Drafter, or a list of them. "auto" is "context" plus the model's known
-            partner or its MTP head, if it has one.
+        draft: "auto", "none", "context", "mtp", a trained drafter, any smaller model,
+            a Drafter, or a list of them. "auto" is "context" plus the model's trained drafter or
+            MTP head, or else a small model if that can pay.
         quantize: "none", "q8" or "q4". "auto" is "q8", and leaves quantised weights and
             native files as they are.
         device: "cpu" or "metal". "auto" is Metal if it passes its self-test and can run the model.
@@ -100,4 +100,5 @@ def _load_on(
         max_context,
         cache_bytes,
         None if None in keys else budget_file(settings.fingerprint, keys, backend.name),
+        drafting.tokenizers,
     )

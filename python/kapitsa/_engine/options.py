@@ -42,6 +42,7 @@ class Options(TypedDict, total=False):
     logit_bias: Mapping[int, float] | Mapping[str, float] | None
     min_tokens: int | None
     stop_token_ids: Collection[int] | None
+    prediction: str | None
 
 
 OPTION_NAMES = tuple(Options.__annotations__)

@@ -62,6 +62,10 @@ class Stats:
     """For each drafter: how often its first choice was right, and how often it was tested."""
     warning: str | None
     """Names the drafters that were almost never right, which usually means a wrong pairing."""
+    accepted_prediction_tokens: int = 0
+    """Tokens of the prediction that appeared in the reply."""
+    rejected_prediction_tokens: int = 0
+    """And those that did not. Both are 0 without speculation."""
 
 
 @dataclass(frozen=True)

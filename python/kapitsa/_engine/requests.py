@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kapitsa import _core
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError, PromptTooLongError
 from kapitsa._base.forks import without_forks
+from kapitsa._engine.draft_prompts import draft_prompts
 from kapitsa._engine.options import make_request, template_options
 from kapitsa._formats.settings import Settings
 from kapitsa._text.grammar import Grammars, Packed
@@ -54,7 +55,9 @@ class Requests:
         tokenizer: Tokenizer,
         context: int,
         has_drafters: bool,
+        draft_tokenizers: Mapping[int, Tokenizer],
     ) -> None:
+        self._draft_tokenizers = draft_tokenizers
         self._vocabulary, self._context, self._has_drafters = (
             model.vocabulary,
             context,
@@ -73,7 +76,21 @@ class Requests:
             encoded = self._encode(prompt, options, opening, self._context if bounded else None)
         if bounded and len(encoded.ids) >= self._context:
             raise PromptTooLongError(len(encoded.ids), self._context)
+        drafts = bounded and self._draft_tokenizers and options.get("speculate") is not False
+        if drafts and isinstance(prompt, Sequence) and (encoded.is_chat or isinstance(prompt, str)):
+            passed = template_options(options, self._tokenizer)
+            with without_forks():
+                own = draft_prompts(self._draft_tokenizers, prompt, passed, opening)
+            return replace(encoded, draft_prompts=own)
         return encoded
+
+    def _prediction(self, text: object) -> list[int]:
+        try:
+            return self._tokenizer.encode_reply(checks.text("prediction", text), self._context)
+        except PromptTooLongError:
+            raise KapitsaError(
+                f"the prediction is too long: more tokens than the context of {self._context}"
+            ) from None
 
     def encode_for_scoring(self, prompt: object, options: Mapping[str, Any]) -> Encoded:
         """It needs no place for a reply. Only a prompt far too long is refused here."""
@@ -111,6 +128,9 @@ class Requests:
     ) -> _core.Request:
         request = make_request(options, self._settings, self._tokenizer)
         request.prompt = prompt.ids
+        request.draft_prompts = dict(prompt.draft_prompts)
+        if options.get("prediction") is not None:
+            request.prediction = self._prediction(options["prediction"])
         request.boundaries = self._tokenizer.turn_boundaries(prompt)
         request.trim_first_space = (
             prompt.is_chat and not prompt.continued and self._settings.prefix_space

@@ -33,14 +33,18 @@ class Runtime:
         max_context: int | None,
         cache_bytes: int,
         budget_file: Path | None = None,
+        draft_tokenizers: Mapping[int, Tokenizer] | None = None,  # see draft_prompts.py
     ) -> None:
         self._builder: _core.EngineBuilder | None = builder
         self.settings, self.tokenizer, self.drafters = settings, tokenizer, drafters
         self.cache_bytes = cache_bytes
+        self._draft_tokenizers = draft_tokenizers or {}
         engine, budgets = builder.build(max_context, cache_bytes), BudgetStore(budget_file)
         budgets.restore(engine.budget)
         self.context = engine.context
-        self.requests = Requests(self.model, settings, tokenizer, self.context, bool(drafters))
+        self.requests = Requests(
+            self.model, settings, tokenizer, self.context, bool(drafters), self._draft_tokenizers
+        )
 
         def on_end(engine: _core.Engine, request: _core.Request) -> None:
             """Without `self`, or the worker's thread would keep a dropped model in memory."""
@@ -72,7 +76,15 @@ class Runtime:
     def fresh(self) -> "Runtime":
         """A new engine on the same weights, which knows no earlier prompt and saves nothing. The
         two share a backend, so only one may have a reply in progress."""
-        return Runtime(self.builder, self.settings, self.tokenizer, self.drafters, self.context, 0)
+        return Runtime(
+            self.builder,
+            self.settings,
+            self.tokenizer,
+            self.drafters,
+            self.context,
+            0,
+            draft_tokenizers=self._draft_tokenizers,
+        )
 
     def tokenize(self, prompt: Prompt, options: Mapping[str, Any]) -> list[int]:
         return self.requests.encode(prompt, options, bounded=False).ids

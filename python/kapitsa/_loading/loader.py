@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from kapitsa import _core
-from kapitsa._base.errors import KapitsaError, UnfitError, notice
+from kapitsa._base.errors import KapitsaError, MisfitError, UnfitError, notice
 from kapitsa._base.home import model_file
 from kapitsa._formats.settings import Settings
 from kapitsa._loading.convert import weight_bytes
@@ -99,7 +99,7 @@ class _Conversion(Generic[T]):
             file, settings = open_native(model_file(self._source.name, precision))
             current = settings.fingerprint == self._source.fingerprint(precision)
             return (self._build(file, settings), settings) if current else None
-        except UnfitError:  # converting again would not help
+        except (UnfitError, MisfitError):  # converting again would not help
             raise
         except KapitsaError:  # missing or damaged
             return None

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -30,6 +30,8 @@ class Encoded:
     reasoning: ReasoningStart | None = None  # if the model may reason after it
     lasting_turns: int | None = None  # those that a further question would leave as they are
     continued: bool = False  # the reply goes on with an assistant's message
+    # By drafter: the same prompt for one that has another vocabulary.
+    draft_prompts: Mapping[int, list[int]] = field(default_factory=dict)
 
 
 class Tokenizer:
@@ -86,6 +88,11 @@ class Tokenizer:
         """With a start token, if the model uses one. Empty text has no tokens at all."""
         self._refuse_beyond(context, text)
         return self._ids(text, add_special_tokens=True) if text else []
+
+    def encode_reply(self, text: str, context: int) -> list[int]:
+        """As the model would write it: without a start token."""
+        self._refuse_beyond(context, text)
+        return self._ids(text)
 
     def encode_chat(
         self,

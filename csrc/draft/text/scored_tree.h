@@ -1,0 +1,65 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <span>
+#include <vector>
+
+#include "kflash/tree.h"
+#include "model/decoder.h"
+
+namespace kapitsa {
+
+// The rows that a drafter has run in this round, in its own tokens, with their logits. The final
+// tokens that it had not read yet are a trunk, whose last row is the root of all guesses.
+class ScoredTree {
+ public:
+  const KfTree& tree() const { return tree_; }
+  int root() const { return root_; }
+  int child(int row, Token token) const { return kf_child(tree_, row, token); }
+
+  void restart(std::span<const Token> trunk) {
+    tree_.rows = 0;
+    for (const Token token : trunk) add_row(tree_, token, tree_.rows - 1);
+    root_ = scored_ = tree_.rows - 1;
+  }
+
+  // Adds the rows that these tokens lack below the root. Returns the last, or -1 if it is full.
+  int insert(std::span<const Token> tokens) {
+    int row = root_;
+    for (const Token token : tokens) {
+      const int known = child(row, token);
+      if (known < 0 && tree_.rows == kMaxTreeRows) return -1;
+      row = known >= 0 ? known : add_row(tree_, token, row);
+    }
+    return row;
+  }
+
+  // The rows at the end that need logits, and a copy of those from a finished pass.
+  int unscored() const { return tree_.rows - scored_; }
+  void keep(const Logits& logits) {
+    for (int at = 0; scored_ < tree_.rows; ++at, ++scored_) {
+      logits_[scored_ - root_].assign(logits[at].begin(), logits[at].end());
+      top_[scored_] = logits.top[at];
+    }
+  }
+
+  const TopChoices& top(int row) const { return top_[row]; }
+
+  // Of the token that follows a row. One that was not scored is a rare one.
+  float log_probability(int row, Token token) const {
+    const std::vector<float>& logits = logits_[row - root_];
+    return token < count_of(logits) ? logits[token] - top_[row].log_total : kRare;
+  }
+
+ private:
+  static constexpr float kRare = -16;
+
+  KfTree tree_ = {};
+  int root_ = -1;
+  int scored_ = 0;
+  std::array<TopChoices, kMaxTreeRows> top_ = {};
+  std::array<std::vector<float>, kMaxTreeRows> logits_;
+};
+
+}  // namespace kapitsa

@@ -1,0 +1,209 @@
+#include "draft/text/text_drafter.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "draft/frequent_tokens.h"
+#include "draft/text/transcript.h"
+
+namespace kapitsa {
+namespace {
+
+constexpr int kLongestWindow = 4096;  // beyond this, attention is most of a small model's step
+constexpr int kLongestTrunk = 4;  // unread tokens that cost less inside the first step than before
+constexpr int kRowsPerRead = 128;
+constexpr int kRevisedLevels = 3;  // a character may take four steps
+constexpr int kCountedPromptTokens = 1024;
+
+class TextDrafter final : public Drafter {
+ public:
+  TextDrafter(std::shared_ptr<const VocabularyPair> vocabularies,
+              std::shared_ptr<const Model> draft, const std::shared_ptr<Backend>& backend,
+              bool frequent_only)
+      : vocabularies_(std::move(vocabularies)),
+        pool_(backend, draft->kv_shape),
+        decoder_(std::move(draft), backend),
+        frequent_only_(frequent_only),
+        translator_(*vocabularies_, rows_) {}
+
+  std::unique_ptr<DraftSession> open() override;
+
+  // A session compares its own tokens with a new prompt's, so it serves at any length.
+  Memory memory() const override { return Memory::kRewinds; }
+
+ private:
+  friend class TextSession;
+
+  SequenceCache empty_cache() { return {pool_, decoder_.model().delta_shape()}; }
+
+  std::shared_ptr<const VocabularyPair> vocabularies_;
+  KvPool pool_;
+  Decoder decoder_;
+  bool frequent_only_;
+  ScoredTree rows_;  // of the session that is drafting
+  Translator translator_;
+};
+
+// Its cache holds the transcript's tokens but the last, at most. That one is run again in each
+// round, because its logits say how else the last word could go on.
+class TextSession final : public DraftSession {
+ public:
+  TextSession(TextDrafter& drafter, Transcript transcript, SequenceCache cache)
+      : drafter_(drafter),
+        vocabularies_(*drafter.vocabularies_),
+        decoder_(drafter.decoder_),
+        rows_(drafter.rows_),
+        transcript_(std::move(transcript)),
+        cache_(std::move(cache)) {}
+
+  void begin(const DraftPrompt& prompt) override {
+    prompt_length_ = followed_ = count_of(prompt.tokens);
+    tokens_.assign(prompt.own.begin(), prompt.own.end());
+    check_tokens(tokens_, decoder_.model().spec.vocabulary);
+    if (tokens_.empty()) vocabularies_.own.encode(text_of(prompt.tokens), tokens_);
+    rewind(transcript_.restart(tokens_));
+    for (const Token token : prompt.tokens.last(std::min(kCountedPromptTokens, followed_))) {
+      drafter_.translator_.count(token);
+    }
+  }
+
+  // While the target reads its prompt, this reads the same part of its own.
+  void catch_up(std::span<const Token> tokens) override {
+    ran_.rows = 0;
+    follow(tokens);
+    const int64_t length = count_of(transcript_.tokens());
+    const int64_t share = length * std::min(count_of(tokens), prompt_length_) / prompt_length_;
+    while (share - cache_.length() > kLongestTrunk) {
+      const int count = std::min(kRowsPerRead, static_cast<int>(share) - cache_.length() - 1);
+      decoder_.forward(cache_.chain(count), unread().first(count), 0);
+      cache_.commit_chain(count);
+    }
+  }
+
+  void expand(const Expansion& expansion) override {
+    if (unread().empty()) return;  // the text has only special tokens so far
+    if (ran_.rows == 0) {
+      rows_.restart(unread());
+      row_of_node_.clear();
+    }
+    row_of_node_.resize(expansion.candidates.size(), -1);
+    for (const int node : expansion.nodes) {
+      expansion.candidates.path_to(node, tokens_);
+      const std::string text = transcript_.last_word() + text_of(tokens_);
+      tokens_.clear();
+      vocabularies_.own.encode(text, tokens_);
+      row_of_node_[node] = rows_.insert(tokens_);
+    }
+    run_new_rows();
+    for (const int node : with_ancestors(expansion)) offer_children(expansion, node);
+  }
+
+  // Keeps the rows that the final tokens lead through.
+  void commit(const Commit& commit) override {
+    follow(commit.tokens);
+    if (ran_.rows > 0 && unread().size() > 1) {
+      const std::span<const Token> tokens = unread();
+      cache_.commit_path(kf_accept(ran_, [&](int row) {
+        const int next = ran_.depth[row] + 1;
+        return next + 1 < count_of(tokens) ? tokens[next] : kNoToken;
+      }));
+    }
+    ran_.rows = 0;
+  }
+
+  std::unique_ptr<DraftSession> fork(int /*length*/) override {
+    decoder_.flush(cache_);
+    return std::make_unique<TextSession>(drafter_, transcript_, cache_.fork(cache_.length()));
+  }
+
+  void list(Holdings& holdings) const override { cache_.list(holdings); }
+
+ private:
+  std::span<const Token> unread() const { return transcript_.tokens().subspan(cache_.length()); }
+
+  std::string text_of(std::span<const Token> target_tokens) const {
+    std::string text;
+    for (const Token token : target_tokens) text += vocabularies_.target.bytes(token);
+    return text;
+  }
+
+  void follow(std::span<const Token> tokens) {
+    if (count_of(tokens) <= followed_) return;
+    const auto fresh = tokens.subspan(std::exchange(followed_, count_of(tokens)));
+    for (const Token token : fresh) drafter_.translator_.count(token);
+    const int before = count_of(transcript_.tokens());
+    if (const int kept = transcript_.append(text_of(fresh)); kept < before) rewind(kept);
+  }
+
+  void rewind(int kept) {
+    ran_.rows = 0;
+    kept = std::clamp(count_of(transcript_.tokens()) - 1, 0, kept);
+    if (kept >= cache_.length()) return;
+    decoder_.flush(cache_);
+    cache_ = cache_.rewinds() ? cache_.fork(kept) : drafter_.empty_cache();
+  }
+
+  void run_new_rows() {
+    if (rows_.unscored() == 0) return;
+    const Segment segment = cache_.tree(rows_.tree(), ran_.rows);
+    const Vocabulary& own = decoder_.model().vocabulary;
+    const int scored = drafter_.frequent_only_ ? frequent_tokens(transcript_.tokens(), own) : 0;
+    const Logits logits =
+        decoder_.start({&segment, 1}, segment.tree_tokens(), {rows_.unscored(), scored});
+    decoder_.backend().finish();
+    rows_.keep(logits);
+    ran_ = rows_.tree();
+  }
+
+  // What follows a node may show that the node is only the start of a longer token.
+  static std::vector<int> with_ancestors(const Expansion& expansion) {
+    std::vector<int> nodes;
+    for (int node : expansion.nodes) {
+      for (int level = 0; level <= kRevisedLevels && node >= 0; ++level) {
+        if (std::ranges::count(nodes, node) == 0) nodes.push_back(node);
+        node = expansion.candidates[node].parent;
+      }
+    }
+    return nodes;
+  }
+
+  void offer_children(const Expansion& expansion, int node) {
+    if (row_of_node_[node] < 0) return;
+    const Scores scores =
+        drafter_.translator_.scores(row_of_node_[node], expansion.candidates[node].token);
+    expansion.candidates.withdraw(node, expansion.drafter);
+    if (!scores.tokens.empty()) expansion.offer(node, scores, std::numeric_limits<int>::max());
+  }
+
+  TextDrafter& drafter_;
+  const VocabularyPair& vocabularies_;
+  Decoder& decoder_;
+  ScoredTree& rows_;
+  Transcript transcript_;
+  SequenceCache cache_;
+  int prompt_length_ = 1;  // these two in the target's tokens
+  int followed_ = 0;
+  KfTree ran_ = {};  // this round's rows, which outlast the drafter's shared tree
+  std::vector<int> row_of_node_;
+  std::vector<Token> tokens_;
+};
+
+std::unique_ptr<DraftSession> TextDrafter::open() {
+  const int context = decoder_.model().spec.context;
+  const int window = std::clamp(std::max(context - kMaxTreeRows, context / 2), 1, kLongestWindow);
+  return std::make_unique<TextSession>(*this, Transcript(vocabularies_->own, window),
+                                       empty_cache());
+}
+
+}  // namespace
+
+std::shared_ptr<Drafter> make_text_drafter(std::shared_ptr<const VocabularyPair> vocabularies,
+                                           std::shared_ptr<const Model> draft,
+                                           const std::shared_ptr<Backend>& backend,
+                                           bool frequent_only) {
+  return std::make_shared<TextDrafter>(std::move(vocabularies), std::move(draft), backend,
+                                       frequent_only);
+}
+
+}  // namespace kapitsa
