@@ -15,6 +15,7 @@ CALLS = {
     "load": "model draft quantize device threads max_context cache_mb",
     "kf_accept": "tree choices",
     "Tree": "tokens parents",
+    "BatchGenerator": "model options loading",
     "LLM.generate": "prompt options",
     "LLM.generate_batch": "prompts options",
     "LLM.stream": "prompt options",

@@ -1,5 +1,6 @@
 #include <pybind11/numpy.h>
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -46,6 +47,12 @@ void bind_files(py::module_& module) {
   py::class_<NativeFile>(module, "NativeFile")
       .def(py::init<std::string>())
       .def_property_readonly("weight_bytes", &NativeFile::weight_bytes)
+      .def("checksums",
+           [](const NativeFile& file) {
+             std::map<std::string, uint64_t> sums;
+             for (const auto& [name, entry] : file.entries()) sums[name] = entry.checksum;
+             return sums;
+           })
       .def("has", &NativeFile::has)
       .def("read", [](const NativeFile& file, std::string_view name) {
         return py::bytes(file.read(name));

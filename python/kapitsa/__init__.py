@@ -5,6 +5,7 @@ The names exported here are the whole public interface.
 
 from kapitsa._base.errors import KapitsaError
 from kapitsa._core import VERSION as _VERSION
+from kapitsa._engine.batch_generator import BatchGenerator
 from kapitsa._engine.constraint import Constraint
 from kapitsa._engine.drafter import Drafter
 from kapitsa._engine.kflash import KfBudget, Tree, kf_accept
@@ -16,6 +17,7 @@ __version__ = _VERSION
 
 __all__ = [
     "LLM",
+    "BatchGenerator",
     "Chunk",
     "Constraint",
     "Drafter",

@@ -101,4 +101,5 @@ def _load_on(
         cache_bytes,
         None if None in keys else budget_file(settings.fingerprint, keys, backend.name),
         drafting.tokenizers,
+        target.weights_digest,
     )

@@ -34,10 +34,11 @@ class Runtime:
         cache_bytes: int,
         budget_file: Path | None = None,
         draft_tokenizers: Mapping[int, Tokenizer] | None = None,  # see draft_prompts.py
+        weights_digest: str = "",
     ) -> None:
         self._builder: _core.EngineBuilder | None = builder
         self.settings, self.tokenizer, self.drafters = settings, tokenizer, drafters
-        self.cache_bytes = cache_bytes
+        self.cache_bytes, self.weights_digest = cache_bytes, weights_digest
         self._draft_tokenizers = draft_tokenizers or {}
         engine, budgets = builder.build(max_context, cache_bytes), BudgetStore(budget_file)
         budgets.restore(engine.budget)

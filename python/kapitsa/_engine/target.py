@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kapitsa import _core
+from kapitsa._base.home import digest
 from kapitsa._formats.settings import Settings
 from kapitsa._loading.loader import open_model
 
@@ -15,6 +16,12 @@ class Target:
     settings: Settings
     sizes: dict[str, int]  # the lines of its spec
     packed_tokenizer: bytes | None  # read with the weights, so that damage to it shows as early
+
+    @property
+    def weights_digest(self) -> str:
+        """The same on every machine, unlike the fingerprint in the settings and unlike the bytes
+        that a compressor makes of the tokenizer."""
+        return digest(self.file.checksums() | {"settings": 0, "tokenizer": 0})
 
 
 def load_target(name: str, quantize: str, backend: _core.Backend) -> Target:

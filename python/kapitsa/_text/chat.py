@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
 from functools import cached_property
 
 from kapitsa._base import checks
@@ -20,6 +21,7 @@ class ChatTemplate:
     """A template is a program, and can fail in any way."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.now: datetime | None = None  # what it is told in place of the clock's time
         self._source = source
         self._sandbox = Sandbox(source)
         self._special_tokens = special_tokens
@@ -65,7 +67,9 @@ class ChatTemplate:
         options: Mapping[str, object],
         seal: Callable[[str], str] = str,
     ) -> str:
-        usual = {"add_generation_prompt": True, "tools": None, "documents": None}
+        usual: dict[str, object] = {"add_generation_prompt": True, "tools": None, "documents": None}
+        if self.now is not None:
+            usual["strftime_now"] = self.now.strftime
         try:
             return self._sandbox.render(
                 {**usual, **self._special_tokens, **options, "messages": messages}, seal

@@ -1,0 +1,72 @@
+"""Generation as a step of a pipeline over columns, such as Ray Data's `map_batches`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from kapitsa._base import checks
+from kapitsa._base.errors import KapitsaError
+from kapitsa._base.home import digest
+from kapitsa._engine.drafting import Location
+from kapitsa._engine.load import load_runtime
+from kapitsa._engine.options import Options
+from kapitsa._engine.requests import Job
+
+_REPLY_COLUMNS = ("text", "reasoning", "finish_reason")
+
+
+def seed_from(row_id: str, job_seed: int | None) -> int:
+    """So that a row gives one text, wherever and however often it is run."""
+    return int(digest(row_id, job_seed or 0)[:15], 16)
+
+
+class BatchGenerator:
+    """Loads a model once, and adds a reply to each row of the batches that it is called with.
+
+    Args:
+        model: As for `kapitsa.load`.
+        options: Those of `LLM.generate`, for every row.
+        **loading: The other arguments of `kapitsa.load`.
+    """
+
+    def __init__(self, model: Location, options: Options | None = None, **loading: Any) -> None:
+        if not isinstance(options, Mapping | None):
+            raise checks.wrong_type("options", "a dict", options)
+        self._options: dict[str, Any] = dict(options or {})
+        if self._options.get("constraint") is not None:
+            raise KapitsaError("a constraint follows one reply, so a batch cannot share it")
+        self._runtime = load_runtime(model, **loading)
+        self._runtime.requests.check_options(self._options)
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """Reads the column `prompt` or `messages`, and adds `text`, `reasoning`, `finish_reason`
+        and `error`. A bad row has only the last, and the others have it empty."""
+        if ("prompt" in batch) == ("messages" in batch):
+            raise KapitsaError("a batch must have one of the columns prompt and messages")
+        for name in (*_REPLY_COLUMNS, "error"):
+            if name in batch:
+                raise KapitsaError(f"the batch has a column {name}, which the reply would replace")
+        prompts = list(map(_plain, batch["prompt" if "prompt" in batch else "messages"]))
+        ids = list(map(_plain, batch["custom_id"])) if "custom_id" in batch else prompts
+        jobs: dict[int, Job] = {}
+        added = {name: [""] * len(prompts) for name in (*_REPLY_COLUMNS, "error")}
+        for at, (prompt, row_id) in enumerate(zip(prompts, ids, strict=True)):
+            seed = seed_from(str(row_id), self._options.get("seed"))
+            try:
+                jobs[at] = self._runtime.requests.prepare(prompt, self._options | {"seed": seed})
+            except KapitsaError as error:
+                added["error"][at] = str(error)
+        for at, reply in zip(jobs, self._runtime.run(list(jobs.values())), strict=True):
+            for name in _REPLY_COLUMNS:
+                added[name][at] = getattr(reply, name)
+        return dict(batch) | {name: np.array(values, object) for name, values in added.items()}
+
+
+def _plain(value: Any) -> Any:
+    """Without NumPy's types, or the nulls that a table gives to fields which only other rows have."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items() if item is not None}
+    return list(map(_plain, value)) if isinstance(value, list) else value
