@@ -41,7 +41,10 @@ def test_it_serves_on_loopback_until_sigterm_ends_its_replies(tmp_path):
                 list(streams[-1])
             for stream in streams:
                 stream.close()
-            assert (child.wait(PATIENCE), child.stderr.read()) == (0, "")
+            assert child.wait(PATIENCE) == 0
+            log = [line.split()[:4] for line in child.stderr]
+            assert log[:2] == [["kapitsa:", "GET", "/v1/models", code] for code in ("200", "401")]
+            assert [words[:3] for words in log[2:]] == [["kapitsa:", "POST", "/v1/completions"]] * 4
         finally:
             child.kill()
 

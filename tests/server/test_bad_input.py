@@ -14,7 +14,6 @@ from support.schemas import chain
 from support.serving import ASK, CHAT, GOOD, MESSAGES, TEXT, assert_refused
 
 IMAGE = turns(("user", [{"type": "image_url", "image_url": {"url": "cat.png"}}]))
-BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
 
 
 def schema_format(schema):
@@ -47,30 +46,37 @@ def test_a_malformed_body_is_refused(server, path):
     [
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": turns(("robot", "a"))}, "messages[0].role"),
-        (CHAT, {"messages": turns(("user", "\ud800"))}, "not valid Unicode"),
         (CHAT, {"messages": IMAGE}, "messages[0].content[0].type"),
-        (CHAT, {"messages": [*ASK, BAD_CALL]}, "arguments"),
-        (CHAT, {"n": 2}, "n is not supported"),
-        (CHAT, {"logit_bias": {"5": 1}}, "logit_bias"),
+        (CHAT, {"n": 0}, "n must be from 1 to 128"),
+        (CHAT, {"n": 2, "best_of": 3}, "best_of"),
+        (CHAT, {"logit_bias": {"5": 101}}, "logit_bias"),
+        (CHAT, {"logit_bias": [["word", 1]]}, "logit_bias"),
+        (CHAT, {"stop_token_ids": [10**6]}, "stop_token_ids"),
+        (CHAT, {"min_tokens": 2}, "min_tokens"),
+        (CHAT, {"grammar": 'root ::= "a"'}, "grammar"),
+        (CHAT, {"guided_choice": ["a"]}, "guided_choice"),
+        (CHAT, {"structured_outputs": {"regex": "a"}}, "structured_outputs.regex"),
+        (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
+        (CHAT, {"continue_final_message": True}, "needs a last message from the assistant"),
+        (CHAT, {"add_generation_prompt": False}, "add_generation_prompt"),
         (CHAT, {"functions": [{"name": "f"}]}, "functions"),
-        (CHAT, {"temprature": 1}, "temprature"),
         (CHAT, {"temperature": -1}, "temperature"),
         (CHAT, {"max_tokens": 0}, "max_tokens"),
         (CHAT, {"stream": "yes"}, "stream"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"stop": ["a"] * 65}, "stop"),
         (CHAT, {"tool_choice": "required"}, "no tools"),
-        (CHAT, {"chat_template_kwargs": {"mood": 1}}, "no option mood"),
         (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template"),
         (CHAT, schema_format({"type": "array", "uniqueItems": True}), "uniqueItems"),
         (TEXT, {"prompt": ""}, "empty"),
         (TEXT, {"prompt": [10**6]}, "1000000"),
-        (TEXT, {"prompt": ["a", "b"]}, "one prompt"),
-        (TEXT, {"prompt": "a", "echo": True}, "echo"),
+        (TEXT, {"prompt": [10**6], "max_tokens": 0}, "1000000"),
+        (TEXT, {"prompt": ["a", [5]]}, "each prompt"),
+        (TEXT, {"prompt": ["a"] * 513, "n": 2}, "at most 1024"),
+        (TEXT, {"prompt": "a", "suffix": "b"}, "fill-in-the-middle"),
         (MESSAGES, {"messages": IMAGE}, "messages[0].content[0].type"),
-        (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "s"}]}, "tools[0].type"),
         (MESSAGES, {"tool_choice": {"type": "tool", "name": "f"}}, "not among the tools"),
-        (MESSAGES, {"mcp_servers": []}, "mcp_servers"),
+        (MESSAGES, {"thread": {"type": "continue", "previous_message_id": "a"}}, "thread"),
     ],
 )
 def test_what_cannot_be_done_is_refused_by_name(server, path, fields, cause):

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from kapitsa._server import bodies, openai_api
+from kapitsa._server import bodies, chat_api, encoding
 from kapitsa._text.sandbox import Sandbox
 from support.gate import PATIENCE, wait_until
 from support.llms import load
@@ -29,7 +29,7 @@ def test_large_uploads_are_limited_together_and_small_ones_go_on(server, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(Sandbox, "render"), (openai_api.Chat, "whole")], ids=["template", "reply"]
+    ("owner", "name"), [(Sandbox, "render"), (chat_api.Chat, "whole")], ids=["template", "reply"]
 )
 def test_slow_work_for_one_route_leaves_the_others_free(server, monkeypatch, owner, name):
     assert server.ask(TEXT, {"prompt": "a", "max_tokens": 1}).status == 200
@@ -51,7 +51,7 @@ def test_slow_work_for_one_route_leaves_the_others_free(server, monkeypatch, own
 
 def test_a_reply_is_encoded_in_small_pieces_and_equals_json():
     entries = [{"token": "é", "top": [n, None]} for n in range(100)]
-    pieces = list(bodies.encode({"choices": [{"content": iter(entries)}, []], "usage": {}}))
+    pieces = list(encoding.encode({"choices": [{"content": iter(entries)}, []], "usage": {}}))
     assert json.loads("".join(pieces)) == {"choices": [{"content": entries}, []], "usage": {}}
     assert max(map(len, pieces)) < 50
 

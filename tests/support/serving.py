@@ -16,6 +16,7 @@ from support.gate import PATIENCE, gated, wait_until
 from support.tiny import END_TOKEN
 
 CHAT, TEXT, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/messages"
+RESPONSES = "/v1/responses"
 ASK = [{"role": "user", "content": "hi"}]
 GOOD = {"messages": ASK, "max_tokens": 1}
 
@@ -110,9 +111,9 @@ class Serving:
 
 
 @contextmanager
-def serving(llm, defaults=None, max_requests=64, **access):
+def serving(llm, defaults=None, max_requests=64, strict=False, **access):
     with listen("127.0.0.1", 0) as listener:
-        service = Service(llm._runtime, "tiny", defaults or {}, max_requests)
+        service = Service(llm._runtime, "tiny", defaults or {}, max_requests, strict)
         server = Server(service, Access(**access))
         thread = threading.Thread(target=server.run, args=([listener],))
         handle = Serving(llm, service, listener, access.get("api_key"))

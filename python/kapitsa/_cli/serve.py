@@ -26,13 +26,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--allow-origin", action="append", metavar="URL", help="a web page's, or *; may repeat")
     add("--max-requests", type=int, default=64, metavar="N", help="running or waiting; default: 64")
     add("--name", help="what replies call the model")
+    add("--strict", action="store_true", help="refuse unknown fields instead of ignoring them")
     flags.add_sampling_flags(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
-    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
-        raise KapitsaError("the server needs FastAPI and uvicorn: install kapitsa[serve]")
+    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+        raise KapitsaError(
+            "the server needs FastAPI, uvicorn and prometheus_client: install kapitsa[serve]"
+        )
     from kapitsa._server.access import Access, is_loopback
+    from kapitsa._server.log import logging_requests
     from kapitsa._server.runner import Server, listen, url_of
     from kapitsa._server.service import Service
 
@@ -48,10 +52,12 @@ def main(arguments: argparse.Namespace) -> int:
         if key is None and not access.loopback:
             notice(f"without --api-key, anyone who can reach {arguments.host} can use the model")
         name = arguments.name or _name_of(arguments.model)
-        service = Service(flags.load(arguments), name, flags.options(arguments), max_requests)
+        runtime, defaults = flags.load(arguments), flags.options(arguments)
+        service = Service(runtime, name, defaults, max_requests, arguments.strict)
         server = Server(service, access)
         say(f"kapitsa: serving {name} at {url_of(listener)}", file=sys.stderr)
-        server.run([listener])
+        with logging_requests():
+            server.run([listener])
     last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [0])  # Python waits for a stuck thread
     last_resort.daemon = True
     last_resort.start()

@@ -1,24 +1,28 @@
 """Anthropic's messages."""
 
+import base64
+import binascii
 import itertools
-import json
 from collections.abc import Sequence
 
+from kapitsa._server import options
+from kapitsa._server.encoding import named_event
 from kapitsa._server.exchange import (
     ApiRequest,
+    ArgumentsPiece,
+    CallBegun,
     End,
     Event,
     Exchange,
     Json,
     Reasoning,
     Served,
+    Usage,
     new_id,
-    read_options,
-    read_thinking,
-    text_of,
 )
 from kapitsa._server.fields import ApiError, Fields, refuse
-from kapitsa._server.tools import ToolUse, read_tool
+from kapitsa._server.history import History, parts, tool_call
+from kapitsa._server.toolbox import Toolbox
 from kapitsa._text.tool_calls import ToolCall
 
 _HARMLESS = (
@@ -38,6 +42,7 @@ _ERROR_TYPES = {
 }
 # A system block that is meant for Anthropic's servers. It can change with every request.
 _BILLING = "x-anthropic-billing-header:"
+_OUR_SIGNATURE = "kapitsa:"
 
 
 def error_body(error: ApiError) -> Json:
@@ -46,35 +51,42 @@ def error_body(error: ApiError) -> Json:
     return {"type": "error", "error": {"type": kind, "message": str(error)}}
 
 
-def _event(kind: str, **fields: object) -> str:
-    return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields}, separators=(',', ':'))}\n\n"
-
-
-def _usage(end: End) -> Json:
+def _usage(usage: Usage) -> Json:
     return {
-        "input_tokens": end.stats.prompt_tokens - end.stats.cached_tokens,
-        "cache_read_input_tokens": end.stats.cached_tokens,
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
         "cache_creation_input_tokens": 0,
-        "output_tokens": end.tokens,
-        "speculation": end.speculation,
+        "output_tokens": usage.tokens,
+        "speculation": usage.speculation,
     }
 
 
 def _ending(end: End) -> Json:
-    if end.reason == "length":
-        return {"stop_reason": "max_tokens", "stop_sequence": None}
+    if end.cut_short:
+        reason = "model_context_window_exceeded" if end.context_full else "max_tokens"
+        return {"stop_reason": reason, "stop_sequence": None}
     if end.called:
         return {"stop_reason": "tool_use", "stop_sequence": None}
     return {"stop_reason": "stop_sequence" if end.stop else "end_turn", "stop_sequence": end.stop}
 
 
-def _block(event: Event) -> Json:
-    if isinstance(event, Reasoning):
-        return {"type": "thinking", "thinking": event.text, "signature": ""}
-    if isinstance(event, ToolCall):
-        use = {"id": new_id("toolu_"), "name": event.name, "input": event.arguments}
-        return {"type": "tool_use", **use}
-    return {"type": "text", "text": event}
+def _signature(thought: str) -> str:
+    """Carries reasoning that is not displayed, so that the next request brings it back."""
+    return _OUR_SIGNATURE + base64.b64encode(thought.encode()).decode()
+
+
+def _thought(part: Fields) -> str:
+    text, signature = part.get("thinking", str) or "", part.get("signature", str) or ""
+    if text or not signature.startswith(_OUR_SIGNATURE):
+        return text
+    try:
+        return base64.b64decode(signature.removeprefix(_OUR_SIGNATURE).encode()).decode()
+    except (binascii.Error, UnicodeError):
+        return ""
+
+
+def _tool_use(name: str, arguments: Json) -> Json:
+    return {"type": "tool_use", "id": new_id("toolu_"), "name": name, "input": arguments}
 
 
 class Messages(Exchange):
@@ -83,127 +95,147 @@ class Messages(Exchange):
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant"}
         self._head["model"] = served.name
         self._blocks = 0
-        self._open: type | None = None  # of the events in the last block
+        self._open: str | None = None  # the type of the last block
+        self._hidden: list[str] = []  # its reasoning, if that is not displayed
 
     def read(self, body: Fields) -> ApiRequest:
         body.ignore(*_HARMLESS)
-        turns = [message for fields in body.children("messages") for message in _messages(fields)]
-        opening = ""
-        if turns and turns[-1]["role"] == "assistant" and not turns[-1]["tool_calls"]:
-            opening = turns.pop()["content"]
-        if not turns:
-            refuse("messages", "must have a message from the user")
+        body.only("n", 1)
+        body.only("compaction")
+        if body.child("thread").peek("previous_message_id"):
+            refuse("thread", "cannot be continued: this server keeps no conversations")
+        history, toolbox = History(), Toolbox()
+        for fields in body.children("tools"):
+            toolbox.add_anthropic(fields)
+        for fields in body.children("messages"):
+            _read_message(fields, history, toolbox)
+        opening, system = history.take_opening(), _system(body, history)
+        messages = system + history.finished("messages")
 
-        options = read_options(body, "stop_sequences")
-        request = ApiRequest(_system(body) + turns, options, stream=bool(body.get("stream", bool)))
-        request.opening = opening
-        request.tools = _tool_use(body)
+        request = options.start_request(body, [messages], "stop_sequences")
+        options.allow_no_tokens(request)
+        request.opening, request.usual_thinking = opening, False
+        choice = body.child("tool_choice")
+        mode = choice.choice("type", "auto", "any", "tool", "none", default="auto")
+        named = choice.need("name", str) if mode == "tool" else None
+        toolbox.choose(request, mode, not choice.get("disable_parallel_tool_use", bool), named)
+        choice.finish()
         output = body.child("output_config")
         if effort := output.get("effort", str):
             request.optional_variables["reasoning_effort"] = effort
-        for fields, key in ((body, "output_format"), (output, "format")):
-            if key in fields:
-                wanted = fields.child(key)
-                wanted.choice("type", "json_schema")
-                request.schema = wanted.need("schema", dict)
+        for wanted in (body.child("response_format"), body.child("output_format")):
+            options.read_format(wanted, request)
+        options.read_format(output.child("format"), request)
         output.finish()
-        request.usual_thinking = False
-        read_thinking(body, request)
+        self._hides = options.read_thinking(body, request) == "omitted"
         return request
 
-    def whole(self, events: Sequence[Event], end: End) -> Json:
+    def whole(self, choices: Sequence[tuple[Sequence[Event], End]], usage: Usage) -> Json:
+        [(events, end)] = choices
         blocks: list[Json] = []
-        for kind, group in itertools.groupby(events, type):
-            run = list(group)
+        for kind, run in itertools.groupby(events, type):
             if kind is Reasoning:
-                run = [Reasoning("".join(e.text for e in run if isinstance(e, Reasoning)))]
+                text = "".join(event.text for event in run if isinstance(event, Reasoning))
+                shown, signature = ("", _signature(text)) if self._hides else (text, "")
+                blocks.append({"type": "thinking", "thinking": shown, "signature": signature})
             elif kind is str:
-                run = ["".join(map(str, run))]
-            blocks += map(_block, run)
-        return {**self._head, "content": blocks, **_ending(end), "usage": _usage(end)}
+                blocks.append({"type": "text", "text": "".join(map(str, run))})
+            else:
+                blocks += [_tool_use(e.name, e.arguments) for e in run if isinstance(e, ToolCall)]
+        return {**self._head, "content": blocks, **_ending(end), "usage": _usage(usage)}
 
-    def begin(self, prompt_tokens: int) -> str:
+    def begin(self, usage: Usage) -> str:
         unknown: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-        usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
-        return _event("message_start", message={**self._head, **unknown, "usage": usage})
+        counts = {"input_tokens": usage.prompt_tokens, "output_tokens": 0}
+        return named_event("message_start", message={**self._head, **unknown, "usage": counts})
 
-    def tell(self, event: Event) -> str:
-        if isinstance(event, End):
-            ending = _event("message_delta", delta=_ending(event), usage=_usage(event))
-            return self._close() + ending + _event("message_stop")
-        if isinstance(event, ToolCall):
-            delta = {"type": "input_json_delta", "partial_json": json.dumps(event.arguments)}
-            return self._add(ToolCall(event.name, {}), delta) + self._close()
-        if isinstance(event, Reasoning):
-            return self._add(Reasoning(""), {"type": "thinking_delta", "thinking": event.text})
-        return self._add("", {"type": "text_delta", "text": event})
+    def tell(self, choice: int, event: Event, usage: Usage) -> str:
+        match event:
+            case str():
+                return self._start({"type": "text", "text": ""}) + self._delta("text", text=event)
+            case Reasoning(text):
+                start = self._start({"type": "thinking", "thinking": "", "signature": ""})
+                if not self._hides:
+                    return start + self._delta("thinking", thinking=text)
+                self._hidden.append(text)
+                return start
+            case CallBegun(name):
+                return self._start(_tool_use(name, {}))
+            case ArgumentsPiece(text):
+                return self._delta("input_json", partial_json=text)
+            case End():
+                ending = named_event("message_delta", delta=_ending(event), usage=_usage(usage))
+                return self._close() + ending + named_event("message_stop")
+            case _:  # the end of a call
+                return self._close()
 
-    def _add(self, empty: Event, delta: Json) -> str:
-        start = ""
-        if self._open is not type(empty):
-            start = self._close()
-            start += _event("content_block_start", index=self._blocks, content_block=_block(empty))
-            self._open = type(empty)
-        return start + _event("content_block_delta", index=self._blocks, delta=delta)
+    def _start(self, block: Json) -> str:
+        if self._open == block["type"]:
+            return ""
+        closing, self._open = self._close(), block["type"]
+        return closing + named_event("content_block_start", index=self._blocks, content_block=block)
+
+    def _delta(self, kind: str, **fields: str) -> str:
+        delta = {"type": f"{kind}_delta", **fields}
+        return named_event("content_block_delta", index=self._blocks, delta=delta)
 
     def _close(self) -> str:
         if self._open is None:
             return ""
-        self._open = None
+        thought = "".join(self._hidden)
+        events = thought and self._delta("signature", signature=_signature(thought))
+        events += named_event("content_block_stop", index=self._blocks)
+        self._open, self._hidden = None, []
         self._blocks += 1
-        return _event("content_block_stop", index=self._blocks - 1)
+        return events
 
     def keep_alive(self) -> str:
-        return _event("ping")
+        return named_event("ping")
 
     def fail(self, error: ApiError) -> str:
-        return _event("error", error=error_body(error)["error"])
+        return named_event("error", error=error_body(error)["error"])
 
 
-def _system(body: Fields) -> list[Json]:
-    texts = []
-    for part in body.parts("system"):
-        part.choice("type", "text")
-        text = part.need("text", str)
-        texts.append(text.partition("\n")[2] if text.startswith(_BILLING) else text)
-    content = "\n\n".join(filter(None, texts))
+def _system(body: Fields, history: History) -> list[Json]:
+    texts = (history.text_of(part) or "" for part in parts(body, "system"))
+    kept = (text.partition("\n")[2] if text.startswith(_BILLING) else text for text in texts)
+    content = "\n\n".join(filter(None, kept))
     return [{"role": "system", "content": content}] if content else []
 
 
-def _messages(fields: Fields) -> list[Json]:
+def _read_message(fields: Fields, history: History, toolbox: Toolbox) -> None:
     """Templates want each tool result as a message of its own."""
     role = fields.choice("role", "user", "assistant", "system")
-    if "content" not in fields:
+    if "content" not in fields and fields.tolerance.strict:
         refuse(fields.path("content"), "is required")
-    own = ("tool_use", "thinking", "redacted_thinking") if role == "assistant" else ("tool_result",)
-    texts, thoughts, calls, results = [], [], [], []
-    for part in fields.parts("content"):
-        kind = part.choice("type", "text", *own)
-        if kind == "text":
-            texts.append(part.need("text", str))
-        elif kind == "thinking":
-            thoughts.append(part.need("thinking", str))
-        elif kind == "tool_use":
-            function = {"name": part.need("name", str), "arguments": part.need("input", dict)}
-            calls.append({"id": part.get("id", str), "type": "function", "function": function})
-        elif kind == "tool_result":
-            content = ("Error: " if part.get("is_error", bool) else "") + text_of(part, "content")
-            call = part.get("tool_use_id", str)
-            results.append({"role": "tool", "tool_call_id": call, "content": content})
-    message: Json = {"role": role, "content": "\n\n".join(texts), "tool_calls": calls}
-    if thoughts:
-        message["reasoning_content"] = "\n\n".join(thoughts)
-    return results if results and not texts else [*results, message]
-
-
-def _tool_use(body: Fields) -> ToolUse:
-    tools = []
-    for fields in body.children("tools"):
-        fields.choice("type", "custom", default="custom")  # the others run on Anthropic's servers
-        tools.append(read_tool(fields, "input_schema"))
-    choice = body.child("tool_choice")
-    kind = choice.choice("type", "auto", "any", "tool", "none", default="auto")
-    named = choice.need("name", str) if kind == "tool" else None
-    parallel = not choice.get("disable_parallel_tool_use", bool)
-    choice.finish()
-    return ToolUse() if kind == "none" else ToolUse(tuple(tools), kind != "auto", named, parallel)
+    texts, thoughts, calls = [], [], []
+    has_results = False
+    for part in parts(fields, "content"):
+        match part.peek("type"), role:
+            case "thinking", "assistant":
+                thoughts.append(_thought(part))
+            case "redacted_thinking", _:
+                pass
+            case "tool_use", "assistant":
+                calls.append(tool_call(part, part.get("id", str), "input"))
+            case "tool_result", _:
+                failed = "Error: " if part.get("is_error", bool) else ""
+                call_id = part.get("tool_use_id", str)
+                history.add("tool", failed + history.text(part, "content"), tool_call_id=call_id)
+                has_results = True
+            case "tool_addition", _:
+                if "definition" in (tool := part.child("tool")):
+                    tool = tool.child("definition")
+                    toolbox.withdrawn.discard(str(tool.peek("name")))
+                    toolbox.add_anthropic(tool)
+                    toolbox.repeats = True
+                else:
+                    toolbox.withdrawn.discard(str(tool.peek("name")))
+            case "tool_removal", _:
+                toolbox.withdrawn.add(str(part.child("tool").peek("name")))
+            case _:
+                if (text := history.text_of(part)) is not None:
+                    texts.append(text)
+    if texts or calls or thoughts or not (has_results or role == "system"):
+        reasoning = "\n\n".join(thoughts)
+        history.add(role, "\n\n".join(texts), tool_calls=calls, reasoning_content=reasoning)

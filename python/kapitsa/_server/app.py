@@ -3,26 +3,27 @@
 import asyncio
 import json
 import time
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable
 from datetime import UTC, datetime
 from functools import partial
 
 from fastapi import Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kapitsa import KapitsaError
-from kapitsa._base.errors import PromptTooLongError, one_line
-from kapitsa._engine.requests import Job
-from kapitsa._server import anthropic_api, bodies, openai_api
+from kapitsa._server import bodies, tokens_api
 from kapitsa._server.access import Access
-from kapitsa._server.exchange import End, Event, Exchange, Json
+from kapitsa._server.exchange import Exchange, Json
 from kapitsa._server.fields import ApiError, parse_body, shown
-from kapitsa._server.service import Run, Service
+from kapitsa._server.monitor import Monitor, Record
+from kapitsa._server.run import Run
+from kapitsa._server.service import APIS, Service, as_api_error, error_body
 
 KEEP_ALIVE_SECONDS = 5.0
 
+_CONVERSIONS = {"/tokenize": tokens_api.tokenize, "/detokenize": tokens_api.detokenize}
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -36,18 +37,14 @@ def _json(body: Json, status: int = 200) -> Response:
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
-    if isinstance(error, KapitsaError):
-        error = ApiError(str(error))
-    elif isinstance(error, HTTPException):
-        route = shown(f"{request.method} {request.scope['path']}")
-        error = ApiError(f"there is no route {route}", error.status_code)
-    elif not isinstance(error, ApiError):
-        error = ApiError(f"the server failed: {one_line(error)}", 500)
-    theirs = (
-        request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
-    )
-    body = anthropic_api.error_body(error) if theirs else openai_api.error_body(error)
-    return _json(body, error.status)
+    path = request.scope["path"]
+    if isinstance(error, HTTPException):
+        error = ApiError(
+            f"there is no route {shown(f'{request.method} {path}')}", error.status_code
+        )
+    error = as_api_error(error)
+    api = "/v1/messages" if "anthropic-version" in request.headers else path
+    return _json(error_body(api, error), error.status)
 
 
 async def _while_connected(work: Awaitable[None], receive: Receive) -> None:
@@ -69,39 +66,30 @@ async def _while_connected(work: Awaitable[None], receive: Receive) -> None:
 class _Generated(Response):
     """Does all of its work while it is sent, so that the work cannot outlive the connection."""
 
-    def __init__(self, service: Service, uploads: bodies.Uploads, api: type[Exchange]) -> None:
+    def __init__(self, service: Service, uploads: bodies.Uploads) -> None:
         super().__init__()
         self._uploads = uploads
         self._service = service
-        self._api = api
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = await self._uploads.read(Request(scope, receive))
         with self._service.admitted():
             await _while_connected(self._answer(body, scope, receive, send), receive)
 
-    def _prepare(self, body: bytes) -> tuple[Exchange, Job]:
-        exchange = self._api(self._service.served, parse_body(body))
-        return exchange, self._service.preparer.prepare(exchange.request)
-
     async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, job = await self._service.in_thread(scope["path"], partial(self._prepare, body))
-        with self._service.running(job, exchange.request.tools) as run:
-            if exchange.request.stream:
-                return await _stream(exchange, run, len(job.request.prompt), send)
-            events: list[Event] = []
-            while not (events and isinstance(end := events[-1], End)):
-                events += await run.next_events(KEEP_ALIVE_SECONDS)
-        reply = await self._service.in_thread(
-            f"replies to {scope['path']}",
-            lambda: "".join(bodies.encode(exchange.whole(events[:-1], end))).encode(),
-        )
-        return await Response(reply, media_type="application/json")(scope, receive, send)
+        record: Record = scope["record"]
+        prepared = await self._service.prepare(scope["path"], body)
+        if prepared.exchange.request.stream:
+            async with self._service.running(prepared, record.usage) as run:
+                await _stream(prepared.exchange, run, record, send)
+        else:
+            reply = await self._service.whole(prepared, record.usage)
+            await Response(reply, media_type="application/json")(scope, receive, send)
 
 
-async def _stream(exchange: Exchange, run: Run, prompt_tokens: int, send: Send) -> None:
+async def _stream(exchange: Exchange, run: Run, record: Record, send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    text, more, due = exchange.begin(prompt_tokens), True, time.monotonic() + KEEP_ALIVE_SECONDS
+    text, more, due = exchange.begin(record.usage), True, time.monotonic() + KEEP_ALIVE_SECONDS
     while True:
         if text:
             await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
@@ -109,17 +97,17 @@ async def _stream(exchange: Exchange, run: Run, prompt_tokens: int, send: Send) 
         if not more:
             return
         try:
-            events = await run.next_events(due - time.monotonic())
+            choice, events = await run.next_events(due - time.monotonic())
         except ApiError as error:
-            text, more = exchange.fail(error), False
+            text, more, record.failure = exchange.fail(error), False, error.status
             continue
-        more = not any(isinstance(event, End) for event in events)
-        text = "".join(map(exchange.tell, events))
+        more = run.unfinished > 0
+        text = "".join(exchange.tell(choice, event, record.usage) for event in events)
         if not text and time.monotonic() >= due:  # in a long prompt, a queue or a tool call
             text = exchange.keep_alive()
 
 
-def make_app(service: Service, access: Access) -> FastAPI:
+def make_app(service: Service, access: Access) -> ASGIApp:
     async def check_access(request: Request) -> None:
         access.check(request.headers, needs_key=request.scope["path"] != "/health")
 
@@ -133,16 +121,23 @@ def make_app(service: Service, access: Access) -> FastAPI:
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
         )
-    uploads = bodies.Uploads()
+    uploads, monitor = bodies.Uploads(), Monitor(service)
     name, started = service.served.name, datetime.now(UTC).replace(microsecond=0)
     model = {"id": name, "context_length": service.context}
     model |= {"object": "model", "created": int(started.timestamp()), "owned_by": "kapitsa"}
     model |= {"type": "model", "created_at": started.isoformat(), "display_name": name}
+    model |= {"lifecycle": "active", "max_input_tokens": service.context - 1}
+    model |= {"max_tokens": service.context - 1, "max_model_len": service.context}
 
     @app.get("/health")
     async def health() -> Response:
         report = service.health()
         return _json(report, 200 if report["status"] == "ok" else 503)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        text, kind = monitor.metrics()
+        return Response(text, media_type=kind)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -155,33 +150,31 @@ def make_app(service: Service, access: Access) -> FastAPI:
             raise ApiError(f"this server has only {name}", 404, code="model_not_found")
         return _json(model)
 
-    @app.post("/v1/chat/completions")
-    async def chat() -> Response:
-        return _Generated(service, uploads, openai_api.Chat)
+    async def generate() -> Response:
+        return _Generated(service, uploads)
 
-    @app.post("/v1/completions")
-    async def text() -> Response:
-        return _Generated(service, uploads, openai_api.Text)
+    async def count(request: Request) -> Response:
+        body, tokens = await uploads.read(request), 0
+        with service.admitted():
+            fields = await service.in_thread("counts", partial(parse_body, body, service.tolerance))
+            # Slice by slice, so that a huge prompt takes turns with others.
+            one_more = partial(
+                next, tokens_api.counts(service, request.scope["path"], fields), None
+            )
+            while (counted := await service.in_thread("counts", one_more)) is not None:
+                tokens += counted
+        is_openai = request.scope["path"].startswith("/v1/responses")
+        kind = {"object": "response.input_tokens"} if is_openai else {}
+        return _json({**kind, "input_tokens": tokens})
 
-    @app.post("/v1/messages")
-    async def messages() -> Response:
-        return _Generated(service, uploads, anthropic_api.Messages)
+    async def convert(request: Request) -> Response:
+        body, work = await uploads.read(request), _CONVERSIONS[request.scope["path"]]
+        with service.admitted():
+            return await service.in_thread(
+                "counts", lambda: _json(work(service, parse_body(body, service.tolerance)))
+            )
 
-    @app.post("/v1/messages/count_tokens")
-    async def count_tokens(request: Request) -> Response:
-        def counts(body: bytes) -> Iterator[int]:
-            exchange = anthropic_api.Messages(service.served, parse_body(body))
-            try:
-                yield len(service.preparer.encode(exchange.request).ids)
-            except PromptTooLongError as error:
-                yield from error.counts
-
-        slices, tokens = counts(await uploads.read(request)), 0
-        with service.admitted():  # slice by slice, so that a huge prompt takes turns with others
-            while (
-                count := await service.in_thread("counts", partial(next, slices, None))
-            ) is not None:
-                tokens += count
-        return _json({"input_tokens": tokens})
-
-    return app
+    for paths, handler in ((APIS, generate), (tokens_api.COUNTED, count), (_CONVERSIONS, convert)):
+        for path in paths:
+            app.post(path)(handler)
+    return monitor.watching(app)

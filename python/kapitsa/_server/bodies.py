@@ -1,8 +1,6 @@
-"""Receiving a request's body, and encoding a reply's."""
+"""Receiving a request's body."""
 
 import asyncio
-import json
-from collections.abc import Iterator
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
@@ -43,22 +41,3 @@ class Uploads:
         finally:
             self._bytes -= len(body)
         return bytes(body)
-
-
-def encode(value: object) -> Iterator[str]:
-    """JSON, in which an iterator is a list. Its items are made and encoded one by one, because
-    `json.dumps` holds the GIL, and for a reply's logprobs that would be for seconds."""
-    if isinstance(value, dict):
-        yield "{"
-        for at, (key, item) in enumerate(value.items()):
-            yield f"{', ' if at else ''}{json.dumps(key)}: "
-            yield from encode(item)
-        yield "}"
-    elif isinstance(value, list | Iterator):
-        yield "["
-        for at, item in enumerate(value):
-            yield ", " if at else ""
-            yield from encode(item) if isinstance(value, list) else [json.dumps(item)]
-        yield "]"
-    else:
-        yield json.dumps(value)

@@ -1,52 +1,56 @@
-"""What lies between the APIs and the model: a request in our terms, and its reply's events."""
+"""What lies between the APIs and the model: a request in our terms, and its replies' events."""
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from kapitsa import Logprob, Stats
 from kapitsa._engine.reply import FinishReason
 from kapitsa._engine.requests import Prompt
-from kapitsa._server.fields import ApiError, Fields, checked, refuse
+from kapitsa._server.custom_tools import CustomCall, CustomTool
+from kapitsa._server.fields import ApiError, Fields
 from kapitsa._server.tools import ToolUse
 from kapitsa._text.tokenizer import Tokenizer
 from kapitsa._text.tool_calls import ToolCall
 
-MOST_STOPS = 64
-LONGEST_STOP = 256
-
 Json = dict[str, Any]
 
-_OPTIONS = {
-    "temperature": float,
-    "top_p": float,
-    "top_k": int,
-    "min_p": float,
-    "seed": int,
-    "repetition_penalty": float,
-    "presence_penalty": float,
-    "frequency_penalty": float,
-    "ignore_eos": bool,
-    "speculate": bool,
-    "rows": int,
-    "parse_special": bool,
-}
+
+@dataclass(frozen=True)
+class CallBegun:
+    name: str
+
+
+@dataclass(frozen=True)
+class ArgumentsPiece:
+    text: str
+
+
+@dataclass(frozen=True)
+class CallDropped:
+    pass
 
 
 @dataclass
 class ApiRequest:
-    prompt: Prompt
+    prompts: Sequence[Prompt]
     options: Json  # those of LLM.generate
     stream: bool
     chat: bool = True
-    variables: Json = field(default_factory=dict)  # for the template, which must read them
+    n: int = 1  # choices for each prompt
+    variables: Json = field(default_factory=dict)  # for the template, which should read them
     optional_variables: Json = field(default_factory=dict)  # for the template, if it reads them
     tools: ToolUse = field(default_factory=ToolUse)
+    custom_tools: dict[str, CustomTool] = field(default_factory=dict)  # among those, by name
     schema: Json | None = None
-    opening: str = ""
-    reasoning_tokens: int | None = None
+    opening: str = ""  # of the assistant's message, for the model to continue
+    suffix: str = ""  # what follows the text that the model fills in
+    echo: bool = False
+    reasoning_tokens: int | None = None  # the most
+    counts_reasoning: bool = False
+    prompt_only: bool = False  # it is read, and nothing is generated
     # These two count if neither the request nor the command line says anything.
     usual_max_tokens: int | None = None
     usual_thinking: bool | None = None
@@ -63,26 +67,79 @@ class Scores:
 
 
 @dataclass(frozen=True)
+class Echo:
+    """The prompt, before its reply."""
+
+    text: str
+    first: int  # its first token, which has no logprob
+    logprobs: list[Logprob] | None
+
+
+@dataclass(frozen=True)
 class End:
     reason: FinishReason
-    stop: str | None
-    called: bool  # the reply has a tool call
-    tokens: int
-    stats: Stats
+    tokens: int = 0
+    stats: Stats | None = None  # if the engine had a part in it
+    stop: str | None = None
+    called: bool = False  # the reply has a tool call
+    dropped: bool = False  # a call was begun in the stream, and came to nothing
+    context_full: bool = False
+    reasoning_tokens: int = 0
+
+    @property
+    def cut_short(self) -> bool:
+        """Clients know that the calls of such a reply may be incomplete."""
+        return self.reason == "length" or self.dropped
+
+
+# In a stream, a CallBegun and its ArgumentsPieces come before each ToolCall or CallDropped.
+CallEvent = CallBegun | ArgumentsPiece | ToolCall | CallDropped | CustomCall
+Event = str | Reasoning | Scores | Echo | CallEvent | End
+
+
+@dataclass
+class Usage:
+    """Of a request so far. A prompt counts once, however many choices it has."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    tokens: int = 0
+    stats: list[Stats] = field(default_factory=list)  # of the choices that have ended
+
+    def total(self, name: str) -> int:
+        return sum(getattr(stats, name) for stats in self.stats)
 
     @property
     def speculation(self) -> Json:
-        counts = {name: getattr(self.stats, name) for name in ("rounds", "drafted", "accepted")}
-        return counts | {"off_because": self.stats.no_speculation}
-
-
-Event = str | Reasoning | ToolCall | Scores | End
+        counts = {name: self.total(name) for name in ("rounds", "drafted", "accepted")}
+        reason = self.stats[0].no_speculation if self.stats else "nothing was generated"
+        return counts | {"off_because": None if counts["drafted"] else reason}
 
 
 @dataclass(frozen=True)
 class Served:
     name: str
     tokenizer: Tokenizer
+
+    def spelled(self, token: int) -> bytes:
+        """A special token by its name."""
+        return (
+            b"".join(self.tokenizer.spellings[token : token + 1])
+            or self.tokenizer.piece(token).encode()
+        )
+
+    def scored(self, entries: Iterable[Logprob]) -> Iterable[Json]:
+        """In the shape that chat completions and responses share."""
+
+        def one(token: int, logprob: float) -> Json:
+            spelled = self.spelled(token)
+            text = spelled.decode(errors="replace")
+            return {"id": token, "token": text, "bytes": list(spelled), "logprob": logprob}
+
+        return (
+            one(entry.token, entry.logprob) | {"top_logprobs": [one(*top) for top in entry.top]}
+            for entry in entries
+        )
 
 
 class Exchange(ABC):
@@ -100,14 +157,14 @@ class Exchange(ABC):
     def read(self, body: Fields) -> ApiRequest: ...
 
     @abstractmethod
-    def whole(self, events: Sequence[Event], end: End) -> Json: ...
+    def whole(self, choices: Sequence[tuple[Sequence[Event], End]], usage: Usage) -> Json: ...
 
     @abstractmethod
-    def begin(self, prompt_tokens: int) -> str:
+    def begin(self, usage: Usage) -> str:
         """This and the rest give server-sent events."""
 
     @abstractmethod
-    def tell(self, event: Event) -> str: ...
+    def tell(self, choice: int, event: Event, usage: Usage) -> str: ...
 
     @abstractmethod
     def keep_alive(self) -> str:
@@ -119,52 +176,3 @@ class Exchange(ABC):
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
-
-
-def read_options(body: Fields, stop_key: str) -> Json:
-    """The sampling fields, which all routes share."""
-    options: Json = {name: body.get(name, kind) for name, kind in _OPTIONS.items()}
-    if isinstance(seed := options["seed"], int):
-        options["seed"] = None if seed == -1 else seed % 2**64
-    if options["top_k"] == -1:
-        options["top_k"] = 0
-    if options["top_p"] == 0:
-        options |= {"top_p": None, "top_k": 1}
-    options["max_tokens"] = body.get("max_tokens", int)
-    options["stop"] = _stops(stop_key, body.take(stop_key))
-    return {name: value for name, value in options.items() if value is not None}
-
-
-def _stops(name: str, value: object) -> list[str] | None:
-    if value is None:
-        return None
-    listed = [value] if isinstance(value, str) else checked(name, value, list)
-    stops = [checked(f"each item of {name}", item, str) for item in listed]
-    if len(stops) > MOST_STOPS or any(len(text) > LONGEST_STOP for text in stops):
-        refuse(name, f"may have at most {MOST_STOPS} strings of {LONGEST_STOP} characters")
-    return [text for text in stops if text]
-
-
-def read_thinking(body: Fields, request: ApiRequest) -> None:
-    """Anthropic's `thinking`, which OpenAI clients send to other servers too."""
-    request.variables = body.get("chat_template_kwargs", dict) or {}
-    for name in request.variables.keys() & ("tools", "add_generation_prompt"):
-        refuse(f"chat_template_kwargs.{name}", "is set by the server")
-    if "thinking" not in body:
-        return
-    thinking = body.child("thinking")
-    kind = thinking.choice("type", "enabled", "adaptive", "disabled")
-    request.optional_variables["enable_thinking"] = kind != "disabled"
-    request.reasoning_tokens = thinking.get("budget_tokens", int)
-    if request.reasoning_tokens is not None and request.reasoning_tokens < 1:
-        refuse("thinking.budget_tokens", "must be at least 1")
-    thinking.ignore("display")
-    thinking.finish()
-
-
-def text_of(fields: Fields, key: str, separator: str = "\n\n") -> str:
-    texts = []
-    for part in fields.parts(key):
-        part.choice("type", "text")
-        texts.append(part.need("text", str))
-    return separator.join(texts)

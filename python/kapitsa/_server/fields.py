@@ -1,7 +1,10 @@
-"""Reading a request's JSON, so that nothing in it is ignored by accident."""
+"""Reading a request's JSON, so that nothing in it is ignored in silence."""
 
 import json
+import re
 import reprlib
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar, cast
 
 from kapitsa._base.errors import PromptTooLongError
@@ -11,6 +14,7 @@ MOST_CONTAINERS = 100_000  # objects and lists, each of which takes time and mem
 
 T = TypeVar("T")
 
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]|\xed[\xa0-\xbf]")
 _KINDS = {
     str: "a string",
     int: "a whole number",
@@ -56,16 +60,34 @@ def checked(name: str, value: Any, kind: type[T]) -> T:
     return cast(T, value)
 
 
+@dataclass(frozen=True)
+class Tolerance:
+    """What becomes of input that can be done without."""
+
+    strict: bool = False
+    note: Callable[[str], object] = str  # takes a line for the log
+
+    def overlook(self, field: str, complaint: str, outcome: str = "ignored") -> None:
+        if self.strict:
+            refuse(field, complaint)
+        place = re.sub(r"\[\d+\]", "[]", field)  # so that one line stands for a whole list
+        self.note(f"{place} {complaint}, and is {outcome}")
+
+
 class Fields:
     """A JSON object whose fields are taken one by one. A null is the same as no field."""
 
-    def __init__(self, values: object, name: str = "") -> None:
+    def __init__(self, values: object, name: str = "", tolerance: Tolerance | None = None) -> None:
         given = checked(name or "the body", values, dict)
         self._left = {key: value for key, value in given.items() if value is not None}
         self.name = name
+        self.tolerance = tolerance or Tolerance()
 
     def path(self, key: str) -> str:
         return f"{self.name}.{key}" if self.name else key
+
+    def peek(self, key: str) -> Any:
+        return self._left.get(key)
 
     def take(self, key: str) -> Any:
         return self._left.pop(key, None)
@@ -88,17 +110,25 @@ class Fields:
 
     def child(self, key: str) -> "Fields":
         value = self.take(key)
-        return Fields({} if value is None else value, self.path(key))
+        return Fields({} if value is None else value, self.path(key), self.tolerance)
 
     def children(self, key: str) -> list["Fields"]:
         items = enumerate(self.get(key, list) or [])
-        return [Fields(item, f"{self.path(key)}[{at}]") for at, item in items]
+        return [Fields(item, f"{self.path(key)}[{at}]", self.tolerance) for at, item in items]
 
-    def parts(self, key: str) -> list["Fields"]:
-        """Content is a list of parts, or a string that stands for one text part."""
-        if isinstance(self._left.get(key), str):
-            self._left[key] = [{"type": "text", "text": self._left[key]}]
-        return self.children(key)
+    def rest(self) -> dict[str, Any]:
+        """All that has not been taken."""
+        return dict(self._left)
+
+    def offer(self, key: str, value: object) -> None:
+        """Adds a field, unless it is there already."""
+        if value is not None:
+            self._left.setdefault(key, value)
+
+    def respell(self, key: str, *others: str) -> None:
+        """Takes other servers' names for a field."""
+        for other in () if self.tolerance.strict else others:
+            self.offer(key, self.take(other))
 
     def __contains__(self, key: str) -> bool:
         return key in self._left
@@ -109,29 +139,49 @@ class Fields:
             self.take(key)
 
     def only(self, key: str, *neutral: object) -> None:
-        """For a feature that we lack, which clients often send switched off."""
+        """For a feature that we lack, and without which the reply would mislead. Clients often
+        send it switched off."""
         if (value := self.take(key)) is not None and value not in neutral:
             hint = f": it can only be {json.dumps(neutral[0])}" if neutral else ""
             refuse(self.path(key), f"is not supported{hint}")
 
+    def lacking(self, key: str, *neutral: object) -> None:
+        """For a feature that we lack, and that the reply can do without."""
+        if self.peek(key) in neutral:
+            self.take(key)
+
     def finish(self) -> None:
         for key in self._left:
-            refuse(self.path(key[:80]), "is not supported")
+            self.tolerance.overlook(self.path(key[:80]), "is not supported")
 
 
 def _no_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a JSON value")
 
 
-def parse_body(body: bytes) -> Fields:
-    too_deep = ApiError(f"the body nests deeper than {MOST_NESTING} levels")
+def parse_json(data: bytes, mend: bool) -> Any:
+    """With `mend`, half of a surrogate pair becomes U+FFFD. JavaScript leaves one wherever it cuts
+    a text inside an emoji."""
     try:
-        value = json.loads(body, parse_constant=_no_constant)
+        value = json.loads(data, parse_constant=_no_constant)
     except RecursionError:
-        raise too_deep from None
+        raise _too_deep() from None
     except ValueError as error:
         raise ApiError(f"the body is not valid JSON: {error}") from None
-    fields, level, containers = Fields(value), [value], 0
+    _check_size(value)
+    if mend and _SURROGATE.search(data):
+        units = json.dumps(value, ensure_ascii=False).encode("utf-16", "surrogatepass")
+        return json.loads(units.decode("utf-16", "replace"))
+    return value
+
+
+def _too_deep() -> ApiError:
+    return ApiError(f"the body nests deeper than {MOST_NESTING} levels")
+
+
+def _check_size(value: object) -> None:
+    level: list[Any] = [value] if isinstance(value, dict | list) else []
+    containers = 0
     for _ in range(MOST_NESTING):
         level = [
             item
@@ -142,5 +192,8 @@ def parse_body(body: bytes) -> Fields:
         if (containers := containers + len(level)) > MOST_CONTAINERS:
             raise ApiError(f"the body has more than {MOST_CONTAINERS} objects and lists")
     if level:
-        raise too_deep
-    return fields
+        raise _too_deep()
+
+
+def parse_body(body: bytes, tolerance: Tolerance) -> Fields:
+    return Fields(parse_json(body, mend=not tolerance.strict), tolerance=tolerance)

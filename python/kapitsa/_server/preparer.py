@@ -1,22 +1,35 @@
-"""From a request to a job for the engine. That takes a while, so the event loop must not do it."""
+"""From a request to jobs for the engine. That takes a while, so the event loop must not do it."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from kapitsa import KapitsaError
 from kapitsa._base.errors import PromptTooLongError
-from kapitsa._engine.requests import Guidance, Job
+from kapitsa._engine.requests import Guidance, Job, Prompt
 from kapitsa._engine.runtime import Runtime
 from kapitsa._server.exchange import ApiRequest, Json
-from kapitsa._server.fields import refuse, too_long
+from kapitsa._server.fields import Tolerance, refuse, too_long
+from kapitsa._server.infill import Infill
 from kapitsa._text.lark import json_grammar
 from kapitsa._text.tokenizer import Encoded
 
+_SEED_STEP = 0x9E3779B97F4A7C15  # between choices, so that nearby seeds share none
+
+
+@dataclass(frozen=True)
+class Choice:
+    ids: list[int]  # of its prompt
+    job: Job | None  # None if nothing is to be generated
+    echo: str | None = None  # the prompt's text, if it comes first
+
 
 class Preparer:
-    def __init__(self, runtime: Runtime, defaults: Mapping[str, Any]) -> None:
+    def __init__(self, runtime: Runtime, defaults: Mapping[str, Any], tolerance: Tolerance) -> None:
         """`defaults` are options of LLM.generate, which a request's own replace."""
+        self._runtime, self._tolerance = runtime, tolerance
         self._requests = runtime.requests
         self._tokenizer = runtime.tokenizer
         self._context = runtime.context
@@ -30,25 +43,63 @@ class Preparer:
                 [{"role": "user", "content": "."}], {"template_options": self._variables}
             )
 
-    def encode(self, request: ApiRequest) -> Encoded:
+    @cached_property
+    def _infill(self) -> Infill:
+        return Infill(self._tokenizer, self._context)
+
+    def encode(self, request: ApiRequest, prompt: Prompt, bounded: bool = True) -> Encoded:
+        if request.suffix:
+            return self._infill.encode(prompt, request.suffix)
         options: Json = (
             {"template_options": self._template_options(request)} if request.chat else {}
         )
-        options["parse_special"] = (self._defaults | request.options).get("parse_special")
-        return self._requests.encode(request.prompt, options, request.opening)
+        given = self._defaults | request.options
+        options |= {name: given.get(name) for name in ("parse_special", "speculate")}
+        if request.prompt_only and not request.chat:
+            return self._requests.encode_for_scoring(prompt, options)
+        return self._requests.encode(prompt, options, request.opening, bounded)
 
-    def prepare(self, request: ApiRequest) -> Job:
-        submitted = time.perf_counter()
-        try:
-            encoded = self.encode(request)
-        except PromptTooLongError as error:
-            raise too_long(error, self._context, "messages" if request.chat else "prompt") from None
-        options = {"max_tokens": request.usual_max_tokens} | self._defaults | request.options
+    def prepare(self, request: ApiRequest) -> list[Choice]:
+        """The choices of the first prompt, then those of the second, and so on."""
+        options: Json = {"max_tokens": request.usual_max_tokens} | self._defaults | request.options
         if options.get("speculate") is False:
             options["rows"] = request.options.get("rows")
-        if "logprobs" in options:
+        if options["max_tokens"] and options.get("min_tokens"):  # a default gives way
+            if "max_tokens" not in request.options:
+                options["max_tokens"] = max(options["max_tokens"], options["min_tokens"])
+            elif "min_tokens" not in request.options:
+                options["min_tokens"] = min(options["max_tokens"], options["min_tokens"])
+        if request.suffix:
+            options["stop_token_ids"] = [
+                *options.get("stop_token_ids", ()),
+                *self._infill.end_tokens,
+            ]
+        if "logprobs" in options or request.counts_reasoning:
             _ = self._tokenizer.spellings  # made here, since the event loop must not wait
-        return self._requests.job(encoded, options, submitted, self._guidance(request))
+        try:
+            return [
+                c for prompt in request.prompts for c in self._choices(request, prompt, options)
+            ]
+        except PromptTooLongError as error:
+            raise too_long(error, self._context, "messages" if request.chat else "prompt") from None
+
+    def _choices(self, request: ApiRequest, prompt: Prompt, options: Json) -> Iterator[Choice]:
+        submitted = time.perf_counter()
+        encoded = self.encode(request, prompt)
+        echo = None
+        if request.echo:
+            echo = prompt if isinstance(prompt, str) else self._runtime.detokenize(encoded.ids)
+        if request.prompt_only and not request.chat:
+            self._requests.check_options(options)
+            self._runtime.score(encoded.ids)  # which checks them, and runs nothing until it is read
+            yield from [Choice(encoded.ids, None, echo)] * request.n
+            return
+        guidance, seed = self._guidance(request), options.get("seed")
+        for at in range(request.n):
+            seeded = options | {"seed": None if seed is None else (seed + at * _SEED_STEP) % 2**64}
+            yield Choice(
+                encoded.ids, self._requests.job(encoded, seeded, submitted, guidance), echo
+            )
 
     def _template_options(self, request: ApiRequest) -> Json:
         template = self._tokenizer.template
@@ -57,7 +108,13 @@ class Preparer:
         usual = (
             {} if request.usual_thinking is None else {"enable_thinking": request.usual_thinking}
         )
-        offered = usual | self._variables | request.optional_variables
+        offered = usual | self._variables | request.optional_variables | request.variables
+        if request.opening:  # the answer has begun, so the time for reasoning is past
+            offered["enable_thinking"] = False
+        for name in request.variables.keys() - template.option_names:
+            if name != "enable_thinking" or offered[name] or template.reply_format.reasoning:
+                field = f"chat_template_kwargs.{name[:80]}"
+                self._tolerance.overlook(field, "is no option of the model's chat template")
         options = {name: offered[name] for name in offered.keys() & template.option_names}
         if request.tools.tools:
             if template.reply_format.calls is None or "tools" not in template.option_names:
@@ -65,7 +122,7 @@ class Preparer:
                     "tools", "need a chat template that shows its model a known way to call them"
                 )
             options["tools"] = [tool.for_template() for tool in request.tools.tools]
-        return options | request.variables
+        return options
 
     def _guidance(self, request: ApiRequest) -> Guidance:
         grammar = None

@@ -37,6 +37,7 @@ class Server(uvicorn.Server):
     def __init__(self, service: Service, access: Access) -> None:
         config = uvicorn.Config(
             make_app(service, access),
+            interface="asgi3",
             loop="asyncio",
             ws="none",
             lifespan="off",

@@ -1,95 +1,134 @@
-"""Runs requests on the model, for the event loop."""
+"""Runs requests on the model, for an event loop. It needs no port: see `Service.answer`."""
 
 import asyncio
-import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from kapitsa import Chunk, _core
-from kapitsa._base.errors import SchemaError, notice, one_line
-from kapitsa._engine.requests import Job
-from kapitsa._engine.runtime import AsyncStream, Runtime
-from kapitsa._server.exchange import End, Event, Json, Reasoning, Scores, Served
-from kapitsa._server.fields import ApiError
-from kapitsa._server.preparer import Preparer
-from kapitsa._server.tools import ToolUse
-from kapitsa._text.tool_calls import CallFormat, ToolCall, ToolCallParser
+from kapitsa import KapitsaError, _core
+from kapitsa._base.errors import notice, one_line
+from kapitsa._base.terminal import visible
+from kapitsa._engine.runtime import Runtime
+from kapitsa._server import anthropic_api, openai_api
+from kapitsa._server.chat_api import Chat
+from kapitsa._server.completions_api import Text
+from kapitsa._server.encoding import encode
+from kapitsa._server.exchange import End, Event, Exchange, Json, Served, Usage
+from kapitsa._server.fields import ApiError, Tolerance, parse_body, shown
+from kapitsa._server.preparer import Choice, Preparer
+from kapitsa._server.responses_api import Responses
+from kapitsa._server.run import Run
+
+APIS: dict[str, type[Exchange]] = {
+    "/v1/chat/completions": Chat,
+    "/v1/completions": Text,
+    "/v1/responses": Responses,
+    "/v1/messages": anthropic_api.Messages,
+}
 
 _THREADS = 2  # of each pool: one slow request holds up nobody, and many cannot fill the memory
+_MOST_NOTES = 1000
 
 T = TypeVar("T")
+
+
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, KapitsaError):
+        return ApiError(str(error))
+    return ApiError(f"the server failed: {one_line(error)}", 500)
+
+
+def error_body(url: str, error: ApiError) -> Json:
+    api = anthropic_api if url.startswith("/v1/messages") else openai_api
+    body: Json = api.error_body(error)
+    return body
 
 
 def _stopping() -> ApiError:
     return ApiError("the server is shutting down", 503)
 
 
-class Run:
-    """One reply in progress, as events."""
-
-    def __init__(self, stream: AsyncStream, calls: CallFormat | None, tools: ToolUse) -> None:
-        self._stream = stream
-        self._parser = ToolCallParser(calls, tools.schemas) if calls and tools.tools else None
-        self._parallel = tools.parallel
-        self._called = False
-        self._tokens = 0
-
-    async def next_events(self, patience: float) -> list[Event]:
-        """Nothing, if nothing has come after `patience` seconds. The last event is an End."""
-        try:
-            async with asyncio.timeout(patience):
-                chunk = await self._stream.next_chunk()
-        except TimeoutError:
-            return []
-        except ApiError:
-            raise
-        except SchemaError as error:
-            raise ApiError(str(error)) from None
-        except Exception as error:
-            notice(f"a reply failed: {one_line(error)}", logging.ERROR)
-            raise ApiError(f"the reply failed: {one_line(error)}", 500) from None
-        return list(self._events(chunk))
-
-    def _events(self, chunk: Chunk) -> Iterator[Event]:
-        self._tokens += len(chunk.tokens)
-        if chunk.logprobs:
-            yield Scores(chunk.logprobs)
-        if chunk.reasoning:
-            yield Reasoning(chunk.reasoning)
-        items: list[str | ToolCall] = [chunk.text] if chunk.text else []
-        if self._parser is not None:
-            cut = chunk.finish_reason == "length" or chunk.stop is not None
-            items = self._parser.feed(chunk.text, chunk.finish_reason is not None, cut)
-        for item in items:
-            if self._parallel or not self._called:
-                self._called = self._called or isinstance(item, ToolCall)
-                yield item
-        if chunk.finish_reason is not None and chunk.stats is not None:
-            yield End(chunk.finish_reason, chunk.stop, self._called, self._tokens, chunk.stats)
+@dataclass(frozen=True)
+class Prepared:
+    url: str
+    exchange: Exchange
+    choices: list[Choice]
 
 
 class Service:
     def __init__(
-        self, runtime: Runtime, name: str, defaults: Mapping[str, Any], max_requests: int
+        self,
+        runtime: Runtime,
+        name: str,
+        defaults: Mapping[str, Any],
+        max_requests: int,
+        strict: bool = False,
     ) -> None:
         self.served = Served(name, runtime.tokenizer)
         self.context = runtime.context
-        self.preparer = Preparer(runtime, defaults)
+        self.tolerance = Tolerance(strict, self._note_once)
+        self.preparer = Preparer(runtime, defaults, self.tolerance)
+        self.runtime = runtime
         self._pools: defaultdict[str, ThreadPoolExecutor] = defaultdict(
             lambda: ThreadPoolExecutor(_THREADS, "kapitsa-server")
         )
-        self._runtime = runtime
         self._max_requests = max_requests
         self._requests = 0
-        self._streams: set[AsyncStream] = set()
+        self._runs: set[Run] = set()
+        self._noted: set[str] = set()
         self._stopped = False
 
+    async def answer(self, url: str, body: bytes) -> bytes:
+        """The JSON of the whole reply, whatever `stream` says. `as_api_error` and `error_body` word
+        what it raises. Calls that overlap share passes, and cancelling one ends its work."""
+        return await self.whole(await self.prepare(url, body), Usage())
+
+    async def prepare(self, url: str, body: bytes) -> Prepared:
+        if url not in APIS:
+            raise ApiError(f"there is no route {shown(url)}: use {', '.join(APIS)}", 404)
+
+        def work() -> Prepared:
+            exchange = APIS[url](self.served, parse_body(body, self.tolerance))
+            return Prepared(url, exchange, self.preparer.prepare(exchange.request))
+
+        return await self.in_thread(url, work)
+
+    async def whole(self, prepared: Prepared, usage: Usage) -> bytes:
+        prepared.exchange.request.stream = False
+        told: list[list[Event]] = [[] for _ in prepared.choices]
+        async with self.running(prepared, usage) as run:
+            while run.unfinished:
+                choice, events = await run.next_events(None)
+                told[choice] += events
+        choices = [(events, end) for *events, end in told if isinstance(end, End)]
+        return await self.in_thread(
+            f"replies to {prepared.url}",
+            lambda: "".join(encode(prepared.exchange.whole(choices, usage))).encode(),
+        )
+
+    @asynccontextmanager
+    async def running(self, prepared: Prepared, usage: Usage) -> AsyncIterator[Run]:
+        """It counts into `usage`. Leaving it ends the work after the current step."""
+        if self._stopped:
+            raise _stopping()
+        run = Run(self.runtime, prepared.exchange.request, prepared.choices, usage, self.in_thread)
+        work = asyncio.ensure_future(run.work())
+        self._runs.add(run)
+        try:
+            yield run
+        finally:
+            self._runs.discard(run)
+            work.cancel()
+            await asyncio.wait([work])
+
     def health(self) -> Json:
-        status = "failed" if _core.metal_failed(self._runtime.backend) else "ok"
-        cache_bytes = self._runtime.worker.cache_bytes
+        status = "failed" if _core.metal_failed(self.runtime.backend) else "ok"
+        cache_bytes = self.runtime.worker.cache_bytes
         return {"status": status, "requests": self._requests, "cache_bytes": cache_bytes}
 
     @contextmanager
@@ -106,23 +145,16 @@ class Service:
         """For what would hold up the event loop. Slow work delays only its own pool."""
         return await asyncio.get_running_loop().run_in_executor(self._pools[pool], work)
 
-    @contextmanager
-    def running(self, job: Job, tools: ToolUse) -> Iterator[Run]:
-        """Leaving it ends the work after the current step."""
-        if self._stopped:
-            raise _stopping()
-        with self._runtime.stream_async(job) as stream:
-            self._streams.add(stream)
-            try:
-                yield Run(stream, self._runtime.tokenizer.reply_format.calls, tools)
-            finally:
-                self._streams.discard(stream)
+    def _note_once(self, line: str) -> None:
+        if line not in self._noted and len(self._noted) < _MOST_NOTES:
+            self._noted.add(line)
+            notice(visible(line, keep=""))
 
     def stop(self) -> None:
         """Ends every reply with an error, and refuses new ones. For the event loop."""
         self._stopped = True
-        for stream in self._streams:
-            stream.fail(_stopping())
+        for run in self._runs:
+            run.fail(_stopping())
 
     def close(self) -> None:
         """Without waiting for the pools, since a call into a library cannot be interrupted."""

@@ -89,10 +89,16 @@ class Tokenizer:
         self._refuse_beyond(context, text)
         return self._ids(text, add_special_tokens=True) if text else []
 
-    def encode_reply(self, text: str, context: int) -> list[int]:
-        """As the model would write it: without a start token."""
-        self._refuse_beyond(context, text)
-        return self._ids(text)
+    def encode_reply(self, text: str, context: int, plain: bool = False) -> list[int]:
+        """As the model would write it: without a start token. If it is `plain`, the names of
+        special tokens stay text."""
+        self._refuse_beyond(context, text, plain)
+        return self._ids(text, plain=plain)
+
+    def added_tokens(self) -> dict[str, int]:
+        """By name, special or not."""
+        added = self._needed_for("text prompts").get_added_tokens_decoder()
+        return {entry.content: token for token, entry in added.items()}
 
     def encode_chat(
         self,
