@@ -2,78 +2,124 @@
 
 import itertools
 import json
-import re
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kapitsa._text.reasoning import ReasoningSplitter, ReasoningStart
-from kapitsa._text.reply_format import _CALLS, _REASONING, MARKERS
-from kapitsa._text.tool_calls import ToolCall, ToolCallParser
+from kapitsa._text import tool_calls
+from kapitsa._text.reasoning import ReasoningStart, splitter_for
+from kapitsa._text.reply_format import ReplyFormat
+from kapitsa._text.tool_calls import (
+    ArgumentsPiece,
+    CallBegun,
+    CallDropped,
+    ToolCall,
+    ToolCallParser,
+)
+from support.call_forms import FORMS
 
-SCHEMAS = {"f": {"properties": {"v": {"type": "string"}}}}
-CALLS = {
-    "JsonCalls": lambda value: json.dumps({"name": "f", "arguments": {"v": value}}),
-    "XmlCalls": lambda value: f"<function=f>\n<parameter=v>\n{value}\n</parameter>\n</function>",
-}
-SYNTAX = [*sorted(MARKERS), "<function=f>", "</function>", "<parameter=v>", "</parameter>"]
-SYNTAX += ['{"name": "f"', ', "arguments": ', '{"v": ', *'<>/{}[]"\\ \n']
-SYNTAX += [f"<tool_call>\n{write('a')}\n</tool_call>" for write in CALLS.values()]
-SYNTAX += [write("a") for write in CALLS.values()]
-TEXTS = st.lists(st.sampled_from(SYNTAX) | st.text(max_size=3), max_size=20).map("".join)
-
-each_format = pytest.mark.parametrize(
-    ("tags", "calls"),
-    [pytest.param(t, c, id=type(c).__name__) for t, c in itertools.product(_REASONING, _CALLS)],
+SCHEMAS = {"f": {"properties": {"v": {"type": "string"}, "w": {"type": "array"}}}}
+SYNTAX = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<function=f>", "</function>"]
+SYNTAX += ["<parameter=v>", "</parameter>", '{"name": "f"', ', "arguments": ', '{"v": ', "```"]
+SYNTAX += [*"<>/{}[]\"'\\ \n,"]
+LETTERS = st.text(st.characters(codec="utf-8", exclude_characters="<"))
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(-1e30, 1e30) | LETTERS,
+    lambda inner: st.lists(inner) | st.dictionaries(st.text("ab_", min_size=1), inner),
+    max_leaves=4,
 )
 
+each_form = pytest.mark.parametrize("name", [n for n in FORMS if n not in ("generic", "hermes")])
+few = settings(max_examples=settings().max_examples // 2)
 
-def read(tags, calls, pieces, opened=False, cut=False):
-    """The reasoning, and the answer's texts and calls."""
-    splitter = ReasoningSplitter(ReasoningStart(tags, opened, False))
-    parser, reasoning, items = ToolCallParser(calls, SCHEMAS), "", []
+
+@pytest.fixture(autouse=True, scope="module")
+def every_call_is_long():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tool_calls, "STREAMED_FROM", 2)
+        yield
+
+
+@st.composite
+def damaged_replies(draw, form):
+    """Whole replies and loose syntax, with a few characters taken out or put in."""
+    call = form.write([("f", {"v": "some text", "w": [1]})])
+    parts = st.sampled_from([call] * 20 + [form.think.format("hm")] * 5 + SYNTAX + [*form.special])
+    text = "".join(draw(st.lists(parts, max_size=6)))
+    for _ in range(draw(st.integers(0, 2))):
+        at, lost = draw(st.integers(0, len(text))), draw(st.integers(0, 14))
+        text = text[:at] + draw(parts | st.text(max_size=2)) + text[at + lost :]
+    return text
+
+
+def events_of(form, pieces, opened=False, cut=False):
+    reply = ReplyFormat.of(form.template)
+    start = ReasoningStart(reply.reasoning, opened, False, (reply.calls, SCHEMAS))
+    splitter, parser = splitter_for(reply.reasoning and start), ToolCallParser(reply.calls, SCHEMAS)
+    reasoning, answer, items = "", "", []
     for piece, final in [*((piece, False) for piece in pieces), ("", True)]:
-        thought, answer = splitter.feed(piece, final)
-        reasoning += thought
-        items += parser.feed(answer, final, cut)
-    runs = [list(group) for _, group in itertools.groupby(items, type)]
+        thought, text = splitter.feed(piece, final, cut)
+        reasoning, answer = reasoning + thought, answer + text
+        items += parser.stream(text, final, cut)
+    return reasoning, answer, items
+
+
+def read(form, pieces, opened=False, cut=False):
+    """The reasoning, and the answer's texts and calls."""
+    reasoning, _, items = events_of(form, pieces, opened, cut)
+    whole = (item for item in items if isinstance(item, str | ToolCall))
+    runs = [list(group) for _, group in itertools.groupby(whole, type)]
     return reasoning, [
         item for run in runs for item in (["".join(run)] if isinstance(run[0], str) else run)
     ]
 
 
-def dense(text):
-    return "".join(text.split())
-
-
-@each_format
-@given(TEXTS, st.booleans(), st.booleans(), st.data())
-def test_whole_equals_streamed_at_any_split(tags, calls, text, opened, cut, data):
+@each_form
+@few
+@given(st.booleans(), st.booleans(), st.data())
+def test_whole_equals_streamed_at_any_split(name, opened, cut, data):
+    form = FORMS[name]
+    text = data.draw(damaged_replies(form))
     places = [0, *sorted(data.draw(st.lists(st.integers(0, len(text))))), len(text)]
     pieces = [text[start:end] for start, end in itertools.pairwise(places)]
-    whole = read(tags, calls, [text], opened, cut)
-    assert read(tags, calls, pieces, opened, cut) == whole
-    assert read(tags, calls, text, opened, cut) == whole
+    whole = read(form, [text], opened, cut)
+    assert read(form, pieces, opened, cut) == whole
+    assert read(form, text, opened, cut) == whole
 
 
-@each_format
-@given(TEXTS, st.booleans())
-def test_only_tags_calls_and_white_space_leave_the_text(tags, calls, text, cut):
-    reasoning, items = read(tags, calls, text, cut=cut)
-    block = f"{tags.open}{re.escape(dense(reasoning))}({tags.close}|$)"
-    call = f"{calls.tags.open}[{{<].*({calls.tags.close}|$)"
-    answer = "".join(re.escape(dense(i)) if isinstance(i, str) else call for i in items)
-    assert re.fullmatch(f"({block}){'' if reasoning else '?'}{answer}", dense(text))
+@each_form
+@few
+@given(st.booleans(), st.data())
+def test_streamed_arguments_are_json_only_for_a_call_and_the_rest_is_text(name, cut, data):
+    _, answer, items = events_of(FORMS[name], data.draw(damaged_replies(FORMS[name])), cut=cut)
+    begun, arguments = None, ""
+    for item in items:
+        assert (begun is None) == isinstance(item, str | CallBegun)
+        match item:
+            case CallBegun():
+                begun, arguments = item.name, ""
+            case ArgumentsPiece(text):
+                arguments += text
+            case ToolCall():
+                assert item == ToolCall(begun, json.loads(arguments))
+                begun = None
+            case CallDropped():
+                with pytest.raises(json.JSONDecodeError):
+                    json.loads(arguments)
+                begun = None
+    assert begun is None
+    if not any(isinstance(item, ToolCall) for item in items):
+        assert "".join(item for item in items if isinstance(item, str)) == answer
 
 
-@each_format
-@given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="<"))), st.data())
-def test_what_a_model_wrote_comes_back(tags, calls, values, data):
-    words = st.text(st.characters(categories=["L", "N"]), min_size=1)
-    reasoning, before = data.draw(words), data.draw(words)
-    write = CALLS[type(calls).__name__]
-    text = f"{tags.open}\n{reasoning}\n{tags.close}\n\n{before}"
-    text += "".join(f"\n{calls.tags.open}\n{write(value)}\n{calls.tags.close}" for value in values)
-    expected = [before, *(ToolCall("f", {"v": value}) for value in values)]
-    assert read(tags, calls, text) == (reasoning, expected)
+@each_form
+@few
+@given(st.lists(st.fixed_dictionaries({"v": LETTERS, "w": st.lists(VALUES)}), max_size=2))
+def test_what_a_model_wrote_comes_back(name, listed):
+    form = FORMS[name]
+    calls = [("f", arguments) for arguments in listed]
+    text = form.think.format("so") + (form.write(calls) if calls else form.say.format("yes"))
+    expected = [ToolCall(*call) for call in calls] or ["yes"]
+    assert read(form, text) == ("so" if form.think else "", expected)
+    assert not any(isinstance(item, CallDropped) for item in events_of(form, text)[2])

@@ -2,7 +2,6 @@
 
 import json
 
-import openai
 import pytest
 
 from kapitsa._server.tools import ToolUse
@@ -150,6 +149,15 @@ def test_tool_choice_none_hides_the_tools_and_one_call_can_be_the_limit(server):
     assert calls_of(reply) == [("save", ARGUMENTS)]
 
 
-def test_a_template_without_tools_refuses_them(tiny):
-    with serving(load(tiny)) as server, pytest.raises(openai.BadRequestError, match="tools need"):
-        server.chat(ASK, tools=TOOLS)
+def test_a_template_without_tools_gets_the_generic_form(tiny):
+    with serving(load(tiny)) as server:
+        with server.saying(written("json", "save", {"count": 7})):
+            first = server.chat(ASK, tools=TOOLS[:1])
+        assert calls_of(first) == [("save", {"count": 7})]
+        message = first.choices[0].message
+        result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "saved"}
+        second = server.chat([*ASK, message, result], tools=TOOLS[:1], max_tokens=1)
+        prompt = server.llm.detokenize(server.prompts[-1])
+    assert f"<tools>\n{json.dumps(TOOLS[0])}\n</tools>" in prompt
+    assert "user\n<tool_response>\nsaved\n</tool_response>" in prompt
+    assert second.usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1

@@ -14,6 +14,7 @@ RULES = {
     "none": "{{ raise_exception('no') if m.role == 'system' else '' }}",
     "knows developers": "{{ '!' if m.role == 'developer' else '' }}",
 }
+_ARGUMENTS = "{{ m.tool_calls[0].function.arguments | items | list if m.tool_calls }}"
 AGENT = turns(("system", "a"), ("developer", "b"), ("user", "c"), ("system", "d"), ("user", "e"))
 
 
@@ -54,10 +55,9 @@ def test_arguments_reach_the_template_as_a_dict_or_are_refused():
             }
         ]
 
-    template = ChatTemplate("{{ messages[0].tool_calls[0].function.arguments | items | list }}", {})
+    template = ChatTemplate(LISTING.replace("RULE", _ARGUMENTS), {})
     assert template.render(calling('{"a": 1}'), {}) == template.render(calling({"a": 1}), {})
-    assert template.render(calling(""), {}) == "[]"
+    assert template.render(calling(""), {}) == "[][assistant:]"
     with pytest.raises(KapitsaError, match=r"arguments of a tool call of messages\[0\]"):
         template.render(calling("[1]"), {})
-    with pytest.raises(KapitsaError, match="would leave out the tool_calls"):
-        render("any", calling("{}"))
+    assert '<tool_call>\n{"name": "f", "arguments": {}}\n' in render("any", calling("{}"))

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kapitsa._text.tagged_calls import XmlCalls
+from kapitsa._text.calls.tagged import XmlCalls
 from kapitsa._text.tool_calls import ToolCall, ToolCallParser
 
 FILE = "a </parameter> b\nx = '</tool_call>'\n</parameter>\nc </parameter>\n</function>\n\n"
@@ -108,8 +108,8 @@ def test_tags_without_their_line_breaks_are_understood():
 
 
 def test_text_and_calls_are_given_as_soon_as_they_are_certain():
-    parser = ToolCallParser(XmlCalls(), {})
-    assert parser.feed("see <tool_call> or \n<tool") == ["see <tool_call>", " or"]
+    parser = ToolCallParser(XmlCalls(), {"f": {}})
+    assert parser.feed("see <tool_call> or \n<tool") == ["see <tool_call> or"]
     assert parser.feed(xml("a").removeprefix("<tool")) == [call("a")]
 
 

@@ -8,7 +8,7 @@ from kapitsa._engine.kflash import Tree
 from kapitsa._engine.reply import Chunk, Logprob, Reply, Round, Stats
 from kapitsa._engine.requests import Job
 from kapitsa._engine.worker import Delivery, Task
-from kapitsa._text.reasoning import ReasoningSplitter
+from kapitsa._text.reasoning import splitter_for
 
 _TESTS_BEFORE_WARNING = 8
 _NEAR_ZERO = 0.05
@@ -23,13 +23,14 @@ class ChunkMaker:
         self._drafters = [*drafters, "prediction"] if job.request.prediction else drafters
         # Holds back the start of a character until its other bytes have come.
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._splitter = ReasoningSplitter(job.reasoning)
+        self._splitter = splitter_for(job.reasoning)
 
     def make(self, output: Delivery) -> Chunk:
         if isinstance(output, BaseException):
             raise output
         final = output.finish_reason is not None
-        reasoning, text = self._splitter.feed(self._decoder.decode(output.text, final), final)
+        cut = output.finish_reason == "length" or bool(output.stop)
+        reasoning, text = self._splitter.feed(self._decoder.decode(output.text, final), final, cut)
         return Chunk(
             text=text,
             reasoning=reasoning,

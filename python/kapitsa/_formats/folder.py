@@ -11,6 +11,7 @@ from kapitsa._base.errors import KapitsaError, one_line
 from kapitsa._base.text_input import decode
 
 INDEX = "model.safetensors.index.json"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -19,6 +20,7 @@ SMALL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    TOOL_TEMPLATE,
     INDEX,
 )
 _SHARD = re.compile(r"model-(\d+)-of-(\d+)\.safetensors")

@@ -9,7 +9,8 @@ from typing import Any
 import tokenizers
 
 from kapitsa._base import checks
-from kapitsa._formats.folder import read_json, read_text
+from kapitsa._formats.folder import TOOL_TEMPLATE, read_json, read_text
+from kapitsa._text.chat import with_tool_template
 from kapitsa._text.token_bytes import strips_first_space
 
 _SPECIAL_ROLES = tuple(
@@ -132,14 +133,16 @@ def _defaults(path: Path) -> dict[str, Any]:
 
 def read_chat_template(folder: Path) -> str | None:
     return (
-        read_text(folder / "chat_template.jinja")
+        with_tool_template(
+            read_text(folder / "chat_template.jinja"), read_text(folder / TOOL_TEMPLATE)
+        )
         or _template_in(folder / "tokenizer_config.json")
         or _template_in(folder / "chat_template.json")
     )
 
 
 def _template_in(path: Path) -> str | None:
-    """Of several named templates, the default."""
+    """Of several named templates, the default and the one for tools."""
     name = f"chat_template in {path.name}"
     template = read_json(path).get("chat_template")
     if isinstance(template, list):
@@ -149,5 +152,6 @@ def _template_in(path: Path) -> str | None:
             if isinstance(item, dict)
         }
     if isinstance(template, dict):
-        template = template.get("default")
+        named = (template.get(key) for key in ("default", "tool_use"))
+        return with_tool_template(*(t if t is None else checks.text(name, t) for t in named))
     return None if template is None else checks.text(name, template)

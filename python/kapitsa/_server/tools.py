@@ -43,14 +43,15 @@ class ToolUse:
         """None if the model is free. `answer` is the schema of a reply without calls."""
         if not (self.required or answer is not None or any(tool.strict for tool in self.tools)):
             return None
-        rules, opening = Rules(), form.tags.open
+        rules = Rules()
         offered = [tool for tool in self.tools if self.named in (None, tool.name)]
         try:
             calls = form.grammar(rules, offered, self.parallel and self.named is None)
         except KapitsaError as error:
             raise ApiError(str(error), field="tools") from None
         if self.required:
-            return rules.grammar(f"{quoted(opening)} {calls}")
-        if answer is not None:
-            return rules.grammar(f"{quoted(opening)} {calls} | {rules.add(json_rule(answer))}")
-        return rules.grammar(f"TEXT | {rules.text_until(opening)} {calls}")
+            return rules.grammar(form.only_calls(calls))
+        if answer is None:
+            return rules.grammar(form.text_or_calls(rules, calls))
+        opening = quoted(form.answer_opening) if form.answer_opening else ""
+        return rules.grammar(f"{form.only_calls(calls)} | {opening} {rules.add(json_rule(answer))}")

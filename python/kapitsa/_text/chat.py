@@ -1,16 +1,37 @@
-"""Fits a conversation to a chat template, and renders it."""
+"""Renders a conversation and its tools with a chat template."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
+from typing import Any
 
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError, one_line
-from kapitsa._text.messages import Message, checked_message, fold_system_messages
-from kapitsa._text.reply_format import ReplyFormat
+from kapitsa._text import declarations, history
+from kapitsa._text.calls.harmony import ANALYSIS
+from kapitsa._text.fitting import USER, Fitting
+from kapitsa._text.messages import Message, checked_message
+from kapitsa._text.reply_format import GENERIC_CALLS, PHI_CALLS, ReplyFormat
 from kapitsa._text.sandbox import Sandbox
 from kapitsa._text.special_tokens import SpecialTokens
+from kapitsa._text.tool_calls import Tool, as_json, declared
+
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_HARMONY_EFFORTS = ("low", "medium", "high")  # its template prints any word
+_PROBE_SCHEMA = {
+    "type": "object",
+    "properties": {"a": {"type": "string", "pattern": "probepattern"}},
+}
+_PROBE_TOOLS = [Tool("probetool", ".", _PROBE_SCHEMA, False).for_template()]
+
+
+def with_tool_template(usual: str | None, for_tools: str | None) -> str | None:
+    """One template in place of a checkpoint's `default` and `tool_use`."""
+    if not (usual and for_tools):
+        return usual or for_tools
+    first, second = (source.removesuffix("\n") for source in (for_tools, usual))
+    return f"{{% if tools +%}}{first}{{%+ else +%}}{second}{{%+ endif %}}"
 
 
 def _failure(error: Exception) -> KapitsaError:
@@ -22,20 +43,43 @@ class ChatTemplate:
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.now: datetime | None = None  # what it is told in place of the clock's time
-        self._source = source
         self._sandbox = Sandbox(source)
         self._special_tokens = special_tokens
         self.reply_format = ReplyFormat.of(source)
         self._knows_developer = re.search("['\"]developer['\"]", source) is not None
+        self._plain = Fitting(self._run, {}, self.reply_format.calls)
+        self._with_tools = Fitting(self._run, {"tools": _PROBE_TOOLS}, self.reply_format.calls)
+
+    @cached_property
+    def _variables(self) -> set[str]:
+        try:
+            return self._sandbox.variables()
+        except Exception as error:
+            raise _failure(error) from None
 
     @cached_property
     def option_names(self) -> set[str]:
-        """The variables that it reads, which a caller may set."""
-        try:
-            names = self._sandbox.variables()
-        except Exception as error:
-            raise _failure(error) from None
-        return names - {"messages", *self._special_tokens}
+        """What a caller may set: the variables that it reads, and tools."""
+        return (self._variables | {"tools"}) - {"messages", *self._special_tokens}
+
+    def nearest_effort(self, effort: object) -> object:
+        """The `reasoning_effort` that it takes; of two as near, the higher. None for a word that it
+        refuses and that is no level."""
+        if effort not in _EFFORTS:
+            return effort if self._takes_effort(effort) else None
+        wanted = _EFFORTS.index(str(effort))
+        ranked = sorted(self._efforts, key=lambda level: -abs(_EFFORTS.index(level) - wanted))
+        return ranked[-1] if ranked else None
+
+    def _takes_effort(self, effort: object) -> bool:
+        text = self._plain.text_of([USER], reasoning_effort=effort, enable_thinking=True)
+        return text is not None
+
+    @cached_property
+    def _efforts(self) -> Sequence[str]:
+        if self.reply_format.reasoning == ANALYSIS:
+            return _HARMONY_EFFORTS
+        return [effort for effort in _EFFORTS if self._takes_effort(effort)]
 
     def render(
         self,
@@ -44,7 +88,11 @@ class ChatTemplate:
         special: SpecialTokens | None = None,
     ) -> str:
         """The conversation, ending where the assistant's next turn begins. With `special`, the
-        names of special tokens are marked in all that comes from the caller."""
+        names of special tokens are marked in all that comes from the caller.
+
+        Tools reach any template that reads them, as they are. But if they are Declarations, the
+        model is always taught `reply_format.calls`, and their schemas are fitted to the template.
+        """
         checked = [checked_message(f"messages[{at}]", item) for at, item in enumerate(messages)]
         for name, value in options.items():
             never_thinks = (
@@ -52,14 +100,46 @@ class ChatTemplate:
             )
             if name not in self.option_names and not never_thinks:
                 raise KapitsaError(f"the model's chat template has no option {name}")
-        if "tool_calls" not in self._source and any("tool_calls" in item for item in checked):
-            raise KapitsaError("the model's chat template would leave out the tool_calls")
-        fitted = self._fitted(checked)
+        if not self._knows_developer:
+            checked = [m | {"role": "system"} if m["role"] == "developer" else m for m in checked]
+        fitted, options = self._fitted(checked, dict(options))
         if special is not None:
             text = self._run(special.escape(fitted), special.escape(options), special.seal)
         else:
             text = self._run(fitted, options)
         return checks.text("the conversation", text)
+
+    def _fitted(
+        self, messages: list[Message], options: dict[str, Any]
+    ) -> tuple[list[Message], dict[str, Any]]:
+        if not (tools := options.get("tools")):
+            return self._plain.fitted(messages, own_calls=True), options
+        form = self.reply_format.calls
+        ours = declared(tools)
+        if "tools" in self._variables and not (ours and (form is GENERIC_CALLS or not self._shown)):
+            options["tools"] = self._fitted_tools(ours) if ours else tools
+            return self._with_tools.fitted(messages, own_calls=True), options
+        del options["tools"]
+        listed = _plain_list(tools)
+        if form is PHI_CALLS:  # whose template looks for them in the system message
+            first, *others = history.with_instructions(messages, "")
+            functions = [tool.get("function", tool) for tool in listed]
+            messages = [first | {"tools": as_json(functions)}, *others]
+        else:
+            messages = history.with_instructions(messages, declarations.instructions(listed))
+        return self._plain.fitted(messages, own_calls=form is not GENERIC_CALLS), options
+
+    @cached_property
+    def _shown(self) -> str:
+        """The prompt for a tool, if the template shows it at all."""
+        text = self._with_tools.text_of([USER]) or ""
+        return text if "probetool" in text else ""
+
+    def _fitted_tools(self, tools: Sequence[Tool]) -> Sequence[dict[str, Any]]:
+        whole = [tool.for_template() for tool in tools]
+        if "probepattern" in self._shown and self._plain.text_of([USER], tools=whole) is not None:
+            return whole
+        return [declarations.simplified(tool).for_template() for tool in tools]
 
     def _run(
         self,
@@ -70,34 +150,24 @@ class ChatTemplate:
         usual: dict[str, object] = {"add_generation_prompt": True, "tools": None, "documents": None}
         if self.now is not None:
             usual["strftime_now"] = self.now.strftime
+        variables = {**usual, **self._special_tokens, **options, "messages": messages}
         try:
-            return self._sandbox.render(
-                {**usual, **self._special_tokens, **options, "messages": messages}, seal
-            )
+            try:
+                return self._sandbox.render(variables, seal)
+            except TypeError:  # as from a loop over tools, in a template that counts on having some
+                if variables["tools"] is not None:
+                    raise
+                return self._sandbox.render(variables | {"tools": []}, seal)
         except Exception as error:
             raise _failure(error) from None
 
-    def _fitted(self, messages: list[Message]) -> list[Message]:
-        """Changes only what the template would refuse, drop, or show under an unknown role."""
-        if not self._knows_developer:
-            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        places = [at for at, message in enumerate(messages) if message["role"] == "system"]
-        if not places or (self._keeps_first_system if places == [0] else self._keeps_any_system):
-            return messages
-        return fold_system_messages(messages, keep_first=self._keeps_first_system)
 
-    @cached_property
-    def _keeps_first_system(self) -> bool:
-        return self._keeps("system", "user")
-
-    @cached_property
-    def _keeps_any_system(self) -> bool:
-        return self._keeps("system", "system", "user", "assistant", "system", "user")
-
-    def _keeps(self, *roles: str) -> bool:
-        messages = [{"role": role, "content": f"probe{at}"} for at, role in enumerate(roles)]
-        try:
-            text = self._run(messages, {})
-        except KapitsaError:
-            return False
-        return all(message["content"] in text for message in messages)
+def _plain_list(tools: object) -> list[dict[str, Any]]:
+    listed = checks.items("tools", tools)
+    try:
+        as_json(listed)
+    except (TypeError, ValueError, RecursionError):
+        raise checks.wrong_type("tools", "made of JSON values", tools) from None
+    if not all(isinstance(tool, dict) for tool in listed):
+        raise checks.wrong_type("tools", "a list of dicts", tools)
+    return listed

@@ -1,22 +1,33 @@
 """Writes grammars in llguidance's dialect of Lark."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
 
 from kapitsa._base import checks
 from kapitsa._base.errors import SchemaError
 from kapitsa._text import schema_limits
+from kapitsa._text.narrowing import Narrowing, fault_of
 
 # With no limit on white space, a model that would rather not write JSON fills its reply with it.
 _LAYOUT = {"whitespace_pattern": r"[\x20\x0A\x09]{1,40}"}
 _MOST_CHARACTERS = 1 << 22  # of a grammar, in which many rules may repeat a schema's definitions
+_ROOT = "#/$defs/root"
 
 
-def json_rule(schema: object, lenient: bool = False) -> str:
-    """The body of a Lark rule. A keyword that cannot be enforced is an error, unless `lenient`."""
+class _Tool(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def schema(self) -> dict[str, Any]: ...
+    @property
+    def strict(self) -> bool: ...
+
+
+def _within_limits(schema: object) -> dict[str, Any]:
+    """A copy."""
     if not isinstance(schema, Mapping):
         raise checks.wrong_type("json_schema", "a dict", schema)
-    settings = _LAYOUT | {"lenient": lenient, "coerce_one_of": lenient}
     try:
         text = json.dumps(dict(schema), allow_nan=False, ensure_ascii=False)
         text.encode()
@@ -24,16 +35,52 @@ def json_rule(schema: object, lenient: bool = False) -> str:
         raise checks.wrong_type("json_schema", "made of JSON values", schema) from None
     if len(text) > schema_limits.MOST_CHARACTERS:
         raise SchemaError(f"the schema is larger than {schema_limits.MOST_CHARACTERS} characters")
-    schema_limits.fit(copy := json.loads(text))
-    return "%json " + json.dumps(copy | {"x-guidance": settings})
+    copy: dict[str, Any] = json.loads(text)
+    schema_limits.fit(copy)
+    return copy
 
 
-def json_grammar(schema: object) -> str:
-    return f"start: {json_rule(schema)}"
+def _enforceable(schema: dict[str, Any], strict: bool) -> dict[str, Any]:
+    """With llguidance's settings in it. The schema is a copy that is within the limits."""
+    settings = {"x-guidance": _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}}
+    narrowing = Narrowing(strict)
+    narrowing.end_key_patterns(schema)
+    if fault_of(schema | settings):
+        try:
+            schema = narrowing.of_keywords(schema)
+        except RecursionError:
+            raise SchemaError("it is too deep to find the keywords that can be enforced") from None
+        if fault := fault_of(schema | settings):
+            raise SchemaError(fault)
+    return schema | settings
+
+
+def unenforceable(tool: str, cause: object) -> SchemaError:
+    return SchemaError(f"the schema of the strict tool {tool} cannot be used: {cause}")
+
+
+def json_rule(schema: object) -> str:
+    """The body of a Lark rule. What can be neither enforced nor narrowed is an error."""
+    copy = _within_limits(schema)
+    try:
+        return "%json " + json.dumps(_enforceable(copy, strict=True))
+    except SchemaError as error:
+        raise SchemaError(f"the schema cannot be used: {error}") from None
+
+
+def json_grammar(schema: object, opening: str = "") -> str:
+    """`opening` is the text before the JSON."""
+    return f"start: {quoted(opening) if opening else ''} answer\nanswer: {json_rule(schema)}"
 
 
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+def _moved(schema: object) -> str:
+    """As JSON, for when its root is at _ROOT. Inside a string, a quote would be escaped."""
+    text = json.dumps(schema).replace('"$ref": "#/', f'"$ref": "{_ROOT}/')
+    return text.replace('"$ref": "#"', f'"$ref": "{_ROOT}"')
 
 
 class Rules:
@@ -41,19 +88,52 @@ class Rules:
 
     def __init__(self) -> None:
         self._lines: list[str] = []
+        self._names: dict[tuple[str, bool], str] = {}
         self._size = 0
 
     def add(self, body: str, lazy: bool = False) -> str:
         """Returns the rule's name."""
-        self._size += len(body)
-        if self._size > _MOST_CHARACTERS:
-            raise SchemaError(f"the tools' grammar is larger than {_MOST_CHARACTERS} characters")
-        name = f"rule{len(self._lines)}"
-        self._lines.append(f"{name}{'[lazy]' if lazy else ''}: {body}")
-        return name
+        if (body, lazy) not in self._names:
+            self._size += len(body)
+            if self._size > _MOST_CHARACTERS:
+                raise SchemaError(
+                    f"the tools' grammar is larger than {_MOST_CHARACTERS} characters"
+                )
+            name = self._names[body, lazy] = f"rule{len(self._lines)}"
+            self._lines.append(f"{name}{'[lazy]' if lazy else ''}: {body}")
+        return self._names[body, lazy]
+
+    def any_of(self, bodies: Iterable[str]) -> str:
+        return self.add(" | ".join(bodies))
 
     def text_until(self, end: str) -> str:
         return self.add(f"TEXT {quoted(end)}", lazy=True)
+
+    def enforceable(self, tool: _Tool) -> dict[str, Any]:
+        """Its schema, as far as the grammar holds a call to it."""
+        try:
+            schema = _within_limits(tool.schema | {"type": "object"})
+        except SchemaError as error:
+            raise SchemaError(f"in the tool {tool.name}, {error}") from None
+        try:
+            return _enforceable(schema, tool.strict)
+        except SchemaError as error:
+            if tool.strict:
+                raise unenforceable(tool.name, error) from None
+        return _enforceable({"type": "object"}, strict=False)
+
+    def arguments(self, tool: _Tool) -> str:
+        return self.add("%json " + json.dumps(self.enforceable(tool)))
+
+    def part(self, root: dict[str, Any], schema: Any) -> str:
+        """For a schema inside one that `enforceable` gave."""
+        if schema is root:
+            return self.add("%json " + json.dumps(root))
+        whole = {"allOf": [json.loads(text := _moved(schema))], "x-guidance": root["x-guidance"]}
+        if '"$ref"' in text:
+            inner = {k: v for k, v in root.items() if k not in ("$id", "id", "x-guidance")}
+            whole["$defs"] = {"root": json.loads(_moved(inner))}
+        return self.add("%json " + json.dumps(whole))
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", "TEXT: /(?s:.*)/", *self._lines])

@@ -62,12 +62,12 @@ def fold_system_messages(messages: list[Message], keep_first: bool) -> list[Mess
     for is_system, group in itertools.groupby(messages, lambda item: item["role"] == "system"):
         run = list(group)
         if is_system and keep_first and not folded:
-            folded.append(_joined(run[0], run))
+            folded.append(joined(run[0], run))
         elif is_system:
             waiting = run
         else:
             if waiting and run[0]["role"] == "user":
-                run[0] = _joined(run[0], [*waiting, run[0]])
+                run[0] = joined(run[0], [*waiting, run[0]])
             elif waiting:
                 _append_as_user(folded, waiting)
             folded += run
@@ -79,10 +79,10 @@ def fold_system_messages(messages: list[Message], keep_first: bool) -> list[Mess
 
 def _append_as_user(messages: list[Message], added: list[Message]) -> None:
     if messages and messages[-1]["role"] == "user":
-        messages[-1] = _joined(messages[-1], [messages[-1], *added])
+        messages[-1] = joined(messages[-1], [messages[-1], *added])
     else:
-        messages.append(_joined({"role": "user"}, added))
+        messages.append(joined({"role": "user"}, added))
 
 
-def _joined(base: Message, parts: list[Message]) -> Message:
+def joined(base: Message, parts: list[Message]) -> Message:
     return base | {"content": "\n\n".join(part["content"] for part in parts if part["content"])}

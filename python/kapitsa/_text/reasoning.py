@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from kapitsa._text.calls.harmony import ANALYSIS, ChannelSplitter
 from kapitsa._text.tags import Tags, begun
+from kapitsa._text.tool_calls import CallFormat, Schemas, are_calls
 
 
 @dataclass(frozen=True)
@@ -12,27 +14,38 @@ class ReasoningStart:
     tags: Tags
     opened: bool  # the template has written the opening tag
     closed: bool  # it has written an empty block, to turn reasoning off
+    tools: tuple[CallFormat, Schemas] | None = None  # if the reply's calls will be parsed
 
     @classmethod
-    def after(cls, prompt: str, tags: Tags) -> "ReasoningStart":
-        return cls(tags, prompt.rstrip().endswith(tags.open), prompt.rstrip().endswith(tags.close))
+    def after(
+        cls, prompt: str, tags: Tags, tools: tuple[CallFormat, Schemas] | None = None
+    ) -> "ReasoningStart":
+        end = prompt.rstrip()
+        return cls(tags, end.endswith(tags.open), end.endswith(tags.close), tools)
+
+
+def splitter_for(start: ReasoningStart | None) -> "ReasoningSplitter | ChannelSplitter":
+    return ChannelSplitter() if start and start.tags == ANALYSIS else ReasoningSplitter(start)
 
 
 class ReasoningSplitter:
     """The result is the same however the text is cut into pieces.
 
     Only a block at the very start is reasoning, so an answer may quote the tags. Neither part
-    keeps the white space next to them.
+    keeps the white space next to them. If a model ends its reply with calls and has forgotten to
+    close the block, they are its answer.
     """
 
     def __init__(self, start: ReasoningStart | None) -> None:
         """With None, everything is the answer."""
         self._held = ""
+        self._tools = start.tools if start else None
         self._open, self._close = start.tags if start else ("", "")
         self._state = "answer" if start is None else "opened" if start.opened else "start"
 
-    def feed(self, text: str, final: bool = False) -> tuple[str, str]:
-        """The reasoning and the answer that are now certain."""
+    def feed(self, text: str, final: bool = False, cut: bool = False) -> tuple[str, str]:
+        """The reasoning and the answer that are now certain. `cut` says that the model did not end
+        the text itself."""
         rest, self._held = self._held + text, ""
         reasoning = ""
         if self._state == "start":
@@ -48,16 +61,26 @@ class ReasoningSplitter:
             reasoning, closed, rest = rest.partition(self._close)
             if closed:
                 self._state, reasoning = "closed", reasoning.rstrip()
+            elif final and not cut and (calls := self._last_calls(reasoning)):
+                return reasoning.removesuffix(calls).rstrip(), calls
             else:
                 reasoning = self._hold_back(reasoning, final)
         if self._state == "closed" and (rest := rest.lstrip("\n")):
             self._state = "answer"
         return reasoning, rest if self._state == "answer" else ""
 
+    def _last_calls(self, reasoning: str) -> str:
+        if self._tools is None or (at := reasoning.find(self._tools[0].opening)) < 0:
+            return ""
+        return reasoning[at:] if are_calls(reasoning[at:], *self._tools) else ""
+
     def _hold_back(self, reasoning: str, final: bool) -> str:
-        """Keeps what may be the start of the closing tag, and the white space before it."""
-        safe = reasoning[
-            : len(reasoning) - (0 if final else begun(self._close, reasoning))
-        ].rstrip()
+        """Keeps what may be calls or the start of the closing tag, and the white space before."""
+        end = len(reasoning) - (0 if final else begun(self._close, reasoning))
+        if self._tools is not None and not final:
+            opening = self._tools[0].opening
+            at = reasoning.find(opening)
+            end = min(end, len(reasoning) - begun(opening, reasoning) if at < 0 else at)
+        safe = reasoning[:end].rstrip()
         self._held = reasoning[len(safe) :]
         return safe

@@ -1,26 +1,58 @@
 """How a model writes its reasoning and its tool calls, as its chat template shows."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
-from kapitsa._text.tagged_calls import JsonCalls, XmlCalls
+from kapitsa._text.calls.gemma import GemmaCalls
+from kapitsa._text.calls.harmony import ANALYSIS, HarmonyCalls
+from kapitsa._text.calls.listed import ListedCalls
+from kapitsa._text.calls.mistral import MistralCalls
+from kapitsa._text.calls.tagged import JsonCalls, XmlCalls
+from kapitsa._text.calls.untagged import BareCalls
 from kapitsa._text.tags import Tags
 from kapitsa._text.tool_calls import CallFormat
 
 # The first of each list that a template shows is the model's.
-_REASONING = (Tags("<think>", "</think>"),)
-_CALLS: tuple[CallFormat, ...] = (XmlCalls(), JsonCalls())
+_REASONING = (
+    Tags("<think>", "</think>"),
+    Tags("[THINK]", "[/THINK]"),
+    Tags("<|channel>thought", "<channel|>"),
+)
+PHI_CALLS = ListedCalls("<|/tool|>", "<|tool_call|>", "<|/tool_call|>")
+_CALLS: tuple[CallFormat, ...] = (
+    HarmonyCalls(),
+    GemmaCalls(),
+    MistralCalls(),
+    ListedCalls("[TOOL_CALLS]", "[TOOL_CALLS]"),
+    PHI_CALLS,
+    ListedCalls("<|tool_call|>", "<|tool_call|>"),
+    XmlCalls(),
+    JsonCalls(),
+    BareCalls(),
+)
+GENERIC_CALLS = JsonCalls()  # for a template that shows none
 
-# These keep their text in a reply, even where they are special tokens.
-MARKERS = frozenset(tag for tags in (*_REASONING, *(c.tags for c in _CALLS)) for tag in tags)
+
+def markers(vocabulary: Container[str]) -> set[str]:
+    """The special tokens that keep their text in a reply. They do not depend on the template, which
+    may be replaced. A format's markers count only beside its first: Phi has an <|end|> too."""
+    groups = (form.markers for form in _CALLS if form.markers and form.markers[0] in vocabulary)
+    tags = (tag.removesuffix("thought") for tags in _REASONING for tag in tags)
+    return {*tags, *(marker for group in groups for marker in group)}
 
 
 @dataclass(frozen=True)
 class ReplyFormat:
     reasoning: Tags | None = None
-    calls: CallFormat | None = None
+    calls: CallFormat = GENERIC_CALLS
 
     @classmethod
     def of(cls, template: str) -> "ReplyFormat":
+        calls = next((form for form in _CALLS if form.is_in(template)), GENERIC_CALLS)
         reasoning = (tags for tags in _REASONING if any(tag in template for tag in tags))
-        calls = (form for form in _CALLS if form.is_in(template))
-        return cls(next(reasoning, None), next(calls, None))
+        return cls(ANALYSIS if isinstance(calls, HarmonyCalls) else next(reasoning, None), calls)
+
+    @property
+    def own_tags(self) -> set[str]:
+        """Those that are tokens in an assistant's message, as they were when it wrote them."""
+        return {*_REASONING[0], *_REASONING[1], *self.calls.own_tags}

@@ -26,6 +26,10 @@ _deadline: ContextVar[float] = ContextVar("deadline")
 _seal: ContextVar[Callable[[str], str]] = ContextVar("seal")
 
 
+class LimitError(jinja2.TemplateError):
+    """The template is too slow, or writes too much."""
+
+
 class _GenerationTag(Extension):
     """{% generation %} marks the assistant's text for training, and changes nothing here."""
 
@@ -48,9 +52,9 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 @jinja2.pass_context  # which keeps Jinja from calling it just once, while it compiles
 def _within_limits(_context: Context, value: object) -> object:
     if time.thread_time() > _deadline.get():
-        raise jinja2.TemplateError(f"it did not finish within {MOST_SECONDS} s")
+        raise LimitError(f"it did not finish within {MOST_SECONDS} s")
     if isinstance(value, str | list | tuple) and len(value) > MOST_CHARACTERS:
-        raise jinja2.TemplateError("one of its values is too large")
+        raise LimitError("one of its values is too large")
     return value
 
 
@@ -80,7 +84,7 @@ def _replace(text: str, old: str, new: str, count: int | None = -1) -> str:
     """Removing a word joins what stood around it, which must not form a special token's name."""
     count = -1 if count is None else count
     if len(text) + text.count(old) * len(new) > MOST_CHARACTERS:
-        raise jinja2.TemplateError("the result of a replace is too large")
+        raise LimitError("the result of a replace is too large")
     if old and not new:
         *pieces, last = text.split(old, count)
         return "".join(map(_seal.get(), pieces)) + last
@@ -123,7 +127,7 @@ class _Environment(ImmutableSandboxedEnvironment):
             times = numbers[0] if numbers and operator == "*" else 1
             too_large = sum(lengths) * times > MOST_CHARACTERS
         if too_large:
-            raise jinja2.TemplateError(f"the result of a {operator} is too large")
+            raise LimitError(f"the result of a {operator} is too large")
         return super().call_binop(context, operator, left, right)
 
 
@@ -149,6 +153,6 @@ class Sandbox:
         _deadline.set(time.thread_time() + MOST_SECONDS)
         for piece in template.generate(variables):
             if (size := size + len(piece)) > MOST_CHARACTERS:
-                raise jinja2.TemplateError(f"it wrote more than {MOST_CHARACTERS} characters")
+                raise LimitError(f"it wrote more than {MOST_CHARACTERS} characters")
             pieces.append(piece)
         return "".join(pieces)

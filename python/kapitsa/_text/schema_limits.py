@@ -100,7 +100,7 @@ def _parts(schema: object, skipped: Sequence[str]) -> Iterator[Part]:
                     waiting.append((list(inner.values()) if named else inner, level + 1))
 
 
-def _target(root: object, pointer: str) -> object:
+def target_of(root: object, pointer: str) -> object:
     """None unless it leads somewhere."""
     for step in pointer.split("/")[1:]:
         if isinstance(root, list):
@@ -137,7 +137,7 @@ def _references(schema: dict[str, Any]) -> tuple[Graph, dict[int, list[Part]]]:
         targets: list[Any] = []
         for reference in {p["$ref"] for p, _ in parts if isinstance(p.get("$ref"), str)}:
             name = unquote(reference.partition("#")[2])
-            found = [_target(base, name) for base in bases] if name[:1] in "/" else anchors[name]
+            found = [target_of(base, name) for base in bases] if name[:1] in "/" else anchors[name]
             targets += [target for target in found if isinstance(target, dict)]
             if (steps := steps + len(found)) + len(parts) > _MOST_STEPS:
                 raise SchemaError("the schema has too many references")

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 
 from kapitsa._text.grammar import Packed
-from kapitsa._text.reasoning import ReasoningSplitter, ReasoningStart
+from kapitsa._text.reasoning import ReasoningStart, splitter_for
 from kapitsa._text.tool_calls import ToolCall, ToolCallParser
 
 
@@ -22,7 +22,7 @@ class EndAfterCall:
     ) -> None:
         self._inner = inner
         self._parser = parser
-        self._splitter = ReasoningSplitter(reasoning)
+        self._splitter = splitter_for(reasoning)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._spellings = spellings
         self._end = (1 << end_token).to_bytes(end_token // 8 + 1, "little")

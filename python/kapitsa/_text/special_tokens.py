@@ -14,8 +14,6 @@ from typing import Any
 
 import tokenizers
 
-from kapitsa._text.reply_format import MARKERS
-
 
 def _longest_of(words: Iterable[str]) -> str:
     """A pattern in the shape of a trie, whose time does not grow with the number of words."""
@@ -28,8 +26,8 @@ def _longest_of(words: Iterable[str]) -> str:
 
 
 class SpecialTokens:
-    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: tokenizers.Tokenizer, own_tags: set[str]) -> None:
+        self._tokenizer, self._own_tags = tokenizer, own_tags
         added = tokenizer.get_added_tokens_decoder().items()
         self._entries = {token: entry for token, entry in added if entry.special and entry.content}
         self.ids = {entry.content: token for token, entry in self._entries.items()}
@@ -46,7 +44,7 @@ class SpecialTokens:
 
     @cached_property
     def _foreign_starts(self) -> re.Pattern[str]:
-        return re.compile(f"(?={_longest_of(self.ids.keys() - MARKERS) or '(?!)'})")
+        return re.compile(f"(?={_longest_of(self.ids.keys() - self._own_tags) or '(?!)'})")
 
     @cached_property
     def _beginnings(self) -> set[str]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import tokenizers
 
-from kapitsa._text.reply_format import MARKERS
+from kapitsa._text.reply_format import markers
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -20,9 +20,8 @@ def token_bytes(tokenizer: tokenizers.Tokenizer) -> list[bytes]:
     """By id. Special tokens add nothing, except those that mark reasoning and tool calls."""
     names = {token: name for name, token in tokenizer.get_vocab().items()}
     added = tokenizer.get_added_tokens_decoder()
-    special = {
-        token for token, entry in added.items() if entry.special and entry.content not in MARKERS
-    }
+    kept = markers({entry.content for entry in added.values()})
+    special = {t for t, entry in added.items() if entry.special and entry.content not in kept}
     spell = _speller(tokenizer, min(names.keys() - special, default=0))
     return [
         spell(token, names[token]) if token in names and token not in special else b""

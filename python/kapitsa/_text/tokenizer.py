@@ -12,11 +12,13 @@ import tokenizers
 
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError, PromptTooLongError, one_line
+from kapitsa._text.calls.harmony import START
 from kapitsa._text.chat import ChatTemplate
 from kapitsa._text.reasoning import ReasoningStart
 from kapitsa._text.reply_format import ReplyFormat
 from kapitsa._text.special_tokens import SpecialTokens
 from kapitsa._text.token_bytes import token_bytes
+from kapitsa._text.tool_calls import CallFormat, Schemas, declared
 
 _LONG_TEXT = 1 << 15
 _COUNTED_EXACTLY = 1 << 18  # characters; agents shorten their history by the count in the error
@@ -51,7 +53,7 @@ class Tokenizer:
 
     @cached_property
     def _special(self) -> SpecialTokens:
-        return SpecialTokens(self._needed_for("text prompts"))
+        return SpecialTokens(self._needed_for("text prompts"), self.reply_format.own_tags)
 
     def _ids(self, text: str, add_special_tokens: bool = False, plain: bool = False) -> list[int]:
         tokenizer = self._needed_for("text prompts")
@@ -114,18 +116,23 @@ class Tokenizer:
         special = None if parse_special else self._special
         rendered = self.template.render(messages, options, special)
         tags = self.reply_format.reasoning
-        reasoning = tags and ReasoningStart.after(rendered, tags)
+        reasoning = tags and ReasoningStart.after(rendered, tags, self._offered(options))
         if opening and reasoning and reasoning.opened:
             raise KapitsaError("an assistant's message cannot be continued while thinking is on")
         opening = checks.text("the opening", opening)
+        header = self.reply_format.calls.answer_opening.removeprefix(START) if opening else ""
         text, plain = self._special.resolve(
-            rendered + (special.escape(opening, own_tags=True) if special else opening)
+            rendered + header + (special.escape(opening, own_tags=True) if special else opening)
         )
         self._refuse_beyond(context, text, plain)
         reasoning = None if opening else reasoning
         in_chain = reasoning is not None and messages[-1]["role"] == "tool"
         lasting = self._lasting_turns(rendered, messages, options, special) if in_chain else None
         return Encoded(self._ids(text, plain=plain), True, reasoning, lasting, bool(opening))
+
+    def _offered(self, options: Mapping[str, object]) -> tuple[CallFormat, Schemas] | None:
+        schemas = {tool.name: tool.schema for tool in declared(options.get("tools"))}
+        return (self.reply_format.calls, schemas) if schemas else None
 
     def _lasting_turns(
         self,

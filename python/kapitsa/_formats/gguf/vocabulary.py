@@ -18,6 +18,7 @@ from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError, one_line
 from kapitsa._formats.config import Config
 from kapitsa._formats.settings import Settings
+from kapitsa._text.chat import with_tool_template
 from kapitsa._text.token_bytes import strips_first_space
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
@@ -197,7 +198,10 @@ def read_settings(
             )
     if defaults.get("top_k") == -1:
         del defaults["top_k"]
-    template = checks.text("the chat template", metadata.get("tokenizer.chat_template", ""))
+    keys = ("tokenizer.chat_template", "tokenizer.chat_template.tool_use")
+    template = with_tool_template(
+        *(checks.text("the chat template", metadata.get(k, "")) for k in keys)
+    )
     return Settings(
         end_tokens=sorted({token for token in end_tokens if token is not None and token < 2**31}),
         defaults=defaults,

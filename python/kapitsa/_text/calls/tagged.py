@@ -1,0 +1,88 @@
+"""Calls between <tool_call> tags, as Qwen, Hermes, SmolLM3 and Granite 4 write them.
+
+    <tool_call>
+    {"name": "f", "arguments": {"key": 1}}
+    </tool_call>
+
+Between the tags stands JSON, or the XML of xml_body.py.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from kapitsa._text.calls import xml_body
+from kapitsa._text.calls.listed import read_list
+from kapitsa._text.calls.untagged import read_untagged
+from kapitsa._text.calls.values import read_call_object
+from kapitsa._text.cursor import MalformedError, Reader
+from kapitsa._text.lark import Rules, quoted
+from kapitsa._text.tool_calls import Answer, CallFormat, Tool
+
+_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+
+
+class _TaggedCalls(CallFormat):
+    """A model that was taught one form may slip into the other, so both are read."""
+
+    opening = _OPEN
+    markers = own_tags = (_OPEN, _CLOSE)
+
+    def read(self, answer: Answer) -> Reader[None]:
+        cursor, start = answer.cursor, answer.cursor.at
+        if (yield from cursor.take(_OPEN)):
+            yield from cursor.spaces()
+            return (yield from _read_body(answer, opened=True))
+        if not answer.has_text:
+            try:
+                return (yield from read_untagged(answer))
+            except MalformedError:
+                cursor.at = start
+        if not (cursor.starts_line or not answer.has_text):
+            raise MalformedError
+        yield from _read_body(answer, opened=False)
+
+    def grammar(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:
+        bodies = rules.any_of(self._body(rules, tool) for tool in tools)
+        call = rules.add(f'"\\n" {bodies} {quoted(_CLOSE)}')
+        return f'{call} ("\\n" {quoted(_OPEN)} {call})*' if parallel else call
+
+    @abstractmethod
+    def _body(self, rules: Rules, tool: Tool) -> str: ...
+
+
+def _read_body(answer: Answer, opened: bool) -> Reader[None]:
+    cursor = answer.cursor
+    if opened and (yield from cursor.sees("[")):
+        return (yield from read_list(answer, _CLOSE, sloppy=True))
+    call = answer.begin(not opened)
+    if (yield from cursor.sees("<")):
+        yield from xml_body.read(cursor, call)
+        return answer.deliver([call])
+    yield from read_call_object(cursor, call, _CLOSE)
+    if (yield from cursor.take_after_spaces("}")):
+        call.sloppy = True
+    if not (yield from cursor.take_after_spaces(_CLOSE)):
+        if not opened:
+            raise MalformedError
+        if not (yield from cursor.finished()):
+            if not (yield from cursor.sees(_OPEN)):
+                raise MalformedError
+            call.sloppy = True
+    answer.deliver([call])
+
+
+class JsonCalls(_TaggedCalls):
+    def is_in(self, template: str) -> bool:
+        return _OPEN in template
+
+    def _body(self, rules: Rules, tool: Tool) -> str:
+        head = f'{{"name": {quoted(tool.name)}, "arguments": '
+        return f'{quoted(head)} {rules.arguments(tool)} "}}\\n"'
+
+
+class XmlCalls(_TaggedCalls):
+    def is_in(self, template: str) -> bool:
+        return _OPEN in template and "<function=" in template
+
+    def _body(self, rules: Rules, tool: Tool) -> str:
+        return xml_body.grammar(rules, tool)

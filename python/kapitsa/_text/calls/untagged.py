@@ -1,0 +1,76 @@
+"""Calls that nothing marks: Llama 3's form, and what others write when they forget their tags.
+
+{"name": "f", "parameters": {"key": 1}}
+"""
+
+import re
+from collections.abc import Sequence
+
+from kapitsa._text.calls.values import read_call_object
+from kapitsa._text.cursor import MalformedError, Reader
+from kapitsa._text.lark import Rules, quoted
+from kapitsa._text.tool_calls import Answer, CallFormat, PendingCall, Tool, ToolCall, as_json
+
+_WRITTEN = re.compile(r'\{"name": .{0,120}"parameters": .{0,60}\barguments\b', re.DOTALL)
+_LANGUAGE = re.compile(r"\w*")
+
+
+def read_untagged(answer: Answer) -> Reader[None]:
+    """Calls that are all of the answer, perhaps in lists or code fences. Beside other text they
+    could be examples."""
+    cursor, calls = answer.cursor, list[PendingCall]()
+    if answer.has_text:
+        raise MalformedError
+    while not (calls and (yield from cursor.finished())):
+        if fenced := (yield from cursor.take("```")):
+            yield from cursor.run(_LANGUAGE)
+        listed = yield from cursor.take_after_spaces("[")
+        while True:
+            calls.append(answer.begin(True))
+            if not (yield from read_call_object(cursor, calls[-1])):
+                raise MalformedError
+            yield from cursor.take_after_spaces(",", ";")
+            yield from cursor.spaces()
+            if not (yield from cursor.sees("{")):
+                break
+        for closing in ("]" if listed else "", fenced):
+            if closing:
+                yield from cursor.need(closing)
+                yield from cursor.spaces()
+    answer.deliver(calls)
+
+
+class BareCalls(CallFormat):
+    """The special token <|python_tag|> may come first, and has no text."""
+
+    opening = '{"name": '
+
+    def is_in(self, template: str) -> bool:
+        return _WRITTEN.search(template) is not None
+
+    def read(self, answer: Answer) -> Reader[None]:
+        cursor = answer.cursor
+        if answer.has_text or not (yield from cursor.sees("{")):
+            return (yield from read_untagged(answer))
+        call = answer.begin(False)
+        if not (yield from read_call_object(cursor, call)):
+            raise MalformedError
+        if not (
+            (yield from cursor.take_after_spaces(";"))
+            or (yield from cursor.sees("{"))
+            or (yield from cursor.finished())
+        ):
+            raise MalformedError
+        answer.deliver([call])
+
+    def grammar(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:
+        """These models are taught one call to a turn."""
+        heads = (quoted(f'{quoted(tool.name)}, "parameters": ') for tool in tools)
+        bodies = (f'{head} {rules.arguments(t)} "}}"' for head, t in zip(heads, tools, strict=True))
+        return rules.any_of(bodies)
+
+    def text_or_calls(self, rules: Rules, calls: str) -> str:
+        return rf"/\s*[^{{\s](?s:.*)/ | {self.only_calls(calls)}"
+
+    def write(self, calls: Sequence[ToolCall]) -> str:
+        return "; ".join(as_json({"name": c.name, "parameters": c.arguments}) for c in calls)

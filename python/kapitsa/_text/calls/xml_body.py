@@ -1,0 +1,230 @@
+"""The body of a call in the XML form, as Qwen3.5 and Qwen3-Coder write it.
+
+    <function=f>
+    <parameter=key>
+    1
+    </parameter>
+    </function>
+
+It escapes nothing. So a closing tag ends a value only if it starts a line, the call's next tag
+follows it, and it does not belong to an opening tag that the value quotes. If the call then has no
+end, a closing tag is missing or misplaced, and `_recovered` looks for the one way to read it.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from kapitsa._text.calls.values import whole_value
+from kapitsa._text.cursor import Cursor, MalformedError, Reader
+from kapitsa._text.lark import Rules, quoted, unenforceable
+from kapitsa._text.schemas import (
+    TYPE_NAMES,
+    alternatives,
+    constraints_of,
+    fits,
+    properties_of,
+    required_of,
+    types_of,
+    values_of,
+)
+from kapitsa._text.tool_calls import PendingCall, Tool, as_json
+
+_OPEN, _CLOSE, _END, _LAST = "<parameter=", "</parameter>", "</function>", "</tool_call>"
+_AFTER_VALUE = f"\n{_CLOSE}\n"
+_IN_TAG = re.compile(r"[^<>\n]*")
+_NO_TAG = re.compile(r"[^<]*")
+_PARAMETER = re.compile(r"<parameter=([^<>\n]+)>")
+_CALL_END = re.compile(rf"{_END}\s*({_LAST}|\Z|(?=<tool_call>))|(?<={_CLOSE})\s*({_LAST}|\Z)")
+_STRING_KEYWORDS = {"pattern", "minLength", "maxLength"}  # which this form cannot enforce
+_LONGEST_WORD = len("false")
+_DATE = r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
+_TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]{1,9})?(Z|[+-][01][0-9]:[0-5][0-9])"
+_UUID = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
+_FORMATS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}", "uuid": _UUID}
+
+
+def read(cursor: Cursor, call: PendingCall) -> Reader[None]:
+    """Up to and with the tag that closes the call, which a model may leave out at its end."""
+    yield from cursor.need("<function=")
+    call.set_name((yield from _rest_of_tag(cursor)))
+    start = cursor.at
+    try:
+        yield from _Arguments(cursor, call).read()
+    except MalformedError:
+        yield from cursor.wait_for_end()
+        # If this is text, then so are the calls that its values quote.
+        last = cursor.text.rfind(_CLOSE, start)
+        cursor.at = len(cursor.text) if cursor.cut else max(start, last)
+        end = _CALL_END.search(cursor.text, start)
+        if end is None or (cursor.cut and not end[0].endswith(_LAST)):
+            raise
+        if _CLOSE in cursor.text[end.end() :].partition("<function=")[0]:  # the end was quoted
+            raise
+        call.arguments = _recovered(cursor.text[start : end.start()], call.schema)
+        call.sloppy = True
+        call.checked()
+        cursor.at = end.end()
+
+
+def _rest_of_tag(cursor: Cursor) -> Reader[str]:
+    name = yield from cursor.run(_IN_TAG)
+    yield from cursor.need(">")
+    return name.strip()
+
+
+class _Arguments:
+    def __init__(self, cursor: Cursor, call: PendingCall) -> None:
+        self._cursor, self._call = cursor, call
+        self._certain = True  # no tag has stood inside a value, so there is no other reading
+
+    def read(self) -> Reader[None]:
+        cursor, call = self._cursor, self._call
+        call.write("{")
+        while (yield from cursor.take_after_spaces(_OPEN)):
+            if not (key := (yield from _rest_of_tag(cursor))) or key in call.arguments:
+                raise MalformedError
+            self._write(f"{', ' if call.arguments else ''}{as_json(key)}: ")
+            call.arguments[key] = None
+            call.arguments[key] = yield from self._value(_types(call.schema, key))
+        if not (yield from self._takes_end()):
+            raise MalformedError
+
+    def _write(self, piece: str) -> None:
+        if self._certain:
+            self._call.write(piece)
+
+    def _takes_end(self) -> Reader[bool]:
+        cursor = self._cursor
+        return bool(
+            (yield from cursor.take(_END))
+            and ((yield from cursor.take_after_spaces(_LAST)) or (yield from cursor.finished()))
+        )
+
+    def _value(self, types: set[str]) -> Reader[Any]:
+        cursor = self._cursor
+        tidy = bool((yield from cursor.take("\n")))
+        start, quoted_tags, written = cursor.at, 0, 0
+        while True:
+            if (yield from cursor.some(_NO_TAG)):
+                end = cursor.at - (cursor.text[cursor.at - 1] == "\n")
+                if self._certain and (written or _is_text(cursor.text[start:end], types)):
+                    self._write(as_json(cursor.text[start + written : end])[bool(written) : -1])
+                    written = end - start
+                continue
+            at, in_place = cursor.at, cursor.starts_line or not tidy
+            tag = yield from cursor.need(_CLOSE, _OPEN, _END, "<")
+            if tag == _CLOSE and quoted_tags:
+                quoted_tags -= 1
+            elif tag == _CLOSE and in_place and (yield from self._next_tag_follows()):
+                break
+            elif tag == _OPEN:
+                key = yield from cursor.run(_IN_TAG)
+                quoted_tags += in_place or self._is_awaited(key.strip())
+            self._certain &= tag == "<"
+        value = _typed(cursor.text[start:at].removesuffix("\n"), types)
+        self._write(as_json(value[written:])[1:] if written else as_json(value))
+        return value
+
+    def _is_awaited(self, key: str) -> bool:
+        return key in properties_of(self._call.schema) and key not in self._call.arguments
+
+    def _next_tag_follows(self) -> Reader[bool]:
+        cursor, at = self._cursor, self._cursor.at
+        follows = (yield from cursor.take_after_spaces(_OPEN)) or (yield from self._takes_end())
+        cursor.at = at
+        return bool(follows)
+
+
+def _recovered(body: str, schema: Mapping[str, Any]) -> dict[str, Any]:
+    """Takes every opening tag for the start of an argument. Where one follows an open value, that
+    value could quote it instead; so only the tag of a required argument counts there."""
+    before, *pieces = _PARAMETER.split(body)
+    arguments: dict[str, Any] = {}
+    closed = True
+    for key, text in zip(map(str.strip, pieces[::2]), pieces[1::2], strict=True):
+        if before.strip() or key in arguments or not (closed or key in required_of(schema)):
+            raise MalformedError
+        if closed := text.rstrip().endswith(_CLOSE):
+            text = text.rstrip().removesuffix(_CLOSE)
+        if re.search(rf"</?(param|function|tool_call)|</{re.escape(key)}>\s*\Z", text):
+            raise MalformedError  # a misspelt tag would become part of the value
+        arguments[key] = _typed(text.removeprefix("\n").removesuffix("\n"), _types(schema, key))
+    if before.strip() or not fits(arguments, schema):
+        raise MalformedError
+    return arguments
+
+
+def _types(schema: Mapping[str, Any], key: str) -> set[str]:
+    objects = [schema, *alternatives(schema, schema)]
+    listed = [properties_of(item).get(key) for item in objects]
+    return types_of(alternatives({"anyOf": listed}, schema))
+
+
+def _is_text(start: str, types: set[str]) -> bool:
+    """Whether a value that starts so is certain to stay a string."""
+    word = start.strip()
+    return (not types or "string" in types) and (
+        len(word) > _LONGEST_WORD and (types == {"string"} or word[0] not in "{[")
+    )
+
+
+def _typed(text: str, types: set[str]) -> Any:
+    """Whatever does not plainly have another of its schema's types stays the text that it is."""
+    if not types or "string" in types:
+        types = (types or {"object", "array"}) - {"number", "boolean", "string"}
+    try:
+        value = whole_value(text) if types else text
+    except MalformedError:
+        return text
+    return value if TYPE_NAMES[type(value)] in types else text
+
+
+def grammar(rules: Rules, tool: Tool) -> str:
+    root = rules.enforceable(tool)
+    head = quoted(f"<function={tool.name}>\n")
+    shapes = alternatives(root, root) if "properties" not in root else [root]
+    if "allOf" in root or not shapes:
+        shapes = [root]
+    shapes = [shape for shape in shapes if shape is not root] or shapes  # a union's choices
+    bodies = (_parameters(rules, tool, root, shape) for shape in shapes)
+    return f"{head} {rules.any_of(bodies)}"
+
+
+def _parameters(rules: Rules, tool: Tool, root: dict[str, Any], shape: dict[str, Any]) -> str:
+    _check_strict(tool, shape, {"type", "properties", "required", "additionalProperties"})
+    properties, required, parts = properties_of(shape), required_of(shape), []
+    unlisted = sorted(required - properties.keys())
+    for key, schema in (properties | dict.fromkeys(unlisted, True)).items():
+        if schema is not False:
+            head, value = quoted(f"{_OPEN}{key}>\n"), _value_rule(rules, tool, root, schema)
+            parts.append(f"({head} {value}){'' if key in required else '?'}")
+    return " ".join([*parts, quoted(f"{_END}\n")])
+
+
+def _value_rule(rules: Rules, tool: Tool, root: dict[str, Any], schema: Any) -> str:
+    kinds = alternatives(schema, root)
+    types = types_of(kinds)
+    if types and "string" not in types:
+        return f"{rules.part(root, schema)} {quoted(_AFTER_VALUE)}"
+    choices = []
+    for kind in kinds or [{}]:
+        own = types_of([kind])
+        if values := [None] if own == {"null"} else values_of(kind):
+            words = (v if isinstance(v, str) else json.dumps(v) for v in values)
+            choices += [quoted(word + _AFTER_VALUE) for word in words]
+        elif own and "string" not in own:
+            choices.append(f"{rules.part(root, kind)} {quoted(_AFTER_VALUE)}")
+        else:
+            _check_strict(tool, {k: kind[k] for k in kind.keys() & _STRING_KEYWORDS}, set())
+            if pattern := _FORMATS.get(str(kind.get("format"))):
+                choices.append(f"/{pattern}/ {quoted(_AFTER_VALUE)}")
+            else:
+                return rules.text_until(_AFTER_VALUE)
+    return rules.any_of(choices)
+
+
+def _check_strict(tool: Tool, schema: dict[str, Any], enforced: set[str]) -> None:
+    if tool.strict and (others := constraints_of(schema).keys() - enforced):
+        raise unenforceable(tool.name, f"{min(others)} cannot be enforced in this model's calls")
