@@ -12,12 +12,15 @@ from kapitsa._engine.drafter import Drafter, Session
 from kapitsa._engine.target import Target
 from kapitsa._formats.settings import Settings
 from kapitsa._loading.loader import open_model
+from kapitsa._loading.mtp_file import find_mtp_file
 from kapitsa._loading.native import unpack_tokenizer
-from kapitsa._models.registry import known_drafter
+from kapitsa._models.pairs import small_models, trained_drafter
 from kapitsa._text.tokenizer import Tokenizer
 
 Location = str | os.PathLike[str]
 Draft = Location | Drafter | Sequence[Location | Drafter]
+
+_BF16_OVER_Q6 = 2.5
 
 
 def wanted_drafters(draft: object) -> list[str | Drafter]:
@@ -55,10 +58,7 @@ class Drafting:
             if item == "auto":
                 self._add_partner()
         elif item == "mtp":
-            if not _core.has_mtp_head(self._target.file):
-                raise KapitsaError(f"{self._target.name} has no MTP head: many converters drop it")
-            self._builder.add_mtp_head(self._target.file, self._exact)
-            self._note("mtp", "mtp")
+            self._add_mtp_head()
         else:
             self._add_checkpoint(item)
 
@@ -69,19 +69,43 @@ class Drafting:
         self.keys.append(key)
 
     def _add_partner(self) -> None:
+        """The first that loads: a trained drafter, the MTP head, a small model. A drafter that
+        cannot follow the target's reasoning gets the next one beside it."""
         target = self._target
-        has_head = _core.has_mtp_head(target.file)
-        if name := known_drafter(
-            target.name, target.sizes, target.settings.chat_template is not None
-        ):
-            try:
-                return self._add_checkpoint(name)
-            except KapitsaError as error:
-                rest = "and the MTP head" if has_head else "alone"
-                notice(f"drafting from the context {rest}, because {error}")
-        return self.add("mtp") if has_head else None
+        pair = trained_drafter(target.name, target.sizes)
+        if pair and self._try_checkpoint(pair.drafter) and pair.thinks:
+            return None
+        if _core.has_mtp_head(target.file):
+            return self.add("mtp")
+        if (head := find_mtp_file(target.name)) and self._try_checkpoint(head, "mtp"):
+            return None
+        # Unquantised, a small model is that much larger too.
+        megabytes = self._builder.bytes_per_token / 1e6 / (_BF16_OVER_Q6 if self._exact else 1)
+        chat = target.settings.chat_template is not None
+        for name in small_models(target.name, target.sizes, chat, megabytes):
+            if self._try_checkpoint(name):
+                break
+        return None
 
-    def _add_checkpoint(self, name: str) -> None:
+    def _try_checkpoint(self, name: str, label: str | None = None) -> bool:
+        try:
+            self._add_checkpoint(name, label)
+        except KapitsaError as error:
+            notice(f"leaving out a drafter, because {error}")
+            return False
+        return True
+
+    def _add_mtp_head(self) -> None:
+        target = self._target
+        if _core.has_mtp_head(target.file):
+            self._builder.add_mtp_head(target.file, self._exact)
+            self._note("mtp", "mtp")
+        elif head := find_mtp_file(target.name):
+            self._add_checkpoint(head, "mtp")
+        else:
+            raise KapitsaError(f"{target.name} has no MTP head: many converters drop it")
+
+    def _add_checkpoint(self, name: str, label: str | None = None) -> None:
         def build(file: _core.NativeFile, settings: Settings) -> str:
             packed = file.read("tokenizer") if file.has("tokenizer") else None
             if self._builder.add_drafter(file, self._exact):
@@ -93,4 +117,4 @@ class Drafting:
         except KapitsaError as error:
             kind = UnfitError if isinstance(error, UnfitError) else KapitsaError
             raise kind(f"{name} cannot draft: {one_line(error)}") from None
-        self._note(name, key)
+        self._note(label or name, key)

@@ -2,13 +2,14 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import HfApi, RepoFile, constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError, RepositoryNotFoundError
 
-from kapitsa._base.errors import KapitsaError, one_line
+from kapitsa._base.errors import KapitsaError, notice, one_line
+from kapitsa._base.model_names import is_mtp_file, mtp_files
 from kapitsa._formats.folder import INDEX, SMALL_FILES, choose_weights, read_json, weight_files
 from kapitsa._formats.gguf.container import PART, part_names
 from kapitsa._formats.settings import read_chat_template
@@ -16,6 +17,7 @@ from kapitsa._models.checkpoint import check_config
 
 _USUAL_FILES = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
 _TEMPLATE = "chat_template.jinja"
+_ANNOUNCED_BYTES = 10**9
 
 
 def fetch(repo: str) -> Path:
@@ -37,9 +39,45 @@ def fetch_gguf(repo: str, quant: str) -> Path:
     return _online(repo, lambda: _download_gguf(repo, quant), None)
 
 
+def fetch_mtp_file(repo: str, quant: str) -> Path | None:
+    """The MTP head of that model, if the repository has it in a file of its own. The hub is asked
+    once: its cache also notes a file that is absent."""
+    model = fetch_gguf(repo, quant)
+    snapshot = next(folder for folder in model.parents if folder.parent.name == "snapshots")
+    here = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()]
+    if found := mtp_files(model.name, here):
+        return snapshot / found[0]
+    usual = f"mtp-{model.name}"
+    if constants.HF_HUB_OFFLINE or try_to_load_from_cache(repo, usual, revision=snapshot.name):
+        return None
+
+    def download() -> Path:
+        names = _sizes(repo)
+        name = next(iter(mtp_files(model.name, list(names))), usual)
+        _announce(repo, [name], names)
+        with contextlib.suppress(RemoteEntryNotFoundError):
+            hf_hub_download(repo, name, revision=snapshot.name)
+        return snapshot / name
+
+    head = _online(repo, download, None)
+    return head if head.is_file() else None
+
+
+def _sizes(repo: str) -> dict[str, int]:
+    """Of the repository's files, by name."""
+    entries = HfApi().list_repo_tree(repo, recursive=True)
+    return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+
+
+def _announce(repo: str, wanted: Iterable[str], sizes: Mapping[str, int]) -> None:
+    missing = (name for name in wanted if not try_to_load_from_cache(repo, name))
+    if (total := sum(sizes.get(name, 0) for name in missing)) > _ANNOUNCED_BYTES:
+        notice(f"downloading {total / 1e9:.1f} GB from {repo}")
+
+
 def _gguf_models(names: Iterable[str]) -> list[str]:
-    """The first file of each. Vision projectors and importance matrices are no models."""
-    files = (name for name in names if name.lower().endswith(".gguf"))
+    """The first file of each. Projectors, MTP heads and importance matrices are no models."""
+    files = (name for name in names if name.lower().endswith(".gguf") and not is_mtp_file(name))
     return sorted({part_names(f)[0] for f in files if not re.search(r"mmproj|imatrix", f, re.I)})
 
 
@@ -61,13 +99,14 @@ def _gguf_choices(repo: str, names: Iterable[str]) -> str:
 
 
 def _download_gguf(repo: str, quant: str) -> Path:
-    names = HfApi().list_repo_files(repo)
+    names = _sizes(repo)
     found = _matching_gguf(names, quant)
     if len(found) > 1:
         raise KapitsaError(f"{repo} has several {quant} files: name one of {', '.join(found)}")
     if not found:
         raise KapitsaError(f"{repo} has no {quant} GGUF file{_gguf_choices(repo, names)}")
     first, *rest = part_names(found[0])
+    _announce(repo, [first, *rest], names)
     path = Path(hf_hub_download(repo, first))
     for name in rest:
         hf_hub_download(repo, name, revision=path.parents[first.count("/")].name)
@@ -113,7 +152,7 @@ def _cached_weights(repo: str) -> Path | None:
 
 
 def _download(repo: str) -> Path:
-    names = HfApi().list_repo_files(repo)
+    names = _sizes(repo)
     if "config.json" not in names:
         raise KapitsaError(f"{repo} has no config.json{_gguf_choices(repo, names)}")
     folder = Path(hf_hub_download(repo, "config.json")).parent
@@ -124,6 +163,7 @@ def _download(repo: str) -> Path:
         return Path(hf_hub_download(repo, name, revision=folder.name))
 
     weights = choose_weights(repo, names, lambda: download(INDEX))
+    _announce(repo, weights, names)
     for name in SMALL_FILES:
         if name in names:
             download(name)

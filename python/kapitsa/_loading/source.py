@@ -41,6 +41,13 @@ def _is_gguf(path: Path) -> bool:
     return False
 
 
+def hub_gguf(name: str) -> tuple[str, str] | None:
+    """The repository and the kind of file, for a name of the form hub/id:quant."""
+    match = _HUB_ID.fullmatch(name)
+    local = os.path.exists(expand(name))  # noqa: PTH110
+    return (match[1], match[2]) if match and match[2] and not local else None
+
+
 def _locate(name: str) -> tuple[Path, str]:
     """The checkpoint's folder or file, and a name for it that holds from any working directory."""
     path = expand(name)
@@ -50,8 +57,8 @@ def _locate(name: str) -> tuple[Path, str]:
         return path, str(path)
     if os.path.isdir(path):  # noqa: PTH112
         return path.resolve(), str(path.resolve())
-    if match and match[2]:
-        return hub.fetch_gguf(match[1], match[2]), name
+    if on_hub := hub_gguf(name):
+        return hub.fetch_gguf(*on_hub), name
     if match and path.suffix.lower() not in (".gguf", ".kap"):
         return hub.fetch(name), name
     raise KapitsaError(f"there is no model at {name}, and it is not a hub id")

@@ -1,10 +1,8 @@
-"""Finds the family of a checkpoint, and a target's published drafter."""
+"""Finds the family of a checkpoint."""
 
 import functools
 import importlib
 import pkgutil
-import re
-from collections.abc import Mapping
 
 from kapitsa._base.errors import KapitsaError
 from kapitsa._formats.config import Config
@@ -12,7 +10,6 @@ from kapitsa._models import families
 from kapitsa._models.family import Family, Gguf
 
 _CLASS_ENDINGS = ("ForCausalLM", "ForConditionalGeneration", "Model", "TextModel")
-_OTHER_WEIGHTS = re.compile(r"-(base|instruct-2507|thinking-2507)")
 
 
 @functools.cache
@@ -42,19 +39,3 @@ def gguf_family(architecture: str) -> tuple[Family, Gguf]:
             f"unknown GGUF architecture {architecture}: Kapitsa runs {', '.join(known)}"
         )
     return known[architecture]
-
-
-def known_drafter(name: str, sizes: Mapping[str, int], chat: bool) -> str | None:
-    """`name` is the hub id or the path that the target was loaded by.
-
-    A trained drafter fits one set of weights, and successive releases often share their shapes. So
-    it goes by the name, which MLX and GGUF copies keep. A path may hold another model's name too,
-    so the sizes must also agree.
-    """
-    spelled = name.lower().replace("_", "-")
-    for pair in (pair for family in all_families() for pair in family.drafters):
-        rest = spelled.rpartition(pair.name)[2] if pair.name else ""
-        named = pair.name in spelled and not _OTHER_WEIGHTS.match(rest)
-        if named and pair.sizes.items() <= sizes.items():
-            return pair.drafter if chat or pair.for_base is None else pair.for_base
-    return None

@@ -1,0 +1,55 @@
+"""Which model a hub id or a path names, whatever its format and precision."""
+
+import re
+
+_QUANTIZATION = re.compile(
+    r"(?<![a-z0-9])[it]?q\d([-_](\d|k|s|m|l|xl|x?xs|nl)(?![a-z0-9]))*(?![a-z0-9])"
+)
+_PACKAGING = re.compile(
+    r"gguf|kap|mlx|hf|models?|snapshots|main|latest|weights|checkpoint|mtp|qat|ud|i1|imatrix|dwq"
+    r"|optiq|unsloth|mixed|quantized|none|kept|\d+bits?|b?fp?(8|16|32)|(mx|nv)fp[48]|int[48]"
+    r"|\d{5}|of|sha256|blobs|[0-9a-f]{12,}"
+)
+_MAKERS = ("meta", "google", "openai")
+_SIZE = re.compile(r"[ae]?\d+[bm]")
+
+
+def model_words(name: str) -> list[str]:
+    """Of the innermost part of the path that says more than how the model is packaged."""
+    for part in reversed(re.split(r"[/\\]|--", re.sub(r"[:@][^:@]*$", "", name.lower()))):
+        words = re.findall(r"[^\W_]+", _QUANTIZATION.sub("", part))
+        if own := [word for word in words if not _PACKAGING.fullmatch(word)]:
+            return own
+    return []
+
+
+def is_named(name: str, model: str) -> bool:
+    """A copy may have its maker's name in front, as in Maker_Model2-8B."""
+    words, wanted = model_words(name), "".join(model_words(model))
+    while words and "".join(words) != wanted:
+        if words[0] not in _MAKERS and not wanted.startswith(words[0]):
+            return False
+        words = words[1:]
+    return bool(words)
+
+
+def mtp_files(model_file: str, names: list[str]) -> list[str]:
+    """Those of these files that hold the model's MTP head, the best first. llama.cpp's converter
+    puts mtp- before the name, and may leave out the size."""
+    words = model_words(model_file)
+    spellings = (words, [word for word in words if not _SIZE.fullmatch(word)])
+    own = model_file.rpartition("/")[2]
+    found = [name for name in names if is_mtp_file(name) and model_words(name) in spellings]
+    return sorted(
+        found,
+        key=lambda name: (
+            not name.endswith(own),
+            model_words(name) != words,
+            "q" not in name.lower().rpartition("-")[2],
+            name,
+        ),
+    )
+
+
+def is_mtp_file(name: str) -> bool:
+    return re.search(r"(^|/)mtp-[^/]*\.gguf$", name, re.IGNORECASE) is not None
