@@ -1,4 +1,4 @@
-"""Safetensors whose matrices have their scales in a second tensor: gpt-oss's MXFP4, and FP8."""
+"""Safetensors whose matrices have their scales in a second tensor: MXFP4 and FP8."""
 
 import re
 from dataclasses import replace

@@ -117,7 +117,7 @@ def stack(parts: Sequence[Tensor]) -> Tensor:
 def nibbles(packed: Bytes) -> Bytes:
     """Two neighbouring codes from each byte, the low one first."""
     wide = packed.astype("<u2")
-    return ((wide | wide << 4) & 0x0F0F).astype("<u2", copy=False).view(np.uint8)
+    return np.asarray((wide | wide << 4) & 0x0F0F, "<u2").view(np.uint8)
 
 
 def read_rows(name: str, file: Path, offset: int, row_bytes: int, rows: slice) -> Bytes:

@@ -89,7 +89,8 @@ def _codebook(name: str) -> NDArray[np.uint32]:
 
     kind = getattr(quants, name)
     kind.init_grid()
-    return np.searchsorted(kind.grid_map, kind.grid).astype(np.uint8).view(np.uint32).ravel()
+    ranks = np.asarray(np.searchsorted(kind.grid_map, kind.grid), np.uint8)
+    return ranks.view(np.uint32).ravel()
 
 
 def _signed_entries(name: str, indices: NDArray[np.integer], signs: Bytes) -> Bytes:

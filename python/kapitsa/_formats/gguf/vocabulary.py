@@ -84,11 +84,12 @@ def _build(metadata: Config, schemes: Mapping[str, PreTokenizer]) -> Tokenizer:
         space_first = metadata.flag("tokenizer.ggml.add_space_prefix", True)
         tokenizer = _with_byte_fallback(ids, _scored_merges(metadata, ids), space_first)
         usually_starts = True
-    elif kind == "gemma4":
+    elif "tokenizer.ggml.merges" in metadata and ids.keys() >= {"▁", "<0x00>", "<0xFF>"}:
+        # SentencePiece's alphabet with listed merges. Files call this by their family's name.
         tokenizer, usually_starts = _with_byte_fallback(ids, _listed_merges(metadata), False), True
     else:
         raise KapitsaError(f"GGUF tokenizer {kind!r} is not supported: use the model's safetensors")
-    swallowing = _swallowing_space(metadata, tokens)
+    swallowing = _swallowing_space(tokens) if kind == "llama" else set()
     tokenizer.add_tokens(
         [
             AddedToken(
@@ -98,8 +99,10 @@ def _build(metadata: Config, schemes: Mapping[str, PreTokenizer]) -> Tokenizer:
             if role in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         ]
     )
-    # Gemma 4 needs its start token, though early files deny it.
-    if kind == "gemma4" or metadata.get("tokenizer.ggml.add_bos_token", usually_starts):
+    # The third kind needs its start token, though early files deny it.
+    if kind not in ("gpt2", "llama") or metadata.get(
+        "tokenizer.ggml.add_bos_token", usually_starts
+    ):
         start = metadata.get("tokenizer.ggml.bos_token_id")
         tokenizer.post_processor = processors.TemplateProcessing(
             single="start $A",
@@ -108,17 +111,16 @@ def _build(metadata: Config, schemes: Mapping[str, PreTokenizer]) -> Tokenizer:
     return tokenizer
 
 
-def _listed_merges(metadata: Config) -> list[tuple[str, ...]]:
-    return [tuple(merge.split(" ")) for merge in metadata.get("tokenizer.ggml.merges")]
+def _listed_merges(metadata: Config) -> list[tuple[str, str]]:
+    halves = (merge.split(" ") for merge in metadata.get("tokenizer.ggml.merges"))
+    return [(left, right) for left, right in halves]
 
 
-def _swallowing_space(metadata: Config, tokens: list[tuple[str, int]]) -> set[str]:
-    """Phi-3's added tokens take the white space after them. The file does not record that."""
-    phi = metadata.values.get("general.architecture") == "phi3"
-    if not phi or metadata.get("tokenizer.ggml.model") != "llama":  # Phi-4 is byte-level
-        return set()
+def _swallowing_space(tokens: list[tuple[str, int]]) -> set[str]:
+    """One vocabulary's added tokens take the white space after them, which no file records."""
     added = {name for name, role in tokens if role in (_CONTROL, _USER_DEFINED)}
-    return added - {"<unk>", "<s>", "<|endoftext|>"}
+    known = added >= {"<|assistant|>", "<|end|>", "<|placeholder1|>"}
+    return added - {"<unk>", "<s>", "<|endoftext|>"} if known else set()
 
 
 def _byte_level(
@@ -145,7 +147,7 @@ def _byte_level(
     return tokenizer, splitting.start_token
 
 
-def _scored_merges(metadata: Config, ids: dict[str, int]) -> list[tuple[str, ...]]:
+def _scored_merges(metadata: Config, ids: dict[str, int]) -> list[tuple[str, str]]:
     """SentencePiece joins the pair that makes the best-scored token, so any split is a merge."""
     scores = metadata.get("tokenizer.ggml.scores")
     return [
@@ -157,7 +159,7 @@ def _scored_merges(metadata: Config, ids: dict[str, int]) -> list[tuple[str, ...
 
 
 def _with_byte_fallback(
-    ids: dict[str, int], merges: list[tuple[str, ...]], space_first: bool
+    ids: dict[str, int], merges: list[tuple[str, str]], space_first: bool
 ) -> Tokenizer:
     """BPE on characters, with a sign for the space, and bytes for those that have no token."""
     tokenizer = Tokenizer(BPE(ids, merges, byte_fallback=True))
