@@ -22,6 +22,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=int, metavar="N", help="default: the usable physical cores")
     add("--max-context", type=int, metavar="N", help="most tokens in a prompt and its reply")
     add("--cache-mb", type=int, metavar="N", help="memory for reusing earlier prompts; 0 is off")
+    add("--chat-template", metavar="FILE", help="a Jinja template, in place of the model's own")
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser, max_tokens: int | None = None) -> None:
@@ -104,6 +105,7 @@ def load(arguments: argparse.Namespace) -> Runtime:
         threads=arguments.threads,
         max_context=arguments.max_context,
         cache_mb=arguments.cache_mb,
+        chat_template=arguments.chat_template,
     )
 
 

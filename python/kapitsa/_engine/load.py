@@ -1,14 +1,17 @@
 """From a model's name to an LLM."""
 
+from dataclasses import replace
+
 from kapitsa import _core
 from kapitsa._base import checks
 from kapitsa._base.errors import UnfitError, notice
-from kapitsa._base.home import budget_file, self_test_file
+from kapitsa._base.home import budget_file, expand, self_test_file
 from kapitsa._engine.drafter import Drafter
 from kapitsa._engine.drafting import Draft, Drafting, Location, wanted_drafters
 from kapitsa._engine.llm import LLM
 from kapitsa._engine.runtime import Runtime
 from kapitsa._engine.target import load_target
+from kapitsa._formats.settings import read_template_file
 from kapitsa._loading.native import unpack_tokenizer
 
 QUANTIZATIONS = ("auto", "none", "q8", "q4")
@@ -26,6 +29,7 @@ def load(
     threads: int | None = None,
     max_context: int | None = None,
     cache_mb: int | None = None,
+    chat_template: Location | None = None,
 ) -> LLM:
     """Loads a model. The first time, that downloads and converts it.
 
@@ -43,8 +47,11 @@ def load(
             as many as fit in memory.
         cache_mb: The most memory, in MiB, for keeping what was read of earlier prompts; 0 for none.
             By default 2048, or an eighth of the machine's memory if that is less.
+        chat_template: A file whose template replaces the model's own.
     """
-    return LLM(load_runtime(model, draft, quantize, device, threads, max_context, cache_mb))
+    return LLM(
+        load_runtime(model, draft, quantize, device, threads, max_context, cache_mb, chat_template)
+    )
 
 
 def load_runtime(
@@ -55,6 +62,7 @@ def load_runtime(
     threads: int | None = None,
     max_context: int | None = None,
     cache_mb: int | None = None,
+    chat_template: Location | None = None,
 ) -> Runtime:
     """`load`, for the command line and the server."""
     name = checks.location("model", model)
@@ -65,18 +73,21 @@ def load_runtime(
     cache_bytes = min(_USUAL_CACHE_BYTES, _core.usable_memory("/") // 8)
     if cache_mb is not None:
         cache_bytes = checks.integer("cache_mb", cache_mb, range(2**31)) * _MB
+    template = None
+    if chat_template is not None:
+        template = read_template_file(expand(checks.location("chat_template", chat_template)))
     count = 0 if threads is None else checks.integer("threads", threads, range(1, 1025))
     chosen = _core.Device(checks.choice("device", device, DEVICES), count, self_test_file())
     if chosen.refusal is not None:
         notice(f"running on the CPU, because Metal cannot be used: {chosen.refusal}")
     try:
-        return _load_on(chosen.backend, name, quantize, wanted, max_context, cache_bytes)
+        return _load_on(chosen.backend, name, quantize, wanted, max_context, cache_bytes, template)
     except UnfitError as error:
         if not chosen.fall_back():
             raise
         notice(f"running on the CPU, because Metal cannot run {name}: {error}")
     # Outside the handler, whose traceback holds what was loaded on the GPU.
-    return _load_on(chosen.backend, name, quantize, wanted, max_context, cache_bytes)
+    return _load_on(chosen.backend, name, quantize, wanted, max_context, cache_bytes, template)
 
 
 def _load_on(
@@ -86,8 +97,11 @@ def _load_on(
     wanted: list[str | Drafter],
     max_context: int | None,
     cache_bytes: int,
+    template: str | None,
 ) -> Runtime:
     target = load_target(name, quantize, backend)
+    if template is not None:
+        target = replace(target, settings=replace(target.settings, chat_template=template))
     drafting = Drafting(target, exact=quantize == "none")
     for item in wanted:
         drafting.add(item)

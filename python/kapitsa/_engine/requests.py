@@ -147,7 +147,8 @@ class Requests:
         guidance: Guidance,
     ) -> None:
         schema = options.get("json_schema")
-        grammar = guidance.grammar if schema is None else json_grammar(schema)
+        calls, ends = self._tokenizer.reply_format.calls, request.end_tokens
+        grammar = guidance.grammar if schema is None else self.json_grammar(schema, prompt.is_chat)
         if grammar is not None and (options.get("constraint") or options.get("ignore_eos")):
             other = "ignore_eos" if options.get("ignore_eos") else "constraint"
             raise KapitsaError(f"a schema cannot be combined with {other}")
@@ -156,14 +157,17 @@ class Requests:
             constraint = self._thinking.before(
                 constraint, prompt.reasoning, guidance.reasoning_tokens
             )
-        calls, ends = self._tokenizer.reply_format.calls, request.end_tokens
-        if guidance.single_call and calls and ends and grammar is None:  # a grammar sees to it
+        if guidance.single_call and ends and grammar is None:  # a grammar sees to it
             parser = ToolCallParser(calls, guidance.single_call)
             constraint = EndAfterCall(
                 constraint, parser, prompt.reasoning, self._tokenizer.spellings, ends[0]
             )
         if constraint is not None:
             request.constraint = _core.python_constraint(constraint)
+
+    def json_grammar(self, schema: object, is_chat: bool) -> str:
+        opening = self._tokenizer.reply_format.calls.answer_opening
+        return json_grammar(schema, opening if is_chat else "")
 
     def check_options(self, options: Mapping[str, Any]) -> None:
         template_options(options, self._tokenizer)

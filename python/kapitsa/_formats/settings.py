@@ -9,8 +9,10 @@ from typing import Any
 import tokenizers
 
 from kapitsa._base import checks
+from kapitsa._base.errors import KapitsaError, one_line
 from kapitsa._formats.folder import TOOL_TEMPLATE, read_json, read_text
 from kapitsa._text.chat import with_tool_template
+from kapitsa._text.sandbox import Sandbox
 from kapitsa._text.token_bytes import strips_first_space
 
 _SPECIAL_ROLES = tuple(
@@ -139,6 +141,20 @@ def read_chat_template(folder: Path) -> str | None:
         or _template_in(folder / "tokenizer_config.json")
         or _template_in(folder / "chat_template.json")
     )
+
+
+def read_template_file(path: Path) -> str:
+    """One that the user names: Jinja, or a JSON file such as tokenizer_config.json."""
+    if not path.exists():
+        raise KapitsaError(f"the chat template {path} does not exist")
+    template = _template_in(path) if path.suffix.lower() == ".json" else read_text(path)
+    if not (template and template.strip()):
+        raise KapitsaError(f"{path} holds no chat template")
+    try:
+        Sandbox(template).variables()
+    except Exception as error:
+        raise KapitsaError(f"{path} is not a valid template: {one_line(error)}") from None
+    return template
 
 
 def _template_in(path: Path) -> str | None:

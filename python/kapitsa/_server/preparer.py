@@ -13,7 +13,6 @@ from kapitsa._engine.runtime import Runtime
 from kapitsa._server.exchange import ApiRequest, Json
 from kapitsa._server.fields import Tolerance, refuse, too_long
 from kapitsa._server.infill import Infill
-from kapitsa._text.lark import json_grammar
 from kapitsa._text.tokenizer import Encoded
 
 _SEED_STEP = 0x9E3779B97F4A7C15  # between choices, so that nearby seeds share none
@@ -116,20 +115,19 @@ class Preparer:
                 field = f"chat_template_kwargs.{name[:80]}"
                 self._tolerance.overlook(field, "is no option of the model's chat template")
         options = {name: offered[name] for name in offered.keys() & template.option_names}
+        if "reasoning_effort" in options and not self._tolerance.strict:
+            effort = template.nearest_effort(options.pop("reasoning_effort"))
+            options |= {} if effort is None else {"reasoning_effort": effort}
         if request.tools.tools:
-            if template.reply_format.calls is None or "tools" not in template.option_names:
-                refuse(
-                    "tools", "need a chat template that shows its model a known way to call them"
-                )
             options["tools"] = [tool.for_template() for tool in request.tools.tools]
         return options
 
     def _guidance(self, request: ApiRequest) -> Guidance:
         grammar = None
-        if request.tools.tools and (calls := self._tokenizer.reply_format.calls):
-            grammar = request.tools.grammar(calls, request.schema)
+        if request.tools.tools:
+            grammar = request.tools.grammar(self._tokenizer.reply_format.calls, request.schema)
         elif request.schema is not None:
-            grammar = json_grammar(request.schema)
+            grammar = self._requests.json_grammar(request.schema, request.chat)
         if grammar is not None and request.opening:
             refuse("messages", "cannot end with the assistant's when a schema or call is demanded")
         single_call = None if request.tools.parallel else request.tools.schemas

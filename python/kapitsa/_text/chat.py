@@ -12,7 +12,7 @@ from kapitsa._text import declarations, history
 from kapitsa._text.calls.harmony import ANALYSIS
 from kapitsa._text.fitting import USER, Fitting
 from kapitsa._text.messages import Message, checked_message
-from kapitsa._text.reply_format import GENERIC_CALLS, PHI_CALLS, ReplyFormat
+from kapitsa._text.reply_format import GENERIC_CALLS, SYSTEM_LISTED_CALLS, ReplyFormat
 from kapitsa._text.sandbox import Sandbox
 from kapitsa._text.special_tokens import SpecialTokens
 from kapitsa._text.tool_calls import Tool, as_json, declared
@@ -121,7 +121,7 @@ class ChatTemplate:
             return self._with_tools.fitted(messages, own_calls=True), options
         del options["tools"]
         listed = _plain_list(tools)
-        if form is PHI_CALLS:  # whose template looks for them in the system message
+        if form is SYSTEM_LISTED_CALLS:  # whose template looks for them in the system message
             first, *others = history.with_instructions(messages, "")
             functions = [tool.get("function", tool) for tool in listed]
             messages = [first | {"tools": as_json(functions)}, *others]

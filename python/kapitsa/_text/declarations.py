@@ -11,7 +11,7 @@ _MOST_PARTS = 200  # of a schema with its references written out
 _MOST_DEPTH = 6
 _SHOWN = {"type", "description", "enum", "const", "properties", "required", "items"}
 _MINOR = {"title", "$schema", "$defs", "definitions", "additionalProperties"}
-_HIDDEN_NAMES = {"type", "description", "properties", "required", "nullable"}  # by Gemma 4's
+_HIDDEN_NAMES = {"type", "description", "properties", "required", "nullable"}  # by some templates
 
 
 def instructions(tools: Sequence[object]) -> str:

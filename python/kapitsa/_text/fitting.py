@@ -101,7 +101,7 @@ class Fitting:
 
     @cached_property
     def _keeps_system_after_answer(self) -> bool:
-        """Mistral Nemo's shows it only inside a last message from the user."""
+        """Some show it only inside a last message from the user."""
         return self._keeps(SYSTEM, USER, ASSISTANT) or not self._keeps(USER, ASSISTANT)
 
     @cached_property
@@ -134,7 +134,7 @@ class Fitting:
 
     @cached_property
     def _text_ends_turn(self) -> bool:
-        """Gemma 4's writes it after the results, and gpt-oss's refuses it beside reasoning."""
+        """Some write it after the results, and some refuse it beside reasoning."""
         call, result = _calling("a" * 9, text="probe0x")
         thinking = [USER, call | {"reasoning_content": "probe1x"}, result | {"content": "probe2x"}]
         text = self.text_of(history.reasoning_as(thinking, self._reasoning_way))

@@ -12,7 +12,7 @@ from kapitsa._text.messages import Message, joined
 from kapitsa._text.tool_calls import CallFormat, ToolCall
 
 _FILLERS = {"user": "(Go on.)", "assistant": "(No reply.)"}
-_ID_LENGTH = 9  # which Mistral's templates demand
+_ID_LENGTH = 9  # which some templates demand
 
 
 def _function(call: dict[str, Any]) -> dict[str, Any]:

@@ -3,11 +3,11 @@
 from collections.abc import Container
 from dataclasses import dataclass
 
-from kapitsa._text.calls.gemma import GemmaCalls
 from kapitsa._text.calls.harmony import ANALYSIS, HarmonyCalls
 from kapitsa._text.calls.listed import ListedCalls
-from kapitsa._text.calls.mistral import MistralCalls
+from kapitsa._text.calls.named import NamedCalls
 from kapitsa._text.calls.tagged import JsonCalls, XmlCalls
+from kapitsa._text.calls.unescaped import UnescapedCalls
 from kapitsa._text.calls.untagged import BareCalls
 from kapitsa._text.tags import Tags
 from kapitsa._text.tool_calls import CallFormat
@@ -18,13 +18,13 @@ _REASONING = (
     Tags("[THINK]", "[/THINK]"),
     Tags("<|channel>thought", "<channel|>"),
 )
-PHI_CALLS = ListedCalls("<|/tool|>", "<|tool_call|>", "<|/tool_call|>")
+SYSTEM_LISTED_CALLS = ListedCalls("<|/tool|>", "<|tool_call|>", "<|/tool_call|>")
 _CALLS: tuple[CallFormat, ...] = (
     HarmonyCalls(),
-    GemmaCalls(),
-    MistralCalls(),
+    UnescapedCalls(),
+    NamedCalls(),
     ListedCalls("[TOOL_CALLS]", "[TOOL_CALLS]"),
-    PHI_CALLS,
+    SYSTEM_LISTED_CALLS,
     ListedCalls("<|tool_call|>", "<|tool_call|>"),
     XmlCalls(),
     JsonCalls(),
@@ -35,7 +35,7 @@ GENERIC_CALLS = JsonCalls()  # for a template that shows none
 
 def markers(vocabulary: Container[str]) -> set[str]:
     """The special tokens that keep their text in a reply. They do not depend on the template, which
-    may be replaced. A format's markers count only beside its first: Phi has an <|end|> too."""
+    may be replaced. A format's markers count only beside its first, since <|end|> is common."""
     groups = (form.markers for form in _CALLS if form.markers and form.markers[0] in vocabulary)
     tags = (tag.removesuffix("thought") for tags in _REASONING for tag in tags)
     return {*tags, *(marker for group in groups for marker in group)}

@@ -90,10 +90,12 @@ class PendingCall:
     def set_name(self, name: object) -> None:
         if not isinstance(name, str) or self.name:
             raise MalformedError
-        if name not in self._schemas:
-            name, self.sloppy = name.removeprefix("functions."), True
-        if name not in self._schemas:
-            raise MalformedError
+        if name not in self._schemas:  # a namespace may be missing, or be there in excess
+            bare = name.removeprefix("functions.")
+            meant = [own for own in self._schemas if bare in (own, own.partition(".")[2] or own)]
+            if len(meant) != 1:
+                raise MalformedError
+            name, self.sloppy = meant[0], True
         self.name = name
 
     def write(self, piece: str) -> None:

@@ -1,4 +1,4 @@
-"""gpt-oss's replies, which are a series of messages on channels. The prompt opens the first.
+"""The harmony format: a reply is a series of messages on channels. The prompt opens the first.
 
 <|channel|>analysis<|message|>reasoning<|end|>
 <|start|>assistant<|channel|>final<|message|>answer

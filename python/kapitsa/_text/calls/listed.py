@@ -1,4 +1,4 @@
-"""Calls in a JSON list after a marker, as Granite 3, Phi-4-mini and Mistral's older models write.
+"""Calls in a JSON list after a marker.
 
 <|tool_call|>[{"name": "f", "arguments": {"key": 1}}]
 """
@@ -45,7 +45,7 @@ class ListedCalls(CallFormat):
             yield from read_untagged(answer)
         elif opening == self.opening:
             yield from read_list(answer, self._closing, sloppy=False)
-        else:  # Granite 3.1 often spells its marker so
+        else:  # small models often spell their marker so
             yield from read_list(answer, "</tool_call>", sloppy=True)
 
     def grammar(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:

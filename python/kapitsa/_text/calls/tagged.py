@@ -1,4 +1,4 @@
-"""Calls between <tool_call> tags, as Qwen, Hermes, SmolLM3 and Granite 4 write them.
+"""Calls between <tool_call> tags, the commonest form.
 
     <tool_call>
     {"name": "f", "arguments": {"key": 1}}

@@ -1,4 +1,4 @@
-"""Calls that nothing marks: Llama 3's form, and what others write when they forget their tags.
+"""Calls that nothing marks: some models' own form, and others' when they forget their tags.
 
 {"name": "f", "parameters": {"key": 1}}
 """

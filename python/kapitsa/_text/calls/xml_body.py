@@ -1,4 +1,4 @@
-"""The body of a call in the XML form, as Qwen3.5 and Qwen3-Coder write it.
+"""The body of a call in the XML form.
 
     <function=f>
     <parameter=key>

@@ -1,4 +1,4 @@
-"""Calls as Mistral's newer models write them. Some put [CALL_ID] and an id after the name.
+"""Calls whose name stands before the JSON. Some models put [CALL_ID] and an id after the name.
 
 [TOOL_CALLS]f[ARGS]{"key": 1}
 """
@@ -15,7 +15,7 @@ from kapitsa._text.tool_calls import NAME, Answer, CallFormat, Tool, ToolCall, a
 _ID, _ARGUMENTS = "[CALL_ID]", "[ARGS]"
 
 
-class MistralCalls(CallFormat):
+class NamedCalls(CallFormat):
     opening = "[TOOL_CALLS]"
     markers = own_tags = (opening, _ID, _ARGUMENTS)
 

@@ -1,4 +1,4 @@
-"""Calls as Gemma 4 writes them. Keys are bare, and strings are not escaped.
+"""Calls whose keys are bare, and whose strings stand unescaped between two markers.
 
 <|tool_call>call:f{key:1,text:<|"|>a "word"<|"|>}<tool_call|>
 """
@@ -19,7 +19,7 @@ _BARE_KEY = re.compile(r"[\w.$@-]+")
 _MOST_DEPTH = 6
 
 
-class GemmaCalls(CallFormat):
+class UnescapedCalls(CallFormat):
     opening = "<|tool_call>"
     markers = (opening, _CLOSE, _QUOTE)
 
@@ -48,7 +48,7 @@ class GemmaCalls(CallFormat):
 
 
 class _Grammar:
-    """A schema in Gemma's own syntax. A part that says more than its shape is held to the schema as
+    """A schema in this syntax. A part that says more than its shape is held to the schema as
     plain JSON, which the parser also reads."""
 
     def __init__(self, rules: Rules, root: dict[str, Any]) -> None:
