@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from support.agent import save_agent, turns
 from support.llms import load
-from support.serving import ASK, CHAT, MESSAGES, TEXT, serving
+from support.serving import ASK, CHAT, MESSAGES, RESPONSES, TEXT, serving
 
 SCHEMA = {
     "type": "object",
@@ -35,7 +35,32 @@ ANTHROPIC = {
     "stop_sequences": ["a"],
 }
 FORMAT = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
+ITEMS = [
+    {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
+    {"type": "reasoning", "summary": [{"type": "summary_text", "text": "a"}]},
+    {"type": "function_call", "call_id": "1", "name": "f", "namespace": "n", "arguments": "{"},
+    {"type": "custom_tool_call", "call_id": "2", "name": "g", "input": "a"},
+    {"type": "function_call_output", "output": [{"type": "input_image", "image_url": "data:"}]},
+    {"type": "web_search_call", "action": {"query": "a"}},
+]
+CUSTOM = {"type": "custom", "name": "g"}
+CUSTOM["format"] = {"type": "grammar", "syntax": "regex", "definition": "a+"}
+OPENAI = {
+    "instructions": "a",
+    "input": ITEMS,
+    "tools": [CUSTOM, {"type": "namespace", "name": "n", "tools": [{"name": "f"}]}],
+    "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"name": "g"}]},
+    "reasoning": {"effort": "low"},
+    "text": {"format": {"type": "text"}},
+    "include": ["message.output_text.logprobs"],
+}
+STEERED = {"logit_bias": {"5": 1}, "min_tokens": 2, "stop_token_ids": [5], "n": 2}
 BODIES = [
+    (RESPONSES, OPENAI),
+    (TEXT, STEERED | {"prompt": ["a", "b"], "echo": True, "logprobs": 1}),
+    (CHAT, {"messages": ASK, "options": {"rep_pen": 1.1}, "think": "low", "prediction": "a"}),
+    ("/tokenize", {"prompt": "a", "add_special_tokens": False}),
+    ("/detokenize", {"tokens": [5]}),
     (TEXT, SAMPLING | {"prompt": [5, 6], "stop": "a", "logprobs": 2}),
     (TEXT, {"prompt": "a", "response_format": FORMAT, "stream_options": {"include_usage": True}}),
     (CHAT, SAMPLING | {"messages": ASK, "logprobs": True, "top_logprobs": 2, "stop": ["a"]}),

@@ -4,7 +4,9 @@ import json
 
 import pytest
 
-from support.agent import agent_tokenizer, turns
+from support.agent import agent_tokenizer, text_of_length, turns, xml_call
+from support.llms import load
+from support.serving import serving
 
 ASK = turns(("user", "Why is the text the same?"))
 each_way = pytest.mark.parametrize("way", ["message", "message_streamed"])
@@ -75,3 +77,35 @@ def test_a_last_message_of_the_assistant_is_continued(server, cold):
     asked = agent_tokenizer().decode(cold.tokenize(ASK, enable_thinking=False))
     assert server.prompts[-1] == cold.tokenize(asked + "Because")
     assert reply.content[0].text == cold.generate(server.prompts[-1], max_tokens=8).text
+
+
+@each_way
+def test_no_tokens_only_warms_the_cache(server, way):
+    asked = turns(("user", text_of_length(90, len(way))))
+    reply = getattr(server, way)(asked, 0)
+    assert (reply.content, reply.stop_reason, reply.usage.output_tokens) == ([], "max_tokens", 0)
+    assert server.message(asked, 1).usage.input_tokens == 1
+
+
+@each_way
+def test_reasoning_that_is_not_displayed_comes_back_in_its_signature(server, way):
+    fields = {"thinking": {"type": "adaptive", "display": "omitted"}}
+    fields["tools"] = [{"name": "f", "input_schema": {}}]
+    with server.saying(said := f"naïve plan\n</think>\n\n{xml_call('f')}"):
+        thought, use = getattr(server, way)(ASK, **fields).content
+    assert thought.thinking == ""
+    result = {"type": "tool_result", "tool_use_id": use.id, "content": "ok"}
+    server.message([*ASK, *turns(("assistant", [thought, use]), ("user", [result]))], 1, **fields)
+    assert f"<think>\n{said}" in server.prompt
+
+
+def test_between_tools_is_thinking_turned_off(server, cold):
+    server.message(ASK, 1, thinking={"type": "between_tools"})
+    assert server.prompts[-1] == cold.tokenize(ASK, enable_thinking=False)
+
+
+def test_the_end_of_the_context_has_a_reason_of_its_own(agent):
+    with serving(load(agent(), max_context=64), {"ignore_eos": True}) as server:
+        reply = server.message(ASK, 64)
+        assert reply.stop_reason == "model_context_window_exceeded"
+        assert server.message(ASK, reply.usage.output_tokens).stop_reason == "max_tokens"

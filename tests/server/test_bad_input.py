@@ -11,7 +11,7 @@ from kapitsa._server.bodies import MOST_BODY_BYTES
 from kapitsa._server.fields import MOST_NESTING
 from support.agent import text_of_length, turns
 from support.schemas import chain
-from support.serving import ASK, CHAT, GOOD, MESSAGES, TEXT, assert_refused
+from support.serving import ASK, CHAT, GOOD, MESSAGES, RESPONSES, TEXT, assert_refused
 
 IMAGE = turns(("user", [{"type": "image_url", "image_url": {"url": "cat.png"}}]))
 
@@ -26,7 +26,9 @@ def nested(levels):
     )
 
 
-@pytest.mark.parametrize("path", [CHAT, TEXT, MESSAGES, MESSAGES + "/count_tokens"])
+@pytest.mark.parametrize(
+    "path", [CHAT, TEXT, RESPONSES, MESSAGES, MESSAGES + "/count_tokens", "/tokenize"]
+)
 def test_a_malformed_body_is_refused(server, path):
     for body, cause in [
         (b"", "not valid JSON"),

@@ -2,6 +2,7 @@
 
 import json
 
+import anthropic
 import openai
 import pytest
 
@@ -125,6 +126,9 @@ def test_the_one_model_is_listed(server):
     assert [(m.id, m.context_length) for m in server.openai.models.list()] == [("tiny", 8192)]
     assert [model.id for model in server.anthropic.models.list()] == ["tiny"]
     assert server.openai.models.retrieve("tiny").owned_by == "kapitsa"
+    (listed,) = server.ask("/v1/models", method="GET").json["data"]
+    openai.types.Model.model_validate(listed)
+    assert anthropic.types.ModelInfo.model_validate(listed).max_input_tokens == 8191
     with pytest.raises(openai.NotFoundError):
         server.openai.models.retrieve("other")
 
@@ -136,3 +140,12 @@ def test_the_command_lines_options_are_defaults(agent, cold):
         reply = server.chat(ASK, seed=4, reasoning_effort="low", extra_body={"speculate": False})
         expected = cold.generate(ASK, **defaults | {"seed": 4, "enable_thinking": True})
         assert reply.choices[0].message.reasoning_content == expected.reasoning
+
+
+def test_only_the_allowed_tools_are_offered(server):
+    tools = [{"type": "function", "function": {"name": name}} for name in ("near", "far")]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": tools[1:]}}
+    server.chat(ASK, tools=tools, tool_choice=choice, max_tokens=1)
+    assert ("near" in server.prompt, "far" in server.prompt) == (False, True)
+    with pytest.raises(openai.BadRequestError, match="'far', which is not among the tools"):
+        server.chat(ASK, tools=tools[:1], tool_choice=choice)

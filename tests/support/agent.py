@@ -77,6 +77,11 @@ def save_agent(folder, family="llama", form="xml", seed=0, **sizes):
     return save_model(folder, model, tokenizer=agent_tokenizer(form))
 
 
+def xml_call(name, **arguments):
+    values = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{values}</function>\n</tool_call>"
+
+
 def count_tokens(text):
     return len(agent_tokenizer().encode(text))
 

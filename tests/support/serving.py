@@ -89,6 +89,26 @@ class Serving:
         with start(model="any", messages=messages, max_tokens=max_tokens, **fields) as stream:
             return stream.get_final_message()
 
+    def respond(self, given, **fields):
+        return self.openai.responses.create(model="any", input=given, **fields)
+
+    def respond_streamed(self, given, **fields):
+        """The last event's response, after the client has put the events together."""
+        with self.openai.responses.stream(model="any", input=given, **fields) as stream:
+            return list(stream)[-1].response
+
+    def events(self, path, body):
+        """The data of a stream's events."""
+        connection = self.send(path, body | {"stream": True})
+        lines = connection.getresponse().read().splitlines()
+        connection.close()
+        return [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
+
+    @property
+    def prompt(self):
+        """The text of the latest."""
+        return self.llm.detokenize(self.prompts[-1])
+
     def send(self, path, body=None, method="POST", **headers):
         """For what the clients would not send. Returns the connection."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)

@@ -1,0 +1,183 @@
+"""What other servers' clients send, and what any client can be left holding in its history."""
+
+import json
+
+import pytest
+
+from support.agent import turns, xml_call
+from support.llms import load
+from support.serving import ASK, CHAT, GOOD, MESSAGES, RESPONSES, TEXT, assert_refused, serving
+
+PICTURE = "iVBORw0KGgo"
+IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PICTURE}}
+IMAGE_URL = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PICTURE}"}}
+INPUT_IMAGE = {"type": "input_image", "image_url": f"data:image/png;base64,{PICTURE}"}
+NO_IMAGE = "[An image was left out here"
+CUT = '{"text": "mi'
+BODIES = {CHAT: GOOD, MESSAGES: GOOD, TEXT: {"prompt": "a", "max_tokens": 1}}
+BODIES[RESPONSES] = {"input": "a", "max_output_tokens": 1}
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def chat(arguments="{}", result="ok", *more):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    later = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": result}]
+    return CHAT, {"messages": [*ASK, *later, *more]}
+
+
+def messages(result="ok", *more, used=None):
+    use = {"type": "tool_use", "id": "1", "name": "f", "input": used}
+    blocks = [{"type": "tool_result", "tool_use_id": "1", "content": result}, *more]
+    return MESSAGES, {"messages": [*ASK, *turns(("assistant", [use]), ("user", blocks))]}
+
+
+def responses(arguments="{}", result="ok", *more):
+    call = {"type": "function_call", "call_id": "1", "name": "f", "arguments": arguments}
+    output = {"type": "function_call_output", "call_id": "1", "output": result}
+    return RESPONSES, {"input": [*ASK, call, output, *more]}
+
+
+PLAIN = {"type": "text", "media_type": "text/plain", "data": "minutes"}
+FOUND = {"type": "search_result", "source": "wiki", "title": "Oka", "content": [text("a river")]}
+HISTORIES = {
+    "cut arguments": (chat(CUT), [CUT]),
+    "cut arguments in an item": (responses(CUT), [CUT]),
+    "cut input": (messages(used=CUT), [CUT]),
+    "arguments in a list": (chat("[1, 77]"), ["[1, 77]"]),
+    "arguments that nest without end": (chat("[" * 2000), ["[" * 2000]),
+    "half an emoji": (chat("{}", "tree \ud83c"), ["tree \ufffd"]),
+    "half an emoji in arguments": (chat(r'{"text": "tree \ud83c"}'), ["tree \ufffd"]),
+    "an image in a result": (messages([text("seen"), IMAGE]), ["seen", NO_IMAGE]),
+    "an image in a tool message": (chat("{}", [IMAGE_URL]), [NO_IMAGE]),
+    "an image after a result": (chat("{}", "", *turns(("user", [IMAGE_URL]))), [NO_IMAGE]),
+    "an image in an output": (responses("{}", [INPUT_IMAGE]), [NO_IMAGE]),
+    "a PDF": (messages([IMAGE | {"type": "document"}]), ["[A file was left out"]),
+    "a document": (messages([{"type": "document", "source": PLAIN}]), ["minutes"]),
+    "a search result": (messages("ok", FOUND), ["wiki", "Oka", "a river"]),
+    "an unknown block": (messages("ok", {"type": "new", "note": {"a": "kept"}}), ["kept"]),
+    "an unknown item": (
+        responses("{}", "ok", {"type": "web_search_call", "action": {"query": "rivers"}}),
+        ["rivers"],
+    ),
+    "a result that is a value": (chat("{}", {"sum": [7]}), ['{"sum": [7]}']),
+    "no result": (chat("{}", None), ["<result><|im_end|>"]),
+}
+
+
+@pytest.fixture(scope="module")
+def strict(agent):
+    with serving(load(agent()), strict=True) as running:
+        yield running
+
+
+@pytest.mark.parametrize("name", HISTORIES)
+def test_a_history_is_accepted_and_loses_no_text(server, strict, name):
+    (path, body), kept = HISTORIES[name]
+    response = server.ask(path, BODIES[path] | body)
+    assert response.status == 200, response.json
+    assert [words for words in kept if words not in server.prompt] == []
+    assert PICTURE not in server.prompt
+    if "emoji in arguments" not in name:
+        assert strict.ask(path, BODIES[path] | body).status == 400
+
+
+def test_other_shapes_of_calls_and_refusals_reach_the_template(server):
+    old = {"role": "assistant", "function_call": {"name": "f", "arguments": '"{\\"n\\": 1}"'}}
+    refusals = [
+        {"role": "assistant", "content": [{"type": "refusal", "refusal": "I cannot."}]},
+        {"role": "assistant", "content": None, "refusal": "I will not."},
+    ]
+    history = [*ASK, old, *turns(("function", "2")), refusals[0], *ASK, refusals[1], *ASK]
+    assert server.ask(CHAT, GOOD | {"messages": history}).status == 200
+    for words in (xml_call("f", n=1), "<result>2", "I cannot.", "I will not."):
+        assert words in server.prompt
+
+
+def test_tools_that_a_history_adds_or_removes_are_offered_accordingly(server):
+    late = {"type": "tool_definition", "definition": {"name": "late", "input_schema": {}}}
+    changes = [
+        {"type": "tool_addition"},
+        {"type": "tool_addition", "tool": late},
+        {"type": "tool_addition", "tool": late},
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "early"}},
+    ]
+    tools = [{"name": "early", "input_schema": {}}]
+    body = {"messages": [*ASK, *turns(("system", changes))], "tools": tools}
+    assert server.ask(MESSAGES, GOOD | body).status == 200
+    assert (server.prompt.count('"late"'), server.prompt.count('"early"')) == (1, 0)
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_an_unknown_field_is_named_once_in_the_log(server, strict, caplog, path):
+    name = "num_ctx" + path.replace("/", "_")
+    body = BODIES[path] | {name: "private", "grammar": "", "bad_words": []}
+    assert [server.ask(path, body).status for _ in range(2)] == [200, 200]
+    assert caplog.messages == [f"kapitsa: {name} is not supported, and is ignored"]
+    assert_refused(strict, strict.ask(path, body), path, 400, name)
+
+
+def test_a_fields_name_cannot_forge_a_line_of_the_log(server, caplog):
+    assert server.ask(CHAT, GOOD | {"a\nkapitsa: \x1b[2J": 1}).status == 200
+    assert caplog.messages == [r"kapitsa: a\nkapitsa: \x1b[2J is not supported, and is ignored"]
+
+
+def test_a_template_option_of_another_model_is_ignored(server, strict, caplog):
+    body = GOOD | {"chat_template_kwargs": {"enable_thinking": False, "preserve_thinking": True}}
+    assert server.ask(CHAT, body).status == 200
+    assert server.prompt.endswith("</think>\n\n")
+    assert "preserve_thinking" in caplog.text
+    assert_refused(strict, strict.ask(CHAT, body), CHAT, 400, "preserve_thinking")
+
+
+@pytest.mark.parametrize(
+    ("path", "kind"),
+    [(CHAT, "web_search_preview"), (RESPONSES, "web_search"), (MESSAGES, "web_search_20250305")],
+)
+def test_a_hosted_tool_is_left_out_with_a_log_line(server, strict, caplog, path, kind):
+    body = BODIES[path] | {"tools": [{"type": kind, "name": "search"}, {"name": "own"}]}
+    assert server.ask(path, body).status == 200
+    assert ("own" in server.prompt, "search" in server.prompt) == (True, False)
+    assert [kind in line and "left out" in line for line in caplog.messages] == [True]
+    assert_refused(strict, strict.ask(path, body), path, 400, "tools[0].type")
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"repeat_penalty": 0.2}, {"repetition_penalty": 0.2}),
+        ({"max_tokens": None, "n_predict": 3}, {"max_tokens": 3}),
+        ({"max_tokens": None, "options": {"num_predict": 3, "num_ctx": 9}}, {"max_tokens": 3}),
+        ({"temperature": 1, "random_seed": 4}, {"temperature": 1, "seed": 4}),
+        ({"logit_bias": [[44, 100], [45, False]]}, {"logit_bias": {44: 100}}),
+        ({"think": False}, {"enable_thinking": False}),
+        ({"reasoning": {"enabled": False}}, {"enable_thinking": False}),
+        ({"think": False, "guided_json": {"const": 7}}, {"json_schema": {"const": 7}}),
+        ({"think": False, "format": "json"}, {"json_schema": {"type": "object"}}),
+    ],
+    ids=str,
+)
+def test_another_servers_spelling_has_its_effect(server, cold, theirs, ours):
+    ours = ours | ({"enable_thinking": False} if "json_schema" in ours else {})
+    body = {"messages": ASK, "max_tokens": 12, "logprobs": True} | theirs
+    (choice,) = server.ask(CHAT, body).json["choices"]
+    tokens = [entry["id"] for entry in choice["logprobs"]["content"]]
+    assert tokens == cold.generate(ASK, **{"max_tokens": 12} | ours).tokens
+    assert tokens != cold.generate(ASK, max_tokens=12).tokens
+
+
+@pytest.mark.parametrize("limit", [-1, 2**53 - 1])
+def test_no_limit_lifts_the_default_one(server, strict, limit):
+    body = {"prompt": "a", "max_tokens": limit}
+    with server.saying("12345" * 8):
+        assert server.ask(TEXT, body).json["choices"][0]["text"] == "12345" * 8
+    assert_refused(strict, strict.ask(TEXT, body), TEXT, 400, "max_tokens")
+
+
+def test_a_json_schema_without_a_schema_is_any_object(server):
+    wanted = {"type": "json_schema", "json_schema": {"name": "anything"}}
+    bias = {server.llm.tokenize("}")[0]: 100}
+    reply = server.chat(ASK, response_format=wanted, reasoning_effort="none", logit_bias=bias)
+    assert json.loads(reply.choices[0].message.content) == {}
