@@ -16,7 +16,7 @@ GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": 'start: "+" /[a-z 
 PATCH = {"type": "custom", "name": "patch", "description": "Edits.", "format": GRAMMAR}
 QUICK = {"reasoning": {"effort": "none"}}
 THOUGHT = "let me see"
-SAID = f"{THOUGHT}\n</think>\n\nOn it.\n{xml_call('note', text='milk')}"
+SAID = f"{THOUGHT}\n</think>\n\nOn it.{xml_call('note', text='milk')}"
 each_way = pytest.mark.parametrize("way", ["respond", "respond_streamed"])
 
 

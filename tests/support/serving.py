@@ -56,14 +56,16 @@ class Serving:
             self.prompts.append(request.prompt)
             constrain(request, *rest)
             if self._script is not None:
-                tokens = [*llm.tokenize(self._script), END_TOKEN]
+                text = self._script(self.prompt) if callable(self._script) else self._script
+                tokens = [*llm.tokenize(text), END_TOKEN]
                 request.constraint = _core.python_constraint(_Dictation(tokens))
 
         llm._runtime.requests._constrain = constrain_or_dictate
 
     @contextmanager
     def saying(self, text):
-        """Makes the random model write this, through the engine, a token at a time."""
+        """Makes the random model write this, through the engine, a token at a time. It may be
+        a function of the prompt."""
         self._script = text
         try:
             yield

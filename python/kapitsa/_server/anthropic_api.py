@@ -9,8 +9,6 @@ from kapitsa._server import options
 from kapitsa._server.encoding import named_event
 from kapitsa._server.exchange import (
     ApiRequest,
-    ArgumentsPiece,
-    CallBegun,
     End,
     Event,
     Exchange,
@@ -23,7 +21,7 @@ from kapitsa._server.exchange import (
 from kapitsa._server.fields import ApiError, Fields, refuse
 from kapitsa._server.history import History, parts, tool_call
 from kapitsa._server.toolbox import Toolbox
-from kapitsa._text.tool_calls import ToolCall
+from kapitsa._text.tool_calls import ArgumentsPiece, CallBegun, ToolCall
 
 _HARMLESS = (
     "metadata",

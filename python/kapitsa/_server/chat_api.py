@@ -1,6 +1,5 @@
 """OpenAI's chat completions."""
 
-import json
 from collections import Counter
 from collections.abc import Sequence
 
@@ -8,8 +7,6 @@ from kapitsa._server import options
 from kapitsa._server.custom_tools import CustomCall
 from kapitsa._server.exchange import (
     ApiRequest,
-    ArgumentsPiece,
-    CallBegun,
     Event,
     Json,
     Reasoning,
@@ -21,7 +18,7 @@ from kapitsa._server.fields import Fields, refuse
 from kapitsa._server.history import History, custom_call, tool_call
 from kapitsa._server.openai_api import Completion
 from kapitsa._server.toolbox import Toolbox
-from kapitsa._text.tool_calls import ToolCall
+from kapitsa._text.tool_calls import ArgumentsPiece, CallBegun, ToolCall, as_json
 
 
 class Chat(Completion):
@@ -97,7 +94,7 @@ def _call(call: ToolCall | CallBegun | CustomCall) -> Json:
     if isinstance(call, CustomCall):
         custom = {"name": call.name, "input": call.input}
         return {"id": new_id("call_"), "type": "custom", "custom": custom}
-    text = json.dumps(call.arguments, ensure_ascii=False) if isinstance(call, ToolCall) else ""
+    text = as_json(call.arguments) if isinstance(call, ToolCall) else ""
     function = {"name": call.name, "arguments": text}
     return {"id": new_id("call_"), "type": "function", "function": function}
 

@@ -1,11 +1,10 @@
 """OpenAI's custom tools, which take free text. The model sees a function of one string."""
 
-import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from kapitsa._server.fields import Fields, refuse
-from kapitsa._text.tool_calls import ToolCall
+from kapitsa._text.tool_calls import ToolCall, as_json
 
 if TYPE_CHECKING:
     import llguidance
@@ -37,7 +36,7 @@ class CustomTool:
         values = list(call.arguments.values())
         if len(values) == 1 and isinstance(text := values[0], str) and self._fits(text):
             return CustomCall(call.name, text)
-        return json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
+        return as_json({"name": call.name, "arguments": call.arguments})
 
     def _fits(self, text: str) -> bool:
         if self._matcher is None:

@@ -13,24 +13,9 @@ from kapitsa._server.custom_tools import CustomCall, CustomTool
 from kapitsa._server.fields import ApiError, Fields
 from kapitsa._server.tools import ToolUse
 from kapitsa._text.tokenizer import Tokenizer
-from kapitsa._text.tool_calls import ToolCall
+from kapitsa._text.tool_calls import Item
 
 Json = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class CallBegun:
-    name: str
-
-
-@dataclass(frozen=True)
-class ArgumentsPiece:
-    text: str
-
-
-@dataclass(frozen=True)
-class CallDropped:
-    pass
 
 
 @dataclass
@@ -93,8 +78,7 @@ class End:
 
 
 # In a stream, a CallBegun and its ArgumentsPieces come before each ToolCall or CallDropped.
-CallEvent = CallBegun | ArgumentsPiece | ToolCall | CallDropped | CustomCall
-Event = str | Reasoning | Scores | Echo | CallEvent | End
+Event = Item | CustomCall | Reasoning | Scores | Echo | End
 
 
 @dataclass

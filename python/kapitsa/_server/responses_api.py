@@ -1,7 +1,6 @@
 """OpenAI's responses."""
 
 import itertools
-import json
 import time
 from collections.abc import Iterator, Sequence
 
@@ -11,9 +10,6 @@ from kapitsa._server.custom_tools import CustomCall
 from kapitsa._server.encoding import named_event
 from kapitsa._server.exchange import (
     ApiRequest,
-    ArgumentsPiece,
-    CallBegun,
-    CallDropped,
     End,
     Event,
     Exchange,
@@ -28,7 +24,7 @@ from kapitsa._server.fields import ApiError, Fields, refuse
 from kapitsa._server.openai_api import HARMLESS, error_body
 from kapitsa._server.responses_input import STATELESS, read_input
 from kapitsa._server.toolbox import Toolbox
-from kapitsa._text.tool_calls import ToolCall
+from kapitsa._text.tool_calls import ArgumentsPiece, CallBegun, CallDropped, ToolCall, as_json
 
 # What a response repeats of its request, with the values that stand for none.
 _REPEATED: Json = dict.fromkeys(
@@ -85,7 +81,7 @@ class _Output:
             case ToolCall(name, arguments):
                 if self._open is None or self._open["type"] != "function_call":  # not in a stream
                     yield from self._start("function_call", name)
-                    yield self._delta(json.dumps(arguments, ensure_ascii=False))
+                    yield self._delta(as_json(arguments))
                 yield from self._close()
             case CustomCall(name, text):
                 yield from self._start("custom_tool_call", name)

@@ -3,7 +3,6 @@
 import asyncio
 import codecs
 import itertools
-import json
 import logging
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -15,9 +14,6 @@ from kapitsa._engine.requests import Job
 from kapitsa._engine.runtime import Runtime
 from kapitsa._server.exchange import (
     ApiRequest,
-    ArgumentsPiece,
-    CallBegun,
-    CallDropped,
     Echo,
     End,
     Event,
@@ -27,8 +23,14 @@ from kapitsa._server.exchange import (
 )
 from kapitsa._server.fields import ApiError
 from kapitsa._server.preparer import Choice
-from kapitsa._text.reasoning import ReasoningSplitter
-from kapitsa._text.tool_calls import ToolCall, ToolCallParser
+from kapitsa._text.reasoning import splitter_for
+from kapitsa._text.tool_calls import (
+    ArgumentsPiece,
+    CallBegun,
+    CallDropped,
+    ToolCall,
+    ToolCallParser,
+)
 
 _CHOICES_AT_ONCE = 32  # so that other requests need not wait for all of a long list
 
@@ -41,12 +43,12 @@ class _Reader:
     def __init__(self, runtime: Runtime, request: ApiRequest, job: Job) -> None:
         self._runtime, self._request, self._job = runtime, request, job
         calls, tools = runtime.tokenizer.reply_format.calls, request.tools
-        self._parser = ToolCallParser(calls, tools.schemas) if calls and tools.tools else None
+        self._parser = ToolCallParser(calls, tools.schemas) if tools.tools else None
         self._called = self._dropped = False
         self._held = False  # the call in progress is told only when it is whole
         self._tokens = self._reasoning_tokens = 0
         counts = request.counts_reasoning and job.reasoning is not None
-        self._splitter = ReasoningSplitter(job.reasoning) if counts else None
+        self._splitter = splitter_for(job.reasoning) if counts else None
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def events(self, chunk: Chunk) -> Iterator[Event]:
@@ -88,16 +90,12 @@ class _Reader:
                 self._splitter = None
         self._tokens += len(tokens)
 
-    def _items(self, chunk: Chunk) -> Iterator[Event]:
+    def _items(self, chunk: Chunk) -> Sequence[Event]:
         if self._parser is None:
-            yield from [chunk.text] if chunk.text else []
-            return
+            return [chunk.text] if chunk.text else []
         cut = chunk.finish_reason == "length" or chunk.stop is not None
-        for item in self._parser.feed(chunk.text, chunk.finish_reason is not None, cut):
-            if isinstance(item, ToolCall) and self._request.stream:
-                yield CallBegun(item.name)
-                yield ArgumentsPiece(json.dumps(item.arguments, ensure_ascii=False))
-            yield item
+        read = self._parser.stream if self._request.stream else self._parser.feed
+        return read(chunk.text, chunk.finish_reason is not None, cut)
 
     def _told(self, item: Event) -> Iterator[Event]:
         custom = self._request.custom_tools
@@ -130,6 +128,7 @@ class Run:
         self._told: asyncio.Queue[tuple[int, list[Event]] | ApiError] = asyncio.Queue()
         self._room = asyncio.Semaphore(_CHOICES_AT_ONCE)  # for batches of events, in the queue
         self._echoes: dict[int, asyncio.Future[Echo]] = {}  # by prompt
+        self._read = [asyncio.Event() for _ in request.prompts]  # by its first choice
         self._over = threading.Event()
         self.unfinished = len(choices)
 
@@ -183,9 +182,12 @@ class Run:
             await self._tell(index, [await self._echoes[prompt]])
         if choice.job is None:
             return await self._tell(index, [End("length")])
+        if rank > 0:  # so that it finds the prompt in the prefix cache
+            await self._read[prompt].wait()
         reader = _Reader(self._runtime, self._request, choice.job)
         with self._runtime.stream_async(choice.job) as stream:
             async for chunk in stream:
+                self._read[prompt].set()
                 self._usage.tokens += 0 if self._request.prompt_only else len(chunk.tokens)
                 if chunk.stats is not None:
                     self._usage.stats.append(chunk.stats)
