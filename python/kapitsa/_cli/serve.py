@@ -51,7 +51,7 @@ def main(arguments: argparse.Namespace) -> int:
         access = Access(key, origins, is_loopback(listener.getsockname()[0]))
         if key is None and not access.loopback:
             notice(f"without --api-key, anyone who can reach {arguments.host} can use the model")
-        name = arguments.name or _name_of(arguments.model)
+        name = arguments.name or name_of(arguments.model)
         runtime, defaults = flags.load(arguments), flags.options(arguments)
         service = Service(runtime, name, defaults, max_requests, arguments.strict)
         server = Server(service, access)
@@ -64,7 +64,7 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _name_of(model: str) -> str:
+def name_of(model: str) -> str:
     """Clients are not told where a file lies."""
     path = expand(model)
     return Path(os.path.normpath(path.absolute())).name if os.path.lexists(path) else model

@@ -64,7 +64,7 @@ class BatchGenerator:
 
 
 def _plain(value: Any) -> Any:
-    """Without NumPy's types, or the nulls that a table gives to fields which only other rows have."""
+    """Without NumPy's types, or the nulls that a table gives to other rows' fields."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):

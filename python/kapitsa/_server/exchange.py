@@ -1,8 +1,10 @@
 """What lies between the APIs and the model: a request in our terms, and its replies' events."""
 
+import random
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +18,9 @@ from kapitsa._text.tokenizer import Tokenizer
 from kapitsa._text.tool_calls import Item
 
 Json = dict[str, Any]
+
+# Set for a reply that must be the same on every run.
+id_source: ContextVar[random.Random | None] = ContextVar("id_source", default=None)
 
 
 @dataclass
@@ -159,4 +164,5 @@ class Exchange(ABC):
 
 
 def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
+    source = id_source.get()
+    return prefix + (source.randbytes(12).hex() if source else secrets.token_hex(12))

@@ -1,6 +1,8 @@
 """Runs requests on the model, for an event loop. It needs no port: see `Service.answer`."""
 
 import asyncio
+import contextvars
+import random
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +18,7 @@ from kapitsa._server import anthropic_api, openai_api
 from kapitsa._server.chat_api import Chat
 from kapitsa._server.completions_api import Text
 from kapitsa._server.encoding import encode
-from kapitsa._server.exchange import End, Event, Exchange, Json, Served, Usage
+from kapitsa._server.exchange import End, Event, Exchange, Json, Served, Usage, id_source
 from kapitsa._server.fields import ApiError, Tolerance, parse_body, shown
 from kapitsa._server.preparer import Choice, Preparer
 from kapitsa._server.responses_api import Responses
@@ -83,17 +85,23 @@ class Service:
         self._noted: set[str] = set()
         self._stopped = False
 
-    async def answer(self, url: str, body: bytes) -> bytes:
+    async def answer(self, url: str, body: bytes, seed: int | None = None) -> bytes:
         """The JSON of the whole reply, whatever `stream` says. `as_api_error` and `error_body` word
-        what it raises. Calls that overlap share passes, and cancelling one ends its work."""
-        return await self.whole(await self.prepare(url, body), Usage())
+        what it raises. Calls that overlap share passes, and cancelling one ends its work.
 
-    async def prepare(self, url: str, body: bytes) -> Prepared:
+        `seed` makes the reply repeatable: it serves if the body has none, and gives the ids.
+        """
+        id_source.set(None if seed is None else random.Random(seed))
+        return await self.whole(await self.prepare(url, body, seed), Usage())
+
+    async def prepare(self, url: str, body: bytes, seed: int | None = None) -> Prepared:
         if url not in APIS:
             raise ApiError(f"there is no route {shown(url)}: use {', '.join(APIS)}", 404)
 
         def work() -> Prepared:
             exchange = APIS[url](self.served, parse_body(body, self.tolerance))
+            if seed is not None:
+                exchange.request.options.setdefault("seed", seed)
             return Prepared(url, exchange, self.preparer.prepare(exchange.request))
 
         return await self.in_thread(url, work)
@@ -143,7 +151,8 @@ class Service:
 
     async def in_thread(self, pool: str, work: Callable[[], T]) -> T:
         """For what would hold up the event loop. Slow work delays only its own pool."""
-        return await asyncio.get_running_loop().run_in_executor(self._pools[pool], work)
+        loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+        return await loop.run_in_executor(self._pools[pool], context.run, work)
 
     def _note_once(self, line: str) -> None:
         if line not in self._noted and len(self._noted) < _MOST_NOTES:
