@@ -66,7 +66,7 @@ def test_the_mtp_head_stands_in_for_a_drafter_that_fails(targets, tmp_path, monk
     target = shutil.copytree(targets(HYBRID)[0], tmp_path / "Tiny-1B")
     misfit = save_drafter(tmp_path / "drafter", target, hidden_size=96)
     pair_with(monkeypatch, "tiny-1b", REPO)
-    monkeypatch.setattr(hub, "fetch", lambda repo: misfit)
+    monkeypatch.setattr(hub, "fetch", lambda *_: misfit)
     assert drafters_of(target) == ["context", "mtp"]
     assert f"leaving out a drafter, because {REPO} cannot draft" in caplog.text
 
@@ -80,7 +80,7 @@ def test_auto_drafts_with_the_known_partner(tiny, monkeypatch):
 
 
 def test_a_partner_that_cannot_be_fetched_gets_only_a_notice(tiny, monkeypatch, caplog):
-    def unreachable(repo):
+    def unreachable(repo, _):
         raise KapitsaError(f"{repo} cannot be downloaded")
 
     monkeypatch.setattr(hub, "fetch", unreachable)

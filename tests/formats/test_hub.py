@@ -9,7 +9,7 @@ import torch
 
 from support.checkpoints import IDS, edit_json, edit_tensors, logits
 from support.gguf_files import contents_of
-from support.mock_hub import REPO, MockHub
+from support.mock_hub import REPO
 from support.tiny import make_model, make_tokenizer
 
 PROGRAM = f"""
@@ -22,13 +22,6 @@ except kapitsa.KapitsaError as error:
 llm.tokenize([dict(role="user", content="needs the tokenizer and the template")])
 print(llm.logits({IDS})[-1].tolist())
 """
-
-
-@pytest.fixture
-def hub():
-    server = MockHub()
-    yield server
-    server.stop()
 
 
 @pytest.fixture
@@ -94,9 +87,9 @@ def test_a_dropped_connection_resumes_within_the_file(folder, hub, run, expected
 def test_a_failed_download_goes_on_from_the_shards_it_has(sharded, hub, run, expected):
     hub.publish(sharded)
     last = max(path.name for path in sharded.glob("*.safetensors"))
-    hub.forbidden = {last}
+    hub.after_download = lambda name: name.endswith(".safetensors") and hub.forbidden.add(last)
     assert "is gated" in run(status=3)
-    hub.forbidden, hub.downloads = set(), []
+    hub.forbidden, hub.downloads, hub.after_download = set(), [], lambda _: None
     assert run() == expected[-1].tolist()
     assert downloaded(hub) == [last]
 
@@ -152,7 +145,7 @@ def test_a_gguf_model_is_fetched_alone_and_then_loads_offline(hub, run, ggufs, q
 @pytest.mark.parametrize(
     ("suffix", "choices"),
     [
-        ("", "Q4_K_M, Q4_K_S, Q8_0"),
+        ("", "Q4_K_M, Q4_K_S, Q8_0, UD-Q4_K_M"),
         (":Q6_K", "Q4_K_M, Q4_K_S, Q8_0"),
         (":F16", "a-F16.gguf, b-F16.gguf"),
     ],

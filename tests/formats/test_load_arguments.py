@@ -13,7 +13,7 @@ from support.llms import load
 
 @pytest.fixture(autouse=True)
 def _no_hub(monkeypatch):
-    monkeypatch.setattr(hub, "fetch", lambda repo: pytest.fail(f"asked the hub for {repo}"))
+    monkeypatch.setattr(hub, "fetch", lambda repo, _: pytest.fail(f"asked the hub for {repo}"))
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,13 @@
 import hashlib
 import json
 import os
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
+
+import huggingface_hub
 
 import kapitsa
 
@@ -20,6 +23,12 @@ class MockHub(ThreadingHTTPServer):
         self.commits = {}
         self.requests = 0
         self.downloads = []  # the name and first byte of each
+        self.peeks = []  # the name of each file of which only a piece was asked for
+        self.ranges = True
+        self.failures = []  # statuses to answer the next requests with; None lets one through
+        self.silent = None  # the start of the paths that get no answer
+        self.stopped = threading.Event()
+        self.tags = {}
         self.cut_after = {}  # by name: how many bytes to send before hanging up, once
         self.forbidden = set()
         self.after_download = lambda name: None
@@ -43,7 +52,27 @@ class MockHub(ThreadingHTTPServer):
             "NO_PROXY": "127.0.0.1",
         }
 
+    def serve_this_process(self, monkeypatch, cache):
+        """Quicker than `environment`."""
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        template = self.url + "/{repo_id}/resolve/{revision}/{filename}"
+        for name, value in {
+            "ENDPOINT": self.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": template,
+            "HF_HUB_CACHE": str(cache),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_ETAG_TIMEOUT": 600,
+        }.items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+        huggingface_hub.close_session()  # it has read the proxy settings
+
+    def commit(self, revision):
+        return self.main if revision == "main" else self.tags.get(revision, revision)
+
     def stop(self):
+        self.stopped.set()
         self.shutdown()
         self.server_close()
 
@@ -55,16 +84,21 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         hub.requests += 1
-        path = unquote(urlsplit(self.path).path)
-        if path.startswith(f"/api/models/{REPO}/tree/"):
-            files = hub.commits[hub.main].items()
-            listing = [{"type": "file", "path": n, "size": len(d), "oid": "0"} for n, d in files]
-            self._reply(200, {}, json.dumps(listing).encode())
-        elif path.startswith(f"/{REPO}/resolve/"):
-            revision, name = path.removeprefix(f"/{REPO}/resolve/").split("/", 1)
-            self._file(hub.main if revision == "main" else revision, name)
-        else:
-            self._reply(404, {"X-Error-Code": "RepoNotFound"})
+        path = urlsplit(self.path).path
+        listing = re.fullmatch(f"/api/models/{REPO}(?:/revision/(.+))?", path)
+        file = re.fullmatch(f"/{REPO}/resolve/([^/]+)/(.+)", path)
+        if hub.silent is not None and path.startswith(hub.silent):
+            return hub.stopped.wait()
+        if hub.failures and (status := hub.failures.pop(0)):
+            return self._reply(status, {})
+        if not (found := listing or file):
+            return self._reply(404, {"X-Error-Code": "RepoNotFound"})
+        if (commit := hub.commit(unquote(found[1] or "main"))) not in hub.commits:
+            return self._reply(404, {"X-Error-Code": "RevisionNotFound"})
+        if file:
+            return self._file(commit, unquote(file[2]))
+        files = [{"rfilename": name} for name in hub.commits[commit]]
+        return self._reply(200, {}, json.dumps({"id": REPO, "siblings": files}).encode())
 
     def do_HEAD(self):
         self.do_GET()
@@ -79,7 +113,14 @@ class _Handler(BaseHTTPRequestHandler):
         headers["ETag"] = f'"{hashlib.sha256(data).hexdigest()}"'
         if self.command == "HEAD":
             return self._reply(200, headers, data)
-        first = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").split("-")[0])
+        first, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").split("-")
+        first = int(first)
+        if last:
+            hub.peeks.append(name)
+            if not hub.ranges:
+                return self._reply(200, headers, data, sent=0)
+            headers["Content-Range"] = f"bytes {first}-{last}/{len(data)}"
+            return self._reply(206, headers, data[first : int(last) + 1])
         hub.downloads.append((name, first))
         hub.after_download(name)
         if first:

@@ -104,6 +104,20 @@ def test_replies_and_streams_keep_reasoning_apart(llm, options, reasoning, text)
     assert "".join(chunk.text for chunk in chunks) == text
 
 
+def test_greedy_reasoning_gets_one_notice_unless_it_was_chosen(tokenizer, tmp_path, caplog):
+    folder = save_model(tmp_path, make_reciter(tokenizer, SCRIPT), tokenizer=tokenizer)
+    llm = load(folder)
+    llm.generate(MESSAGES, enable_thinking=False, max_tokens=1)
+    llm.generate(MESSAGES, enable_thinking=True, max_tokens=1, temperature=0)
+    assert "greedily" not in caplog.text
+    for _ in range(2):
+        llm.generate(MESSAGES, enable_thinking=True, max_tokens=1)
+    assert caplog.text.count("reasons greedily") == 1
+    (folder / "generation_config.json").write_text('{"do_sample": true}')
+    load(folder).generate(MESSAGES, enable_thinking=True, max_tokens=1)
+    assert caplog.text.count("reasons greedily") == 1
+
+
 def test_a_raw_prompt_is_continued_as_it_is(llm):
     reply = llm.generate("x:")
     assert (reply.reasoning, reply.text) == ("", "<think>ab</think> c")

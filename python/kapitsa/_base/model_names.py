@@ -16,7 +16,9 @@ _SIZE = re.compile(r"[ae]?\d+[bm]")
 
 def model_words(name: str) -> list[str]:
     """Of the innermost part of the path that says more than how the model is packaged."""
-    for part in reversed(re.split(r"[/\\]|--", re.sub(r"[:@][^:@]*$", "", name.lower()))):
+    for part in reversed(
+        re.split(r"[/\\]|--", re.sub(r"(@[^:@/]*)?[:@][^:@]*$", "", name.lower()))
+    ):
         words = re.findall(r"[^\W_]+", _QUANTIZATION.sub("", part))
         if own := [word for word in words if not _PACKAGING.fullmatch(word)]:
             return own

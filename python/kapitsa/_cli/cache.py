@@ -13,7 +13,7 @@ from kapitsa._base.home import OWN_NAMES, home, label_of
 from kapitsa._base.terminal import say
 from kapitsa._cli.table import format_table
 from kapitsa._core import format_size
-from kapitsa._loading.source import KEPT
+from kapitsa._loading.source import KEPT, hub_name
 from kapitsa._loading.writing import PARTIAL, beside, locked
 
 
@@ -72,7 +72,7 @@ def _notes() -> Iterator[_Item]:
 
 
 def _chosen(items: list[_Item], names: Sequence[str]) -> list[_Item]:
-    wanted = {label_of(name): name for name in names}
+    wanted = {label_of(str(hub_name(name) or name)): name for name in names}
     for label in sorted(wanted.keys() - {item.name for item in items}):
         raise KapitsaError(f"nothing is stored for {wanted[label]}: `kapitsa cache` lists what is")
     return [item for item in items if not wanted or item.name in wanted]

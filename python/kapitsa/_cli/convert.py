@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=(*QUANTIZATIONS, DRAFT_MODEL_PRECISION),
         help="auto (default) is q8, or q4 for a block drafter; q6 suits a draft model",
     )
+    add("--adapter", metavar="FOLDER", help="a LoRA adapter to merge in; may be a hub id")
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -34,7 +35,7 @@ def main(arguments: argparse.Namespace) -> int:
             f"{arguments.model} is not a GGUF file; a native file needs no converting"
         )
     out = _destination(arguments.out)
-    source = Source(arguments.model, arguments.quantize)
+    source = Source(arguments.model, arguments.quantize, adapter=arguments.adapter)
     if out.exists() and out.samefile(source.path):
         raise KapitsaError(f"{out} is the model itself: choose another OUT")
     checkpoint, settings = source.read()

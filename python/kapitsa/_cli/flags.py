@@ -18,6 +18,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         "--draft", action="append", help="auto (default), none, context, mtp or a model; may repeat"
     )
     add("--quantize", default="auto", choices=QUANTIZATIONS, help="auto (default) is q8")
+    add("--adapter", metavar="FOLDER", help="a LoRA adapter to merge in; may be a hub id")
     add("--device", default="auto", choices=DEVICES)
     add("--threads", type=int, metavar="N", help="default: the usable physical cores")
     add("--max-context", type=int, metavar="N", help="most tokens in a prompt and its reply")
@@ -106,6 +107,7 @@ def load(arguments: argparse.Namespace) -> Runtime:
         max_context=arguments.max_context,
         cache_mb=arguments.cache_mb,
         chat_template=arguments.chat_template,
+        adapter=arguments.adapter,
     )
 
 

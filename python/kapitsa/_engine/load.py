@@ -30,6 +30,7 @@ def load(
     max_context: int | None = None,
     cache_mb: int | None = None,
     chat_template: Location | None = None,
+    adapter: Location | None = None,
 ) -> LLM:
     """Loads a model. The first time, that downloads and converts it.
 
@@ -48,9 +49,12 @@ def load(
         cache_mb: The most memory, in MiB, for keeping what was read of earlier prompts; 0 for none.
             By default 2048, or an eighth of the machine's memory if that is less.
         chat_template: A file whose template replaces the model's own.
+        adapter: The folder or hub id of a LoRA adapter from PEFT or mlx-lm, to merge in.
     """
     return LLM(
-        load_runtime(model, draft, quantize, device, threads, max_context, cache_mb, chat_template)
+        load_runtime(
+            model, draft, quantize, device, threads, max_context, cache_mb, chat_template, adapter
+        )
     )
 
 
@@ -63,10 +67,12 @@ def load_runtime(
     max_context: int | None = None,
     cache_mb: int | None = None,
     chat_template: Location | None = None,
+    adapter: Location | None = None,
 ) -> Runtime:
     """`load`, for the command line and the server."""
     name = checks.location("model", model)
     quantize = checks.choice("quantize", quantize, QUANTIZATIONS)
+    adapter = None if adapter is None else checks.location("adapter", adapter)
     wanted = wanted_drafters(draft)
     if max_context is not None:
         max_context = checks.integer("max_context", max_context)
@@ -81,13 +87,17 @@ def load_runtime(
     if chosen.refusal is not None:
         notice(f"running on the CPU, because Metal cannot be used: {chosen.refusal}")
     try:
-        return _load_on(chosen.backend, name, quantize, wanted, max_context, cache_bytes, template)
+        return _load_on(
+            chosen.backend, name, quantize, wanted, max_context, cache_bytes, template, adapter
+        )
     except UnfitError as error:
         if not chosen.fall_back():
             raise
         notice(f"running on the CPU, because Metal cannot run {name}: {error}")
     # Outside the handler, whose traceback holds what was loaded on the GPU.
-    return _load_on(chosen.backend, name, quantize, wanted, max_context, cache_bytes, template)
+    return _load_on(
+        chosen.backend, name, quantize, wanted, max_context, cache_bytes, template, adapter
+    )
 
 
 def _load_on(
@@ -98,8 +108,9 @@ def _load_on(
     max_context: int | None,
     cache_bytes: int,
     template: str | None,
+    adapter: str | None,
 ) -> Runtime:
-    target = load_target(name, quantize, backend)
+    target = load_target(name, quantize, backend, adapter)
     if template is not None:
         target = replace(target, settings=replace(target.settings, chat_template=template))
     drafting = Drafting(target, exact=quantize == "none")

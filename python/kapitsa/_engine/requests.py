@@ -7,7 +7,7 @@ from typing import Any
 
 from kapitsa import _core
 from kapitsa._base import checks
-from kapitsa._base.errors import KapitsaError, PromptTooLongError
+from kapitsa._base.errors import KapitsaError, PromptTooLongError, notice
 from kapitsa._base.forks import without_forks
 from kapitsa._engine.draft_prompts import draft_prompts
 from kapitsa._engine.options import make_request, template_options
@@ -67,6 +67,7 @@ class Requests:
         self._grammars = Grammars(tokenizer, settings.end_tokens)
         tags = tokenizer.reply_format.reasoning
         self._thinking = tags and Thinking(tokenizer, tags, settings.end_tokens)
+        self._may_think_greedily = "temperature" not in settings.defaults  # until that is said
 
     def encode(
         self, prompt: object, options: Mapping[str, Any], opening: str = "", bounded: bool = True
@@ -127,6 +128,13 @@ class Requests:
         self, prompt: Encoded, options: Mapping[str, Any], guidance: Guidance
     ) -> _core.Request:
         request = make_request(options, self._settings, self._tokenizer)
+        thinks = prompt.reasoning is not None and not prompt.reasoning.closed
+        if thinks and self._may_think_greedily and options.get("temperature") is None:
+            self._may_think_greedily = False
+            notice(
+                "this model has no sampling defaults, so it reasons greedily and may repeat itself "
+                "to the end of the context: set temperature, or max_tokens"
+            )
         request.prompt = prompt.ids
         request.draft_prompts = dict(prompt.draft_prompts)
         if options.get("prediction") is not None:

@@ -6,6 +6,7 @@ from kapitsa import _core
 from kapitsa._base.home import digest
 from kapitsa._formats.settings import Settings
 from kapitsa._loading.loader import open_model
+from kapitsa._loading.source import hub_name
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,20 @@ class Target:
         return digest(self.file.checksums() | {"settings": 0, "tokenizer": 0})
 
 
-def load_target(name: str, quantize: str, backend: _core.Backend) -> Target:
+def load_target(
+    name: str, quantize: str, backend: _core.Backend, adapter: str | None = None
+) -> Target:
     def build(file: _core.NativeFile, settings: Settings) -> Target:
         builder = _core.EngineBuilder(file, backend, _core.usable_memory("/"))
         lines = (line.split("=") for line in file.read("spec").decode().splitlines())
         tokenizer = file.read("tokenizer") if file.has("tokenizer") else None
-        return Target(name, builder, file, settings, {k: int(v) for k, v in lines}, tokenizer)
+        return Target(
+            str(hub_name(name) or name),
+            builder,
+            file,
+            settings,
+            {k: int(v) for k, v in lines},
+            tokenizer,
+        )
 
-    return open_model(name, quantize, build)
+    return open_model(name, quantize, build, adapter=adapter)

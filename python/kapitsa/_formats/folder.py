@@ -23,6 +23,13 @@ SMALL_FILES = (
     TOOL_TEMPLATE,
     INDEX,
 )
+ADAPTER_CONFIG = "adapter_config.json"
+# The parts of a multimodal model that see or hear.
+NOT_TEXT = re.compile(
+    r"(^|\.)(visual|multi_modal_projector|vision_embedder|(vision|audio)_tower"
+    r"|embed_(vision|audio))\."
+)
+_ROTATIONS = "hadamard_packing.json"
 _SHARD = re.compile(r"model-(\d+)-of-(\d+)\.safetensors")
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -64,19 +71,20 @@ def choose_weights(where: str, names: Collection[str], index: Callable[[], Path]
     As in transformers, a single model.safetensors wins over an index, since saving one leaves the
     other behind.
     """
+    if _ROTATIONS in names:
+        raise KapitsaError(f"{where} has {_ROTATIONS}: rotated weights are not supported")
     if "model.safetensors" in names:
         return ["model.safetensors"]
-    if INDEX in names:
-        return _indexed_shards(index())
     counts = {match[2] for name in names if (match := _SHARD.fullmatch(name))}
+    if INDEX in names:
+        shards = _indexed_shards(index())
+        # Some converters copy the original's index beside shards of their own.
+        if len(counts) != 1 or any(f"-of-{min(counts)}." in n or n in names for n in shards):
+            return shards
     if len(counts) == 1:
         count = counts.pop()
         return [f"model-{n + 1:0{len(count)}}-of-{count}.safetensors" for n in range(int(count))]
-    others = sorted(
-        name
-        for name in names
-        if name.endswith(".safetensors") and not name.startswith((".", "adapter_"))
-    )
+    others = model_safetensors(names)
     if len(others) == 1:
         return others
     if others:
@@ -87,19 +95,26 @@ def choose_weights(where: str, names: Collection[str], index: Callable[[], Path]
     raise KapitsaError(f"{where} has no model.safetensors{hint}")
 
 
+def model_safetensors(names: Collection[str]) -> list[str]:
+    """Those that are neither hidden nor an adapter's."""
+    files = (name for name in names if name.endswith(".safetensors"))
+    return sorted(name for name in files if not re.search(r"^\.|(^|[_/])adapters?[_.]", name))
+
+
 def _gguf_hint(names: Collection[str]) -> str:
     files = sorted(name for name in names if name.lower().endswith(".gguf"))
     return f"; to load a GGUF file, name it, such as {files[0]}" if files else ""
 
 
 def _indexed_shards(index: Path) -> list[str]:
+    """Those that hold any of the text model. Converters often leave the others out."""
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise KapitsaError(f"{index} has no weight_map")
     for name in weight_map.values():
         if not isinstance(name, str) or name.startswith("/") or ".." in PurePosixPath(name).parts:
             raise KapitsaError(f"{index} names {name!r}, which is not a file in its folder")
-    return sorted(set(weight_map.values()))
+    return sorted({file for name, file in weight_map.items() if not NOT_TEXT.search(name)})
 
 
 def weight_files(folder: Path) -> list[Path]:

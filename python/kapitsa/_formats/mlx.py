@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kapitsa._base.errors import KapitsaError
-from kapitsa._formats.tensors import Block, Bytes, Tensor, nibbles
-from kapitsa._formats.weight_types import FLOATS, affine_type
+from kapitsa._formats.tensors import Block, Bytes, Tensor, as_floats, nibbles
+from kapitsa._formats.weight_types import AFFINE_FLOATS, FLOATS, affine_type
 
 _BITS = (2, 3, 4, 5, 6, 8)
 
@@ -48,6 +49,16 @@ def combine(codes: Tensor, scales: Tensor, biases: Tensor | None, columns: int) 
         reader=reader,
         quantized_bits=int(bits),
     )
+
+
+def dequantize(tensor: Tensor, rows: slice) -> NDArray[np.float32]:
+    """Some rows of an affine matrix."""
+    if (float_type := AFFINE_FLOATS.get(tensor.dtype)) is None:
+        raise KapitsaError(f"tensor {tensor.name} is {tensor.dtype}, which cannot be changed")
+    codes, records = tensor.read(rows)
+    pairs = as_floats(records, float_type).reshape(-1, 2)
+    weights = codes.reshape(len(pairs), -1) * pairs[:, :1] + pairs[:, 1:]
+    return np.asarray(weights, np.float32).reshape(len(codes), -1)
 
 
 def _mxfp4(codes: Tensor, scales: Tensor, columns: int) -> Tensor:

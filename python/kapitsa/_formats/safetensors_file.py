@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from kapitsa._base.errors import KapitsaError, one_line
 from kapitsa._formats.folder import refuse_lfs_pointer
-from kapitsa._formats.tensors import Block, Tensor, read_rows, truncated
+from kapitsa._formats.tensors import Block, Opener, Tensor, open_local, read_rows, truncated
 
 _LARGEST_HEADER = 100_000_000  # the format's own limit
 
@@ -33,7 +33,7 @@ def _tensors_in(file: Path) -> list[Tensor]:
     try:
         try:
             with safe_open(file, framework="numpy"):
-                start, header = _header(file)
+                start, header = read_header(file)
         except SafetensorError as error:
             refuse_lfs_pointer(file)
             if (name := _first_cut_tensor(file)) is not None:
@@ -55,9 +55,9 @@ def _read(name: str, file: Path, offset: int, row_bytes: int, rows: slice) -> Bl
     return Block.plain(read_rows(name, file, offset, row_bytes, rows))
 
 
-def _header(file: Path) -> tuple[int, dict[str, Any]]:
+def read_header(file: Path, opener: Opener = open_local) -> tuple[int, dict[str, Any]]:
     """Where the data starts, and the entry of each tensor."""
-    with file.open("rb") as stream:
+    with opener(file) as stream:
         size = int.from_bytes(stream.read(8), "little")
         header = json.loads(stream.read(min(size, _LARGEST_HEADER)))
     header.pop("__metadata__", None)
@@ -66,7 +66,7 @@ def _header(file: Path) -> tuple[int, dict[str, Any]]:
 
 def _first_cut_tensor(file: Path) -> str | None:
     try:
-        start, header = _header(file)
+        start, header = read_header(file)
         ends = sorted((start + entry["data_offsets"][1], name) for name, entry in header.items())
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         return None  # the header itself is damaged

@@ -3,6 +3,7 @@
 Quantised rows are moved whole, so regrouping a tensor never touches its codes.
 """
 
+import io
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from kapitsa._base.errors import KapitsaError
 from kapitsa._formats.weight_types import FLOATS
 
 Bytes = NDArray[np.uint8]
+Opener = Callable[[Path], io.BufferedReader]  # of a file here, or of one that is yet to be fetched
 
 _SLICE_VALUES = 1 << 21
 
@@ -47,6 +49,7 @@ class Tensor:
     shape: tuple[int, ...]
     reader: Callable[[slice], Block]
     quantized_bits: int = 0  # of the codes as they were published
+    requantize: str = ""  # for floats that were worked out from codes: the type to round them to
 
     @property
     def rows(self) -> int:
@@ -71,11 +74,7 @@ class Tensor:
             raise KapitsaError(
                 f"tensor {self.name} is {self.dtype}, not one of {', '.join(FLOATS)}"
             )
-        values = self.read(slice(0, self.rows)).values
-        if self.dtype == "bf16":
-            values = (values.view("<u2").astype("<u4") << 16).view(np.uint8)
-        numbers = values.view("<f2" if self.dtype == "f16" else "<f4")
-        return numbers.astype(np.float32).reshape(self.shape)
+        return as_floats(self.read(slice(0, self.rows)).values, self.dtype).reshape(self.shape)
 
     def with_values(self, values: NDArray[np.floating]) -> "Tensor":
         """A vector that was computed from this tensor, and that errors still blame on it."""
@@ -114,17 +113,30 @@ def stack(parts: Sequence[Tensor]) -> Tensor:
     return replace(first, shape=(len(parts), *first.shape), reader=reader)
 
 
+def as_floats(data: Bytes, dtype: str) -> NDArray[np.float32]:
+    """A copy, in single precision."""
+    if dtype == "bf16":
+        data = (data.view("<u2").astype("<u4") << 16).view(np.uint8)
+    return data.view("<f2" if dtype == "f16" else "<f4").astype(np.float32)
+
+
 def nibbles(packed: Bytes) -> Bytes:
     """Two neighbouring codes from each byte, the low one first."""
     wide = packed.astype("<u2")
     return np.asarray((wide | wide << 4) & 0x0F0F, "<u2").view(np.uint8)
 
 
-def read_rows(name: str, file: Path, offset: int, row_bytes: int, rows: slice) -> Bytes:
+def open_local(file: Path) -> io.BufferedReader:
+    return file.open("rb")
+
+
+def read_rows(
+    name: str, file: Path, offset: int, row_bytes: int, rows: slice, opener: Opener = open_local
+) -> Bytes:
     """Does not map the file, because pages of a mapping would count as our memory."""
     data = np.empty((rows.stop - rows.start, row_bytes), np.uint8)
     try:
-        with file.open("rb") as stream:
+        with opener(file) as stream:
             stream.seek(offset + rows.start * row_bytes)
             if stream.readinto(data.data) != data.size:
                 raise truncated(name, file)

@@ -5,6 +5,7 @@ from kapitsa import _core
 _TYPES = _core.weight_types()
 
 FLOATS = tuple(name for name, _, span, _ in _TYPES if span == 1)
+AFFINE_FLOATS = {name: affine for name, _, _, affine in _TYPES if affine}  # of scale and bias
 
 
 def affine_type(bits: float, group: float, scale_type: str) -> str | None:

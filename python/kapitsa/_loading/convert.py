@@ -37,7 +37,7 @@ def _native_type(name: str, tensor: Tensor, quantize: str) -> str:
     if len(tensor.shape) == 1:
         return "f32"
     if quantize == "none" or name.endswith(_NEVER_QUANTIZED):
-        return tensor.dtype
+        return tensor.requantize or tensor.dtype
     return "q8" if name.startswith(_AT_LEAST_8_BITS) else quantize
 
 

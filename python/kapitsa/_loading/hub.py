@@ -1,129 +1,125 @@
-"""Models from the Hugging Face hub, kept in its own cache."""
+"""Models from the Hugging Face hub, kept in its own cache.
+
+A complete download is used as it is, without asking the network.
+"""
 
 import contextlib
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from huggingface_hub import HfApi, RepoFile, constants, hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError, RepositoryNotFoundError
+from huggingface_hub import constants, try_to_load_from_cache
+from huggingface_hub.errors import (
+    GatedRepoError,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 
 from kapitsa._base.errors import KapitsaError, notice, one_line
-from kapitsa._base.model_names import is_mtp_file, mtp_files
-from kapitsa._formats.folder import INDEX, SMALL_FILES, choose_weights, read_json, weight_files
-from kapitsa._formats.gguf.container import PART, part_names
+from kapitsa._base.model_names import mtp_files
+from kapitsa._formats import lora
+from kapitsa._formats.config import Config
+from kapitsa._formats.folder import (
+    ADAPTER_CONFIG,
+    INDEX,
+    SMALL_FILES,
+    choose_weights,
+    model_safetensors,
+    read_json,
+    weight_files,
+)
+from kapitsa._formats.gguf.container import part_names
 from kapitsa._formats.settings import read_chat_template
+from kapitsa._loading import hub_names, preflight
+from kapitsa._loading.hub_names import HubName
+from kapitsa._loading.remote import Repository
 from kapitsa._models.checkpoint import check_config
 
 _USUAL_FILES = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
 _TEMPLATE = "chat_template.jinja"
 _ANNOUNCED_BYTES = 10**9
 
-
-def fetch(repo: str) -> Path:
-    """The model's folder. A complete download is used as it is, without asking the network."""
-    cached = _cached_weights(repo)
-    if cached is not None and not _unsettled(repo, cached):
-        return cached
-    return _online(repo, lambda: _download(repo), cached)
+Finder = Callable[[Path], Path | None]  # what is wanted, if this snapshot has all of it
 
 
-def fetch_gguf(repo: str, quant: str) -> Path:
-    """The first file of the repository's GGUF model of this kind or name."""
-    snapshots = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
-    for snapshot in sorted(snapshots.glob("*"), key=lambda path: -path.stat().st_mtime):
-        here = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()]
-        found = _matching_gguf(here, quant)
-        if len(found) == 1 and set(part_names(found[0])) <= set(here):
-            return snapshot / found[0]
-    return _online(repo, lambda: _download_gguf(repo, quant), None)
+def fetch(name: str, precision: Callable[[Path], str] = lambda _: "q4") -> Path:
+    """The model's folder, its first GGUF file, or the folder of an adapter that is on its own.
+
+    `precision` says what the model in a folder will be converted to, given its config alone.
+    """
+    wanted = _parsed(name)
+    if wanted.quant:
+        return _fetch(wanted, partial(_gguf_in, wanted.quant), _download_gguf)
+    download = partial(_download_model, precision=precision)
+    return _fetch(wanted, _model_in, download, partial(_unsettled, wanted.repo))
 
 
-def fetch_mtp_file(repo: str, quant: str) -> Path | None:
-    """The MTP head of that model, if the repository has it in a file of its own. The hub is asked
+def fetch_adapter(name: str) -> Path:
+    return _fetch(_parsed(name), _adapter_in, _download_adapter)
+
+
+def fetch_mtp_file(name: HubName) -> Path | None:
+    """The MTP head of a GGUF model, if the repository has it in a file of its own. The hub is asked
     once: its cache also notes a file that is absent."""
-    model = fetch_gguf(repo, quant)
+    model = fetch(str(name))
     snapshot = next(folder for folder in model.parents if folder.parent.name == "snapshots")
-    here = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()]
-    if found := mtp_files(model.name, here):
+    if found := mtp_files(model.name, _files_in(snapshot)):
         return snapshot / found[0]
     usual = f"mtp-{model.name}"
-    if constants.HF_HUB_OFFLINE or try_to_load_from_cache(repo, usual, revision=snapshot.name):
+    if constants.HF_HUB_OFFLINE or try_to_load_from_cache(name.repo, usual, revision=snapshot.name):
         return None
 
-    def download() -> Path:
-        names = _sizes(repo)
-        name = next(iter(mtp_files(model.name, list(names))), usual)
-        _announce(repo, [name], names)
+    def download(repository: Repository) -> Path:
+        file = next(iter(mtp_files(model.name, repository.files)), usual)
         with contextlib.suppress(RemoteEntryNotFoundError):
-            hf_hub_download(repo, name, revision=snapshot.name)
-        return snapshot / name
+            _download_weights(repository, [file])
+        return snapshot / file
 
-    head = _online(repo, download, None)
+    head = _fetch(name._replace(revision=snapshot.name), lambda _: None, download)
     return head if head.is_file() else None
 
 
-def _sizes(repo: str) -> dict[str, int]:
-    """Of the repository's files, by name."""
-    entries = HfApi().list_repo_tree(repo, recursive=True)
-    return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+def _parsed(name: str) -> HubName:
+    if (parsed := hub_names.parse(name)) is None:
+        raise KapitsaError(f"{name} is not a hub id")
+    return parsed
 
 
-def _announce(repo: str, wanted: Iterable[str], sizes: Mapping[str, int]) -> None:
-    missing = (name for name in wanted if not try_to_load_from_cache(repo, name))
-    if (total := sum(sizes.get(name, 0) for name in missing)) > _ANNOUNCED_BYTES:
-        notice(f"downloading {total / 1e9:.1f} GB from {repo}")
-
-
-def _gguf_models(names: Iterable[str]) -> list[str]:
-    """The first file of each. Projectors, MTP heads and importance matrices are no models."""
-    files = (name for name in names if name.lower().endswith(".gguf") and not is_mtp_file(name))
-    return sorted({part_names(f)[0] for f in files if not re.search(r"mmproj|imatrix", f, re.I)})
-
-
-def _matching_gguf(names: Iterable[str], quant: str) -> list[str]:
-    ending = re.compile(rf"(^|[-._/]){re.escape(_stem(quant))}$", re.IGNORECASE)
-    found = [name for name in _gguf_models(names) if ending.search(_stem(name))]
-    # Of X-Q4_K_M and its variant X-UD-Q4_K_M, the plain one is meant.
-    shortest = min(map(len, found), default=0)
-    return [name for name in found if len(name) == shortest]
-
-
-def _stem(name: str) -> str:
-    return re.sub(r"\.gguf$", "", PART.sub("", name), flags=re.IGNORECASE)
-
-
-def _gguf_choices(repo: str, names: Iterable[str]) -> str:
-    quants = sorted({re.split(r"[-./]", _stem(name))[-1] for name in _gguf_models(names)})
-    return f"; load {repo}:QUANT, with one of {', '.join(quants)}" if quants else ""
-
-
-def _download_gguf(repo: str, quant: str) -> Path:
-    names = _sizes(repo)
-    found = _matching_gguf(names, quant)
-    if len(found) > 1:
-        raise KapitsaError(f"{repo} has several {quant} files: name one of {', '.join(found)}")
-    if not found:
-        raise KapitsaError(f"{repo} has no {quant} GGUF file{_gguf_choices(repo, names)}")
-    first, *rest = part_names(found[0])
-    _announce(repo, [first, *rest], names)
-    path = Path(hf_hub_download(repo, first))
-    for name in rest:
-        hf_hub_download(repo, name, revision=path.parents[first.count("/")].name)
-    return path
-
-
-def _online(repo: str, download: Callable[[], Path], cached: Path | None) -> Path:
+def _fetch(
+    name: HubName,
+    find: Finder,
+    download: Callable[[Repository], Path],
+    lacks: Callable[[Path], list[str]] = lambda _: [],
+) -> Path:
+    named, *others = _snapshots(name)
+    cached = find(named)
+    if cached is not None and not lacks(cached):
+        return cached
     try:
-        return download()
+        return download(Repository(name))
     except KapitsaError:
         raise
     except Exception as error:  # the hub's client passes on those of its HTTP library, too
         if cached is not None:
             return cached
+        for snapshot in others:
+            if found := find(snapshot):
+                notice(f"using commit {snapshot.name[:8]} of {name}, because {_reason(error)}")
+                return found
         raise KapitsaError(
-            f"{repo} is not a folder here, and cannot be downloaded: {_reason(error)}"
+            f"{name} is not a folder here, and cannot be downloaded: {_reason(error)}"
         ) from None
+
+
+def _snapshots(name: HubName) -> list[Path]:
+    """The revision's own, which may not exist. Then, if none was named, all: the newest first."""
+    root = Path(constants.HF_HUB_CACHE, f"models--{name.repo.replace('/', '--')}")
+    commit = name.revision or "main"
+    with contextlib.suppress(OSError, ValueError):
+        commit = (root / "refs" / commit).read_text().strip()
+    others = [] if name.revision else root.glob("snapshots/*")
+    return [root / "snapshots" / commit, *sorted(others, key=lambda path: -path.stat().st_mtime)]
 
 
 def _reason(error: Exception) -> str:
@@ -131,45 +127,102 @@ def _reason(error: Exception) -> str:
         return "it is gated: accept its terms on the hub, and run `hf auth login`"
     if isinstance(error, RepositoryNotFoundError):
         return "the hub has no such model, or it is private and needs `hf auth login`"
+    if isinstance(error, RevisionNotFoundError):
+        return "it has no such branch, tag or commit"
+    if "Timeout" in type(error).__name__:
+        return f"the hub did not answer in {constants.HF_HUB_ETAG_TIMEOUT} s (HF_HUB_ETAG_TIMEOUT)"
     return one_line(error)
+
+
+def _files_in(snapshot: Path) -> list[str]:
+    return [str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()]
+
+
+def _download_weights(repository: Repository, files: list[str]) -> list[Path]:
+    total = sum(repository.size(file) for file in files if file in repository.files)
+    if total > _ANNOUNCED_BYTES:
+        notice(f"downloading {total / 1e9:.1f} GB from {repository.name.repo}")
+    return [repository.download(file) for file in files]
+
+
+def _gguf_in(quant: str, snapshot: Path) -> Path | None:
+    here = _files_in(snapshot)
+    found = hub_names.matching_gguf(here, quant)
+    whole = len(found) == 1 and set(part_names(found[0])) <= set(here)
+    return snapshot / found[0] if whole else None
+
+
+def _gguf_choices(repository: Repository) -> str:
+    files, name = repository.files, repository.name._replace(quant="QUANT")
+    quants = sorted(hub_names.short_name(files, model) for model in hub_names.gguf_models(files))
+    return f"; load {name}, with one of {', '.join(quants)}" if quants else ""
+
+
+def _download_gguf(repository: Repository) -> Path:
+    repo, _, quant = repository.name
+    found = hub_names.matching_gguf(repository.files, quant or "")
+    if len(found) > 1:
+        raise KapitsaError(f"{repo} has several {quant} files: name one of {', '.join(found)}")
+    if not found:
+        raise KapitsaError(f"{repo} has no {quant} GGUF file{_gguf_choices(repository)}")
+    preflight.check_gguf_model(repository, found[0])
+    return _download_weights(repository, part_names(found[0]))[0]
 
 
 def _unsettled(repo: str, folder: Path) -> list[str]:
     """Files that are neither here nor known to be absent. Another program may have skipped them."""
+    if not (folder / "config.json").exists():  # an adapter
+        return []
     wanted = _USUAL_FILES if read_chat_template(folder) else (*_USUAL_FILES, _TEMPLATE)
     return [name for name in wanted if not try_to_load_from_cache(repo, name, revision=folder.name)]
 
 
-def _cached_weights(repo: str) -> Path | None:
-    config = try_to_load_from_cache(repo, "config.json")
-    if not isinstance(config, str):
-        return None
+def _model_in(snapshot: Path) -> Path | None:
+    if not (snapshot / "config.json").exists():
+        return _adapter_in(snapshot)
     try:
-        weight_files(Path(config).parent)
+        weight_files(snapshot)
     except KapitsaError:
         return None
-    return Path(config).parent
+    return snapshot
 
 
-def _download(repo: str) -> Path:
-    names = _sizes(repo)
+def _download_model(repository: Repository, precision: Callable[[Path], str]) -> Path:
+    repo, names = repository.name.repo, repository.files
+    if not model_safetensors(names):
+        if choices := _gguf_choices(repository):
+            raise KapitsaError(f"{repo} has GGUF files{choices}")
+        if ADAPTER_CONFIG in names:
+            return _download_adapter(repository)
     if "config.json" not in names:
-        raise KapitsaError(f"{repo} has no config.json{_gguf_choices(repo, names)}")
-    folder = Path(hf_hub_download(repo, "config.json")).parent
-    check_config(read_json(folder / "config.json"))  # refuse it before gigabytes have arrived
+        raise KapitsaError(f"{repo} has no config.json{_gguf_choices(repository)}")
+    folder = repository.download("config.json").parent
+    check_config(config := read_json(folder / "config.json"))
+    weights = choose_weights(repo, names, lambda: repository.download(INDEX))
+    absent = [name for name in weights if not (folder / name).exists()]
+    if absent:
+        preflight.check_safetensors(repository, weights, Config(config), precision(folder))
 
-    def download(name: str) -> Path:
-        """From the config's commit, whatever is pushed meanwhile."""
-        return Path(hf_hub_download(repo, name, revision=folder.name))
-
-    weights = choose_weights(repo, names, lambda: download(INDEX))
-    _announce(repo, weights, names)
-    for name in SMALL_FILES:
-        if name in names:
-            download(name)
+    _download_small_files(repository)
     for name in _unsettled(repo, folder):
         with contextlib.suppress(RemoteEntryNotFoundError):  # the cache notes that it is absent
-            download(name)
-    for name in weights:  # last, so that having them means having the rest
-        download(name)
+            repository.download(name)
+    _download_weights(repository, absent)  # last, so that having them means having the rest
     return folder
+
+
+def _download_small_files(repository: Repository) -> None:
+    for name in (*SMALL_FILES, ADAPTER_CONFIG):
+        if name in repository.files:
+            repository.download(name)
+
+
+def _adapter_in(snapshot: Path) -> Path | None:
+    has_weights = any((snapshot / name).exists() for name in lora.WEIGHTS)
+    return snapshot if has_weights and (snapshot / ADAPTER_CONFIG).exists() else None
+
+
+def _download_adapter(repository: Repository) -> Path:
+    weights = lora.weights_among(str(repository.name), repository.files)
+    _download_small_files(repository)
+    return repository.download(weights).parent

@@ -13,20 +13,25 @@ from kapitsa._formats.settings import Settings
 from kapitsa._loading.convert import weight_bytes
 from kapitsa._loading.native import open_native
 from kapitsa._loading.source import KEPT, Source, native_path
+from kapitsa._loading.stored import stored_model
 from kapitsa._loading.writing import PARTIAL, beside, locked
 
 T = TypeVar("T")
 Build = Callable[[_core.NativeFile, Settings], T]
 
 
-def open_model(name: str, quantize: str, build: Build[T], drafting: bool = False) -> T:
+def open_model(
+    name: str, quantize: str, build: Build[T], drafting: bool = False, adapter: str | None = None
+) -> T:
     """Gives `build` the native file, which is made again if that finds it damaged.
 
     A model for `drafting` gets no notice and, if it is a native file, keeps its precision.
     """
-    if path := native_path(name):
+    if path := native_path(name) or stored_model(name, quantize):
+        if adapter is not None:
+            raise KapitsaError(f"an adapter needs its base model in safetensors, unlike {name}")
         return _load_native(path, "auto" if drafting else quantize, build)
-    source = Source(name, quantize, drafting)
+    source = Source(name, quantize, drafting, adapter)
     if source.is_block_drafter and not drafting:
         raise KapitsaError(f"{name} is a drafter: give it as draft, beside its target")
     conversion = _Conversion(source, build)

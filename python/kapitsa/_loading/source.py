@@ -2,25 +2,26 @@
 
 import contextlib
 import os
-import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from kapitsa._base.errors import KapitsaError
+from kapitsa._base.errors import KapitsaError, notice
 from kapitsa._base.home import digest, expand, label_of
-from kapitsa._formats.folder import SMALL_FILES, read_json, state_of, weight_files
+from kapitsa._formats import lora
+from kapitsa._formats.folder import ADAPTER_CONFIG, SMALL_FILES, read_json, state_of, weight_files
 from kapitsa._formats.gguf.container import part_files
+from kapitsa._formats.lora import Adapter
 from kapitsa._formats.settings import Settings
-from kapitsa._loading import convert, hub
+from kapitsa._loading import convert, hub, hub_names
+from kapitsa._loading.hub_names import HubName
 from kapitsa._loading.writing import replacing
 from kapitsa._models.block.config import is_block_drafter
-from kapitsa._models.checkpoint import Checkpoint, read_folder
+from kapitsa._models.checkpoint import Checkpoint, read_folder, with_text_of
 from kapitsa._models.gguf import read_gguf
 
 DRAFT_MODEL_PRECISION = "q6"  # at 4 bits a small model guesses worse, and 8 only cost more
 KEPT = "kept"  # in place of a precision, for a checkpoint that is quantised already
-
-_HUB_ID = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?::([\w./-]+))?", re.ASCII)
 
 
 def native_path(name: str) -> Path | None:
@@ -41,46 +42,94 @@ def _is_gguf(path: Path) -> bool:
     return False
 
 
-def hub_gguf(name: str) -> tuple[str, str] | None:
-    """The repository and the kind of file, for a name of the form hub/id:quant."""
-    match = _HUB_ID.fullmatch(name)
-    local = os.path.exists(expand(name))  # noqa: PTH110
-    return (match[1], match[2]) if match and match[2] and not local else None
+def hub_name(name: str) -> HubName | None:
+    """What it means on the hub, unless it is a path here."""
+    return None if os.path.exists(expand(name)) else hub_names.parse(name)  # noqa: PTH110
 
 
-def _locate(name: str) -> tuple[Path, str]:
-    """The checkpoint's folder or file, and a name for it that holds from any working directory."""
+def _locate(name: str, fetch: Callable[[str], Path], what: str) -> tuple[Path, str]:
+    """Its folder or file, and a name for it that holds from any working directory."""
     path = expand(name)
-    match = _HUB_ID.fullmatch(name)
     if os.path.isfile(path):  # noqa: PTH113
         path = path.parent.resolve() / path.name  # a link's own name tells its other parts
         return path, str(path)
     if os.path.isdir(path):  # noqa: PTH112
         return path.resolve(), str(path.resolve())
-    if on_hub := hub_gguf(name):
-        return hub.fetch_gguf(*on_hub), name
-    if match and path.suffix.lower() not in (".gguf", ".kap"):
-        return hub.fetch(name), name
-    raise KapitsaError(f"there is no model at {name}, and it is not a hub id")
+    if (parsed := hub_name(name)) is None:
+        raise KapitsaError(f"there is no {what} at {name}, and it is not a hub id")
+    return fetch(str(parsed)), str(parsed)
+
+
+def _base_of(adapter: Adapter) -> str:
+    """A path in its config is from wherever training ran, which is often the folder above."""
+    base, revision = adapter.base()
+    for path in (expand(base), adapter.folder.parent / base):
+        if os.path.isdir(path):  # noqa: PTH112
+            return str(path.absolute())
+    return f"{base}@{revision}" if revision else base
+
+
+def _is_block_drafter(path: Path) -> bool:
+    return path.is_dir() and is_block_drafter(read_json(path / "config.json"))
 
 
 class Source:
     """A checkpoint on this machine, as it was when first seen. A hub id is fetched."""
 
-    def __init__(self, name: str, quantize: str, drafting: bool = False) -> None:
-        self.path, self.name = _locate(name)
-        self.is_block_drafter = self.path.is_dir() and is_block_drafter(
-            read_json(self.path / "config.json")
-        )
-        self._quantize = quantize
-        usual = "q4" if self.is_block_drafter else DRAFT_MODEL_PRECISION if drafting else "q8"
-        self.precision = usual if quantize == "auto" else quantize
+    def __init__(
+        self, name: str, quantize: str, drafting: bool = False, adapter: str | None = None
+    ) -> None:
+        self._quantize, self._drafting = quantize, drafting
+        self._adapter: Adapter | None = None
+        if adapter is not None:  # first, since it is small and may be refused
+            folder, adapter = _locate(adapter, hub.fetch_adapter, "adapter")
+            self._adapter = Adapter(folder.parent if folder.name in lora.WEIGHTS else folder)
+        self.path, self.name = self._locate_model(name)
+        if self.path.is_dir() and lora.is_alone(self.path):
+            if adapter is not None:
+                raise KapitsaError(f"{name} is an adapter itself: give its base as the model")
+            adapter, self._adapter = self.name, Adapter(self.path)
+            base = _base_of(self._adapter)
+            try:
+                self.path, self.name = self._locate_model(base)
+            except KapitsaError as error:
+                raise KapitsaError(f"{name} is an adapter, and needs its base: {error}") from None
+
+        self.is_block_drafter = _is_block_drafter(self.path)
+        self.precision = self._precision(self.path)
+        if adapter is None:
+            self._mention_adapter(name)
+        elif self.is_block_drafter or not self.path.is_dir():
+            raise KapitsaError(
+                f"an adapter needs its base model in safetensors, unlike {self.name}"
+            )
+        else:
+            self.name = f"{self.name}+{adapter}"
         self._state = self._read_state()
 
+    def _locate_model(self, name: str) -> tuple[Path, str]:
+        return _locate(name, lambda hub_id: hub.fetch(hub_id, self._precision), "model")
+
+    def _precision(self, path: Path) -> str:
+        if self._quantize != "auto":
+            return self._quantize
+        return (
+            "q4" if _is_block_drafter(path) else DRAFT_MODEL_PRECISION if self._drafting else "q8"
+        )
+
+    def _mention_adapter(self, name: str) -> None:
+        for folder, given in ((self.path, name), (self.path / "adapters", self.path / "adapters")):
+            if (folder / ADAPTER_CONFIG).is_file() and not self._drafting:
+                notice(f"{name} runs without its adapter: to use that, set adapter to {given}")
+
     def _read_state(self) -> list[object]:
-        if self.path.is_dir():
-            return state_of(weight_files(self.path), [self.path / name for name in SMALL_FILES])
-        return state_of(part_files(self.path), [])
+        if not self.path.is_dir():
+            return state_of(part_files(self.path), [])
+        state = state_of(weight_files(self.path), [self.path / name for name in SMALL_FILES])
+        if adapter := self._adapter:
+            small = [adapter.folder / name for name in (*SMALL_FILES, ADAPTER_CONFIG)]
+            state += state_of([adapter.file], small)
+        return state
 
     def fingerprint(self, precision: str) -> str:
         return digest(self._state, precision, convert.CONVERTER_VERSION)
@@ -94,7 +143,11 @@ class Source:
 
     def read(self) -> tuple[Checkpoint, Settings]:
         """The checkpoint, whose weights are still on disk, and the settings of its native file."""
-        checkpoint = read_folder(self.path) if self.path.is_dir() else read_gguf(self.path)
+        checkpoint = (
+            read_folder(self.path, self._adapter) if self.path.is_dir() else read_gguf(self.path)
+        )
+        if self._adapter is not None:
+            checkpoint = with_text_of(self._adapter, checkpoint)
         bits = checkpoint.quantized_bits()
         self.check_request(bits)
         return checkpoint, replace(

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import tokenizers
 from kapitsa._base.errors import KapitsaError, one_line
 from kapitsa._formats.config import Config
 from kapitsa._formats.folder import INDEX, read_json, read_text, weight_files
+from kapitsa._formats.lora import Adapter
 from kapitsa._formats.safetensors_file import list_tensors
 from kapitsa._formats.scaled import check_quantization, with_scales_applied
 from kapitsa._formats.settings import Settings, read_settings
@@ -49,12 +50,14 @@ def check_config(config: dict[str, Any]) -> None:
         family_of(Config(config)).spec(Config(config))
 
 
-def read_folder(folder: Path) -> Checkpoint:
+def read_folder(folder: Path, adapter: Adapter | None = None) -> Checkpoint:
     config = read_json(folder / "config.json")
     check_config(config)
     files = weight_files(folder)
     homes = read_json(folder / INDEX).get("weight_map", {}) if len(files) > 1 else {}
     stored = with_scales_applied(list_tensors(files, homes), Config(config))
+    if adapter is not None:
+        stored = adapter.merged_into(stored)
     if is_block_drafter(config):
         weights = Weights(stored.items(), folder, "config.json")
         drafter = place_block_drafter(read_config(config), weights)
@@ -91,3 +94,17 @@ def _read_tokenizer(folder: Path) -> tokenizers.Tokenizer | None:
     tokenizer.no_truncation()  # left over from training, these would alter prompts in silence
     tokenizer.no_padding()
     return tokenizer
+
+
+def with_text_of(adapter: Adapter, checkpoint: Checkpoint) -> Checkpoint:
+    """Fine-tuning often adds tokens or a chat template, and saves them with the adapter."""
+    tokenizer = _read_tokenizer(adapter.folder) or checkpoint.tokenizer
+    base, own = checkpoint.settings, read_settings(adapter.folder, tokenizer)
+    settings = replace(
+        own,
+        end_tokens=sorted({*base.end_tokens, *own.end_tokens}),
+        defaults=own.defaults or base.defaults,
+        chat_template=own.chat_template or base.chat_template,
+        special_tokens=base.special_tokens | own.special_tokens,
+    )
+    return replace(checkpoint, tokenizer=tokenizer, settings=settings)

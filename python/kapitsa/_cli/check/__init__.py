@@ -84,7 +84,14 @@ def _findings(
 
     if on_metal:
         # Each kind of backend has its own layout for weights, so the CPU loads them again.
-        cpu = load_runtime(arguments.model, "none", arguments.quantize, "cpu", arguments.threads)
+        cpu = load_runtime(
+            arguments.model,
+            "none",
+            arguments.quantize,
+            "cpu",
+            arguments.threads,
+            adapter=arguments.adapter,
+        )
         logits = _in_chains(_core.Scorer(cpu.model, cpu.backend), prompt, reply)
         yield f"{cpu.backend.name} against {backend.name}", compare_logits(plain, logits, False)
         return

@@ -4,9 +4,11 @@ The gguf package makes several arrays for each token of a vocabulary, which for 
 many seconds and more memory than a small model. The tests hold this reader to it.
 """
 
+import io
 import math
 import re
 import struct
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,7 +17,7 @@ from kapitsa._base.errors import KapitsaError
 from kapitsa._formats.config import Config
 from kapitsa._formats.folder import refuse_lfs_pointer
 from kapitsa._formats.gguf.blocks import OTHER_TYPES, TYPES, BlockType
-from kapitsa._formats.tensors import Block, Tensor, read_rows, truncated
+from kapitsa._formats.tensors import Block, Bytes, Opener, Tensor, open_local, read_rows, truncated
 
 PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _SCALARS = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))
@@ -38,29 +40,39 @@ def part_files(path: Path) -> list[Path]:
 
 
 def read_container(path: Path) -> tuple[Config, dict[str, Tensor]]:
+    return read_parts(part_files(path), _open_part)
+
+
+def _open_part(file: Path) -> io.BufferedReader:
+    refuse_lfs_pointer(file)
+    return open_local(file)
+
+
+def read_parts(files: list[Path], opener: Opener) -> tuple[Config, dict[str, Tensor]]:
     metadata: dict[str, Any] = {}
     tensors: dict[str, Tensor] = {}
-    for file in part_files(path):
+    for file in files:
         try:
-            refuse_lfs_pointer(file)
-            with file.open("rb") as stream:
-                values, listed = _Header(stream, file).read()
+            with opener(file) as stream:
+                values, listed = _Header(stream, file, opener).read()
         except OSError as error:
             raise KapitsaError(f"cannot read {file}: {error.strerror}") from None
         metadata = values | metadata
         for tensor in listed:
             if tensors.setdefault(tensor.name, tensor) is not tensor:
-                raise KapitsaError(f"tensor {tensor.name} is in {path} twice")
-    return Config(metadata, path.name), tensors
+                raise KapitsaError(f"tensor {tensor.name} is in {file} twice")
+    return Config(metadata, files[0].name), tensors
 
 
 class _Header:
     """No count in the file is believed beyond the bytes that are left."""
 
-    def __init__(self, stream: BinaryIO, file: Path) -> None:
+    def __init__(self, stream: BinaryIO, file: Path, opener: Opener) -> None:
         self._stream = stream
         self._file = file
-        self._size = self._left = file.stat().st_size
+        self._opener = opener
+        self._size = self._left = stream.seek(0, io.SEEK_END)
+        stream.seek(0)
 
     def read(self) -> tuple[dict[str, Any], list[Tensor]]:
         if self._size < 4 or self._bytes(4) != b"GGUF":
@@ -101,7 +113,11 @@ class _Header:
         row_bytes = shape[-1] // kind.weights * kind.size
         if offset + math.prod(shape[:-1]) * row_bytes > self._size:
             raise truncated(name, self._file)
-        reader = partial(_read, name, self._file, offset, row_bytes, kind)
+        reader = partial(
+            _read,
+            partial(read_rows, name, self._file, offset, row_bytes, opener=self._opener),
+            kind,
+        )
         return Tensor(name, self._file, kind.native, shape, reader, kind.bits)
 
     def _bytes(self, count: int) -> bytes:
@@ -133,10 +149,8 @@ class _Header:
         return [self._value(item, depth + 1) for _ in range(count)]
 
 
-def _read(
-    name: str, file: Path, offset: int, row_bytes: int, kind: BlockType, rows: slice
-) -> Block:
-    data = read_rows(name, file, offset, row_bytes, rows)
+def _read(read: Callable[[slice], Bytes], kind: BlockType, rows: slice) -> Block:
+    data = read(rows)
     values, records = kind.split(data.reshape(-1, kind.size))
     return Block(
         values.reshape(len(data), -1), records.reshape(len(data), records.size // len(data))

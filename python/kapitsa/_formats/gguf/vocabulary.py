@@ -82,7 +82,7 @@ def _build(metadata: Config, schemes: Mapping[str, PreTokenizer]) -> Tokenizer:
         tokenizer, usually_starts = _byte_level(metadata, ids, schemes)
     elif kind == "llama":
         space_first = metadata.flag("tokenizer.ggml.add_space_prefix", True)
-        tokenizer = _with_byte_fallback(ids, _scored_merges(metadata, ids), space_first)
+        tokenizer = _with_byte_fallback(ids, _scored_merges(metadata, tokens), space_first)
         usually_starts = True
     elif "tokenizer.ggml.merges" in metadata and ids.keys() >= {"▁", "<0x00>", "<0xFF>"}:
         # SentencePiece's alphabet with listed merges. Files call this by their family's name.
@@ -147,9 +147,11 @@ def _byte_level(
     return tokenizer, splitting.start_token
 
 
-def _scored_merges(metadata: Config, ids: dict[str, int]) -> list[tuple[str, str]]:
+def _scored_merges(metadata: Config, tokens: list[tuple[str, int]]) -> list[tuple[str, str]]:
     """SentencePiece joins the pair that makes the best-scored token, so any split is a merge."""
     scores = metadata.get("tokenizer.ggml.scores")
+    # Text never merges into a control token.
+    ids = {name: n for n, (name, role) in enumerate(tokens) if role in (_NORMAL, _USER_DEFINED)}
     return [
         (name[:cut], name[cut:])
         for name in sorted(ids, key=lambda name: -scores[ids[name]])

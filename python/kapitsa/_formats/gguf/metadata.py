@@ -1,0 +1,91 @@
+"""What a GGUF file's metadata asks for beyond what was read of it, and other writers' spellings."""
+
+import re
+from typing import Any
+
+from kapitsa._base.errors import KapitsaError
+from kapitsa._formats.config import Config
+from kapitsa._formats.tensors import Tensor
+
+_OFF, _ONE = (0,), (0, 1)  # for a factor or a count, 0 stands for "not set"
+# Keys under the architecture's name that change the maths, with the values at which they do not.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    r"attention\.causal|ssm\.v_head_reordered": (True,),
+    r"attention\.(max_alibi_bias|clamp_kqv|qk_clip|scale|temperature_scale|shared_kv_layers)": _OFF,
+    r"\w+_(soft|sigmoid_)capping|swiglu_clamp\w*|use_parallel_residual|swin_norm": _OFF,
+    r"rope\.scaling\.alpha|realtime_delay_tokens|ssm\.dt_b_c_rms": _OFF,
+    r"(loop|hyper_connection|attention\.indexer|adapters)\..*": _OFF,
+    r"(logit|embedding|residual|expert_weights|attention\.(output|value))_scale": _ONE,
+    r"rope\.scaling\.attn_factor|num_loops|expert_(gating_func|group_count)": _ONE,
+}
+_NEUTRAL_ANYWHERE: dict[str, tuple[object, ...]] = {
+    r"prism\..*": (),  # weights rotated by a Hadamard matrix
+    r"general\.type": ("model",),
+    r"tokenizer\.ggml\.(normalizer\.(lowercase|strip_accents)|remove_extra_whitespaces)": _OFF,
+}
+# Sizes that the tensors show too, settings of a kind of RoPE that is off, and what is for images.
+_HARMLESS = re.compile(
+    r"vocab_size|pooling_type|expert_(shared|group_used)_count|expert_weights_norm|norm_top_k_prob"
+    r"|attention\.(value_length(_swa)?|recurrent_layers|layer_norm_epsilon)|full_attention_interval"
+    r"|rope\.(dimension_(count_swa|sections)|freq_base_swa|section_order|scaling\..*)|.*mrope.*"
+    r"|(vision|audio|mm)[._].*|\w+_token_id|(n_)?deepstack_\w+"
+)
+_SEES_OR_HEARS = ("v.", "a.", "mm.")
+_BY_LAYER = (".attention.head_count", ".attention.head_count_kv")
+
+
+class WatchedValues(dict[str, Any]):
+    """Notes which keys have been asked for."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        super().__init__(values)
+        self.unread = dict(values)
+
+    def __getitem__(self, key: str) -> Any:
+        self.unread.pop(key, None)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.unread.pop(key, None)
+        return super().get(key, default)
+
+
+def _is_listed(name: str, key: str, value: object, table: dict[str, tuple[object, ...]]) -> bool:
+    """Raises if it is, and its value is not a neutral one."""
+    neutral = next((each for pattern, each in table.items() if re.fullmatch(pattern, key)), None)
+    values = value if isinstance(value, list) and value else [value]
+    if neutral is not None and any(each not in neutral for each in values):
+        raise KapitsaError(f"{name} is {str(value)[:40]}, which is not supported")
+    return neutral is not None
+
+
+def check_general(metadata: Config) -> None:
+    for key, value in metadata.values.items():
+        _is_listed(f"{key} in {metadata.source}", key, value, _NEUTRAL_ANYWHERE)
+
+
+def check_unread(unread: dict[str, Any], architecture: str, source: str) -> list[str]:
+    """Refuses keys that are known to change the maths. Returns those of which nothing is known."""
+    return [
+        f"{architecture}.{key}"
+        for key, value in unread.items()
+        if not _is_listed(f"{architecture}.{key} in {source}", key, value, _NEUTRAL)
+        and not _HARMLESS.fullmatch(key)
+        and value
+    ]
+
+
+def in_usual_form(metadata: Config, stored: dict[str, Tensor]) -> tuple[Config, dict[str, Tensor]]:
+    """Some writers keep the image encoder in the model's file, list the heads of each layer with 0
+    for one that has no attention, and name a delta layer's time bias without its suffix."""
+    counts = {
+        key: [count for count in value if count != 0]
+        for key, value in metadata.values.items()
+        if key.endswith(_BY_LAYER) and isinstance(value, list)
+    }
+    alike = {key: each[0] for key, each in counts.items() if each and each == each[:1] * len(each)}
+    return metadata.merged(alike), {
+        name + ".bias" * (name.endswith(".ssm_dt") and f"{name}.bias" not in stored): tensor
+        for name, tensor in stored.items()
+        if not name.startswith(_SEES_OR_HEARS)
+    }

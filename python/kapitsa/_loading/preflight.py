@@ -1,0 +1,97 @@
+"""Refuses a model on the hub from its files' headers, before its weights are fetched."""
+
+import contextlib
+import math
+import re
+from typing import Any
+
+from kapitsa import _core
+from kapitsa._base.errors import KapitsaError
+from kapitsa._formats.config import Config
+from kapitsa._formats.folder import NOT_TEXT
+from kapitsa._formats.gguf.container import part_names, read_parts
+from kapitsa._formats.safetensors_file import read_header
+from kapitsa._formats.tensors import Tensor
+from kapitsa._loading.hub_names import gguf_models, short_name
+from kapitsa._loading.remote import NoRangesError, Repository
+from kapitsa._models.gguf import check_gguf
+
+_MOST_TRIED, _MOST_NAMED = 6, 3  # of other files, whose headers take up to 15 MB each
+_HOPELESS = re.compile(r"IQ[12]_|TQ\d", re.IGNORECASE)
+
+
+def _check_fits(name: object, weight_bytes: int) -> None:
+    _core.check_fits(str(name), weight_bytes, _core.usable_memory("/"))
+
+
+def check_safetensors(
+    repository: Repository, files: list[str], config: Config, precision: str
+) -> None:
+    """The size is a lower bound. It is exact only once the tensors have their places."""
+    entries: dict[str, Any] = {}
+    try:
+        for file in files:
+            entries |= read_header(repository.path(file), repository.open)[1]
+        size = _least_bytes(entries, config, precision)
+    except (NoRangesError, ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        return  # if a header is damaged, the reader of the whole file will say how
+    _check_fits(repository.name, size)
+
+
+def _least_bytes(entries: dict[str, Any], config: Config, precision: str) -> int:
+    kept = precision == "none" or any(e["dtype"] in ("U8", "U32") for e in entries.values())
+    has_embedding = any("embed_tokens." in name for name in entries)
+    tied = has_embedding and config.values.get("tie_word_embeddings")
+    total = 0
+    for name, entry in entries.items():
+        if NOT_TEXT.search(name) or (tied and "lm_head." in name):
+            continue
+        count, (begin, end) = math.prod(entry["shape"]), entry["data_offsets"]
+        if len(entry["shape"]) > 1 and not kept:
+            total += count // 32 * _core.tensor_bytes(precision, 1, 32)
+        else:
+            total += 4 * count if entry["dtype"] == "F8_E4M3" else end - begin
+    return min(int(total), 2**62)
+
+
+def check_gguf_model(repository: Repository, model: str) -> None:
+    """If its types or its size are at fault, names others in the repository that would load."""
+    with contextlib.suppress(NoRangesError):
+        try:
+            header = _fitting_header(repository, model)
+        except KapitsaError as error:
+            others = ", ".join(map(str, _working(repository, model)))
+            raise KapitsaError(
+                f"{error}; these would load: {others}" if others else error
+            ) from None
+        check_gguf(*header)
+
+
+def _fitting_header(repository: Repository, model: str) -> tuple[Config, dict[str, Tensor]]:
+    metadata, stored = read_parts(list(map(repository.path, part_names(model))), repository.open)
+    sizes = (
+        tensor.rows * _core.tensor_bytes(tensor.dtype, 1, min(tensor.shape[-1], 2**30))
+        for name, tensor in stored.items()
+        if name.startswith(("blk.", "token_embd.", "output.", "per_layer_"))
+    )
+    _check_fits(repository.name._replace(quant=short_name(repository.files, model)), sum(sizes))
+    return metadata, stored
+
+
+def _working(repository: Repository, refused: str) -> list[object]:
+    """Those that are nearest to it in size, and that leave room for the context."""
+
+    def size(model: str) -> int:
+        return sum(repository.size(part) for part in part_names(model) if part in repository.files)
+
+    room = _core.usable_memory("/") * 3 // 4
+    others = [name for name in gguf_models(repository.files) if not _HOPELESS.search(name)]
+    others = [name for name in others if name != refused and size(name) <= room]
+    found: list[object] = []
+    for model in sorted(others, key=lambda name: abs(size(name) - size(refused)))[:_MOST_TRIED]:
+        with contextlib.suppress(KapitsaError):
+            check_gguf(*_fitting_header(repository, model))
+            found.append(repository.name._replace(quant=short_name(repository.files, model)))
+        if len(found) == _MOST_NAMED:
+            break
+    return found
