@@ -69,7 +69,7 @@ def sizes(model: str, quantize: str) -> tuple[int, int]:
     """The bytes of its weights, and of one token's keys and values."""
     backend = _core.cpu_backend(0, "")
     loaded = load_target(model, quantize, backend).builder.model
-    return loaded.weight_bytes, loaded.kv_bytes_per_token(backend)
+    return loaded.weight_bytes, loaded.kv_bytes(backend, 1)
 
 
 def main() -> None:

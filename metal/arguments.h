@@ -112,6 +112,21 @@ struct GateArguments {
   RowsView out;
 };
 
+// As Activation in backend/views.h. The result replaces `gate`.
+struct GluArguments {
+  RowsView gate;
+  RowsView up;
+  float slope;
+  float cubic;
+  float limit;
+  float shift;
+};
+
+struct CapArguments {
+  RowsView values;
+  float cap;
+};
+
 struct ScaleArguments {
   RowsView in;
   RowsView out;
@@ -149,6 +164,7 @@ struct Piece {
   int first;  // within the segment's tree or chain
   int count;
   int input_row;
+  int first_visible;  // to any of the segment's rows
   int first_split;
   int splits;
   int first_partial;
@@ -167,6 +183,7 @@ struct AttentionArguments {
   RowsView values;
   RowsView out;
   Pointer<float> partials;
+  Pointer<const float> sinks;
   int layer;
   int kv_heads;
   int heads;
@@ -254,6 +271,7 @@ struct ExpertArguments {
   RowsView out;
   Pointer<Use> uses;
   Pointer<SortedUse> sorted;
+  Pointer<const float> scales;
   int used;
   int renormalize;
 };

@@ -7,10 +7,12 @@
 //
 // Where all rows see the same slots, the threadgroup reads a step once for all of its queries. In
 // the tree itself each row takes the step alone, with its ancestors gathered into position order.
+// A step of heads wider than 256 would not fit threadgroup memory, so each simdgroup reads its own.
 #include "metal/kv.h"
 #include "metal/tile.h"
 
 constant constexpr int kStep = 2 * kTile;
+constant constexpr int kWidestStaged = 256;
 constant constexpr int kStagePadding = 8;  // keeps the positions of a step in different banks
 
 // A lane's part of one query: in each chunk of 32 values, the 8 from 4 * tile_column on.
@@ -29,8 +31,9 @@ inline int position_of(constant Piece& piece, int row) {
 }
 
 // Where a tree's row finds a position. Those beyond its own give its own slot, and are masked.
+// Without a row, slots are in position order.
 inline int slot_on_path(constant Piece& piece, int row, int position) {
-  if (position < piece.history) return position;
+  if (position < piece.history || row == kNone) return min(position, piece.slots - 1);
   while (position_of(piece, row) > position) row = piece.tree->parent[row];
   return piece.history + row;
 }
@@ -163,6 +166,11 @@ inline device float* partial_of(constant AttentionArguments& args, constant Piec
   return args.partials + int64_t(index) * (args.size + kPartialExtras);
 }
 
+// The softmax's denominator. A sink counts once, however many splits there were.
+inline float with_sink(constant AttentionArguments& args, int head, float highest, float total) {
+  return args.sinks != nullptr ? total + precise::exp(args.sinks[head] - highest) : total;
+}
+
 // One split needs no merge: its weight there would be exactly 1.
 template <int Chunks>
 INLINE void write_query(constant AttentionArguments& args, constant Piece& piece, int row, int head,
@@ -170,6 +178,7 @@ INLINE void write_query(constant AttentionArguments& args, constant Piece& piece
   const bool alone = piece.splits == 1;
   device float* out = alone ? row_of(args.out, piece.input_row + row) + head * args.size
                             : partial_of(args, piece, row, head, split);
+  if (alone) total = with_sink(args, head, query.highest, total);
   UNROLL for (int chunk = 0; chunk < Chunks; ++chunk) {
     UNROLL for (int i = 0; i < 8; ++i) {
       const int at = chunk * kLanes + 4 * tile_column(lane) + i;
@@ -205,14 +214,21 @@ INLINE void attend(constant AttentionArguments& args, uint3 group, int simd, int
   const int last_row = (min(group_start + args.simdgroups * kTile, queries) - 1) / sharing;
   const int slots =
       args.bidirectional != 0 ? piece.slots : piece.history + piece.first + last_row + 1;
-  int first = (piece.first_split + split) * kSplitPositions;
-  const int end = min(first + kSplitPositions, slots);
+  const int start = (piece.first_split + split) * kSplitPositions;
+  const int end = min(start + kSplitPositions, slots);
+  int first = max(start, piece.first_visible / kStep * kStep);  // earlier blocks may be gone
   // A tree's rows have the history and the anchor in common.
   const bool in_order = piece.tree == nullptr || piece.slots == piece.history + 1;
   for (; first < end && (in_order || first + kStep <= piece.history + 1); first += kStep) {
-    Step<threadgroup const half4*> step;
-    stage_step(args, piece, kv_head, first, simd, lane, stage, step);
-    if (active) take_step(args, step, first, true, lane, query);
+    if (Chunks * kLanes <= kWidestStaged) {
+      Step<threadgroup const half4*> step;
+      stage_step(args, piece, kv_head, first, simd, lane, stage, step);
+      if (active) take_step(args, step, first, true, lane, query);
+    } else if (active) {
+      Step<device const half4*> step;
+      gather_step(args, piece, kv_head, kNone, first, lane, step);
+      take_step(args, step, first, true, lane, query);
+    }
   }
   if (!active) return;
 
@@ -232,15 +248,16 @@ INLINE void attend(constant AttentionArguments& args, uint3 group, int simd, int
   }
 }
 
-#define ATTEND(size)                                                 \
-  KERNEL(attend_##size, AttentionArguments) {                        \
-    threadgroup half4 stage[kStep * (2 * size + kStagePadding) / 4]; \
-    attend<size / kLanes>(args, group, simd, lane, stage);           \
+#define ATTEND(size, staged)                                           \
+  KERNEL(attend_##size, AttentionArguments) {                          \
+    threadgroup half4 stage[kStep * (2 * staged + kStagePadding) / 4]; \
+    attend<size / kLanes>(args, group, simd, lane, stage);             \
   }
 
-ATTEND(64)
-ATTEND(128)
-ATTEND(256)
+ATTEND(64, 64)
+ATTEND(128, 128)
+ATTEND(256, 256)
+ATTEND(512, 0)
 
 // A thread for each value (x) of each row (y) of each piece (z). It adds the splits in order.
 KERNEL(merge_splits, AttentionArguments) {
@@ -263,5 +280,6 @@ KERNEL(merge_splits, AttentionArguments) {
     sum = fma(weight, partial[column % args.size], sum);
     total = fma(weight, partial[args.size + 1], total);
   }
-  row_of(args.out, piece.input_row + row)[column] = sum / total;
+  row_of(args.out, piece.input_row + row)[column] =
+      sum / with_sink(args, column / args.size, highest, total);
 }

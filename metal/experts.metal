@@ -28,7 +28,9 @@ KERNEL(route, ExpertArguments) {
     total = simd_sum(total);
   }
   for (int place = lane; place < args.used; place += kLanes) {
-    uses[place].weight = softmax_weight(scores[uses[place].expert], highest) / total;
+    const int expert = uses[place].expert;
+    const float weight = softmax_weight(scores[expert], highest) / total;
+    uses[place].weight = args.scales != nullptr ? weight * args.scales[expert] : weight;
   }
 }
 

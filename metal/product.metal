@@ -105,7 +105,7 @@ INLINE void multiply(constant ProductArguments& args, uint3 group, int simd, int
     if (output >= product.out.width) continue;
     float sum = parts[at];
     for (int other = 1; other < kSimdgroups; ++other) sum += parts[other * most_rows * kPanel + at];
-    if (product.bias != nullptr) sum += product.bias[output];
+    if (product.bias != nullptr) sum += product.bias[part_start + output];
     device float* out = row_of(product.out, output_row(args, first + at / kPanel)) + output;
     *out = product.accumulate != 0 ? *out + sum : sum;
   }

@@ -26,11 +26,25 @@ KERNEL(scale_rows, ScaleArguments) {
   *out = fma(args.factor, row_of(args.in, group.y)[at], args.accumulate != 0 ? *out : 0.0f);
 }
 
-KERNEL(swiglu, GateArguments) {
+KERNEL(glu, GluArguments) {
   const int at = thread_number(group.x, simd, lane);
-  if (at >= args.out.width) return;
-  row_of(args.out, group.y)[at] =
-      silu(row_of(args.gate, group.y)[at]) * row_of(args.in, group.y)[at];
+  if (at >= args.gate.width) return;
+  float gate = row_of(args.gate, group.y)[at];
+  float up = row_of(args.up, group.y)[at];
+  if (args.limit > 0.0f) {
+    gate = gate > args.limit ? args.limit : gate;
+    up = up > args.limit ? args.limit : up < -args.limit ? -args.limit : up;
+  }
+  const float argument = gate * fma(args.cubic * gate, gate, args.slope);
+  row_of(args.gate, group.y)[at] = times_sigmoid(gate, argument) * (up + args.shift);
+}
+
+// tanh(x) is 2 * sigmoid(2 * x) - 1.
+KERNEL(soft_cap, CapArguments) {
+  const int at = thread_number(group.x, simd, lane);
+  if (at >= args.values.width) return;
+  device float* value = row_of(args.values, group.y) + at;
+  *value = times_sigmoid(2.0f * args.cap, *value * (2.0f / args.cap)) - args.cap;
 }
 
 KERNEL(sigmoid_gate, GateArguments) {

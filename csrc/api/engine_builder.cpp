@@ -24,14 +24,22 @@ int64_t EngineBuilder::bytes_per_token() const {
   const auto size = [](const Linear& linear) { return linear.matrix->shape().bytes(); };
   int64_t bytes = model_->weight_bytes;
   if (model_->embedding != model_->head.matrix) bytes -= model_->embedding->shape().bytes();
+  if (const auto& table = model_->per_layer.table) bytes -= table->shape().bytes();
   for (const Layer& layer : model_->layers) {
-    if (const auto* mixture = std::get_if<Mixture>(&layer.feed_forward)) {
+    const auto* both = std::get_if<DenseAndExperts>(&layer.feed_forward);
+    if (const auto* mixture = both != nullptr ? &both->mixture : std::get_if<Mixture>(&layer.feed_forward)) {
       const FeedForward& all = mixture->experts;
       const int count = mixture->router.matrix->shape().rows;
       bytes -= (size(all.gate) + size(all.up) + size(all.down)) / count * (count - mixture->used);
     }
   }
   return bytes;
+}
+
+bool EngineBuilder::choose_rope(int max_context) {
+  if (model_->short_rope.empty() || max_context > model_->spec.original_context) return false;
+  model_->rope_tables[0].frequencies = model_->short_rope;
+  return true;
 }
 
 void EngineBuilder::add_context_drafter() { drafters_.emplace_back(make_context_drafter); }
@@ -67,10 +75,11 @@ std::unique_ptr<Engine> EngineBuilder::build(std::optional<int> context, size_t 
                                              Clock clock) const {
   const auto device = static_cast<int64_t>(backend_->memory_share().value_or(memory_));
   const int64_t spare = std::min(memory_, device) - model_->weight_bytes;
-  const int64_t per_token =
-      std::max<int64_t>(1, backend_->kv_block_bytes(model_->kv_shape) / kBlockTokens);
-  const auto fitting =
-      std::min<int64_t>(model_->spec.context, std::max<int64_t>(2, spare / per_token));
+  int fitting = 2;  // by bisection, since sliding layers stop growing
+  for (int step = 1 << 24; step > 0; step /= 2) {
+    if (kv_bytes(*backend_, model_->kv_groups, fitting + step) <= spare) fitting += step;
+  }
+  fitting = std::min(fitting, model_->spec.context);
 
   std::vector<std::shared_ptr<Drafter>> drafters(drafters_.size());
   std::ranges::transform(drafters_, drafters.begin(), [](const auto& make) { return make(); });

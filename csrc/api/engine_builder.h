@@ -20,11 +20,16 @@ class EngineBuilder {
   EngineBuilder(const NativeFile& file, std::shared_ptr<Backend> backend, int64_t memory,
                 const Poll& poll = {});
 
-  const std::shared_ptr<const Model>& model() const { return model_; }
+  std::shared_ptr<const Model> model() const { return model_; }
   const std::shared_ptr<Backend>& backend() const { return backend_; }
 
   // The weights that the target reads for one token, which decide how long that takes.
   int64_t bytes_per_token() const;
+
+  // For a caller who has limited the context, before any engine is built. A model with LongRoPE
+  // then takes its short table if that suffices, and this returns true. Free memory never decides this, since it changes
+  // the text.
+  bool choose_rope(int max_context);
 
   // Unless they are `exact`, drafters score only the frequent tokens. An add that throws changes
   // nothing.
@@ -41,7 +46,7 @@ class EngineBuilder {
  private:
   std::shared_ptr<Backend> backend_;
   int64_t memory_;
-  std::shared_ptr<const Model> model_;
+  std::shared_ptr<Model> model_;
   std::vector<std::function<std::shared_ptr<Drafter>()>> drafters_;
 };
 

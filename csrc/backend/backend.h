@@ -31,6 +31,11 @@ inline Rows slice(Rows rows, int first, int count) {
   return {row_of(rows, first), count, rows.width};
 }
 
+// The same values, with each row cut into rows of this width.
+inline Rows in_pieces(Rows rows, int width) {
+  return {rows.data, rows.count * (rows.width / width), width};
+}
+
 // What a delta layer convolves: all queries, then all keys, then all values.
 constexpr int channels_of(DeltaShape shape) {
   return 2 * shape.key_heads * shape.key_size + shape.value_heads * shape.value_size;
@@ -72,6 +77,11 @@ struct Experts {
   const Matrix* down = nullptr;
   int used = 0;
   bool renormalize = false;  // the softmax is over the chosen experts only
+  Activation activation = {};
+  const float* gate_bias = nullptr;  // these three are stacks too
+  const float* up_bias = nullptr;
+  const float* down_bias = nullptr;
+  const float* scales = nullptr;  // for each expert, a factor on its weight
 };
 
 // A sequence's memory for its delta layers; see cache/recurrent_state.h.
@@ -88,7 +98,9 @@ struct RecurrentBytes {
 
 // The rows of one sequence in a pass. Row r keeps its keys and values in slot history + r.
 struct Segment {
-  std::span<std::byte* const> blocks;  // the sequence's KV blocks, enough for every row
+  // The sequence's KV blocks, enough for every row. Those that a window has left may be null. A
+  // cache gives one such table for each of its groups, end to end, and a backend is given just one.
+  std::span<std::byte* const> blocks;
   int history = 0;
   const KfTree* tree = nullptr;  // none for a chain, which may have any length
   int first = 0;                 // earlier rows of the tree were stored by an earlier pass
@@ -101,11 +113,16 @@ struct Segment {
   }
 };
 
-// What a row of a chain attends to, where that is not its whole past. Block drafters need it.
+// What a row attends to, where that is not its whole past.
 struct Visibility {
   int window = 0;              // only positions fewer than this many away; 0 for no limit
-  bool bidirectional = false;  // the chain's later rows too
+  bool bidirectional = false;  // a chain's later rows too, for block drafters
 };
+
+// The earliest position that a row at this one sees through a window.
+constexpr int first_visible(int position, int window) {
+  return window > 0 && position >= window ? position - window + 1 : 0;
+}
 
 // The layer of the cache that an operation works on. Its input rows are those of the segments, one
 // segment after another.
@@ -115,6 +132,8 @@ struct KvLayer {
   std::span<const Segment> segments;
   Visibility visibility = {};
   std::optional<float> score_scale = std::nullopt;  // positive; by default 1 / sqrt(head size)
+  // For each query head, a score that is not scaled, that joins the softmax and brings no value.
+  const float* sinks = nullptr;
 
   float scale() const {
     return score_scale.value_or(1 / std::sqrt(static_cast<float>(shape.head_size)));
@@ -206,8 +225,11 @@ class Backend {
   // out = factor * in, or out += the same. The two may be the same rows.
   virtual void scale(Rows in, float factor, Rows out, bool accumulate) = 0;
 
-  // gate = silu(gate) * up
-  virtual void swiglu(Rows gate, Rows up) = 0;
+  // The result replaces `gate`.
+  virtual void glu(const Activation& activation, Rows gate, Rows up) = 0;
+
+  // values = cap * tanh(values / cap)
+  virtual void soft_cap(Rows values, float cap) = 0;
 
   // values *= sigmoid(gate). The two may be the same rows.
   virtual void sigmoid_gate(Rows values, Rows gate) = 0;
@@ -235,7 +257,7 @@ class Backend {
   virtual void compact_kv(KvShape shape, std::span<std::byte* const> blocks,
                           const CompactionPlan& plan) = 0;
 
-  // One slot's halves: layer by layer and head by head, the key and then the value.
+  // One slot's halves: layer by layer and head by head, the key and then the value. It waits.
   virtual void read_kv(KvShape shape, std::span<std::byte* const> blocks, int slot,
                        uint16_t* out) = 0;
 

@@ -13,13 +13,23 @@ struct Rows {
   int width;
 };
 
-// The cache grows in blocks of this many positions, each holding all layers.
+// The cache grows in blocks of this many positions, each holding all layers of one shape.
 inline constexpr int kBlockTokens = 64;
 
 struct KvShape {
   int layers;
   int heads;
   int head_size;
+};
+
+// A gated activation: (u + shift) * g * sigmoid(g * (slope + cubic * g * g)). With a limit, the
+// gate g is at most that, and u is within it. The defaults are SwiGLU, and a cubic term gives the
+// tanh form of GELU.
+struct Activation {
+  float slope = 1;
+  float cubic = 0;
+  float limit = 0;
+  float shift = 0;
 };
 
 // What happens to each query or key head before attention: an RMS norm if there is a gain, and

@@ -150,6 +150,7 @@ void bind_builder(py::module_& module) {
       .def_property_readonly("model", &EngineBuilder::model)
       .def_property_readonly("backend", &EngineBuilder::backend)
       .def_property_readonly("bytes_per_token", &EngineBuilder::bytes_per_token)
+      .def("choose_rope", &EngineBuilder::choose_rope)
       .def("add_context_drafter", &EngineBuilder::add_context_drafter)
       .def(
           "add_mtp_head",

@@ -82,8 +82,8 @@ void bind_model(py::module_& module) {
       .def_readonly("weight_bytes", &Model::weight_bytes)
       .def("token_bytes",
            [](const Model& model, Token token) { return py::bytes(model.vocabulary[token]); })
-      .def("kv_bytes_per_token", [](const Model& model, const Backend& backend) {
-        return backend.kv_block_bytes(model.kv_shape) / kBlockTokens;
+      .def("kv_bytes", [](const Model& model, const Backend& backend, int64_t tokens) {
+        return kv_bytes(backend, model.kv_groups, tokens);
       });
   module.def("weight_types", weight_types);
   module.def("has_mtp_head", has_mtp_head);

@@ -1,22 +1,43 @@
 #include "cache/kv_cache.h"
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
 namespace kapitsa {
 
 void KvCache::reserve(int slots) {
-  // Later blocks are never shared, and earlier ones never written.
-  const int open = length_ / kBlockTokens;
-  if (slots > length_ && open < count_of(blocks_) && blocks_[open].use_count() > 1) {
-    Buffer copy = pool_->acquire();
-    pool_->backend().finish();
-    std::memcpy(copy.get(), blocks_[open].get(), pool_->block_bytes());
-    addresses_[open] = copy.get();
-    blocks_[open] = std::move(copy);
+  for (int group = 0; group < count_of(blocks_); ++group) {
+    std::vector<Buffer>& blocks = blocks_[group];
+    int unseen = first_visible(length_, pool_->groups()[group].window) / kBlockTokens;
+    while (unseen > 0 && blocks[unseen - 1]) blocks[--unseen].reset();
+
+    // Later blocks are never shared, and earlier ones never written.
+    const int open = length_ / kBlockTokens;
+    if (slots > length_ && open < count_of(blocks) && blocks[open].use_count() > 1) {
+      Buffer copy = pool_->acquire(group);
+      pool_->backend().finish();
+      std::memcpy(copy.get(), blocks[open].get(), pool_->block_bytes(group));
+      blocks[open] = std::move(copy);
+    }
+    while (count_of(blocks) * kBlockTokens < slots) blocks.push_back(pool_->acquire(group));
   }
-  while (count_of(blocks_) * kBlockTokens < slots) blocks_.push_back(pool_->acquire());
-  while (addresses_.size() < blocks_.size()) addresses_.push_back(blocks_[addresses_.size()].get());
+  list_addresses();
+}
+
+// A failed allocation may have left some groups with more blocks than others.
+void KvCache::list_addresses() {
+  addresses_.clear();
+  if (blocks_.empty()) return;
+  for (const std::vector<Buffer>& blocks : blocks_) {
+    for (const Buffer& block : std::span(blocks).first(blocks_.back().size()))
+      addresses_.push_back(block.get());
+  }
+}
+
+std::span<std::byte* const> KvCache::table(int group) const {
+  const size_t size = addresses_.size() / blocks_.size();
+  return std::span(addresses_).subspan(group * size, size);
 }
 
 Segment KvCache::chain(int count) {
@@ -34,31 +55,61 @@ Segment KvCache::tree(const KfTree& tree, int first_row) {
 }
 
 void KvCache::commit_path(const KfPath& path) {
-  pool_->backend().compact_kv(pool_->shape(), addresses_, plan_compaction(path, length_));
+  const CompactionPlan plan = plan_compaction(path, length_);
+  for (int group = 0; group < count_of(blocks_); ++group) {
+    pool_->backend().compact_kv(pool_->groups()[group].shape, table(group), plan);
+  }
   length_ += path.length;
+}
+
+int KvCache::shortest_fork() const {
+  int shortest = 0;
+  for (int group = 0; group < count_of(blocks_); ++group) {
+    const std::vector<Buffer>& blocks = blocks_[group];
+    const auto gone = static_cast<int>(
+        std::ranges::partition_point(blocks, [](const Buffer& block) { return !block; }) -
+        blocks.begin());
+    if (gone > 0)
+      shortest = std::max(shortest, gone * kBlockTokens + pool_->groups()[group].window - 1);
+  }
+  return shortest;
+}
+
+bool KvCache::slides() const {
+  return std::ranges::any_of(pool_->groups(),
+                             [](const KvGroup& group) { return group.window > 0; });
 }
 
 KvCache KvCache::fork(int length) const {
   KvCache copy(*pool_);
-  const auto blocks = ceil_div(length, kBlockTokens);
-  copy.blocks_.assign(blocks_.begin(), blocks_.begin() + blocks);
-  copy.addresses_.assign(addresses_.begin(), addresses_.begin() + blocks);
+  for (int group = 0; group < count_of(blocks_); ++group) {
+    copy.blocks_[group].assign(blocks_[group].begin(),
+                               blocks_[group].begin() + ceil_div(length, kBlockTokens));
+  }
+  copy.list_addresses();
   copy.length_ = length;
   return copy;
 }
 
 void KvCache::list(Holdings& holdings) const {
-  for (const Buffer& block : blocks_) holdings.push_back({block.get(), pool_->block_bytes()});
+  for (int group = 0; group < count_of(blocks_); ++group) {
+    const size_t bytes = pool_->block_bytes(group);
+    for (const Buffer& block : blocks_[group]) {
+      if (block) holdings.push_back({block.get(), bytes});
+    }
+  }
 }
 
 std::vector<uint16_t> KvCache::contents() const {
-  const KvShape shape = pool_->shape();
-  const size_t per_slot = size_t{2} * shape.layers * shape.heads * shape.head_size;
-  std::vector<uint16_t> halves(per_slot * length_);
-  for (int slot = 0; slot < length_; ++slot) {
-    pool_->backend().read_kv(shape, addresses_, slot, halves.data() + slot * per_slot);
+  std::vector<uint16_t> halves;
+  for (int group = 0; group < count_of(blocks_); ++group) {
+    const auto [shape, window] = pool_->groups()[group];
+    const size_t per_slot = size_t{2} * shape.layers * shape.heads * shape.head_size;
+    for (int slot = first_visible(length_, window); slot < length_; ++slot) {
+      halves.resize(halves.size() + per_slot);
+      pool_->backend().read_kv(shape, table(group), slot, &halves[halves.size() - per_slot]);
+    }
   }
-  pool_->backend().finish();
   return halves;
 }
 

@@ -7,13 +7,14 @@
 
 namespace kapitsa {
 
-// The keys and values of one sequence. Block b holds the slots from b * kBlockTokens on.
+// The keys and values of one sequence. In each group, block b holds the slots from b * kBlockTokens
+// on. A group with a window lets go of the blocks that no later row can see.
 //
 // A pass writes its rows into the slots after the history, where they count for nothing until they
 // are committed. A rejected row is simply overwritten by the next pass.
 class KvCache {
  public:
-  explicit KvCache(KvPool& pool) : pool_(&pool) {}
+  explicit KvCache(KvPool& pool) : pool_(&pool), blocks_(pool.groups().size()) {}
 
   int length() const { return length_; }
 
@@ -24,20 +25,27 @@ class KvCache {
   void commit_chain(int count) { length_ += count; }
   void commit_path(const KfPath& path);
 
+  // The least length that still has its whole window here.
+  int shortest_fork() const;
+  bool slides() const;
+
   // A cache of the first `length` positions. It shares their blocks, and whichever of the two
   // writes to a shared block first takes a copy.
   KvCache fork(int length) const;
   void list(Holdings& holdings) const;
 
-  // The history's keys and values, position by position.
+  // The history's keys and values, group by group and position by position, as far as
+  // the next row would see them.
   std::vector<uint16_t> contents() const;
 
  private:
   void reserve(int slots);
+  void list_addresses();
+  std::span<std::byte* const> table(int group) const;
 
   KvPool* pool_;
-  std::vector<Buffer> blocks_;
-  std::vector<std::byte*> addresses_;
+  std::vector<std::vector<Buffer>> blocks_;  // by group
+  std::vector<std::byte*> addresses_;        // as in Segment
   int length_ = 0;
 };
 

@@ -11,22 +11,24 @@ constexpr size_t kMostIdleBlocks = 16;
 
 }  // namespace
 
-KvPool::KvPool(std::shared_ptr<Backend> backend, KvShape shape)
+KvPool::KvPool(std::shared_ptr<Backend> backend, std::vector<KvGroup> groups)
     : backend_(std::move(backend)),
-      shape_(shape),
-      block_bytes_(backend_->kv_block_bytes(shape)),
-      most_idle_(std::clamp<size_t>(kIdleBytes / (block_bytes_ + 1), 1, kMostIdleBlocks)) {
-  idle_.reserve(most_idle_);  // so that returning a block cannot throw
+      groups_(std::move(groups)),
+      most_idle_(std::clamp<size_t>(kIdleBytes / (kv_bytes(*backend_, groups_, kBlockTokens) + 1),
+                                    1, kMostIdleBlocks)),
+      idle_(groups_.size()) {
+  for (auto& idle : idle_) idle.reserve(most_idle_);  // so that returning a block cannot throw
 }
 
-Buffer KvPool::acquire() {
-  if (idle_.empty()) idle_.push_back(backend_->allocate(block_bytes_));
-  const Buffer memory = std::move(idle_.back());
-  idle_.pop_back();
+Buffer KvPool::acquire(int group) {
+  std::vector<Buffer>& idle = idle_[group];
+  if (idle.empty()) idle.push_back(backend_->allocate(block_bytes(group)));
+  const Buffer memory = std::move(idle.back());
+  idle.pop_back();
   ++in_use_;
-  return {memory.get(), [this, memory](std::byte*) {
+  return {memory.get(), [this, &idle, memory](std::byte*) {
             --in_use_;
-            if (idle_.size() < most_idle_) idle_.push_back(memory);
+            if (idle.size() < most_idle_) idle.push_back(memory);
           }};
 }
 

@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "backend/backend.h"
+#include "cache/kv_group.h"
 
 namespace kapitsa {
 
@@ -11,24 +11,23 @@ namespace kapitsa {
 // so that the next sequence need not fault them in again. It must outlive its blocks.
 class KvPool {
  public:
-  KvPool(std::shared_ptr<Backend> backend, KvShape shape);
+  KvPool(std::shared_ptr<Backend> backend, std::vector<KvGroup> groups);
   KvPool(const KvPool&) = delete;
   KvPool& operator=(const KvPool&) = delete;
 
   // The block may hold an earlier user's data. Attention never uses a slot before it is stored.
-  Buffer acquire();
+  Buffer acquire(int group);
 
   Backend& backend() const { return *backend_; }
-  KvShape shape() const { return shape_; }
-  size_t block_bytes() const { return block_bytes_; }
+  std::span<const KvGroup> groups() const { return groups_; }
+  size_t block_bytes(int group) const { return backend_->kv_block_bytes(groups_[group].shape); }
   int blocks_in_use() const { return in_use_; }
 
  private:
   std::shared_ptr<Backend> backend_;
-  KvShape shape_;
-  size_t block_bytes_;
-  size_t most_idle_;
-  std::vector<Buffer> idle_;
+  std::vector<KvGroup> groups_;
+  size_t most_idle_;                       // in each group
+  std::vector<std::vector<Buffer>> idle_;  // by group
   int in_use_ = 0;
 };
 

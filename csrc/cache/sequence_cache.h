@@ -34,15 +34,17 @@ class SequenceCache {
   const KvCache& kv() const { return kv_; }
   const RecurrentState& recurrent() const { return recurrent_; }
 
-  // Without recurrent layers, any start of a sequence can be had from the whole.
-  bool rewinds() const { return !recurrent_.exists(); }
+  // Without recurrent or sliding layers, any start of a sequence can be had from the whole.
+  bool rewinds() const { return !recurrent_.exists() && !kv_.slides(); }
+  int shortest_fork() const { return recurrent_.exists() ? length() : kv_.shortest_fork(); }
 
-  // A copy of a flushed cache. `length` may be less than its own only if it rewinds.
+  // A copy of a flushed cache, of at least that length.
   SequenceCache fork(int length) const { return {kv_.fork(length), recurrent_.fork()}; }
 
   void list(Holdings& holdings) const {
     kv_.list(holdings);
-    if (!rewinds()) holdings.push_back({recurrent_.bytes().data(), recurrent_.bytes().size()});
+    if (recurrent_.exists())
+      holdings.push_back({recurrent_.bytes().data(), recurrent_.bytes().size()});
   }
 
  private:

@@ -21,7 +21,7 @@ class ModelDrafter final : public Drafter {
  public:
   ModelDrafter(std::shared_ptr<const Model> draft, const std::shared_ptr<Backend>& backend,
                int target_tokens, bool frequent_only)
-      : pool_(backend, draft->kv_shape),
+      : pool_(backend, draft->kv_groups),
         decoder_(std::move(draft), backend),
         target_tokens_(target_tokens),
         frequent_only_(frequent_only) {}
@@ -29,7 +29,7 @@ class ModelDrafter final : public Drafter {
   std::unique_ptr<DraftSession> open() override;
 
   Memory memory() const override {
-    return decoder_.model().delta_shape().layers > 0 ? Memory::kFixed : Memory::kRewinds;
+    return decoder_.model().rewinds() ? Memory::kRewinds : Memory::kFixed;
   }
 
  private:

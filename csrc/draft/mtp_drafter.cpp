@@ -25,7 +25,7 @@ class MtpDrafter final : public Drafter {
         backend_(*backend),
         frequent_only_(frequent_only),
         target_layer_(count_of(head->target->layers)),
-        pool_(backend, head->model.kv_shape),
+        pool_(backend, head->model.kv_groups),
         decoder_({head, &head->model}, backend) {}
 
   std::unique_ptr<DraftSession> open() override;
@@ -165,7 +165,6 @@ std::shared_ptr<MtpHead> load_mtp_head(const NativeFile& file, std::shared_ptr<c
   Model& model = head->model;
   model.spec = target->spec;
   model.spec.layers = {model.spec.default_layer};
-  model.kv_shape = {0, target->kv_shape.heads, target->kv_shape.head_size};
   model.norm_epsilon = target->norm_epsilon;
   model.rope_tables = {target->rope_tables[0]};
   model.embedding = target->embedding;
@@ -178,7 +177,7 @@ std::shared_ptr<MtpHead> load_mtp_head(const NativeFile& file, std::shared_ptr<c
   head->hidden_gain = source.vector(named("hidden_norm"), hidden);
   head->join = source.linear(named("join"), hidden, 2 * hidden);
   load_layer(source, model, named("layer."));
-  require(model.kv_shape.layers == 1, file.path(), ": the MTP head must be an attention layer");
+  require(model.delta_layers == 0, file.path(), ": the MTP head must be an attention layer");
   model.final_gain = source.vector(named("final_norm"), hidden);
   source.check_all_used([](const std::string& name) { return !name.starts_with(kMtpPrefix); });
   return head;

@@ -17,7 +17,7 @@ Engine::Engine(std::shared_ptr<const Model> model, const std::shared_ptr<Backend
                std::vector<std::shared_ptr<Drafter>> drafters, int context, Clock clock)
     : clock_(std::move(clock)),
       context_(context),
-      pool_(backend, model->kv_shape),
+      pool_(backend, model->kv_groups),
       decoder_(std::move(model), backend),
       drafters_(std::move(drafters)),
       round_(decoder_, budget_, drafters_, clock_),

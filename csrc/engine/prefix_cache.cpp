@@ -32,7 +32,8 @@ int PrefixCache::usable(const Snapshot& snapshot, std::span<const Token> tokens,
                         bool drafting) const {
   if (drafting && snapshot.sessions.empty() && drafters_ != Drafter::Memory::kNone) return 0;
   const int common = common_start(snapshot.tokens, tokens);
-  return common == count_of(snapshot.tokens) || rewinds(snapshot.cache, drafting) ? common : 0;
+  return common == count_of(snapshot.tokens) || can_cut(snapshot.cache, drafting, common) ? common
+                                                                                          : 0;
 }
 
 PrefixCache::Match PrefixCache::find(std::span<const Token> prompt, bool drafting) {

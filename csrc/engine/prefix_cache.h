@@ -22,7 +22,8 @@ struct Snapshot {
 // than the cap, the least recently used go. KV blocks that several share count once.
 //
 // Keys and values can be cut at any position, but recurrent state cannot. A snapshot that has any,
-// the target's or a drafter's, serves only a prompt that continues all of it.
+// the target's or a drafter's, serves only a prompt that continues all of it. One with sliding
+// layers can be cut only as far back as it still has their keys.
 class PrefixCache {
  public:
   struct Match {
@@ -39,8 +40,12 @@ class PrefixCache {
   size_t bytes() const { return bytes_; }
   int kv_blocks() const;  // of the target
 
+  // Whether a sequence can be cut anywhere, however long it grows; and whether to this length now.
   bool rewinds(const SequenceCache& cache, bool drafting) const {
-    return cache.rewinds() && (!drafting || drafters_ != Drafter::Memory::kFixed);
+    return cache.rewinds() && drafters_rewind(drafting);
+  }
+  bool can_cut(const SequenceCache& cache, bool drafting, int length) const {
+    return length >= cache.shortest_fork() && drafters_rewind(drafting);
   }
 
   // The last token is always left, since its pass gives the first of the reply.
@@ -64,6 +69,9 @@ class PrefixCache {
   };
   using Entries = std::list<Entry>;
 
+  bool drafters_rewind(bool drafting) const {
+    return !drafting || drafters_ != Drafter::Memory::kFixed;
+  }
   int usable(const Snapshot& snapshot, std::span<const Token> tokens, bool drafting) const;
   Entries::iterator erase(Entries::iterator entry);
 

@@ -87,9 +87,9 @@ void Scheduler::update(const Schedule& done, double pass_ms) {
 }
 
 int64_t Scheduler::bytes_of(const Sequence& sequence) const {
-  const int64_t blocks = ceil_div(count_of(sequence.tokens()), kBlockTokens);
-  return static_cast<int64_t>(blocks * pool_.block_bytes() +
-                              sequence.cache.recurrent().footprint());
+  const int64_t slots = round_up(count_of(sequence.tokens()), kBlockTokens);
+  return kv_bytes(pool_.backend(), pool_.groups(), slots) +
+         static_cast<int64_t>(sequence.cache.recurrent().footprint());
 }
 
 Scheduler::Usage Scheduler::usage() const {
@@ -158,9 +158,10 @@ Sequence* Scheduler::next_prompt(int rows) {
 void Scheduler::start_prefill(Sequence& sequence) {
   const std::span<const Token> prompt = sequence.prefill_tokens();
   for (auto& [id, other] : sequences_) {
-    const bool useful = other.running() && prefixes_.rewinds(other.cache, other.drafting()) &&
-                        common_start(other.tokens(), prompt) >= kBlockTokens;
-    if (useful) cache_prefix(other);
+    if (!other.running() || other.cache.recurrent().exists()) continue;
+    const int common = common_start(other.tokens(), prompt);
+    if (common >= kBlockTokens && prefixes_.can_cut(other.cache, other.drafting(), common))
+      cache_prefix(other);
   }
 
   const PrefixCache::Match match = prefixes_.find(prompt, sequence.drafting());
@@ -190,7 +191,7 @@ void Scheduler::cache_prefix(Sequence& sequence) {
       for (const auto& own : sequence.sessions) snapshot.sessions.push_back(own->fork(length));
       stored = prefixes_.store(std::move(snapshot));
     });
-    if (stored || !prefixes_.rewinds(sequence.cache, sequence.drafting())) return;
+    if (stored || !prefixes_.can_cut(sequence.cache, sequence.drafting(), length * 3 / 4)) return;
   }
 }
 

@@ -10,7 +10,7 @@
 namespace kapitsa {
 
 Scorer::Scorer(std::shared_ptr<const Model> model, const std::shared_ptr<Backend>& backend)
-    : pool_(backend, model->kv_shape),
+    : pool_(backend, model->kv_groups),
       decoder_(std::move(model), backend),
       cache_(pool_, decoder_.model().delta_shape()) {}
 

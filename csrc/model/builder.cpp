@@ -12,6 +12,20 @@ namespace {
 // The recurrent state grows with key size times values, and the weights with hidden times values.
 constexpr int kMostKeySizePerHidden = 8;
 
+RopeTable load_rope(TensorSource& source, const std::string& prefix, int rotary_size) {
+  if (rotary_size == 0) return {};
+  return {.frequencies = source.floats(prefix + "rope_frequencies", rotary_size / 2),
+          .amplitude = source.scale(prefix + "rope_amplitude").value_or(1)};
+}
+
+PerLayerEmbeddings load_per_layer(TensorSource& source, const Spec& spec) {
+  if (spec.per_layer_size == 0) return {};
+  const int width = count_of(spec.layers) * spec.per_layer_size;
+  return {.table = source.matrix("per_layer.embedding", spec.vocabulary, width),
+          .projection = source.linear("per_layer.projection", width, spec.hidden),
+          .gain = source.vector("per_layer.norm", spec.per_layer_size)};
+}
+
 class LayerBuilder {
  public:
   LayerBuilder(TensorSource& source, Model& model, const LayerSpec& sizes)
@@ -26,45 +40,113 @@ class LayerBuilder {
       layer.mixer = attention(prefix + "attention.");
     }
     layer.feed_forward_gain = source_.vector(prefix + "feed_forward_norm", spec().hidden);
-    if (source_.has(prefix + "router")) {
+    activation_ = activation(prefix + "activation");
+    if (source_.has(prefix + "experts_norm")) {
+      layer.feed_forward = dense_and_experts(prefix);
+    } else if (source_.has(prefix + "router")) {
       layer.feed_forward = mixture(prefix);
     } else {
       layer.feed_forward = feed_forward(prefix + "feed_forward.", sizes_.feed_forward);
     }
     layer.residual_scale = source_.scale(prefix + "residual_scale").value_or(1);
+    layer.mixer_post_gain = source_.optional(prefix + "mixer_post_norm", spec().hidden);
+    layer.feed_forward_post_gain =
+        source_.optional(prefix + "feed_forward_post_norm", spec().hidden);
+    if (model_.per_layer.table) layer.embedding = embedding(prefix + "embedding.");
+    if (const std::string name = prefix + "output_scale"; source_.has(name))
+      layer.output_scale = source_.floats(name, 1)[0];
     return layer;
   }
 
  private:
   Attention attention(const std::string& prefix) {
-    KvShape& cache = model_.kv_shape;
-    require(sizes_.kv_heads == cache.heads && sizes_.head_size == cache.head_size,
-            source_.file().path(), ": the keys of ", prefix, " differ in size from the model's");
     const int hidden = spec().hidden;
     const int queries = sizes_.heads * sizes_.head_size;
+    Attention attention;
+    attention.query = source_.linear(prefix + "query", queries, hidden);
+    attention.cache_group = kv_group();
+    if (sizes_.kv_source > 0) {
+      attention.cache_layer = shared_layer(prefix, attention.cache_group);
+    } else {
+      attention.cache_layer = model_.kv_groups[attention.cache_group].shape.layers++;
+      add_keys_and_values(prefix, attention);
+    }
+    if (source_.has(prefix + "gate"))
+      attention.gate = source_.linear(prefix + "gate", queries, hidden);
+    attention.out = source_.linear(prefix + "out", hidden, queries);
+    attention.query_gain = source_.optional(prefix + "query_norm", sizes_.head_size);
+    attention.sinks = source_.optional(prefix + "sinks", sizes_.heads);
+    attention.score_scale = source_.scale(prefix + "score_scale");
+    attention.visibility.window = sizes_.window;
+
+    RopeTable rope = rope_table(prefix);
+    attention.key_rope = index_of(rope);
+    rope.growth = source_.scale(prefix + "query_growth").value_or(0);
+    require(
+        rope.growth == 0 || (spec().original_context > 0 && sizes_.rotary_size == sizes_.head_size),
+        source_.file().path(), ": ", prefix,
+        "query_growth needs an original context, and RoPE on the whole head");
+    attention.query_rope = index_of(rope);
+    return attention;
+  }
+
+  void add_keys_and_values(const std::string& prefix, Attention& attention) {
     const int keys = sizes_.kv_heads * sizes_.head_size;
-    return {.query = source_.linear(prefix + "query", queries, hidden),
-            .key = source_.linear(prefix + "key", keys, hidden),
-            .value = source_.linear(prefix + "value", keys, hidden),
-            .gate = source_.has(prefix + "gate") ? source_.linear(prefix + "gate", queries, hidden)
-                                                 : Linear{},
-            .out = source_.linear(prefix + "out", hidden, queries),
-            .query_gain = source_.optional(prefix + "query_norm", sizes_.head_size),
-            .key_gain = source_.optional(prefix + "key_norm", sizes_.head_size),
-            .cache_layer = cache.layers++,
-            .rope_table = rope_table(prefix + "rope_frequencies"),
-            .score_scale = source_.scale(prefix + "score_scale")};
+    attention.key = source_.linear(prefix + "key", keys, spec().hidden);
+    attention.key_gain = source_.optional(prefix + "key_norm", sizes_.head_size);
+    attention.value_gain = source_.optional(prefix + "value_norm", sizes_.head_size);
+    if (attention.value_gain == nullptr || source_.has(prefix + "value")) {
+      attention.value = source_.linear(prefix + "value", keys, spec().hidden);
+    }
+  }
+
+  int kv_group() {
+    std::vector<KvGroup>& groups = model_.kv_groups;
+    const auto found = std::ranges::find_if(groups, [&](const KvGroup& group) {
+      return group.shape.heads == sizes_.kv_heads && group.shape.head_size == sizes_.head_size &&
+             group.window == sizes_.window;
+    });
+    if (found != groups.end()) return static_cast<int>(found - groups.begin());
+    groups.push_back({{0, sizes_.kv_heads, sizes_.head_size}, sizes_.window});
+    return count_of(groups) - 1;
+  }
+
+  int shared_layer(const std::string& prefix, int group) const {
+    const int index = sizes_.kv_source - 1;
+    const auto* owner = index < count_of(model_.layers)
+                            ? std::get_if<Attention>(&model_.layers[index].mixer)
+                            : nullptr;
+    require(owner != nullptr && owner->cache_group == group, source_.file().path(), ": ", prefix,
+            " reads the keys of layer ", index,
+            ", which is not an earlier layer of the same sizes");
+    return owner->cache_layer;
+  }
+
+  RopeTable rope_table(const std::string& prefix) {
+    const bool usual = sizes_.rotary_size == spec().default_layer.rotary_size &&
+                       !source_.has(prefix + "rope_frequencies");
+    return usual ? model_.rope_tables[0] : load_rope(source_, prefix, sizes_.rotary_size);
   }
 
   // Layers with equal tables share one, so that a pass works out its angles once.
-  int rope_table(const std::string& name) {
-    if (sizes_.rotary_size == spec().default_layer.rotary_size && !source_.has(name)) return 0;
-    auto& tables = model_.rope_tables;
-    std::vector<float> own;
-    if (sizes_.rotary_size > 0) own = source_.floats(name, sizes_.rotary_size / 2);
-    const auto index = static_cast<int>(std::ranges::find(tables, own) - tables.begin());
-    if (index == count_of(tables)) tables.push_back(std::move(own));
+  int index_of(const RopeTable& table) {
+    std::vector<RopeTable>& tables = model_.rope_tables;
+    const auto index = static_cast<int>(std::ranges::find(tables, table) - tables.begin());
+    if (index == count_of(tables)) tables.push_back(table);
     return index;
+  }
+
+  Activation activation(const std::string& name) {
+    if (!source_.has(name)) return {};
+    const std::vector<float> values = source_.floats(name, 4);
+    return {.slope = values[0], .cubic = values[1], .limit = values[2], .shift = values[3]};
+  }
+
+  LayerEmbedding embedding(const std::string& prefix) {
+    return {.gate = source_.linear(prefix + "gate", spec().per_layer_size, spec().hidden),
+            .out = source_.linear(prefix + "out", spec().hidden, spec().per_layer_size),
+            .activation = activation_,
+            .post_gain = source_.vector(prefix + "post_norm", spec().hidden)};
   }
 
   DeltaNet delta_net(const std::string& prefix) {
@@ -87,13 +169,26 @@ class LayerBuilder {
                         .time_bias = source_.vector(prefix + "time_bias", shape.value_heads),
                         .gain = source_.vector(prefix + "norm", shape.value_size),
                         .epsilon = model_.norm_epsilon},
-            .cache_layer = count_of(model_.layers) - model_.kv_shape.layers};
+            .cache_layer = model_.delta_layers++};
   }
 
   FeedForward feed_forward(const std::string& prefix, int width) {
     return {.gate = source_.linear(prefix + "gate", width, spec().hidden),
             .up = source_.linear(prefix + "up", width, spec().hidden),
-            .down = source_.linear(prefix + "down", spec().hidden, width)};
+            .down = source_.linear(prefix + "down", spec().hidden, width),
+            .activation = activation_};
+  }
+
+  DenseAndExperts dense_and_experts(const std::string& prefix) {
+    const auto gain = [&](const char* name) {
+      return source_.vector(prefix + name, spec().hidden);
+    };
+    return {.dense = feed_forward(prefix + "feed_forward.", sizes_.feed_forward),
+            .mixture = mixture(prefix),
+            .router_gain = gain("router_norm"),
+            .experts_gain = gain("experts_norm"),
+            .dense_post_gain = gain("dense_post_norm"),
+            .experts_post_gain = gain("experts_post_norm")};
   }
 
   Mixture mixture(const std::string& prefix) {
@@ -110,11 +205,15 @@ class LayerBuilder {
       mixture.shared = feed_forward(prefix + "shared.", sizes_.shared_expert_size);
     }
     const auto stack = [&](const char* name, int rows, int cols) {
-      return Linear{source_.matrix(prefix + "experts." + name, rows, cols, sizes_.experts)};
+      const std::string whole = prefix + "experts." + name;
+      return Linear{source_.matrix(whole, rows, cols, sizes_.experts),
+                    source_.optional(whole + ".bias", int64_t{sizes_.experts} * rows)};
     };
     mixture.experts = {.gate = stack("gate", sizes_.expert_size, hidden),
                        .up = stack("up", sizes_.expert_size, hidden),
-                       .down = stack("down", hidden, sizes_.expert_size)};
+                       .down = stack("down", hidden, sizes_.expert_size),
+                       .activation = activation_};
+    mixture.expert_scales = source_.optional(prefix + "experts.scales", sizes_.experts);
     return mixture;
   }
 
@@ -123,6 +222,7 @@ class LayerBuilder {
   TensorSource& source_;
   Model& model_;
   const LayerSpec& sizes_;
+  Activation activation_;
 };
 
 }  // namespace
@@ -135,12 +235,10 @@ Layer& load_layer(TensorSource& source, Model& model, const std::string& prefix)
 void load_constants(TensorSource& source, Model& model) {
   model.spec = Spec::parse(source.file().read("spec"));
   model.norm_epsilon = source.floats("norm_epsilon", 1)[0];
-  const LayerSpec& layer = model.spec.default_layer;
-  model.kv_shape = {0, layer.kv_heads, layer.head_size};
-  model.rope_tables.resize(1);
-  if (layer.rotary_size > 0) {
-    model.rope_tables[0] = source.floats("rope_frequencies", layer.rotary_size / 2);
-  }
+  const int rotary_size = model.spec.default_layer.rotary_size;
+  model.rope_tables = {load_rope(source, "", rotary_size)};
+  if (source.has("short_rope_frequencies"))
+    model.short_rope = source.floats("short_rope_frequencies", rotary_size / 2);
 }
 
 std::shared_ptr<Model> load_model(const NativeFile& file, Backend& backend,
@@ -152,6 +250,7 @@ std::shared_ptr<Model> load_model(const NativeFile& file, Backend& backend,
   load_constants(source, *model);
   const Spec& spec = model->spec;
   if (file.has("vocabulary")) model->vocabulary = Vocabulary(file.read("vocabulary"));
+  model->per_layer = load_per_layer(source, spec);
   for (int index = 0; index < count_of(spec.layers); ++index) {
     load_layer(source, *model, "layers." + std::to_string(index) + ".");
   }
@@ -159,10 +258,11 @@ std::shared_ptr<Model> load_model(const NativeFile& file, Backend& backend,
   if (file.has("head")) model->head = source.linear("head", spec.vocabulary, spec.hidden);
   model->embedding = source.matrix("embedding", spec.vocabulary, spec.hidden);
   model->embedding_scale = source.scale("embedding_multiplier").value_or(1);
+  model->logit_cap = source.scale("logit_cap");
   if (!model->head.matrix) model->head.matrix = model->embedding;
   source.check_all_used([](const std::string& name) { return name.starts_with(kMtpPrefix); });
   // These throw if the backend has no kernel for the sizes, which should not wait for a pass.
-  backend.kv_block_bytes(model->kv_shape);
+  kv_bytes(backend, model->kv_groups, 1);
   if (model->delta_shape().layers > 0) backend.recurrent_bytes(model->delta_shape());
   return model;
 }

@@ -1,6 +1,9 @@
 #include "model/decoder.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <type_traits>
 #include <utility>
 
 namespace kapitsa {
@@ -19,7 +22,14 @@ Decoder::Decoder(std::shared_ptr<const Model> model, std::shared_ptr<Backend> ba
       branch_(*backend_),
       turns_(*backend_),
       logits_(*backend_),
-      top_(*backend_) {}
+      top_(*backend_),
+      per_layer_(*backend_),
+      pieces_(*backend_) {
+  for (int index = 0; index < count_of(model_->layers); ++index) {
+    const auto* attention = std::get_if<Attention>(&model_->layers[index].mixer);
+    if (attention == nullptr || attention->key.matrix) last_cached_ = index;
+  }
+}
 
 Logits Decoder::forward(std::span<const Segment> segments, std::span<const Token> tokens,
                         int wanted) {
@@ -32,37 +42,83 @@ Logits Decoder::start(std::span<const Segment> segments, std::span<const Token> 
                       Wanted wanted) {
   const Rows state = state_.embedded(*model_->embedding, tokens);
   if (model_->embedding_scale != 1) backend_->scale(state, model_->embedding_scale, state, false);
+  if (model_->per_layer.table) layer_embeddings_ = embed_per_layer(tokens, state);
   return start(segments, state, wanted);
 }
 
-// Without a scale, the sublayer's last product adds straight into the state.
+Rows Decoder::embed_per_layer(std::span<const Token> tokens, Rows state) {
+  const auto& [table, projection, gain] = model_->per_layer;
+  const int size = model_->spec.per_layer_size;
+  const Rows projected = in_pieces(pieces_.project(projection, state), size);
+  backend_->scale(projected, 1 / std::sqrt(static_cast<float>(state.width)), projected, false);
+  backend_->rms_norm(projected, gain, model_->norm_epsilon, projected);
+  const Rows sum = in_pieces(per_layer_.embedded(*table, tokens), size);
+  backend_->scale(sum, std::sqrt(static_cast<float>(size) / 2), sum, false);
+  backend_->scale(projected, std::numbers::sqrt2_v<float> / 2, sum, true);
+  return sum;
+}
+
+// Without a norm or a scale, the sublayer's last product adds straight into the state.
 template <typename Sublayer>
-void Decoder::add_branch(Rows state, float scale, Sublayer sublayer) {
-  if (scale == 1 || state.count == 0) return sublayer(Sink{state});
+void Decoder::add_branch(Rows state, const float* post_gain, float scale, Sublayer sublayer) {
+  if ((post_gain == nullptr && scale == 1) || state.count == 0) return sublayer(Sink{state});
   const Rows branch = branch_.rows(state.count, state.width);
   sublayer(Sink{branch, false});
+  if (post_gain != nullptr) backend_->rms_norm(branch, post_gain, model_->norm_epsilon, branch);
   backend_->scale(branch, scale, state, true);
 }
 
+void Decoder::run_feed_forward(const Layer& layer, Rows state) {
+  const Rows in = normed(state, layer.feed_forward_gain);
+  add_branch(state, layer.feed_forward_post_gain, layer.residual_scale, [&](Sink sink) {
+    std::visit(
+        [&]<typename Part>(const Part& part) {
+          if constexpr (std::is_same_v<Part, DenseAndExperts>) {
+            sublayers_.run(part, in, state, sink);
+          } else {
+            sublayers_.run(part, in, sink);
+          }
+        },
+        layer.feed_forward);
+  });
+}
+
+// `state` is the last rows of the pass.
+void Decoder::add_layer_embedding(int index, Rows state) {
+  const std::optional<LayerEmbedding>& weights = model_->layers[index].embedding;
+  if (!weights) return;
+  picked_.clear();
+  for (int left = state.count; left > 0; --left) {
+    picked_.push_back(layer_embeddings_.count - left * count_of(model_->layers) + index);
+  }
+  const Rows own = pieces_.rows(state.count, layer_embeddings_.width);
+  backend_->combine(Combine::kCopy, layer_embeddings_, picked_, own, 0);
+  add_branch(state, weights->post_gain, 1,
+             [&](Sink sink) { sublayers_.run(*weights, state, own, sink); });
+}
+
 Logits Decoder::start(std::span<const Segment> segments, Rows state, Wanted wanted) {
-  const int last = count_of(model_->layers) - 1;
-  const bool last_captured = std::ranges::any_of(
-      wanted.captures, [last](const Capture& capture) { return capture.layer >= last; });
+  int captured = -1;
+  for (const Capture& capture : wanted.captures) captured = std::max(captured, capture.layer);
+  int last = count_of(model_->layers) - 1;
+  const bool last_captured = captured >= last;
+  if (wanted.rows == 0 && captured < last_cached_) last = last_cached_;
   const Pass pass = sublayers_.begin(segments, turns_);
   copy_captures(wanted.captures, -1, state);
   for (int index = 0; index <= last; ++index) {
     // Rows that nobody reads owe the last layer only what it keeps of them.
     const Rows needed = index < last || last_captured ? state : last_rows(state, wanted.rows);
     const Layer& layer = model_->layers[index];
-    Rows in = normed(state, layer.mixer_gain);
-    add_branch(needed.count > 0 ? state : needed, layer.residual_scale, [&](Sink sink) {
-      std::visit([&](const auto& mixer) { sublayers_.run(mixer, in, pass, sink); }, layer.mixer);
-    });
+    const Rows in = normed(state, layer.mixer_gain);
+    add_branch(needed.count > 0 ? state : needed, layer.mixer_post_gain, layer.residual_scale,
+               [&](Sink sink) {
+                 std::visit([&](const auto& mixer) { sublayers_.run(mixer, in, pass, sink); },
+                            layer.mixer);
+               });
     if (needed.count == 0) break;
-    in = normed(needed, layer.feed_forward_gain);
-    add_branch(needed, layer.residual_scale, [&](Sink sink) {
-      std::visit([&](const auto& part) { sublayers_.run(part, in, sink); }, layer.feed_forward);
-    });
+    run_feed_forward(layer, needed);
+    add_layer_embedding(index, needed);
+    if (layer.output_scale != 1) backend_->scale(needed, layer.output_scale, needed, false);
     copy_captures(wanted.captures, index, state);
   }
   if (last_captured) copy_captures(wanted.captures, last + 1, normed(state, model_->final_gain));
@@ -100,6 +156,7 @@ Logits Decoder::read_out(Rows state, int tokens) {
   auto* top = top_.items<TopChoices>(state.count);
   const Rows hidden = normed(state, model_->final_gain);
   project(*backend_, model_->head, hidden, logits, false);
+  if (model_->logit_cap) backend_->soft_cap(logits, *model_->logit_cap);
   backend_->top_choices(logits, choosable, top);
   return {logits, {top, static_cast<size_t>(state.count)}, choosable, hidden};
 }

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "cache/sequence_cache.h"
 #include "model/sublayers.h"
@@ -51,7 +52,8 @@ class Decoder {
   // row of the segments, all within the vocabulary. Every row's keys and values are stored.
   Logits start(std::span<const Segment> segments, std::span<const Token> tokens, Wanted wanted);
 
-  // The same from rows that stand in for the embeddings. They are overwritten.
+  // The same from rows that stand in for the embeddings. They are overwritten. Not for a model with
+  // per-layer embeddings.
   Logits start(std::span<const Segment> segments, Rows state, Wanted wanted);
 
   // A whole pass.
@@ -74,7 +76,10 @@ class Decoder {
 
  private:
   template <typename Sublayer>
-  void add_branch(Rows state, float scale, Sublayer sublayer);
+  void add_branch(Rows state, const float* post_gain, float scale, Sublayer sublayer);
+  void run_feed_forward(const Layer& layer, Rows state);
+  Rows embed_per_layer(std::span<const Token> tokens, Rows state);
+  void add_layer_embedding(int index, Rows state);
   void copy_captures(std::span<const Capture> captures, int layer, Rows state);
   Logits read_out(Rows state, int tokens);
   Rows normed(Rows state, const float* gain);
@@ -82,7 +87,10 @@ class Decoder {
   std::shared_ptr<const Model> model_;
   std::shared_ptr<Backend> backend_;
   Sublayers sublayers_;
-  Scratch state_, normed_, branch_, turns_, logits_, top_;
+  Scratch state_, normed_, branch_, turns_, logits_, top_, per_layer_, pieces_;
+  Rows layer_embeddings_ = {};  // of the pass: a row for each token and layer
+  std::vector<int> picked_;
+  int last_cached_ = 0;  // the last layer that keeps anything of a row
 };
 
 }  // namespace kapitsa

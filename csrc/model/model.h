@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "cache/kv_group.h"
 #include "model/spec.h"
 #include "model/vocabulary.h"
 
@@ -18,13 +19,19 @@ struct Linear {
 };
 
 struct Attention {
-  Linear query, key, value;
-  Linear gate;  // of the output, if the model has one
+  Linear query;
+  Linear key;    // none in a layer that reads an earlier one's cache
+  Linear value;  // without it, the values are the keys as projected, under their own norm
+  Linear gate;   // of the output, if the model has one
   Linear out;
   const float* query_gain = nullptr;  // for an RMS norm of each head, if the model has one
   const float* key_gain = nullptr;
-  int cache_layer = 0;  // counts attention layers only
-  int rope_table = 0;   // one of Model::rope_tables
+  const float* value_gain = nullptr;
+  const float* sinks = nullptr;
+  int cache_group = 0;  // one of Model::kv_groups
+  int cache_layer = 0;  // within it
+  int query_rope = 0;   // these two are of Model::rope_tables
+  int key_rope = 0;
   std::optional<float> score_scale;
   Visibility visibility = {};
 };
@@ -37,6 +44,7 @@ struct DeltaNet {
 
 struct FeedForward {
   Linear gate, up, down;
+  Activation activation = {};
 };
 
 struct Mixture {
@@ -44,17 +52,59 @@ struct Mixture {
   FeedForward shared;   // the expert that every row uses, if the model has one
   Linear shared_gate;   // without it, that expert has a weight of 1
   FeedForward experts;  // stacks
+  const float* expert_scales = nullptr;
   int used = 0;
   bool renormalize = false;
 };
 
-// x += residual_scale * mixer(norm(x)), and then the same with the feed-forward.
+// A dense feed-forward and experts side by side. Each has a norm before and after it, the router
+// has one too, and their outputs are added. The dense one's first norm is the layer's.
+struct DenseAndExperts {
+  FeedForward dense;
+  Mixture mixture;
+  const float* router_gain = nullptr;
+  const float* experts_gain = nullptr;
+  const float* dense_post_gain = nullptr;
+  const float* experts_post_gain = nullptr;
+};
+
+// x += norm(out(activation(gate(x)) * the token's embedding for this layer))
+struct LayerEmbedding {
+  Linear gate, out;
+  Activation activation = {};
+  const float* post_gain = nullptr;
+};
+
+// x += residual_scale * post_norm(mixer(norm(x))), and then the same with the feed-forward. The
+// layer's own embedding comes third, and last the whole of x is scaled.
 struct Layer {
   const float* mixer_gain = nullptr;
   std::variant<Attention, DeltaNet> mixer;
   const float* feed_forward_gain = nullptr;
-  std::variant<FeedForward, Mixture> feed_forward;
+  std::variant<FeedForward, Mixture, DenseAndExperts> feed_forward;
   float residual_scale = 1;
+  const float* mixer_post_gain = nullptr;
+  const float* feed_forward_post_gain = nullptr;
+  std::optional<LayerEmbedding> embedding = std::nullopt;
+  float output_scale = 1;
+};
+
+// The cosine and sine at position p are multiplied by amplitude * (1 + growth * ln(1 + n)), where n
+// is how many whole original contexts lie before p.
+struct RopeTable {
+  std::vector<float> frequencies;  // radians per position, for each pair; none without RoPE
+  float amplitude = 1;
+  float growth = 0;
+
+  bool operator==(const RopeTable&) const = default;
+};
+
+// A token's embeddings for all layers, side by side: the mean of a table's and of a projection of
+// its usual embedding, both of about unit size, times sqrt(2).
+struct PerLayerEmbeddings {
+  std::shared_ptr<const Matrix> table;
+  Linear projection;
+  const float* gain = nullptr;  // of the norm of each layer's part of the projection
 };
 
 // A model is data: every family is some choice of these fields. It never changes once built, so any
@@ -63,34 +113,38 @@ struct Model {
   Spec spec;
   Vocabulary vocabulary;
   float norm_epsilon = 0;
-  // Radians per position, for each pair. The first is the default layer's, and an empty one is
-  // for layers without RoPE.
-  std::vector<std::vector<float>> rope_tables;
+  std::vector<RopeTable> rope_tables;  // the first is the default layer's
+  std::vector<float> short_rope;  // its frequencies for use within the original context, if others
 
   std::shared_ptr<const Matrix> embedding;
   float embedding_scale = 1;
+  PerLayerEmbeddings per_layer;
   std::vector<Layer> layers;
   const float* final_gain = nullptr;
   Linear head;
+  std::optional<float> logit_cap;
 
   std::vector<Buffer> vectors;  // owns the gains and biases
   int64_t weight_bytes = 0;
 
-  KvShape kv_shape = {};  // all attention layers share a block, so their keys have one size
+  std::vector<KvGroup> kv_groups;
+  int delta_layers = 0;
 
   DeltaShape delta_shape() const {
-    return {count_of(layers) - kv_shape.layers,
-            spec.delta_key_heads,
-            spec.delta_value_heads,
-            spec.delta_key_size,
-            spec.delta_value_size,
-            spec.delta_taps,
+    return {delta_layers,         spec.delta_key_heads,  spec.delta_value_heads,
+            spec.delta_key_size,  spec.delta_value_size, spec.delta_taps,
             spec.tiled_heads != 0};
+  }
+
+  // Whether its cache can always be cut short; see SequenceCache::rewinds.
+  bool rewinds() const {
+    return delta_layers == 0 &&
+           std::ranges::all_of(kv_groups, [](const KvGroup& group) { return group.window == 0; });
   }
 
   bool has_experts() const {
     return std::ranges::any_of(layers, [](const Layer& layer) {
-      return std::holds_alternative<Mixture>(layer.feed_forward);
+      return !std::holds_alternative<FeedForward>(layer.feed_forward);
     });
   }
 

@@ -12,6 +12,8 @@ struct LayerSpec {
   int kv_heads = 0;
   int head_size = 0;
   int rotary_size = 0;  // 0 in a layer without RoPE
+  int window = 0;       // of a sliding layer
+  int kv_source = 0;  // if not 0, it has no keys of its own, and reads those of layer kv_source - 1
 
   int feed_forward = 0;
   int experts = 0;
@@ -25,6 +27,8 @@ struct Spec {
   int hidden = 0;
   int vocabulary = 0;
   int context = 0;
+  int original_context = 0;  // before it was extended; for short RoPE tables and growing queries
+  int per_layer_size = 0;    // of each layer's own embedding of a token
 
   // All delta layers share these, because a sequence's recurrent state is one block; see
   // DeltaShape.

@@ -1,5 +1,6 @@
 #include "model/sublayers.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace kapitsa {
@@ -8,6 +9,9 @@ Sublayers::Sublayers(const Model& model, Backend& backend)
     : model_(model),
       backend_(backend),
       mixed_(backend),
+      routed_(backend),
+      expert_input_(backend),
+      expert_output_(backend),
       projected_{Scratch(backend), Scratch(backend), Scratch(backend), Scratch(backend)} {}
 
 // The angle is rounded to a float first, as it was when the models were trained.
@@ -15,17 +19,22 @@ Pass Sublayers::begin(std::span<const Segment> segments, Scratch& turns) const {
   int rows = 0;
   int width = 0;
   for (const Segment& segment : segments) rows += segment.count;
-  for (const std::vector<float>& table : model_.rope_tables) width += 2 * count_of(table);
+  for (const RopeTable& table : model_.rope_tables) width += 2 * count_of(table.frequencies);
   const Pass pass = {segments, turns.items<float>(rows, width), rows};
   float* out = pass.turns;
-  for (const std::vector<float>& table : model_.rope_tables) {
-    const int pairs = count_of(table);
+  for (const RopeTable& table : model_.rope_tables) {
+    const int pairs = count_of(table.frequencies);
     for (const Segment& segment : segments) {
       for (int row = segment.first; row < segment.first + segment.count; ++row, out += 2 * pairs) {
         const auto position = static_cast<float>(segment.position(row));
+        float amplitude = table.amplitude;
+        if (table.growth != 0) {
+          const int contexts = segment.position(row) / model_.spec.original_context;
+          amplitude *= 1 + table.growth * std::log1p(static_cast<float>(contexts));
+        }
         for (int pair = 0; pair < pairs; ++pair) {
-          out[pair] = std::cos(position * table[pair]);
-          out[pairs + pair] = std::sin(position * table[pair]);
+          out[pair] = amplitude * std::cos(position * table.frequencies[pair]);
+          out[pairs + pair] = amplitude * std::sin(position * table.frequencies[pair]);
         }
       }
     }
@@ -35,31 +44,59 @@ Pass Sublayers::begin(std::span<const Segment> segments, Scratch& turns) const {
 
 Rows Sublayers::turns_of(const Pass& pass, int table) const {
   Rows turns = {pass.turns, pass.rows, 0};
-  for (const std::vector<float>& each : std::span(model_.rope_tables).first(table + 1)) {
-    turns = {row_of(turns, turns.count), pass.rows, 2 * count_of(each)};
+  for (const RopeTable& each : std::span(model_.rope_tables).first(table + 1)) {
+    turns = {row_of(turns, turns.count), pass.rows, 2 * count_of(each.frequencies)};
   }
   return turns.width > 0 ? turns : Rows{};
 }
 
-void Sublayers::run(const Attention& attention, Rows in, const Pass& pass, Sink sink) {
-  const std::array projections = {projected_[0].holding(attention.query, in.count),
-                                  projected_[1].holding(attention.key, in.count),
-                                  projected_[2].holding(attention.value, in.count),
-                                  projected_[3].holding(attention.gate, in.count)};
-  const auto& [queries, keys, values, gate] = projections;
-  const bool wanted = sink.rows.count > 0;
-  const std::span<const Projection> all = projections;
-  backend_.project(in, wanted ? all.first(gate.matrix != nullptr ? 4 : 3) : all.subspan(1, 2));
+KvLayer Sublayers::cache_of(const Attention& attention, const Pass& pass) {
+  segments_.assign(pass.segments.begin(), pass.segments.end());
+  for (Segment& segment : segments_) {
+    const size_t size = segment.blocks.size() / model_.kv_groups.size();
+    segment.blocks = segment.blocks.subspan(attention.cache_group * size, size);
+  }
+  return {model_.kv_groups[attention.cache_group].shape,
+          attention.cache_layer,
+          segments_,
+          attention.visibility,
+          attention.score_scale,
+          attention.sinks};
+}
 
-  const KvLayer cache = {model_.kv_shape, attention.cache_layer, pass.segments,
-                         attention.visibility, attention.score_scale};
-  const Rows turns = turns_of(pass, attention.rope_table);
+void Sublayers::run(const Attention& attention, Rows in, const Pass& pass, Sink sink) {
+  const bool wanted = sink.rows.count > 0;
+  const auto holding = [&](int index, const Linear& linear, bool needed) {
+    return needed ? projected_[index].holding(linear, in.count) : Projection{};
+  };
+  const std::array projections = {
+      holding(0, attention.query, wanted), holding(1, attention.key, true),
+      holding(2, attention.value, true), holding(3, attention.gate, wanted)};
+  const auto& [queries, keys, values, gate] = projections;
+  std::array<Projection, 4> present;
+  const auto end = std::ranges::copy_if(projections, present.begin(), [](const Projection& each) {
+                     return each.matrix != nullptr;
+                   }).out;
+  if (end == present.begin()) return;
+  backend_.project(in, {present.begin(), end});
+
+  const KvLayer cache = cache_of(attention, pass);
   const float epsilon = model_.norm_epsilon;
-  backend_.store_kv(cache, keys.out, values.out, {attention.key_gain, epsilon, turns});
+  if (keys.matrix != nullptr) {
+    const Rows stored = projected_[2].rows(in.count, keys.out.width);
+    if (attention.value_gain != nullptr) {
+      const int size = cache.shape.head_size;
+      backend_.rms_norm(in_pieces(values.matrix != nullptr ? values.out : keys.out, size),
+                        attention.value_gain, epsilon, in_pieces(stored, size));
+    }
+    backend_.store_kv(cache, keys.out, stored,
+                      {attention.key_gain, epsilon, turns_of(pass, attention.key_rope)});
+  }
   if (!wanted) return;
 
   const Rows mixed = mixed_.rows(in.count, queries.out.width);
-  backend_.attend(cache, queries.out, {attention.query_gain, epsilon, turns}, mixed);
+  backend_.attend(cache, queries.out,
+                  {attention.query_gain, epsilon, turns_of(pass, attention.query_rope)}, mixed);
   if (gate.matrix != nullptr) backend_.sigmoid_gate(mixed, gate.out);
   project(backend_, attention.out, mixed, sink.rows, sink.accumulate);
 }
@@ -82,32 +119,58 @@ void Sublayers::run(const FeedForward& weights, Rows in, Sink sink) {
                                   projected_[1].holding(weights.up, in.count)};
   const auto& [gate, up] = projections;
   backend_.project(in, projections);
-  backend_.swiglu(gate.out, up.out);
+  backend_.glu(weights.activation, gate.out, up.out);
   project(backend_, weights.down, gate.out, sink.rows, sink.accumulate);
 }
 
-void Sublayers::run(const Mixture& mixture, Rows in, Sink sink) {
+// The router, and a gated shared expert, read `routed`.
+void Sublayers::mix(const Mixture& mixture, Rows routed, Rows in, Sink sink) {
   const std::array projections = {projected_[0].holding(mixture.router, in.count),
                                   projected_[1].holding(mixture.shared_gate, in.count),
                                   projected_[2].holding(mixture.shared.gate, in.count),
                                   projected_[3].holding(mixture.shared.up, in.count)};
   const auto& [scores, shared_gate, gate, up] = projections;
   const bool gated = shared_gate.matrix != nullptr;
-  backend_.project(in, std::span(projections).first(gated ? 4 : 1));
+  backend_.project(routed, std::span(projections).first(gated ? 4 : 1));
 
   if (!sink.accumulate) backend_.scale(in, 0, sink.rows, false);  // experts are always added
   backend_.add_experts({.gate = mixture.experts.gate.matrix.get(),
                         .up = mixture.experts.up.matrix.get(),
                         .down = mixture.experts.down.matrix.get(),
                         .used = mixture.used,
-                        .renormalize = mixture.renormalize},
+                        .renormalize = mixture.renormalize,
+                        .activation = mixture.experts.activation,
+                        .gate_bias = mixture.experts.gate.bias,
+                        .up_bias = mixture.experts.up.bias,
+                        .down_bias = mixture.experts.down.bias,
+                        .scales = mixture.expert_scales},
                        in, scores.out, sink.rows);
   if (gated) {
-    backend_.swiglu(gate.out, up.out);
+    backend_.glu(mixture.shared.activation, gate.out, up.out);
     backend_.add_gated(mixed_.project(mixture.shared.down, gate.out), shared_gate.out, sink.rows);
   } else if (gate.matrix != nullptr) {
     run(mixture.shared, in, {sink.rows});
   }
+}
+
+void Sublayers::run(const DenseAndExperts& both, Rows in, Rows state, Sink sink) {
+  const float epsilon = model_.norm_epsilon;
+  const Rows mixed = expert_output_.rows(in.count, in.width);
+  mix(both.mixture, routed_.normed(state, both.router_gain, epsilon),
+      expert_input_.normed(state, both.experts_gain, epsilon), {mixed, false});
+  backend_.rms_norm(mixed, both.experts_post_gain, epsilon, mixed);
+
+  const Rows dense = expert_input_.rows(in.count, in.width);
+  run(both.dense, in, {dense, false});
+  backend_.rms_norm(dense, both.dense_post_gain, epsilon, dense);
+  backend_.scale(dense, 1, sink.rows, sink.accumulate);
+  backend_.scale(mixed, 1, sink.rows, true);
+}
+
+void Sublayers::run(const LayerEmbedding& weights, Rows in, Rows embeddings, Sink sink) {
+  const Rows gate = projected_[0].project(weights.gate, in);
+  backend_.glu(weights.activation, gate, embeddings);
+  project(backend_, weights.out, gate, sink.rows, sink.accumulate);
 }
 
 }  // namespace kapitsa

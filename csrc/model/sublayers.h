@@ -2,6 +2,7 @@
 
 #include <array>
 #include <span>
+#include <vector>
 
 #include "model/model.h"
 #include "model/scratch.h"
@@ -33,14 +34,21 @@ class Sublayers {
   void run(const Attention& attention, Rows in, const Pass& pass, Sink sink);
   void run(const DeltaNet& net, Rows in, const Pass& pass, Sink sink);
   void run(const FeedForward& weights, Rows in, Sink sink);
-  void run(const Mixture& mixture, Rows in, Sink sink);
+  void run(const Mixture& mixture, Rows in, Sink sink) { mix(mixture, in, in, sink); }
+  // `state` is the input before the layer's norm.
+  void run(const DenseAndExperts& both, Rows in, Rows state, Sink sink);
+  // The rows of `embeddings` are those of `in`.
+  void run(const LayerEmbedding& weights, Rows in, Rows embeddings, Sink sink);
 
  private:
+  void mix(const Mixture& mixture, Rows routed, Rows in, Sink sink);
+  KvLayer cache_of(const Attention& attention, const Pass& pass);
   Rows turns_of(const Pass& pass, int table) const;
 
   const Model& model_;
   Backend& backend_;
-  Scratch mixed_;
+  std::vector<Segment> segments_;  // with the blocks of one group
+  Scratch mixed_, routed_, expert_input_, expert_output_;
   std::array<Scratch, 4> projected_;
 };
 

@@ -3,7 +3,17 @@ import torch
 
 from support.gguf_files import BLOCK_SIZES, QUANTIZED, contents_of
 from support.mlx_files import save_mlx
-from support.tiny import HYBRID, HYBRID_MOE, MOE, SMOLLM3, make_model, save_model
+from support.tiny import (
+    GEMMA4,
+    GEMMA4_MOE,
+    GPT_OSS,
+    HYBRID,
+    HYBRID_MOE,
+    MOE,
+    SMOLLM3,
+    make_model,
+    save_model,
+)
 
 WEIGHTS = {
     "f32": (torch.float32, "none"),
@@ -34,11 +44,15 @@ SHAPES = {
     "hybrid_moe": (HYBRID_MOE, {}),
     "partly_without_rope": (SMOLLM3, {"num_hidden_layers": 2, "no_rope_layers": [0, 1]}),
     "multipliers": ("granitemoeshared", {}),
+    "shared_keys": (GEMMA4, GEMMA4_MOE),
+    "sinks": (GPT_OSS, {"sliding_window": 2}),
+    "wide_window": ("ministral", {}),
 }
 CHECKPOINTS = [("awkward", weights) for weights in WEIGHTS]
 CHECKPOINTS += [("grouped", "f32"), ("grouped", "q8"), ("ungrouped", "q4")]
 CHECKPOINTS += [("moe", "q8"), ("hybrid", "f32"), ("hybrid_moe", "q4")]
 CHECKPOINTS += [("partly_without_rope", "q4"), ("multipliers", "q8")]
+CHECKPOINTS += [("shared_keys", "q8"), ("sinks", "q4"), ("wide_window", "f32")]
 # Each of these has matrices of every type that its format brings.
 CHECKPOINTS += [("hybrid_moe", "gguf"), ("hybrid_moe", "mlx")]
 

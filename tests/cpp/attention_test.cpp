@@ -12,6 +12,7 @@ struct HeadLayout {
   int size;
   int rotary_size;
   bool normed;
+  bool sinks = false;
 };
 
 // One sequence's cache in a backend, beside a list of the same keys and values in doubles.
@@ -22,7 +23,8 @@ class AttentionCheck {
         layout_(layout),
         shape_{2, layout.kv_heads, layout.size},
         random_(seed),
-        gain_(random_.floats(layout.size, 1.5F)) {
+        gain_(random_.floats(layout.size, 1.5F)),
+        sinks_(random_.floats(layout.heads, 3)) {
     for (int block = 0; block < 6; ++block) {
       blocks_.push_back(
           buffers_.emplace_back(backend.allocate(backend.kv_block_bytes(shape_))).get());
@@ -37,12 +39,19 @@ class AttentionCheck {
     history_ += count;
   }
 
+  // As a sliding layer does. No later pass may look further back.
+  void drop_unseen_blocks(int window) {
+    std::fill_n(blocks_.begin(), first_visible(history_, window) / kBlockTokens, nullptr);
+  }
+
   // Runs a random tree in two passes, and commits the path to its last row.
-  void tree(int rows) {
+  void tree(int rows, int window = 0) {
+    visibility_.window = window;
     const KfTree tree = random_.tree(rows, 1);
     const int split = random_.below(rows);
     if (split > 0) pass({blocks_, history_, &tree, 0, split});
     pass({blocks_, history_, &tree, split, rows - split});
+    visibility_ = {};
 
     const KfPath path = path_to(tree, rows - 1);
     backend_.compact_kv(shape_, blocks_, plan_compaction(path, history_));
@@ -99,7 +108,9 @@ class AttentionCheck {
       }
     }
 
-    const KvLayer layer = {shape_, 1, {&segment, 1}, visibility_};
+    const KvLayer layer = {shape_,        1,
+                           {&segment, 1}, visibility_,
+                           std::nullopt,  layout_.sinks ? sinks_.data() : nullptr};
     const Rotary rotary = {layout_.normed ? gain_.data() : nullptr, kEpsilon, turns.rows()};
     backend_.store_kv(layer, keys.rows(), values.rows(), rotary);
     backend_.store_kv({shape_, 0, {&segment, 1}}, values.rows(), keys.rows(), rotary);  // a decoy
@@ -108,7 +119,8 @@ class AttentionCheck {
     for (int row = 0; row < segment.count; ++row) {
       for (int head = 0; head < layout_.heads; ++head) {
         compare(out.part(row, head * size, size), rotated(queries, turns, row, head),
-                visible(segment, segment.first + row, head / (layout_.heads / layout_.kv_heads)));
+                visible(segment, segment.first + row, head / (layout_.heads / layout_.kv_heads)),
+                layout_.sinks ? std::exp(double{sinks_.data()[head]}) : 0);
       }
     }
     CHECK(out.intact(), "head size ", size);
@@ -116,9 +128,10 @@ class AttentionCheck {
 
   std::vector<const Head*> visible(const Segment& segment, int row, int kv_head) const {
     std::vector<const Head*> heads;
-    const int own = history_ + row;
+    const int own = segment.position(row);
     const auto add = [&](int slot) {
-      if (visibility_.window == 0 || std::abs(slot - own) < visibility_.window) {
+      const int position = slot < history_ ? slot : segment.position(slot - history_);
+      if (visibility_.window == 0 || std::abs(position - own) < visibility_.window) {
         heads.push_back(&slots_[slot][kv_head]);
       }
     };
@@ -133,13 +146,13 @@ class AttentionCheck {
   // Rounding a key to halves moves its score by at most kHalfRounding * |query| * |key|, and the
   // norms, turns and products in floats add a little. Scores within d move a softmax weight by a
   // factor of at most exp(2d). Values are halves too, and both sums round once per position.
-  void compare(const Vector& actual, const Vector& query,
-               const std::vector<const Head*>& heads) const {
+  void compare(const Vector& actual, const Vector& query, const std::vector<const Head*>& heads,
+               double sink) const {
     const int size = layout_.size;
     const double scale = 1 / std::sqrt(size);
     Vector sums(size);
     Vector magnitudes(size);
-    double total = 0;
+    double total = sink;
     double longest = 0;
     for (const Head* head : heads) {
       const double weight = std::exp(dot(query, head->key) * scale);
@@ -165,6 +178,7 @@ class AttentionCheck {
   KvShape shape_;
   Random random_;
   Operand<float> gain_;
+  Operand<float> sinks_;
   std::vector<Buffer> buffers_;
   std::vector<std::byte*> blocks_;
   std::vector<std::vector<Head>> slots_;
@@ -204,53 +218,74 @@ TEST(attention_over_long_histories_and_within_windows_matches_the_reference) {
   });
 }
 
+TEST(attention_with_sinks_slides_by_position_and_reads_no_dropped_block) {
+  for_each_backend([](Backend& backend) {
+    AttentionCheck sequence(backend, {2, 1, 6, 4, false, true}, 1);
+    sequence.tree(20, 2);  // deeper than the window
+    sequence.chain(230, {.window = 70});
+    sequence.drop_unseen_blocks(70);
+    sequence.tree(30, 70);  // across the edge of Metal's first split
+    sequence.chain(40, {.window = 70});
+    sequence.drop_unseen_blocks(3);
+    sequence.tree(20, 3);
+    AttentionCheck widest(backend, {2, 1, 512, 128, true, true}, 2);
+    widest.chain(18, {.window = 9});
+    widest.tree(5);
+  });
+}
+
 // Many sequences verify the same tree in one pass, each with a history one longer than the last.
 // Then each decodes one path plainly.
+void check_batch_of_trees(Backend& backend, int window) {
+  constexpr KvShape kShape = {1, 1, 8};
+  constexpr int kSequences = 18;
+  constexpr int kRows = 12;
+  constexpr int kShortest = 241;
+  Random random(3);
+  const KfTree tree = random.tree(kRows, 1);
+  const auto table = [&](int width) { return random_table(random, 260, width, 2); };
+  Table keys = table(8), values = table(8), queries = table(24), turns = table(4);
+  Table together = table(24), alone = table(24);
+  const auto run = [&](std::span<const Segment> segments, int first, int count, Table* out) {
+    const Rotary rotary = {nullptr, 0, turns.rows(first, count)};
+    const KvLayer layer = {
+        kShape, 0, segments, {window}, std::nullopt, window > 0 ? keys.rows().data : nullptr};
+    backend.store_kv(layer, keys.rows(first, count), values.rows(first, count), rotary);
+    if (out != nullptr) {
+      backend.attend(layer, queries.rows(first, count), rotary, out->rows(first, count));
+    }
+  };
+
+  std::vector<Buffer> buffers;
+  std::vector<std::vector<std::byte*>> blocks(kSequences);
+  std::vector<Segment> segments;
+  for (int index = 0; index < kSequences; ++index) {
+    while (blocks[index].size() < 5) {
+      buffers.push_back(backend.allocate(backend.kv_block_bytes(kShape)));
+      blocks[index].push_back(buffers.back().get());
+    }
+    const Segment prompt = {.blocks = blocks[index], .count = kShortest + index};
+    run({&prompt, 1}, 0, prompt.count, nullptr);
+    segments.push_back({blocks[index], prompt.count, &tree, 0, kRows});
+  }
+  run(segments, 0, kSequences * kRows, &together);
+
+  for (int index = 0; index < kSequences; ++index) {
+    const KfPath path = path_to(tree, kRows - 1 - index % 4);
+    for (int depth = 0; depth < path.length; ++depth) {
+      const Segment plain = {blocks[index], kShortest + index + depth, nullptr, 0, 1};
+      const int row = index * kRows + path.row[depth];
+      run({&plain, 1}, row, 1, &alone);
+      backend.finish();
+      CHECK(alone.part(row, 0, 24) == together.part(row, 0, 24), "sequence ", index, " row ",
+            path.row[depth]);
+    }
+  }
+}
+
 TEST(attention_gives_a_row_the_same_bits_in_a_batch_of_trees_as_alone) {
   for_each_backend([](Backend& backend) {
-    constexpr KvShape kShape = {1, 1, 8};
-    constexpr int kSequences = 18;
-    constexpr int kRows = 12;
-    constexpr int kShortest = 241;
-    Random random(3);
-    const KfTree tree = random.tree(kRows, 1);
-    const auto table = [&](int width) { return random_table(random, 260, width, 2); };
-    Table keys = table(8), values = table(8), queries = table(24), turns = table(4);
-    Table together = table(24), alone = table(24);
-    const auto run = [&](std::span<const Segment> segments, int first, int count, Table* out) {
-      const Rotary rotary = {nullptr, 0, turns.rows(first, count)};
-      const KvLayer layer = {kShape, 0, segments};
-      backend.store_kv(layer, keys.rows(first, count), values.rows(first, count), rotary);
-      if (out != nullptr) {
-        backend.attend(layer, queries.rows(first, count), rotary, out->rows(first, count));
-      }
-    };
-
-    std::vector<Buffer> buffers;
-    std::vector<std::vector<std::byte*>> blocks(kSequences);
-    std::vector<Segment> segments;
-    for (int index = 0; index < kSequences; ++index) {
-      while (blocks[index].size() < 5) {
-        buffers.push_back(backend.allocate(backend.kv_block_bytes(kShape)));
-        blocks[index].push_back(buffers.back().get());
-      }
-      const Segment prompt = {.blocks = blocks[index], .count = kShortest + index};
-      run({&prompt, 1}, 0, prompt.count, nullptr);
-      segments.push_back({blocks[index], prompt.count, &tree, 0, kRows});
-    }
-    run(segments, 0, kSequences * kRows, &together);
-
-    for (int index = 0; index < kSequences; ++index) {
-      const KfPath path = path_to(tree, kRows - 1 - index % 4);
-      for (int depth = 0; depth < path.length; ++depth) {
-        const Segment plain = {blocks[index], kShortest + index + depth, nullptr, 0, 1};
-        const int row = index * kRows + path.row[depth];
-        run({&plain, 1}, row, 1, &alone);
-        backend.finish();
-        CHECK(alone.part(row, 0, 24) == together.part(row, 0, 24), "sequence ", index, " row ",
-              path.row[depth]);
-      }
-    }
+    for (const int window : {0, 3}) check_batch_of_trees(backend, window);
   });
 }
 

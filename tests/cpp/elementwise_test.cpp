@@ -36,7 +36,7 @@ TEST(swiglu_matches_the_reference) {
         const Table gate = random_table(random, 5, width, size);
         Table up = random_table(random, 5, width);
         Table out = gate;
-        backend.swiglu(out.rows(), up.rows());
+        backend.glu({}, out.rows(), up.rows());
         backend.finish();
         for (int row = 0; row < 5; ++row) {
           for (int i = 0; i < width; ++i) {
@@ -50,6 +50,47 @@ TEST(swiglu_matches_the_reference) {
         }
         CHECK(out.intact(), "width ", width);
       }
+    }
+  });
+}
+
+// The sigmoid's argument rounds three times, and that error passes into its value.
+TEST(a_glu_with_every_term_matches_the_reference) {
+  for_each_backend([](Backend& backend) {
+    Random random(6);
+    for (const int width : kWidths) {
+      const Table gate = random_table(random, 2, width, 3);
+      Table up = random_table(random, 2, width, 3);
+      Table out = gate;
+      backend.glu({.slope = 1.5F, .cubic = 0.125F, .limit = 2, .shift = 1}, out.rows(), up.rows());
+      backend.finish();
+      for (int i = 0; i < width; ++i) {
+        const double g = std::min<double>(gate.at(1, i), 2);
+        const double argument = g * (1.5 + 0.125 * g * g);
+        const double expected =
+            (std::clamp<double>(up.at(1, i), -2, 2) + 1) * g / (1 + std::exp(-argument));
+        const double roundings = kExpRoundings + 4 + 3 * std::abs(argument);
+        CHECK_NEAR(out.at(1, i), expected, roundings * kRounding * std::abs(expected), "gate ", g);
+      }
+      CHECK(out.intact(), "width ", width);
+    }
+  });
+}
+
+TEST(soft_cap_matches_the_reference) {
+  for_each_backend([](Backend& backend) {
+    Random random(7);
+    for (const int width : kWidths) {
+      const Table before = random_table(random, 2, width, width % 2 == 0 ? 40.0F : 4000.0F);
+      Table out = before;
+      backend.soft_cap(out.rows(), 30);
+      backend.finish();
+      for (int i = 0; i < width; ++i) {
+        // It is a sigmoid of up to twice the cap, less the cap.
+        CHECK_NEAR(out.at(1, i), 30 * std::tanh(before.at(1, i) / 30.0),
+                   (kExpRoundings + 5) * kRounding * 60, "width ", width);
+      }
+      CHECK(out.intact(), "width ", width);
     }
   });
 }

@@ -29,7 +29,7 @@ struct Stacks {
     };
     Table inner = product(gate, kWidth, in);
     Table factor = product(up, kWidth, in);
-    backend.swiglu(inner.rows(), factor.rows());
+    backend.glu({}, inner.rows(), factor.rows());
     return product(down, kHidden, inner.rows()).part(0, 0, kHidden);
   }
 

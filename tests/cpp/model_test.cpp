@@ -23,7 +23,7 @@ struct Runner {
   Runner(const RandomModelFile& file, int threads, std::string_view isa)
       : backend(cpu::make_backend(threads, isa)),
         decoder(load_model(NativeFile(file.path()), *backend), backend),
-        pool(backend, decoder.model().kv_shape) {}
+        pool(backend, decoder.model().kv_groups) {}
 
   SequenceCache read(std::span<const Token> tokens, int chunk) {
     SequenceCache cache(pool, decoder.model().delta_shape());

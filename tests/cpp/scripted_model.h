@@ -26,7 +26,7 @@ class ScriptedBackend final : public Backend {
     model->spec.context = 1 << 16;
     model->vocabulary = std::move(spellings);
     model->rope_tables.resize(1);
-    model->kv_shape = {1, 1, 1};
+    model->kv_groups = {{{1, 1, 1}}};
     model->embedding = one.matrix;
     model->head = one;
     Attention attention;
@@ -60,7 +60,8 @@ class ScriptedBackend final : public Backend {
   void rms_norm(Rows, const float*, float, Rows) override {}
   void project(Rows, std::span<const Projection>) override {}
   void scale(Rows, float, Rows, bool) override {}
-  void swiglu(Rows, Rows) override {}
+  void glu(const Activation&, Rows, Rows) override {}
+  void soft_cap(Rows, float) override {}
   void sigmoid_gate(Rows, Rows) override {}
   void add_gated(Rows, Rows, Rows) override {}
   void add_experts(const Experts&, Rows, Rows, Rows) override {}

@@ -17,7 +17,7 @@ BLOCK_TOKENS = 64
 
 
 def block_bytes(llm):
-    return BLOCK_TOKENS * llm._runtime.model.kv_bytes_per_token(llm._runtime.backend)
+    return BLOCK_TOKENS * llm._runtime.model.kv_bytes(llm._runtime.backend, 1)
 
 
 def give_blocks(llm, count):

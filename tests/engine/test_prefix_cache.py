@@ -6,7 +6,7 @@ import pytest
 
 from support.agent import save_agent, text_of_length, turns
 from support.llms import engine_of, load, outcome, request_of
-from support.tiny import HYBRID
+from support.tiny import GEMMA4, HYBRID
 from support.trained import add_mtp_head, save_drafter
 
 OPTIONS = {"max_tokens": 16, "temperature": 0.8, "seed": 3, "ignore_eos": True, "logprobs": 1}
@@ -15,7 +15,7 @@ SYSTEM = ("system", text_of_length(400))
 FIRST = turns(SYSTEM, ("user", text_of_length(60, 1)))
 ANSWER = {"role": "assistant", "content": text_of_length(40, 2), "reasoning_content": "dropped"}
 SECOND = [*FIRST, ANSWER, *turns(("user", text_of_length(50, 3)))]
-each_family = pytest.mark.parametrize("family", ["llama", HYBRID])
+each_family = pytest.mark.parametrize("family", ["llama", HYBRID, GEMMA4])
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +40,7 @@ def folder_of(tmp_path_factory):
         (HYBRID, "model", HYBRID),
         (HYBRID, "block", HYBRID),
         (HYBRID, "mtp", None),
+        (GEMMA4, "model", "mistral"),
     ],
     ids=str,
 )

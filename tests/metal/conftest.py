@@ -20,15 +20,31 @@ def on_metal(request):
 @pytest.fixture(scope="session")
 def targets(tmp_path_factory):
     """Folders of tiny models. The hybrids have MTP heads."""
-    from support.tiny import HYBRID, HYBRID_MOE, MOE, make_model, save_model  # imports torch
+    from support.tiny import (  # imports torch
+        GEMMA4,
+        GEMMA4_MOE,
+        HYBRID,
+        HYBRID_MOE,
+        MOE,
+        make_model,
+        save_model,
+    )
     from support.trained import add_mtp_head
 
     families = {"llama": "llama", "moe": MOE, "hybrid": HYBRID, "hybrid-moe": HYBRID_MOE}
-    families |= {"smollm3": "smollm3", "granite": "granitemoeshared"}
+    families |= {
+        "smollm3": "smollm3",
+        "granite": "granitemoeshared",
+        "gpt-oss": "gpt_oss",
+        "ministral3": "ministral3",
+    }
     folders = {
         name: save_model(tmp_path_factory.mktemp(name), make_model(family))
         for name, family in families.items()
     }
+    folders["gemma4"] = save_model(
+        tmp_path_factory.mktemp("gemma4"), make_model(GEMMA4, **GEMMA4_MOE)
+    )
     for name in ("hybrid", "hybrid-moe"):
         add_mtp_head(folders[name])
     return folders

@@ -119,7 +119,7 @@ def check_share(folder):
     runtime = llm._runtime
     spare = share - runtime.model.weight_bytes
     assert engine_of(llm).memory_limit == spare * 3 // 4
-    assert runtime.context == spare // runtime.model.kv_bytes_per_token(runtime.backend)
+    assert runtime.context == spare // runtime.model.kv_bytes(runtime.backend, 1)
 
 
 def check_health(folder):
@@ -159,11 +159,11 @@ def test_a_wrong_kernel_is_named_and_the_cpu_takes_over(emulation, tiny, home, t
     for tested in (True, False):
         device, told, ran = faulty.call(open_automatically, tiny)
         assert (device, ran) == ("cpu", tested)
-        assert "running on the CPU, because Metal cannot be used: the kernel swiglu gives" in told
-    assert "the kernel swiglu gives" in faulty.call(refusal, tiny)
+        assert "running on the CPU, because Metal cannot be used: the kernel glu gives" in told
+    assert "the kernel glu gives" in faulty.call(refusal, tiny)
     status, printed = faulty.call(run_check, tiny, "--max-tokens", 2)
     assert status == 1
-    assert "FAULT     Metal's kernels against the CPU's: the kernel swiglu" in printed
+    assert "FAULT     Metal's kernels against the CPU's: the kernel glu" in printed
 
 
 def test_errors_from_metal_are_passed_on_and_not_remembered(emulation, tiny, home):

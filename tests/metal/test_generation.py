@@ -12,7 +12,17 @@ from support.llms import PROMPT, VOCABULARY, load, outcome, path_lengths, path_t
 TOLERANCE = 2**-10
 OPTIONS = {"max_tokens": 12, "ignore_eos": True, "logprobs": 1}
 SAMPLED = OPTIONS | {"temperature": 0.8, "seed": 1}
-TARGETS = ["llama", "moe", "hybrid", "hybrid-moe", "smollm3", "granite"]
+TARGETS = [
+    "llama",
+    "moe",
+    "hybrid",
+    "hybrid-moe",
+    "smollm3",
+    "granite",
+    "gemma4",
+    "gpt-oss",
+    "ministral3",
+]
 
 
 def check_logits(folder):
@@ -101,7 +111,15 @@ def test_logits_are_near_the_cpus_and_exact_in_trees(on_metal, targets, target):
 
 @pytest.mark.parametrize(
     ("target", "quantize"),
-    [("llama", "q4"), ("moe", "q8"), ("hybrid", "none"), ("smollm3", "q4"), ("granite", "q8")],
+    [
+        ("llama", "q4"),
+        ("moe", "q8"),
+        ("hybrid", "none"),
+        ("smollm3", "q4"),
+        ("granite", "q8"),
+        ("gemma4", "q8"),
+        ("gpt-oss", "q4"),
+    ],
 )
 def test_trees_give_the_reply_of_plain_decoding(on_metal, targets, target, quantize):
     on_metal(check_trees, targets[target], quantize)
@@ -111,8 +129,9 @@ def test_a_bias_and_a_least_length_hold_under_speculation(on_metal, targets):
     on_metal(check_bias_and_length, targets["llama"])
 
 
-def test_a_batch_gives_each_prompt_its_own_reply(on_metal, targets):
-    on_metal(check_batch, targets["hybrid-moe"])
+@pytest.mark.parametrize("target", ["hybrid-moe", "gemma4"])
+def test_a_batch_gives_each_prompt_its_own_reply(on_metal, targets, target):
+    on_metal(check_batch, targets[target])
 
 
 @pytest.mark.parametrize("target", ["llama", "moe", "hybrid"])

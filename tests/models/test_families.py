@@ -8,7 +8,7 @@ from kapitsa._models import common, registry
 from kapitsa._models.family import Family
 from kapitsa._models.spec import Dense, Layer
 from support.building import ROOT
-from support.checkpoints import edit_json, refusal
+from support.checkpoints import edit_json
 from support.llms import load
 from support.reference import IDS, TOLERANCE, errors, reference
 from support.tiny import make_model, save_model
@@ -54,22 +54,23 @@ def test_layers_may_differ_in_their_sizes_and_rope_tables(uneven):
     assert errors(load(folder).logits(IDS), reference(model)).max() < TOLERANCE
 
 
-def test_keys_of_several_sizes_are_refused(uneven):
+def test_layers_may_differ_in_their_key_heads(uneven):
     model, folder = uneven
-    model.model.layers[1] = make_model(num_key_value_heads=1, **LAYERS[1]).model.layers[1]
+    donor = make_model(num_key_value_heads=1, **LAYERS[1]).model.layers[1]
+    model.model.layers[1].self_attn = donor.self_attn
     changed = [own | {"num_key_value_heads": 1 if n == 1 else 2} for n, own in enumerate(LAYERS)]
     config = (folder / "config.json").read_text()
     save_model(folder, model, tokenizer=False)
     (folder / "config.json").write_text(config)
     edit_json(folder / "config.json", per_layer=changed)
-    assert "the keys of layers.1.attention. differ in size" in refusal(folder)
+    assert errors(load(folder).logits(IDS), reference(model)).max() < TOLERANCE
 
 
 def test_no_family_is_named_outside_its_file():
     """The block drafters are a family of their own. Llama also names a program, a kind of RoPE
     and GGUF's SentencePiece."""
     names = {re.match("[a-z]+", family.model_type)[0] for family in registry.all_families()}
-    other_senses = r'llama\.cpp|llama3|kind == "llama"'
+    other_senses = r'llama\.cpp|llama3|kind == "llama"|gpt-(2|4o)'
     folders = [ROOT / "python", ROOT / "csrc", ROOT / "metal"]
     suffixes = (".py", ".pyi", ".cpp", ".h", ".mm", ".metal")
     sources = [path for folder in folders for path in folder.rglob("*") if path.suffix in suffixes]
@@ -78,4 +79,4 @@ def test_no_family_is_named_outside_its_file():
     for path in sources:
         if not path.match("_models/families/*") and not path.match("_models/block/*"):
             text = re.sub(other_senses, "", path.read_text().lower())
-            assert [name for name in names if name in text] == [], path
+            assert [name for name in names if re.search(rf"(?<![a-z]){name}", text)] == [], path

@@ -10,12 +10,18 @@ from support.checkpoints import edit_json, read_tensors, write_tensors
 from support.llms import load
 from support.reference import IDS, TOLERANCE, errors, is_matrix, median_margin, reference, rounded
 from support.tiny import (
+    GEMMA3,
+    GEMMA4,
+    GEMMA4_MOE,
+    GPT_OSS,
     GRANITE,
     GRANITE_MOE,
     HYBRID,
     HYBRID_MOE,
     MOE,
     SMOLLM3,
+    YARN,
+    longrope,
     make_model,
     save_model,
 )
@@ -67,6 +73,32 @@ MODELS = {
     ),
     "granite-moe": (GRANITE_MOE, {}),
     "granite-moe-shared": ("granitemoeshared", {}),
+    "gemma3": (GEMMA3, {}),
+    "gemma3-biased-untied": (
+        GEMMA3,
+        {"attention_bias": True, "tie_word_embeddings": False, "final_logit_softcapping": None},
+    ),
+    "gemma3-yarn": (GEMMA3, {"rope_scaling": YARN, "sliding_window": 67}),
+    "gemma4": (GEMMA4, {}),
+    "gemma4-moe": (
+        GEMMA4,
+        GEMMA4_MOE | {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0},
+    ),
+    "gemma4-everything": (GEMMA4, GEMMA4_MOE | {"global_head_dim": 512}),
+    "gemma4-unified": ("gemma4_unified_text", {"attention_k_eq_v": True}),
+    "gpt-oss": (GPT_OSS, {}),
+    "gpt-oss-awkward": (GPT_OSS, AWKWARD | {"swiglu_alpha": 1.1, "sliding_window": 1}),
+    "mistral": ("mistral", {}),
+    "mistral-without-window": ("mistral", {"sliding_window": None}),
+    "ministral": ("ministral", {}),
+    "ministral3": ("ministral3", {}),
+    "phi3": ("phi3", {"sliding_window": 17}),
+    "phi3-longrope": ("phi3", longrope(8)),
+    "phi3-longrope-unstretched": ("phi3", longrope(8, original=2048, kind="su")),
+    "phi4-mini": ("phi3", longrope(6) | {"partial_rotary_factor": 0.75}),
+    "qwen3-yarn": ("qwen3", {"rope_parameters": YARN | {"mscale": 1.5, "mscale_all_dim": 0.5}}),
+    "qwen3-yarn-amplitude": ("qwen3", {"rope_parameters": YARN | {"attention_factor": 1.2}}),
+    "hybrid-yarn": (HYBRID, {"rope_parameters": YARN | {"partial_rotary_factor": 0.25}}),
 }
 SCALINGS = {
     "default": {},
@@ -78,6 +110,7 @@ SCALINGS = {
         "high_freq_factor": 4.0,
         "original_max_position_embeddings": 64,
     },
+    "yarn": {"factor": 32.0, "original_max_position_embeddings": 64},
 }
 
 
@@ -153,7 +186,7 @@ def test_quantising_costs_no_more_than_plain_rounding(tmp_path, name, bits):
     assert TOLERANCE < errors(ours, exact).mean() < bound
 
 
-@pytest.mark.parametrize("family", [MOE, HYBRID, HYBRID_MOE, GRANITE_MOE])
+@pytest.mark.parametrize("family", [MOE, HYBRID, HYBRID_MOE, GRANITE_MOE, GEMMA4])
 @pytest.mark.parametrize("bits", [8, 4])
 def test_quantising_experts_and_delta_layers_costs_no_more_either(tmp_path, family, bits):
     model = make_model(family)

@@ -7,6 +7,8 @@ from numpy.testing import assert_array_equal
 
 from support.checkpoints import edit_json, logits, refusal
 from support.tiny import (
+    GEMMA3,
+    GEMMA4,
     GRANITE,
     GRANITE_MOE,
     HYBRID,
@@ -25,13 +27,13 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_f
     ("family", "changes", "cause"),
     [
         ("llama", {"model_type": "gemma", "architectures": ["GemmaForCausalLM"]}, "GemmaFor"),
-        ("llama", {"model_type": "mistral", "architectures": ...}, "mistral"),
+        ("llama", {"model_type": "mixtral", "architectures": ...}, "mixtral"),
         ("llama", {"model_type": "two\nlines", "architectures": ...}, "two lines"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ("llama", {"hidden_act": "gelu"}, "gelu"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "awq"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "yarn"),
+        ("llama", {"rope_parameters": {"rope_type": "yarn"}}, "factor"),
         ("llama", {"rope_scaling": {"rope_type": "linear"}}, "factor"),
         ("llama", {"rope_scaling": LLAMA3}, "original_max_position_embeddings"),
         ("llama", {"rope_scaling": LLAMA3 | {"high_freq_factor": 1}}, "high_freq_factor"),
@@ -46,7 +48,7 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_f
         (MOE, {"use_sliding_window": True}, "use_sliding_window"),
         (MOE, {"num_experts_per_tok": 7}, "7"),
         (HYBRID, {"model_type": "qwen3_next", "architectures": ...}, "qwen3_next.*qwen3_5"),
-        (HYBRID, {"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "yarn.*default"),
+        (HYBRID, {"rope_scaling": {"rope_type": "dynamic", "factor": 4}}, "dynamic.*default"),
         (HYBRID, {"rope_parameters": {"rope_type": "default"}}, "rope_theta"),
         (HYBRID, {"layer_types": ["linear_attention"] * 3}, "3 layers"),
         (HYBRID, {"layer_types": ["sliding_attention"] * 4}, "sliding_attention"),
@@ -60,6 +62,13 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_f
         (GRANITE, {"logits_scaling": 0}, "logits_scaling"),
         (GRANITE_MOE, {"model_type": "granitemoehybrid", "architectures": ...}, "granitemoehybrid"),
         (GRANITE_MOE, {"shared_intermediate_size": 8}, "shared_mlp.input_linear.weight is missing"),
+        (GEMMA3, {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        (GEMMA3, {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        (GEMMA3, {"hidden_activation": "gelu"}, "hidden_activation 'gelu'"),
+        (GEMMA4, {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        (GEMMA4, {"num_kv_shared_layers": 4}, "num_kv_shared_layers"),
+        (GEMMA4, {"per_layer_config": {"1": 5}}, "must be an object"),
+        ("phi3", {"rope_scaling": {"type": "su", "short_factor": [1]}}, "short_factor.* 8 "),
         (HYBRID_MOE, {"moe_intermediate_size": 32}, "experts"),
     ],
 )

@@ -29,7 +29,7 @@ class _RoundedInputs(torch.overrides.TorchFunctionMode):
         self._storages = {parameter.untyped_storage().data_ptr() for parameter in parameters}
 
     def __torch_function__(self, function, types, arguments=(), options=None):
-        linear = function is torch.nn.functional.linear
+        linear = function in (torch.nn.functional.linear, torch.Tensor.matmul)
         if linear and arguments[1].untyped_storage().data_ptr() in self._storages:
             arguments = (rounded(arguments[0], 8), *arguments[1:])
         return function(*arguments, **(options or {}))

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import re
 
 import tokenizers
 import torch
@@ -52,6 +53,7 @@ _HYBRID = {
         "mrope_interleaved": True,
     },
 }
+_GAINS = r"(norm(_\d)?\.weight|scale)$"
 MOE, HYBRID, HYBRID_MOE = "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"
 SMOLLM3, GRANITE, GRANITE_MOE = "smollm3", "granite", "granitemoe"
 # llama.cpp's converter drops Granite's head_dim. No multiplier is 1, or could stand for another.
@@ -63,7 +65,72 @@ _GRANITE = {
     "logits_scaling": 1.7,
 }
 _GRANITE_MOE = _GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 2}
+GEMMA3, GEMMA4, GPT_OSS = "gemma3_text", "gemma4_text", "gpt_oss"
+# Windows are shorter than most trees are deep, and every table and limit is reached in 100 tokens.
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+_GEMMA = {"sliding_window": 5, "final_logit_softcapping": 9.0, "pad_token_id": None}
+_GEMMA4 = _GEMMA | {
+    "num_hidden_layers": 5,
+    "layer_types": [_SLIDING, _FULL, _SLIDING, _SLIDING, _FULL],
+    "global_head_dim": 48,
+    "num_kv_shared_layers": 2,
+}
+GEMMA4_MOE = {
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 64,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 500.0,
+    "factor": 64.0,
+    "original_max_position_embeddings": 32,
+    "beta_fast": 4.0,
+}
+
+
+def longrope(pairs, original=32, kind="longrope"):
+    """Phi-3's settings."""
+    tables = {
+        "short_factor": [1 + n / 10 for n in range(pairs)],
+        "long_factor": [1.5 + n for n in range(pairs)],
+    }
+    return {"original_max_position_embeddings": original, "rope_scaling": {"type": kind} | tables}
+
+
 _FAMILY_SIZES = {
+    GEMMA3: _GEMMA
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": [_SLIDING, _FULL, _SLIDING],
+        "query_pre_attn_scalar": 40,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    GEMMA4: _GEMMA4
+    | {
+        "hidden_size_per_layer_input": 32,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "use_double_wide_mlp": True,
+    },
+    "gemma4_unified_text": _GEMMA4,
+    GPT_OSS: {
+        "sliding_window": 5,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 1.2,
+        "rope_parameters": YARN | {"truncate": False},
+    },
+    "mistral": {"sliding_window": 5},
+    "ministral": {"sliding_window": 70, "layer_types": [_FULL, _SLIDING]},
+    "ministral3": {
+        "pad_token_id": None,
+        "rope_parameters": YARN
+        | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+    },
+    "phi3": {"head_dim": 16, "pad_token_id": None},
     SMOLLM3: {"num_hidden_layers": 5, "pad_token_id": None},
     GRANITE: _GRANITE,
     GRANITE_MOE: _GRANITE_MOE,
@@ -125,15 +192,20 @@ def _randomized(auto_class, settings, seed=0):
     """Gains and biases are random too: at their usual 1 and 0, ignoring them would go unseen."""
     torch.manual_seed(seed)
     model = auto_class.from_config(settings, dtype=torch.float32)
-    zero_centred = settings.model_type.startswith("qwen3_5")
+    zero_centred = settings.model_type.startswith(("qwen3_5", "gemma3"))
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.2)
     for name, parameter in model.named_parameters():
         if parameter.dim() > 1:
             parameter.normal_(0, 1.5 / parameter.shape[-1] ** 0.5)
         elif name.endswith("A_log"):  # some heads forget within a few tokens, and some in hundreds
             parameter.uniform_(-5, 0)
         else:
-            gain = name.endswith("linear_attn.norm.weight" if zero_centred else "norm.weight")
+            gain = re.search(r"linear_attn\.norm\.weight$" if zero_centred else _GAINS, name)
             parameter.normal_(1 if gain else 0, 0.25)
+        if settings.model_type.startswith("gemma4") and ".q_norm." in name:
+            parameter *= len(parameter) ** -0.5  # this family's scores have no scale but the gains
     return model.eval()
 
 

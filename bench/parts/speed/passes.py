@@ -68,7 +68,7 @@ def _decode(label: str, runtime: Runtime, sides: Sequence[peer.Follower], contex
 
 def _bandwidth(setting: Setting, runtime: Runtime) -> Result:
     model = runtime.model
-    size = model.weight_bytes + _SHALLOW * model.kv_bytes_per_token(runtime.backend)
+    size = model.weight_bytes + _SHALLOW * model.kv_bytes(runtime.backend, 1)
     rates = [
         (1000 * size / token_ms(runtime, _SHALLOW), setting.llama.read_bandwidth())
         for _ in range(_TURNS)

@@ -89,9 +89,15 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void swiglu(Rows gate, Rows up) override {
-    for_each_row(pool_, gate,
-                 [&](int row) { kernels_.swiglu(row_of(gate, row), row_of(up, row), gate.width); });
+  void glu(const Activation& activation, Rows gate, Rows up) override {
+    for_each_row(pool_, gate, [&](int row) {
+      kernels_.glu(activation, row_of(gate, row), row_of(up, row), gate.width);
+    });
+  }
+
+  void soft_cap(Rows values, float cap) override {
+    for_each_row(pool_, values,
+                 [&](int row) { kernels_.soft_cap(row_of(values, row), cap, values.width); });
   }
 
   void sigmoid_gate(Rows values, Rows gate) override {

@@ -27,11 +27,12 @@ void ExpertOps::run(const Experts& experts, Rows in, Rows scores, Rows out) {
     std::copy_n(row_of(in, use / experts.used), in.width, row_of(wide, uses_[use].place));
   });
 
-  multiply(wide, std::array{Projection{experts.gate, nullptr, gate},
-                            Projection{experts.up, nullptr, up}});
-  for_each_row(pool_, gate,
-               [&](int row) { kernels_.swiglu(row_of(gate, row), row_of(up, row), gate.width); });
-  multiply(gate, std::array{Projection{experts.down, nullptr, wide}});
+  multiply(wide, std::array{Projection{experts.gate, experts.gate_bias, gate},
+                            Projection{experts.up, experts.up_bias, up}});
+  for_each_row(pool_, gate, [&](int row) {
+    kernels_.glu(experts.activation, row_of(gate, row), row_of(up, row), gate.width);
+  });
+  multiply(gate, std::array{Projection{experts.down, experts.down_bias, wide}});
 
   for_each_row(pool_, out, [&](int row) {
     for (const Use& use : std::span(uses_).subspan(row * experts.used, experts.used)) {
@@ -61,7 +62,10 @@ void ExpertOps::route(const Experts& experts, Rows scores) {
     } else {
       for (int expert = 0; expert < scores.width; ++expert) total += weight(expert);
     }
-    for (Use& use : best) use.weight = weight(use.expert) / total;
+    for (Use& use : best) {
+      use.weight = weight(use.expert) / total;
+      if (experts.scales != nullptr) use.weight *= experts.scales[use.expert];
+    }
   });
 }
 
@@ -78,7 +82,10 @@ void ExpertOps::multiply(Rows in, std::span<const Projection> projections) {
   for (const Projection& projection : projections) {
     for (int expert = 0; expert + 1 < count_of(starts_); ++expert) {
       const int rows = starts_[expert + 1] - starts_[expert];
-      if (rows > 0) jobs_.push_back({projection, expert, starts_[expert], rows});
+      if (rows == 0) continue;
+      Projection own = projection;
+      if (own.bias != nullptr) own.bias += expert * own.out.width;
+      jobs_.push_back({own, expert, starts_[expert], rows});
     }
   }
   products_.run(in, jobs_);

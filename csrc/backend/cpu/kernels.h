@@ -69,16 +69,17 @@ struct AttentionTask {
   KvHead head;
   int history;
   const KfTree* tree;  // none for a chain
-  int window;          // these two as in Visibility, for a chain
+  int window;          // as in Visibility
   int visible_slots;   // 0 unless it is bidirectional
   float scale;         // of the scores
   int count;
   int row[kMaxQueries];  // each query's row in the tree or chain, ascending
   float* out[kMaxQueries];
-  const float* queries;  // [count][padded_size]
-  float* sums;           // scratch of the same shape
-  float* scores;         // scratch, [count][score_stride]
-  int score_stride;      // at least the slots in use, rounded up to whole blocks
+  const float* sink[kMaxQueries];  // null without sinks
+  const float* queries;            // [count][padded_size]
+  float* sums;                     // scratch of the same shape
+  float* scores;                   // scratch, [count][score_stride]
+  int score_stride;                // at least the slots in use, rounded up to whole blocks
 };
 
 // The slot of a delta step that is the sequence's own state. Others are scratch.
@@ -116,7 +117,8 @@ struct Kernels {
   void (*quantized_product)(const PanelProduct& product);
   void (*float_product)(const PanelProduct& product);
   void (*rms_norm)(const float* in, const float* gain, float epsilon, int width, float* out);
-  void (*swiglu)(float* gate, const float* up, int width);
+  void (*glu)(const Activation& activation, float* gate, const float* up, int width);
+  void (*soft_cap)(float* values, float cap, int width);
   void (*sigmoid_gate)(float* values, const float* gate, int width);
   void (*add_scaled)(const float* in, float factor, int width, float* out);
   void (*rotate_head)(const float* in, int size, const Rotary& rotary, int row, float* out);

@@ -107,7 +107,9 @@ void KvOps::attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Row
     float* rotated = scratch_[thread];
     const Segment& segment = *run.segment;
     const auto [window, bidirectional] = cache.visibility;
-    const int skipped = window > 0 ? std::max(0, segment.history - window) / kBlockTokens : 0;
+    const int earliest =
+        segment.position(segment.tree != nullptr ? 0 : segment.first + run.first / group);
+    const int skipped = first_visible(earliest, window) / kBlockTokens;
     const int history = segment.history - skipped * kBlockTokens;
     AttentionTask task = {
         .head = head_of(cache.shape, segment.blocks.subspan(skipped), cache.layer, kv_head),
@@ -119,6 +121,7 @@ void KvOps::attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Row
         .count = run.count,
         .row = {},
         .out = {},
+        .sink = {},
         .queries = rotated,
         .sums = rotated + kMaxQueries * padded,
         .scores = rotated + 2 * kMaxQueries * padded,
@@ -129,6 +132,7 @@ void KvOps::attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Row
       const int input = run.input_row + row;
       task.row[query] = segment.first + row;
       task.out[query] = head_in(out, input, head, size);
+      if (cache.sinks != nullptr) task.sink[query] = cache.sinks + head;
       kernels_.rotate_head(head_in(queries, input, head, size), size, rotary, input,
                            rotated + query * padded);
     }

@@ -10,7 +10,7 @@ using shader::kSplitPositions;
 
 static_assert(shader::kBlockSlots == kBlockTokens);
 
-constexpr int kLargestHead = 256;
+constexpr int kLargestHead = 512;
 
 int padded_size(KvShape shape) {
   return static_cast<int>(round_up(shape.head_size, shader::kLanes));
@@ -49,16 +49,21 @@ void KvOps::read(KvShape shape, std::span<std::byte* const> blocks, int slot, ui
   }
 }
 
-Pointer<const shader::KvBlock> KvOps::table_of(int index, std::span<std::byte* const> blocks) {
-  if (index >= count_of(tables_)) tables_.resize(index + 1);
-  Table& table = tables_[index];
-  if (table.waits == stream_.waits() && std::ranges::equal(table.blocks, blocks)) {
+Pointer<const shader::KvBlock> KvOps::table_of(std::span<std::byte* const> blocks) {
+  const auto current = [&](const Table& table) { return table.waits == stream_.waits(); };
+  const auto found = std::ranges::find_if(tables_, [&](const Table& table) {
+    return !current(table) || std::ranges::equal(table.blocks, blocks);
+  });
+  Table& table = found != tables_.end() ? *found : tables_.emplace_back();
+  if (current(table) && std::ranges::equal(table.blocks, blocks)) {
     for (Allocation* allocation : table.allocations) stream_.name(*allocation);
   } else {
     table.blocks.clear();  // in case a lookup throws
     table.allocations.clear();
     const auto addresses = stream_.staging<shader::KvBlock>(blocks.size());
     for (int block = 0; block < count_of(blocks); ++block) {
+      addresses[block] = {};
+      if (blocks[block] == nullptr) continue;
       Allocation& allocation = stream_.name(blocks[block], 1);
       stream_.hold(allocation);
       table.allocations.push_back(&allocation);
@@ -74,15 +79,16 @@ Pointer<const shader::KvBlock> KvOps::table_of(int index, std::span<std::byte* c
 shader::Piece KvOps::whole_piece(const KvLayer& cache, int index, int input_row) {
   const Segment& segment = cache.segments[index];
   const int slots = segment.history + segment.first + segment.count;
-  const int window = cache.visibility.window;
-  const int first_split = window > 0 ? std::max(0, segment.history - window) / kSplitPositions : 0;
-  return {.blocks = table_of(index, segment.blocks.first(ceil_div(slots, kBlockTokens))),
+  const int earliest = first_visible(segment.history, cache.visibility.window);
+  const int first_split = earliest / kSplitPositions;
+  return {.blocks = table_of(segment.blocks.first(ceil_div(slots, kBlockTokens))),
           .tree = {},
           .history = segment.history,
           .slots = slots,
           .first = segment.first,
           .count = segment.count,
           .input_row = input_row,
+          .first_visible = earliest,
           .first_split = first_split,
           .splits = static_cast<int>(ceil_div(slots, kSplitPositions)) - first_split,
           .first_partial = 0};
@@ -126,6 +132,7 @@ void KvOps::store(const KvLayer& cache, Rows keys, Rows values, const Rotary& ro
 void KvOps::attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Rows out) {
   shader::AttentionArguments args = begin(cache, queries, rotary);
   args.out = stream_.view(out);
+  args.sinks = stream_.pointer(cache.sinks, args.heads);
   const Limits& limits = stream_.limits();
   const int64_t partial_floats = args.size + shader::kPartialExtras;
   const int64_t work_per_partial = int64_t{2} * kSplitPositions * args.padded_size;
@@ -172,7 +179,8 @@ void KvOps::dispatch_attention(shader::AttentionArguments& args, Batch& batch) {
       static_cast<int>(std::clamp<int64_t>(tiles, shader::kSimdgroups, shader::kMostSimdgroups));
   const char* kernel = args.size <= 64    ? "attend_64"
                        : args.size <= 128 ? "attend_128"
-                                          : "attend_256";
+                       : args.size <= 256 ? "attend_256"
+                                          : "attend_512";
   stream_.dispatch(kernel, args,
                    {ceil_div(tiles, args.simdgroups), batch.most_splits,
                     batch.pieces * args.kv_heads, args.simdgroups},

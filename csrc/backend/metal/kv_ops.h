@@ -33,11 +33,11 @@ class KvOps {
 
   shader::AttentionArguments begin(const KvLayer& cache, Rows in, const Rotary& rotary);
   shader::Piece whole_piece(const KvLayer& cache, int index, int input_row);
-  Pointer<const shader::KvBlock> table_of(int index, std::span<std::byte* const> blocks);
+  Pointer<const shader::KvBlock> table_of(std::span<std::byte* const> blocks);
   void dispatch_attention(shader::AttentionArguments& args, Batch& batch);
 
   Stream& stream_;
-  std::vector<Table> tables_;
+  std::vector<Table> tables_;  // those made since the last wait come first
 };
 
 }  // namespace kapitsa::metal

@@ -79,7 +79,17 @@ class MetalBackend final : public Backend {
     stream_.dispatch("scale_rows", args, thread_for_each(out));
   }
 
-  void swiglu(Rows gate, Rows up) override { apply_gate("swiglu", up, gate, gate); }
+  void glu(const Activation& activation, Rows gate, Rows up) override {
+    stream_.begin();
+    metal::glu(stream_, activation, stream_.view(gate), stream_.view(up));
+  }
+
+  void soft_cap(Rows values, float cap) override {
+    stream_.begin();
+    stream_.dispatch("soft_cap", shader::CapArguments{stream_.view(values), cap},
+                     thread_for_each(values));
+  }
+
   void sigmoid_gate(Rows values, Rows gate) override {
     apply_gate("sigmoid_gate", values, gate, values);
   }

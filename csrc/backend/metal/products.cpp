@@ -61,11 +61,12 @@ class Products {
     const bool joins =
         args_.count < shader::kMostProducts && weights.storage == args_.products[0].weights.storage;
     if (!joins) dispatch();
-    args_.products[args_.count++] = {.weights = weights,
-                                     .bias = stream_.pointer(bias, out.width),
-                                     .out = out,
-                                     .accumulate = accumulate ? 1 : 0,
-                                     .first_panel = panels_};
+    args_.products[args_.count++] = {
+        .weights = weights,
+        .bias = stream_.pointer(bias, args_.uses.address != 0 ? matrix.shape().rows : out.width),
+        .out = out,
+        .accumulate = accumulate ? 1 : 0,
+        .first_panel = panels_};
     panels_ += static_cast<int>(ceil_div(out.width, shader::kPanel));
   }
 
@@ -97,6 +98,7 @@ void add_experts_to_rows(Stream& stream, const Experts& experts, Rows in, Rows s
                                         .out = stream.view(out),
                                         .uses = stream.scratch<shader::Use>(uses),
                                         .sorted = stream.scratch<shader::SortedUse>(uses),
+                                        .scales = stream.pointer(experts.scales, scores.width),
                                         .used = experts.used,
                                         .renormalize = experts.renormalize ? 1 : 0};
   const shader::RowsView gate = stream.scratch_rows(uses, size);
@@ -105,13 +107,12 @@ void add_experts_to_rows(Stream& stream, const Experts& experts, Rows in, Rows s
   stream.dispatch("sort_uses", args, {groups_for_simdgroups(uses)});
 
   Products widening(stream, stream.view(in), {args.sorted.address}, experts.used);
-  widening.add(*experts.gate, nullptr, gate, false);
-  widening.add(*experts.up, nullptr, up, false);
+  widening.add(*experts.gate, experts.gate_bias, gate, false);
+  widening.add(*experts.up, experts.up_bias, up, false);
   widening.dispatch();
-  stream.dispatch("swiglu", shader::GateArguments{.in = up, .gate = gate, .out = gate},
-                  {groups_for_threads(size), uses});
+  glu(stream, experts.activation, gate, up);
   Products narrowing(stream, gate, {args.sorted.address});
-  narrowing.add(*experts.down, nullptr, args.results, false);
+  narrowing.add(*experts.down, experts.down_bias, args.results, false);
   narrowing.dispatch();
   stream.dispatch("add_experts", args, {groups_for_threads(out.width), out.count});
 }
@@ -173,6 +174,12 @@ void project(Stream& stream, Rows in, std::span<const Projection> projections) {
     }
     products.dispatch();
   }
+}
+
+void glu(Stream& stream, const Activation& activation, shader::RowsView gate, shader::RowsView up) {
+  const auto [slope, cubic, limit, shift] = activation;
+  stream.dispatch("glu", shader::GluArguments{gate, up, slope, cubic, limit, shift},
+                  {groups_for_threads(gate.width), gate.count});
 }
 
 void add_experts(Stream& stream, const Experts& experts, Rows in, Rows scores, Rows out) {

@@ -21,6 +21,8 @@ class MetalMatrix final : public Matrix {
 
 void embed(Stream& stream, const Matrix& table, std::span<const Token> tokens, Rows out);
 void project(Stream& stream, Rows in, std::span<const Projection> projections);
+// Part of the operation in progress.
+void glu(Stream& stream, const Activation& activation, shader::RowsView gate, shader::RowsView up);
 void add_experts(Stream& stream, const Experts& experts, Rows in, Rows scores, Rows out);
 
 }  // namespace kapitsa::metal

@@ -77,7 +77,10 @@ void try_experts(Probe& probe, Outcome& outcome) {
   const Experts experts = {.gate = probe.weights({DType::kF32, 3 * 10, 12}, 3),
                            .up = probe.weights({DType::kF32, 3 * 10, 12}, 3),
                            .down = probe.weights({DType::kF32, 3 * 12, 10}, 3),
-                           .used = 2};
+                           .used = 2,
+                           .gate_bias = probe.rows(3, 10).data,
+                           .down_bias = probe.rows(3, 12).data,
+                           .scales = probe.rows(1, 3).data};
   const std::array rows = {probe.rows(14, 12), probe.rows(14, 3), probe.zeros(14, 12)};
   probe.backend().add_experts(experts, rows[0], rows[1], rows[2]);
   probe.backend().finish();
@@ -115,7 +118,10 @@ void try_attention(Probe& probe, Outcome& outcome, int size, int history) {
   const Rows turns = probe.turns(history + 5, 4);
   const std::array stored = {probe.rows(history + 5, size), probe.rows(history + 5, size)};
   Segment segment = {.blocks = blocks, .count = history + 5};
-  const KvLayer cache = {shape, 0, {&segment, 1}};
+  const KvLayer cache = {.shape = shape,
+                         .segments = {&segment, 1},
+                         .visibility = {.window = 40},
+                         .sinks = probe.rows(1, 2).data};
   backend.store_kv(cache, stored[0], stored[1], {nullptr, 0, turns});
 
   const std::array rows = {probe.rows(5, 2 * size), probe.zeros(6, 2 * size)};
@@ -210,7 +216,10 @@ std::vector<Trial> row_trials() {
                              Rows out) { backend.rms_norm(a, b.data, 1e-5F, out); }),
       on_rows("scale_rows",
               [](Backend& backend, Rows a, Rows, Rows out) { backend.scale(a, 0.3F, out, true); }),
-      on_rows("swiglu", [](Backend& backend, Rows a, Rows, Rows out) { backend.swiglu(out, a); }),
+      on_rows("glu", [](Backend& backend, Rows a, Rows,
+                        Rows out) { backend.glu({1.5F, 0.1F, 0.7F, 1}, out, a); }),
+      on_rows("soft_cap",
+              [](Backend& backend, Rows, Rows, Rows out) { backend.soft_cap(out, 0.8F); }),
       on_rows("sigmoid_gate",
               [](Backend& backend, Rows a, Rows, Rows out) { backend.sigmoid_gate(out, a); }),
       on_rows("add_gated", [](Backend& backend, Rows a, Rows b,
@@ -247,7 +256,7 @@ std::vector<Trial> all_trials() {
   add("route, sort_uses or add_experts", kFloatTolerance, try_experts);
   add("store_kv", kHalfTolerance, try_cache, false);
   add("compact_kv", kHalfTolerance, try_cache, true);
-  for (const int size : {64, 128, 256}) {
+  for (const int size : {64, 128, 256, 512}) {
     add("attend_" + std::to_string(size), kHalfTolerance, try_attention, size, 46);
   }
   add("merge_splits", kHalfTolerance, try_attention, 24, 254);

@@ -16,7 +16,7 @@ class BlockDrafter final : public Drafter {
                bool frequent_only)
       : model_(std::move(model)),
         frequent_only_(frequent_only),
-        pool_(std::move(backend), model_->backbone.kv_shape),
+        pool_(std::move(backend), model_->backbone.kv_groups),
         backbone_(*model_, pool_.backend()),
         read_out_(model_->read_out->open(pool_.backend())) {}
 

@@ -22,7 +22,7 @@ class TextDrafter final : public Drafter {
               std::shared_ptr<const Model> draft, const std::shared_ptr<Backend>& backend,
               bool frequent_only)
       : vocabularies_(std::move(vocabularies)),
-        pool_(backend, draft->kv_shape),
+        pool_(backend, draft->kv_groups),
         decoder_(std::move(draft), backend),
         frequent_only_(frequent_only),
         translator_(*vocabularies_, rows_) {}

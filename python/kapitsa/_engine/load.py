@@ -113,6 +113,8 @@ def _load_on(
     target = load_target(name, quantize, backend, adapter)
     if template is not None:
         target = replace(target, settings=replace(target.settings, chat_template=template))
+    if max_context is not None:
+        target.builder.choose_rope(max_context)
     drafting = Drafting(target, exact=quantize == "none")
     for item in wanted:
         drafting.add(item)

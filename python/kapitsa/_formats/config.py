@@ -14,10 +14,15 @@ class Config:
     def __init__(self, values: dict[str, Any], source: str = "config.json") -> None:
         self.source = source
         self.values = {key: value for key, value in values.items() if value is not None}
+        self.nulls = values.keys() - self.values.keys()  # for the rare key where they differ
 
     def merged(self, values: dict[str, Any]) -> "Config":
         """With these values laid over its own."""
-        return Config(self.values | Config(values).values, self.source)
+        nulls = dict.fromkeys([*self.nulls, *values])
+        return Config(nulls | self.values | Config(values).values, self.source)
+
+    def with_defaults(self, values: dict[str, Any]) -> "Config":
+        return Config(dict.fromkeys(self.nulls) | values | self.values, self.source)
 
     def get(self, key: str, default: object = None) -> Any:
         value = self.values.get(key, default)

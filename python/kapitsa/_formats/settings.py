@@ -1,7 +1,7 @@
 """What Python needs to know about a model, gathered from its several config files."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -77,14 +77,16 @@ def _is_well_formed(settings: Settings) -> bool:
     )
 
 
-def read_settings(folder: Path, tokenizer: tokenizers.Tokenizer | None) -> Settings:
+def read_settings(
+    folder: Path, tokenizer: tokenizers.Tokenizer | None, end_names: Iterable[str] = ()
+) -> Settings:
     mapped = _special_tokens(folder / "special_tokens_map.json")
     configured = _special_tokens(folder / "tokenizer_config.json")
 
     # Fine-tunes often update only one of these places, so a token in any of them ends a reply.
     generation = folder / "generation_config.json"
     end_tokens = _end_tokens(generation) | _end_tokens(folder / "config.json")
-    for name in (mapped.get("eos_token"), configured.get("eos_token")):
+    for name in (mapped.get("eos_token"), configured.get("eos_token"), *end_names):
         if tokenizer is not None and name and (token := tokenizer.token_to_id(name)) is not None:
             end_tokens.add(token)
 

@@ -12,8 +12,11 @@ from kapitsa._formats import mlx
 from kapitsa._formats.tensors import Tensor
 from kapitsa._formats.weight_types import FLOATS
 
-# RoPE tables of older checkpoints, the vision tower, and what is not used of an MTP head.
-_SPARE = re.compile(r"\.(rotary_emb|visual|vision_tower|mtp)\.")
+# RoPE tables of older checkpoints, what is not used of an MTP head, and the parts that see or hear.
+_SPARE = re.compile(
+    r"\.(rotary_emb|mtp|visual|multi_modal_projector|vision_embedder"
+    r"|(vision|audio)_tower|embed_(vision|audio))\."
+)
 
 
 def usual_name(name: str) -> str:

@@ -69,7 +69,7 @@ def read_folder(folder: Path, adapter: Adapter | None = None) -> Checkpoint:
     spec = family.adjust(family.spec(Config(config)), weights)
     tensors = place_tensors(spec, weights)
     tokenizer = _read_tokenizer(folder)
-    return Checkpoint(spec, tensors, tokenizer, read_settings(folder, tokenizer))
+    return Checkpoint(spec, tensors, tokenizer, read_settings(folder, tokenizer, family.end_tokens))
 
 
 def _renamed(stored: dict[str, Tensor], names: Mapping[str, str], folder: Path) -> Weights:

@@ -20,7 +20,7 @@ class Gguf:
     interleaved_rope: bool = False  # the two halves of each query and key head alternate
     pre_tokenizers: Mapping[str, PreTokenizer] = field(default_factory=dict)
     keys: Mapping[str, str] = field(default_factory=dict)  # to those of config.json
-    names: Mapping[str, str] = field(default_factory=dict)  # of a layer's modules, to the usual
+    names: Mapping[str, str] = field(default_factory=dict)  # of its modules, to the usual
     # Further values for config.json, from the architecture's metadata and the file's tensors.
     config: Callable[[Config, Mapping[str, Tensor]], dict[str, Any]] = lambda *_: {}
 
@@ -46,3 +46,4 @@ class Family:
     # For what only the tensors tell.
     adjust: Callable[[Spec, Weights], Spec] = lambda spec, _: spec
     drafters: tuple[DraftPair, ...] = ()
+    end_tokens: tuple[str, ...] = ()  # that end a reply even if no config of a folder names them

@@ -1,16 +1,29 @@
 """Finds the checkpoint's tensor for each of the decoder's, under the names of transformers."""
 
+from functools import partial
+
 import numpy as np
-from numpy.typing import NDArray
 
 from kapitsa._base.errors import KapitsaError, notice
-from kapitsa._formats.tensors import Tensor, stack
+from kapitsa._formats.tensors import Tensor
 from kapitsa._formats.weights import Weights
-from kapitsa._models.spec import Attention, DeltaNet, Dense, Experts, Layer, Spec
-
-Placed = dict[str, Tensor]  # by native name
+from kapitsa._models.feed_forwards import FeedForwards
+from kapitsa._models.placed import Placed, linear, parted, scaled, under
+from kapitsa._models.spec import Attention, DeltaNet, Dense, DenseAndExperts, Experts, Layer, Spec
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# The same module is the norm before the feed-forward in one, and that after attention in the other.
+_PRE_NORM = {"feed_forward_norm": "post_attention_layernorm"}
+_PRE_AND_POST_NORMS = {
+    "mixer_post_norm": "post_attention_layernorm",
+    "feed_forward_norm": "pre_feedforward_layernorm",
+    "feed_forward_post_norm": "post_feedforward_layernorm",
+}
+_SIDE_BY_SIDE_NORMS = {
+    "dense_post_norm": "post_feedforward_layernorm_1",
+    "experts_norm": "pre_feedforward_layernorm_2",
+    "experts_post_norm": "post_feedforward_layernorm_2",
+}
 
 
 def place_tensors(spec: Spec, weights: Weights) -> Placed:
@@ -24,22 +37,16 @@ def place_tensors(spec: Spec, weights: Weights) -> Placed:
     return placed
 
 
-def under(prefix: str, placed: Placed) -> Placed:
-    return {f"{prefix}.{name}": tensor for name, tensor in placed.items()}
-
-
-def scaled(vector: Tensor, factor: float) -> Tensor:
-    return vector if factor == 1 else vector.with_values(vector.floats() * factor)
-
-
 class Placement:
     def __init__(self, spec: Spec, weights: Weights) -> None:
         self._spec = spec
         self._hidden = spec.hidden
         self._weights = weights
+        self._linear = partial(linear, weights)
+        self._feed_forwards = FeedForwards(weights, spec.hidden)
 
     def everything(self) -> Placed:
-        placed = self._tables()
+        placed = self._tables() | self._per_layer_tables()
         for index, layer in enumerate(self._spec.layers):
             placed |= under(f"layers.{index}", self.layer(f"model.layers.{index}", layer))
         # The head is linear, so a factor on the logits can go into the norm before it.
@@ -71,44 +78,95 @@ class Placement:
         same = self._spec.tied and head.equals(embedding)
         return {"embedding": embedding} | ({} if same else {"head": head})
 
+    def _per_layer_tables(self) -> Placed:
+        if not (size := self._spec.per_layer_size):
+            return {}
+        vocabulary, width = self._spec.vocabulary, size * len(self._spec.layers)
+        found = self._weights.peek(name := "model.embed_tokens_per_layer.weight")
+        rows = max(found.rows if found else 0, vocabulary)  # GGUF unpads the other table only
+        placed = {
+            "embedding": self._weights.take(name, rows, width).pick(np.arange(vocabulary)),
+            **self._linear("projection", "model.per_layer_model_projection", width, self._hidden),
+            "norm": self._norm("model.per_layer_projection_norm", size),
+        }
+        return under("per_layer", placed)
+
     def layer(self, at: str, layer: Layer) -> Placed:
         placed = {"mixer_norm": self._norm(f"{at}.input_layernorm", self._hidden)}
         if isinstance(layer.mixer, DeltaNet):
             placed |= under("delta", self._delta(f"{at}.linear_attn", layer.mixer))
         else:
             placed |= under("attention", self._attention(f"{at}.self_attn", layer.mixer))
-        placed["feed_forward_norm"] = self._norm(f"{at}.post_attention_layernorm", self._hidden)
-        if isinstance(layer.feed_forward, Experts):
-            return placed | self._mixture(f"{at}.mlp", layer.feed_forward)
-        return placed | under("feed_forward", self._dense(f"{at}.mlp", layer.feed_forward))
+        norms = _PRE_AND_POST_NORMS if layer.post_norms else _PRE_NORM
+        placed |= self._norms(at, norms) | self._feed_forward(at, layer.feed_forward)
+        if size := self._spec.per_layer_size:
+            placed |= self._linear(
+                "embedding.gate", f"{at}.per_layer_input_gate", size, self._hidden
+            )
+            placed |= self._linear(
+                "embedding.out", f"{at}.per_layer_projection", self._hidden, size
+            )
+            placed |= self._norms(at, {"embedding.post_norm": "post_per_layer_input_norm"})
+        if layer.scaled_output:
+            placed["output_scale"] = self._weights.take(f"{at}.layer_scalar", 1)
+        return placed
+
+    def _feed_forward(self, at: str, part: Dense | Experts | DenseAndExperts) -> Placed:
+        if isinstance(part, Dense):
+            return under("feed_forward", self._feed_forwards.dense(f"{at}.mlp", part))
+        if isinstance(part, Experts):
+            return self._feed_forwards.mixture(f"{at}.mlp", part)
+        take, hidden = self._weights.take, self._hidden
+        return {
+            **self._feed_forward(at, part.dense),
+            **self._feed_forward(at, part.experts),
+            **self._norms(at, _SIDE_BY_SIDE_NORMS),
+            "router_norm": scaled(take(f"{at}.router.scale", hidden), hidden**-0.5),
+            "experts.scales": take(f"{at}.router.per_expert_scale", part.experts.count),
+        }
+
+    def _norms(self, at: str, modules: dict[str, str]) -> Placed:
+        return {name: self._norm(f"{at}.{own}", self._hidden) for name, own in modules.items()}
 
     def _norm(self, module: str, size: int) -> Tensor:
         gain = self._weights.take(f"{module}.weight", size)
         return gain.with_values(gain.floats() + 1) if self._spec.zero_centred_norms else gain
 
-    def _linear(
-        self, native: str, module: str, rows: int, columns: int, bias: bool = False
-    ) -> Placed:
-        placed = {native: self._weights.take(f"{module}.weight", rows, columns)}
-        if bias:
-            placed[f"{native}.bias"] = self._weights.take(f"{module}.bias", rows)
+    def _attention(self, at: str, attention: Attention) -> Placed:
+        size, queries = attention.head_size, attention.heads * attention.head_size
+        placed = self._attention_inputs(at, attention)
+        placed |= self._linear("out", f"{at}.o_proj", self._hidden, queries, attention.out_bias)
+        if attention.head_norms:
+            placed["query_norm"] = self._norm(f"{at}.q_norm", size)
+        if attention.sinks:
+            placed["sinks"] = self._weights.take(f"{at}.sinks", attention.heads)
+        if attention.kv_source is not None:  # some checkpoints keep what is never used
+            modules, kinds = ("k_proj", "v_proj", "k_norm"), ("weight", "bias", "scales", "biases")
+            self._weights.drop(*(f"{at}.{module}.{kind}" for module in modules for kind in kinds))
+            return placed
+        if attention.head_norms:
+            placed["key_norm"] = self._norm(f"{at}.k_norm", size)
+        if attention.value_norm:
+            placed["value_norm"] = placed["key"].with_values(np.ones(size))
         return placed
 
-    def _attention(self, at: str, attention: Attention) -> Placed:
+    def _attention_inputs(self, at: str, attention: Attention) -> Placed:
         hidden, size, bias = self._hidden, attention.head_size, attention.bias
         queries, keys = attention.heads * size, attention.kv_heads * size
+        if self._weights.peek(f"{at}.qkv_proj.weight"):
+            fused = self._linear("", f"{at}.qkv_proj", queries + 2 * keys, hidden, bias)
+            query, key, value = np.split(np.arange(queries + 2 * keys), [queries, queries + keys])
+            return parted(fused, query=query, key=key, value=value)
         if attention.gated:
             rows = np.arange(2 * queries).reshape(attention.heads, 2, size)
             both = self._linear("", f"{at}.q_proj", 2 * queries, hidden, bias)
-            placed = _parted(both, query=rows[:, 0], gate=rows[:, 1])
+            placed = parted(both, query=rows[:, 0], gate=rows[:, 1])
         else:
             placed = self._linear("query", f"{at}.q_proj", queries, hidden, bias)
-        placed |= self._linear("key", f"{at}.k_proj", keys, hidden, bias)
-        placed |= self._linear("value", f"{at}.v_proj", keys, hidden, bias)
-        placed |= self._linear("out", f"{at}.o_proj", hidden, queries, attention.out_bias)
-        if attention.head_norms:
-            placed["query_norm"] = self._norm(f"{at}.q_norm", size)
-            placed["key_norm"] = self._norm(f"{at}.k_norm", size)
+        if attention.kv_source is None:
+            placed |= self._linear("key", f"{at}.k_proj", keys, hidden, bias)
+            if not attention.keys_as_values:
+                placed |= self._linear("value", f"{at}.v_proj", keys, hidden, bias)
         return placed
 
     def _delta(self, at: str, net: DeltaNet) -> Placed:
@@ -134,55 +192,3 @@ class Placement:
             "time_bias": take(f"{at}.dt_bias", heads),
             "norm": take(f"{at}.norm.weight", net.value_size),  # never zero-centred
         }
-
-    def _dense(self, at: str, dense: Dense) -> Placed:
-        hidden, width, bias = self._hidden, dense.width, dense.bias
-        fused = self._weights.peek(f"{at}.gate_up_proj.weight")
-        if not fused and not self._weights.peek(f"{at}.gate_proj.weight"):
-            raise self._weights.missing(f"{at}.gate_proj.weight", f"{at}.gate_up_proj.weight")
-        if fused:
-            both = self._linear("", f"{at}.gate_up_proj", 2 * width, hidden, bias)
-            placed = _parted(both, gate=np.arange(width), up=np.arange(width, 2 * width))
-        else:
-            placed = self._linear("gate", f"{at}.gate_proj", width, hidden, bias)
-            placed |= self._linear("up", f"{at}.up_proj", width, hidden, bias)
-        return placed | self._linear("down", f"{at}.down_proj", hidden, width, bias)
-
-    def _mixture(self, at: str, experts: Experts) -> Placed:
-        count, width, hidden = experts.count, experts.width, self._hidden
-        placed = self._linear("router", f"{at}.gate", count, hidden)
-        if experts.shared_gate:
-            placed |= self._linear("shared_gate", f"{at}.shared_expert_gate", 1, hidden)
-        if experts.shared_width:
-            shared = self._dense(f"{at}.shared_expert", Dense(experts.shared_width))
-            placed |= under("shared", shared)
-
-        if self._weights.peek(fused := f"{at}.experts.gate_up_proj"):
-            both = self._weights.take(fused, count, 2 * width, hidden)
-            rows = np.arange(both.rows).reshape(count, 2, width)
-            gate, up = both.pick(rows[:, 0]), both.pick(rows[:, 1])
-        else:
-            gate, up = (
-                self._stacked(at, f"{x}_proj", count, width, hidden) for x in ("gate", "up")
-            )
-        down = self._stacked(at, "down_proj", count, hidden, width)
-        return placed | under("experts", {"gate": gate, "up": up, "down": down})
-
-    def _stacked(self, at: str, name: str, count: int, *shape: int) -> Tensor:
-        """Experts come stacked, under two names, or singly."""
-        stacked = (f"{at}.experts.{name}", f"{at}.switch_mlp.{name}.weight")
-        if found := next(filter(self._weights.peek, stacked), None):
-            return self._weights.take(found, count, *shape)
-        singles = [f"{at}.experts.{expert}.{name}.weight" for expert in range(count)]
-        if not any(map(self._weights.peek, singles)):
-            raise self._weights.missing(*stacked)
-        return stack([self._weights.take(single, *shape) for single in singles])
-
-
-def _parted(fused: Placed, **rows: NDArray[np.intp]) -> Placed:
-    """A projection and its bias, taken apart into those that have these rows."""
-    return {
-        name + suffix: tensor.pick(order)
-        for name, order in rows.items()
-        for suffix, tensor in fused.items()
-    }

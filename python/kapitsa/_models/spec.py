@@ -1,6 +1,8 @@
 """A model as data: what each of its layers is. csrc/model/ runs whatever this can describe."""
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kapitsa import _core
 
@@ -9,6 +11,19 @@ _SETTINGS = (
     "delta_key_heads delta_value_heads delta_key_size delta_value_size delta_taps tiled_heads "
     "experts experts_used expert_size shared_expert_size renormalize"
 )
+
+
+class Activation(NamedTuple):
+    """See Activation in csrc/backend/views.h."""
+
+    slope: float = 1
+    cubic: float = 0
+    limit: float = 0
+    shift: float = 0
+
+
+SILU = Activation()
+GELU_TANH = Activation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
 
 
 @dataclass(frozen=True)
@@ -22,10 +37,27 @@ class Attention:
     gated: bool = False  # each head of q_proj is a query and then a gate
     bias: bool = False  # on the queries, keys and values
     out_bias: bool = False
+    rope_amplitude: float = 1  # on the cosines and sines
+    short_rope: tuple[float, ...] = ()  # for `rope`, if max_context is within the original context
+    query_growth: float = 0  # see RopeTable in csrc/model/model.h
+    window: int = 0  # of a sliding layer
+    sinks: bool = False
+    value_norm: bool = False  # of each head, without a gain
+    keys_as_values: bool = False  # it has no projection of its own for them
+    kv_source: int | None = None  # the earlier layer whose keys and values it reads
 
     def sizes(self) -> dict[str, int]:
         sizes = {"heads": self.heads, "kv_heads": self.kv_heads, "head_size": self.head_size}
-        return sizes | {"rotary_size": 2 * len(self.rope)}
+        source = 0 if self.kv_source is None else self.kv_source + 1
+        return sizes | {
+            "rotary_size": 2 * len(self.rope),
+            "window": self.window,
+            "kv_source": source,
+        }
+
+    def rope_constants(self) -> dict[str, tuple[float, ...]]:
+        amplitude = () if self.rope_amplitude == 1 or not self.rope else (self.rope_amplitude,)
+        return {"rope_frequencies": self.rope, "rope_amplitude": amplitude}
 
 
 @dataclass(frozen=True)
@@ -68,6 +100,8 @@ class Experts:
     renormalize: bool  # the softmax is over the chosen experts only
     shared_width: int = 0  # of an expert that every token uses
     shared_gate: bool = False
+    bias: bool = False  # on the router and on all three projections
+    interleaved: bool = False  # fused gates and ups alternate, and floats are stored transposed
 
     def sizes(self) -> dict[str, int]:
         sizes = {"experts": self.count, "experts_used": self.used, "expert_size": self.width}
@@ -75,12 +109,26 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class DenseAndExperts:
+    """Side by side, each between norms of its own; see csrc/model/model.h."""
+
+    dense: Dense
+    experts: Experts
+
+    def sizes(self) -> dict[str, int]:
+        return self.dense.sizes() | self.experts.sizes()
+
+
+@dataclass(frozen=True)
 class Layer:
     """x += residual_scale * mixer(norm(x)), and then the same with the feed-forward."""
 
     mixer: Attention | DeltaNet
-    feed_forward: Dense | Experts
+    feed_forward: Dense | Experts | DenseAndExperts
     residual_scale: float = 1
+    activation: Activation = SILU
+    post_norms: bool = False  # each branch has a norm after it too
+    scaled_output: bool = False  # last of all, x is multiplied by a learned number
 
     def sizes(self) -> dict[str, int]:
         return self.mixer.sizes() | self.feed_forward.sizes()
@@ -98,6 +146,9 @@ class Spec:
     embedding_scale: float = 1
     logit_scale: float = 1
     mtp_layer: Layer | None = None  # of its MTP head, if the checkpoint has kept one
+    original_context: int = 0  # for short_rope and query_growth
+    per_layer_size: int = 0  # of each layer's own embedding of a token
+    logit_cap: float | None = None  # c, in c * tanh(logit / c)
 
     def __post_init__(self) -> None:
         _core.check_spec(self.to_text())
@@ -112,6 +163,11 @@ class Spec:
         for layer in reversed(self._all_layers()):
             defaults |= {name: size for name, size in layer.sizes().items() if size}
         whole = {"hidden": self.hidden, "vocabulary": self.vocabulary, "context": self.context}
+        optional = {
+            "original_context": self.original_context,
+            "per_layer_size": self.per_layer_size,
+        }
+        whole |= {name: size for name, size in optional.items() if size}
         return defaults | whole | {"layers": len(self.layers)}
 
     def to_text(self) -> str:
@@ -121,23 +177,41 @@ class Spec:
             f"layers.{index}.{name}": size
             for index, layer in enumerate(self.layers)
             for name, size in layer.sizes().items()
-            if size != defaults[name]
+            if size != defaults.get(name, 0)
         }
         return "".join(f"{name}={size}\n" for name, size in (defaults | own).items())
 
     def constants(self) -> dict[str, tuple[float, ...]]:
         """The native file's vectors that come from no tensor, by name."""
         mixers = (layer.mixer for layer in self._all_layers())
-        rope = next((m.rope for m in mixers if isinstance(m, Attention) and m.rope), ())
-        constants = {"norm_epsilon": (self.norm_epsilon,), "rope_frequencies": rope}
+        first = next((m for m in mixers if isinstance(m, Attention) and m.rope), None)
+        rope = first.rope_constants() if first else {}
+        constants = {"norm_epsilon": (self.norm_epsilon,), **rope}
+        if first:
+            constants["short_rope_frequencies"] = first.short_rope
         if self.embedding_scale != 1:
             constants["embedding_multiplier"] = (self.embedding_scale,)
+        if self.logit_cap is not None:
+            constants["logit_cap"] = (self.logit_cap,)
         for index, layer in enumerate(self.layers):
-            if layer.residual_scale != 1:
-                constants[f"layers.{index}.residual_scale"] = (layer.residual_scale,)
-            if isinstance(mixer := layer.mixer, Attention):
-                if mixer.score_scale is not None:
-                    constants[f"layers.{index}.attention.score_scale"] = (mixer.score_scale,)
-                if mixer.rope != rope:
-                    constants[f"layers.{index}.attention.rope_frequencies"] = mixer.rope
+            own = _layer_constants(layer, rope)
+            constants |= {f"layers.{index}.{name}": values for name, values in own.items()}
         return {name: values for name, values in constants.items() if values}
+
+
+def _layer_constants(
+    layer: Layer, usual_rope: dict[str, tuple[float, ...]]
+) -> dict[str, tuple[float, ...]]:
+    constants: dict[str, tuple[float, ...]] = {}
+    if layer.residual_scale != 1:
+        constants["residual_scale"] = (layer.residual_scale,)
+    if layer.activation != SILU:
+        constants["activation"] = layer.activation
+    if isinstance(mixer := layer.mixer, Attention):
+        if mixer.score_scale is not None:
+            constants["attention.score_scale"] = (mixer.score_scale,)
+        if mixer.query_growth:
+            constants["attention.query_growth"] = (mixer.query_growth,)
+        if (rope := mixer.rope_constants()) != usual_rope:
+            constants |= {f"attention.{name}": values for name, values in rope.items()}
+    return constants

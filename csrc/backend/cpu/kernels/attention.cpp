@@ -3,7 +3,7 @@
 // A score is a chain of FMAs over the head's values, so it does not matter in which slot its key
 // lies. Each query's scores are then gathered into position order. From there on a tree row does
 // exactly what plain decoding does at its position: the same lanes add up the softmax, and values
-// are added one position after another.
+// are added one position after another. A position outside the window has a weight of exactly 0.
 #include "backend/cpu/kernels/multiply_add.h"
 
 namespace kapitsa::cpu::KAPITSA_ISA {
@@ -57,31 +57,37 @@ int gather_path(const AttentionTask& task, int query) {
   return task.history + depth;
 }
 
-// Leaves a weight of e^-80 to what a query may not see. Only drafters come here.
+// Leaves a weight of e^-80 to what a bidirectional query may not see.
 int mask_scores(const AttentionTask& task, int query, int slots) {
   const int position = task.history + task.row[query];
   const int reach = task.window > 0 ? task.window : slots;
   float* scores = scores_of(task, query);
   for (int slot = 0; slot <= position - reach; ++slot) scores[slot] = kLowest;
-  for (int slot = position + (task.visible_slots > 0 ? reach : 1); slot < slots; ++slot) {
-    scores[slot] = kLowest;
-  }
+  for (int slot = position + reach; slot < slots; ++slot) scores[slot] = kLowest;
   return slots;
 }
 
-// Replaces scores by unnormalised softmax weights, and returns their sum.
-float exponentiate(float* scores, int count, float scale) {
-  for (int at = count; at % kLanes != 0; ++at) scores[at] = kLowest;
+// Replaces a query's scores by unnormalised softmax weights, of which only those from `first` to
+// `end` count, and returns their sum.
+float exponentiate(const AttentionTask& task, int query, int first, int end) {
+  float* scores = scores_of(task, query);
+  const int start = first - first % kLanes;
+  for (int at = start; at < first; ++at) scores[at] = kLowest;
+  for (int at = end; at % kLanes != 0; ++at) scores[at] = kLowest;
   Floats highest = splat(kLowest);
-  for (int at = 0; at < count; at += kLanes) highest = max(highest, load(scores + at));
+  for (int at = start; at < end; at += kLanes) highest = max(highest, load(scores + at));
   highest = splat(max_of_lanes(highest));
+  const Floats scale = splat(task.scale);
   Floats total = splat(0);
-  for (int at = 0; at < count; at += kLanes) {
-    const Floats weights = exp((load(scores + at) - highest) * splat(scale));
+  for (int at = start; at < end; at += kLanes) {
+    const Floats weights = exp((load(scores + at) - highest) * scale);
     store(scores + at, weights);
     total = total + weights;
   }
-  return sum_of_lanes(total);
+  for (int at = 0; at < first; ++at) scores[at] = 0;
+  const float* sink = task.sink[query];
+  return sum_of_lanes(total) +
+         (sink != nullptr ? max_of_lanes(exp(splat(*sink) - highest * scale)) : 0);
 }
 
 // Adds the values of `count` positions from `position` on, which lie in the slots from `slot` on.
@@ -139,15 +145,15 @@ void store_kv(const KvHead& head, int slot, const float* key, const float* value
 
 void attend(const AttentionTask& task) {
   const KvHead& head = task.head;
-  const bool masked = task.window > 0 || task.visible_slots > 0;
-  const int slots =
-      task.visible_slots > 0 ? task.visible_slots : task.history + task.row[task.count - 1] + 1;
+  const bool masked = task.visible_slots > 0;
+  const int slots = masked ? task.visible_slots : task.history + task.row[task.count - 1] + 1;
   score_slots(task, slots);
 
   float totals[kMaxQueries];
   for (int query = 0; query < task.count; ++query) {
     const int seen = masked ? mask_scores(task, query, slots) : gather_path(task, query);
-    totals[query] = exponentiate(scores_of(task, query), seen, task.scale);
+    const int first = !masked && task.window > 0 && seen > task.window ? seen - task.window : 0;
+    totals[query] = exponentiate(task, query, first, seen);
   }
 
   // All rows of a tree see its anchor, and all rows of a chain see those before them.

@@ -17,10 +17,27 @@ void rms_norm(const float* in, const float* gain, float epsilon, int width, floa
   }
 }
 
-void swiglu(float* gate, const float* up, int width) {
+void glu(const Activation& activation, float* gate, const float* up, int width) {
+  const auto [slope, cubic, limit, shift] = activation;
   for (int at = 0; at < width; at += kLanes) {
     const int count = width - at;
-    store(gate + at, silu(load(gate + at, count)) * load(up + at, count), count);
+    Floats g = load(gate + at, count);
+    Floats u = load(up + at, count);
+    if (limit > 0) {
+      g = min(g, splat(limit));
+      u = clamp(u, -limit, limit);
+    }
+    const Floats argument = g * fma(splat(cubic) * g, g, splat(slope));
+    store(gate + at, times_sigmoid(g, argument) * (u + splat(shift)), count);
+  }
+}
+
+// tanh(x) is 2 * sigmoid(2 * x) - 1. The last term keeps a NaN, which exp would clamp away.
+void soft_cap(float* values, float cap, int width) {
+  for (int at = 0; at < width; at += kLanes) {
+    const Floats x = load(values + at, width - at);
+    const Floats capped = times_sigmoid(splat(2 * cap), x * splat(2 / cap)) - splat(cap);
+    store(values + at, fma(x, splat(0), capped), width - at);
   }
 }
 

@@ -11,7 +11,8 @@ from kapitsa._formats.weights import Weights
 from kapitsa._models import common
 from kapitsa._models.block.config import KINDS, BlockConfig
 from kapitsa._models.block.read_outs import READ_OUTS, Parts
-from kapitsa._models.placement import Placed, Placement, scaled, under
+from kapitsa._models.placed import Placed, scaled, under
+from kapitsa._models.placement import Placement
 from kapitsa._models.rope import rope_settings, yarn
 from kapitsa._models.spec import Dense, Layer, Spec
 

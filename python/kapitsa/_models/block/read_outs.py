@@ -9,7 +9,7 @@ from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError
 from kapitsa._formats.config import Config
 from kapitsa._formats.weights import Weights
-from kapitsa._models.placement import Placed
+from kapitsa._models.placed import Placed
 from kapitsa._models.spec import Spec
 
 

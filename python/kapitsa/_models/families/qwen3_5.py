@@ -15,22 +15,15 @@ from kapitsa._models.spec import DeltaNet, Dense, Experts, Layer, Spec
 
 
 def _dense(config: Config) -> Spec:
-    text = _text_config(config)
+    text = common.text_config(config)
     return _hybrid(text, Dense(text.size("intermediate_size")))
 
 
 def _moe(config: Config) -> Spec:
-    text = _text_config(config)
+    text = common.text_config(config)
     experts = common.experts(text, "moe_intermediate_size", True)  # whatever norm_topk_prob says
     shared = text.size("shared_expert_intermediate_size")
     return _hybrid(text, replace(experts, shared_width=shared, shared_gate=True))
-
-
-def _text_config(config: Config) -> Config:
-    """Published checkpoints are multimodal, and may tie their embeddings at either level."""
-    text = config.merged(config.section("text_config"))
-    tied = config.flag("tie_word_embeddings") or text.flag("tie_word_embeddings")
-    return text.merged({"tie_word_embeddings": tied})
 
 
 def _hybrid(config: Config, feed_forward: Dense | Experts) -> Spec:

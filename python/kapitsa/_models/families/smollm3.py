@@ -10,7 +10,7 @@ from kapitsa._models.spec import Layer, Spec
 
 
 def _spec(config: Config) -> Spec:
-    config = Config({"tie_word_embeddings": True, "rope_theta": 2e6} | config.values, config.source)
+    config = config.with_defaults({"tie_word_embeddings": True, "rope_theta": 2e6})
     indices, step = common.layer_indices(config), config.size("no_rope_layer_interval", 4)
     has_rope = [(index + 1) % step > 0 for index in indices]
     if "no_rope_layers" in config:  # despite its name, 1 is a layer with RoPE

@@ -15,11 +15,20 @@ _KEYS = {
     "attention.head_count": "num_attention_heads",
     "attention.head_count_kv": "num_key_value_heads",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.sliding_window": "sliding_window",
     "rope.freq_base": "rope_theta",
     "expert_count": "num_experts",
     "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",
     "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+}
+_YARN_KEYS = {
+    "original_context_length": "original_max_position_embeddings",
+    "yarn_beta_fast": "beta_fast",
+    "yarn_beta_slow": "beta_slow",
+    "yarn_truncate": "truncate",
+    "yarn_ext_factor": "extrapolation_factor",
+    "yarn_log_multiplier": "mscale_all_dim",
 }
 
 
@@ -55,10 +64,31 @@ def translate_config(own: Config, stored: dict[str, Tensor], gguf: Gguf) -> Conf
 
 
 def _rope_scaling(own: Config, stored: dict[str, Tensor]) -> dict[str, Any]:
+    def table(name: str) -> list[float] | None:
+        tensor = stored.get(f"rope_{name}.weight")
+        return tensor and tensor.floats().ravel().tolist()
+
+    if long := table("factors_long"):
+        return {
+            "rope_type": "longrope",
+            "long_factor": long,
+            "short_factor": table("factors_short"),
+            "original_max_position_embeddings": own.size("rope.scaling.original_context_length"),
+            "attention_factor": own.values.get("rope.scaling.attn_factor"),
+        }
     # As in llama.cpp, a factor without a type is linear. Older files have only the second key.
     factor = own.values.get("rope.scaling.factor") or own.values.get("rope.scale_linear")
     if (kind := own.get("rope.scaling.type", "none" if factor is None else "linear")) != "none":
-        return {"rope_type": kind, "factor": factor}
-    if (divisors := stored.get("rope_freqs.weight")) is not None:
-        return {"rope_type": "divided", "divisors": divisors.floats().ravel().tolist()}
+        return {"rope_type": kind, "factor": factor} | (_yarn(own) if kind == "yarn" else {})
+    if divisors := table("freqs"):
+        return {"rope_type": "divided", "rope_freqs": divisors}
     return {}
+
+
+def _yarn(own: Config) -> dict[str, Any]:
+    values = {name: own.values.get(f"rope.scaling.{key}") for key, name in _YARN_KEYS.items()}
+    values |= {"mscale": 1, "attn_factor": own.values.get("rope.scaling.attn_factor")}
+    # Two keys of config.json are stored under this one. An amplitude is never below 1.
+    if (key := "rope.scaling.yarn_attn_factor") in own:
+        values["attn_factor" if own.positive(key) < 1 else "attention_factor"] = own.get(key)
+    return values

@@ -26,6 +26,7 @@ _NAMES = {
     **{f"ffn_{x}_exps": f"mlp.switch_mlp.{x}_proj" for x in ("gate", "up", "down")},
     "ffn_gate_up_exps.weight": "mlp.experts.gate_up_proj",
 }
+_ROPE_TABLES = [f"rope_{x}.weight" for x in ("freqs", "factors_long", "factors_short")]
 _MTP = {
     "nextn.eh_proj.weight": "fc.weight",
     "nextn.enorm.weight": "pre_fc_norm_embedding.weight",
@@ -50,8 +51,8 @@ def translate_tensors(
                     outer = _MTP.get(own) if index == layers else None
                     usual = f"model.mtp.{outer or f'layers.{index - layers}.{inner}'}"
                 yield usual, _restored(own, part, layer.mixer if layer else None, gguf)
-        elif name != "rope_freqs.weight":
-            yield _usual(name, _OUTER), tensor
+        elif name not in _ROPE_TABLES:
+            yield _usual(name, {**_OUTER, **gguf.names}), tensor
 
 
 def _usual(name: str, names: dict[str, str]) -> str:
