@@ -59,6 +59,7 @@ add_library(kapitsa STATIC
   draft/text/text_encoder.cpp
   draft/text/transcript.cpp
   draft/text/translator.cpp
+  engine/disk_cache.cpp
   engine/engine.cpp
   engine/output.cpp
   engine/planner.cpp

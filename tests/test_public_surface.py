@@ -12,7 +12,8 @@ from kapitsa._engine.options import OPTION_NAMES
 from support.llms import PROMPT, load
 
 CALLS = {
-    "load": "model draft quantize device threads max_context cache_mb chat_template adapter",
+    "load": "model draft quantize device threads max_context cache_mb chat_template adapter "
+    "cache_dir cache_dir_mb",
     "kf_accept": "tree choices",
     "Tree": "tokens parents",
     "BatchGenerator": "model options loading",

@@ -27,7 +27,8 @@ int64_t EngineBuilder::bytes_per_token() const {
   if (const auto& table = model_->per_layer.table) bytes -= table->shape().bytes();
   for (const Layer& layer : model_->layers) {
     const auto* both = std::get_if<DenseAndExperts>(&layer.feed_forward);
-    if (const auto* mixture = both != nullptr ? &both->mixture : std::get_if<Mixture>(&layer.feed_forward)) {
+    if (const auto* mixture =
+            both != nullptr ? &both->mixture : std::get_if<Mixture>(&layer.feed_forward)) {
       const FeedForward& all = mixture->experts;
       const int count = mixture->router.matrix->shape().rows;
       bytes -= (size(all.gate) + size(all.up) + size(all.down)) / count * (count - mixture->used);

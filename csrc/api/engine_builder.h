@@ -27,8 +27,8 @@ class EngineBuilder {
   int64_t bytes_per_token() const;
 
   // For a caller who has limited the context, before any engine is built. A model with LongRoPE
-  // then takes its short table if that suffices, and this returns true. Free memory never decides this, since it changes
-  // the text.
+  // then takes its short table if that suffices, and this returns true. Free memory never decides
+  // this, since it changes the text.
   bool choose_rope(int max_context);
 
   // Unless they are `exact`, drafters score only the frequent tokens. An add that throws changes

@@ -1,11 +1,14 @@
 // Little-endian records in a string of bytes, for stored files.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
+#include <span>
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <vector>
 
 #include "base/check.h"
 
@@ -24,6 +27,11 @@ class ByteWriter {
   void put_text(std::string_view text) {
     put(static_cast<uint32_t>(text.size()));
     bytes_.append(text);
+  }
+
+  template <typename T>
+  void put_list(std::span<const T> values) {
+    put_text({reinterpret_cast<const char*>(values.data()), values.size_bytes()});
   }
 
   const std::string& bytes() const { return bytes_; }
@@ -47,6 +55,15 @@ class ByteReader {
   }
 
   std::string_view get_text() { return take(get<uint32_t>()); }
+
+  template <typename T>
+  std::vector<T> get_list() {
+    const std::string_view bytes = get_text();
+    std::vector<T> values(bytes.size() / sizeof(T));
+    std::copy_n(bytes.data(), values.size() * sizeof(T), reinterpret_cast<char*>(values.data()));
+    return values;
+  }
+
   bool done() const { return rest_.empty(); }
 
  private:

@@ -16,7 +16,8 @@ namespace kapitsa {
 
 File::File(std::string path, Mode mode) : path_(std::move(path)) {
   const int flags = mode == Mode::kRead ? O_RDONLY : O_WRONLY | O_CREAT | O_TRUNC;
-  descriptor_ = ::open(path_.c_str(), flags | O_CLOEXEC, 0666);
+  descriptor_ =
+      ::open(path_.c_str(), flags | O_CLOEXEC, mode == Mode::kCreatePrivate ? 0600 : 0666);
   if (descriptor_ < 0) fail_to("open");
 }
 

@@ -21,7 +21,7 @@ struct Mapping {
 // An open file, read and written at offsets. Reads may come from several threads at once.
 class File {
  public:
-  enum class Mode : uint8_t { kRead, kCreate };
+  enum class Mode : uint8_t { kRead, kCreate, kCreatePrivate };
 
   File(std::string path, Mode mode);
   File(const File&) = delete;

@@ -196,6 +196,10 @@ void bind_engine(py::module_& module) {
           "cache_bytes", [](Engine& engine) { return engine.scheduler().prefix_cache().bytes(); })
       .def("set_cache_capacity",
            [](Engine& engine, size_t bytes) { engine.scheduler().set_cache_capacity(bytes); })
+      .def("use_disk",
+           [](Engine& engine, const std::string& folder, std::string identity, int64_t bytes) {
+             engine.scheduler().use_disk({folder, std::move(identity), bytes});
+           })
       .def("take", &Engine::take)
       .def("cancel", &Engine::cancel)
       .def("busy", &Engine::busy)

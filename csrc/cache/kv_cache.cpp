@@ -100,6 +100,31 @@ void KvCache::list(Holdings& holdings) const {
   }
 }
 
+void KvCache::save(ArchiveWriter& archive) const {
+  archive.put(length_);
+  for (int group = 0; group < count_of(blocks_); ++group) {
+    for (const Buffer& block : std::span(blocks_[group]).first(ceil_div(length_, kBlockTokens))) {
+      archive.put(block != nullptr);
+      if (block) archive.blocks.emplace_back(block.get(), pool_->block_bytes(group));
+    }
+  }
+}
+
+void KvCache::load(ArchiveReader& archive, int most) {
+  const int saved = archive.get<int>();
+  length_ = std::min(saved, most);
+  pool_->backend().finish();  // an earlier user of the pool's blocks may still be at work
+  for (int group = 0; group < count_of(blocks_); ++group) {
+    for (int slot = 0; slot < saved; slot += kBlockTokens) {
+      const bool present = archive.get<bool>();
+      const Buffer block = present && slot < length_ ? pool_->acquire(group) : nullptr;
+      if (present) archive.read_block({block.get(), block ? pool_->block_bytes(group) : 0});
+      if (slot < length_) blocks_[group].push_back(block);
+    }
+  }
+  list_addresses();
+}
+
 std::vector<uint16_t> KvCache::contents() const {
   std::vector<uint16_t> halves;
   for (int group = 0; group < count_of(blocks_); ++group) {

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <limits>
 #include <vector>
 
+#include "cache/archive.h"
 #include "cache/holding.h"
 #include "cache/kv_pool.h"
 
@@ -33,6 +35,10 @@ class KvCache {
   // writes to a shared block first takes a copy.
   KvCache fork(int length) const;
   void list(Holdings& holdings) const;
+
+  // An empty cache loads what one with no pass under way has saved, up to `most` positions.
+  void save(ArchiveWriter& archive) const;
+  void load(ArchiveReader& archive, int most = std::numeric_limits<int>::max());
 
   // The history's keys and values, group by group and position by position, as far as
   // the next row would see them.

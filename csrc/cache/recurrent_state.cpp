@@ -19,6 +19,17 @@ RecurrentState RecurrentState::fork() const {
   return copy;
 }
 
+void RecurrentState::save(ArchiveWriter& archive) const {
+  archive.put(state_ != nullptr);
+  if (state_) archive.blocks.push_back(bytes());
+}
+
+void RecurrentState::load(ArchiveReader& archive) {
+  if (!archive.get<bool>()) return;
+  state_ = backend_->allocate(bytes_.state);
+  archive.read_block({state_.get(), bytes_.state});
+}
+
 Recurrent RecurrentState::begin_pass() {
   if (exists() && !state_) state_ = backend_->allocate(bytes_.state);
   if (exists() && !stash_) stash_ = backend_->allocate(bytes_.stash);

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "backend/backend.h"
+#include "cache/archive.h"
 
 namespace kapitsa {
 
@@ -20,6 +21,8 @@ class RecurrentState {
 
   // A copy of a state that has nothing pending or unfinished.
   RecurrentState fork() const;
+  void save(ArchiveWriter& archive) const;
+  void load(ArchiveReader& archive);
 
   // For a pass that is about to run, and that takes over the pending path.
   Recurrent begin_pass();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <limits>
 #include <utility>
 
 #include "cache/kv_cache.h"
@@ -45,6 +46,16 @@ class SequenceCache {
     kv_.list(holdings);
     if (recurrent_.exists())
       holdings.push_back({recurrent_.bytes().data(), recurrent_.bytes().size()});
+  }
+
+  // As in KvCache.
+  void save(ArchiveWriter& archive) const {
+    kv_.save(archive);
+    recurrent_.save(archive);
+  }
+  void load(ArchiveReader& archive, int most = std::numeric_limits<int>::max()) {
+    kv_.load(archive, most);
+    recurrent_.load(archive);
   }
 
  private:

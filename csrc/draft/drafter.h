@@ -7,6 +7,7 @@
 
 #include "backend/views.h"
 #include "base/check.h"
+#include "cache/archive.h"
 #include "cache/holding.h"
 #include "kflash/candidates.h"
 
@@ -117,6 +118,11 @@ class DraftSession {
   // Null if a new session will do. `length` is all of them unless the drafter rewinds.
   virtual std::unique_ptr<DraftSession> fork(int /*length*/) { return nullptr; }
   virtual void list(Holdings& /*holdings*/) const {}
+
+  // For the cache on disk: a fork saves itself, and a new session loads that. One that forks needs
+  // both.
+  virtual void save(ArchiveWriter& /*archive*/) { fail("this drafter cannot be saved"); }
+  virtual void load(ArchiveReader& /*archive*/) {}
 };
 
 // Belongs to one engine, and outlives its sessions. It offers only ids that the target has.

@@ -42,6 +42,21 @@ class FeatureQueue {
     size_ = 1;
   }
 
+  void save(ArchiveWriter& archive) {
+    archive.put_list(tokens());
+    archive.put_list<float>({rows().data, static_cast<size_t>(size_) * width_});
+  }
+
+  void load(ArchiveReader& archive) {
+    const std::vector<Token> tokens = archive.get_list<Token>();
+    const std::vector<float> values = archive.get_list<float>();
+    require(tokens.size() <= kCapacity && values.size() == tokens.size() * width_,
+            "the saved features do not fit");
+    size_ = count_of(tokens);
+    std::ranges::copy(tokens, tokens_.begin());
+    std::ranges::copy(values, rows().data);
+  }
+
  private:
   Backend& backend_;
   Scratch memory_;

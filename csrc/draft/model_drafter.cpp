@@ -98,6 +98,8 @@ class ModelSession final : public DraftSession {
   }
 
   void list(Holdings& holdings) const override { cache_.list(holdings); }
+  void save(ArchiveWriter& archive) override { cache_.save(archive); }
+  void load(ArchiveReader& archive) override { cache_.load(archive); }
 
  private:
   ModelDrafter& drafter_;

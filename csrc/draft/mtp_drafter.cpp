@@ -134,6 +134,16 @@ class MtpSession final : public DraftSession {
     holdings.push_back({this, sizeof(float) * FeatureQueue::kCapacity * drafter_.hidden()});
   }
 
+  void save(ArchiveWriter& archive) override {
+    cache_.save(archive);
+    queue_.save(archive);
+  }
+
+  void load(ArchiveReader& archive) override {
+    cache_.load(archive);
+    queue_.load(archive);
+  }
+
  private:
   void read_queue() {
     const int count = queue_.size() - 1;

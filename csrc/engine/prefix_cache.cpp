@@ -28,12 +28,12 @@ int PrefixCache::kv_blocks() const {
                           blocks.begin());
 }
 
-int PrefixCache::usable(const Snapshot& snapshot, std::span<const Token> tokens,
+int PrefixCache::usable(const Coverage& snapshot, std::span<const Token> tokens,
                         bool drafting) const {
-  if (drafting && snapshot.sessions.empty() && drafters_ != Drafter::Memory::kNone) return 0;
+  if (drafting && !snapshot.drafting && drafters_ != Drafter::Memory::kNone) return 0;
   const int common = common_start(snapshot.tokens, tokens);
-  return common == count_of(snapshot.tokens) || can_cut(snapshot.cache, drafting, common) ? common
-                                                                                          : 0;
+  const bool cuts = common >= snapshot.shortest_fork && drafters_rewind(drafting);
+  return cuts || common == count_of(snapshot.tokens) ? common : 0;
 }
 
 PrefixCache::Match PrefixCache::find(std::span<const Token> prompt, bool drafting) {
@@ -41,7 +41,7 @@ PrefixCache::Match PrefixCache::find(std::span<const Token> prompt, bool draftin
   Match match;
   for (auto& [snapshot, holdings] : entries_) {
     match.shared = std::max(match.shared, common_start(snapshot.tokens, wanted));
-    if (const int length = usable(snapshot, wanted, drafting); length > match.length) {
+    if (const int length = usable(snapshot.coverage(), wanted, drafting); length > match.length) {
       match.snapshot = &snapshot;
       match.length = length;
     }
@@ -66,7 +66,7 @@ void PrefixCache::touch(std::span<const Token> prompt, std::span<const int> boun
 
 bool PrefixCache::covers(std::span<const Token> tokens, bool drafting) {
   const auto found = std::ranges::find_if(entries_, [&](const Entry& entry) {
-    return usable(entry.snapshot, tokens, drafting) == count_of(tokens);
+    return usable(entry.snapshot.coverage(), tokens, drafting) == count_of(tokens);
   });
   if (found == entries_.end()) return false;
   entries_.splice(entries_.begin(), entries_, found);
@@ -86,7 +86,7 @@ bool PrefixCache::store(Snapshot snapshot) {
   for (auto entry = entries_.begin(); entry != entries_.end();) {
     const Snapshot& old = entry->snapshot;
     const bool covered =
-        usable(snapshot, old.tokens, !old.sessions.empty()) == count_of(old.tokens);
+        usable(snapshot.coverage(), old.tokens, !old.sessions.empty()) == count_of(old.tokens);
     entry = covered ? erase(entry) : std::next(entry);
   }
   entries_.push_front({std::move(snapshot), std::move(holdings)});

@@ -11,11 +11,20 @@
 
 namespace kapitsa {
 
+// What decides which prompts a snapshot can serve.
+struct Coverage {
+  std::span<const Token> tokens;
+  int shortest_fork = 0;
+  bool drafting = false;
+};
+
 // What the target and the drafters remember of some tokens, with nothing pending.
 struct Snapshot {
   std::vector<Token> tokens;
   SequenceCache cache;
   std::vector<std::unique_ptr<DraftSession>> sessions;  // none from plain decoding; some are null
+
+  Coverage coverage() const { return {tokens, cache.shortest_fork(), !sessions.empty()}; }
 };
 
 // Keeps snapshots for later prompts that start with the same tokens. When they take more memory
@@ -48,6 +57,9 @@ class PrefixCache {
     return length >= cache.shortest_fork() && drafters_rewind(drafting);
   }
 
+  // How many of these tokens can be had from a snapshot.
+  int usable(const Coverage& snapshot, std::span<const Token> tokens, bool drafting) const;
+
   // The last token is always left, since its pass gives the first of the reply.
   Match find(std::span<const Token> prompt, bool drafting);
 
@@ -72,7 +84,6 @@ class PrefixCache {
   bool drafters_rewind(bool drafting) const {
     return !drafting || drafters_ != Drafter::Memory::kFixed;
   }
-  int usable(const Snapshot& snapshot, std::span<const Token> tokens, bool drafting) const;
   Entries::iterator erase(Entries::iterator entry);
 
   Drafter::Memory drafters_;

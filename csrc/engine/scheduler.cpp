@@ -12,6 +12,7 @@ namespace {
 using State = Sequence::State;
 
 constexpr int kMostRunning = 32;
+constexpr int kTokensWorthTheDisk = 32;
 
 Drafter::Memory most_demanding(std::span<const std::shared_ptr<Drafter>> drafters) {
   Drafter::Memory most = Drafter::Memory::kNone;
@@ -166,33 +167,48 @@ void Scheduler::start_prefill(Sequence& sequence) {
 
   const PrefixCache::Match match = prefixes_.find(prompt, sequence.drafting());
   prefixes_.touch(prompt, sequence.request().boundaries, sequence.drafting());
-  if (const Snapshot* snapshot = match.snapshot) {
-    on_behalf_of(sequence, [&] { restore(sequence, *snapshot, match.length); });
-  }
-  on_behalf_of(sequence, [&] { sequence.begin_sessions(); });
-  if (sequence.state == State::kWaiting) sequence.output.progress.cached = match.length;
-  if (cache_capacity_ > 0 && !prefixes_.rewinds(sequence.cache, sequence.drafting())) {
+  on_behalf_of(sequence, [&] {
+    restore_prefix(sequence, match);
+    sequence.begin_sessions();
+  });
+  if (sequence.state == State::kWaiting) sequence.output.progress.cached = sequence.cache.length();
+  if ((cache_capacity_ > 0 || disk_) && !prefixes_.rewinds(sequence.cache, sequence.drafting())) {
     sequence.plan_checkpoints(match.shared);
   }
   sequence.state = State::kPrefill;
 }
 
+void Scheduler::restore_prefix(Sequence& sequence, const PrefixCache::Match& match) {
+  if (disk_) {
+    const std::span<const Token> prompt = sequence.prefill_tokens();
+    const auto stored = disk_->load(prompt.first(prompt.size() - 1), sequence.drafting(),
+                                    match.length + kTokensWorthTheDisk, empty_cache(), drafters_);
+    if (stored) return restore(sequence, *stored, count_of(stored->tokens));
+  }
+  if (match.snapshot != nullptr) restore(sequence, *match.snapshot, match.length);
+}
+
 // A snapshot that is too large is cut short if it can be.
-void Scheduler::cache_prefix(Sequence& sequence) {
-  fit_prefix_cache();
-  if (prefixes_.capacity() == 0) return;
-  for (int length = sequence.cache.length(); length > 0; length = length * 3 / 4) {
+template <typename Store>
+void Scheduler::keep_in(Store& store, Sequence& sequence, int shortest) {
+  for (int length = sequence.cache.length(); length >= shortest; length = length * 3 / 4) {
     const std::span<const Token> tokens = sequence.tokens().first(length);
-    if (prefixes_.covers(tokens, sequence.drafting())) return;
+    if (store.covers(tokens, sequence.drafting())) return;
     bool stored = false;
     on_behalf_of(sequence, [&] {  // flushing is part of a pass
       decoder_.flush(sequence.cache);
       Snapshot snapshot = {{tokens.begin(), tokens.end()}, sequence.cache.fork(length), {}};
       for (const auto& own : sequence.sessions) snapshot.sessions.push_back(own->fork(length));
-      stored = prefixes_.store(std::move(snapshot));
+      stored = store.store(std::move(snapshot));
     });
     if (stored || !prefixes_.can_cut(sequence.cache, sequence.drafting(), length * 3 / 4)) return;
   }
+}
+
+void Scheduler::cache_prefix(Sequence& sequence) {
+  fit_prefix_cache();
+  if (prefixes_.capacity() > 0) keep_in(prefixes_, sequence, 1);
+  if (disk_) keep_in(*disk_, sequence, kTokensWorthTheDisk);
 }
 
 void Scheduler::release(Sequence& sequence, State next) {

@@ -4,10 +4,12 @@
 #include <limits>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "engine/chunk_sizer.h"
+#include "engine/disk_cache.h"
 #include "engine/prefix_cache.h"
 #include "engine/round.h"
 
@@ -35,6 +37,7 @@ class Scheduler {
   // The prefix cache is off until it is given memory.
   void set_cache_capacity(size_t bytes);
   const PrefixCache& prefix_cache() const { return prefixes_; }
+  void use_disk(DiskCache::Settings settings) { disk_.emplace(std::move(settings), prefixes_); }
 
   Id add(Request request, int context, double now_ms);
   void remove(Id id);
@@ -60,7 +63,10 @@ class Scheduler {
   std::vector<Sequence*> admissible_prompts();
   Sequence* next_prompt(int rows);
   void start_prefill(Sequence& sequence);
+  void restore_prefix(Sequence& sequence, const PrefixCache::Match& match);
   void cache_prefix(Sequence& sequence);
+  template <typename Store>
+  void keep_in(Store& store, Sequence& sequence, int shortest);
   void release(Sequence& sequence, Sequence::State next);
 
   Decoder& decoder_;
@@ -71,6 +77,7 @@ class Scheduler {
   ChunkSizer sizer_alone_;
   ChunkSizer sizer_in_batch_{200, 16};  // shorter, since others wait for their next tokens
   PrefixCache prefixes_;
+  std::optional<DiskCache> disk_;
   std::map<Id, Sequence> sequences_;
   std::vector<Sequence*> decoding_;
   Id next_id_ = 0;

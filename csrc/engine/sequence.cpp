@@ -11,7 +11,8 @@ namespace kapitsa {
 namespace {
 
 constexpr int kTokensWorthACheckpoint = 32;
-constexpr int kTokensPerRepeat = 20;  // the same prompt again computes at most one in this many
+constexpr int kTokensPerRepeat = 20;  // the same prompt again computes at most one in this many,
+// and at most a block
 
 }  // namespace
 
@@ -60,7 +61,8 @@ void Sequence::plan_checkpoints(int parting) {
     if (position >= last + kTokensWorthACheckpoint && position < length)
       checkpoints_.push_back(last = position);
   }
-  if (length - last > std::max(1, length / kTokensPerRepeat)) checkpoints_.push_back(length - 1);
+  if (length - last > std::clamp(length / kTokensPerRepeat, 1, kBlockTokens))
+    checkpoints_.push_back(length - 1);
 }
 
 int Sequence::next_checkpoint() const {

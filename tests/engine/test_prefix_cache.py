@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from support.agent import save_agent, text_of_length, turns
-from support.llms import engine_of, load, outcome, request_of
+from support.llms import engine_of, first_guesses, load, outcome, request_of
 from support.tiny import GEMMA4, HYBRID
 from support.trained import add_mtp_head, save_drafter
 
@@ -15,7 +15,16 @@ SYSTEM = ("system", text_of_length(400))
 FIRST = turns(SYSTEM, ("user", text_of_length(60, 1)))
 ANSWER = {"role": "assistant", "content": text_of_length(40, 2), "reasoning_content": "dropped"}
 SECOND = [*FIRST, ANSWER, *turns(("user", text_of_length(50, 3)))]
-each_family = pytest.mark.parametrize("family", ["llama", HYBRID, GEMMA4])
+# A target, a kind of drafter and its family. These targets have one KV block for 64 tokens.
+ONE_GROUP = [
+    ("llama", "model", "llama"),
+    ("llama", "model", HYBRID),
+    ("llama", "block", "llama"),
+    (HYBRID, "model", "llama"),
+    (HYBRID, "model", HYBRID),
+    (HYBRID, "block", HYBRID),
+    (HYBRID, "mtp", None),
+]
 
 
 @pytest.fixture(scope="module")
@@ -31,31 +40,12 @@ def folder_of(tmp_path_factory):
     return make
 
 
-@pytest.fixture(
-    params=[
-        ("llama", "model", "llama"),
-        ("llama", "model", HYBRID),
-        ("llama", "block", "llama"),
-        (HYBRID, "model", "llama"),
-        (HYBRID, "model", HYBRID),
-        (HYBRID, "block", HYBRID),
-        (HYBRID, "mtp", None),
-        (GEMMA4, "model", "mistral"),
-    ],
-    ids=str,
-)
+@pytest.fixture(params=[*ONE_GROUP, (GEMMA4, "model", "mistral")], ids=str)
 def pair(request, folder_of):
     """A model with a cache, and the same without."""
     family, kind, draft_family = request.param
     draft = "mtp" if kind == "mtp" else folder_of(draft_family, kind)
     return load(folder_of(family), draft), load(folder_of(family), draft, cache_mb=0)
-
-
-def first_guesses(reply):
-    """Deeper ones are chosen by what the budget has learned. These depend on the drafter alone."""
-    tree, probabilities = reply.rounds[0].tree, reply.rounds[0].draft_probs
-    best = max(range(1, len(tree)), key=lambda row: (tree.depths[row] == 1, probabilities[row]))
-    return tree.tokens[best], probabilities[best]
 
 
 def computed(pair, prompt):
@@ -82,6 +72,7 @@ def test_a_reply_can_be_continued_and_a_repeat_reuses_95_percent(pair):
     assert computed(pair, prompt) <= 10
 
 
+@pytest.mark.parametrize("pair", ONE_GROUP, indirect=True, ids=str)
 def test_a_retry_goes_on_where_a_cancelled_prompt_stopped(pair):
     prompt, engine = pair[0].tokenize(text_of_length(900)), engine_of(pair[0])
     sequence = engine.add(request_of(pair[0], prompt, DRAFTED))
@@ -101,7 +92,7 @@ def test_plain_and_drafting_requests_may_alternate(pair):
     assert reply.stats.cached_tokens > 400
 
 
-@each_family
+@pytest.mark.parametrize("family", ["llama", HYBRID, GEMMA4])
 def test_a_batch_reads_its_shared_system_prompt_once(folder_of, family):
     prompts = [turns(SYSTEM, ("user", text_of_length(20, n))) for n in range(4)]
     replies = load(folder_of(family)).generate_batch(prompts, **OPTIONS)
@@ -114,7 +105,7 @@ def hit(llm, token):
     return llm.generate([token] * 300, max_tokens=1).stats.cached_tokens > 0
 
 
-@each_family
+@pytest.mark.parametrize("family", ["llama", HYBRID])
 def test_the_least_recently_used_goes_first(folder_of, family):
     llm = load(folder_of(family))
     engine = engine_of(llm)

@@ -46,7 +46,7 @@ def test_another_architecture_is_refused_with_the_known_ones(contents, path):
 @pytest.mark.parametrize(
     ("key", "value", "cause"),
     [
-        ("qwen35moe.rope.scaling.type", "yarn", "yarn.*default"),
+        ("qwen35moe.rope.scaling.type", "dynamic", "dynamic.*default"),
         ("qwen35moe.block_count", 3, "blk.3"),
         ("qwen35moe.block_count", 5, "blk.4"),
         ("qwen35moe.block_count", 10**9, "block_count"),

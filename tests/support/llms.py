@@ -55,6 +55,13 @@ def outcome(reply):
     return reply.tokens, reply.text, reply.logprobs, reply.finish_reason
 
 
+def first_guesses(reply):
+    """Deeper ones are chosen by what the budget has learned. These depend on the drafter alone."""
+    tree, probabilities = reply.rounds[0].tree, reply.rounds[0].draft_probs
+    best = max(range(1, len(tree)), key=lambda row: (tree.depths[row] == 1, probabilities[row]))
+    return tree.tokens[best], probabilities[best]
+
+
 def path_to(tree, row):
     """The rows from the anchor to this one."""
     parents, rows = tree.parents, []

@@ -72,6 +72,8 @@ class BlockSession final : public DraftSession {
   }
 
   void list(Holdings& holdings) const override { cache_.list(holdings); }
+  void save(ArchiveWriter& archive) override { cache_.save(archive); }
+  void load(ArchiveReader& archive) override { cache_.load(archive); }
 
  private:
   Rows last_context() { return last_context_.rows(1, drafter_.model_->shape.hidden); }

@@ -119,6 +119,16 @@ class TextSession final : public DraftSession {
 
   void list(Holdings& holdings) const override { cache_.list(holdings); }
 
+  void save(ArchiveWriter& archive) override {
+    cache_.save(archive);
+    transcript_.save(archive);
+  }
+
+  void load(ArchiveReader& archive) override {
+    cache_.load(archive);
+    transcript_.load(archive);
+  }
+
  private:
   std::span<const Token> unread() const { return transcript_.tokens().subspan(cache_.length()); }
 

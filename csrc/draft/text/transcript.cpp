@@ -47,6 +47,20 @@ int Transcript::append(std::string_view bytes) {
 }
 
 // The window moves by half of its size at a time, since all that stays must be read again.
+void Transcript::save(ByteWriter& writer) const {
+  writer.put_list<Token>(all_);
+  writer.put(dropped_);
+  writer.put_list<Token>(visible_);
+  writer.put_text(last_word_);
+}
+
+void Transcript::load(ByteReader& reader) {
+  all_ = reader.get_list<Token>();
+  dropped_ = reader.get<int>();
+  visible_ = reader.get_list<Token>();
+  last_word_ = reader.get_text();
+}
+
 int Transcript::show() {
   if (count_of(all_) - dropped_ > window_) dropped_ = count_of(all_) - (window_ + 1) / 2;
   const int opening = dropped_ > 0 ? window_ / kWindowsPerOpening : 0;

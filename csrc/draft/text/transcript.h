@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "base/bytes.h"
 #include "draft/text/text_encoder.h"
 
 namespace kapitsa {
@@ -23,6 +24,9 @@ class Transcript {
   // Both return how many of the former tokens() are still in place.
   int restart(std::span<const Token> prompt);
   int append(std::string_view bytes);
+
+  void save(ByteWriter& writer) const;
+  void load(ByteReader& reader);
 
  private:
   int show();

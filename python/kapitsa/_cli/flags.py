@@ -23,6 +23,8 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=int, metavar="N", help="default: the usable physical cores")
     add("--max-context", type=int, metavar="N", help="most tokens in a prompt and its reply")
     add("--cache-mb", type=int, metavar="N", help="memory for reusing earlier prompts; 0 is off")
+    add("--cache-dir", metavar="FOLDER", help="keep earlier prompts here, for the next run")
+    add("--cache-dir-mb", type=int, metavar="N", help="the most that it holds; default: 16384")
     add("--chat-template", metavar="FILE", help="a Jinja template, in place of the model's own")
 
 
@@ -108,6 +110,8 @@ def load(arguments: argparse.Namespace) -> Runtime:
         cache_mb=arguments.cache_mb,
         chat_template=arguments.chat_template,
         adapter=arguments.adapter,
+        cache_dir=arguments.cache_dir,
+        cache_dir_mb=arguments.cache_dir_mb,
     )
 
 

@@ -6,7 +6,7 @@ from kapitsa import _core
 from kapitsa._base import checks
 from kapitsa._base.errors import UnfitError, notice
 from kapitsa._base.home import budget_file, expand, self_test_file
-from kapitsa._engine.drafter import Drafter
+from kapitsa._engine.disk_cache import open_disk_cache
 from kapitsa._engine.drafting import Draft, Drafting, Location, wanted_drafters
 from kapitsa._engine.llm import LLM
 from kapitsa._engine.runtime import Runtime
@@ -31,6 +31,8 @@ def load(
     cache_mb: int | None = None,
     chat_template: Location | None = None,
     adapter: Location | None = None,
+    cache_dir: Location | None = None,
+    cache_dir_mb: int | None = None,
 ) -> LLM:
     """Loads a model. The first time, that downloads and converts it.
 
@@ -50,10 +52,23 @@ def load(
             By default 2048, or an eighth of the machine's memory if that is less.
         chat_template: A file whose template replaces the model's own.
         adapter: The folder or hub id of a LoRA adapter from PEFT or mlx-lm, to merge in.
+        cache_dir: A folder that keeps what was read of prompts from one run to the next. It then
+            holds their text, readable by its owner alone.
+        cache_dir_mb: The most that this folder may hold, in MiB; by default 16384.
     """
     return LLM(
         load_runtime(
-            model, draft, quantize, device, threads, max_context, cache_mb, chat_template, adapter
+            model,
+            draft,
+            quantize,
+            device,
+            threads,
+            max_context,
+            cache_mb,
+            chat_template,
+            adapter,
+            cache_dir,
+            cache_dir_mb,
         )
     )
 
@@ -68,11 +83,13 @@ def load_runtime(
     cache_mb: int | None = None,
     chat_template: Location | None = None,
     adapter: Location | None = None,
+    cache_dir: Location | None = None,
+    cache_dir_mb: int | None = None,
 ) -> Runtime:
     """`load`, for the command line and the server."""
     name = checks.location("model", model)
     quantize = checks.choice("quantize", quantize, QUANTIZATIONS)
-    adapter = None if adapter is None else checks.location("adapter", adapter)
+    lora = None if adapter is None else checks.location("adapter", adapter)
     wanted = wanted_drafters(draft)
     if max_context is not None:
         max_context = checks.integer("max_context", max_context)
@@ -82,51 +99,42 @@ def load_runtime(
     template = None
     if chat_template is not None:
         template = read_template_file(expand(checks.location("chat_template", chat_template)))
+    disk = open_disk_cache(cache_dir, cache_dir_mb)
+
+    def load_on(backend: _core.Backend) -> Runtime:
+        target = load_target(name, quantize, backend, lora)
+        if template is not None:
+            target = replace(target, settings=replace(target.settings, chat_template=template))
+        short_rope = max_context is not None and target.builder.choose_rope(max_context)
+        drafting = Drafting(target, exact=quantize == "none")
+        for item in wanted:
+            drafting.add(item)
+        settings, keys = target.settings, drafting.keys
+        runtime = Runtime(
+            target.builder,
+            settings,
+            unpack_tokenizer(target.packed_tokenizer, settings),
+            drafting.labels,
+            max_context,
+            cache_bytes,
+            None if None in keys else budget_file(settings.fingerprint, keys, backend.name),
+            drafting.tokenizers,
+            target.weights_digest,
+        )
+        if disk is not None:
+            weights = (runtime.weights_digest, short_rope, keys)
+            runtime.worker.call(disk.attach, runtime.worker.engine, backend, *weights)
+        return runtime
+
     count = 0 if threads is None else checks.integer("threads", threads, range(1, 1025))
     chosen = _core.Device(checks.choice("device", device, DEVICES), count, self_test_file())
     if chosen.refusal is not None:
         notice(f"running on the CPU, because Metal cannot be used: {chosen.refusal}")
     try:
-        return _load_on(
-            chosen.backend, name, quantize, wanted, max_context, cache_bytes, template, adapter
-        )
+        return load_on(chosen.backend)
     except UnfitError as error:
         if not chosen.fall_back():
             raise
         notice(f"running on the CPU, because Metal cannot run {name}: {error}")
     # Outside the handler, whose traceback holds what was loaded on the GPU.
-    return _load_on(
-        chosen.backend, name, quantize, wanted, max_context, cache_bytes, template, adapter
-    )
-
-
-def _load_on(
-    backend: _core.Backend,
-    name: str,
-    quantize: str,
-    wanted: list[str | Drafter],
-    max_context: int | None,
-    cache_bytes: int,
-    template: str | None,
-    adapter: str | None,
-) -> Runtime:
-    target = load_target(name, quantize, backend, adapter)
-    if template is not None:
-        target = replace(target, settings=replace(target.settings, chat_template=template))
-    if max_context is not None:
-        target.builder.choose_rope(max_context)
-    drafting = Drafting(target, exact=quantize == "none")
-    for item in wanted:
-        drafting.add(item)
-    settings, keys = target.settings, drafting.keys
-    return Runtime(
-        target.builder,
-        settings,
-        unpack_tokenizer(target.packed_tokenizer, settings),
-        drafting.labels,
-        max_context,
-        cache_bytes,
-        None if None in keys else budget_file(settings.fingerprint, keys, backend.name),
-        drafting.tokenizers,
-        target.weights_digest,
-    )
+    return load_on(chosen.backend)

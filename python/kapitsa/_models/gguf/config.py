@@ -66,7 +66,7 @@ def translate_config(own: Config, stored: dict[str, Tensor], gguf: Gguf) -> Conf
 def _rope_scaling(own: Config, stored: dict[str, Tensor]) -> dict[str, Any]:
     def table(name: str) -> list[float] | None:
         tensor = stored.get(f"rope_{name}.weight")
-        return tensor and tensor.floats().ravel().tolist()
+        return None if tensor is None else tensor.floats().ravel().tolist()
 
     if long := table("factors_long"):
         return {

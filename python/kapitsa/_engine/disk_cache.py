@@ -1,0 +1,43 @@
+"""Opens the folder in which prefix snapshots outlive the process. csrc/engine/ reads and writes."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from kapitsa import _core
+from kapitsa._base import checks
+from kapitsa._base.errors import KapitsaError
+from kapitsa._base.home import digest, expand
+
+_USUAL_MB = 16384
+_LAYOUT = 1  # raise it when a snapshot's bytes change, by a new layout or by a kernel's rounding
+
+
+@dataclass(frozen=True)
+class DiskCache:
+    folder: Path
+    capacity: int
+
+    def attach(self, engine: _core.Engine, backend: _core.Backend, *weights: object) -> None:
+        """`weights` are all else that keys and values depend on. The thread count is not."""
+        kernels = re.sub(r"-\d+t$", "", backend.name)
+        identity = digest(_LAYOUT, _core.VERSION, kernels, *weights)
+        engine.use_disk(os.fsencode(self.folder), identity, self.capacity)
+
+
+def open_disk_cache(cache_dir: object, megabytes: object) -> DiskCache | None:
+    if cache_dir is None:
+        if megabytes is not None:
+            raise KapitsaError("cache_dir_mb does nothing without cache_dir")
+        return None
+    size = _USUAL_MB if megabytes is None else megabytes
+    capacity = checks.integer("cache_dir_mb", size, range(1, 2**31)) << 20
+    # A folder of our own, so that its mode is ours to set and its files ours to remove.
+    folder = expand(checks.location("cache_dir", cache_dir)).absolute() / "snapshots"
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        folder.chmod(0o700)
+    except OSError as error:
+        raise KapitsaError(f"cannot use {folder} for cache_dir: {error.strerror}") from None
+    return DiskCache(folder, capacity)

@@ -1,0 +1,111 @@
+"""With cache_dir, a new process takes up what an earlier one had read."""
+
+import random
+
+import pytest
+
+from kapitsa import KapitsaError, _core
+from support.llms import first_guesses, load, outcome
+from support.tiny import GEMMA4, HYBRID, longrope, make_model, make_tokenizer, save_model
+from support.trained import add_mtp_head, save_drafter
+
+OPTIONS = {"max_tokens": 12, "temperature": 0.8, "seed": 3, "ignore_eos": True, "logprobs": 1}
+IDS = random.Random(0).choices(range(2, 300), k=1500)
+START = IDS[:400]
+
+
+def cached(folder, store, prompt=START, **loading):
+    """By a model that has just been loaded."""
+    reply = load(folder, cache_dir=store, **loading).generate(prompt, **OPTIONS)
+    assert outcome(reply) == outcome(load(folder, **loading).generate(prompt, **OPTIONS))
+    return reply.stats.cached_tokens
+
+
+def stored(store, pattern="*"):
+    return sorted((store / "snapshots").glob(pattern))
+
+
+def size_of(store):
+    return sum(path.stat().st_size for path in stored(store))
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [("llama", "block"), ("llama", "text"), (HYBRID, "mtp"), (HYBRID, "model"), (GEMMA4, "model")],
+)
+def test_a_restart_computes_at_most_64_tokens_and_drafts_as_before(tmp_path, family, kind):
+    target, other = save_model(tmp_path / "target", make_model(family)), tmp_path / "drafter"
+    draft = {
+        "block": lambda: save_drafter(other, target),
+        "text": lambda: save_model(other, tokenizer=make_tokenizer(["other words, 123"], 270)),
+        "mtp": lambda: add_mtp_head(target) and "mtp",
+        "model": lambda: save_model(other, make_model(family, seed=1)),
+    }[kind]()
+    cold, warm = (
+        load(target, draft, cache_dir=tmp_path).generate(IDS, rows=5, trace=True, **OPTIONS)
+        for _ in range(2)
+    )
+    assert cold.stats.cached_tokens == 0
+    assert warm.stats.cached_tokens >= len(IDS) - 64
+    assert (outcome(warm), first_guesses(warm)) == (outcome(cold), first_guesses(cold))
+
+
+def test_it_is_for_its_owner_alone_and_needs_no_cache_in_memory(tiny, tmp_path):
+    assert [cached(tiny, tmp_path, cache_mb=0, threads=n) for n in (1, 2)] == [0, 399]
+    assert (tmp_path / "snapshots").stat().st_mode & 0o777 == 0o700
+    assert {path.stat().st_mode & 0o777 for path in stored(tmp_path)} == {0o600}
+
+
+def test_a_later_turn_adds_only_its_own_blocks_and_any_start_is_served(tiny, tmp_path):
+    answer = load(tiny, cache_dir=tmp_path).generate(IDS[:1000], **OPTIONS).tokens
+    before = size_of(tmp_path)
+    assert cached(tiny, tmp_path, [*IDS[:1000], *answer, *IDS[:64]]) == 1000 + len(answer) - 1
+    assert size_of(tmp_path) < 1.2 * before
+    assert cached(tiny, tmp_path, [*IDS[:130], 1]) == 130
+
+
+def test_other_weights_kernels_or_rope_never_use_it(tiny, tmp_path, monkeypatch):
+    assert cached(tiny, tmp_path) == 0
+    assert cached(tiny, tmp_path, quantize="q8") == 0
+    assert cached(save_model(tmp_path / "other", make_model(seed=1)), tmp_path) == 0
+    phi = save_model(tmp_path / "phi", make_model("phi3", **longrope(8, original=512)))
+    assert [cached(phi, tmp_path, max_context=n) for n in (None, 512, 513)] == [0, 0, 399]
+    for isa in _core.cpu_isas()[1:2]:
+        monkeypatch.setenv("KAPITSA_ISA", isa)
+        assert cached(tiny, tmp_path, device="cpu") == 0
+
+
+@pytest.mark.parametrize("pattern", ["*.block", "*.snapshot"])
+@pytest.mark.parametrize("damage", ["torn", "flipped", "missing"])
+def test_a_damaged_file_is_never_used_and_is_written_again(tiny, tmp_path, pattern, damage):
+    cached(tiny, tmp_path)
+    for path in stored(tmp_path, pattern):
+        data = bytearray(path.read_bytes())
+        data[-9] ^= 1
+        path.write_bytes(data[: len(data) // 2] if damage == "torn" else data)
+        if damage == "missing":
+            path.unlink()
+    assert [cached(tiny, tmp_path), cached(tiny, tmp_path)] == [0, 399]
+
+
+def test_the_least_recently_used_go_beyond_the_cap_and_other_files_stay(tiny, tmp_path):
+    """A prompt takes 400 KB."""
+
+    def hit(token):
+        return cached(tiny, tmp_path, [token] * 768) > 0
+
+    llm = load(tiny, cache_dir=tmp_path, cache_dir_mb=1, cache_mb=0)
+    (notes := tmp_path / "snapshots" / "notes.txt").write_text("")
+    hits = [llm.generate([n] * 768, max_tokens=1).stats.cached_tokens > 0 for n in (5, 6, 5, 7)]
+    assert hits == [False, False, True, False]
+    assert size_of(tmp_path) <= 2**20
+    assert [hit(5), hit(7), hit(6)] == [True, True, False]
+    assert notes.exists()
+
+
+def test_bad_settings_are_refused_by_name(tiny, tmp_path):
+    (tmp_path / "file").write_text("")
+    with pytest.raises(KapitsaError, match=r"cannot use .*file.* for cache_dir"):
+        load(tiny, cache_dir=tmp_path / "file")
+    with pytest.raises(KapitsaError, match="cache_dir_mb does nothing without cache_dir"):
+        load(tiny, cache_dir_mb=5)
