@@ -134,6 +134,8 @@ def test_text_becomes_tokens_and_text_again(server, cold):
     for body in ({"prompt": text, "add_special_tokens": False}, {"content": text}):
         assert server.ask("/tokenize", body).json["tokens"] == ids
     assert server.ask("/detokenize", {"tokens": ids}).json == {"prompt": text, "content": text}
+    info = server.ask("/tokenizer_info", method="GET").json
+    assert (info["eos_token"], "messages" in info["chat_template"]) == (END, True)
     assert server.ask("/tokenize", {"messages": ASK}).json["tokens"] == cold.tokenize(ASK)
     assert_refused(server, server.ask("/detokenize", {"tokens": [-1]}), CHAT, 400, "token id")
     assert_refused(server, server.ask("/tokenize", {"prompt": "1" * 10**6}), CHAT, 400, "too long")

@@ -134,6 +134,12 @@ def make_app(service: Service, access: Access) -> ASGIApp:
         report = service.health()
         return _json(report, 200 if report["status"] == "ok" else 503)
 
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        """lm-eval uses /tokenize only on a server that has this route of vLLM's."""
+        settings = service.runtime.settings
+        return _json(settings.special_tokens | {"chat_template": settings.chat_template})
+
     @app.get("/metrics")
     async def metrics() -> Response:
         text, kind = monitor.metrics()
