@@ -5,6 +5,9 @@
 #   make test-all also runs sanitizers, other processors, packaging, a browser and emulated Metal
 #   make test-peers  checks files that llama.cpp and mlx-lm write; LLAMA_CPP may name a tree to use
 #   make test-published  checks SmolLM3-3B and Granite against transformers; downloads 9 GB
+#   make test-ray runs batch jobs on two Ray nodes, in a network namespace; needs Linux
+#   make test-lm-eval  compares lm-eval's answers through the server and transformers; likewise
+#   make test-text-host  builds and checks the C++ example that takes text; needs zlib
 #   make test-metal  runs only those of the Metal backend, under emulation; needs clang 19
 #   make oracles  installs PyTorch and the drafters' authors' code, as make test does
 #   make bench    builds llama.cpp outside the project, and times both; see docs/performance.md
@@ -43,7 +46,7 @@ LINT_BUILD := -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DKAPITSA_UNITY=OFF -D
   -DKAPITSA_TESTS=ON
 TIDY := $(RUN) xargs -n 1 -P $(JOBS) clang-tidy --quiet
 
-.PHONY: bench demo test test-all test-metal test-peers test-published oracles lint lint-python lint-cpp format clean
+.PHONY: bench demo test test-all test-metal test-peers test-published test-ray test-lm-eval test-text-host oracles lint lint-python lint-cpp format clean
 .NOTPARALLEL:  # the targets share one environment
 
 demo: $(VENV)/.kapitsa
@@ -66,6 +69,27 @@ test-peers: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-peers $(LLAMA_CP
 
 test-published: $(VENV)/.kapitsa $(VENV)/.group-test
 	$(RUN) python -m pytest tests/published -rP $(ARGS)
+
+# Ray and lm-eval get loopback and nothing else, and all that they start ends with the namespace.
+ISOLATED := unshare --map-root-user --net --pid --fork --kill-child --mount-proc \
+  sh -c 'ip link set lo up && exec "$$@"' sh
+
+test-ray: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-ray
+	$(RUN) $(ISOLATED) python -m pytest tests/integrations/test_ray.py $(ARGS)
+
+test-lm-eval: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-lm-eval
+	$(RUN) kapitsa run HuggingFaceTB/SmolLM2-135M-Instruct Hello --max-tokens 1  # downloads it
+	$(RUN) HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1 $(ISOLATED) \
+	  python -m pytest tests/integrations/test_lm_eval.py -rP $(ARGS)
+
+TOKENIZERS := build/pytorch_tokenizers-1.0.1
+test-text-host: $(VENV)/.kapitsa $(VENV)/.group-test $(TOKENIZERS)
+	$(RUN) TOKENIZERS="$(CURDIR)/$(TOKENIZERS)" python -m pytest tests/integrations/test_text_host.py $(ARGS)
+
+$(TOKENIZERS): | $(VENV)/.group-build
+	$(RUN) python -m pip download --quiet --disable-pip-version-check --no-deps \
+	  --no-binary pytorch-tokenizers --dest build pytorch-tokenizers==1.0.1
+	tar -xzf $@.tar.gz -C build
 
 BENCH ?= speed
 bench: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-bench $(addprefix $(LLAMA_CPP)/build/bin/llama-,quantize server)
@@ -134,7 +158,7 @@ $(VENV)/.created:
 	$(INSTALL) --quiet "pip>=25.1"
 	@touch $@
 
-$(addprefix $(VENV)/.group-,bench build test lint metal peers): $(VENV)/.group-%: pyproject.toml $(VENV)/.created
+$(addprefix $(VENV)/.group-,bench build test lint metal peers ray lm-eval): $(VENV)/.group-%: pyproject.toml $(VENV)/.created
 	$(INSTALL) --quiet --group $*
 	@touch $@
 

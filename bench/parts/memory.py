@@ -20,9 +20,12 @@ def resident_bytes(process: int | None = None) -> int:
     )
 
 
+def peak_bytes(usage: resource.struct_rusage) -> int:
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def peak_resident_bytes() -> int:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak_bytes(resource.getrusage(resource.RUSAGE_SELF))
 
 
 def in_new_process(work: Callable[..., _Result], *arguments: object) -> _Result:

@@ -12,7 +12,7 @@ import kapitsa
 from kapitsa import _core
 from kapitsa._base.errors import one_line
 from kapitsa._base.terminal import harmless, say
-from kapitsa._cli import bench, cache, chat, check, convert, explain, run, serve
+from kapitsa._cli import batch, bench, cache, chat, check, convert, explain, run, serve
 
 _USAGE_ERROR = 2
 _INTERRUPTED = 130
@@ -48,7 +48,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         "--cmake-dir", action=_PrintCmakeDir, nargs=0, help="print the folder for find_package"
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (run, chat, serve, bench, check, explain, convert, cache):
+    for module in (run, chat, serve, batch, bench, check, explain, convert, cache):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

@@ -1,0 +1,80 @@
+"""Answers rows with one engine, through the server's request code."""
+
+import asyncio
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from typing import Any
+
+from kapitsa._base.home import digest
+from kapitsa._batch.output import JobStamp, Result
+from kapitsa._batch.rows import Row
+from kapitsa._engine.batch_generator import seed_from
+from kapitsa._engine.runtime import Runtime
+from kapitsa._server.service import Service, as_api_error
+
+_IN_FLIGHT = 64  # twice what the engine runs at once, so that a free place is filled at once
+_SPEED_OPTIONS = ("rows", "chain", "accept")  # these change no result
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """What a worker is told. It can be pickled."""
+
+    load: Callable[[int | None], Runtime]  # given the threads
+    threads: int | None
+    max_context: int | None
+    name: str  # of the model, in replies
+    options: Mapping[str, Any]  # for rows that do not give their own
+    strict: bool
+    input: str
+    started: str
+
+
+class Answerer:
+    def __init__(self, spec: JobSpec) -> None:
+        runtime = self._runtime = spec.load(spec.threads)
+        self._seed = spec.options.get("seed")
+        if template := runtime.tokenizer.template:
+            template.now = datetime.fromisoformat(spec.started).replace(tzinfo=None)
+        self._service = Service(runtime, spec.name, spec.options, _IN_FLIGHT, spec.strict)
+        options = sorted(item for item in spec.options.items() if item[0] not in _SPEED_OPTIONS)
+        precision = runtime.settings.precision
+        options_digest = digest(options, spec.max_context, spec.strict)[:16]
+        self.job = JobStamp(
+            spec.started, spec.input, options_digest, precision, _model_digest(runtime)
+        )
+
+    def close(self) -> None:
+        self._service.close()
+        self._runtime.close()
+
+    def answer(self, rows: Iterator[Row], count: int, deliver: Callable[[Result], None]) -> None:
+        """Takes each of the `count` rows only when there is a place for it."""
+
+        async def work() -> None:
+            for row in rows:
+                deliver(await self._result(row))
+
+        async def work_together() -> None:
+            await asyncio.gather(*(work() for _ in range(min(count, _IN_FLIGHT))))
+
+        asyncio.run(work_together())
+
+    async def _result(self, row: Row) -> Result:
+        if row.fault is not None:
+            return Result.failure(self.job, row, "invalid_row", row.fault)
+        seed = seed_from(str(row.custom_id), self._seed)
+        try:
+            body = await self._service.answer(row.url, row.body.encode(), seed)
+        except Exception as raised:  # whatever one row does, the others go on
+            error = as_api_error(raised)
+            usual = "server_error" if error.status >= 500 else "invalid_request"
+            return Result.failure(self.job, row, error.code or usual, str(error))
+        return Result(self.job, row.number, row.custom_id, json.loads(body))
+
+
+def _model_digest(runtime: Runtime) -> str:
+    """Of its contents, so a copy or a new download is the same model."""
+    return digest(runtime.weights_digest, asdict(runtime.settings) | {"fingerprint": ""})[:16]

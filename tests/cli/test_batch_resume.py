@@ -1,0 +1,169 @@
+"""A job that is stopped and run again gives the results of one that ran in one go."""
+
+import fcntl
+import json
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from kapitsa._batch.output import Output
+from support.batches import choices, read_lines, sampled_rows, write_rows
+from support.checkpoints import EMBEDDING, edit_tensors, read_tensors
+from support.tiny import TEMPLATE
+
+ROWS = sampled_rows(80)  # more than are in flight at once
+KILLED_AFTER_TEN = """
+import os, sys
+from kapitsa._batch.output import Output
+from kapitsa._cli.main import main
+
+def write(self, result, write=Output.write):
+    write(self, result)
+    if self.done == 10:
+        os.kill(os.getpid(), 9)
+
+Output.write = write
+main(sys.argv[1:])
+"""
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_rows(tmp_path / "in", ROWS[:6])
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def batch(kapitsa_command, tiny, source, out):
+    return lambda *flags, model=tiny: kapitsa_command("batch", model, source, out, *flags)
+
+
+def without_timing(path):
+    """All that a line holds, but for what depends on the clock or on its neighbours."""
+    lines = {line["id"]: line for line in read_lines(path)}
+    for line in lines.values():
+        body = line["response"]["body"]
+        del line["job"]["started"], body["created"]
+        del body["usage"]["speculation"], body["usage"]["prompt_tokens_details"]
+    return lines
+
+
+def test_a_killed_job_does_only_what_is_missing(batch, tiny, source, out):
+    write_rows(source, ROWS)
+    command = [sys.executable, "-c", KILLED_AFTER_TEN, "batch", tiny, source, out, "--threads=1"]
+    assert subprocess.run(command, check=False).returncode == -signal.SIGKILL
+    kept = out.read_bytes()
+    assert "70 rows done | 10 done before" in batch("--threads=1", "--draft=none").err
+    assert out.read_bytes().startswith(kept)
+    assert len(choices(out)) == len(ROWS)
+    resumed = without_timing(out)
+    out.unlink()
+    assert batch("--threads=1").status == 0
+    assert resumed == without_timing(out)
+
+
+@pytest.mark.parametrize(
+    "tear",
+    [
+        lambda data: data[:-1],
+        lambda data: data[:-30],
+        lambda data: data[:-30] + b"\n",
+        lambda data: data[: len(data) // 2] + bytes(99),
+        lambda data: data[:5],
+        lambda data: data[:99],
+        lambda data: b"".join(data.splitlines(keepends=True)[::2]),
+    ],
+    ids=["no line end", "cut", "cut and saved", "zeros", "first bytes", "first line", "removed"],
+)
+def test_a_torn_or_removed_line_is_done_again(batch, out, tear):
+    batch()
+    whole = choices(out)
+    out.write_bytes(tear(out.read_bytes()))
+    assert batch().status == 0
+    assert choices(out) == whole
+
+
+def test_a_finished_job_is_left_alone_and_keeps_its_status(batch, source, out):
+    write_rows(source, [*ROWS[:2], "broken"])
+    batch().assert_fails_with("1 of 3 rows failed")
+    before = out.read_bytes()
+    batch().assert_fails_with("line 3: the row is not JSON")
+    assert out.read_bytes() == before
+
+
+def test_another_job_is_refused_and_changes_nothing(batch, source, out, folder):
+    batch()
+    out.write_bytes(before := out.read_bytes()[:-9])
+    batch("--quantize=q4").assert_fails_with("came from precision q8, not q4")
+    batch("--top-k=3").assert_fails_with("other options")
+    batch("--max-context=99").assert_fails_with("other options")
+    embedding = read_tensors(folder / "model.safetensors")[EMBEDDING]
+    embedding[300, 0] += 1
+    edit_tensors(folder, {EMBEDDING: embedding})
+    batch(model=folder).assert_fails_with("another model")
+    for rows in (ROWS[:5], ROWS[:7], [*ROWS[:5], ROWS[5] | {"top_k": 1}]):
+        write_rows(source, rows)
+        batch().assert_fails_with("another input")
+    assert out.read_bytes() == before
+
+
+def test_a_copy_of_the_model_is_the_same_model(batch, out, folder):
+    batch()
+    out.write_bytes(out.read_bytes()[:-9])
+    assert batch(model=folder).status == 0
+    (folder / "chat_template.jinja").write_text(TEMPLATE + ".")
+    batch("--chat-template", folder / "chat_template.jinja").assert_fails_with("another model")
+    batch(model=folder).assert_fails_with("another model")
+
+
+@pytest.mark.parametrize("text", ["my notes", "my\nnotes\n", '{"id": "x"}\n', None])
+def test_somebody_elses_file_is_not_touched(batch, source, out, text):
+    shutil.copy(source, out) if text is None else out.write_text(text)
+    before = out.read_bytes()
+    batch().assert_fails_with("not the output of kapitsa batch")
+    assert out.read_bytes() == before
+
+
+def test_damage_before_the_last_line_is_refused(batch, out):
+    batch()
+    lines = out.read_bytes().splitlines(keepends=True)
+    out.write_bytes(b"".join([lines[0], lines[1][:50] + b"\n", *lines[2:]]))
+    batch().assert_fails_with("damaged line before line 3")
+    out.write_bytes(lines[0] * 2)
+    batch().assert_fails_with("more than one job")
+
+
+def test_two_jobs_cannot_share_an_output(batch, out):
+    with out.open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        batch().assert_fails_with("another job is writing")
+
+
+def test_an_input_that_changes_stops_the_job(batch, source, monkeypatch):
+    monkeypatch.setattr(Output, "begin", lambda *_: write_rows(source, ROWS[:3]))
+    batch().assert_fails_with("was changed during the job")
+
+
+def test_a_template_sees_the_day_on_which_the_job_started(batch, out, folder):
+    (folder / "chat_template.jinja").write_text("{{ strftime_now('%d %B %Y, %H') }}" + TEMPLATE)
+    batch(model=folder)
+    first, *rest = read_lines(out)
+    first["job"]["started"] = "1999-12-31T23:00:00-11:00"
+    out.write_text(json.dumps(first) + "\n")
+    batch(model=folder)
+    dated = choices(out)
+    assert {line["job"]["started"] for line in read_lines(out)} == {first["job"]["started"]}
+
+    (folder / "chat_template.jinja").write_text("31 December 1999, 23" + TEMPLATE)
+    out.unlink()
+    batch(model=folder)
+    for line in rest:
+        name, today = line["custom_id"], line["response"]["body"]["choices"]
+        assert today != dated[name] == choices(out)[name]
