@@ -3,7 +3,10 @@
 import gguf
 import pytest
 
+from kapitsa._formats.config import Config
 from kapitsa._formats.gguf.container import read_container
+from kapitsa._formats.gguf.pre_tokenizers import COMMON
+from kapitsa._formats.gguf.vocabulary import read_tokenizer
 from support.gguf_files import contents_of
 from support.llms import load
 from support.tiny import END_TOKEN, make_model, make_tokenizer
@@ -29,6 +32,49 @@ def test_text_is_normalised_only_if_the_file_says_so(contents, tmp_path):
         contents.metadata["tokenizer.ggml.normalizer.nfc"] = nfc
         llm = load(contents.write(tmp_path / f"{nfc}.gguf"))
         assert (llm.tokenize("cafe\u0301") == llm.tokenize("caf\u00e9")) == nfc
+
+
+def vocabulary(model, names, control=(), **keys):
+    types = [3 if name in control else 1 for name in (*names, *control)]
+    keys |= {"model": model, "tokens": [*names, *control], "token_type": types}
+    metadata = Config({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    return read_tokenizer(metadata, COMMON)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "words"),
+    [
+        ("tekken", ["get", "HTTPs", "'s", " ", "1", "2", "3", "4", ";\n/", "x"]),
+        ("gpt-4o", ["get", "HTTPs's", " ", "123", "4", ";\n/", "x"]),
+        ("falcon3", ["getHTTPs", "'s", " ", "123", "4", ";\n", "/x"]),
+        ("seed-coder", ["getHTTPs", "'s", " ", "1", "2", "3", "4", ";", "\n", "/x"]),
+        ("deepseek-v3", ["getHTTPs", "'s", " ", "123", "4", ";\n", "/x"]),
+        ("deepseek-llm", ["getHTTPs", "'", "s", " ", "1234", ";", "\n", "/", "x"]),
+    ],
+)
+def test_each_pre_tokenizer_cuts_in_its_own_places(scheme, words):
+    tokenizer = vocabulary("gpt2", ["a"], pre=scheme, merges=[], add_bos_token=False)
+    pieces = tokenizer.pre_tokenizer.pre_tokenize_str(text := "".join(words))
+    assert [text[start:end] for _, (start, end) in pieces] == words
+
+
+def test_sentencepiece_never_merges_text_into_a_control_token():
+    keys = {"scores": [0.0] * 4, "add_bos_token": False, "add_space_prefix": False}
+    tokenizer = vocabulary("llama", ["<", "s", "<s"], control=["<ss"], **keys)
+    tokenizer.encode_special_tokens = True
+    assert tokenizer.encode("<ss").ids == [2, 1]
+
+
+def test_phi_3s_tokens_take_the_white_space_after_them():
+    control = ["<|assistant|>", "<|end|>", "<|placeholder1|>", "<|endoftext|>"]
+    tokenizer = vocabulary("llama", ["▁", "\n"], control, scores=[0.0] * 6, add_bos_token=False)
+    assert tokenizer.encode("<|end|>\n<|endoftext|>\n").ids == [3, 5, 0, 1]
+
+
+def test_gemma_4s_tokenizer_always_has_its_start_token():
+    names = ["▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    keys = {"merges": ["▁ a"], "bos_token_id": 259, "add_bos_token": False}
+    assert vocabulary("gemma4", names, ["<bos>"], **keys).encode("a a\0").ids == [259, 1, 2, 3]
 
 
 def test_padding_is_never_sampled(contents, tmp_path):

@@ -36,11 +36,11 @@ _DEEPSEEK_V3_WORDS = (
 
 _NAMES = {
     ("tekken", "pixtral"): _TEKKEN,
-    ("gpt-4o", "llama4"): _GPT_4O,
+    ("gpt-4o",): _GPT_4O,
     ("falcon3", "midm-2.0"): PreTokenizer(word_pattern(), whole_words=True, start_token=True),
     ("megrez", "stablelm2"): PreTokenizer(word_pattern(digits=1)),
     ("starcoder", "command-r", "minerva-7b"): PreTokenizer(single_digits=True),
-    ("mpt", "olmo", "trillion", "mellum", "a.x-4.0", "granite-docling"): PreTokenizer(),
+    ("mpt", "olmo", "trillion", "mellum", "a.x-4.0"): PreTokenizer(),
     ("seed-coder",): PreTokenizer(word_pattern(digits=1).replace(r"]+[\r\n]*", r"\r\n]+")),
     ("deepseek-coder",): PreTokenizer(
         r"\p{N}", first_cuts=(r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_SCRIPTS)

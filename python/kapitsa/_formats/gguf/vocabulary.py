@@ -78,18 +78,20 @@ def _build(metadata: Config, schemes: Mapping[str, PreTokenizer]) -> Tokenizer:
         tokens.pop()
     ids = {name: token for token, (name, _) in enumerate(tokens)}
 
+    starts = metadata.values.get("tokenizer.ggml.add_bos_token")
+    swallowing: set[str] = set()
     if (kind := metadata.get("tokenizer.ggml.model")) == "gpt2":
         tokenizer, usually_starts = _byte_level(metadata, ids, schemes)
     elif kind == "llama":
         space_first = metadata.flag("tokenizer.ggml.add_space_prefix", True)
         tokenizer = _with_byte_fallback(ids, _scored_merges(metadata, tokens), space_first)
-        usually_starts = True
+        usually_starts, swallowing = True, _swallowing_space(tokens)
     elif "tokenizer.ggml.merges" in metadata and ids.keys() >= {"▁", "<0x00>", "<0xFF>"}:
         # SentencePiece's alphabet with listed merges. Files call this by their family's name.
         tokenizer, usually_starts = _with_byte_fallback(ids, _listed_merges(metadata), False), True
+        starts = True  # which it needs, though early files deny it
     else:
         raise KapitsaError(f"GGUF tokenizer {kind!r} is not supported: use the model's safetensors")
-    swallowing = _swallowing_space(tokens) if kind == "llama" else set()
     tokenizer.add_tokens(
         [
             AddedToken(
@@ -99,10 +101,7 @@ def _build(metadata: Config, schemes: Mapping[str, PreTokenizer]) -> Tokenizer:
             if role in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         ]
     )
-    # The third kind needs its start token, though early files deny it.
-    if kind not in ("gpt2", "llama") or metadata.get(
-        "tokenizer.ggml.add_bos_token", usually_starts
-    ):
+    if usually_starts if starts is None else starts:
         start = metadata.get("tokenizer.ggml.bos_token_id")
         tokenizer.post_processor = processors.TemplateProcessing(
             single="start $A",
