@@ -155,6 +155,8 @@ def test_a_hosted_tool_is_left_out_with_a_log_line(server, strict, caplog, path,
         ({"think": False}, {"enable_thinking": False}),
         ({"reasoning": {"enabled": False}}, {"enable_thinking": False}),
         ({"think": False, "guided_json": {"const": 7}}, {"json_schema": {"const": 7}}),
+        ({"think": False, "json_schema": '{"const": 7}'}, {"json_schema": {"const": 7}}),
+        ({"logprobs": 3, "repeat_penalty": 0, "think": False}, {"enable_thinking": False}),
         ({"think": False, "format": "json"}, {"json_schema": {"type": "object"}}),
     ],
     ids=str,
@@ -174,6 +176,11 @@ def test_no_limit_lifts_the_default_one(server, strict, limit):
     with server.saying("12345" * 8):
         assert server.ask(TEXT, body).json["choices"][0]["text"] == "12345" * 8
     assert_refused(strict, strict.ask(TEXT, body), TEXT, 400, "max_tokens")
+
+
+def test_a_system_field_in_chat_is_not_lost(server):
+    assert server.ask(CHAT, GOOD | {"system": "Be brief."}).status == 200
+    assert server.prompt.startswith("<|im_start|>system\nBe brief.")
 
 
 def test_a_json_schema_without_a_schema_is_any_object(server):

@@ -3,6 +3,8 @@
 import json
 import logging
 import socket
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -47,6 +49,19 @@ def test_slow_work_for_one_route_leaves_the_others_free(server, monkeypatch, own
     assert server.ask(TEXT, {"prompt": "a", "max_tokens": 1}).status == 200
     allowed.set()
     assert [connection.getresponse().status for connection in waiting] == [200] * 4
+
+
+def test_a_log_that_nobody_reads_holds_up_no_caller():
+    script = """if True:
+        from kapitsa._base.errors import notice
+        from kapitsa._server.log import logging_requests
+        with logging_requests():
+            for _ in range(20_000):
+                notice("a line" * 20, 20)
+    """
+    with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE) as child:
+        assert child.wait(PATIENCE) == 0
+        assert child.stderr.readline().startswith(b"kapitsa: a line")
 
 
 def test_a_reply_is_encoded_in_small_pieces_and_equals_json():

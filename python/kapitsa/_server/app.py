@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from kapitsa import KapitsaError
 from kapitsa._server import bodies, tokens_api
 from kapitsa._server.access import Access
-from kapitsa._server.exchange import Exchange, Json
+from kapitsa._server.exchange import Event, Exchange, Json
 from kapitsa._server.fields import ApiError, parse_body, shown
 from kapitsa._server.monitor import Monitor, Record
 from kapitsa._server.run import Run
@@ -81,13 +81,20 @@ class _Generated(Response):
         prepared = await self._service.prepare(scope["path"], body)
         if prepared.exchange.request.stream:
             async with self._service.running(prepared, record.usage) as run:
-                await _stream(prepared.exchange, run, record, send)
+                await _stream(self._service, prepared.exchange, run, record, send)
         else:
             reply = await self._service.whole(prepared, record.usage)
             await Response(reply, media_type="application/json")(scope, receive, send)
 
 
-async def _stream(exchange: Exchange, run: Run, record: Record, send: Send) -> None:
+async def _stream(
+    service: Service, exchange: Exchange, run: Run, record: Record, send: Send
+) -> None:
+    def told(choice: int, events: list[Event]) -> str:
+        return "".join(exchange.tell(choice, event, record.usage) for event in events)
+
+    # Their events may hold the logprobs of a whole prompt or message.
+    heavy = "logprobs" in exchange.request.options and (exchange.request.echo or exchange.repeats)
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     text, more, due = exchange.begin(record.usage), True, time.monotonic() + KEEP_ALIVE_SECONDS
     while True:
@@ -102,7 +109,8 @@ async def _stream(exchange: Exchange, run: Run, record: Record, send: Send) -> N
             text, more, record.failure = exchange.fail(error), False, error.status
             continue
         more = run.unfinished > 0
-        text = "".join(exchange.tell(choice, event, record.usage) for event in events)
+        work = partial(told, choice, events)
+        text = await service.in_thread("events", work) if heavy else work()
         if not text and time.monotonic() >= due:  # in a long prompt, a queue or a tool call
             text = exchange.keep_alive()
 

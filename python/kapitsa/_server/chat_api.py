@@ -27,6 +27,8 @@ class Chat(Completion):
     def read(self, body: Fields) -> ApiRequest:
         self._calls: Counter[int] = Counter()  # in each choice so far
         history = History()
+        if not body.tolerance.strict and (system := history.text(body, "system")):
+            history.add("system", system)
         for fields in body.children("messages"):
             _read_message(fields, history)
         opening = _opening(body, history)
@@ -36,11 +38,7 @@ class Chat(Completion):
         request = options.start_request(body, [history.finished("messages")])
         request.opening = opening
         options.read_choices(body, request)
-        alternatives = body.get("top_logprobs", int)
-        if body.get("logprobs", bool):
-            request.options["logprobs"] = alternatives or 0
-        elif alternatives:
-            refuse("top_logprobs", "needs logprobs to be true")
+        options.read_logprobs(body, request)
         body.only("modalities", ["text"])
         body.only("echo", False)
         body.only("function_call", "none", "auto")

@@ -25,10 +25,9 @@ class Text(Completion):
         options.read_choices(body, request)
         if len(request.prompts) * request.n > MOST_COMPLETIONS:
             refuse("prompt", f"may ask for at most {MOST_COMPLETIONS} completions, counting n")
-        if (alternatives := body.get("logprobs", int)) is not None:
-            request.options["logprobs"] = alternatives
         options.read_format(body.child("response_format"), request)
         request.chat, request.usual_max_tokens = False, _USUAL_TOKENS
+        options.read_logprobs(body, request)
         request.echo = bool(body.get("echo", bool))
         request.suffix = body.get("suffix", str) or ""
         if request.suffix and (request.echo or not isinstance(request.prompts[0], str)):

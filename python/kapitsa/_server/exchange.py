@@ -135,6 +135,7 @@ class Exchange(ABC):
     """One request in one API. It reads the body, and words the reply."""
 
     request: ApiRequest
+    repeats = False  # its stream tells each part again when that is whole
 
     def __init__(self, served: Served, body: Fields) -> None:
         self.served = served

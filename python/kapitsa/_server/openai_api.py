@@ -78,7 +78,7 @@ class Completion(Exchange):
         """The fields of a whole choice."""
 
     def _chunk(self, *choices: Json, **fields: object) -> str:
-        return data_event(self._head | {"object": self._CHUNK, "choices": choices, **fields})
+        return data_event(self._head | {"object": self._CHUNK, "choices": list(choices), **fields})
 
     def _delta(self, index: int, fields: Json | None) -> str:
         return "" if fields is None else self._chunk(_choice(index, fields))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from kapitsa._server.exchange import ApiRequest, Json
-from kapitsa._server.fields import Fields, checked, refuse
+from kapitsa._server.fields import ApiError, Fields, checked, parse_json, refuse
 from kapitsa._server.history import History
 
 MOST_STOPS = 64
@@ -91,6 +91,8 @@ def start_request(body: Fields, prompts: list[Any], stop_key: str = "stop") -> A
     limit = options["max_tokens"]
     if limit is not None and (limit in (-1, -2) or limit > _NO_LIMIT) and not body.tolerance.strict:
         options["max_tokens"] = _NO_LIMIT
+    if options["repetition_penalty"] == 0 and not body.tolerance.strict:  # meant as none
+        options["repetition_penalty"] = 1
     if options["top_k"] == -1:
         options["top_k"] = 0
     if options["top_p"] == 0:
@@ -109,6 +111,18 @@ def read_choices(body: Fields, request: ApiRequest) -> None:
     if not 1 <= request.n <= MOST_CHOICES:
         refuse("n", f"must be from 1 to {MOST_CHOICES}, not {request.n}")
     body.only("best_of", request.n, 1)
+
+
+def read_logprobs(body: Fields, request: ApiRequest) -> None:
+    """Chat has a switch and `top_logprobs`, and completions a count. Clients mix the two up."""
+    kind: type[int] = bool if request.chat else int
+    if type(body.peek("logprobs")) in (bool, int) and not body.tolerance.strict:
+        kind = type(body.peek("logprobs"))
+    wanted, alternatives = body.get("logprobs", kind), body.get("top_logprobs", int)
+    if wanted is not None and wanted is not False and (wanted or not request.chat):
+        request.options["logprobs"] = alternatives or (0 if wanted is True else wanted)
+    elif alternatives:
+        refuse("top_logprobs", "needs logprobs to be true")
 
 
 def allow_no_tokens(request: ApiRequest) -> None:
@@ -153,9 +167,14 @@ def _others_schema(body: Fields) -> Json | None:
         structured.only(name)
     structured.finish()
     body.respell("json_schema", "guided_json", "format")
-    if body.peek("json_schema") in ("json", ""):
-        return {"type": "object"} if body.take("json_schema") else None
-    return body.get("json_schema", dict)
+    if not isinstance(body.peek("json_schema"), str):
+        return body.get("json_schema", dict)
+    if (text := body.take("json_schema")) in ("json", "text", ""):
+        return {"type": "object"} if text == "json" else None
+    try:
+        return checked("json_schema", parse_json(text.encode(), mend=True), dict)
+    except ApiError:
+        refuse("json_schema", "must be a schema, or its JSON as a string")
 
 
 def read_format(wanted: Fields, request: ApiRequest) -> None:

@@ -161,6 +161,8 @@ class _Scored:
 
 
 class Responses(Exchange):
+    repeats = True
+
     def read(self, body: Fields) -> ApiRequest:
         for key in ("previous_response_id", "conversation", "prompt"):
             if body.take(key):

@@ -53,7 +53,7 @@ class _Reader:
 
     def events(self, chunk: Chunk) -> Iterator[Event]:
         if self._request.prompt_only:
-            yield End("length", stats=chunk.stats)
+            yield from [End("length", stats=chunk.stats)] if chunk.finish_reason else []
             return
         self._count(chunk.tokens)
         if chunk.logprobs:
