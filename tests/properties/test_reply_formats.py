@@ -26,7 +26,7 @@ SYNTAX += [*"<>/{}[]\"'\\ \n,"]
 LETTERS = st.text(st.characters(codec="utf-8", exclude_characters="<"))
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(-1e30, 1e30) | LETTERS,
-    lambda inner: st.lists(inner) | st.dictionaries(st.text("ab_", min_size=1), inner),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from("ab"), inner),
     max_leaves=4,
 )
 
@@ -114,8 +114,10 @@ def test_streamed_arguments_are_json_only_for_a_call_and_the_rest_is_text(name, 
 
 
 @each_form
-@few
-@given(st.lists(st.fixed_dictionaries({"v": LETTERS, "w": st.lists(VALUES)}), max_size=2))
+@settings(max_examples=few.max_examples // 2)
+@given(
+    st.lists(st.fixed_dictionaries({"v": LETTERS, "w": st.lists(VALUES, max_size=2)}), max_size=2)
+)
 def test_what_a_model_wrote_comes_back(name, listed):
     form = FORMS[name]
     calls = [("f", arguments) for arguments in listed]

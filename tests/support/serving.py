@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import anthropic
 import openai
+import openai.lib.streaming.chat
 
 from kapitsa import _core
 from kapitsa._server.access import Access

@@ -70,6 +70,8 @@ def test_quoted_tags_survive_every_split(write, value):
         ({"anyOf": [{"$ref": "#/$defs/n"}, {"type": "null"}]}, "7", 7),
         ({"$ref": "#/properties/v"}, "7", "7"),
         ({"enum": [1, 2]}, "2", 2),
+        ({"enum": ["7", 2]}, "2", 2),
+        ({"enum": ["7", 2]}, "7", "7"),
         (None, "rm -rf $(ls | head -1) && echo 'done'", "rm -rf $(ls | head -1) && echo 'done'"),
         (None, "[1]", [1]),
     ],

@@ -1,5 +1,6 @@
 """Renders a conversation and its tools with a chat template."""
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
@@ -10,7 +11,7 @@ from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError, one_line
 from kapitsa._text import declarations, history
 from kapitsa._text.calls.harmony import ANALYSIS
-from kapitsa._text.fitting import USER, Fitting
+from kapitsa._text.fitting import SYSTEM, USER, Fitting
 from kapitsa._text.messages import Message, checked_message
 from kapitsa._text.reply_format import GENERIC_CALLS, SYSTEM_LISTED_CALLS, ReplyFormat
 from kapitsa._text.sandbox import Sandbox
@@ -118,6 +119,8 @@ class ChatTemplate:
         ours = declared(tools)
         if "tools" in self._variables and not (ours and (form is GENERIC_CALLS or not self._shown)):
             options["tools"] = self._fitted_tools(ours) if ours else tools
+            if ours and messages[0]["role"] == "system" and self._system_hides_form:
+                messages = history.with_instructions(messages, declarations.reminder(form))
             return self._with_tools.fitted(messages, own_calls=True), options
         del options["tools"]
         listed = _plain_list(tools)
@@ -134,6 +137,13 @@ class ChatTemplate:
         """The prompt for a tool, if the template shows it at all."""
         text = self._with_tools.text_of([USER]) or ""
         return text if "probetool" in text else ""
+
+    @cached_property
+    def _system_hides_form(self) -> bool:
+        """Some templates explain calls only in their default system message."""
+        opening = self.reply_format.calls.opening
+        text = self._with_tools.text_of([SYSTEM, USER])
+        return opening in self._shown and text is not None and opening not in text
 
     def _fitted_tools(self, tools: Sequence[Tool]) -> Sequence[dict[str, Any]]:
         whole = [tool.for_template() for tool in tools]
@@ -165,7 +175,7 @@ class ChatTemplate:
 def _plain_list(tools: object) -> list[dict[str, Any]]:
     listed = checks.items("tools", tools)
     try:
-        as_json(listed)
+        json.dumps(listed)
     except (TypeError, ValueError, RecursionError):
         raise checks.wrong_type("tools", "made of JSON values", tools) from None
     if not all(isinstance(tool, dict) for tool in listed):

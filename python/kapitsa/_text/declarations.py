@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from kapitsa._text.schemas import alternatives, properties_of, required_of, values_of
-from kapitsa._text.tool_calls import Tool, as_json
+from kapitsa._text.tool_calls import CallFormat, Tool, ToolCall, as_json
 
 _MOST_PARTS = 200  # of a schema with its references written out
 _MOST_DEPTH = 6
@@ -23,6 +23,11 @@ def instructions(tools: Sequence[object]) -> str:
         '<tool_call>\n{"name": "NAME", "arguments": {"KEY": "VALUE"}}\n</tool_call>\n'
         "Then stop, and you will be given its result. If you need no tool, just answer."
     )
+
+
+def reminder(form: CallFormat) -> str:
+    example = form.write([ToolCall("NAME", {"KEY": "VALUE"})])
+    return f"When you need a tool, respond only with a call, written like this: {example}"
 
 
 def simplified(tool: Tool) -> Tool:

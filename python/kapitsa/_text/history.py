@@ -16,8 +16,7 @@ _ID_LENGTH = 9  # which some templates demand
 
 
 def _function(call: dict[str, Any]) -> dict[str, Any]:
-    function: dict[str, Any] = call.get("function", call)
-    return function
+    return _function(call["function"]) if "function" in call else call
 
 
 def _without(message: Message, *keys: str) -> Message:
@@ -96,7 +95,10 @@ def text_as_reasoning(messages: list[Message]) -> list[Message]:
             break
         if "tool_calls" in message and message["content"]:
             texts = filter(None, (message.get("reasoning_content"), message["content"]))
-            changed[at] = message | {"content": "", "reasoning_content": "\n\n".join(texts)}
+            changed[at] = message | {
+                "content": "",
+                "reasoning_content": "\n\n".join(map(str, texts)),
+            }
     return changed
 
 
@@ -133,6 +135,11 @@ def alternating(messages: list[Message]) -> list[Message]:
     ordered, due = messages[:start], "user"
     for message, results in _steps(messages[start:]):
         if message["role"] not in _FILLERS:
+            if len(ordered) == start:  # some templates demand a question that is no result
+                ordered, due = (
+                    [*ordered, {"role": "user", "content": _FILLERS["user"]}],
+                    "assistant",
+                )
             message = _as_user(message)
         role, calling = message["role"], "tool_calls" in message
         if role == "assistant" and not (calling or message["content"]):

@@ -8,6 +8,7 @@ from kapitsa._base import checks
 from kapitsa._base.errors import SchemaError
 from kapitsa._text import schema_limits
 from kapitsa._text.narrowing import Narrowing, fault_of
+from kapitsa._text.schemas import properties_of, required_of
 
 # With no limit on white space, a model that would rather not write JSON fills its reply with it.
 _LAYOUT = {"whitespace_pattern": r"[\x20\x0A\x09]{1,40}"}
@@ -44,7 +45,7 @@ def _enforceable(schema: dict[str, Any], strict: bool) -> dict[str, Any]:
     """With llguidance's settings in it. The schema is a copy that is within the limits."""
     settings = {"x-guidance": _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}}
     narrowing = Narrowing(strict)
-    narrowing.end_key_patterns(schema)
+    narrowing.close_dead_ends(schema)
     if fault_of(schema | settings):
         try:
             schema = narrowing.of_keywords(schema)
@@ -81,6 +82,14 @@ def _moved(schema: object) -> str:
     """As JSON, for when its root is at _ROOT. Inside a string, a quote would be escaped."""
     text = json.dumps(schema).replace('"$ref": "#/', f'"$ref": "{_ROOT}/')
     return text.replace('"$ref": "#"', f'"$ref": "{_ROOT}"')
+
+
+def _referable(root: dict[str, Any]) -> dict[str, Any]:
+    """Those of its keywords that a reference may lead to."""
+    text = json.dumps(root)
+    everything = '"$ref": "#"' in text or '"$anchor"' in text
+    kept = {key for key in root if everything or f'"#/{key}' in text or key == "$defs"}
+    return {key: root[key] for key in root if key in kept - {"$id", "id", "x-guidance"}}
 
 
 class Rules:
@@ -120,20 +129,23 @@ class Rules:
         except SchemaError as error:
             if tool.strict:
                 raise unenforceable(tool.name, error) from None
-        return _enforceable({"type": "object"}, strict=False)
+        keys = {"properties": dict.fromkeys(properties_of(schema), True)}
+        return _enforceable(
+            {"type": "object", "required": sorted(required_of(schema))} | keys, False
+        )
 
     def arguments(self, tool: _Tool) -> str:
         return self.add("%json " + json.dumps(self.enforceable(tool)))
 
-    def part(self, root: dict[str, Any], schema: Any) -> str:
-        """For a schema inside one that `enforceable` gave."""
+    def part(self, root: dict[str, Any], schema: Any) -> str | None:
+        """For a schema inside one that `enforceable` gave. None if no value fits it."""
         if schema is root:
             return self.add("%json " + json.dumps(root))
         whole = {"allOf": [json.loads(text := _moved(schema))], "x-guidance": root["x-guidance"]}
         if '"$ref"' in text:
-            inner = {k: v for k, v in root.items() if k not in ("$id", "id", "x-guidance")}
-            whole["$defs"] = {"root": json.loads(_moved(inner))}
-        return self.add("%json " + json.dumps(whole))
+            whole["$defs"] = {"root": json.loads(_moved(_referable(root)))}
+        body = "%json " + json.dumps(whole)
+        return self.add(body) if (body, False) in self._names or not fault_of(whole) else None
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", "TEXT: /(?s:.*)/", *self._lines])

@@ -9,7 +9,8 @@ import re
 from typing import Any
 
 from kapitsa._base.errors import KapitsaError, SchemaError
-from kapitsa._text.schemas import constraints_of, properties_of
+from kapitsa._text import schema_limits
+from kapitsa._text.schemas import constraints_of, properties_of, referred
 
 _ONE = ("items", "additionalProperties", "additionalItems")
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
@@ -37,6 +38,7 @@ class Narrowing:
     def __init__(self, strict: bool) -> None:
         self._strict = strict
         self._faults: dict[str, str] = {}
+        self._followed: set[str] = set()  # references
 
     def of_keywords(self, schema: Any) -> Any:
         if not isinstance(schema, dict):
@@ -71,10 +73,9 @@ class Narrowing:
             raise refusal
         return kept
 
-    def end_key_patterns(self, schema: Any) -> None:
-        """If every key that fits a pattern is a listed one, llguidance allows a comma that no key
-        can follow. So a pattern of few keys is narrowed to the listed ones, in place."""
-        waiting = [schema]
+    def close_dead_ends(self, schema: dict[str, Any]) -> None:
+        """Changes in place what llguidance accepts, but would fail on in the middle of a reply."""
+        waiting: list[Any] = [schema]
         while waiting:
             if isinstance(item := waiting.pop(), list):
                 waiting += item
@@ -83,8 +84,21 @@ class Narrowing:
                 patterns = item.get("patternProperties")
                 if isinstance(patterns, dict) and item.get("additionalProperties") is False:
                     self._end_patterns(properties_of(item), patterns)
+                if self._goes_round(item.get("$ref"), schema):
+                    raise SchemaError(f"$ref leads only to itself: {item['$ref'][:100]}")
+
+    def _goes_round(self, reference: object, root: dict[str, Any]) -> bool:
+        path = set()
+        while isinstance(reference, str) and reference not in self._followed:
+            self._followed.add(reference)
+            path.add(reference)
+            target = referred(root, reference)
+            reference = target.get("$ref") if isinstance(target, dict) else None
+        return isinstance(reference, str) and reference in path
 
     def _end_patterns(self, properties: dict[str, Any], patterns: dict[str, Any]) -> None:
+        """If every key that fits a pattern is a listed one, llguidance allows a comma that no key
+        can follow. So a pattern of few keys is narrowed to the listed ones."""
         for pattern in list(filter(_FINITE_PATTERN.fullmatch, patterns)):
             keys = [k for k in properties if not self._fault({"const": k, "pattern": pattern})]
             for key in keys:
@@ -96,5 +110,9 @@ class Narrowing:
         if (key := json.dumps(schema)) not in self._faults:
             if len(self._faults) == _MOST_TRIALS:
                 raise SchemaError("it has too many keywords to find those that can be enforced")
-            self._faults[key] = fault_of(schema)
+            try:  # the limits were not checked for definitions that nothing refers to
+                schema_limits.fit(copy := json.loads(key))
+                self._faults[key] = fault_of(copy)
+            except SchemaError as error:
+                self._faults[key] = str(error)
         return self._faults[key]

@@ -70,7 +70,7 @@ Item = str | ToolCall | CallBegun | ArgumentsPiece | CallDropped
 
 
 def as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 class PendingCall:

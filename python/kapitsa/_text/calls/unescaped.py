@@ -11,12 +11,24 @@ from kapitsa._text.calls.untagged import read_untagged
 from kapitsa._text.calls.values import read_arguments
 from kapitsa._text.cursor import Reader
 from kapitsa._text.lark import Rules, quoted
-from kapitsa._text.schemas import constraints_of, properties_of, referred, required_of
+from kapitsa._text.schemas import constraints_of, properties_of, referred, required_of, values_of
 from kapitsa._text.tool_calls import NAME, Answer, CallFormat, Tool
 
 _CLOSE, _QUOTE = "<tool_call|>", '<|"|>'
 _BARE_KEY = re.compile(r"[\w.$@-]+")
-_MOST_DEPTH = 6
+_MOST_DEPTH = 8
+_SHAPE = {
+    "$ref",
+    "anyOf",
+    "type",
+    "enum",
+    "const",
+    "items",
+    "prefixItems",
+    "properties",
+    "required",
+}
+_SHAPE |= {"additionalProperties"}
 
 
 class UnescapedCalls(CallFormat):
@@ -41,40 +53,43 @@ class UnescapedCalls(CallFormat):
     def grammar(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:
         def body(tool: Tool) -> str:
             schema = rules.enforceable(tool)
-            return f"{quoted(f'call:{tool.name}')} {_Grammar(rules, schema).rule(schema, 0)}"
+            arguments = _Grammar(rules, schema, tool.strict).rule(schema, 0)
+            return f"{quoted(f'call:{tool.name}')} {arguments}"
 
         call = rules.add(f"{rules.any_of(map(body, tools))} {quoted(_CLOSE)}")
         return f"{call} ({quoted(self.opening)} {call})*" if parallel else call
 
 
 class _Grammar:
-    """A schema in this syntax. A part that says more than its shape is held to the schema as
-    plain JSON, which the parser also reads."""
+    """A schema in this syntax. In a strict one, a part that says more than its shape is held to the
+    schema as plain JSON, which the parser also reads."""
 
-    def __init__(self, rules: Rules, root: dict[str, Any]) -> None:
-        self._rules, self._root = rules, root
-        self._known: dict[tuple[int, int], str] = {}
+    def __init__(self, rules: Rules, root: dict[str, Any], strict: bool) -> None:
+        self._rules, self._root, self._strict = rules, root, strict
+        self._known: dict[tuple[int, int], str | None] = {}
 
-    def rule(self, schema: Any, depth: int) -> str:
+    def rule(self, schema: Any, depth: int) -> str | None:
+        """None if no value fits."""
         if (key := (id(schema), depth)) not in self._known:
             own = self._own(schema, depth + 1) if depth < _MOST_DEPTH else None
             self._known[key] = self._rules.add(own) if own else self._rules.part(self._root, schema)
         return self._known[key]
 
     def _own(self, schema: Any, depth: int) -> str | None:
-        match constraints_of(schema):
+        match {k: v for k, v in constraints_of(schema).items() if self._strict or k in _SHAPE}:
             case {"$ref": str(reference), **others} if not others:
                 target = referred(self._root, reference)
                 return None if target is None else self.rule(target, depth)
-            case {"anyOf": list(kinds), **others} if not others and all(kinds):
-                return " | ".join(self.rule(kind, depth) for kind in kinds)
+            case {"anyOf": list(kinds), **others} if not others:
+                return " | ".join(filter(None, (self.rule(kind, depth) for kind in kinds)))
             case {"type": "string", **others} if not others:
                 return f"{quoted(_QUOTE)} {self._rules.text_until(_QUOTE)}"
-            case {"type": "string", "enum": list(words), **others} if not others:
-                return " | ".join(quoted(_QUOTE + w + _QUOTE) for w in words if isinstance(w, str))
+            case {"type": "string", **others} if others.keys() in ({"enum"}, {"const"}):
+                words = (word for word in values_of(others) if isinstance(word, str))
+                return " | ".join(quoted(_QUOTE + word + _QUOTE) for word in words)
             case {"type": "array", "items": dict(items), **others} if not others:
                 item = self.rule(items, depth)
-                return f'"[" ({item} ("," {item})*)? "]"'
+                return item and f'"[" ({item} ("," {item})*)? "]"'
             case {"type": "object", "properties": _, **others}:
                 return self._object(schema, others, depth)
         return None
@@ -85,13 +100,14 @@ class _Grammar:
             others.keys() - {"required", "additionalProperties"}
             or others.get("additionalProperties")
             or required - properties.keys()
-            or False in properties.values()
             or not all(map(_BARE_KEY.fullmatch, properties))
         ):
             return None
         first = later = ""  # the entries from here on, without and with a comma before them
         for key in sorted(properties, key=str.lower, reverse=True):  # the template's order
-            entry = f"{quoted(key + ':')} {self.rule(properties[key], depth)}"
+            if (value := self.rule(properties[key], depth)) is None:
+                return None
+            entry = f"{quoted(key + ':')} {value}"
             if key in required:
                 first, later = f"{entry} {later}", f'"," {entry} {later}'
             else:

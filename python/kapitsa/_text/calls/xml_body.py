@@ -11,7 +11,6 @@ follows it, and it does not belong to an opening tag that the value quotes. If t
 end, a closing tag is missing or misplaced, and `_recovered` looks for the one way to read it.
 """
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -87,7 +86,7 @@ class _Arguments:
                 raise MalformedError
             self._write(f"{', ' if call.arguments else ''}{as_json(key)}: ")
             call.arguments[key] = None
-            call.arguments[key] = yield from self._value(_types(call.schema, key))
+            call.arguments[key] = yield from self._value(_kinds(call.schema, key))
         if not (yield from self._takes_end()):
             raise MalformedError
 
@@ -102,8 +101,8 @@ class _Arguments:
             and ((yield from cursor.take_after_spaces(_LAST)) or (yield from cursor.finished()))
         )
 
-    def _value(self, types: set[str]) -> Reader[Any]:
-        cursor = self._cursor
+    def _value(self, kinds: list[dict[str, Any]]) -> Reader[Any]:
+        cursor, types = self._cursor, types_of(kinds)
         tidy = bool((yield from cursor.take("\n")))
         start, quoted_tags, written = cursor.at, 0, 0
         while True:
@@ -123,7 +122,7 @@ class _Arguments:
                 key = yield from cursor.run(_IN_TAG)
                 quoted_tags += in_place or self._is_awaited(key.strip())
             self._certain &= tag == "<"
-        value = _typed(cursor.text[start:at].removesuffix("\n"), types)
+        value = _typed(cursor.text[start:at].removesuffix("\n"), kinds)
         self._write(as_json(value[written:])[1:] if written else as_json(value))
         return value
 
@@ -150,16 +149,16 @@ def _recovered(body: str, schema: Mapping[str, Any]) -> dict[str, Any]:
             text = text.rstrip().removesuffix(_CLOSE)
         if re.search(rf"</?(param|function|tool_call)|</{re.escape(key)}>\s*\Z", text):
             raise MalformedError  # a misspelt tag would become part of the value
-        arguments[key] = _typed(text.removeprefix("\n").removesuffix("\n"), _types(schema, key))
+        arguments[key] = _typed(text.removeprefix("\n").removesuffix("\n"), _kinds(schema, key))
     if before.strip() or not fits(arguments, schema):
         raise MalformedError
     return arguments
 
 
-def _types(schema: Mapping[str, Any], key: str) -> set[str]:
+def _kinds(schema: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
     objects = [schema, *alternatives(schema, schema)]
     listed = [properties_of(item).get(key) for item in objects]
-    return types_of(alternatives({"anyOf": listed}, schema))
+    return alternatives({"anyOf": listed}, schema)
 
 
 def _is_text(start: str, types: set[str]) -> bool:
@@ -170,10 +169,12 @@ def _is_text(start: str, types: set[str]) -> bool:
     )
 
 
-def _typed(text: str, types: set[str]) -> Any:
+def _typed(text: str, kinds: list[dict[str, Any]]) -> Any:
     """Whatever does not plainly have another of its schema's types stays the text that it is."""
-    if not types or "string" in types:
-        types = (types or {"object", "array"}) - {"number", "boolean", "string"}
+    types = types_of(kinds)
+    if not types or any("string" in types_of([kind]) and fits(text, kind) for kind in kinds):
+        types = (types or {"object", "array"}) - {"number", "boolean"}
+    types -= {"string"}
     try:
         value = whole_value(text) if types else text
     except MalformedError:
@@ -197,32 +198,38 @@ def _parameters(rules: Rules, tool: Tool, root: dict[str, Any], shape: dict[str,
     properties, required, parts = properties_of(shape), required_of(shape), []
     unlisted = sorted(required - properties.keys())
     for key, schema in (properties | dict.fromkeys(unlisted, True)).items():
-        if schema is not False:
-            head, value = quoted(f"{_OPEN}{key}>\n"), _value_rule(rules, tool, root, schema)
+        if value := _value_rule(rules, tool, root, schema):
+            head = quoted(f"{_OPEN}{key}>\n")
             parts.append(f"({head} {value}){'' if key in required else '?'}")
+    others = shape.get("additionalProperties", "properties" not in shape)
+    if not parts and others is not False and (value := _value_rule(rules, tool, root, others)):
+        parts.append(f'({quoted(_OPEN)} /[\\w.-]{{1,64}}/ ">\\n" {value})*')
     return " ".join([*parts, quoted(f"{_END}\n")])
 
 
-def _value_rule(rules: Rules, tool: Tool, root: dict[str, Any], schema: Any) -> str:
+def _value_rule(rules: Rules, tool: Tool, root: dict[str, Any], schema: Any) -> str | None:
+    """None if no value fits."""
+
+    def as_json_rule(part: Any) -> list[str]:
+        return [f"{rule} {quoted(_AFTER_VALUE)}"] if (rule := rules.part(root, part)) else []
+
     kinds = alternatives(schema, root)
-    types = types_of(kinds)
-    if types and "string" not in types:
-        return f"{rules.part(root, schema)} {quoted(_AFTER_VALUE)}"
+    if schema is False or ((types := types_of(kinds)) and "string" not in types):
+        return "".join(as_json_rule(schema)) or None
     choices = []
     for kind in kinds or [{}]:
         own = types_of([kind])
         if values := [None] if own == {"null"} else values_of(kind):
-            words = (v if isinstance(v, str) else json.dumps(v) for v in values)
+            words = (v if isinstance(v, str) else as_json(v) for v in values if fits(v, kind))
             choices += [quoted(word + _AFTER_VALUE) for word in words]
         elif own and "string" not in own:
-            choices.append(f"{rules.part(root, kind)} {quoted(_AFTER_VALUE)}")
+            choices += as_json_rule(kind)
         else:
             _check_strict(tool, {k: kind[k] for k in kind.keys() & _STRING_KEYWORDS}, set())
-            if pattern := _FORMATS.get(str(kind.get("format"))):
-                choices.append(f"/{pattern}/ {quoted(_AFTER_VALUE)}")
-            else:
+            if not (pattern := _FORMATS.get(str(kind.get("format")))):
                 return rules.text_until(_AFTER_VALUE)
-    return rules.any_of(choices)
+            choices.append(f"/{pattern}/ {quoted(_AFTER_VALUE)}")
+    return rules.any_of(choices) if choices else None
 
 
 def _check_strict(tool: Tool, schema: dict[str, Any], enforced: set[str]) -> None:

@@ -1,0 +1,126 @@
+"""Published chat templates, from llama.cpp's tree."""
+
+import functools
+import itertools
+import json
+
+import pytest
+from hypothesis import example, given
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from kapitsa._text.chat import ChatTemplate
+from kapitsa._text.reasoning import ReasoningStart, splitter_for
+from kapitsa._text.tool_calls import Tool, ToolCall, ToolCallParser
+from support.histories import ANY_ROLES, conversation, lost_words
+
+WRITING_CALLS = [
+    "Qwen3.5-4B",
+    "Qwen3-Coder",
+    "Qwen-Qwen3-0.6B",
+    "Qwen-Qwen2.5-7B-Instruct",
+    "NousResearch-Hermes-3-Llama-3.1-8B-tool_use",
+    "ibm-granite-granite-4.0",
+    "meta-llama-Llama-3.1-8B-Instruct",
+    "meta-llama-Llama-3.2-3B-Instruct",
+    "mistralai-Mistral-Nemo-Instruct-2407",
+    "Mistral-Small-3.2-24B-Instruct-2506",
+    "unsloth-mistral-Devstral-Small-2507",
+    "mistralai-Ministral-3-14B-Reasoning-2512",
+    "google-gemma-4-31B-it",
+    "openai-gpt-oss-120b",
+]
+OTHERS = [
+    "HuggingFaceTB-SmolLM3-3B",
+    "ibm-granite-granite-3.3-2B-Instruct",
+    "google-gemma-2-2b-it",
+    "microsoft-Phi-3.5-mini-instruct",
+    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
+]
+TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
+ENDS = ("</s>", "<|im_end|>", "<|eot_id|>", "<|end_of_text|>", "<|tool_response>", "<|call|>")
+KINDS = {"text": "string", "count": "integer", "more": "object"}
+SCHEMA = {"type": "object", "properties": {key: {"type": kind} for key, kind in KINDS.items()}}
+TOOL = Tool("note", "Notes it.", SCHEMA, False).for_template()
+ARGUMENTS = {"text": 'a "b"\n\\ é', "count": 7, "more": {"list": [1.5, "c", True, None]}}
+
+
+@pytest.fixture(scope="module")
+def published(llama_cpp):
+    @functools.cache
+    def read(name):
+        source = (llama_cpp / "models" / "templates" / f"{name}.jinja").read_text()
+        return source, ChatTemplate(source, TOKENS)
+
+    return read
+
+
+def theirs(source, messages, **options):
+    return render_jinja_template([messages], [dict(TOOL)], None, source, **TOKENS, **options)[0][0]
+
+
+@pytest.mark.parametrize("name", WRITING_CALLS)
+def test_a_call_as_the_template_writes_it_is_read_back(published, name):
+    source, template = published(name)
+    function = {"name": "note", "arguments": ARGUMENTS}
+    call = {"id": "123456789", "type": "function", "function": function}
+    messages = [*conversation("u"), {"role": "assistant", "content": "", "tool_calls": [call]}]
+    prompt = theirs(source, messages[:1], add_generation_prompt=True, enable_thinking=True)
+    reply = theirs(source, messages, enable_thinking=True).removeprefix(prompt)
+    reply = min((reply.partition(end)[0] for end in ENDS), key=len)
+    form = template.reply_format
+    start = form.reasoning and ReasoningStart.after(prompt, form.reasoning)
+    answer = splitter_for(start).feed(reply, final=True)[1]
+    items = ToolCallParser(form.calls, {"note": SCHEMA}).feed(answer, final=True)
+    assert items == [ToolCall("note", ARGUMENTS)]
+
+    messages.append({"role": "tool", "tool_call_id": "123456789", "content": "done"})
+    expected = theirs(source, messages, add_generation_prompt=True)
+    assert template.render(messages, {"tools": [dict(TOOL)]}) == expected
+
+
+@pytest.mark.parametrize("name", WRITING_CALLS + OTHERS)
+@given(ANY_ROLES)
+@example("su2rrautr")
+def test_no_text_is_lost(published, name, roles):
+    messages = conversation(roles)
+    for options in ({}, {"tools": [TOOL]}):
+        assert lost_words(messages, published(name)[1].render(messages, options)) == []
+
+
+@pytest.mark.parametrize("name", WRITING_CALLS + OTHERS)
+def test_any_schema_is_shown(published, name):
+    inner = {"type": "object", "properties": {"innermost": {"type": "string"}}}
+    odd = [
+        {"anyOf": [{"$ref": "#/$defs/inner"}, {"type": "null"}], "default": None},
+        {"type": "array", "items": {"$ref": "#/$defs/inner"}},
+        {"enum": [1, 2], "default": 1, "description": None},
+        {"type": ["string", "null"]},
+        {"type": "array", "items": [inner]},
+        True,
+    ]
+    for key, value in itertools.product(("outermost", "description"), odd):
+        schema = {"properties": {key: value}, "$defs": {"inner": inner}}
+        tools = [Tool("note", None, schema, False).for_template()]
+        prompt = published(name)[1].render(conversation("u"), {"tools": tools})
+        assert key in prompt
+        assert "innermost" in prompt or "inner" not in json.dumps(value)
+
+
+@pytest.mark.parametrize(
+    ("name", "block"),
+    [
+        ("Qwen3.5-4B", "<think>\nhm\n</think>"),
+        ("mistralai-Ministral-3-14B-Reasoning-2512", "[THINK]hm[/THINK]"),
+        ("google-gemma-4-31B-it", "<|channel>thought\nhm\n<channel|>"),
+        ("openai-gpt-oss-120b", "<|channel|>analysis<|message|>hm<|end|>"),
+    ],
+)
+def test_earlier_reasoning_goes_back_as_the_template_reads_it(published, name, block):
+    question, call, result = conversation("ucr")
+    messages = [question, call | {"reasoning_content": "hm"}, result]
+    assert block in published(name)[1].render(messages, {"tools": [TOOL]})
+
+
+def test_gpt_oss_has_three_efforts(published):
+    nearest = published("openai-gpt-oss-120b")[1].nearest_effort
+    assert [nearest(level) for level in ("none", "medium", "max")] == ["low", "medium", "high"]

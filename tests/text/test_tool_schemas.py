@@ -1,0 +1,206 @@
+"""Schemas as pydantic, zod and MCP servers write them, in each form's grammar."""
+
+import datetime
+import decimal
+import enum
+import pathlib
+import random
+import uuid
+from typing import Annotated, Literal
+
+import numpy as np
+import pydantic
+import pytest
+
+from kapitsa._server.fields import ApiError
+from kapitsa._server.tools import ToolUse
+from kapitsa._text.grammar import Grammars
+from kapitsa._text.lark import json_grammar
+from kapitsa._text.reply_format import ReplyFormat
+from kapitsa._text.tokenizer import Tokenizer
+from kapitsa._text.tool_calls import Tool
+from support.call_forms import FORMS
+from support.tiny import END_TOKEN, make_tokenizer
+
+each_syntax = pytest.mark.parametrize("name", ["hermes", "xml", "gemma"])
+
+
+class Colour(enum.Enum):
+    RED = "red"
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+    kittens: list["Cat"] = []
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+
+
+class Order(pydantic.BaseModel, extra="forbid"):
+    """In the order of the alphabet, which one form demands."""
+
+    colour: Colour
+    count: int = pydantic.Field(gt=0)
+    day: datetime.date
+    key: uuid.UUID | None = None
+    labels: dict[str, int] = {}
+    pair: tuple[int, bool] = (0, False)
+    path: pathlib.Path
+    pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
+    text: str = ""
+
+
+ORDER = {"colour": "red", "count": 2, "day": "2026-01-31", "key": None, "path": "a/b"}
+ORDER |= {"pet": {"kind": "cat", "kittens": [{"kind": "cat"}]}, "text": 'a "b"\nc'}
+EMAIL = {"type": "string", "format": "email", "pattern": r"^(?!\.)[a-z.]+@[a-z.]+$"}
+ZOD = {
+    "$schema": "http://json-schema.org/draft-07/schema#",
+    "properties": {
+        "a": {"type": "array", "items": {"type": "integer"}},
+        "b": {"$ref": "#/properties/a"},
+        "c": {"anyOf": [{"not": {}}, {"type": "boolean"}]},
+        "d": {"type": "object", "propertyNames": {"type": "string"}},
+    },
+    "additionalProperties": False,
+}
+ODD = [
+    EMAIL,
+    {"type": "array", "uniqueItems": True},
+    {"type": "STRING"},
+    {"type": "string", "required": True},
+    {"type": "integer", "minimum": 3, "maximum": 1},
+    {"$ref": "#/$defs/missing"},
+    {"$ref": "#/properties/v"},
+    {"oneOf": [{"type": "string"}, {"minLength": 1}]},
+    {"if": {"const": 1}, "then": False},
+    {"anyOf": []},
+    {"enum": []},
+    {"type": "string", "enum": [1]},
+    {"type": "object", "properties": []},
+    "string",
+    None,
+    False,
+]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return Tokenizer(make_tokenizer().backend_tokenizer.to_str(), None, {})
+
+
+@pytest.fixture(scope="module")
+def grammars(tokenizer):
+    return Grammars(tokenizer, [END_TOKEN])
+
+
+@pytest.fixture(scope="module")
+def allows(tokenizer, grammars):
+    def allows(lark, text, whole=True):
+        grammar = grammars.start(lark)
+        for token in tokenizer.spell_out(text.encode()) + [END_TOKEN] * whole:
+            if not int.from_bytes(grammar.mask(), "little") >> token & 1:
+                return False
+            grammar.advance(token)
+        return True
+
+    return allows
+
+
+def grammar_of(name, schema, strict, required=True):
+    tools = ToolUse((Tool("f", None, schema, strict),), required)
+    return tools.grammar(ReplyFormat.of(FORMS[name].template).calls, None)
+
+
+def written(name, arguments):
+    return FORMS[name].write([("f", arguments)])
+
+
+@each_syntax
+def test_a_pydantic_model_is_enforced(allows, name):
+    grammar = grammar_of(name, Order.model_json_schema(), strict=True)
+    # What the unescaped form cannot say in its own syntax, it says as JSON.
+    as_json = {'<|"|>2026-01-31<|"|>': '"2026-01-31"'}
+    as_json['{kind:<|"|>cat<|"|>,kittens:[{kind:<|"|>cat<|"|>}]}'] = '{"kind": "cat"}'
+    changes = [{}, {"colour": "blue"}, {"count": 0}, {"day": "2026-13-01"}, {"key": "a"}]
+    for change in [*changes, {"pet": {"kind": "fish"}}, {"zoo": 1}]:
+        text = written(name, ORDER | change)
+        for own, plain in as_json.items():
+            text = text.replace(own, plain)
+        assert allows(grammar, text) == (not change), change
+
+
+@each_syntax
+def test_zods_references_and_empty_keywords_are_enforced(allows, name):
+    grammar = grammar_of(name, ZOD, strict=True)
+    assert allows(grammar, written(name, {"b": [1], "c": True, "d": {}}))
+    assert allows(grammar, written(name, {}))
+    assert not allows(grammar, written(name, {"b": [True]}))
+
+
+@each_syntax
+@pytest.mark.parametrize("odd", ODD, ids=str)
+def test_a_tool_that_is_not_strict_never_fails(grammars, name, odd):
+    for schema in ({"properties": {"v": odd}}, {"properties": {"v": odd}, "required": ["v"]}):
+        grammar, choose = grammars.start(grammar_of(name, schema, False)), random.Random(0).choice
+        for _ in range(50):
+            mask = np.unpackbits(np.frombuffer(grammar.mask(), np.uint8), bitorder="little")
+            assert mask.any()
+            if (token := int(choose(np.flatnonzero(mask)))) == END_TOKEN:
+                break
+            grammar.advance(token)
+
+
+@each_syntax
+@pytest.mark.parametrize(
+    ("odd", "keyword"),
+    [
+        (EMAIL, "pattern"),
+        ({"anyOf": [EMAIL, {"type": "null"}]}, "pattern"),
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"$ref": "#/properties/v"}, "ref"),
+        ({"oneOf": [{"type": "string"}, {"minLength": 1}]}, "oneOf"),
+    ],
+)
+def test_a_strict_tool_is_refused_with_its_name_and_the_keyword(name, odd, keyword):
+    with pytest.raises(ApiError, match=f"tool f .*{keyword}"):
+        grammar_of(name, {"properties": {"v": odd}}, strict=True)
+
+
+@each_syntax
+def test_a_tool_whose_schema_is_broken_or_open_can_still_be_given_arguments(allows, name):
+    broken = {"properties": {"v": {"$ref": "#/nowhere"}}, "required": ["v"]}
+    for schema in (broken, {"additionalProperties": {"type": "integer"}}):
+        text = written(name, {"v": 1})
+        texts = (text, text.replace("{v:", '{"v":'))
+        assert any(allows(grammar_of(name, schema, strict=False), text) for text in texts)
+
+
+def test_the_limits_hold_while_a_keyword_is_looked_for():
+    unused = {"$defs": {"a": {"maximum": -(2**63)}}}
+    assert grammar_of("hermes", {"properties": {"v": EMAIL}} | unused, strict=False)
+
+
+def test_a_union_is_narrowed_to_what_can_be_enforced(allows):
+    schema = pydantic.TypeAdapter(decimal.Decimal).json_schema()
+    schema["anyOf"][1]["pattern"] = r"^(?!\.$)\d*\.?\d*$"
+    assert [allows(json_grammar(schema), text) for text in ("1.5", '"."')] == [True, False]
+
+
+def test_no_comma_is_allowed_that_no_key_could_follow(allows):
+    schema = {"properties": {"on": {}}, "additionalProperties": False, "type": "object"}
+    grammar = json_grammar(schema | {"patternProperties": {"^on$": {"type": "boolean"}}})
+    texts = ('{"on":true}', '{"on":1', '{"on":true,')
+    assert [allows(grammar, text, whole=False) for text in texts] == [True, False, False]
+    wider = json_grammar(schema | {"patternProperties": {"^o.*$": {"type": "boolean"}}})
+    assert allows(wider, '{"on":true,"off":true}')
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_strict_tool_leaves_text_free_in_every_form(allows, name):
+    schema = {"type": "object", "properties": {"v": {"type": "integer"}}}
+    grammar = grammar_of(name, schema, strict=True, required=False)
+    assert allows(grammar, FORMS[name].say.format("If a < b, <b> or <|> {then} [this]."))
+    assert allows(grammar, written(name, {"v": 1}))
+    assert not allows(grammar, written(name, {"v": True}))
