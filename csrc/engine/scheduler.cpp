@@ -161,7 +161,8 @@ void Scheduler::start_prefill(Sequence& sequence) {
   for (auto& [id, other] : sequences_) {
     if (!other.running() || other.cache.recurrent().exists()) continue;
     const int common = common_start(other.tokens(), prompt);
-    if (common >= kBlockTokens && prefixes_.can_cut(other.cache, other.drafting(), common))
+    const bool worthwhile = common >= kBlockTokens || common == count_of(prompt);
+    if (worthwhile && prefixes_.can_cut(other.cache, other.drafting(), common))
       cache_prefix(other);
   }
 

@@ -37,7 +37,7 @@ def test_each_choice_is_the_reply_of_its_own_seed(server, cold, way):
 
 
 @pytest.mark.parametrize("family", ["llama", HYBRID])
-@pytest.mark.parametrize("length", [70, 300])
+@pytest.mark.parametrize("length", [30, 300])
 def test_choices_share_the_pass_over_their_prompt(agent, family, length):
     async def answer():
         body = {"prompt": text_of_length(length), "n": 4, **SAMPLED}
