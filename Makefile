@@ -5,6 +5,7 @@
 #   make test-all also runs sanitizers, other processors, packaging, a browser and emulated Metal
 #   make test-peers  checks files that llama.cpp and mlx-lm write; LLAMA_CPP may name a tree to use
 #   make test-published  checks SmolLM3-3B and Granite against transformers; downloads 9 GB
+#   make test-clients  runs the Agents SDK, pydantic-ai, Codex and Claude Code against the server
 #   make test-ray runs batch jobs on two Ray nodes, in a network namespace; needs Linux
 #   make test-lm-eval  compares lm-eval's answers through the server and transformers; likewise
 #   make test-text-host  builds and checks the C++ example that takes text; needs zlib
@@ -46,7 +47,7 @@ LINT_BUILD := -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DKAPITSA_UNITY=OFF -D
   -DKAPITSA_TESTS=ON
 TIDY := $(RUN) xargs -n 1 -P $(JOBS) clang-tidy --quiet
 
-.PHONY: bench demo test test-all test-metal test-peers test-published test-ray test-lm-eval test-text-host oracles lint lint-python lint-cpp format clean
+.PHONY: bench demo test test-all test-metal test-peers test-published test-clients test-ray test-lm-eval test-text-host oracles lint lint-python lint-cpp format clean
 .NOTPARALLEL:  # the targets share one environment
 
 demo: $(VENV)/.kapitsa
@@ -70,7 +71,7 @@ test-peers: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-peers $(LLAMA_CP
 test-published: $(VENV)/.kapitsa $(VENV)/.group-test
 	$(RUN) python -m pytest tests/published -rP $(ARGS)
 
-# Ray and lm-eval get loopback and nothing else, and all that they start ends with the namespace.
+# Outside programs get loopback and nothing else, and all that they start ends with the namespace.
 ISOLATED := unshare --map-root-user --net --pid --fork --kill-child --mount-proc \
   sh -c 'ip link set lo up && exec "$$@"' sh
 
@@ -81,6 +82,17 @@ test-lm-eval: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-lm-eval
 	$(RUN) kapitsa run HuggingFaceTB/SmolLM2-135M-Instruct Hello --max-tokens 1  # downloads it
 	$(RUN) HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1 $(ISOLATED) \
 	  python -m pytest tests/integrations/test_lm_eval.py -rP $(ARGS)
+
+test-clients: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-clients build/clients/node_modules
+	$(RUN) kapitsa run HuggingFaceTB/SmolLM3-3B Hello --quantize q4 --draft none --max-tokens 1  # downloads it
+	$(RUN) HF_HUB_OFFLINE=1 CLIENT_PROGRAMS="$(CURDIR)/build/clients/node_modules/.bin" $(ISOLATED) \
+	  python -m pytest $(addprefix tests/integrations/test_,coding_agents.py agent_libraries.py) -rP $(ARGS)
+
+# Claude Code's install script only links its program into place, and runs without a network too.
+build/clients/node_modules:
+	npm install --no-audit --no-fund --ignore-scripts --prefix $(@D) \
+	  @openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358
+	$(ISOLATED) node $@/@anthropic-ai/claude-code/install.cjs
 
 TOKENIZERS := build/pytorch_tokenizers-1.0.1
 test-text-host: $(VENV)/.kapitsa $(VENV)/.group-test $(TOKENIZERS)
@@ -158,7 +170,7 @@ $(VENV)/.created:
 	$(INSTALL) --quiet "pip>=25.1"
 	@touch $@
 
-$(addprefix $(VENV)/.group-,bench build test lint metal peers ray lm-eval): $(VENV)/.group-%: pyproject.toml $(VENV)/.created
+$(addprefix $(VENV)/.group-,bench build test lint metal peers clients ray lm-eval): $(VENV)/.group-%: pyproject.toml $(VENV)/.created
 	$(INSTALL) --quiet --group $*
 	@touch $@
 

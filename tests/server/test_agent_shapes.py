@@ -1,4 +1,4 @@
-"""A turn with a tool, in the shapes that real agents send. tests/clients runs the agents."""
+"""A turn with a tool, in the shapes that real agents send. `make test-clients` runs the agents."""
 
 import json
 
