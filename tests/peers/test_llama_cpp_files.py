@@ -9,8 +9,13 @@ from kapitsa._loading import hub
 from support.building import run
 from support.gguf_layout import adopt
 from support.llms import load
+from support.published import pack_experts, wrap_as_multimodal
 from support.reference import IDS, assert_implied
 from support.tiny import (
+    GEMMA3,
+    GEMMA4,
+    GEMMA4_MOE,
+    GPT_OSS,
     GRANITE,
     GRANITE_MOE,
     HYBRID,
@@ -18,6 +23,8 @@ from support.tiny import (
     MOE,
     SMOL,
     SMOLLM3,
+    YARN,
+    longrope,
     make_model,
     make_multimodal,
     save_model,
@@ -30,6 +37,8 @@ import runpy, sys
 sys.path[:0] = [sys.argv[1], sys.argv[1] + "/gguf-py"]
 import conversion.base
 conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
+from conversion import gemma, phi
+gemma.Gemma4Model.set_vocab = phi.Phi3MiniModel.set_vocab = gemma.TextModel._set_vocab_gpt2
 runpy.run_path(sys.argv.pop(1) + "/convert_hf_to_gguf.py", run_name="__main__")
 """
 # Qwen's tokenizer classes add a token, and the rest of the vocabulary is padding.
@@ -95,6 +104,56 @@ def test_tiny_models(llama_cpp, tmp_path, family, flags, kinds):
         path = quantize(llama_cpp, floats, recipe)
         assert kind in types_in(path)
         assert_implied(load(path).logits(IDS), model, adopt(model, path))
+
+
+def converted(llama_cpp, folder):
+    path = folder / "f32.gguf"
+    run(sys.executable, "-c", CONVERT, llama_cpp, folder, "--outtype", "f32", "--outfile", path)
+    return path
+
+
+# A file has no score scale or pattern of layers for Gemma 3, no limit for gpt-oss, and no window for
+# Mistral, so these take the published values.
+@pytest.mark.parametrize(
+    ("family", "config", "wrapper"),
+    [
+        (
+            GEMMA3,
+            {"query_pre_attn_scalar": 64, "num_hidden_layers": 7, "layer_types": None},
+            "Gemma3",
+        ),
+        (GEMMA4, {"vocab_size_per_layer_input": 352}, "Gemma4"),
+        (GEMMA4, GEMMA4_MOE | {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}, None),
+        ("gemma4_unified_text", {"attention_k_eq_v": True}, "Gemma4Unified"),
+        (GPT_OSS, {"swiglu_limit": 7.0}, None),
+        ("mistral", {"sliding_window": None}, None),
+        ("ministral3", {}, "Mistral3"),
+        ("phi3", {"sliding_window": 17}, None),
+        ("phi3", longrope(24) | {"partial_rotary_factor": 0.75}, None),
+        ("qwen3", {"rope_parameters": YARN | {"attention_factor": 1.2}}, None),
+    ],
+)
+def test_families_with_windows_or_stretched_rope(
+    llama_cpp, tmp_path, capfd, family, config, wrapper
+):
+    model = make_model(family, **SIZES | config | {"vocab_size": 322})  # Gemma's padding is cut off
+    save_model(tmp_path, model)
+    if wrapper:
+        wrap_as_multimodal(tmp_path, wrapper, "model.language_model.")
+    floats = converted(llama_cpp, tmp_path)
+    assert_implied(load(floats).logits(IDS), model)
+    assert "unknown metadata" not in capfd.readouterr().err
+    if family != GPT_OSS:
+        path = quantize(llama_cpp, floats, "Q4_K_M")
+        assert_implied(load(path).logits(IDS), model, adopt(model, path))
+
+
+def test_gpt_oss_with_mxfp4_experts(llama_cpp, tmp_path):
+    model = make_model(GPT_OSS, swiglu_limit=7.0, **SIZES)
+    path = converted(llama_cpp, pack_experts(save_model(tmp_path, model), model))
+    assert "MXFP4" in types_in(path)
+    experts = [name for name in model.state_dict() if name.endswith("_proj")]
+    assert_implied(load(path).logits(IDS), model, experts)
 
 
 def test_smollm2_at_q4_k_m(llama_cpp, tmp_path, smol, check_smol):

@@ -10,8 +10,13 @@ from kapitsa._loading import hub
 from support.checkpoints import edit_json, refusal, write_tensors
 from support.llms import load
 from support.mlx_files import converted_tensors
+from support.published import pack_experts, wrap_as_multimodal
 from support.reference import IDS, assert_implied
 from support.tiny import (
+    GEMMA3,
+    GEMMA4,
+    GEMMA4_MOE,
+    GPT_OSS,
     GRANITE,
     GRANITE_MOE,
     HYBRID,
@@ -19,6 +24,7 @@ from support.tiny import (
     MOE,
     SMOL,
     SMOLLM3,
+    longrope,
     make_model,
     make_multimodal,
     save_model,
@@ -39,8 +45,10 @@ SIZES = {
 def adopt(model, folder):
     """Gives the model the folder's weights as MLX reads them, and names the quantised ones."""
     stored, storages = mx.load(str(folder / "model.safetensors")), set()
+    stored = {name.removeprefix("language_model."): values for name, values in stored.items()}
     parameters = dict(model.named_parameters())
     for name, values in converted_tensors(model).items():
+        name = name.removeprefix("language_model.")
         module, weights = name.removesuffix(".weight"), stored[name]
         if f"{module}.scales" in stored and f"{module}.biases" not in stored:
             weights = mx.dequantize(weights, stored[f"{module}.scales"], mode="mxfp4")
@@ -55,9 +63,9 @@ def adopt(model, folder):
             storages.add(values.untyped_storage().data_ptr())
         weights = torch.from_numpy(np.array(weights.astype(mx.float32)))
         if name.endswith("norm.weight"):  # which may be a shifted copy
-            parameters[name.removeprefix("language_model.")] += weights - values
+            parameters[name] += weights - values
         elif "conv1d" in name:
-            parameters[name.removeprefix("language_model.")].copy_(weights.transpose(1, 2))
+            parameters[name].copy_(weights.transpose(1, 2))
         else:
             values.copy_(weights)
     return [name for name, p in parameters.items() if p.untyped_storage().data_ptr() in storages]
@@ -105,6 +113,41 @@ def test_tiny_quantised_models(tmp_path, family, options):
     quantized = adopt(model, folder)
     assert len(quantized) > 10
     assert_implied(load(folder).logits(IDS), model, quantized)
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "wrapper"),
+    [
+        (GEMMA3, {}, "Gemma3"),
+        (GEMMA4, GEMMA4_MOE | {"global_head_dim": 64, "hidden_size_per_layer_input": 64}, "Gemma4"),
+        ("mistral", {}, None),
+        ("ministral3", {}, "Mistral3"),
+        ("phi3", longrope(16), None),
+    ],
+)
+def test_families_with_windows_or_stretched_rope(tmp_path, family, config, wrapper):
+    model, original = make_model(family, **SIZES | config), tmp_path / "original"
+    save_model(original, model)
+    if family == GEMMA4:  # mlx-lm reads the keys that it is published with
+        older = {"global_head_dim": 64, "num_global_key_value_heads": 1}
+        edit_json(original / "config.json", per_layer_config=..., **older)
+    if family == "phi3":
+        edit_json(original / "config.json", rope_parameters=..., rope_theta=1e4, **config)
+    if wrapper:
+        wrap_as_multimodal(original, wrapper, "language_model.model.")
+        edit_json(original / "config.json", vocab_size=model.config.vocab_size)
+    mlx_lm.convert(str(original), str(tmp_path / "floats"), dtype="float32")
+    assert_implied(load(tmp_path / "floats").logits(IDS), model)
+    mlx_lm.convert(str(original), str(tmp_path / "mlx"), quantize=True)
+    assert_implied(load(tmp_path / "mlx").logits(IDS), model, adopt(model, tmp_path / "mlx"))
+
+
+def test_gpt_oss_with_mxfp4_experts(tmp_path):
+    model, original = make_model(GPT_OSS, **SIZES), tmp_path / "original"
+    pack_experts(save_model(original, model), model)
+    mlx_lm.convert(str(original), str(tmp_path / "mlx"), dtype="float32")
+    experts = [name for name in model.state_dict() if name.endswith("_proj")]
+    assert_implied(load(tmp_path / "mlx").logits(IDS), model, experts)
 
 
 def test_nvfp4_is_refused(tmp_path):

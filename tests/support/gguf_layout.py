@@ -18,6 +18,12 @@ ARCHITECTURES = {
     "granite": gguf.MODEL_ARCH.GRANITE,
     "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
     "granitemoeshared": gguf.MODEL_ARCH.GRANITE_MOE,
+    "gemma3_text": gguf.MODEL_ARCH.GEMMA3,
+    "gemma4_text": gguf.MODEL_ARCH.GEMMA4,
+    "gemma4_unified_text": gguf.MODEL_ARCH.GEMMA4,
+    "mistral": gguf.MODEL_ARCH.LLAMA,
+    "ministral3": gguf.MODEL_ARCH.MISTRAL3,
+    "phi3": gguf.MODEL_ARCH.PHI3,
 }
 _PARTS = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
@@ -40,7 +46,10 @@ def places(model, joined=()):
     """
     config = model.config
     names = gguf.get_tensor_name_map(ARCHITECTURES[config.model_type], config.num_hidden_layers)
-    fused = "ffn_gate_up_exps" in joined and config.model_type == "qwen3_5_moe_text"
+    fused = "ffn_gate_up_exps" in joined and config.model_type in (
+        "qwen3_5_moe_text",
+        "gemma4_text",
+    )
     found = {}
     for name, parameter in model.named_parameters():
         at = _reordered(
@@ -68,7 +77,8 @@ def places(model, joined=()):
 
 
 def _reordered(name, at, config):
-    if not config.model_type.startswith("qwen") and (".q_proj" in name or ".k_proj" in name):
+    interleaved = not config.model_type.startswith(("qwen", "gemma"))
+    if interleaved and (".q_proj" in name or ".k_proj" in name):
         return (
             at.reshape(-1, 2, config.head_dim // 2, *at.shape[1:]).swapaxes(1, 2).reshape(at.shape)
         )

@@ -18,12 +18,15 @@ def converted_tensors(model):
         elif hybrid and name.endswith("norm.weight") and "linear_attn" not in name:
             values = values + 1
         name = "language_model." * hybrid + name.replace(".experts.", ".switch_mlp.")
-        name = name.replace(".router.", ".router.layer.")
+        if model.config.model_type.startswith("gemma"):
+            name = name.replace(".switch_mlp.", ".experts.switch_glu.")
+        else:
+            name = name.replace(".router.", ".router.layer.")
         if name.endswith("gate_up_proj"):
             for half, part in zip(("gate", "up"), values.chunk(2, dim=1), strict=True):
                 tensors[f"{name.replace('gate_up', half)}.weight"] = part
         else:
-            tensors[name + ".weight" * ("switch_mlp" in name)] = values
+            tensors[name + ".weight" * (".switch_" in name)] = values
     return tensors
 
 

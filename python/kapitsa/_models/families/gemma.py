@@ -172,6 +172,7 @@ def _gemma4_gguf(metadata: Config, tensors: Mapping[str, object]) -> dict[str, A
 
 
 _GGUF_KEYS = {
+    "attention.sliding_window": "sliding_window",
     "rope.freq_base_swa": "rope_local_base_freq",
     "final_logit_softcapping": "final_logit_softcapping",
     "attention.shared_kv_layers": "num_kv_shared_layers",

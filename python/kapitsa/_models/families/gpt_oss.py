@@ -43,6 +43,7 @@ _END_TOKENS = ("<|return|>", "<|call|>", "<|endoftext|>")  # <|end|> closes a me
 _GGUF = Gguf(
     "gpt-oss",
     _END_TOKENS,
+    keys={"attention.sliding_window": "sliding_window"},
     names={
         "post_attention_norm": "post_attention_layernorm",
         "attn_sinks.weight": "self_attn.sinks",

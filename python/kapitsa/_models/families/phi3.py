@@ -22,5 +22,10 @@ def _spec(config: Config) -> Spec:
 
 
 _END_TOKENS = ("<|end|>", "<|im_end|>", "<|endoftext|>")
-_GGUF = Gguf("phi3", _END_TOKENS, names={"ffn_up": "mlp.gate_up_proj"})
+_GGUF = Gguf(
+    "phi3",
+    _END_TOKENS,
+    keys={"attention.sliding_window": "sliding_window"},
+    names={"ffn_up": "mlp.gate_up_proj"},
+)
 FAMILIES = [Family("phi3", "Phi3", _spec, _GGUF, end_tokens=_END_TOKENS)]
