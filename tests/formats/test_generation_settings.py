@@ -33,6 +33,13 @@ def test_an_end_token_in_any_config_ends_the_reply(folder, name, key, form):
     assert (reply.tokens, reply.finish_reason) == (free[: free.index(end) + 1], "stop")
 
 
+def test_suppressed_tokens_are_never_chosen(folder):
+    free = tokens(folder)
+    edit_json(folder / "generation_config.json", suppress_tokens=free[:3])
+    assert not set(tokens(folder)) & set(free[:3])
+    assert tokens(folder, logit_bias={}) == free
+
+
 @pytest.mark.parametrize("end", [-1, 100_000, None])
 def test_an_end_token_that_can_never_come_is_harmless(folder, end):
     free = tokens(folder)

@@ -67,16 +67,17 @@ def test_layers_may_differ_in_their_key_heads(uneven):
 
 
 def test_no_family_is_named_outside_its_file():
-    """The block drafters are a family of their own. Llama also names a program, a kind of RoPE
-    and GGUF's SentencePiece."""
+    """The block drafters are a family of their own, and a reply format is chosen by a template and
+    not by a family. Llama also names a program, and with GPT kinds of RoPE and of tokenizer."""
     names = {re.match("[a-z]+", family.model_type)[0] for family in registry.all_families()}
     other_senses = r'llama\.cpp|llama3|kind == "llama"|gpt-(2|4o)'
     folders = [ROOT / "python", ROOT / "csrc", ROOT / "metal"]
     suffixes = (".py", ".pyi", ".cpp", ".h", ".mm", ".metal")
     sources = [path for folder in folders for path in folder.rglob("*") if path.suffix in suffixes]
     assert {"llama", "qwen", "smollm", "granite"} <= names
+    own_files = ("_models/families/*", "_models/block/*", "_text/calls/*", "_text/reply_format.py")
     assert len(sources) > 100
     for path in sources:
-        if not path.match("_models/families/*") and not path.match("_models/block/*"):
+        if not any(map(path.match, own_files)):
             text = re.sub(other_senses, "", path.read_text().lower())
             assert [name for name in names if re.search(rf"(?<![a-z]){name}", text)] == [], path

@@ -120,9 +120,10 @@ def _end_tokens(path: Path) -> set[int]:
 
 
 def _defaults(path: Path) -> dict[str, Any]:
+    config = read_json(path)
     defaults = {
         key: _GENERATION[key](f"{key} in {path.name}", value)
-        for key, value in read_json(path).items()
+        for key, value in config.items()
         if key in _GENERATION and value is not None
     }
     temperature = defaults.pop("temperature", 1.0)
@@ -132,7 +133,13 @@ def _defaults(path: Path) -> dict[str, Any]:
         defaults["max_tokens"] = defaults.pop("max_new_tokens")
     if defaults.get("top_k") == -1:  # how vLLM writes "off"
         del defaults["top_k"]
-    return defaults
+    return defaults | suppressing(f"suppress_tokens in {path.name}", config.get("suppress_tokens"))
+
+
+def suppressing(name: str, tokens: object) -> dict[str, Any]:
+    """The default options that keep these tokens out of replies."""
+    banned = [] if tokens is None else checks.integers(name, tokens)
+    return {"logit_bias": dict.fromkeys(map(str, banned), -100)} if banned else {}
 
 
 def read_chat_template(folder: Path) -> str | None:

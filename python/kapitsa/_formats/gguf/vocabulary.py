@@ -192,7 +192,7 @@ def read_settings(
             if (token := token_of(role)) is not None and (text := tokenizer.id_to_token(token)):
                 special_tokens[f"{name}_token"] = text
 
-    defaults: dict[str, Any] = {}
+    defaults = suppressing(key := "tokenizer.ggml.suppress_tokens", metadata.values.get(key))
     for short, option in _SAMPLING.items():
         if (key := f"general.sampling.{short}") in metadata.values:
             value = round(checks.real(key, metadata.get(key)), 6)  # it was stored as an f32
