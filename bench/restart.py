@@ -46,9 +46,8 @@ def main() -> None:
         for name, side in (("First", cold), ("Restarted", warm))
     ]
     print(format_table([["Run", "First token, s", "Tokens computed"], *rows]))
-    print(
-        f"{cold[0] / warm[0]:.1f} times sooner; {size / MB:.0f} MB on disk; same reply: {cold[2] == warm[2]}"
-    )
+    print(f"{cold[0] / warm[0]:.1f} times sooner, from {size / MB:.0f} MB on disk")
+    print("The replies are", "the same" if cold[2] == warm[2] else "DIFFERENT")
 
 
 if __name__ == "__main__":

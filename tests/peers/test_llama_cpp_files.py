@@ -112,8 +112,8 @@ def converted(llama_cpp, folder):
     return path
 
 
-# A file has no score scale or pattern of layers for Gemma 3, no limit for gpt-oss, and no window for
-# Mistral, so these take the published values.
+# A file has no score scale or pattern of layers for Gemma 3, no limit for gpt-oss, and no window
+# for Mistral, so these take the published values.
 @pytest.mark.parametrize(
     ("family", "config", "wrapper"),
     [

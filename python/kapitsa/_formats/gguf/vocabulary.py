@@ -17,7 +17,7 @@ from tokenizers.models import BPE
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError, one_line
 from kapitsa._formats.config import Config
-from kapitsa._formats.settings import Settings
+from kapitsa._formats.settings import Settings, suppressing
 from kapitsa._text.chat import with_tool_template
 from kapitsa._text.token_bytes import strips_first_space
 
@@ -192,7 +192,8 @@ def read_settings(
             if (token := token_of(role)) is not None and (text := tokenizer.id_to_token(token)):
                 special_tokens[f"{name}_token"] = text
 
-    defaults = suppressing(key := "tokenizer.ggml.suppress_tokens", metadata.values.get(key))
+    key = "tokenizer.ggml.suppress_tokens"
+    defaults = suppressing(key, metadata.values.get(key))
     for short, option in _SAMPLING.items():
         if (key := f"general.sampling.{short}") in metadata.values:
             value = round(checks.real(key, metadata.get(key)), 6)  # it was stored as an f32
