@@ -8,9 +8,17 @@ import pytest
 from hypothesis import example, given
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from kapitsa._formats.gguf.container import read_container
+from kapitsa._models.gguf import read_tokenizer
+from kapitsa._models.registry import gguf_family
+from kapitsa._server.tools import ToolUse
 from kapitsa._text.chat import ChatTemplate
+from kapitsa._text.grammar import Grammars
 from kapitsa._text.reasoning import ReasoningStart, splitter_for
+from kapitsa._text.thinking import Thinking
+from kapitsa._text.tokenizer import Tokenizer
 from kapitsa._text.tool_calls import Tool, ToolCall, ToolCallParser
+from support.call_forms import FORMS
 from support.histories import ANY_ROLES, conversation, lost_words
 
 WRITING_CALLS = [
@@ -124,3 +132,25 @@ def test_earlier_reasoning_goes_back_as_the_template_reads_it(published, name, b
 def test_gpt_oss_has_three_efforts(published):
     nearest = published("openai-gpt-oss-120b")[1].nearest_effort
     assert [nearest(level) for level in ("none", "medium", "max")] == ["low", "medium", "high"]
+
+
+def test_gemma_4s_own_tokens_carry_its_reasoning_and_calls(llama_cpp, published):
+    metadata = read_container(llama_cpp / "models" / "ggml-vocab-gemma-4.gguf")[0]
+    words = read_tokenizer(metadata, gguf_family("gemma4")[1])
+    tokenizer = Tokenizer(words.to_str(), published("google-gemma-4-31B-it")[0], TOKENS)
+    prompt = tokenizer.encode_chat(conversation("u"), {"tools": [TOOL], "enable_thinking": True})
+    form, end = FORMS["gemma"], words.token_to_id("<|tool_response>")
+    call = ("note", {"text": ARGUMENTS["text"], "count": 7})
+    ids = tokenizer.spell_out((form.think.format("hm") + form.write([call])).encode())
+    assert {words.token_to_id(name) for name in form.special} <= set(ids)
+
+    calls = tokenizer.reply_format.calls
+    grammar = Grammars(tokenizer, [end]).start(ToolUse((TOOL.tool,), True).grammar(calls, None))
+    held = Thinking(tokenizer, prompt.reasoning.tags, [end]).before(grammar, prompt.reasoning, None)
+    for token in [*ids, end]:
+        assert int.from_bytes(held.mask(), "little") >> token & 1, words.id_to_token(token)
+        held.advance(token)
+    text = b"".join(tokenizer.spellings[token] for token in ids).decode()
+    reasoning, answer = splitter_for(prompt.reasoning).feed(text, final=True)
+    items = ToolCallParser(calls, {"note": SCHEMA}).feed(answer, final=True)
+    assert (reasoning, items) == ("hm", [ToolCall(*call)])

@@ -159,5 +159,5 @@ def test_a_template_without_tools_gets_the_generic_form(tiny):
         second = server.chat([*ASK, message, result], tools=TOOLS[:1], max_tokens=1)
         prompt = server.llm.detokenize(server.prompts[-1])
     assert f"<tools>\n{json.dumps(TOOLS[0])}\n</tools>" in prompt
-    assert "user\n<tool_response>\nsaved\n</tool_response>" in prompt
+    assert "user\nThe tool returned: saved\n" in prompt
     assert second.usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import example, given, settings
 
 from kapitsa._text.chat import ChatTemplate, with_tool_template
+from kapitsa._text.history import _AFTER_RESULTS
 from kapitsa._text.tool_calls import Tool
 from support.call_forms import FORMS
 from support.checkpoints import edit_json
@@ -48,7 +49,7 @@ OWN = '{{"name": "note", "parameters": {{"text": "call_1_{}."}}}}'
         ("xml", "uuaau", "[user]0.[user]1.[assistant]2.[assistant]3.[user]4."),
         ("generic", "uuaau", "[user]0.\n\n1.[assistant]2.\n\n3.[user]4."),
         ("generic", "au", "[user](Go on.)[assistant]0.[user]1."),
-        ("generic", "ur", "[user]0.\n\n<tool_response>\n1.\n</tool_response>"),
+        ("generic", "ur", f"[user]0.\n\nThe tool returned: 1.\n{_AFTER_RESULTS}"),
         ("smollm3", "ucr", f"[user]0.[assistant]<tool_call>\n{CALL}\n</tool_call>[tool]2."),
         ("granite", "utr", f"[user]0.[assistant]1.\n\n<|tool_call|>[{CALL}][tool]2."),
         ("llama", "utr", f"[user]0.[assistant]1.[assistant]{OWN.format(0)}[tool]2."),

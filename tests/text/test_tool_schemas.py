@@ -204,3 +204,15 @@ def test_a_strict_tool_leaves_text_free_in_every_form(allows, name):
     assert allows(grammar, FORMS[name].say.format("If a < b, <b> or <|> {then} [this]."))
     assert allows(grammar, written(name, {"v": 1}))
     assert not allows(grammar, written(name, {"v": True}))
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_with_a_schema_for_the_reply_it_is_json_or_a_call(allows, name):
+    schema = {"type": "object", "properties": {"v": {"type": "integer"}}}
+    answer = {"type": "object", "additionalProperties": {"$ref": "#/$defs/a"}}
+    answer["$defs"] = {"a": {"type": "string"}}
+    tools = ToolUse((Tool("f", None, schema, True),))
+    grammar = tools.grammar(ReplyFormat.of(FORMS[name].template).calls, answer)
+    texts = ('{"age": "7"}', '{"name": "Ada"}', '{"age": 7}')
+    assert [allows(grammar, FORMS[name].say.format(t)) for t in texts] == [True, True, False]
+    assert [allows(grammar, written(name, {"v": v})) for v in (1, True)] == [True, False]

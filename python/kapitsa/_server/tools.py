@@ -6,7 +6,7 @@ from typing import Any
 
 from kapitsa import KapitsaError
 from kapitsa._server.fields import ApiError, Fields, refuse, shown
-from kapitsa._text.lark import Rules, json_rule, quoted
+from kapitsa._text.lark import Rules
 from kapitsa._text.tool_calls import CallFormat, Tool
 
 _NAME = re.compile(r"[\w.:/-]{1,128}")
@@ -53,5 +53,4 @@ class ToolUse:
             return rules.grammar(form.only_calls(calls))
         if answer is None:
             return rules.grammar(form.text_or_calls(rules, calls))
-        opening = quoted(form.answer_opening) if form.answer_opening else ""
-        return rules.grammar(f"{form.only_calls(calls)} | {opening} {rules.add(json_rule(answer))}")
+        return rules.grammar(form.json_or_calls(rules, calls, offered, answer))

@@ -5,6 +5,7 @@ after it, so that the start of a growing conversation stays in the prefix cache.
 """
 
 import hashlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from kapitsa._text.messages import Message, joined
 from kapitsa._text.tool_calls import CallFormat, ToolCall
 
 _FILLERS = {"user": "(Go on.)", "assistant": "(No reply.)"}
+_AFTER_RESULTS = "If that is enough, give your answer in words."
 _ID_LENGTH = 9  # which some templates demand
 
 
@@ -112,19 +114,20 @@ def calls_as_text(messages: list[Message], form: CallFormat) -> list[Message]:
 
 
 def _as_user(message: Message) -> Message:
-    if message["role"] == "tool":
-        text = f"<tool_response>\n{message['content']}\n</tool_response>"
-        return {"role": "user", "content": text}
-    return {"role": "user", "content": message["content"]}
+    """In words, since a small model copies tags that it was not trained on."""
+    lead = "The tool returned: " if message["role"] == "tool" else ""
+    return {"role": "user", "content": lead + message["content"]}
 
 
 def results_as_user(messages: list[Message]) -> list[Message]:
+    """With a last line, without which a small model repeats its call."""
     changed: list[Message] = []
-    for at, message in enumerate(messages):
-        if message["role"] == "tool" and at and messages[at - 1]["role"] == "tool":
-            changed[-1] = joined(changed[-1], [changed[-1], _as_user(message)])
+    for are_results, run in itertools.groupby(messages, lambda item: item["role"] == "tool"):
+        if are_results:
+            text = "\n\n".join(_as_user(result)["content"] for result in run)
+            changed.append({"role": "user", "content": f"{text}\n{_AFTER_RESULTS}"})
         else:
-            changed.append(_as_user(message) if message["role"] == "tool" else message)
+            changed += run
     return changed
 
 
@@ -135,11 +138,6 @@ def alternating(messages: list[Message]) -> list[Message]:
     ordered, due = messages[:start], "user"
     for message, results in _steps(messages[start:]):
         if message["role"] not in _FILLERS:
-            if len(ordered) == start:  # some templates demand a question that is no result
-                ordered, due = (
-                    [*ordered, {"role": "user", "content": _FILLERS["user"]}],
-                    "assistant",
-                )
             message = _as_user(message)
         role, calling = message["role"], "tool_calls" in message
         if role == "assistant" and not (calling or message["content"]):

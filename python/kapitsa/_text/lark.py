@@ -13,7 +13,7 @@ from kapitsa._text.schemas import properties_of, required_of
 # With no limit on white space, a model that would rather not write JSON fills its reply with it.
 _LAYOUT = {"whitespace_pattern": r"[\x20\x0A\x09]{1,40}"}
 _MOST_CHARACTERS = 1 << 22  # of a grammar, in which many rules may repeat a schema's definitions
-_ROOT = "#/$defs/root"
+_ONLY_AT_ROOT = {"$id", "id", "x-guidance"}
 
 
 class _Tool(Protocol):
@@ -41,10 +41,13 @@ def _within_limits(schema: object) -> dict[str, Any]:
     return copy
 
 
+def _settings(strict: bool) -> dict[str, Any]:
+    return {"x-guidance": _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}}
+
+
 def _enforceable(schema: dict[str, Any], strict: bool) -> dict[str, Any]:
     """With llguidance's settings in it. The schema is a copy that is within the limits."""
-    settings = {"x-guidance": _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}}
-    narrowing = Narrowing(strict)
+    settings, narrowing = _settings(strict), Narrowing(strict)
     narrowing.close_dead_ends(schema)
     if fault_of(schema | settings):
         try:
@@ -60,13 +63,18 @@ def unenforceable(tool: str, cause: object) -> SchemaError:
     return SchemaError(f"the schema of the strict tool {tool} cannot be used: {cause}")
 
 
-def json_rule(schema: object) -> str:
-    """The body of a Lark rule. What can be neither enforced nor narrowed is an error."""
+def enforceable_answer(schema: object) -> dict[str, Any]:
+    """What can be neither enforced nor narrowed is an error."""
     copy = _within_limits(schema)
     try:
-        return "%json " + json.dumps(_enforceable(copy, strict=True))
+        return _enforceable(copy, strict=True)
     except SchemaError as error:
         raise SchemaError(f"the schema cannot be used: {error}") from None
+
+
+def json_rule(schema: object) -> str:
+    """The body of a Lark rule."""
+    return "%json " + json.dumps(enforceable_answer(schema))
 
 
 def json_grammar(schema: object, opening: str = "") -> str:
@@ -78,10 +86,10 @@ def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _moved(schema: object) -> str:
-    """As JSON, for when its root is at _ROOT. Inside a string, a quote would be escaped."""
-    text = json.dumps(schema).replace('"$ref": "#/', f'"$ref": "{_ROOT}/')
-    return text.replace('"$ref": "#"', f'"$ref": "{_ROOT}"')
+def _moved(schema: object, place: str = "root") -> str:
+    """As JSON, for when its root is one of $defs. Inside a string, a quote would be escaped."""
+    text = json.dumps(schema).replace('"$ref": "#/', f'"$ref": "#/$defs/{place}/')
+    return text.replace('"$ref": "#"', f'"$ref": "#/$defs/{place}"')
 
 
 def _referable(root: dict[str, Any]) -> dict[str, Any]:
@@ -89,7 +97,7 @@ def _referable(root: dict[str, Any]) -> dict[str, Any]:
     text = json.dumps(root)
     everything = '"$ref": "#"' in text or '"$anchor"' in text
     kept = {key for key in root if everything or f'"#/{key}' in text or key == "$defs"}
-    return {key: root[key] for key in root if key in kept - {"$id", "id", "x-guidance"}}
+    return {key: root[key] for key in root if key in kept - _ONLY_AT_ROOT}
 
 
 class Rules:
@@ -146,6 +154,14 @@ class Rules:
             whole["$defs"] = {"root": json.loads(_moved(_referable(root)))}
         body = "%json " + json.dumps(whole)
         return self.add(body) if (body, False) in self._names or not fault_of(whole) else None
+
+    def json_with(self, outer: dict[str, Any], schemas: Mapping[str, dict[str, Any]]) -> str:
+        """`outer` refers to these enforceable schemas as #/$defs/NAME."""
+        inner = {
+            name: json.loads(_moved({k: schema[k] for k in schema if k not in _ONLY_AT_ROOT}, name))
+            for name, schema in schemas.items()
+        }
+        return self.add("%json " + json.dumps(outer | {"$defs": inner} | _settings(strict=False)))
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", "TEXT: /(?s:.*)/", *self._lines])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kapitsa._text.cursor import Cursor, MalformedError, Reader
-from kapitsa._text.lark import Rules, quoted
+from kapitsa._text.lark import Rules, json_rule, quoted
 from kapitsa._text.schemas import fits
 
 Schemas = Mapping[str, Mapping[str, Any]]  # of each tool's arguments, by its name
@@ -141,6 +141,11 @@ class CallFormat(ABC):
     def text_or_calls(self, rules: Rules, calls: str) -> str:
         """Lark for any text, in which an opening must be followed by `calls`."""
         return f"TEXT | {rules.text_until(self.opening)} {calls}"
+
+    def json_or_calls(self, rules: Rules, calls: str, tools: Sequence[Tool], answer: object) -> str:
+        """Lark for `calls` with their opening, or else an answer that fits this schema."""
+        opening = quoted(self.answer_opening) if self.answer_opening else ""
+        return f"{self.only_calls(calls)} | {opening} {rules.add(json_rule(answer))}"
 
     def only_calls(self, calls: str) -> str:
         return f"{quoted(self.opening)} {calls}"

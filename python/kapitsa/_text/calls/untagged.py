@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from kapitsa._text.calls.values import read_call_object
 from kapitsa._text.cursor import MalformedError, Reader
-from kapitsa._text.lark import Rules, quoted
+from kapitsa._text.lark import Rules, enforceable_answer, quoted
 from kapitsa._text.tool_calls import Answer, CallFormat, PendingCall, Tool, ToolCall, as_json
 
 _WRITTEN = re.compile(r'\{"name": .{0,120}"parameters": .{0,60}\barguments\b', re.DOTALL)
@@ -71,6 +71,17 @@ class BareCalls(CallFormat):
 
     def text_or_calls(self, rules: Rules, calls: str) -> str:
         return rf"/\s*[^{{\s](?s:.*)/ | {self.only_calls(calls)}"
+
+    def json_or_calls(self, rules: Rules, calls: str, tools: Sequence[Tool], answer: object) -> str:
+        """As one schema, since both start alike and llguidance's lexer does not go back."""
+        schemas = {"answer": enforceable_answer(answer)}
+        choices: list[object] = [{"$ref": "#/$defs/answer"}]
+        for at, tool in enumerate(tools):
+            schemas[f"tool{at}"] = rules.enforceable(tool)
+            keys = {"name": {"const": tool.name}, "parameters": {"$ref": f"#/$defs/tool{at}"}}
+            closed = {"required": list(keys), "additionalProperties": False}
+            choices.append({"type": "object", "properties": keys, **closed})
+        return rules.json_with({"anyOf": choices}, schemas)
 
     def write(self, calls: Sequence[ToolCall]) -> str:
         return "; ".join(as_json({"name": c.name, "parameters": c.arguments}) for c in calls)
