@@ -37,6 +37,7 @@ _NO_TAG = re.compile(r"[^<]*")
 _PARAMETER = re.compile(r"<parameter=([^<>\n]+)>")
 _CALL_END = re.compile(rf"{_END}\s*({_LAST}|\Z|(?=<tool_call>))|(?<={_CLOSE})\s*({_LAST}|\Z)")
 _STRING_KEYWORDS = {"pattern", "minLength", "maxLength"}  # which this form cannot enforce
+_MOST_QUOTED = 8  # open tags; else each of many unclosed calls would be read to the reply's end
 _LONGEST_WORD = len("false")
 _DATE = r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
 _TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]{1,9})?(Z|[+-][01][0-9]:[0-5][0-9])"
@@ -121,6 +122,8 @@ class _Arguments:
             elif tag == _OPEN:
                 key = yield from cursor.run(_IN_TAG)
                 quoted_tags += in_place or self._is_awaited(key.strip())
+                if quoted_tags > _MOST_QUOTED:
+                    raise MalformedError
             self._certain &= tag == "<"
         value = _typed(cursor.text[start:at].removesuffix("\n"), kinds)
         self._write(as_json(value[written:])[1:] if written else as_json(value))
