@@ -3,6 +3,7 @@
 The sides alternate, since the speed of a shared machine drifts. Nothing else should be running.
 """
 
+import argparse
 from pathlib import Path
 
 from kapitsa._cli.bench.prompt_set import read_prompt_set
@@ -27,6 +28,7 @@ def main() -> None:
     flags.add_argument("--parts", nargs="+", choices=_PARTS, default=list(_PARTS))
     flags.add_argument("--peer-modes", nargs="+", choices=replies.MODES, default=replies.MODES)
     flags.add_argument("--chart", type=Path, help="where to draw cost against rows, as SVG")
+    flags.add_argument("--enable-thinking", action=argparse.BooleanOptionalAction)
     arguments = flags.parse_args()
     setting = Setting(
         llama=peer.Peer(arguments.llama_cpp, arguments.threads),
@@ -36,6 +38,7 @@ def main() -> None:
         max_tokens=arguments.max_tokens,
         peer_modes=arguments.peer_modes,
         chart=arguments.chart,
+        template={"enable_thinking": arguments.enable_thinking},
     )
     results: list[Result] = []
     for name in arguments.parts:

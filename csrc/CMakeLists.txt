@@ -47,8 +47,11 @@ add_library(kapitsa STATIC
   draft/block/dspark.cpp
   draft/block/lilicorr.cpp
   draft/block/read_out.cpp
+  draft/assistant_drafter.cpp
   draft/context_drafter.cpp
   draft/drafter.cpp
+  draft/eagle_drafter.cpp
+  draft/feature_drafter.cpp
   draft/frequent_tokens.cpp
   draft/model_drafter.cpp
   draft/mtp_drafter.cpp
@@ -59,6 +62,7 @@ add_library(kapitsa STATIC
   draft/text/text_encoder.cpp
   draft/text/transcript.cpp
   draft/text/translator.cpp
+  draft/trained.cpp
   engine/disk_cache.cpp
   engine/engine.cpp
   engine/output.cpp

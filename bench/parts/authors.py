@@ -205,3 +205,94 @@ class MtpReference:
             done = end
         logits = self._target.lm_head(torch.cat(outputs, 1))
         return Guesses(logits, logits)
+
+
+def _eagle_core() -> Any:
+    """It takes two names from the __init__ files that `_module` leaves out."""
+    base = _module("speculators.config").SpeculatorModelConfig
+    vars(sys.modules["speculators"])["SpeculatorModelConfig"] = base
+    own = _module("speculators.models.eagle3.config").Eagle3SpeculatorConfig
+    own.model_rebuild(_types_namespace={"torch": torch})
+    vars(sys.modules["speculators.models.eagle3"])["Eagle3SpeculatorConfig"] = own
+    return _module("speculators.models.eagle3.core")
+
+
+class EagleReference:
+    """`settings` is a config in the format of speculators."""
+
+    def __init__(self, settings: dict[str, Any], tensors: dict[str, Tensor], target: Any) -> None:
+        layer = transformers.AutoConfig.for_model(**settings["transformer_layer_config"])
+        layer._attn_implementation = "sdpa"
+        core = _eagle_core()
+        known = core.Eagle3SpeculatorConfig.model_fields.keys() & settings.keys()
+        own = {key: settings[key] for key in known} | {"transformer_layer_config": layer}
+        self.model = core.Eagle3DraftModel(core.Eagle3SpeculatorConfig(**own)).eval()
+        self.model.fc = torch.nn.Linear(*reversed(tensors["fc.weight"].shape), bias=False)
+        given = {"embed_tokens.weight": target.get_input_embeddings().weight} | tensors
+        missing, unexpected = self.model.load_state_dict(given, strict=False)
+        assert not unexpected
+        assert all(name.startswith("verifier") for name in missing)
+
+        layers = target.config.num_hidden_layers
+        self._taps = settings.get("eagle_aux_hidden_state_layer_ids", [2, layers // 2, layers - 3])
+        self._ids = torch.arange(settings["draft_vocab_size"]) + tensors.get("d2t", 0)
+        self._vocabulary = layer.vocab_size
+
+    def tensors(self) -> dict[str, Tensor]:
+        return dict(self.model.state_dict())
+
+    def features(self, hidden_states: tuple[Tensor, ...]) -> Tensor:
+        return torch.cat([hidden_states[tap] for tap in self._taps], -1)
+
+    def guess(self, features: Tensor, text: Tensor) -> Guesses:
+        """Its training pass takes each further step with the text's own next token."""
+        anchor, steps = features.shape[1], text.shape[1] - features.shape[1]
+        outputs: list[Tensor] = []
+        ids, padded = text[:, 1:], torch.nn.functional.pad(features, (0, 0, 0, steps - 1))
+        with (  # it shifts the tokens of one text only, so the first hook does that for all
+            self.model.embed_tokens.register_forward_pre_hook(
+                lambda *_: ids.roll(-len(outputs), 1)
+            ),
+            self.model.lm_head.register_forward_hook(
+                lambda _, __, logits: outputs.append(logits[:, anchor - 1])
+            ),
+        ):
+            self.model(padded, ids[:1], torch.zeros_like(ids[:1]), ttt_steps=steps)
+        logits = torch.stack(outputs, 1)
+        scores = torch.full((*logits.shape[:-1], self._vocabulary), NEVER)
+        return Guesses(scores.scatter(-1, self._ids.expand_as(logits), logits), logits)
+
+
+class AssistantReference:
+    """Steps as transformers' assisted generation does, after a pass of one token."""
+
+    def __init__(self, model: Any, target: Any) -> None:
+        self.model, self._target = model, target
+
+    def tensors(self) -> dict[str, Tensor]:
+        return dict(self.model.state_dict())
+
+    def features(self, hidden_states: tuple[Tensor, ...]) -> Tensor:
+        return hidden_states[-1]
+
+    def guess(self, features: Tensor, text: Tensor) -> Guesses:
+        anchor, window = features.shape[1], self._target.config.sliding_window
+        read = self._target.model(text[:1, :anchor], use_cache=False, return_shared_kv_states=True)
+        seen = {"full_attention": anchor, "sliding_attention": window}
+        shared = {
+            kind: [half[:, :, -seen[kind] :].expand(len(text), -1, -1, -1) for half in halves]
+            for kind, halves in read.shared_kv_states.items()
+        }
+        state, outputs = features[:, -1:], []
+        for tokens in text[:, anchor:].split(1, 1):
+            result = self.model(
+                inputs_embeds=torch.cat([self._target.get_input_embeddings()(tokens), state], -1),
+                position_ids=torch.tensor([[anchor]]),
+                shared_kv_states=shared,
+            )
+            state = result.last_hidden_state
+            outputs.append(result.logits)
+        logits = scores = torch.cat(outputs, 1)
+        if self.model.config.use_ordered_embeddings:  # it gives the other tokens one low score
+            scores = logits.masked_fill(logits == logits.amin(-1, keepdim=True), NEVER)
+        return Guesses(scores, logits)

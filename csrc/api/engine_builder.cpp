@@ -4,11 +4,14 @@
 #include <utility>
 
 #include "base/limits.h"
+#include "draft/assistant_drafter.h"
 #include "draft/block/block_drafter.h"
 #include "draft/context_drafter.h"
+#include "draft/eagle_drafter.h"
 #include "draft/model_drafter.h"
 #include "draft/mtp_drafter.h"
 #include "draft/text/text_drafter.h"
+#include "draft/trained.h"
 #include "model/builder.h"
 
 namespace kapitsa::api {
@@ -50,11 +53,23 @@ void EngineBuilder::add_mtp_head(const NativeFile& target_file, bool exact, cons
   drafters_.emplace_back(std::bind_front(make_mtp_drafter, head, backend_, !exact));
 }
 
+void EngineBuilder::add_trained_drafter(const NativeFile& file, bool exact, const Poll& poll) {
+  const auto add = [&](auto load, auto make) {
+    drafters_.emplace_back(
+        std::bind_front(make, load(file, model_, *backend_, poll), backend_, !exact));
+  };
+  const std::string kind = file.has(kDrafterKindEntry) ? file.read(kDrafterKindEntry) : "block";
+  if (kind == "block") return add(load_block_model, make_block_drafter);
+  if (kind == "mtp") return add(load_mtp_head, make_mtp_drafter);
+  if (kind == "eagle3") return add(load_eagle_model, make_eagle_drafter);
+  if (kind == "assistant") return add(load_assistant, make_assistant_drafter);
+  fail(file.path(), " holds a kind of drafter that this release does not know");
+}
+
 bool EngineBuilder::add_drafter(const NativeFile& file, bool exact, const Poll& poll) {
   check_fits(file.path(), file.weight_bytes(), memory_);
   if (file.has(kDrafterEntry)) {
-    const auto block = load_block_model(file, model_, *backend_, poll);
-    drafters_.emplace_back(std::bind_front(make_block_drafter, block, backend_, !exact));
+    add_trained_drafter(file, exact, poll);
     return false;
   }
   const auto draft = load_model(file, *backend_, poll);

@@ -44,6 +44,8 @@ class EngineBuilder {
                                 Clock clock = steady_ms) const;
 
  private:
+  void add_trained_drafter(const NativeFile& file, bool exact, const Poll& poll);
+
   std::shared_ptr<Backend> backend_;
   int64_t memory_;
   std::shared_ptr<Model> model_;

@@ -24,6 +24,11 @@ class KvCache {
   Segment chain(int count);
   Segment tree(const KfTree& tree, int first_row = 0);
 
+  // For reading only: a row that sees what the last one did. Needs a length above shortest_fork().
+  Segment last_position() const {
+    return {.blocks = addresses_, .history = length_ - 1, .count = 1};
+  }
+
   void commit_chain(int count) { length_ += count; }
   void commit_path(const KfPath& path);
 

@@ -9,6 +9,7 @@
 #include "base/check.h"
 #include "cache/archive.h"
 #include "cache/holding.h"
+#include "cache/sequence_cache.h"
 #include "kflash/candidates.h"
 
 namespace kapitsa {
@@ -86,6 +87,7 @@ struct Features {
 struct DraftPrompt {
   std::span<const Token> tokens;
   std::span<const Token> own;  // the same by the drafter's tokenizer and template; may be empty
+  const SequenceCache* cache = nullptr;  // the target's, for as long as the session lasts
 };
 
 // A finished round.

@@ -3,18 +3,14 @@
 #include <functional>
 #include <memory>
 
-#include "draft/drafter.h"
-#include "model/model.h"
+#include "draft/feature_drafter.h"
 #include "model/native_file.h"
 
 namespace kapitsa {
 
-// A multi-token prediction head, which lies in the target's own file. It is one more layer,
-// which reads the target's final state at one position with the token at the next, and predicts the
-// token after that. Deeper guesses feed its own output back in.
-struct MtpHead {
-  std::shared_ptr<const Model> target;
-  Model model;  // with the target's embedding and head
+// A multi-token prediction head, in the target's file or one of its own. It is one more layer,
+// which starts from the target's final state, and uses the target's embedding and head.
+struct MtpHead : FeatureModel {
   const float* embedding_gain = nullptr;
   const float* hidden_gain = nullptr;
   Linear join;

@@ -38,7 +38,7 @@ void Sequence::open_sessions(std::span<const std::shared_ptr<Drafter>> drafters)
 
 void Sequence::begin_sessions() {
   for (int drafter = 0; drafter < count_of(sessions); ++drafter) {
-    sessions[drafter]->begin({request_.prompt, request_.draft_prompts[drafter]});
+    sessions[drafter]->begin({request_.prompt, request_.draft_prompts[drafter], &cache});
   }
 }
 

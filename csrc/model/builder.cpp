@@ -28,8 +28,8 @@ PerLayerEmbeddings load_per_layer(TensorSource& source, const Spec& spec) {
 
 class LayerBuilder {
  public:
-  LayerBuilder(TensorSource& source, Model& model, const LayerSpec& sizes)
-      : source_(source), model_(model), sizes_(sizes) {}
+  LayerBuilder(TensorSource& source, Model& model, const LayerSpec& sizes, LayerKind kind)
+      : source_(source), model_(model), sizes_(sizes), kind_(kind) {}
 
   Layer layer(const std::string& prefix) {
     Layer layer;
@@ -63,16 +63,10 @@ class LayerBuilder {
     const int hidden = spec().hidden;
     const int queries = sizes_.heads * sizes_.head_size;
     Attention attention;
-    attention.query = source_.linear(prefix + "query", queries, hidden);
-    attention.cache_group = kv_group();
-    if (sizes_.kv_source > 0) {
-      attention.cache_layer = shared_layer(prefix, attention.cache_group);
-    } else {
-      attention.cache_layer = model_.kv_groups[attention.cache_group].shape.layers++;
-      add_keys_and_values(prefix, attention);
-    }
+    attention.query = source_.linear(prefix + "query", queries, attention_inputs());
+    if (kind_ != LayerKind::kQueriesOnly) add_cache(prefix, attention);
     if (source_.has(prefix + "gate"))
-      attention.gate = source_.linear(prefix + "gate", queries, hidden);
+      attention.gate = source_.linear(prefix + "gate", queries, attention_inputs());
     attention.out = source_.linear(prefix + "out", hidden, queries);
     attention.query_gain = source_.optional(prefix + "query_norm", sizes_.head_size);
     attention.sinks = source_.optional(prefix + "sinks", sizes_.heads);
@@ -90,13 +84,27 @@ class LayerBuilder {
     return attention;
   }
 
+  int attention_inputs() const {
+    return spec().hidden * (kind_ == LayerKind::kDoubleInput ? 2 : 1);
+  }
+
+  void add_cache(const std::string& prefix, Attention& attention) {
+    attention.cache_group = kv_group();
+    if (sizes_.kv_source > 0) {
+      attention.cache_layer = shared_layer(prefix, attention.cache_group);
+    } else {
+      attention.cache_layer = model_.kv_groups[attention.cache_group].shape.layers++;
+      add_keys_and_values(prefix, attention);
+    }
+  }
+
   void add_keys_and_values(const std::string& prefix, Attention& attention) {
     const int keys = sizes_.kv_heads * sizes_.head_size;
-    attention.key = source_.linear(prefix + "key", keys, spec().hidden);
+    attention.key = source_.linear(prefix + "key", keys, attention_inputs());
     attention.key_gain = source_.optional(prefix + "key_norm", sizes_.head_size);
     attention.value_gain = source_.optional(prefix + "value_norm", sizes_.head_size);
     if (attention.value_gain == nullptr || source_.has(prefix + "value")) {
-      attention.value = source_.linear(prefix + "value", keys, spec().hidden);
+      attention.value = source_.linear(prefix + "value", keys, attention_inputs());
     }
   }
 
@@ -222,14 +230,15 @@ class LayerBuilder {
   TensorSource& source_;
   Model& model_;
   const LayerSpec& sizes_;
+  LayerKind kind_;
   Activation activation_;
 };
 
 }  // namespace
 
-Layer& load_layer(TensorSource& source, Model& model, const std::string& prefix) {
+Layer& load_layer(TensorSource& source, Model& model, const std::string& prefix, LayerKind kind) {
   const LayerSpec& sizes = model.spec.layers[model.layers.size()];
-  return model.layers.emplace_back(LayerBuilder(source, model, sizes).layer(prefix));
+  return model.layers.emplace_back(LayerBuilder(source, model, sizes, kind).layer(prefix));
 }
 
 void load_constants(TensorSource& source, Model& model) {

@@ -9,7 +9,7 @@
 
 namespace kapitsa {
 
-inline constexpr std::string_view kDrafterEntry = "drafter";  // only a block drafter's file has it
+inline constexpr std::string_view kDrafterEntry = "drafter";  // marks a trained drafter's file
 inline constexpr std::string_view kMtpPrefix = "mtp.";
 
 // Builds a model on a backend. Throws if a tensor is missing, misshapen, damaged or left over.
@@ -17,8 +17,16 @@ inline constexpr std::string_view kMtpPrefix = "mtp.";
 std::shared_ptr<Model> load_model(const NativeFile& file, Backend& backend,
                                   const std::function<void()>& poll = {});
 
+// What a drafter's attention layer may have in place of the usual.
+enum class LayerKind : uint8_t {
+  kUsual,
+  kDoubleInput,  // its projections read two rows of the hidden size, side by side
+  kQueriesOnly,  // the caller gives it another model's cache
+};
+
 // The pieces that trained drafters share with it. load_layer appends the model's next layer.
 void load_constants(TensorSource& source, Model& model);
-Layer& load_layer(TensorSource& source, Model& model, const std::string& prefix);
+Layer& load_layer(TensorSource& source, Model& model, const std::string& prefix,
+                  LayerKind kind = LayerKind::kUsual);
 
 }  // namespace kapitsa

@@ -95,6 +95,7 @@ struct RopeTable {
   std::vector<float> frequencies;  // radians per position, for each pair; none without RoPE
   float amplitude = 1;
   float growth = 0;
+  int offset = 0;  // added to each position
 
   bool operator==(const RopeTable&) const = default;
 };

@@ -26,7 +26,7 @@ Pass Sublayers::begin(std::span<const Segment> segments, Scratch& turns) const {
     const int pairs = count_of(table.frequencies);
     for (const Segment& segment : segments) {
       for (int row = segment.first; row < segment.first + segment.count; ++row, out += 2 * pairs) {
-        const auto position = static_cast<float>(segment.position(row));
+        const auto position = static_cast<float>(segment.position(row) + table.offset);
         float amplitude = table.amplitude;
         if (table.growth != 0) {
           const int contexts = segment.position(row) / model_.spec.original_context;

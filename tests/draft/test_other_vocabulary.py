@@ -58,7 +58,7 @@ def pairs_of_kinds():
         yield pytest.param(seed, kinds, marks=[] if quick else [pytest.mark.extended])
 
 
-@pytest.mark.parametrize(("seed", "kinds"), pairs_of_kinds())
+@pytest.mark.parametrize(("seed", "kinds"), list(pairs_of_kinds()))
 def test_a_drafter_that_knows_the_text_is_accepted_whatever_the_tokenizers(tmp_path, seed, kinds):
     pair = Pair(tmp_path, seed, kinds)
     llm = pair.load()

@@ -7,6 +7,7 @@ import pytest
 
 from kapitsa._loading import hub
 from support.building import run
+from support.draft_scores import drafted
 from support.gguf_layout import adopt
 from support.llms import load
 from support.published import pack_experts, wrap_as_multimodal
@@ -29,7 +30,7 @@ from support.tiny import (
     make_multimodal,
     save_model,
 )
-from support.trained import add_mtp_head
+from support.trained import add_mtp_head, save_drafter
 
 # The converter knows pre-tokenizers by a hash of their output, and so not a tiny one.
 CONVERT = """
@@ -163,3 +164,30 @@ def test_smollm2_at_q4_k_m(llama_cpp, tmp_path, smol, check_smol):
     llm = load(path)
     ids = check_smol(llm)
     assert_implied(llm.logits(ids), smol, adopt(smol, path), ids)
+
+
+def convert(llama_cpp, folder, out, *flags):
+    options = ["--outtype", "f32", "--outfile", out, *flags]
+    run(sys.executable, "-c", CONVERT, llama_cpp, folder, *options)
+    return out
+
+
+@pytest.mark.parametrize("kind", ["dflash", "dflash2", "dspark"])
+def test_a_block_drafter_drafts_as_its_checkpoint_does(llama_cpp, tmp_path, kind):
+    target = save_model(
+        tmp_path / "target", make_model("qwen3", num_hidden_layers=4, vocab_size=352)
+    )
+    folder = save_drafter(tmp_path / "drafter", target, kind)
+    path = convert(llama_cpp, folder, tmp_path / "drafter.gguf", "--target-model-dir", target)
+    assert drafted(target, path) == drafted(target, folder)
+
+
+@pytest.mark.parametrize("family", [HYBRID, HYBRID_MOE])
+def test_an_mtp_head_beside_its_model(llama_cpp, tmp_path, family):
+    published = make_multimodal(family, mtp_num_hidden_layers=1, **HYBRID_SIZES)
+    folder = add_mtp_head(save_model(tmp_path / "Tiny-1B", published))
+    whole = convert(llama_cpp, folder, tmp_path / "whole.gguf")
+    (both := tmp_path / "both").mkdir()
+    [model] = convert(llama_cpp, folder, both, "--no-mtp").iterdir()
+    convert(llama_cpp, folder, both, "--mtp")
+    assert drafted(model, "mtp") == drafted(whole, "mtp")

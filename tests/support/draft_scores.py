@@ -7,7 +7,7 @@ import torch
 from parts.authors import NEVER, BlockReference, MtpReference, module_names
 from support.checkpoints import IDS
 from support.drafters import Scripted
-from support.llms import load, path_lengths, path_to
+from support.llms import load, path_lengths, path_to, set_clock
 from support.reference import TOLERANCE
 from support.trained import WINDOW
 
@@ -65,6 +65,13 @@ def rounds_with_guesses(reference, target, prompt, reply):
                 guesses = reference.guess(features[:, :anchor].expand(len(tree), -1, -1), texts)
             yield item, guesses
         anchor += len(item.path)
+
+
+def drafted(target, draft):
+    """The trees of a short reply and their probabilities, from an engine that knows nothing."""
+    reply = set_clock(load(target, draft)).generate(LONG[:30], rows=8, max_tokens=6, **GREEDY)
+    assert reply.stats.drafted > 0
+    return [(item.tree.tokens, item.draft_probs) for item in reply.rounds]
 
 
 def tolerance_of(guesses):

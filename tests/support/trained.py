@@ -120,7 +120,7 @@ def random_tensors(settings):
     if "lilicorr_num_layers" in settings:
         shapes |= {f"lilicorr.{name}": shape for name, shape in _lattice_shapes(settings).items()}
     random = torch.Generator().manual_seed(0)
-    return {name: _random(name, shape, random) for name, shape in shapes.items()}
+    return {name: random_tensor(name, shape, random) for name, shape in shapes.items()}
 
 
 def add_mtp_head(target):
@@ -136,7 +136,9 @@ def add_mtp_head(target):
     for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
         shapes[f"{norm}.weight"] = (hidden,)
     random = torch.Generator().manual_seed(0)
-    head = {f"mtp.{name}": _random(name, shape, random, gain=0) for name, shape in shapes.items()}
+    head = {
+        f"mtp.{name}": random_tensor(name, shape, random, gain=0) for name, shape in shapes.items()
+    }
     edit_tensors(target, head)
     edit_json(target / "config.json", mtp_num_hidden_layers=1)
     return target
@@ -147,7 +149,7 @@ def _text_config(folder):
     return config.get("text_config", config)
 
 
-def _random(name, shape, random, gain=1):
+def random_tensor(name, shape, random, gain=1):
     """Each is large enough that leaving it out would change the scores plainly."""
     values = torch.randn(tuple(shape), generator=random)
     if len(shape) == 1:

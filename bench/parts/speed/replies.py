@@ -32,7 +32,7 @@ def measure(setting: Setting) -> list[Result]:
     default = setting.load("auto")
     # Plain decoding learns nothing, so its two sides may share what they have read.
     plain = setting.load("none")
-    sides = Sides(setting.max_tokens)
+    sides = Sides(setting.max_tokens, setting.template)
     sides.add("plain", plain, GREEDY | {"speculate": False})
     sides.add("default", warmed_up(default, GREEDY), GREEDY)
     sides.add("context alone", warmed_up(setting.load("context"), GREEDY), GREEDY)

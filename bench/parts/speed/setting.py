@@ -13,6 +13,7 @@ from kapitsa._cli.table import format_table
 from kapitsa._engine.drafting import Draft
 from kapitsa._engine.load import load_runtime
 from kapitsa._engine.options import Options
+from kapitsa._engine.requests import Prompt
 from kapitsa._engine.runtime import Runtime
 from parts import peer
 
@@ -48,6 +49,7 @@ class Setting:
     max_tokens: int
     peer_modes: Sequence[str]
     chart: Path | None
+    template: Options  # the chat template's options
 
     def load(
         self, draft: Draft = "none", model: str | Path | None = None, quantize: str = "q4"
@@ -60,14 +62,17 @@ class Sides:
     """Takes turns prompt by prompt, and lets replies end by themselves."""
 
     max_tokens: int
+    template: Options = field(default_factory=Options)
     sides: dict[str, Side] = field(default_factory=dict)
+    _prompts: dict[tuple[int, ...], Prompt] = field(default_factory=dict)
     _texts: dict[object, set[tuple[int, ...]]] = field(default_factory=lambda: defaultdict(set))
 
     def add(self, name: str, runtime: Runtime, options: Options) -> None:
-        limited = options | {"max_tokens": self.max_tokens}
+        limited = options | self.template | {"max_tokens": self.max_tokens}
 
         def side(ids: Sequence[int]) -> tuple[int, float]:
-            reply = runtime.generate(ids, limited)
+            # As the user gave it, so that a draft model can apply its own template.
+            reply = runtime.generate(self._prompts[tuple(ids)], limited)
             self._texts[tuple(ids), options["temperature"]].add(tuple(reply.tokens))
             return len(reply.tokens) - 1, reply.stats.decode_s
 
@@ -77,7 +82,9 @@ class Sides:
         names = list(self.sides)
         runs: dict[str, dict[str, list[tuple[int, float]]]] = {n: defaultdict(list) for n in names}
         for index, prompt in enumerate(prompts):
-            ids = runtime.tokenize(as_prompt(runtime, prompt.text), {})
+            given = as_prompt(runtime, prompt.text)
+            ids = runtime.tokenize(given, self.template)
+            self._prompts[tuple(ids)] = given
             # The second term keeps a category that recurs at a fixed interval from one fixed order.
             turn = (index + index // 8) % len(names)
             for name in names[turn:] + names[:turn]:

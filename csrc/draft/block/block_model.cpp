@@ -1,11 +1,10 @@
 #include "draft/block/block_model.h"
 
-#include <algorithm>
-#include <cstring>
 #include <string>
 #include <utility>
 
 #include "base/check.h"
+#include "draft/trained.h"
 #include "model/builder.h"
 
 namespace kapitsa {
@@ -13,28 +12,6 @@ namespace {
 
 // The positions are stored in native files.
 constexpr std::array kReadOuts = {load_dflash, load_dflash2, load_dspark, load_lilicorr};
-constexpr int kMostPadding = 1024;
-constexpr int kMostLayers = 1 << 10;
-
-void check_fit(const BlockModel& drafter, int trained_layers) {
-  const Spec& own = drafter.backbone.spec;
-  const Model& target = *drafter.target;
-  const int layers = count_of(target.layers);
-  require_fit(own.hidden == target.spec.hidden, "the drafter is for a hidden size of ", own.hidden,
-              ", but the target's is ", target.spec.hidden);
-  for (const int layer : drafter.target_layers) {
-    require_fit(layer < layers, "the drafter reads layer ", layer, ", but the target has ", layers,
-                " layers");
-  }
-  require_fit(trained_layers == 0 || trained_layers == layers, "the drafter is for a target of ",
-              trained_layers, " layers, but this one has ", layers);
-
-  const auto [fewer, more] = std::minmax(own.vocabulary, target.spec.vocabulary);
-  const bool padded = more - fewer <= std::min(kMostPadding, fewer / 2) &&
-                      (target.vocabulary.size() == 0 || fewer >= target.choosable_tokens());
-  require_fit(padded, "the drafter has another vocabulary: ", own.vocabulary,
-              " tokens against the target's ", target.spec.vocabulary);
-}
 
 void load_layers(TensorSource& source, NamedIntegers& settings, BlockModel& drafter) {
   Model& model = drafter.backbone;
@@ -63,27 +40,6 @@ void load_layers(TensorSource& source, NamedIntegers& settings, BlockModel& draf
   }
 }
 
-void load_tables(TensorSource& source, BlockModel& drafter) {
-  Model& model = drafter.backbone;
-  const Spec& spec = model.spec;
-  int& scored = drafter.shape.scored = spec.vocabulary;
-  if (source.has("target_ids")) {
-    const std::string bytes = source.file().read("target_ids");
-    drafter.target_ids.resize(bytes.size() / sizeof(Token));
-    scored = count_of(drafter.target_ids);
-    require(scored > 0 && source.has("head"), "a reduced vocabulary needs a head of its own");
-    std::memcpy(drafter.target_ids.data(), bytes.data(), scored * sizeof(Token));
-    check_tokens(drafter.target_ids, spec.vocabulary);
-  }
-  model.head =
-      source.has("head") ? source.linear("head", scored, spec.hidden) : drafter.target->head;
-  model.embedding = source.has("embedding")
-                        ? source.matrix("embedding", spec.vocabulary, spec.hidden)
-                        : drafter.target->embedding;
-  require(drafter.mask < model.embedding->shape().rows, "the drafter's mask token is ",
-          drafter.mask, ", but the embedding has ", model.embedding->shape().rows, " tokens");
-}
-
 }  // namespace
 
 std::shared_ptr<BlockModel> load_block_model(const NativeFile& file,
@@ -103,11 +59,11 @@ std::shared_ptr<BlockModel> load_block_model(const NativeFile& file,
   drafter.shape = {.hidden = hidden,
                    .slots = settings.take("slots", 1, drafter.block),
                    .vocabulary = model.spec.vocabulary};
-  drafter.target_layers.resize(settings.take("taps", 1, kMostLayers));
-  for (int index = 0; index < count_of(drafter.target_layers); ++index) {
-    drafter.target_layers[index] = settings.take("taps." + std::to_string(index), -1, 1 << 30);
-  }
-  check_fit(drafter, settings.take("target_layers", 0, 1 << 30));
+  drafter.target_layers = take_taps(settings, 1);
+  const Model& fitted = *drafter.target;
+  check_target_sizes(fitted, hidden, model.spec.vocabulary);
+  check_taps(fitted, drafter.target_layers);
+  check_target_depth(fitted, settings.take("target_layers", 0, 1 << 30));
 
   drafter.context = source.linear("context", hidden, count_of(drafter.target_layers) * hidden);
   drafter.context_gain = source.vector("context_norm", hidden);
@@ -115,7 +71,11 @@ std::shared_ptr<BlockModel> load_block_model(const NativeFile& file,
   load_layers(source, settings, drafter);
   model.final_gain = source.vector("final_norm", hidden);
   drafter.head_gain = source.optional("head_norm", hidden);
-  load_tables(source, drafter);
+  drafter.target_ids = load_tables(source, model, fitted);
+  drafter.shape.scored =
+      drafter.target_ids.empty() ? model.spec.vocabulary : count_of(drafter.target_ids);
+  require(drafter.mask < model.embedding->shape().rows, "the drafter's mask token is ",
+          drafter.mask, ", but the embedding has ", model.embedding->shape().rows, " tokens");
   const int kind = settings.take("read_out", 0, count_of(kReadOuts) - 1);
   drafter.read_out = kReadOuts[kind](source, settings, drafter.shape);
   settings.check_none_left();

@@ -44,6 +44,14 @@ class ScoredTree {
     }
   }
 
+  // Of the path from the root.
+  float log_probability(int row) const {
+    float sum = 0;
+    for (; row != root_; row = tree_.parent[row])
+      sum += log_probability(tree_.parent[row], tree_.token[row]);
+    return sum;
+  }
+
   const TopChoices& top(int row) const { return top_[row]; }
 
   // Of the token that follows a row. One that was not scored is a rare one.

@@ -85,15 +85,12 @@ class TextSession final : public DraftSession {
     if (unread().empty()) return;  // the text has only special tokens so far
     if (ran_.rows == 0) {
       rows_.restart(unread());
-      row_of_node_.clear();
+      ends_.clear();
     }
-    row_of_node_.resize(expansion.candidates.size(), -1);
+    ends_.resize(expansion.candidates.size());
     for (const int node : expansion.nodes) {
       expansion.candidates.path_to(node, tokens_);
-      const std::string text = transcript_.last_word() + text_of(tokens_);
-      tokens_.clear();
-      vocabularies_.own.encode(text, tokens_);
-      row_of_node_[node] = rows_.insert(tokens_);
+      ends_[node] = insert(transcript_.last_word() + text_of(tokens_));
     }
     run_new_rows();
     for (const int node : with_ancestors(expansion)) offer_children(expansion, node);
@@ -154,6 +151,19 @@ class TextSession final : public DraftSession {
     cache_ = cache_.rewinds() ? cache_.fork(kept) : drafter_.empty_cache();
   }
 
+  Translator::Ends insert(const std::string& text) {
+    const TextEncoder& own = vocabularies_.own;
+    tokens_.clear();
+    own.encode(text, tokens_);
+    const int alone = rows_.insert(tokens_);
+    // A last space joins the next word, which Translator::heal sees to.
+    if (!text.ends_with('\n') && !text.ends_with('\t')) return {alone, alone};
+    tokens_.clear();
+    own.encode(text + 'a', tokens_);
+    if (tokens_.empty() || own.bytes(tokens_.back()) != "a") return {alone, alone};
+    return {rows_.insert(std::span(tokens_).first(tokens_.size() - 1)), alone};
+  }
+
   void run_new_rows() {
     if (rows_.unscored() == 0) return;
     const Segment segment = cache_.tree(rows_.tree(), ran_.rows);
@@ -179,9 +189,9 @@ class TextSession final : public DraftSession {
   }
 
   void offer_children(const Expansion& expansion, int node) {
-    if (row_of_node_[node] < 0) return;
+    if (ends_[node].before_word < 0) return;
     const Scores scores =
-        drafter_.translator_.scores(row_of_node_[node], expansion.candidates[node].token);
+        drafter_.translator_.scores(ends_[node], expansion.candidates[node].token);
     expansion.candidates.withdraw(node, expansion.drafter);
     if (!scores.tokens.empty()) expansion.offer(node, scores, std::numeric_limits<int>::max());
   }
@@ -195,7 +205,7 @@ class TextSession final : public DraftSession {
   int prompt_length_ = 1;  // these two in the target's tokens
   int followed_ = 0;
   KfTree ran_ = {};  // this round's rows, which outlast the drafter's shared tree
-  std::vector<int> row_of_node_;
+  std::vector<Translator::Ends> ends_;  // by node
   std::vector<Token> tokens_;
 };
 

@@ -15,13 +15,20 @@ constexpr float kCompletionDecay = 0.98F;
 
 }  // namespace
 
-Scores Translator::scores(int row, Token last) {
+Scores Translator::scores(Ends ends, Token last) {
+  const int row = ends.before_word;
   text_ = vocabularies_.target.bytes(last);
   known_ = text_.size();
   shares_.clear();
   total_ = 1;
-  follow_children(row, 1);
-  heal(row);
+  float weight = 1;
+  if (ends.alone >= 0 && ends.alone != row) {
+    const float odds = rows_.log_probability(ends.alone) - rows_.log_probability(row);
+    weight = 1 / (1 + std::exp(std::clamp(odds, -kMostLogRatio, kMostLogRatio)));
+    follow_children(ends.alone, 1 - weight);
+  }
+  follow_children(row, weight);
+  heal(row, weight);
 
   const auto kept = shares_.begin() + std::min(kTopChoices, count_of(shares_));
   std::ranges::partial_sort(shares_, kept, std::greater(), &Share::weight);
@@ -80,11 +87,11 @@ void Translator::follow(int row, Token token, float weight) {
 }
 
 // The target may have stopped inside a token of the drafter's. So the tokens that would replace the
-// last few, and go on beyond them, are guesses too. Their weights are relative to those few.
-void Translator::heal(int row) {
+// last few, and go on beyond them, are guesses too.
+void Translator::heal(int row, float weight) {
   const KfTree& tree = rows_.tree();
   std::string start;
-  float replaced = 0;
+  float replaced = -std::log(weight);
   for (int count = 0; count < kHealedTokens && row != rows_.root(); ++count) {
     const int parent = tree.parent[row];
     start.insert(0, vocabularies_.own.bytes(tree.token[row]));
@@ -99,9 +106,9 @@ void Translator::heal(int row) {
     for (auto share = longer.begin(); share != kept; ++share) {
       text_ += vocabularies_.own.bytes(share->token).substr(start.size());
       if (split().natural) {
-        const float weight = std::exp(std::min(share->weight, kMostLogRatio));
-        total_ += weight;
-        follow(parent, share->token, weight);
+        const float added = std::exp(std::min(share->weight, kMostLogRatio));
+        total_ += added;
+        follow(parent, share->token, added);
       }
       text_.resize(known_);
     }

@@ -32,9 +32,15 @@ class Translator {
   Translator(const VocabularyPair& vocabularies, const ScoredTree& rows)
       : vocabularies_(vocabularies), rows_(rows) {}
 
-  // For the text that ends with `row` in the drafter's tokens, and with `last` in the target's.
-  // Valid until the next call.
-  Scores scores(int row, Token last);
+  // The rows at which a text ends. Some tokenizers split a run of blanks in another way once a word
+  // follows it, so the drafter reads it both ways.
+  struct Ends {
+    int before_word = -1;
+    int alone = -1;  // often the same
+  };
+
+  // For a text that ends with `last` in the target's tokens. Valid until the next call.
+  Scores scores(Ends ends, Token last);
 
   // Notes that the target has used this token.
   void count(Token token);
@@ -53,7 +59,7 @@ class Translator {
   Split split();
   void follow(int row, Token token, float weight);
   float follow_children(int row, float weight);
-  void heal(int row);
+  void heal(int row, float weight);
   void credit(const Split& split, float weight, bool complete);
   void add(Token token, float weight);
 

@@ -76,6 +76,15 @@ def _file_text(name: str) -> str:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def add_prediction_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--prediction",
+        type=_file_text,
+        metavar="FILE",
+        help="text that the reply is likely to resemble; it only adds speed",
+    )
+
+
 def add_reply_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the reply").add_argument
     add("--system", metavar="TEXT", help="a system message")
@@ -87,12 +96,7 @@ def add_reply_flags(parser: argparse.ArgumentParser) -> None:
         dest="json_schema",
         help="answer with any JSON object",
     )
-    add(
-        "--prediction",
-        type=_file_text,
-        metavar="FILE",
-        help="text that the reply is likely to resemble; it only adds speed",
-    )
+    add_prediction_flag(parser)
     add("--ignore-eos", action="store_true", help="go on past the model's end token")
     add("--speculate", action=argparse.BooleanOptionalAction, help="default: on")
     add("--logprobs", type=int, metavar="N", help="list each token with N alternatives")

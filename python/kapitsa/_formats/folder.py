@@ -31,6 +31,11 @@ NOT_TEXT = re.compile(
 )
 _ROTATIONS = "hadamard_packing.json"
 _SHARD = re.compile(r"model-(\d+)-of-(\d+)\.safetensors")
+_FROM_PICKLE = (
+    'python -c "import torch, safetensors.torch as s; '
+    "t = torch.load('pytorch_model.bin', 'cpu', weights_only=True); "
+    "s.save_file({k: t[k].contiguous().clone() for k in t}, 'model.safetensors')\""
+)
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -91,6 +96,8 @@ def choose_weights(where: str, names: Collection[str], index: Callable[[], Path]
         raise KapitsaError(f"{where} has no {INDEX} to choose among {', '.join(others[:4])}")
     foreign = sorted(name for name in names if name.endswith((".bin", ".pth", ".pt")))
     hint = f"; {foreign[0]} is in a format that Kapitsa does not read" if foreign else ""
+    if "pytorch_model.bin" in names:
+        hint += f"; to convert it, run this in its folder, with PyTorch: {_FROM_PICKLE}"
     hint = _gguf_hint(names) or hint
     raise KapitsaError(f"{where} has no model.safetensors{hint}")
 

@@ -32,7 +32,7 @@ def open_model(
             raise KapitsaError(f"an adapter needs its base model in safetensors, unlike {name}")
         return _load_native(path, "auto" if drafting else quantize, build)
     source = Source(name, quantize, drafting, adapter)
-    if source.is_block_drafter and not drafting:
+    if source.is_trained_drafter and not drafting:
         raise KapitsaError(f"{name} is a drafter: give it as draft, beside its target")
     conversion = _Conversion(source, build)
     built, settings = conversion.load()

@@ -16,7 +16,7 @@ from kapitsa._formats.settings import Settings
 from kapitsa._loading import convert, hub, hub_names
 from kapitsa._loading.hub_names import HubName
 from kapitsa._loading.writing import replacing
-from kapitsa._models.block.config import is_block_drafter
+from kapitsa._models.block.kinds import drafter_precision, is_trained_drafter
 from kapitsa._models.checkpoint import Checkpoint, read_folder, with_text_of
 from kapitsa._models.gguf import read_gguf
 
@@ -69,8 +69,8 @@ def _base_of(adapter: Adapter) -> str:
     return f"{base}@{revision}" if revision else base
 
 
-def _is_block_drafter(path: Path) -> bool:
-    return path.is_dir() and is_block_drafter(read_json(path / "config.json"))
+def _is_trained_drafter(path: Path) -> bool:
+    return path.is_dir() and is_trained_drafter(read_json(path / "config.json"))
 
 
 class Source:
@@ -95,11 +95,11 @@ class Source:
             except KapitsaError as error:
                 raise KapitsaError(f"{name} is an adapter, and needs its base: {error}") from None
 
-        self.is_block_drafter = _is_block_drafter(self.path)
+        self.is_trained_drafter = _is_trained_drafter(self.path)
         self.precision = self._precision(self.path)
         if adapter is None:
             self._mention_adapter(name)
-        elif self.is_block_drafter or not self.path.is_dir():
+        elif self.is_trained_drafter or not self.path.is_dir():
             raise KapitsaError(
                 f"an adapter needs its base model in safetensors, unlike {self.name}"
             )
@@ -113,9 +113,9 @@ class Source:
     def _precision(self, path: Path) -> str:
         if self._quantize != "auto":
             return self._quantize
-        return (
-            "q4" if _is_block_drafter(path) else DRAFT_MODEL_PRECISION if self._drafting else "q8"
-        )
+        if _is_trained_drafter(path):
+            return drafter_precision(read_json(path / "config.json"))
+        return DRAFT_MODEL_PRECISION if self._drafting else "q8"
 
     def _mention_adapter(self, name: str) -> None:
         for folder, given in ((self.path, name), (self.path / "adapters", self.path / "adapters")):

@@ -17,8 +17,8 @@ from kapitsa._formats.scaled import check_quantization, with_scales_applied
 from kapitsa._formats.settings import Settings, read_settings
 from kapitsa._formats.tensors import Tensor
 from kapitsa._formats.weights import Weights
-from kapitsa._models.block.backbone import block_spec, place_block_drafter
-from kapitsa._models.block.config import is_block_drafter, read_config
+from kapitsa._models.block.kinds import check_drafter, is_trained_drafter, place_drafter
+from kapitsa._models.block.parts import Parts
 from kapitsa._models.placement import place_tensors
 from kapitsa._models.registry import family_of
 from kapitsa._models.spec import Spec
@@ -30,7 +30,12 @@ class Checkpoint:
     tensors: dict[str, Tensor]  # by native name
     tokenizer: tokenizers.Tokenizer | None
     settings: Settings
-    entries: dict[str, bytes] = field(default_factory=dict)  # only a block drafter has any
+    entries: dict[str, bytes] = field(default_factory=dict)  # only a trained drafter has any
+
+    @classmethod
+    def of_drafter(cls, parts: Parts) -> "Checkpoint":
+        no_text = Settings([], {}, None, {}, prefix_space=False)
+        return cls(parts.spec, parts.tensors, None, no_text, parts.entries())
 
     def quantized_bits(self) -> int:
         """What most of its quantised weights have, or 0 if there are none."""
@@ -44,8 +49,8 @@ class Checkpoint:
 def check_config(config: dict[str, Any]) -> None:
     """Refuses what cannot be loaded, from its config alone."""
     check_quantization(Config(config))
-    if is_block_drafter(config):
-        block_spec(read_config(config))
+    if is_trained_drafter(config):
+        check_drafter(config)
     else:
         family_of(Config(config)).spec(Config(config))
 
@@ -58,11 +63,9 @@ def read_folder(folder: Path, adapter: Adapter | None = None) -> Checkpoint:
     stored = with_scales_applied(list_tensors(files, homes), Config(config))
     if adapter is not None:
         stored = adapter.merged_into(stored)
-    if is_block_drafter(config):
+    if is_trained_drafter(config):
         weights = Weights(stored.items(), folder, "config.json")
-        drafter = place_block_drafter(read_config(config), weights)
-        no_text = Settings([], {}, None, {}, prefix_space=False)
-        return Checkpoint(drafter.spec, drafter.tensors, None, no_text, drafter.entries)
+        return Checkpoint.of_drafter(place_drafter(config, weights))
 
     family = family_of(Config(config))
     weights = _renamed(stored, family.names, folder)

@@ -26,16 +26,6 @@ class Gguf:
 
 
 @dataclass(frozen=True)
-class DraftPair:
-    """A published drafter that draft="auto" takes for a target of this name and these sizes."""
-
-    drafter: str
-    sizes: Mapping[str, int]  # by their names in the native file's spec
-    name: str = ""  # a part of the target's hub id or path
-    for_base: str | None = None  # in its place, for a target without a chat template
-
-
-@dataclass(frozen=True)
 class Family:
     model_type: str
     class_prefix: str  # of its classes in transformers
@@ -45,5 +35,4 @@ class Family:
     names: Mapping[str, str] = field(default_factory=dict)
     # For what only the tensors tell.
     adjust: Callable[[Spec, Weights], Spec] = lambda spec, _: spec
-    drafters: tuple[DraftPair, ...] = ()
     end_tokens: tuple[str, ...] = ()  # that end a reply even if no config of a folder names them

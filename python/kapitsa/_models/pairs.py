@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from importlib import resources
 
 from kapitsa._base.model_names import is_named, model_words
-from kapitsa._models import families
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,11 @@ class Pair:
 
 @functools.cache
 def all_pairs() -> dict[str, list[Pair]]:
-    text = resources.files(families).joinpath("drafters.toml").read_text(encoding="utf-8")
+    text = (
+        resources.files("kapitsa._models.families")
+        .joinpath("drafters.toml")
+        .read_text(encoding="utf-8")
+    )
     return {kind: [Pair(**line) for line in lines] for kind, lines in tomllib.loads(text).items()}
 
 

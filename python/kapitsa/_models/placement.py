@@ -38,8 +38,10 @@ def place_tensors(spec: Spec, weights: Weights) -> Placed:
 
 
 class Placement:
-    def __init__(self, spec: Spec, weights: Weights) -> None:
+    def __init__(self, spec: Spec, weights: Weights, attention_inputs: int = 0) -> None:
+        """By default attention reads rows of the hidden size."""
         self._spec = spec
+        self._attention_width = attention_inputs or spec.hidden
         self._hidden = spec.hidden
         self._weights = weights
         self._linear = partial(linear, weights)
@@ -151,7 +153,7 @@ class Placement:
         return placed
 
     def _attention_inputs(self, at: str, attention: Attention) -> Placed:
-        hidden, size, bias = self._hidden, attention.head_size, attention.bias
+        hidden, size, bias = self._attention_width, attention.head_size, attention.bias
         queries, keys = attention.heads * size, attention.kv_heads * size
         if self._weights.peek(f"{at}.qkv_proj.weight"):
             fused = self._linear("", f"{at}.qkv_proj", queries + 2 * keys, hidden, bias)

@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--system", metavar="TEXT", help="a system message")
     add("--ignore-eos", action="store_true", help="go on past the model's end token")
+    flags.add_prediction_flag(parser)
     flags.add_sampling_flags(parser, max_tokens=128)
 
 

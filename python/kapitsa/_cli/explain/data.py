@@ -180,5 +180,10 @@ def _findings(reply: Reply, plain: Reply | None) -> Iterator[str]:
     for drafter, (right, tested) in stats.first_choices.items():
         if tested:
             yield f"The first guess of {_short(drafter)} was right {right} times in {tested}."
+    if predicted := stats.accepted_prediction_tokens + stats.rejected_prediction_tokens:
+        yield (
+            f"Of the prediction's {predicted} tokens, {stats.accepted_prediction_tokens} "
+            "appeared in the reply."
+        )
     if stats.warning:
         yield f"Warning: {stats.warning}."

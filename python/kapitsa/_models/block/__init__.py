@@ -1,1 +1,1 @@
-"""DFlash, DFlash2, DSpark and LiLiCorr, from their checkpoints to native tensors."""
+"""Trained drafters: the block drafters, EAGLE-3 and Gemma 4's assistant."""

@@ -1,6 +1,6 @@
 """The Qwen3 backbone that the block drafters share, whatever their target's family."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,20 +10,12 @@ from kapitsa._formats.config import Config
 from kapitsa._formats.weights import Weights
 from kapitsa._models import common
 from kapitsa._models.block.config import KINDS, BlockConfig
-from kapitsa._models.block.read_outs import READ_OUTS, Parts
-from kapitsa._models.placed import Placed, scaled, under
+from kapitsa._models.block.parts import LONGEST_CONTEXT, Parts
+from kapitsa._models.block.read_outs import READ_OUTS
+from kapitsa._models.placed import scaled, under
 from kapitsa._models.placement import Placement
 from kapitsa._models.rope import rope_settings, yarn
 from kapitsa._models.spec import Dense, Layer, Spec
-
-_LONGEST_CONTEXT = 1 << 24  # it drafts for as long as the target goes on
-
-
-@dataclass(frozen=True)
-class BlockDrafter:
-    spec: Spec
-    tensors: Placed
-    entries: dict[str, bytes]
 
 
 def block_spec(config: BlockConfig) -> tuple[Spec, float]:
@@ -42,13 +34,15 @@ def block_spec(config: BlockConfig) -> tuple[Spec, float]:
             "original_max_position_embeddings",
         )
     }
+    if "longrope" in (kept["rope_type"], kept["type"]):
+        raise KapitsaError("block drafters with RoPE type longrope are not supported")
     stretched = "yarn" in (kept["rope_type"], kept["type"])
     plain = {
         "rope_theta": rope.positive("rope_theta"),
         "rope_parameters": {} if stretched else kept,
         "rope_scaling": {},
         "partial_rotary_factor": 1.0,
-        "max_position_embeddings": _LONGEST_CONTEXT,
+        "max_position_embeddings": LONGEST_CONTEXT,
     }
     values = values.merged(plain)
     attention, factor = replace(common.attention(values), head_norms=True), 1.0
@@ -59,7 +53,7 @@ def block_spec(config: BlockConfig) -> tuple[Spec, float]:
     return common.decoder(values, [layer for _ in common.layer_indices(values)]), factor
 
 
-def place_block_drafter(config: BlockConfig, weights: Weights) -> BlockDrafter:
+def place_block_drafter(config: BlockConfig, weights: Weights) -> Parts:
     spec, rope_factor = block_spec(config)
     values = config.values
     parts = Parts(values, weights, spec, config.block, config.block - (not config.from_anchor))
@@ -73,9 +67,8 @@ def place_block_drafter(config: BlockConfig, weights: Weights) -> BlockDrafter:
         "target_layers": values.size("num_target_layers")
         if "num_target_layers" in values.values
         else 0,
-        "taps": len(config.target_layers),
-        **{f"taps.{at}": layer for at, layer in enumerate(config.target_layers)},
     }
+    parts.taps(config.target_layers)
     parts.linear("context", "fc", spec.hidden, len(config.target_layers) * spec.hidden)
     parts.vector("context_norm", "hidden_norm.weight", spec.hidden)
     placement = Placement(spec, weights)
@@ -90,11 +83,9 @@ def place_block_drafter(config: BlockConfig, weights: Weights) -> BlockDrafter:
     parts.vector("final_norm", "norm.weight", spec.hidden)
     _place_scales(parts, values)
 
-    entries = _place_tables(parts)
+    parts.tables()
     READ_OUTS[config.kind](parts)
-    weights.check_none_left()
-    entries["drafter"] = "".join(f"{k}={v}\n" for k, v in parts.settings.items()).encode()
-    return BlockDrafter(spec, parts.tensors, entries)
+    return parts
 
 
 def _place_convolutions(parts: Parts, at: str) -> None:
@@ -115,21 +106,3 @@ def _place_scales(parts: Parts, values: Config) -> None:
         parts.tensors["embedding_scale"] = gain.with_values(np.full(gain.shape, scale))
     if (scale := values.positive("output_multiplier", 1.0)) != 1:
         parts.tensors["head_norm"] = scaled(gain, scale)
-
-
-def _place_tables(parts: Parts) -> dict[str, bytes]:
-    """Most packagings leave out the embedding and the head, and mean the target's."""
-    weights, spec = parts.weights, parts.spec
-    weights.drop("model.t2d", "model.verifier_lm_head.weight", "model.verifier_norm.weight")
-    parts.scored = min(spec.vocabulary, parts.values.size("draft_vocab_size", spec.vocabulary))
-    if weights.peek("model.embed_tokens.weight"):
-        parts.linear("embedding", "embed_tokens", spec.vocabulary, spec.hidden)
-    if weights.peek("lm_head.weight") or parts.scored < spec.vocabulary:
-        parts.tensors["head"] = weights.take("lm_head.weight", parts.scored, spec.hidden)
-    if parts.scored == spec.vocabulary:
-        weights.drop("model.d2t")
-        return {}
-    ids = weights.take_integers("model.d2t", parts.scored) + np.arange(parts.scored)
-    if ids.min() < 0 or ids.max() >= spec.vocabulary:
-        raise KapitsaError(f"tensor d2t leads outside the vocabulary of {spec.vocabulary} tokens")
-    return {"target_ids": ids.astype("<i4").tobytes()}

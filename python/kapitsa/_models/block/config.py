@@ -68,7 +68,9 @@ def _kind(top: Config, values: Config) -> str:
         if kind in f"{name} {projector}".lower() and kind != "dflash":
             return kind
     if "dflash" not in name.lower() and "dflash_config" not in top.values:
-        raise KapitsaError(f"{name} drafters are not supported: Kapitsa has {', '.join(KINDS)}")
+        raise KapitsaError(
+            f"{name} drafters are not supported: Kapitsa has {', '.join(KINDS)} and eagle3"
+        )
     if "lilicorr_candidate_topk" in values.values:
         return "lilicorr"
     if values.values.get("selector_rank"):

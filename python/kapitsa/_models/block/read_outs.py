@@ -1,46 +1,12 @@
 """The tensors and settings of each read-out; csrc/draft/block/ has their maths."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError
-from kapitsa._formats.config import Config
-from kapitsa._formats.weights import Weights
-from kapitsa._models.placed import Placed
-from kapitsa._models.spec import Spec
-
-
-@dataclass
-class Parts:
-    """A drafter as it is being gathered. A stored name may be several spellings, joined by |."""
-
-    values: Config
-    weights: Weights
-    spec: Spec
-    block: int
-    slots: int
-    scored: int = 0
-    tensors: Placed = field(default_factory=dict)
-    settings: dict[str, int] = field(default_factory=dict)
-
-    def find(self, stored: str, suffix: str = "") -> str:
-        names = [f"model.{name}{suffix}" for name in stored.split("|")]
-        return next(filter(self.weights.peek, names), names[0])
-
-    def matrix(self, native: str, stored: str, rows: int, columns: int) -> None:
-        self.tensors[native] = self.weights.take(self.find(stored), rows, columns)
-
-    def vector(self, native: str, stored: str, *shape: int) -> None:
-        tensor = self.weights.take(self.find(stored), *shape)
-        self.tensors[native] = tensor.with_values(tensor.floats())
-
-    def linear(self, native: str, module: str, rows: int, columns: int, bias: bool = False) -> None:
-        self.tensors[native] = self.weights.take(self.find(module, ".weight"), rows, columns)
-        if bias:
-            self.tensors[f"{native}.bias"] = self.weights.take(self.find(module, ".bias"), rows)
+from kapitsa._models.block.parts import Parts
 
 
 def _dflash2(parts: Parts) -> None:

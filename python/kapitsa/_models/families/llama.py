@@ -7,7 +7,7 @@ from kapitsa._base.errors import KapitsaError
 from kapitsa._formats.config import Config
 from kapitsa._formats.gguf.vocabulary import PreTokenizer, word_pattern
 from kapitsa._models import common
-from kapitsa._models.family import DraftPair, Family, Gguf
+from kapitsa._models.family import Family, Gguf
 from kapitsa._models.spec import Layer, Spec
 
 
@@ -34,17 +34,4 @@ _GGUF = Gguf(
     },
     config=_gguf_config,
 )
-_DRAFTERS = (
-    # SmolLM2-1.7B goes by its sizes alone, so that fine-tunes are recognised too.
-    DraftPair(
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        {"layers": 24, "hidden": 2048, "feed_forward": 8192, "vocabulary": 49152},
-        for_base="HuggingFaceTB/SmolLM2-135M",
-    ),
-    DraftPair(
-        "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
-        {"hidden": 4096, "vocabulary": 128256},
-        "llama-3.1-8b-instruct",
-    ),
-)
-FAMILIES = [Family("llama", "Llama", _spec, _GGUF, drafters=_DRAFTERS)]
+FAMILIES = [Family("llama", "Llama", _spec, _GGUF)]

@@ -8,7 +8,7 @@ from kapitsa._base.errors import KapitsaError
 from kapitsa._formats.config import Config
 from kapitsa._formats.gguf.vocabulary import PreTokenizer, word_pattern
 from kapitsa._models import common
-from kapitsa._models.family import DraftPair, Family, Gguf
+from kapitsa._models.family import Family, Gguf
 from kapitsa._models.spec import Attention, Dense, Layer, Spec
 
 
@@ -61,17 +61,8 @@ _gguf = partial(
     ),
     config=lambda *_: {"norm_topk_prob": True},  # the file does not say; llama.cpp always does it
 )
-_DRAFTERS = tuple(
-    DraftPair(drafter, {"hidden": hidden, "vocabulary": 151936}, name)
-    for name, hidden, drafter in (
-        ("qwen3-4b", 2560, "z-lab/Qwen3-4B-DFlash-b16"),
-        ("qwen3-8b", 4096, "z-lab/Qwen3-8B-DFlash-b16"),
-        ("qwen3-14b", 5120, "deepseek-ai/dspark_qwen3_14b_block7"),
-        ("qwen3-coder-30b-a3b", 2048, "z-lab/Qwen3-Coder-30B-A3B-DFlash"),
-    )
-)
 FAMILIES = [
     Family("qwen2", "Qwen2", _qwen2, _gguf("qwen2")),
-    Family("qwen3", "Qwen3", _qwen3, _gguf("qwen3"), drafters=_DRAFTERS),
+    Family("qwen3", "Qwen3", _qwen3, _gguf("qwen3")),
     Family("qwen3_moe", "Qwen3Moe", _qwen3_moe, _gguf("qwen3moe")),
 ]

@@ -9,7 +9,7 @@ from kapitsa._formats.config import Config
 from kapitsa._formats.gguf.vocabulary import PreTokenizer, word_pattern
 from kapitsa._formats.weights import Weights
 from kapitsa._models import common
-from kapitsa._models.family import DraftPair, Family, Gguf
+from kapitsa._models.family import Family, Gguf
 from kapitsa._models.rope import rope_settings
 from kapitsa._models.spec import DeltaNet, Dense, Experts, Layer, Spec
 
@@ -105,20 +105,7 @@ _gguf = partial(
     },
     config=_gguf_config,
 )
-_DRAFTERS = tuple(
-    DraftPair(drafter, {"hidden": hidden, "vocabulary": 248320}, name)
-    for name, hidden, drafter in (
-        ("qwen3.5-4b", 2560, "z-lab/Qwen3.5-4B-DFlash"),
-        ("qwen3.5-9b", 4096, "z-lab/Qwen3.5-9B-DFlash"),
-        ("qwen3.5-27b", 5120, "z-lab/Qwen3.5-27B-DFlash"),
-        ("qwen3.5-35b-a3b", 2048, "z-lab/Qwen3.5-35B-A3B-DFlash"),
-        ("qwen3.5-122b-a10b", 3072, "z-lab/Qwen3.5-122B-A10B-DFlash"),
-        ("qwen3.6-27b", 5120, "z-lab/Qwen3.6-27B-DFlash"),
-        ("qwen3.6-35b-a3b", 2048, "incoai/Qwen3.6-35B-A3B-DFlash2"),
-        ("qwen3.8-27b", 5120, "z-lab/Qwen3.8-27B-DFlash2"),
-    )
-)
 FAMILIES = [
-    Family("qwen3_5", "Qwen3_5", _dense, _gguf("qwen35"), adjust=_adjust, drafters=_DRAFTERS),
+    Family("qwen3_5", "Qwen3_5", _dense, _gguf("qwen35"), adjust=_adjust),
     Family("qwen3_5_moe", "Qwen3_5Moe", _moe, _gguf("qwen35moe"), adjust=_adjust),
 ]

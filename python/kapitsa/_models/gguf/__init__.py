@@ -20,8 +20,10 @@ from kapitsa._formats.gguf.metadata import (
 from kapitsa._formats.gguf.pre_tokenizers import COMMON
 from kapitsa._formats.tensors import Tensor
 from kapitsa._formats.weights import Weights
+from kapitsa._models.block.kinds import check_drafter
 from kapitsa._models.checkpoint import Checkpoint
 from kapitsa._models.family import Gguf
+from kapitsa._models.gguf import drafters
 from kapitsa._models.gguf.config import own_metadata, translate_config
 from kapitsa._models.gguf.tensors import gguf_names, translate_tensors
 from kapitsa._models.placement import place_tensors
@@ -32,7 +34,11 @@ from kapitsa._models.spec import Spec
 def check_gguf(metadata: Config, stored: dict[str, Tensor]) -> None:
     """Refuses what cannot be loaded, from its header alone."""
     metadata, stored = in_usual_form(metadata, stored)
-    read_tokenizer(metadata, _describe(metadata, stored).gguf)
+    if config := drafters.block_config(metadata, stored):
+        check_drafter(config)
+    else:
+        metadata, stored, _ = drafters.without_absent_layers(metadata, stored)
+        read_tokenizer(metadata, _describe(metadata, stored).gguf)
 
 
 class _Description(NamedTuple):
@@ -55,11 +61,17 @@ def _describe(metadata: Config, stored: dict[str, Tensor]) -> _Description:
 
 def read_gguf(path: Path) -> Checkpoint:
     metadata, stored = in_usual_form(*read_container(path))
+    if config := drafters.block_config(metadata, stored):
+        return Checkpoint.of_drafter(drafters.read_block_drafter(path, config, stored))
+    metadata, stored, absent_layers = drafters.without_absent_layers(metadata, stored)
     gguf, spec, blocks, unknown_keys = _describe(metadata, stored)
     if unknown_keys:
         notice(f"ignoring unknown metadata in {path.name}: {', '.join(unknown_keys[:8])}")
     renamed = translate_tensors(stored, spec, gguf, blocks)
-    tensors = place_tensors(spec, Weights(renamed, path, "its metadata", partial(gguf_names, gguf)))
+    weights = Weights(renamed, path, "its metadata", partial(gguf_names, gguf))
+    if absent_layers:
+        return Checkpoint.of_drafter(drafters.read_mtp_head(path, spec, weights, absent_layers))
+    tensors = place_tensors(spec, weights)
     tokenizer = read_tokenizer(metadata, gguf)
     settings = vocabulary.read_settings(metadata, tokenizer, gguf.end_tokens)
     return Checkpoint(spec, tensors, tokenizer, settings)

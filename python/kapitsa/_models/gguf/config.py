@@ -38,10 +38,14 @@ def own_metadata(metadata: Config, gguf: Gguf) -> Config:
     return Config(own, metadata.source)
 
 
-def translate_config(own: Config, stored: dict[str, Tensor], gguf: Gguf) -> Config:
-    embedding = stored.get("token_embd.weight")
-    if embedding is None:
-        raise KapitsaError(f"tensor token_embd.weight is missing from {own.source}")
+def translate_config(
+    own: Config, stored: dict[str, Tensor], gguf: Gguf, vocabulary: int | None = None
+) -> Config:
+    """`vocabulary` is for a drafter, which may have no embedding to tell it."""
+    if vocabulary is None:
+        if (embedding := stored.get("token_embd.weight")) is None:
+            raise KapitsaError(f"tensor token_embd.weight is missing from {own.source}")
+        vocabulary = embedding.shape[0]
     mtp_layers = checks.integer("nextn_predict_layers", own.get("nextn_predict_layers", 0))
     layers = own.size("block_count") - mtp_layers
     if layers > len(stored):
@@ -52,7 +56,7 @@ def translate_config(own: Config, stored: dict[str, Tensor], gguf: Gguf) -> Conf
     config |= {
         "num_hidden_layers": layers,
         "head_dim": head_size,
-        "vocab_size": embedding.shape[0],
+        "vocab_size": vocabulary,
         "tie_word_embeddings": "output.weight" not in stored,
         "attention_bias": any(name.endswith("attn_output.bias") for name in stored),
         "mlp_bias": "blk.0.ffn_up.bias" in stored,
