@@ -52,12 +52,12 @@ def loglikelihoods(loopback_only, tmp_path_factory):
         "metric_list": [{"metric": "acc"}],
     }
 
-    def evaluate(model, **arguments):
+    def evaluate(backend, **arguments):
         manager = lm_eval.tasks.TaskManager(include_defaults=False)
         outcome = lm_eval.simple_evaluate(
-            model, arguments, [task], batch_size=8, task_manager=manager
+            backend, arguments, [task], batch_size=8, task_manager=manager
         )
-        print(model, "accuracy:", outcome["results"]["facts"]["acc,none"])
+        print(backend, "accuracy:", outcome["results"]["facts"]["acc,none"])
         samples = sorted(outcome["samples"]["facts"], key=lambda sample: sample["doc_id"])
         return np.array([[score for score, _ in sample["filtered_resps"]] for sample in samples])
 
