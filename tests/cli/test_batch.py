@@ -90,6 +90,7 @@ BAD_ROWS = [
     ('{"prompt": "\\ud800"}', "not valid Unicode"),
     ({"prompt": "a" * 200_000}, "longer than 150000 characters"),
     ({"custom_id": ["x"], "prompt": "a"}, "custom_id must be a string"),
+    ({"messages": [{"role": "user", "contents": "a"}]}, "content is required"),
     ({"text": "a"}, "one of prompt and messages"),
     ({"prompt": "a", "temprature": 1}, "temprature"),
     ({"prompt": "a", "top_p": 7}, "top_p"),
@@ -104,13 +105,17 @@ BAD_ROWS = [
 def test_a_bad_row_gets_its_cause_and_line_and_the_rest_go_on(batch, monkeypatch):
     monkeypatch.setattr(batch_rows, "LONGEST_LINE", 150_000)
     good = {"prompt": "a", "max_tokens": 2}
-    result, lines = batch([good, "", *(row for row, _ in BAD_ROWS), good], "--strict")
+    result, lines = batch([good, "", *(row for row, _ in BAD_ROWS), good])
     result.assert_fails_with(f"{len(BAD_ROWS)} of {len(BAD_ROWS) + 2} rows failed")
     assert body_of(lines[0])["choices"] == body_of(lines[-1])["choices"]
     for number, (line, (_, cause)) in enumerate(zip(lines[1:-1], BAD_ROWS, strict=True), 3):
         assert (line["response"], line["error"]["line"]) == (None, number)
         assert line["error"]["message"].startswith(f"line {number}: ")
         assert cause in line["error"]["message"]
+
+
+def test_other_columns_can_be_let_through(batch):
+    assert batch([{"prompt": "a", "label": 1}], "--no-strict")[0].status == 0
 
 
 def test_a_row_in_another_encoding_fails_alone(batch):

@@ -67,7 +67,7 @@ class Cluster:
 def open_cluster(address: str, spec: JobSpec) -> Iterator[Cluster]:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
-        ray.init(address, logging_level=logging.ERROR)
+        ray.init(address, include_dashboard=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise KapitsaError(f"cannot join the Ray cluster at {address}: {one_line(error)}") from None
     try:

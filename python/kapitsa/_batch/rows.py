@@ -70,7 +70,9 @@ class Input:
             if self._read_state() != self._state:
                 raise KapitsaError(f"{self._path} was changed during the job")
             if number == 0 and text in ("[", "{"):
-                raise KapitsaError(f"{self._path} is not JSON lines: put each row on one line")
+                raise KapitsaError(
+                    f"{self._path} is not JSON lines: put one whole object on each line"
+                )
             if text != "":
                 yield _row(number := number + 1, line, text)
 

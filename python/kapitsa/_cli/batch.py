@@ -41,8 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ray", metavar="ADDRESS", help="run on this Ray cluster: HOST:PORT or auto")
     add(
         "--strict",
-        action="store_true",
-        help="fail a row with an unknown field instead of ignoring it",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="default: on, and a row with an unknown field fails",
     )
     flags.add_sampling_flags(parser)
 
