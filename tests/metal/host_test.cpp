@@ -167,7 +167,7 @@ TEST(host_refuses_memory_and_shapes_that_it_cannot_use) {
   std::array<float, 8> elsewhere = {};
   check_fails([&] { add(*backend, {elsewhere.data(), 2, 4}, rows); }, "not in a Metal buffer");
   check_fails([&] { add(*backend, rows, {rows.data, 3, 4}); }, "not in a Metal buffer");
-  check_fails([&] { backend->kv_block_bytes({1, 1, 257}); }, "up to 256 values, not 257");
+  check_fails([&] { backend->kv_block_bytes({1, 1, 513}); }, "up to 512 values, not 513");
   Probe on_host(backend->host());
   const Matrix* foreign = on_host.weights({DType::kF32, 4, 4});
   check_fails([&] { backend->embed(*foreign, std::array{0, 1}, rows); }, "another kind of backend");

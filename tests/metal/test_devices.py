@@ -106,7 +106,7 @@ def check_fallback(folder, reason, draft="none", share=0):
 
 
 def check_fallbacks(tiny, wide_heads, wide_keys):
-    check_fallback(wide_heads, "heads of up to 256")
+    check_fallback(wide_heads, "heads of up to 512")
     check_fallback(wide_keys, "keys of up to 256")
     check_fallback(tiny, "cannot draft: .* keys of up to 256", draft=wide_keys)
     # The backend takes 33 MiB. The weights would fit beside that, but leave too little.
@@ -155,7 +155,7 @@ def test_the_self_test_runs_once_and_is_remembered(emulation, tiny, home):
 
 
 def test_a_wrong_kernel_is_named_and_the_cpu_takes_over(emulation, tiny, home, tmp_path):
-    faulty = emulation.with_fault(tmp_path, "rows.metal", "silu(row_of", "fabs(row_of")
+    faulty = emulation.with_fault(tmp_path, "rows.metal", "times_sigmoid(gate, argument)", "gate")
     for tested in (True, False):
         device, told, ran = faulty.call(open_automatically, tiny)
         assert (device, ran) == ("cpu", tested)
@@ -177,7 +177,7 @@ def test_a_failure_in_a_reply_returns_no_wrong_token_and_leaks_nothing(emulation
 def test_auto_takes_the_cpu_for_a_model_that_metal_cannot_run(emulation, tiny, tmp_path):
     from support.tiny import HYBRID, make_model, save_model  # imports torch
 
-    wide_heads = save_model(tmp_path / "wide-heads", make_model(head_dim=288))
+    wide_heads = save_model(tmp_path / "wide-heads", make_model(head_dim=544))
     wide_keys = save_model(tmp_path / "wide-keys", make_model(HYBRID, linear_key_head_dim=288))
     emulation.call(check_fallbacks, tiny, wide_heads, wide_keys)
 
