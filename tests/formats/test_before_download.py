@@ -90,6 +90,12 @@ def test_a_busy_hub_is_asked_again_but_not_for_ever(hub, ggufs, monkeypatch):
     assert_array_equal(logits(f"{REPO}:Q4_0"), logits(ggufs / "x-Q4_0.gguf"))
 
 
+def test_a_gated_gguf_file_is_called_gated(hub, ggufs):
+    hub.publish(ggufs)
+    hub.forbidden = {"x-Q4_0.gguf"}
+    assert "is gated" in refusal(f"{REPO}:Q4_0")
+
+
 def test_a_silent_hub_is_asked_once(hub, tiny, monkeypatch):
     hub.silent = "/"
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 0.05)

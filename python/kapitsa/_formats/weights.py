@@ -9,14 +9,12 @@ from numpy.typing import NDArray
 
 from kapitsa._base.errors import KapitsaError
 from kapitsa._formats import mlx
+from kapitsa._formats.folder import NOT_TEXT
 from kapitsa._formats.tensors import Tensor
 from kapitsa._formats.weight_types import FLOATS
 
-# RoPE tables of older checkpoints, what is not used of an MTP head, and the parts that see or hear.
-_SPARE = re.compile(
-    r"\.(rotary_emb|mtp|visual|multi_modal_projector|vision_embedder"
-    r"|(vision|audio)_tower|embed_(vision|audio))\."
-)
+# RoPE tables of older checkpoints, and what is not used of an MTP head.
+_SPARE = re.compile(r"\.(rotary_emb|mtp)\.")
 
 
 def usual_name(name: str) -> str:
@@ -90,7 +88,7 @@ class Weights:
 
     def check_none_left(self) -> None:
         for name, tensor in self._left.items():
-            if not _SPARE.search(name):
+            if not (_SPARE.search(name) or NOT_TEXT.search(name)):
                 raise KapitsaError(
                     f"tensor {tensor.name} in {tensor.file} has no place under {self._config}"
                 )

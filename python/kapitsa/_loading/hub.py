@@ -33,7 +33,7 @@ from kapitsa._formats.gguf.container import part_names
 from kapitsa._formats.settings import read_chat_template
 from kapitsa._loading import hub_names, preflight
 from kapitsa._loading.hub_names import HubName
-from kapitsa._loading.remote import Repository
+from kapitsa._loading.remote import RemoteReadError, Repository
 from kapitsa._models.checkpoint import check_config
 
 _USUAL_FILES = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
@@ -122,7 +122,9 @@ def _snapshots(name: HubName) -> list[Path]:
     return [root / "snapshots" / commit, *sorted(others, key=lambda path: -path.stat().st_mtime)]
 
 
-def _reason(error: Exception) -> str:
+def _reason(error: BaseException) -> str:
+    if isinstance(error, RemoteReadError) and error.__cause__:
+        return _reason(error.__cause__)
     if isinstance(error, GatedRepoError):
         return "it is gated: accept its terms on the hub, and run `hf auth login`"
     if isinstance(error, RepositoryNotFoundError):

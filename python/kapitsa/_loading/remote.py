@@ -1,8 +1,9 @@
 """One repository on the hub. Every request has a time limit, and a busy hub is asked again."""
 
+import contextlib
 import io
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,6 +29,18 @@ _HEADER_PIECE = 2 << 20
 
 class NoRangesError(Exception):
     """The server sends only whole files, as some mirrors do."""
+
+
+class RemoteReadError(Exception):
+    """Its cause is the hub's error. That is an OSError, which readers would blame on the disk."""
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RemoteReadError from error
 
 
 def _ask(request: Callable[..., T]) -> T:
@@ -77,6 +90,7 @@ class Repository:
         """For `open`, and for messages."""
         return Path(self.name.repo, file)
 
+    @_reading()
     def open(self, path: Path) -> io.BufferedReader:
         """Fetches only the pieces that are read."""
         file = path.relative_to(self.name.repo).as_posix()
@@ -99,6 +113,7 @@ class _RemoteFile(io.RawIOBase):
         self._at = offset + (0, self._at, self._size)[whence]
         return self._at
 
+    @_reading()
     def readinto(self, buffer: Any) -> int:
         count = min(len(buffer), self._size - self._at)
         data = _ask(partial(self._piece, count))[:count] if count > 0 else b""
