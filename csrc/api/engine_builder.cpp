@@ -21,6 +21,7 @@ EngineBuilder::EngineBuilder(const NativeFile& file, std::shared_ptr<Backend> ba
     : backend_(std::move(backend)), memory_(memory) {
   check_fits(file.path(), file.weight_bytes(), memory_);
   model_ = load_model(file, *backend_, poll);
+  weight_bytes_ = model_->weight_bytes;
 }
 
 int64_t EngineBuilder::bytes_per_token() const {
@@ -51,6 +52,7 @@ void EngineBuilder::add_context_drafter() { drafters_.emplace_back(make_context_
 void EngineBuilder::add_mtp_head(const NativeFile& target_file, bool exact, const Poll& poll) {
   const auto head = load_mtp_head(target_file, model_, *backend_, poll);
   drafters_.emplace_back(std::bind_front(make_mtp_drafter, head, backend_, !exact));
+  weight_bytes_ += head->model.weight_bytes;
 }
 
 void EngineBuilder::add_trained_drafter(const NativeFile& file, bool exact, const Poll& poll) {
@@ -67,7 +69,14 @@ void EngineBuilder::add_trained_drafter(const NativeFile& file, bool exact, cons
 }
 
 bool EngineBuilder::add_drafter(const NativeFile& file, bool exact, const Poll& poll) {
-  check_fits(file.path(), file.weight_bytes(), memory_);
+  check_fits(file.path() + ", with the model that it drafts for,",
+             weight_bytes_ + file.weight_bytes(), memory_);
+  const bool own_vocabulary = load_drafter(file, exact, poll);
+  weight_bytes_ += file.weight_bytes();
+  return own_vocabulary;
+}
+
+bool EngineBuilder::load_drafter(const NativeFile& file, bool exact, const Poll& poll) {
   if (file.has(kDrafterEntry)) {
     add_trained_drafter(file, exact, poll);
     return false;
@@ -90,18 +99,24 @@ void EngineBuilder::add_stateless_drafter(std::shared_ptr<Drafter> drafter) {
 std::unique_ptr<Engine> EngineBuilder::build(std::optional<int> context, size_t cache_bytes,
                                              Clock clock) const {
   const auto device = static_cast<int64_t>(backend_->memory_share().value_or(memory_));
-  const int64_t spare = std::min(memory_, device) - model_->weight_bytes;
+  const int64_t spare = std::min(memory_, device) - weight_bytes_;
+  std::vector<std::shared_ptr<Drafter>> drafters(drafters_.size());
+  std::ranges::transform(drafters_, drafters.begin(), [](const auto& make) { return make(); });
+
+  const auto bytes_of = [&](int tokens) {
+    int64_t bytes = kv_bytes(*backend_, model_->kv_groups, tokens);
+    for (const auto& drafter : drafters) bytes += drafter->session_bytes(tokens);
+    return bytes;
+  };
   int fitting = 2;  // by bisection, since sliding layers stop growing
   for (int step = 1 << 24; step > 0; step /= 2) {
-    if (kv_bytes(*backend_, model_->kv_groups, fitting + step) <= spare) fitting += step;
+    if (bytes_of(fitting + step) <= spare) fitting += step;
   }
   fitting = std::min(fitting, model_->spec.context);
 
-  std::vector<std::shared_ptr<Drafter>> drafters(drafters_.size());
-  std::ranges::transform(drafters_, drafters.begin(), [](const auto& make) { return make(); });
   auto engine = std::make_unique<Engine>(model_, backend_, std::move(drafters),
                                          context.value_or(fitting), std::move(clock));
-  engine->scheduler().set_memory_limit(spare * 3 / 4);  // the rest is for drafters and others
+  engine->scheduler().set_memory_limit(spare * 3 / 4);  // the rest is for scratch and others
   engine->scheduler().set_cache_capacity(cache_bytes);
   return engine;
 }

@@ -44,10 +44,12 @@ class EngineBuilder {
                                 Clock clock = steady_ms) const;
 
  private:
+  bool load_drafter(const NativeFile& file, bool exact, const Poll& poll);
   void add_trained_drafter(const NativeFile& file, bool exact, const Poll& poll);
 
   std::shared_ptr<Backend> backend_;
   int64_t memory_;
+  int64_t weight_bytes_ = 0;  // the target's and the drafters'
   std::shared_ptr<Model> model_;
   std::vector<std::function<std::shared_ptr<Drafter>()>> drafters_;
 };

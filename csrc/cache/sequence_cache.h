@@ -70,4 +70,10 @@ class SequenceCache {
   RecurrentState recurrent_;
 };
 
+// What a SequenceCache of this many tokens takes.
+inline int64_t sequence_bytes(const KvPool& pool, DeltaShape shape, int64_t tokens) {
+  return kv_bytes(pool.backend(), pool.groups(), tokens) +
+         static_cast<int64_t>(RecurrentState(pool.backend(), shape).footprint());
+}
+
 }  // namespace kapitsa

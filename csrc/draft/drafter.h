@@ -137,6 +137,9 @@ class Drafter {
   virtual std::unique_ptr<DraftSession> open() = 0;
   virtual Memory memory() const { return Memory::kNone; }
 
+  // What a session's keys, values and recurrent state take once it has read so many tokens.
+  virtual int64_t session_bytes(int64_t /*tokens*/) const { return 0; }
+
   // The target's layers whose hidden states it reads; see Capture.
   virtual std::span<const int> target_layers() const { return {}; }
 };

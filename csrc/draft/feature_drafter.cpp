@@ -22,6 +22,9 @@ class FeatureDrafter final : public Drafter {
         network_(std::move(network)) {}
 
   std::unique_ptr<DraftSession> open() override;
+  int64_t session_bytes(int64_t tokens) const override {
+    return kv_bytes(pool_.backend(), pool_.groups(), tokens);
+  }
   Memory memory() const override { return Memory::kFixed; }
   std::span<const int> target_layers() const override { return model_->target_layers; }
 

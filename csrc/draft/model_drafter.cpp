@@ -27,6 +27,9 @@ class ModelDrafter final : public Drafter {
         frequent_only_(frequent_only) {}
 
   std::unique_ptr<DraftSession> open() override;
+  int64_t session_bytes(int64_t tokens) const override {
+    return sequence_bytes(pool_, decoder_.model().delta_shape(), tokens);
+  }
 
   Memory memory() const override {
     return decoder_.model().rewinds() ? Memory::kRewinds : Memory::kFixed;

@@ -89,8 +89,11 @@ void Scheduler::update(const Schedule& done, double pass_ms) {
 
 int64_t Scheduler::bytes_of(const Sequence& sequence) const {
   const int64_t slots = round_up(count_of(sequence.tokens()), kBlockTokens);
-  return kv_bytes(pool_.backend(), pool_.groups(), slots) +
-         static_cast<int64_t>(sequence.cache.recurrent().footprint());
+  int64_t bytes = kv_bytes(pool_.backend(), pool_.groups(), slots) +
+                  static_cast<int64_t>(sequence.cache.recurrent().footprint());
+  if (!sequence.drafting()) return bytes;
+  for (const auto& drafter : drafters_) bytes += drafter->session_bytes(slots);
+  return bytes;
 }
 
 Scheduler::Usage Scheduler::usage() const {
@@ -162,8 +165,7 @@ void Scheduler::start_prefill(Sequence& sequence) {
     if (!other.running() || other.cache.recurrent().exists()) continue;
     const int common = common_start(other.tokens(), prompt);
     const bool worthwhile = common >= kBlockTokens || common == count_of(prompt);
-    if (worthwhile && prefixes_.can_cut(other.cache, other.drafting(), common))
-      cache_prefix(other);
+    if (worthwhile && prefixes_.can_cut(other.cache, other.drafting(), common)) cache_prefix(other);
   }
 
   const PrefixCache::Match match = prefixes_.find(prompt, sequence.drafting());

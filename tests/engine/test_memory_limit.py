@@ -6,6 +6,8 @@ import re
 
 import pytest
 
+from kapitsa import _core
+from support.checkpoints import refusal
 from support.constraints import Alternating
 from support.llms import PROMPT, engine_of, load, request_of, set_clock
 from support.tiny import HYBRID, make_model, save_model
@@ -71,6 +73,28 @@ def test_replies_that_outgrow_the_limit_take_turns(tiny, plain):
     assert (max(blocks), max(together)) == (6, 3)
     for prompt, taken in zip(PROMPTS, outputs.values(), strict=True):
         assert tokens_of(taken) == plain.generate(prompt, **options).tokens
+
+
+@pytest.mark.parametrize(("speculate", "together"), [(True, 1), (False, 2)])
+def test_a_drafters_keys_and_values_count(tiny, speculate, together):
+    llm = load(tiny, tiny, cache_mb=0)  # as its own drafter, it needs each block twice
+    give_blocks(llm, 3)
+    engine, options = engine_of(llm), OPTIONS | {"max_tokens": 20, "speculate": speculate}
+    outputs = {engine.add(request_of(llm, [2 + n] * 9, options)): [] for n in range(2)}
+    counts = []
+    while engine.busy():
+        counts.append(len(step(engine, outputs)))
+    assert max(counts) == together
+
+
+def test_drafters_weights_count_and_shorten_the_context(tiny, monkeypatch):
+    llm = load(tiny)
+    weights, block = llm._runtime.model.weight_bytes, block_bytes(llm)
+    monkeypatch.setattr(_core, "usable_memory", lambda _: 2 * weights + 4 * block)
+    paired = load(tiny, tiny)
+    assert engine_of(paired).memory_limit == 3 * block
+    assert paired._runtime.context == 2 * BLOCK_TOKENS
+    assert "with the model that it drafts for, is too large" in refusal(tiny, draft=[tiny, tiny])
 
 
 def test_the_prefix_cache_gives_way_to_running_replies(tiny):

@@ -21,6 +21,9 @@ class BlockDrafter final : public Drafter {
         read_out_(model_->read_out->open(pool_.backend())) {}
 
   std::unique_ptr<DraftSession> open() override;
+  int64_t session_bytes(int64_t tokens) const override {
+    return kv_bytes(pool_.backend(), pool_.groups(), tokens);
+  }
   Memory memory() const override { return Memory::kRewinds; }
   std::span<const int> target_layers() const override { return model_->target_layers; }
 

@@ -28,6 +28,10 @@ class TextDrafter final : public Drafter {
         translator_(*vocabularies_, rows_) {}
 
   std::unique_ptr<DraftSession> open() override;
+  int64_t session_bytes(int64_t tokens) const override {
+    return sequence_bytes(pool_, decoder_.model().delta_shape(),
+                          std::min<int64_t>(tokens, kLongestWindow));
+  }
 
   // A session compares its own tokens with a new prompt's, so it serves at any length.
   Memory memory() const override { return Memory::kRewinds; }
