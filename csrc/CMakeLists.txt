@@ -121,7 +121,9 @@ endif()
 kapitsa_add_isa(portable)
 if(architecture MATCHES "^(x86_64|AMD64|amd64)$")
   kapitsa_add_isa(avx2 -mavx2 -mfma -mf16c)
-  if(NOT KAPITSA_SANITIZE)  # the same kernels once more, and slow to compile
+  if(NOT KAPITSA_SANITIZE)  # the same kernels again, and slow to compile
+    kapitsa_add_isa(avxvnni -mavx2 -mfma -mf16c -mavxvnni)
+    kapitsa_add_isa(avx512bw -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512vl)
     kapitsa_add_isa(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512vl -mavx512vnni)
   endif()
   target_compile_definitions(kapitsa PRIVATE KAPITSA_X86)

@@ -144,3 +144,18 @@ def test_a_real_quantised_model_is_exact_too():
         chain = llm.logits(history + tokens_to(tree, leaf))
         assert_same_bits(logits[path_to(tree, leaf)], chain[len(history) :])
     assert_same_bits(llm.logits(history, kapitsa.Tree([300], [-1])), logits[:1])
+
+
+def test_every_vector_instruction_set_gives_the_same_bits(checkpoint):
+    """`portable` has no FMA on x86, and stands in only where there is nothing else."""
+    tokens = random_tokens(random.Random(7), 45)
+
+    def logits(isa, chunk):
+        backend = _core.cpu_backend(1, isa)
+        model = load_target(str(checkpoint[0]), checkpoint[1], backend).builder.model
+        return read(_core.Scorer(model, backend), tokens, chunk)
+
+    isas = _core.cpu_isas()[:-1] or ["portable"]
+    expected = logits(isas[0], len(tokens))
+    for chunk, isa in enumerate(isas, 6):
+        assert_same_bits(logits(isa, chunk), expected)

@@ -14,7 +14,7 @@ namespace {
 TEST(the_fastest_instruction_set_is_the_default_and_missing_ones_are_refused) {
   const std::vector<cpu::Isa> isas = cpu::available_isas();
   CHECK(cpu::make_backend(1)->name() == "cpu-" + std::string(isas[0].name) + "-1t", isas[0].name);
-  for (const std::string_view name : {"avx512", "avx2", "i8mm", "neon", "portable", "abacus"}) {
+  for (const std::string_view name : {"avx512", "avx512bw", "avxvnni", "avx2", "i8mm", "neon", "portable", "abacus"}) {
     bool refused = false;
     try {
       cpu::make_backend(1, name);

@@ -56,7 +56,7 @@ def test_on_this_processor(native):
 
 def test_kernels_define_symbols_only_in_their_own_namespace(native):
     x86 = platform.machine() == "x86_64"
-    for isa in ["avx2", "avx512"] if x86 else ["neon"]:
+    for isa in ["avx2", "avxvnni", "avx512bw", "avx512"] if x86 else ["neon"]:
         check_kernel_symbols(tool("nm", "binutils"), native, isa)
 
 

@@ -12,10 +12,12 @@ from kapitsa import _core
 
 PROMPT = [5, 17, 203, 44, 9, 310, 77]
 VOCABULARY = 320
-# The processor's best instruction set, and for make test-all its others too.
+# The processor's best instruction set, and for make test-all its others too. Those that differ from
+# another only in their integer products are left to the test that all give the same bits.
 ISAS = [
     pytest.param(isa, marks=[pytest.mark.extended] * (n > 0))
     for n, isa in enumerate(_core.cpu_isas())
+    if n == 0 or isa not in ("avx512bw", "avxvnni")
 ]
 
 

@@ -20,6 +20,8 @@ namespace kapitsa::cpu {
 
 KAPITSA_DECLARE_ISA(portable)
 KAPITSA_DECLARE_ISA(avx2)
+KAPITSA_DECLARE_ISA(avxvnni)
+KAPITSA_DECLARE_ISA(avx512bw)
 KAPITSA_DECLARE_ISA(avx512)
 KAPITSA_DECLARE_ISA(neon)
 KAPITSA_DECLARE_ISA(i8mm)
@@ -39,7 +41,15 @@ bool has_avx2() {
 
 [[maybe_unused]] bool has_avx512() {
   return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+         __builtin_cpu_supports("avx512vl");
+}
+
+// Older compilers have no name for it in __builtin_cpu_supports.
+[[maybe_unused]] bool has_avxvnni() {
+  unsigned eax = 0;
+  unsigned unused = 0;
+  return has_avx2() && __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused) != 0 &&
+         (eax & bit_AVXVNNI) != 0;
 }
 #elif defined(KAPITSA_ARM)
 bool has_dot_products() {
@@ -59,7 +69,10 @@ std::vector<Isa> available_isas() {
   std::vector<Isa> isas;
 #if defined(KAPITSA_X86)
 #if !defined(KAPITSA_SANITIZE)
-  if (has_avx512()) isas.push_back({"avx512", &avx512::kKernels});
+  if (has_avx512() && __builtin_cpu_supports("avx512vnni"))
+    isas.push_back({"avx512", &avx512::kKernels});
+  if (has_avx512()) isas.push_back({"avx512bw", &avx512bw::kKernels});
+  if (has_avxvnni()) isas.push_back({"avxvnni", &avxvnni::kKernels});
 #endif
   if (has_avx2()) isas.push_back({"avx2", &avx2::kKernels});
 #elif defined(KAPITSA_ARM)
