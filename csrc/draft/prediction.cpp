@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 namespace kapitsa {
 namespace {
@@ -33,7 +34,7 @@ PredictionSession::PredictionSession(std::span<const Token> prediction)
       belief_{.places = {{0, 1 - kLostAtFirst}}, .lost = kLostAtFirst},
       used_(prediction.size()) {
   std::iota(by_token_.begin(), by_token_.end(), 0);
-  std::ranges::stable_sort(by_token_, {}, [this](int place) { return tokens_[place]; });
+  std::ranges::sort(by_token_, {}, [this](int place) { return std::pair(tokens_[place], place); });
 }
 
 PredictionSession::Belief PredictionSession::advance(const Belief& belief, Token token) const {
@@ -73,7 +74,8 @@ PredictionSession::Belief PredictionSession::advance(const Belief& belief, Token
     add({place + 1, (belief.lost * kJump + kInStep.leave) / (size + 100), 1});
   }
 
-  std::ranges::stable_sort(next.places, std::greater(), &Place::weight);
+  std::ranges::sort(next.places, {},
+                    [](Place place) { return std::pair(-place.weight, place.next); });
   if (count_of(next.places) > kMostPlaces) next.places.resize(kMostPlaces);
   float total = next.lost;
   for (const Place& place : next.places) total += place.weight;

@@ -9,7 +9,8 @@ import pytest
 
 import kapitsa
 from kapitsa._cli.main import main
-from support.tiny import SMOL
+from support.memorising import make_memoriser
+from support.tiny import SMOL, make_tokenizer, save_model
 
 TEXT = "naïve trees\nof guesses"
 SHORT = ("--max-tokens", 24, "--ignore-eos")
@@ -29,6 +30,24 @@ def test_text_goes_to_stdout_and_a_line_of_statistics_ends_stderr(kapitsa_comman
     assert (result.status, result.out) == (0, expected(tiny, user(TEXT)))
     pattern = r"\[24 tokens \(length\) \| [\d.]+ tok/s \| [\d.]+ tokens per round \| [1-9]\d* of"
     assert re.match(pattern, result.err.splitlines()[-1])
+
+
+@pytest.mark.parametrize("command", ["run", "explain"])
+def test_a_prediction_is_read_from_a_file(kapitsa_command, tmp_path, command):
+    tokenizer, text = make_tokenizer(), " the large one keeps\nthose that are right"
+    ids = tokenizer.encode("a") + tokenizer.encode(text)
+    model = save_model(tmp_path / "model", make_memoriser(ids, len(tokenizer)))
+    (tmp_path / "old.txt").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
+    flags = ("--raw", "--draft", "none", "--quantize", "none", "--max-tokens", len(ids) - 1)
+    arguments = (command, model, "a", *flags, "--rows", 64, "--prediction")
+    result = kapitsa_command(*arguments, tmp_path / "old.txt")
+    assert result.out == text + "\n"
+    summary = {
+        "run": f"{len(ids) - 2}.00 tokens per round",
+        "explain": f"prediction: {len(ids) - 3}",
+    }
+    assert summary[command] in result.err
+    kapitsa_command(*arguments, tmp_path / "absent.txt").assert_fails_with("cannot read")
 
 
 def test_the_statistics_say_why_nothing_was_drafted(kapitsa_command, tiny):

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import random
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_size_t, c_void_p, sizeof
@@ -19,6 +20,7 @@ from support.building import SYSTEM_LIBRARIES, run, tool
 from support.c_api import ERROR, IDLE, OK
 from support.checkpoints import EMBEDDING, IDS, edit_json, edit_tensors, read_tensors
 from support.llms import load
+from support.memorising import make_memoriser, mixed_text, train_tokenizer
 from support.tiny import HYBRID, make_model, save_model
 
 
@@ -34,6 +36,7 @@ class Piece:
     finish: str | None
     error: str
     drafted: int
+    predicted: tuple[int, int]
 
 
 def strings(items):
@@ -57,8 +60,9 @@ class Host:
         return status
 
     def add(self, ids, stop=(), **options):
-        size, reply = sizeof(c_api.ReplyOptions), c_int64()
-        options = c_api.ReplyOptions(size, stop=strings(stop), stop_count=len(stop), **options)
+        layout = c_api.PredictingOptions if "prediction" in options else c_api.ReplyOptions
+        size, reply = sizeof(layout), c_int64()
+        options = layout(size, stop=strings(stop), stop_count=len(stop), **options)
         prompt = (c_int32 * len(ids))(*ids)
         self.check(self.api.kapitsa_add(self.handle, prompt, len(ids), options, byref(reply)))
         return reply.value
@@ -67,7 +71,7 @@ class Host:
         pointer = POINTER(c_api.Chunk)()
         while self.check(self.api.kapitsa_step(self.handle, byref(pointer))) != IDLE:
             if pointer:
-                chunk = pointer.contents
+                chunk = ctypes.cast(pointer, POINTER(c_api.PredictingChunk)).contents
                 yield Piece(
                     chunk.reply,
                     chunk.tokens[: chunk.token_count],
@@ -75,6 +79,7 @@ class Host:
                     c_api.FINISHES[chunk.finish],
                     chunk.error.decode(),
                     chunk.drafted,
+                    (chunk.accepted_prediction_tokens, chunk.rejected_prediction_tokens),
                 )
 
     def read(self, getter):
@@ -257,6 +262,30 @@ def test_a_bad_request_is_named_and_changes_nothing(api, model_file):
         with pytest.raises(RefusedError, match=cause):
             host.add(ids, **options)
     assert len(tokens_of(host.generate())) == 30 - len(IDS)
+
+
+def test_a_prediction_and_a_model_of_another_vocabulary_draft_for_a_host(api, tmp_path):
+    text, files = " the larger model keeps 2024 guesses.\n\n日本語 🌲 (f) it's right", []
+    for kind in ("lone digits", "gpt4"):
+        tokenizer = train_tokenizer(kind, [mixed_text(random.Random(0), 2000)], 480)
+        prompt, reply = tokenizer.encode("One pass"), tokenizer.encode(text)
+        model = make_memoriser(prompt + reply, len(tokenizer))
+        folder = save_model(tmp_path / kind, model, tokenizer=tokenizer)
+        files.append(converted(folder, "--quantize", "none"))
+    draft, target = files
+
+    def recite(drafters=(), **options):
+        host = Host(api, target, drafters, no_context_drafter=True)
+        pieces = host.generate(prompt, max_tokens=len(reply), rows=8, **options)
+        assert tokens_of(pieces) == reply
+        assert len(pieces) < len(reply) / 3
+        return pieces[-1].predicted
+
+    assert recite([draft]) == (0, 0)
+    surplus = len(tokenizer.encode(" and more"))
+    assert recite(prediction=f"{text} and more".encode()) == (len(reply), surplus)
+    with pytest.raises(RefusedError, match="the prediction is too long"):
+        recite(prediction=b"\xff " * 10**6)
 
 
 def test_null_pointers_and_unsized_options_are_errors(api, model_file):

@@ -5,6 +5,8 @@ import random
 import pytest
 
 from kapitsa import KapitsaError, _core
+from support.assistant import make_assistant
+from support.eagle import eagle_settings, eagle_tensors, save_eagle
 from support.llms import first_guesses, load, outcome
 from support.tiny import GEMMA4, HYBRID, longrope, make_model, make_tokenizer, save_model
 from support.trained import add_mtp_head, save_drafter
@@ -31,13 +33,23 @@ def size_of(store):
 
 @pytest.mark.parametrize(
     ("family", "kind"),
-    [("llama", "block"), ("llama", "text"), (HYBRID, "mtp"), (HYBRID, "model"), (GEMMA4, "model")],
+    [
+        ("llama", "block"),
+        ("llama", "text"),
+        (HYBRID, "eagle"),
+        (GEMMA4, "assistant"),
+        (HYBRID, "mtp"),
+        (HYBRID, "model"),
+        (GEMMA4, "model"),
+    ],
 )
 def test_a_restart_computes_at_most_64_tokens_and_drafts_as_before(tmp_path, family, kind):
     target, other = save_model(tmp_path / "target", make_model(family)), tmp_path / "drafter"
     draft = {
         "block": lambda: save_drafter(other, target),
         "text": lambda: save_model(other, tokenizer=make_tokenizer(["other words, 123"], 270)),
+        "eagle": lambda: save_eagle(other, eagle_settings(), eagle_tensors(eagle_settings())),
+        "assistant": lambda: save_model(other, make_assistant(make_model(family)), tokenizer=False),
         "mtp": lambda: add_mtp_head(target) and "mtp",
         "model": lambda: save_model(other, make_model(family, seed=1)),
     }[kind]()

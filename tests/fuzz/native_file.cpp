@@ -7,7 +7,6 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "base/check.h"
-#include "draft/block/block_drafter.h"
 #include "draft/model_drafter.h"
 #include "engine/engine.h"
 #include "seeds.h"
@@ -38,7 +37,7 @@ thread_local Heap heap;
 struct Replies {
   int models = 0;
   int heads = 0;
-  int blocks = 0;
+  int trained = 0;
 } replies;
 
 std::vector<Token> reply(Engine& engine, Request request) {
@@ -49,10 +48,10 @@ std::vector<Token> reply(Engine& engine, Request request) {
 
 bool replies_agree(std::string_view file) {
   const std::shared_ptr<Backend> backend = cpu::make_backend(1);
-  const auto [target, head, block] = load(file, *backend);
-  const std::shared_ptr<Drafter> drafter = block  ? make_block_drafter(block, backend, true)
-                                           : head ? make_mtp_drafter(head, backend, true)
-                                                  : make_model_drafter(*target, target, backend);
+  const auto [target, head, trained] = load(file, *backend);
+  const std::shared_ptr<Drafter> drafter = trained ? trained(backend)
+                                           : head  ? make_mtp_drafter(head, backend, true)
+                                                   : make_model_drafter(*target, target, backend);
   Engine engine(target, backend, {drafter}, target->spec.context, [] { return 0.0; });
   Request request;
   request.prompt = {0, target->spec.vocabulary - 1, 0};
@@ -62,7 +61,7 @@ bool replies_agree(std::string_view file) {
   const std::vector<Token> speculated = reply(engine, request);
   request.rows = 1;
   const std::vector<Token> plain = reply(engine, request);
-  ++(block ? replies.blocks : head ? replies.heads : replies.models);
+  ++(trained ? replies.trained : head ? replies.heads : replies.models);
   return speculated == plain;
 }
 
@@ -85,8 +84,8 @@ void watch() {
       [](const volatile void*, size_t size) { heap.peak = std::max(heap.peak, heap.used += size); },
       [](const volatile void* block) { heap.used -= __sanitizer_get_allocated_size(block); });
   std::atexit([] {
-    std::printf("replies: %d from models, %d with MTP heads, %d with block drafters\n",
-                replies.models, replies.heads, replies.blocks);
+    std::printf("replies: %d from models, %d with MTP heads, %d with trained drafters\n",
+                replies.models, replies.heads, replies.trained);
   });
 }
 

@@ -9,6 +9,10 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "base/check.h"
+#include "draft/assistant_drafter.h"
+#include "draft/block/block_drafter.h"
+#include "draft/eagle_drafter.h"
+#include "draft/trained.h"
 #include "model/builder.h"
 
 namespace kapitsa::fuzz {
@@ -60,7 +64,8 @@ bool repair(Image& image, const std::string& message, Random& random) {
 }
 
 // Words stand for lines. `tensors` are those whose presence chooses a kind of layer or an option.
-Image grown(std::string spec, std::string drafter, std::initializer_list<const char*> tensors) {
+Image grown(std::string spec, std::string drafter, std::initializer_list<const char*> tensors,
+            const std::string& kind = "") {
   Random random(spec.size() + drafter.size());
   spec += "hidden=4 heads=2 kv_heads=1 head_size=4 rotary_size=2 vocabulary=12 context=64 ";
   std::ranges::replace(spec, ' ', '\n');
@@ -71,6 +76,8 @@ Image grown(std::string spec, std::string drafter, std::initializer_list<const c
   } else {
     image["drafter"] = bytes_entry(drafter);
   }
+  if (!kind.empty()) image["drafter_kind"] = bytes_entry(kind);
+  if (kind == "assistant") image["clustered"] = bytes_entry(std::string(12 * sizeof(Token), '\0'));
   for (const char* name : tensors) image[name] = random_tensor({DType::kF32, 1, 1}, random);
   require(heal(image, random), "this seed does not load:\n", spec, drafter);
   return image;
@@ -102,7 +109,15 @@ Loaded load(std::string_view file, Backend& backend) {
     dense = load(serialize(dense_seed()), scratch_backend()).target;
     path_of(file);  // which the seed has just overwritten
   }
-  return {dense, nullptr, load_block_model(opened, dense, backend)};
+  const auto trained = [&](auto read, auto make) -> Loaded {
+    const auto model = read(opened, dense, backend, std::function<void()>());
+    return {dense, nullptr, [=](const auto& device) { return make(model, device, true); }};
+  };
+  const std::string kind = opened.has(kDrafterKindEntry) ? opened.read(kDrafterKindEntry) : "";
+  if (kind == "eagle3") return trained(load_eagle_model, make_eagle_drafter);
+  if (kind == "assistant") return trained(load_assistant, make_assistant_drafter);
+  if (kind == "mtp") return trained(load_mtp_head, make_mtp_drafter);
+  return trained(load_block_model, make_block_drafter);
 }
 
 bool heal(Image& image, Random& random) {
@@ -134,6 +149,11 @@ const std::vector<Image>& seeds() {
       block_seed("read_out=1 rank=2 children=3 convolution_taps=2 convolution_group=2 ", {}),
       block_seed("read_out=2 rank=2 confidence_sees_parent=1 ", {"markov.cell", "confidence"}),
       block_seed("read_out=3 width=2 feed_forward=3 factors=2 layers=1 children=2 heads=1 ", {}),
+      grown("layers=2 feed_forward=3 layers.1.window=2 ",
+            "taps=2 taps.0=-1 taps.1=0 normed_residual=1 ", {"tap_norm.0", "head"}, "eagle3"),
+      grown("layers=1 feed_forward=3 ", "target_hidden=4 clusters=4 clusters_used=2 ", {},
+            "assistant"),
+      grown("layers=1 feed_forward=3 ", "target_layers=1 ", {}, "mtp"),
   };
   return images;
 }

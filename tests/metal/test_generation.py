@@ -143,3 +143,19 @@ def test_each_drafter_guesses_as_on_the_cpu(on_metal, targets, block_drafters, t
 
 def test_an_mtp_head_with_experts_guesses_as_on_the_cpu(on_metal, targets):
     on_metal(check_drafters, targets["hybrid-moe"], ["mtp"])
+
+
+def test_eagle_an_assistant_and_another_vocabulary_guess_as_on_the_cpu(on_metal, targets, tmp_path):
+    from support.assistant import CLUSTERS, make_assistant  # these import torch
+    from support.eagle import eagle_settings, eagle_tensors, save_eagle
+    from support.tiny import GEMMA4, make_model, make_tokenizer, save_model
+
+    settings = eagle_settings(fc_norm=True, norm_before_residual=True)
+    shared_keys = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    assistant = make_assistant(make_model(GEMMA4), shared_keys, **CLUSTERS)
+    drafts = [
+        save_eagle(tmp_path / "eagle", settings, eagle_tensors(settings)),
+        save_model(tmp_path / "assistant", assistant, tokenizer=False),
+        save_model(tmp_path / "other", tokenizer=make_tokenizer(["other words, 123"], 270)),
+    ]
+    on_metal(check_drafters, targets["gemma4"], drafts)

@@ -73,3 +73,4 @@ def test_an_mtp_file_goes_by_its_models_name():
     heads = ["mtp-X2-4B-Q4_0.gguf", "mtp-X2-4B-Q8_0.gguf", "mtp-X2-4B-BF16.gguf", "mtp-X2-F16.gguf"]
     others = ["mtp-X2-9B-Q4_0.gguf", "mtp-X2-4B-Tuned-Q4_0.gguf", "X2-4B-Q8_0.gguf"]
     assert mtp_files("X2-4B-Q4_0.gguf", [*others, *reversed(heads)]) == heads
+    assert mtp_files("X2-0.8B-F16.gguf", heads) == ["mtp-X2-F16.gguf"]

@@ -55,6 +55,16 @@ class Chunk(ctypes.Structure):
     )
 
 
+class PredictingOptions(ReplyOptions):
+    """With the fields that were added since."""
+
+    _fields_ = (("prediction", c_char_p),)
+
+
+class PredictingChunk(Chunk):
+    _fields_ = (("accepted_prediction_tokens", c_int32), ("rejected_prediction_tokens", c_int32))
+
+
 def declare(path):
     api = ctypes.CDLL(str(path))
     api.kapitsa_open.argtypes = (c_char_p, POINTER(LoadOptions), POINTER(c_void_p))

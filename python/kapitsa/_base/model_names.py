@@ -11,7 +11,7 @@ _PACKAGING = re.compile(
     r"|\d{5}|of|sha256|blobs|[0-9a-f]{12,}"
 )
 _MAKERS = ("meta", "google", "openai")
-_SIZE = re.compile(r"[ae]?\d+[bm]")
+_SIZE = re.compile(r"(?<=[-_])(?:\d+x|[ae])?\d+(?:\.\d+)?[bm](?![a-z0-9])", re.IGNORECASE)
 
 
 def model_words(name: str) -> list[str]:
@@ -39,9 +39,13 @@ def mtp_files(model_file: str, names: list[str]) -> list[str]:
     """Those of these files that hold the model's MTP head, the best first. llama.cpp's converter
     puts mtp- before the name, and may leave out the size."""
     words = model_words(model_file)
-    spellings = (words, [word for word in words if not _SIZE.fullmatch(word)])
     own = model_file.rpartition("/")[2]
-    found = [name for name in names if is_mtp_file(name) and model_words(name) in spellings]
+    found = [
+        name
+        for name in filter(is_mtp_file, names)
+        if model_words(_SIZE.sub("", name)) == model_words(_SIZE.sub("", model_file))
+        and set(_SIZE.findall(name.lower())) <= set(_SIZE.findall(model_file.lower()))
+    ]
     return sorted(
         found,
         key=lambda name: (

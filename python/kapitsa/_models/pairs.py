@@ -23,11 +23,7 @@ class Pair:
 
 @functools.cache
 def all_pairs() -> dict[str, list[Pair]]:
-    text = (
-        resources.files("kapitsa._models.families")
-        .joinpath("drafters.toml")
-        .read_text(encoding="utf-8")
-    )
+    text = (resources.files(__package__) / "families" / "drafters.toml").read_text("utf-8")
     return {kind: [Pair(**line) for line in lines] for kind, lines in tomllib.loads(text).items()}
 
 

@@ -34,6 +34,7 @@ BLOCK_GGUF = Gguf(
     end_tokens=(),
     keys={key: key for key in _SAME_KEYS.split()}
     | {
+        "attention.sliding_window": "sliding_window",
         "attention.causal": "is_causal",
         "logit_scale": "output_multiplier",
         "embedding_scale": "input_embedding_scale",
