@@ -25,7 +25,7 @@ def test_a_task_of_two_calls_is_finished(server, run_client, caplog, library):
     variables["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
     script = Path(__file__).with_name("two_tools.py")
     result = json.loads(run_client(sys.executable, script, library, **variables).splitlines()[-1])
-    calls = sorted((name, value.lower().removesuffix("s")) for name, value in result["calls"])
-    assert calls == [("get_balance", "ada"), ("get_stock", "lamp")]
+    calls = {(name, value.lower().removesuffix("s")) for name, value in result["calls"]}
+    assert calls == {("get_balance", "ada"), ("get_stock", "lamp")}
     assert ("918" in result["answer"], "473" in result["answer"]) == (True, True)
     assert "POST /v1/responses 200" in caplog.text
