@@ -160,11 +160,10 @@ class Requests:
         if grammar is not None and (options.get("constraint") or options.get("ignore_eos")):
             other = "ignore_eos" if options.get("ignore_eos") else "constraint"
             raise KapitsaError(f"a schema cannot be combined with {other}")
-        constraint: Packed | None = None if grammar is None else self._grammars.start(grammar)
+        answer = None if grammar is None else self._grammars.start(grammar)
+        constraint: Packed | None = answer
         if self._thinking and prompt.reasoning:
-            constraint = self._thinking.before(
-                constraint, prompt.reasoning, guidance.reasoning_tokens
-            )
+            constraint = self._thinking.before(answer, prompt.reasoning, guidance.reasoning_tokens)
         if guidance.single_call and ends and grammar is None:  # a grammar sees to it
             parser = ToolCallParser(calls, guidance.single_call)
             constraint = EndAfterCall(

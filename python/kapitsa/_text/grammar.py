@@ -38,6 +38,14 @@ class Grammar:
         self._matcher.consume_token(token)
         self._check("the schema cannot be followed")
 
+    def copy(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy())
+
+    def takes(self, tokens: list[int]) -> bool:
+        """Whether the reply could go on with these and then end."""
+        trial = self._matcher.deep_copy()
+        return trial.try_consume_tokens(tokens) == len(tokens) and trial.is_accepting()
+
     def _check(self, failure: str) -> None:
         if self._matcher.is_error():
             cause = self._matcher.get_error().splitlines()[0]

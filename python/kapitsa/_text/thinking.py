@@ -8,12 +8,13 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Literal
 
-from kapitsa._text.grammar import Packed
-from kapitsa._text.reasoning import ReasoningStart
+from kapitsa._text.grammar import Grammar, Packed
+from kapitsa._text.reasoning import ReasoningStart, splitter_for
 from kapitsa._text.tags import Tags, begun
 from kapitsa._text.tokenizer import Tokenizer
 
 _MOST_BLANK_LINES = 2  # between the closing tag and the answer
+_CALL_ENDS = (">", "}", "]")
 
 
 def _bits(tokens: Iterable[int]) -> int:
@@ -34,15 +35,15 @@ class Thinking:
     def __init__(self, tokenizer: Tokenizer, tags: Tags, end_tokens: Sequence[int]) -> None:
         self.tokenizer = tokenizer
         self.open, self.close = tags.open, tags.close.encode()
-        self._end_tokens = end_tokens
+        self.end_tokens = end_tokens
 
     def before(
-        self, answer: Packed | None, start: ReasoningStart, limit: int | None
+        self, answer: Grammar | None, start: ReasoningStart, limit: int | None
     ) -> Packed | None:
         """A constraint for the whole reply."""
         if start.closed or (answer is None and limit is None):
             return answer
-        return _Reply(self, answer, start.opened, limit)
+        return _Reply(self, answer, start, limit)
 
     @cached_property
     def opening(self) -> list[int]:
@@ -64,7 +65,7 @@ class Thinking:
         reply without an answer, nor carry the start of one past the constraint."""
         spellings = self.tokenizer.spellings
         closers = [(token, text) for token, text in enumerate(spellings) if self.close[-1] in text]
-        usual = ((1 << len(spellings)) - 1) & ~_bits(self._end_tokens)
+        usual = ((1 << len(spellings)) - 1) & ~_bits(self.end_tokens)
 
         def overshooting(start: bytes) -> int:
             return _bits(
@@ -76,14 +77,44 @@ class Thinking:
         ]
 
 
+class _Unclosed:
+    """A model may end its turn without closing its reasoning, often with calls. If it could not, it
+    would ramble to the context's end. So it may, if the grammar takes the answer that results."""
+
+    def __init__(self, thinking: Thinking, answer: Grammar, start: ReasoningStart) -> None:
+        assert start.tools is not None
+        self._thinking, self._answer, self._start = thinking, answer.copy(), start
+        self._opening = start.tools[0].opening
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._text = ""
+        self._has_call = False
+        self._may_be_empty = self._takes("")
+
+    def advance(self, token: int) -> None:
+        searched = max(0, len(self._text) - len(self._opening))
+        self._text += self._decoder.decode(self._thinking.tokenizer.spellings[token])
+        self._has_call = self._has_call or self._text.find(self._opening, searched) >= 0
+
+    def may_end(self) -> bool:
+        if not self._has_call:
+            return self._may_be_empty
+        if not self._text.rstrip().endswith(_CALL_ENDS):  # which saves reading it for each token
+            return False
+        return self._takes(splitter_for(self._start).feed(self._text, final=True)[1].rstrip())
+
+    def _takes(self, answer: str) -> bool:
+        return self._answer.takes(self._thinking.tokenizer.spell_out(answer.encode()))
+
+
 class _Reply:
     def __init__(
-        self, thinking: Thinking, answer: Packed | None, opened: bool, limit: int | None
+        self, thinking: Thinking, answer: Grammar | None, start: ReasoningStart, limit: int | None
     ) -> None:
         self._thinking = thinking
         self._answer = answer
         self._state: Literal["start", "reasoning", "closed", "answer"]
-        self._state = "reasoning" if opened else "start"
+        self._state = "reasoning" if start.opened else "start"
+        self._unclosed = _Unclosed(thinking, answer, start) if answer and start.tools else None
         self._tokens_left = limit
         self._forced: list[int] = []
         self._begun = 0  # bytes of the closing tag
@@ -97,6 +128,8 @@ class _Reply:
         if self._forced:
             return _packed(1 << self._forced[0])
         if self._state == "reasoning":
+            if self._unclosed is not None and self._unclosed.may_end():
+                return _with(self._masks[self._begun], _bits(self._thinking.end_tokens))
             return None if self._answer is None else self._masks[self._begun]
         mask = None if self._answer is None else self._answer.mask()
         if self._state == "start" and not self._start:
@@ -108,6 +141,8 @@ class _Reply:
 
     def advance(self, token: int) -> None:
         opening = self._thinking.opening
+        if self._unclosed is not None and self._state in ("start", "reasoning"):
+            self._unclosed.advance(token)
         if self._state == "reasoning":
             self._reason(self._thinking.tokenizer.spellings[token])
         elif self._state == "start" and self._answer and not self._start and [token] == opening[:1]:
