@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from support.llms import engine_of, load, outcome
+from support.llms import engine_of, first_guesses, load, outcome
 from support.memorising import KINDS, make_memoriser, mixed_text, train_tokenizer
 from support.tiny import HYBRID, TEMPLATE, make_model, make_tokenizer, save_model
 
@@ -18,21 +18,21 @@ OTHER_TEMPLATE = TEMPLATE.replace("{{ m.role }}", "From {{ m.role }}:")
 class Pair:
     """Two models that know the same text, each in its own tokens."""
 
-    def __init__(self, folder, seed, kinds, chat=False, words=26, sureness=30, **draft_config):
+    def __init__(self, folder, seed, kinds, chat=False, words=26, text=None, **draft_config):
         chance = random.Random(seed)
-        self.text = " " + mixed_text(chance, words).lstrip()
+        self.text = text or " " + mixed_text(chance, words).lstrip()
         self.prompt = CHAT if chat else OPENING
         self.folders, self.counts = [], []
         settings = zip(kinds, (TEMPLATE, OTHER_TEMPLATE), ({}, draft_config), strict=True)
         for kind, template, config in settings:
-            corpus = [mixed_text(chance, 60) for _ in range(20)]
+            corpus = [mixed_text(chance, 60) for _ in range(20)] + [text or ""] * 20
             tokenizer = train_tokenizer(kind, corpus, chance.randrange(380, 560), template)
             start = OPENING
             if chat:
                 start = tokenizer.apply_chat_template(CHAT, None, None, None, True, tokenize=False)
             reply = tokenizer.encode(self.text)
             ids = tokenizer.encode(start) + reply
-            model = make_memoriser(ids, len(tokenizer), sureness=sureness, **config)
+            model = make_memoriser(ids, len(tokenizer), **config)
             self.folders.append(
                 save_model(folder / str(len(self.folders)), model, tokenizer=tokenizer)
             )
@@ -66,6 +66,20 @@ def test_a_drafter_that_knows_the_text_is_accepted_whatever_the_tokenizers(tmp_p
     assert reply.text == pair.text
     assert outcome(reply) == outcome(pair.recite(llm, rows=1))
     assert acceptance(reply) >= 0.9
+
+
+@pytest.mark.parametrize("kinds", [("gpt4", "lone digits"), ("lone digits", "gpt4")])
+def test_a_blank_line_is_split_in_one_way_before_a_word_and_another_before_a_digit(tmp_path, kinds):
+    text = " pass.\n\nthe tree.\n\n7 words.\n\nnext one.\n\n42 rows.\n\nsmall"
+    pair = Pair(tmp_path, 22, kinds, text=text)
+    assert len(load(pair.folders[kinds.index("lone digits")]).tokenize("\n\n")) == 1
+    llm = pair.load()
+    whole = llm.tokenize(OPENING + text)
+    ends = [at for at in range(1, len(whole) - 1) if llm.detokenize(whole[: at + 1])[-1] == "\n"]
+    assert len(ends) >= 5
+    for end in ends:  # as the first token of a reply, so that the next is the first guess
+        reply = llm.generate(whole[:end], max_tokens=3, rows=16, trace=True)
+        assert first_guesses(reply)[0] == whole[end + 1]
 
 
 @pytest.fixture(scope="module")

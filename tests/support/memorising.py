@@ -60,13 +60,13 @@ def train_tokenizer(kind, corpus, size, template=TEMPLATE):
 
 
 @torch.no_grad()
-def make_memoriser(ids, vocabulary, family="llama", sureness=30, **config):
+def make_memoriser(ids, vocabulary, family="llama", **config):
     """Its head is solved so that each start of `ids` is followed by the next. After any other
     tokens it writes nonsense."""
     sizes = {"hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 1}
     model = make_model(family, vocab_size=vocabulary, **(sizes | config))
     ids = torch.tensor(ids)
     states = model.model(ids[None, :-1]).last_hidden_state[0].double()
-    wanted = sureness * torch.nn.functional.one_hot(ids[1:], vocabulary).double()
+    wanted = 30 * torch.nn.functional.one_hot(ids[1:], vocabulary).double()
     model.lm_head.weight.copy_((torch.linalg.pinv(states) @ wanted).T)
     return model

@@ -11,7 +11,7 @@ namespace kapitsa {
 namespace {
 
 constexpr int kLongestWindow = 4096;  // beyond this, attention is most of a small model's step
-constexpr int kLongestTrunk = 4;  // unread tokens that cost less inside the first step than before
+constexpr int kLongestTrunk = 8;  // unread tokens that cost less inside the first step than before
 constexpr int kRowsPerRead = 128;
 constexpr int kRevisedLevels = 3;  // a character may take four steps
 constexpr int kCountedPromptTokens = 1024;
@@ -152,7 +152,7 @@ class TextSession final : public DraftSession {
     kept = std::clamp(count_of(transcript_.tokens()) - 1, 0, kept);
     if (kept >= cache_.length()) return;
     decoder_.flush(cache_);
-    cache_ = cache_.rewinds() ? cache_.fork(kept) : drafter_.empty_cache();
+    cache_ = kept >= cache_.shortest_fork() ? cache_.fork(kept) : drafter_.empty_cache();
   }
 
   Translator::Ends insert(const std::string& text) {

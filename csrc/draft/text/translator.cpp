@@ -43,9 +43,17 @@ Scores Translator::scores(Ends ends, Token last) {
   return {tokens_, logits_, log_total};
 }
 
+// A word is likely to follow a newline, and some tokenizers then split the blanks in another way.
 Translator::Split Translator::split() {
+  const Split alone = split(text_);
+  if (!alone.open || !text_.ends_with('\n')) return alone;
+  const Split followed = split(text_ + 'a');
+  const bool within = known_ + vocabularies_.target.bytes(followed.token).size() <= text_.size();
+  return followed.natural && within ? Split{followed.token, true, true} : alone;
+}
+
+Translator::Split Translator::split(std::string_view text) {
   const TextEncoder& target = vocabularies_.target;
-  const std::string_view text = text_;
   size_t start = 0;
   size_t end = target.word(text);
   for (; end <= known_; end += target.word(text.substr(end))) start = end;

@@ -57,6 +57,7 @@ class Translator {
   };
 
   Split split();
+  Split split(std::string_view text);
   void follow(int row, Token token, float weight);
   float follow_children(int row, float weight);
   void heal(int row, float weight);

@@ -79,6 +79,8 @@ class Drafting:
             return self.add("mtp")
         if (head := find_mtp_file(target.name)) and self._try_checkpoint(head, "mtp"):
             return None
+        if target.packed_tokenizer is None:
+            return None  # it has no text to meet another vocabulary in
         # Unquantised, a small model is that much larger too.
         megabytes = self._builder.bytes_per_token / 1e6 / (_BF16_OVER_Q6 if self._exact else 1)
         chat = target.settings.chat_template is not None
