@@ -7,7 +7,7 @@ from kapitsa._text.thinking import Thinking
 from kapitsa._text.tool_calls import Tool
 from support.agent import save_agent, turns
 from support.llms import load
-from support.tiny import END_TOKEN
+from support.tiny import END_TOKEN, START
 
 SCHEMA = {"type": "object", "properties": {"code": {"type": "string", "pattern": "^[0-9]+$"}}}
 TOOL = Tool("open", None, SCHEMA, True)
@@ -27,8 +27,7 @@ def runtime(tmp_path_factory):
         (f"{CALL}\n{CALL}", {"parallel": False}, False),
         (CALL.replace("42", "four"), {}, False),
         (CALL[:-20], {}, False),
-        ("There is nothing to do.", {}, True),
-        ("There is nothing to do.", {"required": True}, False),
+        ("There is nothing to do.", {}, False),
     ],
 )
 def test_it_may_if_the_grammar_takes_the_answer_that_results(runtime, reasoning, choice, may_end):
@@ -39,4 +38,6 @@ def test_it_may_if_the_grammar_takes_the_answer_that_results(runtime, reasoning,
     reply = Thinking(tokenizer, start.tags, [END_TOKEN]).before(grammar, start, None)
     for token in tokenizer.spell_out(reasoning.encode()):
         reply.advance(token)
-    assert int.from_bytes(reply.mask(), "little") >> END_TOKEN & 1 == may_end
+    allowed = int.from_bytes(reply.mask(), "little")
+    assert allowed >> END_TOKEN & 1 == may_end
+    assert allowed >> tokenizer.added_tokens()[START] & 1 == 0

@@ -62,10 +62,12 @@ class Thinking:
     @cached_property
     def masks(self) -> list[bytes]:
         """For reasoning, by how much of the closing tag it ends with. A token may neither end the
-        reply without an answer, nor carry the start of one past the constraint."""
+        reply without an answer, nor carry the start of one past the constraint. Nor may it be one
+        without text, such as the start of a turn, after which a model never closes the block."""
         spellings = self.tokenizer.spellings
         closers = [(token, text) for token, text in enumerate(spellings) if self.close[-1] in text]
-        usual = ((1 << len(spellings)) - 1) & ~_bits(self.end_tokens)
+        silent = [token for token, text in enumerate(spellings) if not text]
+        usual = ((1 << len(spellings)) - 1) & ~_bits([*self.end_tokens, *silent])
 
         def overshooting(start: bytes) -> int:
             return _bits(
@@ -78,8 +80,8 @@ class Thinking:
 
 
 class _Unclosed:
-    """A model may end its turn without closing its reasoning, often with calls. If it could not, it
-    would ramble to the context's end. So it may, if the grammar takes the answer that results."""
+    """A model may end its turn with calls and forget to close its reasoning. They are then its
+    answer, so it may end there if the grammar takes them."""
 
     def __init__(self, thinking: Thinking, answer: Grammar, start: ReasoningStart) -> None:
         assert start.tools is not None
@@ -88,7 +90,6 @@ class _Unclosed:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._text = ""
         self._has_call = False
-        self._may_be_empty = self._takes("")
 
     def advance(self, token: int) -> None:
         searched = max(0, len(self._text) - len(self._opening))
@@ -96,14 +97,12 @@ class _Unclosed:
         self._has_call = self._has_call or self._text.find(self._opening, searched) >= 0
 
     def may_end(self) -> bool:
-        if not self._has_call:
-            return self._may_be_empty
-        if not self._text.rstrip().endswith(_CALL_ENDS):  # which saves reading it for each token
+        if not (self._has_call and self._text.rstrip().endswith(_CALL_ENDS)):  # which is quick
             return False
-        return self._takes(splitter_for(self._start).feed(self._text, final=True)[1].rstrip())
-
-    def _takes(self, answer: str) -> bool:
-        return self._answer.takes(self._thinking.tokenizer.spell_out(answer.encode()))
+        calls = splitter_for(self._start).feed(self._text, final=True)[1].rstrip()
+        return bool(calls) and self._answer.takes(
+            self._thinking.tokenizer.spell_out(calls.encode())
+        )
 
 
 class _Reply:
