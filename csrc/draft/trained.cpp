@@ -55,8 +55,9 @@ std::vector<Token> load_tables(TensorSource& source, Model& model, const Model& 
     std::memcpy(ids.data(), bytes.data(), ids.size() * sizeof(Token));
     check_tokens(ids, spec.vocabulary);
   }
-  require(spec.hidden == target.spec.hidden || (source.has("head") && source.has("embedding")),
-          "a drafter of another width than its target needs an embedding and a head of its own");
+  require_fit(
+      spec.hidden == target.spec.hidden || (source.has("head") && source.has("embedding")),
+      "a drafter of another width than its target needs an embedding and a head of its own");
   const int scored = ids.empty() ? spec.vocabulary : count_of(ids);
   model.head = source.has("head") ? source.linear("head", scored, spec.hidden) : target.head;
   model.embedding = source.has("embedding")

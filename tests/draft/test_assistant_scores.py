@@ -28,7 +28,13 @@ SHARED_KEYS = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
     ("family", "target_changes", "text_changes", "changes"),
     [
         (GEMMA4, {}, {}, CLUSTERS),
-        (GEMMA4, GEMMA4_MOE | {"num_kv_shared_layers": 0}, SHARED_KEYS, {}),
+        pytest.param(
+            GEMMA4,
+            GEMMA4_MOE | {"num_kv_shared_layers": 0},
+            SHARED_KEYS,
+            {},
+            marks=pytest.mark.extended,
+        ),
         ("gemma4_unified_text", {}, {}, {"tie_word_embeddings": False}),
     ],
     ids=["clusters", "experts", "unified"],

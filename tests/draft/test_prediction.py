@@ -111,3 +111,14 @@ def test_it_needs_one_of_the_eight_places_for_drafters(tiny):
     with pytest.raises(KapitsaError, match="a prediction counts as a drafter"):
         llm.generate(OPENING, prediction="text")
     assert len(llm.generate(OPENING, max_tokens=3, ignore_eos=True).tokens) == 3
+
+
+@pytest.mark.parametrize("draft", ["none", "context", "itself"])
+def test_a_snapshot_on_disk_serves_with_or_without_one(tiny, tmp_path, draft):
+    prompt, cached = list(range(2, 300)), []
+    for prediction in ("the tree", None, "the text"):
+        llm = load(tiny, tiny if draft == "itself" else draft, cache_dir=tmp_path)
+        cached.append(llm.generate(prompt, max_tokens=4, prediction=prediction).stats.cached_tokens)
+        llm.close()
+    assert cached[0] == 0
+    assert min(cached[1:]) >= 256
