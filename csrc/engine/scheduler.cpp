@@ -12,6 +12,7 @@ namespace {
 using State = Sequence::State;
 
 constexpr int kMostRunning = 32;
+constexpr int kTokensWorthASnapshot = 16;
 constexpr int kTokensWorthTheDisk = 32;
 
 Drafter::Memory most_demanding(std::span<const std::shared_ptr<Drafter>> drafters) {
@@ -159,14 +160,25 @@ Sequence* Scheduler::next_prompt(int rows) {
   return prompts[0];
 }
 
-void Scheduler::start_prefill(Sequence& sequence) {
+// A snapshot makes a running sequence copy its last block, so it must add to what is cached.
+void Scheduler::share_running_prefix(const Sequence& sequence) {
   const std::span<const Token> prompt = sequence.prefill_tokens();
+  int cached = prefixes_.find(prompt, sequence.drafting()).length;
   for (auto& [id, other] : sequences_) {
     if (!other.running() || other.cache.recurrent().exists()) continue;
     const int common = common_start(other.tokens(), prompt);
-    const bool worthwhile = common >= kBlockTokens || common == count_of(prompt);
-    if (worthwhile && prefixes_.can_cut(other.cache, other.drafting(), common)) cache_prefix(other);
+    const int gain = std::min({common, other.cache.length(), count_of(prompt) - 1}) - cached;
+    const bool worthwhile = gain >= (common == count_of(prompt) ? 1 : kTokensWorthASnapshot);
+    if (worthwhile && prefixes_.can_cut(other.cache, other.drafting(), common)) {
+      cache_prefix(other);
+      cached = prefixes_.find(prompt, sequence.drafting()).length;
+    }
   }
+}
+
+void Scheduler::start_prefill(Sequence& sequence) {
+  const std::span<const Token> prompt = sequence.prefill_tokens();
+  share_running_prefix(sequence);
 
   const PrefixCache::Match match = prefixes_.find(prompt, sequence.drafting());
   prefixes_.touch(prompt, sequence.request().boundaries, sequence.drafting());

@@ -62,6 +62,7 @@ class Scheduler {
   void fit_prefix_cache();
   std::vector<Sequence*> admissible_prompts();
   Sequence* next_prompt(int rows);
+  void share_running_prefix(const Sequence& sequence);
   void start_prefill(Sequence& sequence);
   void restore_prefix(Sequence& sequence, const PrefixCache::Match& match);
   void cache_prefix(Sequence& sequence);

@@ -101,6 +101,15 @@ def test_a_batch_reads_its_shared_system_prompt_once(folder_of, family):
     assert [*map(outcome, replies)] == [*map(outcome, expected)]
 
 
+def test_a_short_start_is_shared_with_a_reply_in_progress(tiny):
+    llm, prompt = load(tiny), [7] * 20 + [9] * 9
+    running = llm.stream([7] * 20 + [8] * 9, max_tokens=99, ignore_eos=True)
+    next(running)
+    reply = llm.generate(prompt, **OPTIONS)
+    assert reply.stats.cached_tokens == 20
+    assert outcome(reply) == outcome(load(tiny, cache_mb=0).generate(prompt, **OPTIONS))
+
+
 def hit(llm, token):
     return llm.generate([token] * 300, max_tokens=1).stats.cached_tokens > 0
 

@@ -32,4 +32,6 @@ def test_it_reads_text_as_transformers_does_and_replies_as_python_does(text_host
     for text in TEXTS:
         result = attempt(text_host, path, text)
         assert result.stderr.decode().split() == ["ids:", *map(str, tokenizer.encode(text))]
-        assert result.stdout.decode() == llm.generate(text, max_tokens=32).text + "\n"
+        assert (
+            result.stdout.decode(errors="replace") == llm.generate(text, max_tokens=32).text + "\n"
+        )
