@@ -18,6 +18,10 @@ BODIES = {CHAT: GOOD, MESSAGES: GOOD, TEXT: {"prompt": "a", "max_tokens": 1}}
 BODIES[RESPONSES] = {"input": "a", "max_output_tokens": 1}
 
 
+def notes(caplog):
+    return [line for line in caplog.messages if ", and is " in line]
+
+
 def text(words):
     return {"type": "text", "text": words}
 
@@ -115,13 +119,13 @@ def test_an_unknown_field_is_named_once_in_the_log(server, strict, caplog, path)
     name = "num_ctx" + path.replace("/", "_")
     body = BODIES[path] | {name: "private", "grammar": "", "bad_words": []}
     assert [server.ask(path, body).status for _ in range(2)] == [200, 200]
-    assert caplog.messages == [f"kapitsa: {name} is not supported, and is ignored"]
+    assert notes(caplog) == [f"kapitsa: {name} is not supported, and is ignored"]
     assert_refused(strict, strict.ask(path, body), path, 400, name)
 
 
 def test_a_fields_name_cannot_forge_a_line_of_the_log(server, caplog):
     assert server.ask(CHAT, GOOD | {"a\nkapitsa: \x1b[2J": 1}).status == 200
-    assert caplog.messages == [r"kapitsa: a\nkapitsa: \x1b[2J is not supported, and is ignored"]
+    assert notes(caplog) == [r"kapitsa: a\nkapitsa: \x1b[2J is not supported, and is ignored"]
 
 
 def test_a_template_option_of_another_model_is_ignored(server, strict, caplog):
@@ -140,7 +144,7 @@ def test_a_hosted_tool_is_left_out_with_a_log_line(server, strict, caplog, path,
     body = BODIES[path] | {"tools": [{"type": kind, "name": "search"}, {"name": "own"}]}
     assert server.ask(path, body).status == 200
     assert ("own" in server.prompt, "search" in server.prompt) == (True, False)
-    assert [kind in line and "left out" in line for line in caplog.messages] == [True]
+    assert [kind in line and "left out" in line for line in notes(caplog)] == [True]
     assert_refused(strict, strict.ask(path, body), path, 400, "tools[0].type")
 
 

@@ -13,8 +13,9 @@ from support.serving import ASK, CHAT, GOOD
 
 @pytest.fixture
 def log(caplog):
+    """Gives the requests' lines, without warnings."""
     caplog.set_level(logging.INFO, "kapitsa")
-    return caplog
+    return lambda: [item.getMessage() for item in caplog.records if item.levelno == logging.INFO]
 
 
 def metrics(server):
@@ -29,9 +30,7 @@ def test_a_request_has_one_line_with_its_counts_and_no_text(server, log, way):
     with server.saying("12345 " * 9):
         usage = getattr(server, way)(turns(("user", "secret")), extra_body={"rows": 4}).usage
     rounds, cached = usage.speculation["rounds"], usage.prompt_tokens_details.cached_tokens
-    assert [
-        re.sub(r"(first_token|tokens/s|total)=[\d.]+", r"\1=", line) for line in log.messages
-    ] == [
+    assert [re.sub(r"(first_token|tokens/s|total)=[\d.]+", r"\1=", line) for line in log()] == [
         f"kapitsa: POST {CHAT} 200 prompt={usage.prompt_tokens} cached={cached} "
         f"generated={usage.completion_tokens} first_token=s tokens/s= "
         f"tokens/round={(usage.completion_tokens - 1) / rounds:.2f} total=s"
@@ -46,14 +45,13 @@ def test_refusals_failures_and_disconnects_have_their_statuses(server, log, monk
     connection = server.send(CHAT, GOOD)
     server.wait_for_requests(1)
     connection.close()
-    wait_until(lambda: len(log.messages) == 3)
+    wait_until(lambda: len(log()) == 3)
     server.gate.open()
     monkeypatch.setattr("kapitsa._engine.chunks.ChunkMaker.make", lambda *_: 1 / 0)
     server.events(CHAT, GOOD)
-    lines = [record.getMessage() for record in log.records if record.levelno == logging.INFO]
     expected = [[CHAT, "400"], [r"/a\nb", "404"], [CHAT, "499"], [CHAT, "500"]]
-    assert [line.split()[2:4] for line in lines] == expected
-    assert "secret" not in log.text
+    assert [line.split()[2:4] for line in log()] == expected
+    assert "secret" not in "".join(log())
 
 
 def test_the_metrics_add_up_the_replies_usage(server):

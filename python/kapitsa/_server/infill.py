@@ -18,12 +18,10 @@ class _Form:
 
 _BAR, _SPACE = "\N{FULLWIDTH VERTICAL LINE}", "\N{LOWER ONE EIGHTH BLOCK}"
 _FORMS = (
-    _Form(("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")),  # Qwen, Granite 4, CodeGemma
-    _Form(("<fim_prefix>", "<fim_suffix>", "<fim_middle>")),  # StarCoder, Granite 3
-    _Form(
-        tuple(f"<{_BAR}fim{_SPACE}{name}{_BAR}>" for name in ("begin", "hole", "end"))
-    ),  # DeepSeek
-    _Form(("[SUFFIX]", "[PREFIX]"), suffix_first=True),  # Mistral
+    _Form(("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")),
+    _Form(("<fim_prefix>", "<fim_suffix>", "<fim_middle>")),
+    _Form(tuple(f"<{_BAR}fim{_SPACE}{name}{_BAR}>" for name in ("begin", "hole", "end"))),
+    _Form(("[SUFFIX]", "[PREFIX]"), suffix_first=True),
 )
 # A chat model's own end token is not the one that it learned to end a middle with.
 _ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|fim_pad|>", "<fim_pad>", "<|repo_name|>")
