@@ -131,3 +131,19 @@ def test_a_checkpoints_template_for_tools_is_found(folder, place):
         (folder / "additional_chat_templates" / "tool_use.jinja").write_text("b")
     llm, ask = load(folder), conversation("u")
     assert llm.tokenize(ask) + llm.tokenize(ask, **TOOLS | {"tools": [{}]}) == llm.tokenize("ab")
+
+
+def test_a_template_with_another_syntax_between_the_tags_gets_the_generic_form():
+    source = (
+        "{% for t in tools or [] %}{{ t | tojson }}{% endfor %}"
+        "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% for c in m.tool_calls %}"
+        "<tool_call>{{ c.function.name }}{% for k, v in c.function.arguments | items %}"
+        "<arg_key>{{ k }}</arg_key><arg_value>{{ v }}</arg_value>{% endfor %}</tool_call>"
+        "{% endfor %}{% endfor %}"
+    )
+    prompt = ChatTemplate(source, {}).render(conversation("ucr"), TOOLS).replace("WORD", "")
+    assert ("<arg_key>" in prompt, CALL in prompt, '"name": "NAME"' in prompt) == (
+        False,
+        True,
+        True,
+    )

@@ -73,6 +73,7 @@ def test_a_call_with_one_reading_is_recovered(name, text):
 
 
 OPTIONAL = FORMS["xml"].write([("note", MILK | {"mode": "w"})])
+MISSPELT = ('<parameter name="mode">', "<parameter mode>", "<param=mode>", "<mode>")
 QUOTING = FORMS["xml"].write([("note", {"path": "b", "text": XML + "\nand so on"})])
 
 
@@ -85,6 +86,17 @@ QUOTING = FORMS["xml"].write([("note", {"path": "b", "text": XML + "\nand so on"
         ("xml", XML.replace("a\n</parameter>", "a\n</param>")),
         ("xml", XML.replace("a\n</parameter>", "a\n</parameter>\nand")),
         ("xml", XML.replace("=text", "=path")),
+        ("xml", XML.replace("<parameter=text>\n", "")),
+        ("xml", XML.replace("milk\n", "milk\n</parameter>\n")),
+        *(("xml", OPTIONAL.replace("<parameter=mode>", tag)) for tag in MISSPELT),
+        ("xml", QUOTING.replace("=note", "=other", 1)),
+        ("xml", QUOTING.replace("function=", "function ", 1)),
+        ("hermes", JSON.replace("note", "other").replace("milk", JSON.replace('"', "'"))),
+        ("hermes", JSON.replace("milk", f'Say "this": {JSON} or {JSON}')),
+        (
+            "gemma",
+            FORMS["gemma"].write([("other", {"text": "<|tool_call>call:list{}<tool_call|>"})]),
+        ),
         ("xml", XML.replace("=note", "=other")),
         ("xml", QUOTING.replace("b\n</parameter>", "b")),
         ("xml", f"Like so:\n```\n{XML[12:-13]}\n```"),
@@ -118,6 +130,18 @@ def test_a_call_that_an_argument_quotes_is_not_run_even_if_the_reply_is_cut():
 def test_a_mended_call_leaves_the_text_and_calls_around_it():
     broken = XML.replace("milk\n</parameter>", "milk")
     assert parse(f"Now:\n{broken}\n{XML}\nDone.") == ([ToolCall("note", MILK)] * 2, "Now:Done.")
+
+
+@pytest.mark.parametrize("name", ["xml", "hermes", "gemma"])
+def test_a_call_counts_after_a_refused_one_or_a_mention_of_the_tag(name):
+    good, bad = (FORMS[name].write([(tool, MILK)]) for tool in ("note", "other"))
+    for before in (bad, f"I use {format_of(name).calls.opening} for that."):
+        assert parse(f"{before}\n{good}", name) == ([ToolCall("note", MILK)], before)
+
+
+def test_a_call_that_a_refused_one_quotes_is_not_run_if_the_reply_is_cut():
+    text = QUOTING.replace("=note", "=other", 1).partition("and so on")[0]
+    assert parse(text, cut=True) == ([], text)
 
 
 def test_a_name_may_lack_its_namespace():

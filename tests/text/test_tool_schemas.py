@@ -177,6 +177,30 @@ def test_a_tool_whose_schema_is_broken_or_open_can_still_be_given_arguments(allo
         assert any(allows(grammar_of(name, schema, strict=False), text) for text in texts)
 
 
+@pytest.mark.parametrize("name", ["hermes", "xml"])
+@pytest.mark.parametrize(
+    ("keywords", "good", "bad"),
+    [
+        ({"minLength": 2, "maxLength": 3}, ["ab", "é\nb", "a<\n"], ["a", "abcd"]),
+        ({"minLength": 1}, ["a", "a\n\nb"], [""]),
+        ({"pattern": r"^\d+/[a-z]$"}, ["12/a"], ["12/ab", "x1/a", "\u0663/a"]),
+        ({"pattern": "b", "maxLength": 3}, ["b", "abc"], ["ac", "abcd"]),
+        ({"pattern": r"^a\$"}, ["a$", "a$b"], ["a", "ba$"]),
+        ({"pattern": "^20", "format": "date"}, ["2026-01-31"], ["1999-01-31", "20"]),
+    ],
+)
+def test_a_strict_string_is_held_to_its_pattern_and_length(allows, name, keywords, good, bad):
+    schema = {"properties": {"v": {"type": "string", **keywords}, "w": {"type": "integer"}}}
+    grammar = grammar_of(name, schema, strict=True)
+    assert [v for v in good + bad if allows(grammar, written(name, {"v": v, "w": 1}))] == good
+
+
+def test_a_pattern_that_only_a_closing_tag_fits_is_refused_in_the_xml_form():
+    schema = {"properties": {"v": {"type": "string", "pattern": "</parameter>"}}}
+    with pytest.raises(ApiError, match=r"tool f .*pattern"):
+        grammar_of("xml", schema, strict=True)
+
+
 def test_the_limits_hold_while_a_keyword_is_looked_for():
     unused = {"$defs": {"a": {"maximum": -(2**63)}}}
     assert grammar_of("hermes", {"properties": {"v": EMAIL}} | unused, strict=False)

@@ -18,6 +18,10 @@ def read_input(body: Fields, toolbox: Toolbox) -> list[Json]:
         history.add("user", body.take("input"))
     for item in body.children("input"):
         _read_item(item, history, toolbox)
+    for message in history.messages:
+        for key in ("content", "reasoning_content"):
+            if isinstance(message.get(key), list):
+                message[key] = "\n\n".join(message[key])
     return history.finished("input")
 
 
@@ -66,6 +70,8 @@ def _turn(history: History) -> Json:
 
 
 def _add_to_turn(history: History, key: str, text: str) -> None:
+    """To a list that is joined once, at the end, since a turn may have very many items."""
     if text:
         turn = _turn(history)
-        turn[key] = f"{turn[key]}\n\n{text}" if turn.get(key) else text
+        turn[key] = turn.get(key) or []
+        turn[key].append(text)

@@ -12,6 +12,7 @@ T = TypeVar("T")
 Reader = Generator[None, None, T]
 
 _SPACES = re.compile(r"\s*")
+_NO_TAG = re.compile(r"[^<]*")
 
 
 class MalformedError(Exception):
@@ -81,6 +82,16 @@ class Cursor:
     def take_after_spaces(self, *words: str) -> Reader[str]:
         yield from self.spaces()
         return (yield from self.take(*words))
+
+    def pass_block(self, start: int, opening: str, closing: str) -> Reader[None]:
+        """Goes at least past the tag that closes the block whose content begins at `start`. Blocks
+        nest. If the model has finished and left only this one open, the cursor stays."""
+        reached, self.at, depth = self.at, start, 1
+        while depth and (yield from self.more()):
+            if not (yield from self.some(_NO_TAG)):
+                tag = yield from self.need(opening, closing, "<")
+                depth += (tag == opening) - (tag == closing)
+        self.at = reached if depth == 1 and not self.cut else max(self.at, reached)
 
     def wait_for_end(self) -> Reader[None]:
         while not self.ended:

@@ -67,14 +67,16 @@ def one_call_a_turn(messages: list[Message]) -> list[Message]:
     split = []
     for message, results in _steps(messages):
         *calls, last = message.get("tool_calls") or [None]
+        left = dict(enumerate(results))
+        places: dict[str, list[int]] = {}  # by id, with the first one last
+        for at, result in reversed(left.items()):
+            places.setdefault(ascii(result.get("tool_call_id")), []).append(at)
         for call in calls:
-            ids = [result.get("tool_call_id") for result in results]
-            own = [results.pop(ids.index(call.get("id")))] if call.get("id") in ids else []
-            if not own and ids and ids[0] is None:
-                own = [results.pop(0)]
+            found = places.get(ascii(call.get("id"))) or places.get(ascii(None))
+            own = [left.pop(found.pop())] if found else []
             split += [message | {"tool_calls": [call]}, *own]
             message = {"role": message["role"], "content": ""}
-        split += [message | {"tool_calls": [last]} if calls else message, *results]
+        split += [message | {"tool_calls": [last]} if calls else message, *left.values()]
     return split
 
 
@@ -135,23 +137,23 @@ def alternating(messages: list[Message]) -> list[Message]:
     """The user and the assistant take turns, not counting a first system message, calls and their
     results. Any other role, and a result without a call, becomes the user's."""
     start = int(messages[0]["role"] == "system")
-    ordered, due = messages[:start], "user"
+    ordered, due = [[message] for message in messages[:start]], "user"  # each list becomes one
     for message, results in _steps(messages[start:]):
         if message["role"] not in _FILLERS:
             message = _as_user(message)
         role, calling = message["role"], "tool_calls" in message
         if role == "assistant" and not (calling or message["content"]):
             continue
-        if role != due and not calling and ordered and _is_plain(ordered[-1], role):
-            ordered[-1] = joined(ordered[-1], [ordered[-1], message])
+        if role != due and not calling and ordered and _is_plain(ordered[-1][0], role):
+            ordered[-1].append(message)
             continue
         if role != due:
-            ordered.append({"role": due, "content": _FILLERS[due]})
-        ordered += [message, *results]
+            ordered.append([{"role": due, "content": _FILLERS[due]}])
+        ordered += [[item] for item in (message, *results)]
         due = "user" if role == "assistant" and not calling else "assistant"
     if len(ordered) == start:
-        ordered.append({"role": "user", "content": _FILLERS["user"]})
-    return ordered
+        ordered.append([{"role": "user", "content": _FILLERS["user"]}])
+    return [joined(run[0], run) for run in ordered]
 
 
 def _is_plain(message: Message, role: str) -> bool:

@@ -86,6 +86,25 @@ def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
+def searching(pattern: str) -> str:
+    """A terminal for texts in which a schema's pattern is found."""
+    from llguidance import regex_to_lark
+
+    inner = pattern.removeprefix("^")
+    ends = inner.endswith("$") and (len(inner) - len(inner[:-1].rstrip("\\"))) % 2 == 1
+    before, after = ("" if fixed else "(?s:.*)" for fixed in (inner != pattern, ends))
+    return f"/{before}(?:{regex_to_lark(inner[:-1] if ends else inner, 'dw')}){after}/"
+
+
+def can_match(terminal: str) -> bool:
+    """Whether llguidance takes it, and any text fits it."""
+    from llguidance import LLMatcher, LLTokenizer
+
+    grammar = LLMatcher.grammar_from_lark(f"start: VALUE\nVALUE: {terminal}")
+    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
+    return any(matcher.compute_bitmask()) and not (matcher.is_error() or matcher.is_stopped())
+
+
 def _moved(schema: object, place: str = "root") -> str:
     """As JSON, for when its root is one of $defs. Inside a string, a quote would be escaped."""
     text = json.dumps(schema).replace('"$ref": "#/', f'"$ref": "#/$defs/{place}/')

@@ -19,6 +19,7 @@ from kapitsa._text.lark import Rules, quoted
 from kapitsa._text.tool_calls import Answer, CallFormat, Tool
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+_OTHER_SYNTAXES = ("<arg_key>", "<invoke ", "<tool_calls>[")  # whose models get the generic form
 
 
 class _TaggedCalls(CallFormat):
@@ -31,7 +32,13 @@ class _TaggedCalls(CallFormat):
         cursor, start = answer.cursor, answer.cursor.at
         if (yield from cursor.take(_OPEN)):
             yield from cursor.spaces()
-            return (yield from _read_body(answer, opened=True))
+            start, has_body = cursor.at, (yield from cursor.sees("{", "[", "<function"))
+            try:
+                return (yield from _read_body(answer, opened=True))
+            except MalformedError:
+                if has_body:  # if this is text, then so are the calls that its values quote
+                    yield from cursor.pass_block(start, _OPEN, _CLOSE)
+                raise
         if not answer.has_text:
             try:
                 return (yield from read_untagged(answer))
@@ -73,7 +80,7 @@ def _read_body(answer: Answer, opened: bool) -> Reader[None]:
 
 class JsonCalls(_TaggedCalls):
     def is_in(self, template: str) -> bool:
-        return _OPEN in template
+        return _OPEN in template and not any(tag in template for tag in _OTHER_SYNTAXES)
 
     def _body(self, rules: Rules, tool: Tool) -> str:
         head = f'{{"name": {quoted(tool.name)}, "arguments": '

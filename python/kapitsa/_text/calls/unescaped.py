@@ -9,7 +9,7 @@ from typing import Any
 
 from kapitsa._text.calls.untagged import read_untagged
 from kapitsa._text.calls.values import read_arguments
-from kapitsa._text.cursor import Reader
+from kapitsa._text.cursor import MalformedError, Reader
 from kapitsa._text.lark import Rules, quoted
 from kapitsa._text.schemas import constraints_of, properties_of, referred, required_of, values_of
 from kapitsa._text.tool_calls import NAME, Answer, CallFormat, Tool
@@ -42,6 +42,16 @@ class UnescapedCalls(CallFormat):
         cursor = answer.cursor
         if not (yield from cursor.take(self.opening)):
             return (yield from read_untagged(answer))
+        start, has_body = cursor.at, (yield from cursor.sees("call:"))
+        try:
+            yield from self._read_body(answer)
+        except MalformedError:
+            if has_body:  # if this is text, then so are the calls that its values quote
+                yield from cursor.pass_block(start, self.opening, _CLOSE)
+            raise
+
+    def _read_body(self, answer: Answer) -> Reader[None]:
+        cursor = answer.cursor
         call = answer.begin(not (yield from cursor.take_after_spaces("call:")))
         call.set_name((yield from cursor.run(NAME)))
         yield from read_arguments(cursor, call, _QUOTE)

@@ -17,7 +17,7 @@ from typing import Any
 
 from kapitsa._text.calls.values import whole_value
 from kapitsa._text.cursor import Cursor, MalformedError, Reader
-from kapitsa._text.lark import Rules, quoted, unenforceable
+from kapitsa._text.lark import Rules, can_match, quoted, searching, unenforceable
 from kapitsa._text.schemas import (
     TYPE_NAMES,
     alternatives,
@@ -36,7 +36,8 @@ _IN_TAG = re.compile(r"[^<>\n]*")
 _NO_TAG = re.compile(r"[^<]*")
 _PARAMETER = re.compile(r"<parameter=([^<>\n]+)>")
 _CALL_END = re.compile(rf"{_END}\s*({_LAST}|\Z|(?=<tool_call>))|(?<={_CLOSE})\s*({_LAST}|\Z)")
-_STRING_KEYWORDS = {"pattern", "minLength", "maxLength"}  # which this form cannot enforce
+_STRING_KEYWORDS = {"pattern", "minLength", "maxLength"}
+_WITH_TAG = r"/(?s:.*)<\/?parameter(?s:.*)/"
 _MOST_QUOTED = 8  # open tags; else each of many unclosed calls would be read to the reply's end
 _LONGEST_WORD = len("false")
 _DATE = r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
@@ -117,8 +118,10 @@ class _Arguments:
             tag = yield from cursor.need(_CLOSE, _OPEN, _END, "<")
             if tag == _CLOSE and quoted_tags:
                 quoted_tags -= 1
-            elif tag == _CLOSE and in_place and (yield from self._next_tag_follows()):
-                break
+            elif tag == _CLOSE and in_place:
+                if (yield from self._next_tag_follows()):
+                    break
+                yield from self._doubt_closing_tag()
             elif tag == _OPEN:
                 key = yield from cursor.run(_IN_TAG)
                 quoted_tags += in_place or self._is_awaited(key.strip())
@@ -131,6 +134,19 @@ class _Arguments:
 
     def _is_awaited(self, key: str) -> bool:
         return key in properties_of(self._call.schema) and key not in self._call.arguments
+
+    def _doubt_closing_tag(self) -> Reader[None]:
+        """One that no tag of the call follows. The value may quote it, or the next argument's tag
+        may be misspelt or missing, and then two arguments would be merged."""
+        cursor, at = self._cursor, self._cursor.at
+        self._call.sloppy = True
+        if (yield from cursor.take_after_spaces("<")):
+            words = re.split(r"[\s=\"']+", (yield from cursor.run(_IN_TAG)))
+            if words[0].lower().startswith(("param", "/param")) or any(
+                map(self._is_awaited, words)
+            ):
+                raise MalformedError
+        cursor.at = at
 
     def _next_tag_follows(self) -> Reader[bool]:
         cursor, at = self._cursor, self._cursor.at
@@ -228,11 +244,26 @@ def _value_rule(rules: Rules, tool: Tool, root: dict[str, Any], schema: Any) -> 
         elif own and "string" not in own:
             choices += as_json_rule(kind)
         else:
-            _check_strict(tool, {k: kind[k] for k in kind.keys() & _STRING_KEYWORDS}, set())
-            if not (pattern := _FORMATS.get(str(kind.get("format")))):
+            if not (rule := _string_rule(rules, tool, kind)):
                 return rules.text_until(_AFTER_VALUE)
-            choices.append(f"/{pattern}/ {quoted(_AFTER_VALUE)}")
+            choices.append(rule)
     return rules.any_of(choices) if choices else None
+
+
+def _string_rule(rules: Rules, tool: Tool, schema: dict[str, Any]) -> str | None:
+    """With the closing tag. None if any text will do."""
+    form = _FORMATS.get(str(schema.get("format")))
+    parts = [f"/{form}/"] if form else []
+    if not (keywords := sorted(schema.keys() & _STRING_KEYWORDS) if tool.strict else []):
+        return f"{parts[0]} {quoted(_AFTER_VALUE)}" if parts else None
+    if "pattern" in schema:
+        parts.append(searching(str(schema["pattern"])))
+    parts.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
+    body = f"({' & '.join(parts)} & ~{_WITH_TAG}) {quoted(_AFTER_VALUE)}"
+    if not can_match(body):
+        cause = f"{' with '.join(keywords)} cannot be enforced in this model's calls"
+        raise unenforceable(tool.name, cause)
+    return rules.add(body, lazy=True)
 
 
 def _check_strict(tool: Tool, schema: dict[str, Any], enforced: set[str]) -> None:
