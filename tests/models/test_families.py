@@ -70,7 +70,7 @@ def test_no_family_is_named_outside_its_file():
     """The block drafters are a family of their own, and a reply format is chosen by a template and
     not by a family. Llama also names a program, and with GPT kinds of RoPE and of tokenizer."""
     names = {re.match("[a-z]+", family.model_type)[0] for family in registry.all_families()}
-    other_senses = r'llama\.cpp|llama3|kind == "llama"|gpt-(2|4o)'
+    other_senses = r'llama\.cpp|llama3|kind == "(llama|gpt2)"|gpt-(2|4o)'
     folders = [ROOT / "python", ROOT / "csrc", ROOT / "metal"]
     suffixes = (".py", ".pyi", ".cpp", ".h", ".mm", ".metal")
     sources = [path for folder in folders for path in folder.rglob("*") if path.suffix in suffixes]

@@ -83,30 +83,30 @@ size_t blank_word(PreTokenizer rule, Cursor cursor) {
   return whole ? cursor.position() : last;
 }
 
-size_t gpt_word(PreTokenizer rule, std::string_view text) {
+size_t byte_level_word(PreTokenizer rule, std::string_view text) {
   for (const std::string_view ending : {"'s", "'t", "'re", "'ve", "'m", "'ll", "'d"}) {
     if (text.starts_with(ending)) return ending.size();
   }
-  const bool gpt4 = rule == PreTokenizer::kGpt4;
+  const bool cl100k = rule == PreTokenizer::kGpt4;
   Cursor cursor(text);
   const Kind first = cursor.kind();
   const Kind second = cursor.next_kind();
   const bool spaced = text[0] == ' ' && !blank(second) && second != Kind::kEnd &&
                       (second != Kind::kDigit || rule == PreTokenizer::kGpt2);
   const bool led =
-      gpt4 && (first == Kind::kMark || first == Kind::kSpace) && second == Kind::kLetter;
+      cl100k && (first == Kind::kMark || first == Kind::kSpace) && second == Kind::kLetter;
   if (spaced || led) cursor.advance();
   if (blank(cursor.kind())) return blank_word(rule, cursor);
 
   if (cursor.kind() == Kind::kDigit) {
-    const size_t most = rule == PreTokenizer::kGpt2 ? text.size() : gpt4 ? kGpt4Digits : 1;
+    const size_t most = rule == PreTokenizer::kGpt2 ? text.size() : cl100k ? kGpt4Digits : 1;
     for (size_t count = 0; count < most && cursor.kind() == Kind::kDigit; ++count) cursor.advance();
     return cursor.position();
   }
   cursor.skip(Kind::kPartial);
   const Kind kind = cursor.kind();
   if (kind == Kind::kLetter || kind == Kind::kMark) cursor.skip(kind);
-  if (gpt4 && kind != Kind::kLetter) cursor.skip(Kind::kNewline);
+  if (cl100k && kind != Kind::kLetter) cursor.skip(Kind::kNewline);
   return cursor.position();
 }
 
@@ -121,7 +121,7 @@ size_t first_character(std::string_view text) {
 
 size_t first_word(PreTokenizer rule, std::string_view text) {
   text = text.substr(0, kLongestWord);
-  if (rule != PreTokenizer::kSentencePiece) return gpt_word(rule, text);
+  if (rule != PreTokenizer::kSentencePiece) return byte_level_word(rule, text);
   return std::min(text.size(), text.find(' ', text.find_first_not_of(' ')));
 }
 

@@ -6,7 +6,7 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
 def _cased_words(ending: str, number: str) -> str:
-    """GPT-4o's way of splitting: a word also ends where lower case turns to upper."""
+    """A word also ends where lower case turns to upper."""
     caseless = r"\p{Lm}\p{Lo}\p{M}"
     upper, lower = rf"[\p{{Lu}}\p{{Lt}}{caseless}]", rf"[\p{{Ll}}{caseless}]"
     bodies = (f"{upper}*{lower}+", f"{upper}+{lower}*")
@@ -15,10 +15,7 @@ def _cased_words(ending: str, number: str) -> str:
 
 
 _TEKKEN = PreTokenizer(_cased_words("", r"\p{N}"), whole_words=True, start_token=True)
-# Its own tokenizer.json takes whole words, as tiktoken does.
-_GPT_4O = PreTokenizer(
-    _cased_words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"), whole_words=True
-)
+_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 
 _DEEPSEEK_SCRIPTS = r"[\x{0800}-\x{9FA5}\x{AC00}-\x{D7FF}]+"
 # Letters with a case, less lower-case Armenian and Georgian, and rare or mathematical ones.
@@ -36,7 +33,8 @@ _DEEPSEEK_V3_WORDS = (
 
 _NAMES = {
     ("tekken", "pixtral"): _TEKKEN,
-    ("gpt-4o",): _GPT_4O,
+    # Its own tokenizer.json takes whole words, as tiktoken does.
+    ("gpt-4o",): PreTokenizer(_cased_words(_CONTRACTION, r"\p{N}{1,3}"), whole_words=True),
     ("falcon3", "midm-2.0"): PreTokenizer(word_pattern(), whole_words=True, start_token=True),
     ("megrez", "stablelm2"): PreTokenizer(word_pattern(digits=1)),
     ("starcoder", "command-r", "minerva-7b"): PreTokenizer(single_digits=True),

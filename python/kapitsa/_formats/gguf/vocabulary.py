@@ -33,7 +33,7 @@ _SAMPLING = {
 
 
 def word_pattern(letters: str = r"\p{L}", digits: int = 3) -> str:
-    """GPT-4's way of splitting, with numbers in runs of at most so many digits."""
+    """How tiktoken's cl100k splits text, with numbers in runs of at most so many digits."""
     return "|".join(
         [
             r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
@@ -80,7 +80,8 @@ def _build(metadata: Config, schemes: Mapping[str, PreTokenizer]) -> Tokenizer:
 
     starts = metadata.values.get("tokenizer.ggml.add_bos_token")
     swallowing: set[str] = set()
-    if (kind := metadata.get("tokenizer.ggml.model")) == "gpt2":
+    kind = metadata.get("tokenizer.ggml.model")
+    if kind == "gpt2":
         tokenizer, usually_starts = _byte_level(metadata, ids, schemes)
     elif kind == "llama":
         space_first = metadata.flag("tokenizer.ggml.add_space_prefix", True)
