@@ -39,10 +39,11 @@ def test_a_setting_is_refused_by_name_unless_it_does_nothing(
         assert_array_equal(logits(contents.write(tmp_path / "neutral.gguf")), expected)
 
 
-def test_only_an_unknown_key_of_the_architecture_gets_a_notice(contents, tmp_path, caplog):
-    contents.metadata |= {"llama.vocab_size": 320, "someone.note": "x", "llama.new_trick": 3}
+@pytest.mark.parametrize("key", ["new_trick", "rope.scaling.new_trick"])
+def test_only_an_unknown_key_of_the_architecture_gets_a_notice(contents, tmp_path, caplog, key):
+    contents.metadata |= {"llama.vocab_size": 320, "someone.note": "x", f"llama.{key}": 3}
     logits(contents.write(tmp_path / "model.gguf"))
-    assert caplog.messages == ["kapitsa: ignoring unknown metadata in model.gguf: llama.new_trick"]
+    assert caplog.messages == [f"kapitsa: ignoring unknown metadata in model.gguf: llama.{key}"]
 
 
 def test_a_folder_of_rotated_weights_is_refused(folder):
@@ -66,3 +67,26 @@ def test_a_hybrid_as_ollama_stores_it(tmp_path, caplog):
     assert caplog.messages == []
     contents.set("ssm.v_head_reordered", False)
     assert "v_head_reordered" in refusal(contents.write(tmp_path / "sha256-2c3d"))
+
+
+@pytest.mark.parametrize(
+    ("usual", "plain", "value"),
+    [
+        ("yarn_beta_fast", "beta_fast", 2.0),
+        ("yarn_beta_slow", "beta_slow", 8.0),
+        ("yarn_log_multiplier", "mscale_all_dim", 1.0),
+    ],
+)
+def test_yarn_settings_under_the_names_of_config_json(contents, tmp_path, usual, plain, value):
+    def logits_with(key):
+        contents.set(f"rope.scaling.{key}", value)
+        path = contents.write(tmp_path / f"{key}.gguf")
+        del contents.metadata[f"llama.rope.scaling.{key}"]
+        return logits(path)
+
+    contents.set("rope.scaling.type", "yarn")
+    contents.set("rope.scaling.factor", 16.0)
+    contents.set("rope.scaling.original_context_length", 256)
+    expected = logits_with(usual)
+    assert (logits(contents.write(tmp_path / "unset.gguf")) != expected).any()
+    assert_array_equal(logits_with(plain), expected)

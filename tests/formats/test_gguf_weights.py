@@ -108,6 +108,22 @@ def test_llama_3_scaling_arrives_as_divisors(tmp_path):
     check(tmp_path, model, contents)
 
 
+def test_divisors_apply_together_with_a_factor(tmp_path):
+    model = make_model(rope_parameters={"rope_type": "linear", "rope_theta": 500.0, "factor": 6.0})
+    contents = contents_of(model)
+    contents.set("rope.scaling.factor", 2.0)
+    contents.tensors["rope_freqs.weight"] = np.full(12, 3, np.float32), None
+    check(tmp_path, model, contents)
+
+
+@pytest.mark.parametrize("key", ["expert_weights_norm", "norm_top_k_prob"])
+def test_routing_weights_are_not_renormalised_if_the_file_says_so(tmp_path, key):
+    model = make_model(MOE, norm_topk_prob=False)
+    contents = contents_of(model)
+    contents.set(key, False)
+    check(tmp_path, model, contents)
+
+
 def test_splitting_and_an_mtp_block_change_nothing(tmp_path):
     contents = contents_of(make_model(HYBRID))
     expected = logits(contents.write(tmp_path / "whole.gguf"))

@@ -114,3 +114,14 @@ def test_a_familys_end_tokens_need_no_config(tmp_path, family, ending, other):
     for token, finish in ((ending, "stop"), (other, "length")):
         forced = {tokenizer.convert_tokens_to_ids(token): 100}
         assert llm.generate([5], max_tokens=3, logit_bias=forced).finish_reason == finish
+
+
+def test_a_tokenizer_may_have_a_token_beyond_the_embedding(tmp_path):
+    """As the image token is in the Gemma 3 models that see no images."""
+    model, tokenizer = make_model(GEMMA3), make_tokenizer()
+    extra = range(len(tokenizer), model.config.vocab_size + 1)
+    tokenizer.add_special_tokens({"extra_special_tokens": [f"<image{n}>" for n in extra]})
+    assert len(tokenizer) > model.config.vocab_size
+    llm = load(save_model(tmp_path, model, tokenizer=tokenizer))
+    assert_implied(llm.logits(IDS), model)
+    assert len(llm.generate("a", max_tokens=3, min_tokens=3, temperature=1, seed=1).tokens) == 3

@@ -135,7 +135,7 @@ def converted(llama_cpp, folder):
     ],
 )
 def test_families_with_windows_or_stretched_rope(
-    llama_cpp, tmp_path, capfd, family, config, wrapper
+    llama_cpp, tmp_path, caplog, family, config, wrapper
 ):
     model = make_model(family, **SIZES | config | {"vocab_size": 322})  # Gemma's padding is cut off
     save_model(tmp_path, model)
@@ -143,7 +143,7 @@ def test_families_with_windows_or_stretched_rope(
         wrap_as_multimodal(tmp_path, wrapper, "model.language_model.")
     floats = converted(llama_cpp, tmp_path)
     assert_implied(load(floats).logits(IDS), model)
-    assert "unknown metadata" not in capfd.readouterr().err
+    assert "unknown metadata" not in caplog.text
     if family != GPT_OSS:
         path = quantize(llama_cpp, floats, "Q4_K_M")
         assert_implied(load(path).logits(IDS), model, adopt(model, path))

@@ -69,21 +69,21 @@ def read_rope(config: Config, size: int, partial: bool) -> Rope:
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     powers = rope.positive("rope_theta", _DEFAULT_THETA) ** exponents.astype(np.float64)
     frequencies = np.reciprocal(powers.astype(np.float32))
+    if "rope_freqs" in rope:  # how a GGUF file gives the types llama3 and proportional
+        frequencies = _divided(frequencies, rope, "rope_freqs")
 
     match kind:
         case "default":
             return Rope(frequencies)
         case "linear":
             return Rope(np.divide(frequencies, rope.positive("factor"), dtype=np.float32))
-        case "divided":  # how a GGUF file gives the types llama3 and proportional
-            return Rope(_divided(frequencies, rope, "rope_freqs"))
         case "llama3":
             return Rope(_llama3(frequencies, rope))
         case "proportional":  # the pairs are the whole head's, and only the first of them turn
             frequencies[int(share * size // 2) :] = 0
             return Rope(np.divide(frequencies, rope.positive("factor", 1), dtype=np.float32))
         case "yarn":
-            return Rope(*yarn(frequencies, rope))
+            return Rope(_yarn(frequencies, rope), _yarn_amplitude(rope))
         case "longrope":
             return _longrope(frequencies, rope)
     raise KapitsaError(
@@ -122,8 +122,7 @@ def _llama3(frequencies: NDArray[np.float32], rope: Config) -> NDArray[np.float3
     return np.asarray(blended, np.float32)
 
 
-def yarn(frequencies: NDArray[np.float32], rope: Config) -> tuple[NDArray[np.float32], float]:
-    """The slowed frequencies, and the amplitude."""
+def _yarn(frequencies: NDArray[np.float32], rope: Config) -> NDArray[np.float32]:
     if rope.positive("extrapolation_factor", 1) != 1:
         rope.refuse("extrapolation_factor")
     factor, pairs = rope.positive("factor"), len(frequencies)
@@ -140,7 +139,7 @@ def yarn(frequencies: NDArray[np.float32], rope: Config) -> tuple[NDArray[np.flo
     low, high = max(low, 0), min(high, 2 * pairs - 1)
     slowed = np.clip((np.arange(pairs) - low) / (high - low or 0.001), 0, 1)
     blended = frequencies * (1 - slowed + slowed / factor)
-    return np.asarray(blended, np.float32), _yarn_amplitude(rope)
+    return np.asarray(blended, np.float32)
 
 
 def _yarn_amplitude(rope: Config) -> float:

@@ -27,7 +27,10 @@ _NEUTRAL_ANYWHERE: dict[str, tuple[object, ...]] = {
 _HARMLESS = re.compile(
     r"vocab_size|pooling_type|expert_(shared|group_used)_count|expert_weights_norm|norm_top_k_prob"
     r"|attention\.(value_length(_swa)?|recurrent_layers|layer_norm_epsilon)|full_attention_interval"
-    r"|rope\.(dimension_(count_swa|sections)|freq_base_swa|section_order|scaling\..*)|.*mrope.*"
+    r"|rope\.(dimension_(count_swa|sections)|freq_base_swa|section_order)|.*mrope.*"
+    r"|rope\.scaling\.(original_context_length|finetuned|extrapolation_factor|mscale(_all_dim)?)"
+    r"|rope\.scaling\.(type|factor|(yarn_)?beta_(fast|slow))"
+    r"|rope\.scaling\.yarn_(truncate|(ext|attn)_factor|log_multiplier)"
     r"|(vision|audio|mm)[._].*|\w+_token_id|(n_)?deepstack_\w+"
 )
 _SEES_OR_HEARS = ("v.", "a.", "mm.")

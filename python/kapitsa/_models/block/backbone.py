@@ -14,47 +14,26 @@ from kapitsa._models.block.parts import LONGEST_CONTEXT, Parts
 from kapitsa._models.block.read_outs import READ_OUTS
 from kapitsa._models.placed import scaled, under
 from kapitsa._models.placement import Placement
-from kapitsa._models.rope import rope_settings, yarn
+from kapitsa._models.rope import rope_kind, rope_settings
 from kapitsa._models.spec import Dense, Layer, Spec
 
 
-def block_spec(config: BlockConfig) -> tuple[Spec, float]:
-    """With the factor by which its RoPE scales queries and keys."""
+def block_spec(config: BlockConfig) -> Spec:
     values = config.values
-    rope = rope_settings(values)
-    # A config copied from a Qwen3.5 target keeps RoPE keys that do not apply.
-    kept = {
-        key: rope.values.get(key)
-        for key in (
-            "rope_type",
-            "type",
-            "factor",
-            "low_freq_factor",
-            "high_freq_factor",
-            "original_max_position_embeddings",
-        )
-    }
-    if "longrope" in (kept["rope_type"], kept["type"]):
+    rope_settings(values).positive("rope_theta")  # it is never guessed
+    if rope_kind(values) == "longrope":
         raise KapitsaError("block drafters with RoPE type longrope are not supported")
-    stretched = "yarn" in (kept["rope_type"], kept["type"])
-    plain = {
-        "rope_theta": rope.positive("rope_theta"),
-        "rope_parameters": {} if stretched else kept,
-        "rope_scaling": {},
-        "partial_rotary_factor": 1.0,
-        "max_position_embeddings": LONGEST_CONTEXT,
-    }
-    values = values.merged(plain)
-    attention, factor = replace(common.attention(values), head_norms=True), 1.0
-    if stretched:
-        frequencies, factor = yarn(np.array(attention.rope, np.float32), rope)
-        attention = replace(attention, rope=tuple(frequencies.tolist()))
+    # A config copied from a Qwen3.5 target keeps its partial rotation, which does not apply.
+    scaling = values.section("rope_scaling") or values.section("rope_parameters")
+    values = values.merged({"rope_scaling": scaling | {"partial_rotary_factor": 1.0}})
+    attention = replace(common.attention(values), head_norms=True)
     layer = Layer(attention, Dense(values.size("intermediate_size")))
-    return common.decoder(values, [layer for _ in common.layer_indices(values)]), factor
+    values = values.merged({"max_position_embeddings": LONGEST_CONTEXT})
+    return common.decoder(values, [layer for _ in common.layer_indices(values)])
 
 
 def place_block_drafter(config: BlockConfig, weights: Weights) -> Parts:
-    spec, rope_factor = block_spec(config)
+    spec = block_spec(config)
     values = config.values
     parts = Parts(values, weights, spec, config.block, config.block - (not config.from_anchor))
     parts.settings |= {
@@ -74,10 +53,7 @@ def place_block_drafter(config: BlockConfig, weights: Weights) -> Parts:
     placement = Placement(spec, weights)
     for index, (window, causal) in enumerate(zip(config.windows, config.causal, strict=True)):
         at = f"layers.{index}"
-        layer = placement.layer(f"model.{at}", spec.layers[index])
-        for norm in ("attention.query_norm", "attention.key_norm"):
-            layer[norm] = scaled(layer[norm], rope_factor)
-        parts.tensors |= under(at, layer)
+        parts.tensors |= under(at, placement.layer(f"model.{at}", spec.layers[index]))
         parts.settings |= {f"{at}.window": window, f"{at}.bidirectional": int(not causal)}
         _place_convolutions(parts, at)
     parts.vector("final_norm", "norm.weight", spec.hidden)

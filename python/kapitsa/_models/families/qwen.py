@@ -1,7 +1,9 @@
 """Qwen2, Qwen2.5 and Qwen3, dense or with experts."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError
@@ -53,13 +55,19 @@ def _refuse_sliding_window(config: Config) -> None:
         )
 
 
+def _gguf_config(metadata: Config, _: Mapping[str, object]) -> dict[str, Any]:
+    """Most files do not say whether routing weights are renormalised. llama.cpp always does."""
+    return {"norm_topk_prob": all(metadata.flag(key, True) for key in _RENORMALIZE_KEYS)}
+
+
+_RENORMALIZE_KEYS = ("expert_weights_norm", "norm_top_k_prob")
 _gguf = partial(
     Gguf,
     end_tokens=("<|im_end|>", "<|endoftext|>"),
     pre_tokenizers=dict.fromkeys(
         ("qwen2", "deepseek-r1-qwen"), PreTokenizer(word_pattern(digits=1))
     ),
-    config=lambda *_: {"norm_topk_prob": True},  # the file does not say; llama.cpp always does it
+    config=_gguf_config,
 )
 FAMILIES = [
     Family("qwen2", "Qwen2", _qwen2, _gguf("qwen2")),

@@ -81,16 +81,17 @@ def _rope_scaling(own: Config, stored: dict[str, Tensor]) -> dict[str, Any]:
         }
     # As in llama.cpp, a factor without a type is linear. Older files have only the second key.
     factor = own.values.get("rope.scaling.factor") or own.values.get("rope.scale_linear")
-    if (kind := own.get("rope.scaling.type", "none" if factor is None else "linear")) != "none":
-        return {"rope_type": kind, "factor": factor} | (_yarn(own) if kind == "yarn" else {})
-    if divisors := table("freqs"):
-        return {"rope_type": "divided", "rope_freqs": divisors}
-    return {}
+    kind = own.get("rope.scaling.type", "none" if factor is None else "linear")
+    scaling = {} if kind == "none" else {"rope_type": kind, "factor": factor}
+    return scaling | {"rope_freqs": table("freqs")} | (_yarn(own) if kind == "yarn" else {})
 
 
 def _yarn(own: Config) -> dict[str, Any]:
     values = {name: own.values.get(f"rope.scaling.{key}") for key, name in _YARN_KEYS.items()}
     values |= {"mscale": 1, "attn_factor": own.values.get("rope.scaling.attn_factor")}
+    # Some writers keep the names of config.json.
+    for name in ("beta_fast", "beta_slow", "mscale", "mscale_all_dim"):
+        values[name] = own.values.get(f"rope.scaling.{name}", values[name])
     # Two keys of config.json are stored under this one. An amplitude is never below 1.
     if (key := "rope.scaling.yarn_attn_factor") in own:
         values["attn_factor" if own.positive(key) < 1 else "attention_factor"] = own.get(key)

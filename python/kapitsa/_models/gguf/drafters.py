@@ -31,7 +31,7 @@ def block_config(metadata: Config, stored: dict[str, Tensor]) -> dict[str, Any] 
 
 
 def read_block_drafter(path: Path, config: dict[str, Any], stored: dict[str, Tensor]) -> Parts:
-    spec, _ = block_spec(read_config(config))
+    spec = block_spec(read_config(config))
     renamed = translate_tensors(stored, spec, BLOCK_GGUF, blocks=len(spec.layers))
     weights = Weights(renamed, path, "its metadata", partial(gguf_names, BLOCK_GGUF))
     return place_drafter(config, weights)
