@@ -22,7 +22,7 @@ CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 @torch.no_grad()
-def save_peft(folder, model, base="", **options):
+def save_peft(folder, model, base="", tables=False, **options):
     """The model has the adapter afterwards, not merged."""
     settings = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | options
     adapted = peft.get_peft_model(model, peft.LoraConfig(**settings)).eval()
@@ -30,7 +30,7 @@ def save_peft(folder, model, base="", **options):
     for values in adapted.parameters():
         if values.requires_grad:
             values += 0.1 * torch.randn(values.shape, generator=generator)
-    adapted.save_pretrained(folder, save_embedding_layers=False)
+    adapted.save_pretrained(folder, save_embedding_layers=tables)
     edit_json(folder / CONFIG, base_model_name_or_path=str(base))
     return folder
 
@@ -60,6 +60,19 @@ def test_peft_adapters(tmp_path, family, sizes, options):
     model = make_model(family, **sizes)
     base = save_model(tmp_path / "base", model, tokenizer=False)
     adapter = save_peft(tmp_path / "tuned", model, **options)
+    assert_implied(load(base, adapter=adapter).logits(IDS), model)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("tied", "change", "targets"),
+    [(False, 5, "all-linear"), (True, -3, "all-linear"), (False, 5, ["embed_tokens", "lm_head"])],
+)
+def test_an_adapter_may_resize_the_vocabulary(tmp_path, tied, change, targets):
+    model = make_model(tie_word_embeddings=tied)
+    base = save_model(tmp_path / "base", model, tokenizer=False)
+    model.resize_token_embeddings(model.config.vocab_size + change, mean_resizing=False)
+    adapter = save_peft(tmp_path / "tuned", model, tables=True, target_modules=targets)
     assert_implied(load(base, adapter=adapter).logits(IDS), model)
 
 

@@ -1,5 +1,7 @@
 """What is found out before any weights are fetched, and a hub that is busy or silent."""
 
+from unittest.mock import Mock
+
 import gguf
 import huggingface_hub
 import numpy as np
@@ -8,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 from kapitsa import _core
 from kapitsa._loading import remote
+from kapitsa._models import pairs
 from support.checkpoints import logits, refusal
 from support.gguf_files import BLOCK_SIZES, Type, contents_of
 from support.llms import load
@@ -102,6 +105,22 @@ def test_a_silent_hub_is_asked_once(hub, tiny, monkeypatch):
     assert "the hub did not answer" in refusal(REPO)
     assert "the hub did not answer" in refusal(tiny, draft=REPO)
     assert hub.requests <= 2
+
+
+@pytest.mark.parametrize(("status", "requests"), [(None, 1), (503, 4), (404, 3)])
+def test_an_outage_costs_one_wait_for_all_drafters(hub, tiny, monkeypatch, status, requests):
+    table = {"trained": [], "small": [pairs.Pair(f"someone/{name}") for name in "abc"]}
+    monkeypatch.setattr(pairs, "all_pairs", lambda: table)
+    monkeypatch.setattr(remote, "_PAUSES", (0, 0, 0))
+    listings = Mock(wraps=huggingface_hub.HfApi().model_info)
+    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", listings)
+    if status is None:
+        hub.silent = "/"
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 0.05)
+    hub.failures = [status] * 24
+    for loads in (1, 2):
+        load(tiny, draft="auto")
+        assert listings.call_count == loads * requests
 
 
 def test_a_hub_that_falls_silent_after_its_listing_is_given_up(hub, folder, monkeypatch):

@@ -13,6 +13,7 @@ from kapitsa._engine.runtime import Runtime
 from kapitsa._engine.target import load_target
 from kapitsa._formats.settings import read_template_file
 from kapitsa._loading.native import unpack_tokenizer
+from kapitsa._loading.remote import waiting_once
 
 QUANTIZATIONS = ("auto", "none", "q8", "q4")
 DEVICES = ("auto", "cpu", "metal")
@@ -73,6 +74,7 @@ def load(
     )
 
 
+@waiting_once()
 def load_runtime(
     model: Location,
     draft: Draft = "auto",

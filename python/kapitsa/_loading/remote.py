@@ -4,6 +4,7 @@ import contextlib
 import io
 import time
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,6 +26,7 @@ T = TypeVar("T")
 
 _PAUSES = (1, 2, 4)  # seconds
 _HEADER_PIECE = 2 << 20
+_OUTAGES: ContextVar[list[Exception]] = ContextVar("outages")
 
 
 class NoRangesError(Exception):
@@ -43,7 +45,34 @@ def _reading() -> Iterator[None]:
         raise RemoteReadError from error
 
 
+@contextlib.contextmanager
+def waiting_once() -> Iterator[None]:
+    """Within this, a hub that was given up is not asked again, for any repository."""
+    token = _OUTAGES.set([])
+    try:
+        yield
+    finally:
+        _OUTAGES.reset(token)
+
+
+def _is_busy(error: HfHubHTTPError) -> bool:
+    return error.response.status_code == 429 or error.response.status_code >= 500
+
+
 def _ask(request: Callable[..., T]) -> T:
+    if outages := _OUTAGES.get([]):
+        raise outages[0]
+    try:
+        return _retried(request)
+    except NoRangesError:
+        raise
+    except Exception as error:  # the hub's client passes on those of its HTTP library, too
+        if not isinstance(error, HfHubHTTPError) or _is_busy(error):
+            outages.append(error)
+        raise
+
+
+def _retried(request: Callable[..., T]) -> T:
     """Gives up within twice the hub library's limit for metadata, which is 10 s by default.
 
     The library's own retries would wait for minutes, on a silent hub too.
@@ -54,8 +83,7 @@ def _ask(request: Callable[..., T]) -> T:
         try:
             return request(timeout=limit)
         except HfHubHTTPError as error:
-            status = error.response.status_code
-            if (status != 429 and status < 500) or time.monotonic() + pause > deadline:
+            if not _is_busy(error) or time.monotonic() + pause > deadline:
                 raise
         time.sleep(pause)
     return request(timeout=limit)

@@ -70,6 +70,9 @@ def read_folder(folder: Path, adapter: Adapter | None = None) -> Checkpoint:
     family = family_of(Config(config))
     weights = _renamed(stored, family.names, folder)
     spec = family.adjust(family.spec(Config(config)), weights)
+    table = weights.peek("model.embed_tokens.weight")
+    if adapter is not None and table is not None and table.file == adapter.file:
+        spec = replace(spec, vocabulary=table.rows)  # it may have been resized for new tokens
     tensors = place_tensors(spec, weights)
     tokenizer = _read_tokenizer(folder)
     return Checkpoint(spec, tensors, tokenizer, read_settings(folder, tokenizer, family.end_tokens))
