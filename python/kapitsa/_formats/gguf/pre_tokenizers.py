@@ -16,6 +16,8 @@ def _cased_words(ending: str, number: str) -> str:
 
 _TEKKEN = PreTokenizer(_cased_words("", r"\p{N}"), whole_words=True, start_token=True)
 _CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+# BLOOM's: all between spaces and the marks of a few scripts.
+_BLOOM_WORDS = r" ?[^(\s|.,!?\x{2026}\x{3002}\x{FF0C}\x{3001}\x{964}\x{6D4}\x{60C})]+"
 
 _DEEPSEEK_SCRIPTS = r"[\x{0800}-\x{9FA5}\x{AC00}-\x{D7FF}]+"
 # Letters with a case, less lower-case Armenian and Georgian, and rare or mathematical ones.
@@ -36,7 +38,10 @@ _NAMES = {
     # Its own tokenizer.json takes whole words, as tiktoken does.
     ("gpt-4o",): PreTokenizer(_cased_words(_CONTRACTION, r"\p{N}{1,3}"), whole_words=True),
     ("falcon3", "midm-2.0"): PreTokenizer(word_pattern(), whole_words=True, start_token=True),
-    ("megrez", "stablelm2"): PreTokenizer(word_pattern(digits=1)),
+    ("megrez", "stablelm2", "kormo", "f2llmv2"): PreTokenizer(word_pattern(digits=1)),
+    ("minicpm5",): PreTokenizer(word_pattern(), whole_words=True, first_cuts=(r"\p{N}{1,3}",)),
+    ("poro-chat",): PreTokenizer(_BLOOM_WORDS),
+    ("viking",): PreTokenizer(r"\p{N}", first_cuts=(_BLOOM_WORDS,)),
     ("starcoder", "command-r", "minerva-7b"): PreTokenizer(single_digits=True),
     ("mpt", "olmo", "trillion", "mellum", "a.x-4.0"): PreTokenizer(),
     ("seed-coder",): PreTokenizer(word_pattern(digits=1).replace(r"]+[\r\n]*", r"\r\n]+")),
