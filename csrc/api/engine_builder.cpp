@@ -69,8 +69,12 @@ void EngineBuilder::add_trained_drafter(const NativeFile& file, bool exact, cons
 }
 
 bool EngineBuilder::add_drafter(const NativeFile& file, bool exact, const Poll& poll) {
-  check_fits(file.path() + ", with the model that it drafts for,",
-             weight_bytes_ + file.weight_bytes(), memory_);
+  try {
+    check_fits(file.path() + ", with the model that it drafts for,",
+               weight_bytes_ + file.weight_bytes(), memory_);
+  } catch (const Error& error) {
+    throw Misfit(error.what());
+  }
   const bool own_vocabulary = load_drafter(file, exact, poll);
   weight_bytes_ += file.weight_bytes();
   return own_vocabulary;

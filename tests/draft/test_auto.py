@@ -1,12 +1,15 @@
 """What draft="auto" picks for a target."""
 
+import json
 import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
-from kapitsa import KapitsaError
+from kapitsa import KapitsaError, _core
 from kapitsa._loading import convert, hub
 from kapitsa._models import pairs
 from kapitsa._models.pairs import Pair
@@ -53,8 +56,8 @@ def pair_with(monkeypatch, name, drafter, small=(), **fields):
     monkeypatch.setattr(pairs, "all_pairs", lambda: table)
 
 
-def drafters_of(target):
-    return list(load(target, draft="auto").generate(IDS, max_tokens=2).stats.first_choices)
+def drafters_of(target, **options):
+    return list(load(target, "auto", **options).generate(IDS, max_tokens=2).stats.first_choices)
 
 
 def test_without_a_known_drafter_it_takes_the_mtp_head_if_there_is_one(targets):
@@ -117,6 +120,24 @@ def test_a_fine_tune_keeps_its_own_mtp_head(targets, tmp_path, monkeypatch):
     assert drafters_of(target) == ["context", "mtp"]
 
 
+def test_a_model_is_known_from_within_its_folder_and_not_with_an_adapter(
+    tiny, tmp_path, monkeypatch
+):
+    target = shutil.copytree(tiny, tmp_path / "Tiny-1B")
+    pair_with(monkeypatch, "tiny-1b", str(tiny))
+    monkeypatch.chdir(target)
+    assert drafters_of(".") == ["context", str(tiny)]
+
+    (adapter := tmp_path / "adapter").mkdir()
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    module = "base_model.model.model.embed_tokens.lora_embedding"
+    factors = {f"{module}_A": np.ones((2, VOCABULARY)), f"{module}_B": np.ones((64, 2))}
+    factors = {name: values.astype(np.float32) for name, values in factors.items()}
+    save_file(factors, adapter / "adapter_model.safetensors")
+    assert drafters_of(target, adapter=adapter) == ["context"]
+
+
 def test_a_pass_is_priced_by_the_weights_that_one_token_reads(tmp_path):
     model = make_model(MOE)
     sizes = {name: 4 * weight.numel() for name, weight in model.named_parameters()}
@@ -132,6 +153,34 @@ def test_a_drafter_that_does_not_fit_is_converted_once(tiny, tmp_path, monkeypat
     monkeypatch.setattr(convert, "convert", lambda *_: pytest.fail("converted again"))
     assert refusal(tiny, draft=misfit) == first
     assert "hidden size of 96" in first
+
+
+def test_a_drafter_with_no_room_beside_its_target_is_converted_once(tiny, tmp_path, monkeypatch):
+    draft = shutil.copytree(tiny, tmp_path / "draft")
+    size = (tiny / "model.safetensors").stat().st_size
+    monkeypatch.setattr(_core, "usable_memory", lambda _: size * 3 // 2)
+    first = refusal(tiny, draft=draft)
+    monkeypatch.setattr(convert, "convert", lambda *_: pytest.fail("converted again"))
+    assert refusal(tiny, draft=draft) == first
+    assert "with the model that it drafts for, is too large" in first
+
+
+def test_a_pickle_on_the_hub_is_not_fetched_and_the_error_says_how(tiny, tmp_path):
+    draft = shutil.copytree(tiny, tmp_path / "draft")
+    (draft / "model.safetensors").rename(draft / "pytorch_model.bin")
+    server = MockHub()
+    server.publish(draft)
+    command = [sys.executable, "-m", "kapitsa", "run", tiny, "Hello", "--draft", REPO]
+    try:
+        environment = server.environment(tmp_path / "hf")
+        result = subprocess.run(
+            command, env=environment, capture_output=True, text=True, check=False
+        )
+    finally:
+        server.stop()
+    assert f"`hf download {REPO} --local-dir FOLDER`" in result.stderr
+    assert "weights_only=True" in result.stderr
+    assert [name for name, _ in server.downloads] == ["config.json"]
 
 
 def test_the_size_of_a_large_download_is_said_first(tiny, tmp_path):

@@ -46,7 +46,6 @@ int Transcript::append(std::string_view bytes) {
   return show();
 }
 
-// The window moves by half of its size at a time, since all that stays must be read again.
 void Transcript::save(ByteWriter& writer) const {
   writer.put_list<Token>(all_);
   writer.put(dropped_);
@@ -61,6 +60,7 @@ void Transcript::load(ByteReader& reader) {
   last_word_ = reader.get_text();
 }
 
+// The window moves by half of its size at a time, since all that stays must be read again.
 int Transcript::show() {
   if (count_of(all_) - dropped_ > window_) dropped_ = count_of(all_) - (window_ + 1) / 2;
   const int opening = dropped_ > 0 ? window_ / kWindowsPerOpening : 0;

@@ -4,11 +4,12 @@ import re
 
 _QUANTIZATION = re.compile(
     r"(?<![a-z0-9])[it]?q\d([-_](\d|k|s|m|l|xl|x?xs|nl)(?![a-z0-9]))*(?![a-z0-9])"
+    r"|mxfp4[-_]moe"
 )
 _PACKAGING = re.compile(
     r"gguf|kap|mlx|hf|models?|snapshots|main|latest|weights|checkpoint|mtp|qat|ud|i1|imatrix|dwq"
-    r"|optiq|unsloth|mixed|quantized|none|kept|\d+bits?|b?fp?(8|16|32)|(mx|nv)fp[48]|int[48]"
-    r"|\d{5}|of|sha256|blobs|[0-9a-f]{12,}"
+    r"|imat|optiq|unsloth|mixed|dynamic|(un)?quantized|none|kept|\d+bits?|b?fp?(8|16|32)"
+    r"|(mx|nv)fp[48]|int[48]|\d{5}|of|sha256|blobs|[0-9a-f]{12,}"
 )
 _MAKERS = ("meta", "google", "openai")
 _SIZE = re.compile(r"(?<=[-_])(?:\d+x|[ae])?\d+(?:\.\d+)?[bm](?![a-z0-9])", re.IGNORECASE)
@@ -16,9 +17,9 @@ _SIZE = re.compile(r"(?<=[-_])(?:\d+x|[ae])?\d+(?:\.\d+)?[bm](?![a-z0-9])", re.I
 
 def model_words(name: str) -> list[str]:
     """Of the innermost part of the path that says more than how the model is packaged."""
-    for part in reversed(
-        re.split(r"[/\\]|--", re.sub(r"(@[^:@/]*)?[:@][^:@]*$", "", name.lower()))
-    ):
+    if not name.startswith("/"):  # a hub id may end with a revision and a file
+        name = re.sub(r"(@[^:@/]*)?[:@][^:@]*$", "", name)
+    for part in reversed(re.split(r"[/\\]|--", name.lower())):
         words = re.findall(r"[^\W_]+", _QUANTIZATION.sub("", part))
         if own := [word for word in words if not _PACKAGING.fullmatch(word)]:
             return own

@@ -72,7 +72,7 @@ class Drafting:
         """The first that loads: a trained drafter, the MTP head, a small model. A drafter that
         cannot follow the target's reasoning gets the next one beside it."""
         target = self._target
-        pair = trained_drafter(target.name, target.sizes)
+        pair = None if target.has_adapter else trained_drafter(target.name, target.sizes)
         if pair and self._try_checkpoint(pair.drafter) and pair.thinks:
             return None
         if _core.has_mtp_head(target.file):

@@ -1,9 +1,10 @@
 """The model that decides, loaded on a backend."""
 
+import os
 from dataclasses import dataclass
 
 from kapitsa import _core
-from kapitsa._base.home import digest
+from kapitsa._base.home import digest, expand
 from kapitsa._formats.settings import Settings
 from kapitsa._loading.loader import open_model
 from kapitsa._loading.source import hub_name
@@ -11,7 +12,8 @@ from kapitsa._loading.source import hub_name
 
 @dataclass(frozen=True)
 class Target:
-    name: str
+    name: str  # the same from any working directory
+    has_adapter: bool
     builder: _core.EngineBuilder
     file: _core.NativeFile
     settings: Settings
@@ -25,6 +27,14 @@ class Target:
         return digest(self.file.checksums() | {"settings": 0, "tokenizer": 0})
 
 
+def _full_name(name: str) -> str:
+    """Links stay, since one may lead to a file that is named by its hash."""
+    path = expand(name)
+    if os.path.exists(path):  # noqa: PTH110
+        return os.path.abspath(path)  # noqa: PTH100
+    return str(hub_name(name) or name)
+
+
 def load_target(
     name: str, quantize: str, backend: _core.Backend, adapter: str | None = None
 ) -> Target:
@@ -33,7 +43,8 @@ def load_target(
         lines = (line.split("=") for line in file.read("spec").decode().splitlines())
         tokenizer = file.read("tokenizer") if file.has("tokenizer") else None
         return Target(
-            str(hub_name(name) or name),
+            _full_name(name),
+            adapter is not None,
             builder,
             file,
             settings,

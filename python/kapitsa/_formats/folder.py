@@ -70,7 +70,9 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def choose_weights(where: str, names: Collection[str], index: Callable[[], Path]) -> list[str]:
+def choose_weights(
+    where: str, names: Collection[str], index: Callable[[], Path], on_hub: bool = False
+) -> list[str]:
     """Which of these files are the weights. Any other is a stray, however it is named.
 
     As in transformers, a single model.safetensors wins over an index, since saving one leaves the
@@ -97,7 +99,9 @@ def choose_weights(where: str, names: Collection[str], index: Callable[[], Path]
     foreign = sorted(name for name in names if name.endswith((".bin", ".pth", ".pt")))
     hint = f"; {foreign[0]} is in a format that Kapitsa does not read" if foreign else ""
     if "pytorch_model.bin" in names:
-        hint += f"; to convert it, run this in its folder, with PyTorch: {_FROM_PICKLE}"
+        fetch = f"run `hf download {where} --local-dir FOLDER`, and load FOLDER after you "
+        hint += f"; to convert it, {fetch * on_hub}run this in its folder, with PyTorch: "
+        hint += _FROM_PICKLE
     hint = _gguf_hint(names) or hint
     raise KapitsaError(f"{where} has no model.safetensors{hint}")
 

@@ -200,7 +200,7 @@ def _download_model(repository: Repository, precision: Callable[[Path], str]) ->
         raise KapitsaError(f"{repo} has no config.json{_gguf_choices(repository)}")
     folder = repository.download("config.json").parent
     check_config(config := read_json(folder / "config.json"))
-    weights = choose_weights(repo, names, lambda: repository.download(INDEX))
+    weights = choose_weights(repo, names, lambda: repository.download(INDEX), on_hub=True)
     absent = [name for name in weights if not (folder / name).exists()]
     if absent:
         preflight.check_safetensors(repository, weights, Config(config), precision(folder))

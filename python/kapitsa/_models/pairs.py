@@ -28,7 +28,7 @@ def all_pairs() -> dict[str, list[Pair]]:
 
 
 def trained_drafter(name: str, sizes: Mapping[str, int]) -> Pair | None:
-    """`name` is the hub id or the path that the target was loaded by. Successive releases often
+    """`name` is the hub id or the absolute path of the target. Successive releases often
     share their sizes, so those alone would not do."""
     for pair in all_pairs()["trained"]:
         if is_named(name, pair.target) and pair.sizes.items() <= sizes.items():
