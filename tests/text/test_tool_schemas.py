@@ -187,6 +187,12 @@ def test_a_tool_whose_schema_is_broken_or_open_can_still_be_given_arguments(allo
         ({"pattern": "b", "maxLength": 3}, ["b", "abc"], ["ac", "abcd"]),
         ({"pattern": r"^a\$"}, ["a$", "a$b"], ["a", "ba$"]),
         ({"pattern": "^20", "format": "date"}, ["2026-01-31"], ["1999-01-31", "20"]),
+        ({"format": "email"}, ["a.b@c-d.org"], ["a", "a@", "a b@c.org"]),
+        ({"format": "uri"}, ["https://a.org/b?c=%20#d"], ["a.org", "https://a.org/b c"]),
+        ({"format": "hostname"}, ["a-b.org", "a"], ["-a", "a..b"]),
+        ({"format": "ipv4"}, ["10.0.255.1"], ["10.0.256.1", "10.0.1"]),
+        ({"format": "ipv6"}, ["1:0:0:0:0:0:a:ffff"], ["1:2", "g::"]),
+        ({"format": "duration"}, ["P1DT2H", "PT5M", "P2W"], ["P", "PT", "5M"]),
     ],
 )
 def test_a_strict_string_is_held_to_its_pattern_and_length(allows, name, keywords, good, bad):
@@ -195,9 +201,18 @@ def test_a_strict_string_is_held_to_its_pattern_and_length(allows, name, keyword
     assert [v for v in good + bad if allows(grammar, written(name, {"v": v, "w": 1}))] == good
 
 
-def test_a_pattern_that_only_a_closing_tag_fits_is_refused_in_the_xml_form():
-    schema = {"properties": {"v": {"type": "string", "pattern": "</parameter>"}}}
-    with pytest.raises(ApiError, match=r"tool f .*pattern"):
+@pytest.mark.parametrize(
+    ("value", "keyword"),
+    [
+        ({"type": "string", "pattern": "</parameter>"}, "pattern"),
+        ({"allOf": [{"type": "string"}, {"maxLength": 3}]}, "allOf"),
+        ({"type": "string", "anyOf": [{"const": "a"}, {"const": "b"}]}, "anyOf"),
+        ({"$ref": "#/properties/w", "maxLength": 3}, "ref"),
+    ],
+)
+def test_a_strict_string_that_the_xml_form_cannot_hold_is_refused(value, keyword):
+    schema = {"properties": {"v": value, "w": {"type": "string"}}}
+    with pytest.raises(ApiError, match=f"tool f .*{keyword}"):
         grammar_of("xml", schema, strict=True)
 
 

@@ -44,6 +44,19 @@ _DATE = r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13
 _TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]{1,9})?(Z|[+-][01][0-9]:[0-5][0-9])"
 _UUID = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 _FORMATS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}", "uuid": _UUID}
+_HOST = r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,38}[a-zA-Z0-9])?"
+_OCTET = r"(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_IN_URI = r"([a-zA-Z0-9._~!$&'()*+,;=:@\/?-]|%[0-9a-fA-F]{2})*"
+_CLOCK = r"T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
+_DAYS = r"([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)"
+_STRICT_FORMATS = _FORMATS | {  # narrowed to their usual spellings
+    "duration": f"P({_DAYS}({_CLOCK})?|{_CLOCK}|[0-9]+W)",
+    "email": rf"[a-zA-Z0-9_%+-]+(\.[a-zA-Z0-9_%+-]+)*@{_HOST}(\.{_HOST}){{1,5}}",
+    "hostname": rf"{_HOST}(\.{_HOST}){{0,5}}",
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "ipv6": r"[0-9a-fA-F]{1,4}(:[0-9a-fA-F]{1,4}){7}",
+    "uri": rf"[a-z][a-z0-9+.-]*:{_IN_URI}(#{_IN_URI})?",
+}
 
 
 def read(cursor: Cursor, call: PendingCall) -> Reader[None]:
@@ -235,6 +248,8 @@ def _value_rule(rules: Rules, tool: Tool, root: dict[str, Any], schema: Any) -> 
     kinds = alternatives(schema, root)
     if schema is False or ((types := types_of(kinds)) and "string" not in types):
         return "".join(as_json_rule(schema)) or None
+    for part in (schema, *kinds) if tool.strict else ():
+        _check_only_choices(tool, constraints_of(part))
     choices = []
     for kind in kinds or [{}]:
         own = types_of([kind])
@@ -252,7 +267,7 @@ def _value_rule(rules: Rules, tool: Tool, root: dict[str, Any], schema: Any) -> 
 
 def _string_rule(rules: Rules, tool: Tool, schema: dict[str, Any]) -> str | None:
     """With the closing tag. None if any text will do."""
-    form = _FORMATS.get(str(schema.get("format")))
+    form = (_STRICT_FORMATS if tool.strict else _FORMATS).get(str(schema.get("format")))
     parts = [f"/{form}/"] if form else []
     if not (keywords := sorted(schema.keys() & _STRING_KEYWORDS) if tool.strict else []):
         return f"{parts[0]} {quoted(_AFTER_VALUE)}" if parts else None
@@ -264,6 +279,16 @@ def _string_rule(rules: Rules, tool: Tool, schema: dict[str, Any]) -> str | None
         cause = f"{' with '.join(keywords)} cannot be enforced in this model's calls"
         raise unenforceable(tool.name, cause)
     return rules.add(body, lazy=True)
+
+
+def _check_only_choices(tool: Tool, schema: dict[str, Any]) -> None:
+    """A value that may be a string is held to one of its alternatives, never to two at once."""
+    for keyword in schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
+        others = schema.keys() & {"type", "enum", "const", "format", *_STRING_KEYWORDS}
+        several = keyword == "allOf" and len(schema[keyword]) > 1
+        if several or (others and "string" in (types_of([schema]) or {"string"})):
+            cause = f"{keyword} beside another constraint cannot be enforced in this model's calls"
+            raise unenforceable(tool.name, cause)
 
 
 def _check_strict(tool: Tool, schema: dict[str, Any], enforced: set[str]) -> None:
