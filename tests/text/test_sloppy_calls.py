@@ -47,7 +47,15 @@ def parse(text, name="xml", cut=False):
         ("xml", XML.replace("</function>\n", "")),
         ("xml", XML.replace("\n", "").replace("a</parameter>", "a")),
         ("xml", XML.replace("=note", "=functions.note")),
+        ("xml", XML.replace("=path", '="path"')),
+        ("xml", XML.replace("\n", "\r\n")),
         ("hermes", BARE),
+        ("hermes", f"<tools>\n{BARE}\n</tools>"),
+        ("hermes", f"```xml\n<function_call>{BARE}</function_call>\n```"),
+        ("hermes", JSON.replace(BARE, f"```json\n{BARE}\n```")),
+        ("hermes", JSON.replace(BARE, f"{{{BARE}}}")),
+        ("hermes", JSON.replace(BARE, f"{BARE};")),
+        ("hermes", JSON.replace('"arguments"', '"args"')),
         ("hermes", f"```json\n{BARE}\n```\n"),
         ("hermes", f"```\n[{BARE}]\n```"),
         ("hermes", JSON.removeprefix("<tool_call>")),
@@ -102,6 +110,10 @@ QUOTING = FORMS["xml"].write([("note", {"path": "b", "text": XML + "\nand so on"
         ("xml", f"Like so:\n```\n{XML[12:-13]}\n```"),
         ("hermes", f"For example:\n```json\n{BARE}\n```"),
         ("hermes", f"{BARE} is how."),
+        ("hermes", f"<tools>{BARE}</tools> are what I have."),
+        ("hermes", JSON.replace(BARE, BARE + BARE.replace('"milk"', "7"))),
+        ("hermes", JSON.replace(BARE, json.dumps({"name": "files.list", "input": MILK}))),
+        ("xml", "<tool_call>\n<function=note>\n</tool_call>"),
         ("hermes", BARE.replace('"milk"', "7")),
         ("hermes", BARE.replace('"path"', '"on"')),
         ("hermes", BARE.replace("}}", ', "mode": "x"}}')),
@@ -125,6 +137,16 @@ def test_a_call_that_an_argument_quotes_is_not_run_even_if_the_reply_is_cut():
     assert parse(QUOTING) == ([ToolCall("note", {"path": "b", "text": XML + "\nand so on"})], "")
     for end in range(len(QUOTING)):
         assert parse([QUOTING[:end]], cut=True) == ([], QUOTING[:end])
+
+
+@pytest.mark.parametrize("between", ["\n", ", "])
+def test_several_calls_between_one_pair_of_tags_are_recovered(between):
+    assert parse(JSON.replace(BARE, BARE + between + BARE)) == ([ToolCall("note", MILK)] * 2, "")
+
+
+def test_a_call_without_arguments_may_leave_its_function_open():
+    text = "<tool_call>\n<function=files.list>\n</tool_call>"
+    assert parse(text) == ([ToolCall("files.list", {})], "")
 
 
 def test_a_mended_call_leaves_the_text_and_calls_around_it():

@@ -12,11 +12,11 @@ from collections.abc import Sequence
 
 from kapitsa._text.calls import xml_body
 from kapitsa._text.calls.listed import read_list
-from kapitsa._text.calls.untagged import read_untagged
+from kapitsa._text.calls.untagged import FENCE, read_untagged, take_fence
 from kapitsa._text.calls.values import read_call_object
 from kapitsa._text.cursor import MalformedError, Reader
 from kapitsa._text.lark import Rules, quoted
-from kapitsa._text.tool_calls import Answer, CallFormat, Tool
+from kapitsa._text.tool_calls import Answer, CallFormat, PendingCall, Tool
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _OTHER_SYNTAXES = ("<arg_key>", "<invoke ", "<tool_calls>[")  # whose models get the generic form
@@ -32,7 +32,7 @@ class _TaggedCalls(CallFormat):
         cursor, start = answer.cursor, answer.cursor.at
         if (yield from cursor.take(_OPEN)):
             yield from cursor.spaces()
-            start, has_body = cursor.at, (yield from cursor.sees("{", "[", "<function"))
+            start, has_body = cursor.at, (yield from cursor.sees("{", "[", "<function", FENCE))
             try:
                 return (yield from _read_body(answer, opened=True))
             except MalformedError:
@@ -61,21 +61,37 @@ def _read_body(answer: Answer, opened: bool) -> Reader[None]:
     cursor = answer.cursor
     if opened and (yield from cursor.sees("[")):
         return (yield from read_list(answer, _CLOSE, sloppy=True))
-    call = answer.begin(not opened)
     if (yield from cursor.sees("<")):
+        call = answer.begin(not opened)
         yield from xml_body.read(cursor, call)
         return answer.deliver([call])
-    yield from read_call_object(cursor, call, _CLOSE)
-    if (yield from cursor.take_after_spaces("}")):
-        call.sloppy = True
+    fenced = opened and (yield from take_fence(cursor))
+    calls = [(yield from _read_object(answer, sloppy=fenced or not opened))]
+    while opened and (yield from cursor.sees("{")):  # several between one pair of tags
+        calls[0].sloppy = True
+        calls.append((yield from _read_object(answer, sloppy=True)))
+    if fenced:
+        yield from cursor.need(FENCE)
     if not (yield from cursor.take_after_spaces(_CLOSE)):
         if not opened:
             raise MalformedError
         if not (yield from cursor.finished()):
             if not (yield from cursor.sees(_OPEN)):
                 raise MalformedError
-            call.sloppy = True
-    answer.deliver([call])
+            calls[-1].sloppy = True
+    answer.deliver(calls)
+
+
+def _read_object(answer: Answer, sloppy: bool) -> Reader[PendingCall]:
+    """With a brace too many at either end, and a separator after it."""
+    cursor, call = answer.cursor, answer.begin(sloppy)
+    if (yield from cursor.sees("{{")):  # as some templates show it
+        call.sloppy = bool((yield from cursor.take("{")))
+    yield from read_call_object(cursor, call, _CLOSE)
+    for extra in (("}",), (",", ";")):
+        call.sloppy |= bool((yield from cursor.take_after_spaces(*extra)))
+    yield from cursor.spaces()
+    return call
 
 
 class JsonCalls(_TaggedCalls):

@@ -7,23 +7,32 @@ import re
 from collections.abc import Sequence
 
 from kapitsa._text.calls.values import read_call_object
-from kapitsa._text.cursor import MalformedError, Reader
+from kapitsa._text.cursor import Cursor, MalformedError, Reader
 from kapitsa._text.lark import Rules, enforceable_answer, quoted
 from kapitsa._text.tool_calls import Answer, CallFormat, PendingCall, Tool, ToolCall, as_json
 
+FENCE = "```"
+_WRONG_TAGS = ("<tools>", "<function_call>")
 _WRITTEN = re.compile(r'\{"name": .{0,120}"parameters": .{0,60}\barguments\b', re.DOTALL)
 _LANGUAGE = re.compile(r"\w*")
 
 
+def take_fence(cursor: Cursor) -> Reader[bool]:
+    if fenced := (yield from cursor.take(FENCE)):
+        yield from cursor.run(_LANGUAGE)
+        yield from cursor.spaces()
+    return bool(fenced)
+
+
 def read_untagged(answer: Answer) -> Reader[None]:
-    """Calls that are all of the answer, perhaps in lists or code fences. Beside other text they
-    could be examples."""
+    """Calls that are all of the answer, perhaps in lists, code fences or the wrong tags. Beside
+    other text they could be examples."""
     cursor, calls = answer.cursor, list[PendingCall]()
     if answer.has_text:
         raise MalformedError
     while not (calls and (yield from cursor.finished())):
-        if fenced := (yield from cursor.take("```")):
-            yield from cursor.run(_LANGUAGE)
+        fence = FENCE if (yield from take_fence(cursor)) else ""
+        tag = yield from cursor.take(*_WRONG_TAGS)
         listed = yield from cursor.take_after_spaces("[")
         while True:
             calls.append(answer.begin(True))
@@ -33,7 +42,7 @@ def read_untagged(answer: Answer) -> Reader[None]:
             yield from cursor.spaces()
             if not (yield from cursor.sees("{")):
                 break
-        for closing in ("]" if listed else "", fenced):
+        for closing in ("]" if listed else "", tag.replace("<", "</"), fence):
             if closing:
                 yield from cursor.need(closing)
                 yield from cursor.spaces()

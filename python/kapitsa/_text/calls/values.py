@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kapitsa._text.cursor import Cursor, MalformedError, Reader, read_whole
+from kapitsa._text.schemas import properties_of
 from kapitsa._text.tool_calls import PendingCall, as_json
 
 _MOST_DEPTH = 64
@@ -17,6 +18,7 @@ _PLAIN = re.compile(r"""[^"'\\<]*""")
 _WORDS = {"true": True, "false": False, "null": None}
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 _ESCAPES = {f"\\{letter}": json.loads(f'"\\{letter}"') for letter in '"\\/bfnrt'}
+_ARGUMENTS = ("arguments", "parameters")
 _HEX = "0123456789abcdefABCDEF"
 
 
@@ -182,7 +184,8 @@ def read_call_object(cursor: Cursor, call: PendingCall, closing_tag: str = "") -
         key, first = (yield from values.key()), False
         if key == "name":
             call.set_name((yield from values.value()))
-        elif key in ("arguments", "parameters") and not has_arguments:
+        elif not has_arguments and _holds_arguments(key, call):
+            call.sloppy |= key not in _ARGUMENTS
             yield from read_arguments(cursor, call)
             has_arguments = True
         elif key == "function" and not (call.name or has_arguments):  # as OpenAI's API wraps it
@@ -196,6 +199,13 @@ def read_call_object(cursor: Cursor, call: PendingCall, closing_tag: str = "") -
             break
     call.sloppy |= not has_arguments
     return has_arguments
+
+
+def _holds_arguments(key: str, call: PendingCall) -> bool:
+    """Another API's name for them counts only where it cannot be an argument itself."""
+    if key in ("args", "input") and call.name:
+        return bool(listed := properties_of(call.schema)) and key not in listed
+    return key in _ARGUMENTS
 
 
 def _read_wrapped(call: PendingCall, values: Values) -> Reader[bool]:

@@ -88,6 +88,10 @@ def _rest_of_tag(cursor: Cursor) -> Reader[str]:
     return name.strip()
 
 
+def _unquoted(key: str, schema: Mapping[str, Any]) -> str:
+    return key if key in properties_of(schema) else key.strip("\"'")
+
+
 class _Arguments:
     def __init__(self, cursor: Cursor, call: PendingCall) -> None:
         self._cursor, self._call = cursor, call
@@ -99,10 +103,14 @@ class _Arguments:
         while (yield from cursor.take_after_spaces(_OPEN)):
             if not (key := (yield from _rest_of_tag(cursor))) or key in call.arguments:
                 raise MalformedError
+            if key != _unquoted(key, call.schema) or (yield from cursor.sees("\r\n")):
+                raise MalformedError  # and left to `_recovered`
             self._write(f"{', ' if call.arguments else ''}{as_json(key)}: ")
             call.arguments[key] = None
             call.arguments[key] = yield from self._value(_kinds(call.schema, key))
-        if not (yield from self._takes_end()):
+        if not call.arguments and (yield from cursor.take(_LAST)):
+            call.sloppy = True
+        elif not (yield from self._takes_end()):
             raise MalformedError
 
     def _write(self, piece: str) -> None:
@@ -174,14 +182,16 @@ def _recovered(body: str, schema: Mapping[str, Any]) -> dict[str, Any]:
     before, *pieces = _PARAMETER.split(body)
     arguments: dict[str, Any] = {}
     closed = True
-    for key, text in zip(map(str.strip, pieces[::2]), pieces[1::2], strict=True):
+    keys = (_unquoted(key.strip(), schema) for key in pieces[::2])
+    for key, text in zip(keys, pieces[1::2], strict=True):
         if before.strip() or key in arguments or not (closed or key in required_of(schema)):
             raise MalformedError
         if closed := text.rstrip().endswith(_CLOSE):
             text = text.rstrip().removesuffix(_CLOSE)
         if re.search(rf"</?(param|function|tool_call)|</{re.escape(key)}>\s*\Z", text):
             raise MalformedError  # a misspelt tag would become part of the value
-        arguments[key] = _typed(text.removeprefix("\n").removesuffix("\n"), _kinds(schema, key))
+        line = "\r\n" if text.startswith("\r\n") else "\n"
+        arguments[key] = _typed(text.removeprefix(line).removesuffix(line), _kinds(schema, key))
     if before.strip() or not fits(arguments, schema):
         raise MalformedError
     return arguments
