@@ -57,6 +57,43 @@ def test_the_cuts_between_pieces_change_nothing(prompt, pieces):
     assert split(prompt, pieces) == split(prompt, [text]) == split(prompt, text)
 
 
+WRAPPING = TEMPLATE + "{{ 'Use <think></think> and <response></response>.' if thinking }}"
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("<think>a</think><response>b < c</response>", "b < c"),
+        ("<think>a</think>\n <response>\n  b\n</response>\n", "  b"),
+        ("<think>a</think><response>b</response> c</response>", "b</response> c"),
+        ("<think>a</think><response>b </resp", "b </resp"),
+        ("<think>a</think> b <response>c</response>", " b <response>c</response>"),
+        ("<think>a</think><resp", "<resp"),
+        ("<response>b</response>", "<response>b</response>"),
+    ],
+)
+def test_tags_that_the_template_asks_for_around_an_answer_are_taken_off(text, answer):
+    form = ReplyFormat.of(WRAPPING)
+    for pieces in ([text], text):
+        splitter = ReasoningSplitter(ReasoningStart.after("x", form.reasoning, None, form.answer))
+        parts = [*map(splitter.feed, pieces), splitter.feed("", final=True)]
+        assert "".join(part[1] for part in parts) == answer
+    assert split("x", text)[1].count("<response>") == text.count("<response>")
+
+
+def test_a_switch_named_thinking_is_enable_thinking_too(tmp_path):
+    tokenizer = make_tokenizer(size=316)
+    tokenizer.add_tokens(["<think>", "</think>", "<response>", "</response>"])
+    tokenizer.chat_template = WRAPPING
+    script = ["<think>", "a", "</think>", "<response>", "b", "</response>", END]
+    model = make_reciter(tokenizer, script, [".", "<think>"])
+    llm = load(save_model(tmp_path, model, tokenizer=tokenizer))
+    reply = llm.generate(MESSAGES, enable_thinking=True)
+    assert (reply.reasoning, reply.text) == ("a", "b")
+    assert llm.tokenize(MESSAGES, enable_thinking=True) == llm.tokenize(MESSAGES, thinking=True)
+    assert llm.tokenize(MESSAGES, enable_thinking=False) == llm.tokenize(MESSAGES)
+
+
 def test_reasoning_streams_before_its_block_is_closed():
     assert ReasoningSplitter(start_after("<think>")).feed("so far <") == ("so far", "")
 

@@ -61,7 +61,14 @@ class ChatTemplate:
     @cached_property
     def option_names(self) -> set[str]:
         """What a caller may set: the variables that it reads, and tools."""
-        return (self._variables | {"tools"}) - {"messages", *self._special_tokens}
+        ours = {"tools", "enable_thinking"} if self._switch_is_thinking else {"tools"}
+        return (self._variables | ours) - {"messages", *self._special_tokens}
+
+    @cached_property
+    def _switch_is_thinking(self) -> bool:
+        """Some templates have that name for `enable_thinking`."""
+        switches = self._variables & {"thinking", "enable_thinking"}
+        return switches == {"thinking"} and self.reply_format.reasoning is not None
 
     def nearest_effort(self, effort: object) -> object:
         """The `reasoning_effort` that it takes; of two as near, the higher. None for a word that it
@@ -101,6 +108,8 @@ class ChatTemplate:
             )
             if name not in self.option_names and not never_thinks:
                 raise KapitsaError(f"the model's chat template has no option {name}")
+        if "enable_thinking" in options and self._switch_is_thinking:
+            options = {"thinking": options["enable_thinking"], **options}
         if not self._knows_developer:
             checked = [m | {"role": "system"} if m["role"] == "developer" else m for m in checked]
         fitted, options = self._fitted(checked, dict(options))

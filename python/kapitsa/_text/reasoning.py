@@ -15,13 +15,18 @@ class ReasoningStart:
     opened: bool  # the template has written the opening tag
     closed: bool  # it has written an empty block, to turn reasoning off
     tools: tuple[CallFormat, Schemas] | None = None  # if the reply's calls will be parsed
+    answer: Tags | None = None  # which the model may put around its answer after the block
 
     @classmethod
     def after(
-        cls, prompt: str, tags: Tags, tools: tuple[CallFormat, Schemas] | None = None
+        cls,
+        prompt: str,
+        tags: Tags,
+        tools: tuple[CallFormat, Schemas] | None = None,
+        answer: Tags | None = None,
     ) -> "ReasoningStart":
         end = prompt.rstrip()
-        return cls(tags, end.endswith(tags.open), end.endswith(tags.close), tools)
+        return cls(tags, end.endswith(tags.open), end.endswith(tags.close), tools, answer)
 
 
 def splitter_for(start: ReasoningStart | None) -> "ReasoningSplitter | ChannelSplitter":
@@ -42,6 +47,8 @@ class ReasoningSplitter:
         self._tools = start.tools if start else None
         self._open, self._close = start.tags if start else ("", "")
         self._state = "answer" if start is None else "opened" if start.opened else "start"
+        self._answer_tags = start.answer if start else None
+        self._unwrapper: _Unwrapper | None = None
 
     def feed(self, text: str, final: bool = False, cut: bool = False) -> tuple[str, str]:
         """The reasoning and the answer that are now certain. `cut` says that the model did not end
@@ -61,13 +68,15 @@ class ReasoningSplitter:
             reasoning, closed, rest = rest.partition(self._close)
             if closed:
                 self._state, reasoning = "closed", reasoning.rstrip()
+                self._unwrapper = self._answer_tags and _Unwrapper(self._answer_tags)
             elif final and not cut and (calls := self._last_calls(reasoning)):
                 return reasoning.removesuffix(calls).rstrip(), calls
             else:
                 reasoning = self._hold_back(reasoning, final)
         if self._state == "closed" and (rest := rest.lstrip("\n")):
             self._state = "answer"
-        return reasoning, rest if self._state == "answer" else ""
+        answer = rest if self._state == "answer" else ""
+        return reasoning, self._unwrapper.feed(answer, final) if self._unwrapper else answer
 
     def _last_calls(self, reasoning: str) -> str:
         if self._tools is None or (at := reasoning.find(self._tools[0].opening)) < 0:
@@ -83,4 +92,33 @@ class ReasoningSplitter:
             end = min(end, len(reasoning) - begun(opening, reasoning) if at < 0 else at)
         safe = reasoning[:end].rstrip()
         self._held = reasoning[len(safe) :]
+        return safe
+
+
+class _Unwrapper:
+    """Takes off an opening tag at the very start of an answer, and its closing tag at the end."""
+
+    def __init__(self, tags: Tags) -> None:
+        self._open, self._close = tags
+        self._state = "start"
+        self._held = ""
+
+    def feed(self, text: str, final: bool) -> str:
+        rest, self._held = self._held + text, ""
+        if self._state == "start":
+            if rest.lstrip().startswith(self._open):
+                self._state, rest = "opened", rest.lstrip().removeprefix(self._open)
+            elif final or not self._open.startswith(rest.lstrip()):
+                self._state = "bare"
+            else:
+                self._held, rest = rest, ""
+        if self._state == "opened" and (rest := rest.lstrip("\n")):
+            self._state = "inside"
+        if self._state != "inside":
+            return rest
+        if rest.rstrip().endswith(self._close):
+            safe = rest.rstrip().removesuffix(self._close).rstrip()
+        else:
+            safe = rest if final else rest[: len(rest) - begun(self._close, rest)].rstrip()
+        self._held = rest[len(safe) :]
         return safe

@@ -18,6 +18,7 @@ _REASONING = (
     Tags("[THINK]", "[/THINK]"),
     Tags("<|channel>thought", "<channel|>"),
 )
+_ANSWER = Tags("<response>", "</response>")
 SYSTEM_LISTED_CALLS = ListedCalls("<|/tool|>", "<|tool_call|>", "<|/tool_call|>")
 _CALLS: tuple[CallFormat, ...] = (
     HarmonyCalls(),
@@ -45,12 +46,15 @@ def markers(vocabulary: Container[str]) -> set[str]:
 class ReplyFormat:
     reasoning: Tags | None = None
     calls: CallFormat = GENERIC_CALLS
+    answer: Tags | None = None  # around an answer that follows reasoning
 
     @classmethod
     def of(cls, template: str) -> "ReplyFormat":
         calls = next((form for form in _CALLS if form.is_in(template)), GENERIC_CALLS)
+        if isinstance(calls, HarmonyCalls):
+            return cls(ANALYSIS, calls)
         reasoning = (tags for tags in _REASONING if any(tag in template for tag in tags))
-        return cls(ANALYSIS if isinstance(calls, HarmonyCalls) else next(reasoning, None), calls)
+        return cls(next(reasoning, None), calls, _ANSWER if "".join(_ANSWER) in template else None)
 
     @property
     def own_tags(self) -> set[str]:

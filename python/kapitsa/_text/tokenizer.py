@@ -115,8 +115,8 @@ class Tokenizer:
             raise KapitsaError("the model has no chat template: give it a string or token ids")
         special = None if parse_special else self._special
         rendered = self.template.render(messages, options, special)
-        tags = self.reply_format.reasoning
-        reasoning = tags and ReasoningStart.after(rendered, tags, self._offered(options))
+        tags, around = self.reply_format.reasoning, self.reply_format.answer
+        reasoning = tags and ReasoningStart.after(rendered, tags, self._offered(options), around)
         if opening and reasoning and reasoning.opened:
             raise KapitsaError("an assistant's message cannot be continued while thinking is on")
         opening = checks.text("the opening", opening)
