@@ -13,9 +13,40 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
 IMAGE_URL = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PICTURE}"}}
 INPUT_IMAGE = {"type": "input_image", "image_url": f"data:image/png;base64,{PICTURE}"}
 NO_IMAGE = "[An image was left out here"
+TOOL = {"name": "f", "input_schema": {}}
 CUT = '{"text": "mi'
 BODIES = {CHAT: GOOD, MESSAGES: GOOD, TEXT: {"prompt": "a", "max_tokens": 1}}
 BODIES[RESPONSES] = {"input": "a", "max_output_tokens": 1}
+
+
+# With the values that their clients send by default.
+OTHERS_FIELDS = {
+    "llama.cpp": {
+        **{"n_predict": -1, "n_keep": 0, "n_probs": 0, "min_keep": 0, "id_slot": -1, "seed": -1},
+        **{"repeat_penalty": 1.1, "repeat_last_n": 64, "penalize_nl": False, "typical_p": 1},
+        **{"tfs_z": 1, "mirostat": 0, "mirostat_tau": 5, "mirostat_eta": 0.1, "top_n_sigma": -1},
+        **{"dynatemp_range": 0, "dynatemp_exponent": 1, "xtc_probability": 0, "xtc_threshold": 0.1},
+        **{"dry_multiplier": 0, "dry_sequence_breakers": ["\n"], "samplers": "edkypmxt"},
+        **{"cache_prompt": True, "timings_per_token": True, "reasoning_format": "auto"},
+        **{"grammar": "", "logit_bias": [], "lora": [], "image_data": [], "max_tokens": -1},
+    },
+    "Ollama": {
+        **{"num_ctx": 4096, "num_batch": 256, "num_gpu": -1, "num_thread": 8, "num_keep": 4},
+        **{"num_predict": -2, "keep_alive": "5m", "format": "", "think": False, "raw": False},
+        **{"use_mmap": True, "options": {"top_k": 40, "stop": [], "seed": 0}},
+    },
+    "vLLM": {
+        **{"best_of": 1, "use_beam_search": False, "length_penalty": 1, "early_stopping": False},
+        **{"top_k": -1, "skip_special_tokens": True, "spaces_between_special_tokens": True},
+        **{"include_stop_str_in_output": False, "stop_token_ids": [], "min_tokens": 0},
+        **{"guided_decoding_backend": "auto", "priority": 0, "bad_words": []},
+    },
+    "KoboldCpp and others": {
+        **{"rep_pen": 1.07, "rep_pen_range": 320, "max_context_length": 4096, "top_a": 0},
+        **{"sampler_order": [6, 0, 1], "custom_token_bans": "", "ban_eos_token": False},
+        **{"max_new_tokens": 8, "do_sample": True, "truncation_length": 4096, "ttl": 300},
+    },
+}
 
 
 def notes(caplog):
@@ -58,6 +89,22 @@ HISTORIES = {
     "an image in a tool message": (chat("{}", [IMAGE_URL]), [NO_IMAGE]),
     "an image after a result": (chat("{}", "", *turns(("user", [IMAGE_URL]))), [NO_IMAGE]),
     "an image in an output": (responses("{}", [INPUT_IMAGE]), [NO_IMAGE]),
+    "an image in a question that got no answer": (
+        (CHAT, {"messages": turns(("user", [IMAGE_URL]), ("user", "Never mind."))}),
+        [NO_IMAGE, "Never mind."],
+    ),
+    "an image in an agent's first message": (
+        (MESSAGES, {"messages": turns(("user", [IMAGE, text("Fix it.")])), "tools": [TOOL]}),
+        [NO_IMAGE, "Fix it."],
+    ),
+    "an image in an agent's first item": (
+        (RESPONSES, {"input": turns(("user", [INPUT_IMAGE])), "tools": [TOOL]}),
+        [NO_IMAGE],
+    ),
+    "references to stored items": (
+        responses("{}", "ok", {"type": "item_reference", "id": "rs_1"}, {"id": "msg_1"}, *ASK),
+        ["assistant\n[An earlier message or call was left out"],
+    ),
     "a PDF": (messages([IMAGE | {"type": "document"}]), ["[A file was left out"]),
     "a document": (messages([{"type": "document", "source": PLAIN}]), ["minutes"]),
     "a search result": (messages("ok", FOUND), ["wiki", "Oka", "a river"]),
@@ -123,6 +170,15 @@ def test_an_unknown_field_is_named_once_in_the_log(server, strict, caplog, path)
     assert_refused(strict, strict.ask(path, body), path, 400, name)
 
 
+@pytest.mark.parametrize("path", BODIES)
+@pytest.mark.parametrize("name", OTHERS_FIELDS)
+def test_the_fields_of_another_servers_clients_leave_the_reply_whole(server, path, name):
+    body = {k: v for k, v in BODIES[path].items() if not k.startswith("max_")}
+    with server.saying("12345"):
+        response = server.ask(path, body | {"enable_thinking": False} | OTHERS_FIELDS[name])
+    assert (response.status, '"12345"' in json.dumps(response.json)) == (200, True), response.json
+
+
 def test_a_fields_name_cannot_forge_a_line_of_the_log(server, caplog):
     assert server.ask(CHAT, GOOD | {"a\nkapitsa: \x1b[2J": 1}).status == 200
     assert notes(caplog) == [r"kapitsa: a\nkapitsa: \x1b[2J is not supported, and is ignored"]
@@ -180,6 +236,21 @@ def test_no_limit_lifts_the_default_one(server, strict, limit):
     with server.saying("12345" * 8):
         assert server.ask(TEXT, body).json["choices"][0]["text"] == "12345" * 8
     assert_refused(strict, strict.ask(TEXT, body), TEXT, 400, "max_tokens")
+
+
+@pytest.mark.parametrize("schema", [[], True])
+def test_a_schema_that_is_no_object_refuses_only_a_strict_tool(server, strict, schema):
+    loose, held = (
+        {"tools": [{"name": "f", "parameters": schema, "strict": s}]} for s in (False, True)
+    )
+    assert server.ask(CHAT, GOOD | loose | {"tool_choice": "required"}).status == 200
+    assert_refused(server, server.ask(CHAT, GOOD | held), CHAT, 400, "tools[0].parameters")
+    assert_refused(strict, strict.ask(CHAT, GOOD | loose), CHAT, 400, "tools[0].parameters")
+
+
+def test_a_budget_alone_turns_thinking_on(server):
+    assert server.ask(MESSAGES, GOOD | {"thinking": {"budget_tokens": 5}}).status == 200
+    assert server.prompt.endswith("<think>\n")
 
 
 def test_a_system_field_in_chat_is_not_lost(server):

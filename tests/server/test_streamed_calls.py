@@ -2,8 +2,11 @@
 
 import json
 
+import pydantic
 import pytest
+from openai.types.responses import ResponseStreamEvent
 
+from kapitsa._server.custom_tools import InputReader
 from support.agent import xml_call
 from support.serving import ASK, CHAT, MESSAGES, RESPONSES
 
@@ -16,6 +19,9 @@ BODIES = {
     MESSAGES: {"messages": ASK, "tools": [{"name": "write", "input_schema": SCHEMA}]},
     RESPONSES: {"input": ASK, "tools": [{"name": "write", "parameters": SCHEMA}]},
 }
+PATCH = xml_call("patch", input=ARGUMENTS["text"])
+GRAMMAR = {"type": "grammar", "syntax": "regex", "definition": "[^!]*"}
+CUSTOM = {"type": "custom", "name": "patch", "format": GRAMMAR}
 each_api = pytest.mark.parametrize("path", BODIES)
 
 
@@ -55,3 +61,47 @@ def test_a_call_that_comes_to_nothing_is_marked_and_returned_as_text(server, pat
     assert ending == {CHAT: "length", MESSAGES: "max_tokens", RESPONSES: "incomplete"}[path]
     assert len(text) > 200
     assert said.startswith(text.rstrip("\ufffd"))
+
+
+def custom_events(server, said, **fields):
+    body = {"input": ASK, "tools": [CUSTOM], "enable_thinking": False, "speculate": False}
+    with server.saying(said):
+        events = server.events(RESPONSES, body | fields)
+    pydantic.TypeAdapter(list[ResponseStreamEvent]).validate_python(events)
+    return events, [e["delta"] for e in events if e["type"].endswith("call_input.delta")]
+
+
+def test_a_long_custom_call_comes_in_pieces_but_whole_in_chat(server):
+    events, pieces = custom_events(server, PATCH)
+    (call,) = events[-1]["response"]["output"]
+    assert "".join(pieces) == call["input"] == ARGUMENTS["text"]
+    assert len(pieces) > 20
+    with server.saying(PATCH):
+        body = {"messages": ASK, "tools": [CUSTOM], "enable_thinking": False}
+        deltas = [event["choices"][0]["delta"] for event in server.events(CHAT, body)]
+    calls = [call["custom"] for delta in deltas for call in delta.get("tool_calls", [])]
+    assert calls == [{"name": "patch", "input": ARGUMENTS["text"]}]
+
+
+@pytest.mark.parametrize(
+    ("said", "limit"),
+    [(PATCH, 250), (xml_call("patch", input=ARGUMENTS["text"] + "!"), 1000)],
+    ids=["cut", "against its grammar"],
+)
+def test_a_custom_call_that_comes_to_nothing_is_never_done(server, said, limit):
+    events, pieces = custom_events(server, said, max_tokens=limit)
+    assert len(pieces) > 1
+    done = [event["item"] for event in events if event["type"] == "response.output_item.done"]
+    assert done == events[-1]["response"]["output"]
+    assert [item["type"] for item in done] == ["message"]
+    assert events[-1]["type"] == "response.incomplete"
+    with server.saying(said):
+        fields = {"tools": [CUSTOM], "reasoning": {"effort": "none"}, "max_output_tokens": limit}
+        replies = [way(ASK, **fields) for way in (server.respond, server.respond_streamed)]
+    assert {reply.output_text for reply in replies} == {done[0]["content"][0]["text"]}
+
+
+def test_a_custom_calls_input_may_be_cut_inside_an_escape():
+    text, reader = 'a\\"\x01\n日' * 40, InputReader("patch")
+    pieces = [p for c in json.dumps({"input": text}, ensure_ascii=False) for p in reader.feed(c)]
+    assert "".join(piece.text for piece in pieces) == text

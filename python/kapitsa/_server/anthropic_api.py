@@ -108,7 +108,7 @@ class Messages(Exchange):
         for fields in body.children("messages"):
             _read_message(fields, history, toolbox)
         opening, system = history.take_opening(), _system(body, history)
-        messages = system + history.finished("messages")
+        messages = system + history.finished("messages", bool(toolbox.tools))
 
         request = options.start_request(body, [messages], "stop_sequences")
         options.allow_no_tokens(request)

@@ -35,7 +35,8 @@ class Chat(Completion):
         if (limit := body.take("max_completion_tokens")) is not None:
             body.ignore("max_tokens")
             body.offer("max_tokens", limit)
-        request = options.start_request(body, [history.finished("messages")])
+        messages = history.finished("messages", bool(body.peek("tools")))
+        request = options.start_request(body, [messages])
         request.opening = opening
         options.read_choices(body, request)
         options.read_logprobs(body, request)

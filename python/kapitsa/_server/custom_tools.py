@@ -1,22 +1,54 @@
 """OpenAI's custom tools, which take free text. The model sees a function of one string."""
 
+import json
+import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from kapitsa._server.fields import Fields, refuse
-from kapitsa._text.tool_calls import ToolCall, as_json
+from kapitsa._text.tool_calls import STREAMED_FROM, ToolCall, as_json
 
 if TYPE_CHECKING:
     import llguidance
 
 SCHEMA = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _LONGEST_GRAMMAR = 1 << 16
+_BEFORE_INPUT = re.compile(r'\{"[^"\\]*": "')
+_WHOLE_CHARACTERS = re.compile(r'(?:[^"\\]+|\\u.{4}|\\[^u])*')
 
 
 @dataclass(frozen=True)
 class CustomCall:
     name: str
     input: str
+
+
+@dataclass(frozen=True)
+class InputPiece:
+    """Of a long call. A CustomCall or a CallDropped follows the last one."""
+
+    name: str
+    text: str
+
+
+class InputReader:
+    """Finds a call's input in the pieces of its arguments, once they are long."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._json = ""  # what has not been told
+        self.begun = False
+
+    def feed(self, piece: str) -> list[InputPiece]:
+        self._json += piece
+        if not self.begun:
+            if len(self._json) <= STREAMED_FROM or not (start := _BEFORE_INPUT.match(self._json)):
+                return []
+            self.begun, self._json = True, self._json[start.end() :]
+        whole = _WHOLE_CHARACTERS.match(self._json)
+        assert whole is not None
+        self._json = self._json[whole.end() :]
+        return [InputPiece(self._name, json.loads(f'"{whole[0]}"'))] if whole[0] else []
 
 
 class CustomTool:

@@ -11,7 +11,7 @@ from typing import Any
 from kapitsa import Logprob, Stats
 from kapitsa._engine.reply import FinishReason
 from kapitsa._engine.requests import Prompt
-from kapitsa._server.custom_tools import CustomCall, CustomTool
+from kapitsa._server.custom_tools import CustomCall, CustomTool, InputPiece
 from kapitsa._server.fields import ApiError, Fields
 from kapitsa._server.tools import ToolUse
 from kapitsa._text.tokenizer import Tokenizer
@@ -34,6 +34,7 @@ class ApiRequest:
     optional_variables: Json = field(default_factory=dict)  # for the template, if it reads them
     tools: ToolUse = field(default_factory=ToolUse)
     custom_tools: dict[str, CustomTool] = field(default_factory=dict)  # among those, by name
+    streams_custom_input: bool = False  # its API can withdraw a call whose input has begun
     schema: Json | None = None
     opening: str = ""  # of the assistant's message, for the model to continue
     suffix: str = ""  # what follows the text that the model fills in
@@ -83,7 +84,7 @@ class End:
 
 
 # In a stream, a CallBegun and its ArgumentsPieces come before each ToolCall or CallDropped.
-Event = Item | CustomCall | Reasoning | Scores | Echo | End
+Event = Item | CustomCall | InputPiece | Reasoning | Scores | Echo | End
 
 
 @dataclass

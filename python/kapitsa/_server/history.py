@@ -64,11 +64,12 @@ class History:
                 if not (key in _UNREADABLE or key.endswith("_id") or key.startswith("encrypted")):
                     yield from self._texts(item, path)
 
-    def finished(self, field: str) -> list[Json]:
+    def finished(self, field: str, has_tools: bool) -> list[Json]:
         if not self.messages:
             refuse(field, "must have at least one message")
-        if self._media and all(m["role"] not in ("assistant", "tool") for m in self.messages):
-            # The first question is about it, and no history is lost by starting again.
+        turns = [m["role"] for m in self.messages if m["role"] not in ("system", "developer")]
+        if self._media and turns == ["user"] and not has_tools:
+            # One question about it, whose answer would mislead. No agent's history is at stake.
             refuse(self._media[0], "must be text: the model cannot read images, audio or files")
         return self.messages
 

@@ -210,6 +210,8 @@ def read_thinking(body: Fields, request: ApiRequest) -> str | None:
 
     thinking = body.child("thinking")
     if thinking.rest():
+        if "budget_tokens" in thinking and not body.tolerance.strict:
+            thinking.offer("type", "enabled")
         kind = thinking.choice("type", "enabled", "adaptive", "disabled", "between_tools")
         request.optional_variables["enable_thinking"] = kind in ("enabled", "adaptive")
     if not body.tolerance.strict:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from kapitsa import Logprob
 from kapitsa._server import options
-from kapitsa._server.custom_tools import CustomCall
+from kapitsa._server.custom_tools import CustomCall, InputPiece
 from kapitsa._server.encoding import named_event
 from kapitsa._server.exchange import (
     ApiRequest,
@@ -60,9 +60,15 @@ class _Output:
         self.items: list[Json] = []  # those that are done
         self._served, self._namespaces = served, namespaces
         self._open: Json | None = None
+        self._index = -1  # of the open item, among all that were begun
         self._texts: list[str] = []  # of the open item
         self._scores: list[Logprob] = []  # since the last message
         self._told = 0  # how many of those have been in a delta
+
+    @property
+    def has_withdrawn(self) -> bool:
+        """After the end: whether an item was begun and never done."""
+        return self._index >= len(self.items)
 
     def add(self, event: Event) -> Iterator[Update]:
         match event:
@@ -83,10 +89,17 @@ class _Output:
                     yield from self._start("function_call", name)
                     yield self._delta(as_json(arguments))
                 yield from self._close()
-            case CustomCall(name, text):
+            case InputPiece(name, text):
                 yield from self._start("custom_tool_call", name)
                 yield self._delta(text)
+            case CustomCall(name, text):
+                yield from self._start("custom_tool_call", name)
+                if rest := text[sum(map(len, self._texts)) :]:
+                    yield self._delta(rest)
                 yield from self._close()
+            case CallDropped() if self._open and self._open["type"] == "custom_tool_call":
+                # Clients run any call that is done, and cannot tell cut text from whole.
+                self._open, self._texts = None, []
             case CallDropped():
                 yield from self._close("incomplete")
             case End():
@@ -105,14 +118,14 @@ class _Output:
             item |= {"role": "assistant", "content": []}
         else:
             item |= {"summary": [], "content": []}
-        self._open = item
-        yield "output_item.added", {"output_index": len(self.items), "item": item}
+        self._open, self._index = item, self._index + 1
+        yield "output_item.added", {"output_index": self._index, "item": item}
         if kind not in _CALL_KEYS:
             yield "content_part.added", self._place() | {"part": self._part("", [])}
 
     def _place(self) -> Json:
         assert self._open is not None
-        place = {"item_id": self._open["id"], "output_index": len(self.items)}
+        place = {"item_id": self._open["id"], "output_index": self._index}
         return place | ({} if self._open["type"] in _CALL_KEYS else {"content_index": 0})
 
     def _part(self, text: str, scores: list[Logprob]) -> Json:
@@ -145,7 +158,7 @@ class _Output:
                 self._scores, self._told = [], 0
             yield done, self._place() | {k: part[k] for k in ("text", "logprobs") if k in part}
             yield "content_part.done", self._place() | {"part": part}
-        yield "output_item.done", {"output_index": len(self.items), "item": item}
+        yield "output_item.done", {"output_index": self._index, "item": item}
         self.items.append(item)
         self._open, self._texts = None, []
 
@@ -181,7 +194,7 @@ class Responses(Exchange):
             toolbox.add_openai(fields)
         body.offer("max_tokens", body.get("max_output_tokens", int))
         request = options.start_request(body, [read_input(body, toolbox)])
-        request.counts_reasoning = True
+        request.counts_reasoning = request.streams_custom_input = True
         toolbox.choose_openai(body, request)
         alternatives = body.get("top_logprobs", int)
         if "message.output_text.logprobs" in (body.get("include", list) or []) or alternatives:
@@ -212,7 +225,7 @@ class Responses(Exchange):
         return self._head | unknown | {"status": status, "output": self._output.items, **fields}
 
     def _ended(self, end: End, usage: Usage) -> Json:
-        if end.reason == "length":
+        if end.reason == "length" or self._output.has_withdrawn:
             details = {"reason": "max_output_tokens"}
             return self._response(
                 "incomplete", incomplete_details=details, usage=_usage(usage, end)

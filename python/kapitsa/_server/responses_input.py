@@ -1,11 +1,14 @@
 """The items that a request to OpenAI's responses holds, as messages."""
 
 from kapitsa._server.exchange import Json
-from kapitsa._server.fields import Fields, refuse
+from kapitsa._server.fields import Fields, checked, refuse
 from kapitsa._server.history import History, custom_call, tool_call
 from kapitsa._server.toolbox import Toolbox
 
 STATELESS = "this server keeps no responses, so send the whole history as input"
+
+_NOT_STORED = "refers to a stored item, which a client sends whole if its store is false"
+_LOST_ITEM = "[An earlier message or call was left out here: it is no longer available.]"
 
 
 def read_input(body: Fields, toolbox: Toolbox) -> list[Json]:
@@ -16,18 +19,25 @@ def read_input(body: Fields, toolbox: Toolbox) -> list[Json]:
         refuse("input", "is required")
     if isinstance(body.peek("input"), str):
         history.add("user", body.take("input"))
-    for item in body.children("input"):
+    items = body.children("input")
+    if items and _type_of(items[-1]) == "item_reference":  # the reply would be to nothing
+        refuse(items[-1].name, f"refers to a stored item: {STATELESS}")
+    for item in items:
         _read_item(item, history, toolbox)
     for message in history.messages:
         for key in ("content", "reasoning_content"):
             if isinstance(message.get(key), list):
                 message[key] = "\n\n".join(message[key])
-    return history.finished("input")
+    return history.finished("input", bool(toolbox.tools))
+
+
+def _type_of(item: Fields) -> str:
+    usual = "item_reference" if item.rest().keys() == {"id"} else "message"
+    return checked(item.path("type"), item.peek("type") or usual, str)
 
 
 def _read_item(item: Fields, history: History, toolbox: Toolbox) -> None:
-    usual = "item_reference" if item.rest().keys() == {"id"} else "message"
-    match kind := item.get("type", str) or usual:
+    match kind := _type_of(item):
         case "message":
             role = item.choice("role", "user", "assistant", "system", "developer")
             text = history.text(item, "content")
@@ -52,10 +62,11 @@ def _read_item(item: Fields, history: History, toolbox: Toolbox) -> None:
             for tool in item.children("tools"):
                 toolbox.add_openai(tool)
         case "item_reference":
-            refuse(item.name, f"refers to a stored item: {STATELESS}")
+            item.tolerance.overlook(item.name, _NOT_STORED, "replaced by a note")
+            if not (item.get("id", str) or "").startswith("rs_"):  # reasoning can be done without
+                _add_to_turn(history, "content", _LOST_ITEM)
         case _:  # such as the work of another server's hosted tools
             item.ignore("status", "role", *["result"] * (kind == "image_generation_call"))
-            item.offer("type", kind)
             if (found := history.text_of(item)) and kind.endswith("_call"):
                 _add_to_turn(history, "content", found)
             elif found:

@@ -12,6 +12,7 @@ from kapitsa import Chunk, Logprob
 from kapitsa._base.errors import SchemaError, notice, one_line
 from kapitsa._engine.requests import Job
 from kapitsa._engine.runtime import Runtime
+from kapitsa._server.custom_tools import InputReader
 from kapitsa._server.exchange import (
     ApiRequest,
     Echo,
@@ -45,7 +46,7 @@ class _Reader:
         calls, tools = runtime.tokenizer.reply_format.calls, request.tools
         self._parser = ToolCallParser(calls, tools.schemas) if tools.tools else None
         self._called = self._dropped = False
-        self._held = False  # the call in progress is told only when it is whole
+        self._input: InputReader | None = None  # of the custom call in progress
         self._tokens = self._reasoning_tokens = 0
         counts = request.counts_reasoning and job.reasoning is not None
         self._splitter = splitter_for(job.reasoning) if counts else None
@@ -100,15 +101,27 @@ class _Reader:
     def _told(self, item: Event) -> Iterator[Event]:
         custom = self._request.custom_tools
         match item:
-            case CallBegun(name):
-                self._held = name in custom
+            case CallBegun(name) if name in custom:
+                self._input = InputReader(name)
+            case ArgumentsPiece(text) if self._input:
+                yield from self._input.feed(text) if self._request.streams_custom_input else []
             case ToolCall(name):
-                item = custom[name].deliver(item) if name in custom else item
-                self._called = self._called or not isinstance(item, str)
+                told = custom[name].deliver(item) if name in custom else item
+                if not isinstance(told, str):
+                    self._called, self._input = True, None
+                elif self._input:
+                    yield from self._drop()
+                yield told
             case CallDropped():
-                self._dropped = self._dropped or not self._held
-        if not (self._held and isinstance(item, CallBegun | ArgumentsPiece | CallDropped)):
-            yield item
+                yield from self._drop()
+            case _:
+                yield item
+
+    def _drop(self) -> Iterator[Event]:
+        if self._input is None or self._input.begun:
+            self._dropped = True
+            yield CallDropped()
+        self._input = None
 
 
 class Run:

@@ -16,8 +16,12 @@ def read_tool(fields: Fields, schema_key: str) -> Tool:
     name = fields.need("name", str)
     if not _NAME.fullmatch(name):
         refuse(fields.path("name"), f"must be letters, digits and _.:/-, not {shown(name)}")
+    strict = bool(fields.get("strict", bool))
+    if not strict and not isinstance(fields.peek(schema_key), dict | None):  # as PHP writes {}
+        fields.tolerance.overlook(fields.path(schema_key), "is not an object")
+        fields.ignore(schema_key)
     schema = fields.get(schema_key, dict) or {"type": "object", "properties": {}}
-    return Tool(name, fields.get("description", str), schema, bool(fields.get("strict", bool)))
+    return Tool(name, fields.get("description", str), schema, strict)
 
 
 @dataclass(frozen=True)
