@@ -1,4 +1,4 @@
-"""BatchGenerator, called as Ray Data calls it. tests/ray runs it on a cluster."""
+"""BatchGenerator, called as Ray Data calls it. `make test-ray` runs it on a cluster."""
 
 import numpy as np
 import pytest
@@ -32,6 +32,11 @@ def test_bad_options_and_columns_are_refused(tiny):
     with pytest.raises(KapitsaError, match="top_p"):
         BatchGenerator(tiny, {"top_p": 7})
     generator = BatchGenerator(tiny)
-    for batch, cause in [({"q": ["a"]}, "prompt and"), ({"prompt": [], "text": []}, "column text")]:
+    for batch, cause in [
+        ({"q": ["a"]}, "prompt and"),
+        ({"prompt": [], "text": []}, "column text"),
+        ({"prompt": "one row"}, "column prompt must be a list"),
+        ({"prompt": ["a"], "custom_id": [1, 2]}, "custom_id has 2 rows, not 1"),
+    ]:
         with pytest.raises(KapitsaError, match=cause):
             generator(batch)

@@ -47,8 +47,10 @@ class BatchGenerator:
         for name in (*_REPLY_COLUMNS, "error"):
             if name in batch:
                 raise KapitsaError(f"the batch has a column {name}, which the reply would replace")
-        prompts = list(map(_plain, batch["prompt" if "prompt" in batch else "messages"]))
-        ids = list(map(_plain, batch["custom_id"])) if "custom_id" in batch else prompts
+        prompts = _column(batch, "prompt" if "prompt" in batch else "messages")
+        ids = _column(batch, "custom_id") if "custom_id" in batch else prompts
+        if len(ids) != len(prompts):
+            raise KapitsaError(f"the column custom_id has {len(ids)} rows, not {len(prompts)}")
         jobs: dict[int, Job] = {}
         added = {name: [""] * len(prompts) for name in (*_REPLY_COLUMNS, "error")}
         for at, (prompt, row_id) in enumerate(zip(prompts, ids, strict=True)):
@@ -61,6 +63,11 @@ class BatchGenerator:
             for name in _REPLY_COLUMNS:
                 added[name][at] = getattr(reply, name)
         return dict(batch) | {name: np.array(values, object) for name, values in added.items()}
+
+
+def _column(batch: Mapping[str, Any], name: str) -> list[Any]:
+    """Ray's `map` would pass one row, whose prompt must not be answered letter by letter."""
+    return list(map(_plain, checks.items(f"the column {name}", batch[name])))
 
 
 def _plain(value: Any) -> Any:
