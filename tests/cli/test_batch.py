@@ -168,6 +168,14 @@ def test_the_input_and_the_output_must_be_files(kapitsa_command, tiny, tmp_path)
         kapitsa_command("batch", tiny, *files).assert_fails_with(cause)
 
 
+def test_rows_with_the_same_instructions_go_together(tmp_path):
+    rows = [
+        openai_row(n, "/v1/responses", instructions="ab"[n % 2], input=f"{n}") for n in range(4)
+    ]
+    with batch_rows.open_input(write_rows(tmp_path / "in", rows)) as source:
+        assert [row.custom_id for row in batch_rows.alike_together(source.rows())] == [0, 2, 1, 3]
+
+
 def test_a_shared_start_is_read_once(batch):
     """The two starts take turns, and the cache has room for only one."""
     starts = [[token] * 900 for token in (5, 6)]

@@ -28,6 +28,13 @@ def write(self, result, write=Output.write):
 Output.write = write
 main(sys.argv[1:])
 """
+WITH_LITTLE_SPACE = """
+import resource, sys
+from kapitsa._cli.main import main
+
+resource.setrlimit(resource.RLIMIT_FSIZE, ({0}, {0}))
+main(sys.argv[1:])
+"""
 
 
 @pytest.fixture
@@ -67,6 +74,17 @@ def test_a_killed_job_does_only_what_is_missing(batch, tiny, source, out):
     out.unlink()
     assert batch("--threads=1").status == 0
     assert resumed == without_timing(out)
+
+
+def test_a_job_that_runs_out_of_space_names_the_file_and_can_go_on(batch, tiny, source, out):
+    batch()
+    whole, room = choices(out), out.stat().st_size // 2
+    out.unlink()
+    command = [sys.executable, "-c", WITH_LITTLE_SPACE.format(room), "batch", tiny, source, out]
+    errors = subprocess.run(command, check=False, capture_output=True, text=True).stderr
+    assert errors.splitlines()[-1] == f"kapitsa: error: cannot write {out}: File too large"
+    assert batch().status == 0
+    assert choices(out) == whole
 
 
 @pytest.mark.parametrize(
@@ -123,11 +141,34 @@ def test_a_copy_of_the_model_is_the_same_model(batch, out, folder):
     batch(model=folder).assert_fails_with("another model")
 
 
-@pytest.mark.parametrize("text", ["my notes", "my\nnotes\n", '{"id": "x"}\n', None])
+def test_the_same_weights_with_another_tokenizer_are_another_model(batch, folder):
+    batch(model=folder)
+    path = folder / "tokenizer.json"
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"normalizer": {"type": "NFD"}}))
+    batch(model=folder).assert_fails_with("another model")
+
+
+OPENAIS = '{"id": "batch_req_1", "custom_id": "r0", "response": {}, "error": null}'
+
+
+@pytest.mark.parametrize(
+    "text", ["my notes", "my\nnotes\n", '{"id": "x"}\n', OPENAIS, OPENAIS + "\n", None]
+)
 def test_somebody_elses_file_is_not_touched(batch, source, out, text):
     shutil.copy(source, out) if text is None else out.write_text(text)
     before = out.read_bytes()
     batch().assert_fails_with("not the output of kapitsa batch")
+    assert out.read_bytes() == before
+
+
+def test_a_whole_line_is_not_taken_for_a_torn_one(batch, source, out):
+    batch()
+    lines = out.read_bytes()
+    out.write_bytes(before := lines + b'{"note": "mine"}\n')
+    batch().assert_fails_with("not the output of kapitsa batch at line 7")
+    assert out.read_bytes() == before
+    out.write_bytes(before := lines.splitlines()[0])
+    batch("--quantize=q4").assert_fails_with("came from precision q8")
     assert out.read_bytes() == before
 
 

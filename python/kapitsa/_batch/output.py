@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from pathlib import Path
@@ -81,7 +81,7 @@ class Output:
         for line, data in enumerate(self._file, 1):
             if data.strip() and self._torn_at is not None:
                 raise self._refuse(f"has a damaged line before line {line}")
-            if data.strip() and not (data.endswith(b"\n") and self._take(data)):
+            if data.strip() and not self._take(data, line):
                 # After a power cut, the end of a file may hold anything.
                 if not (self._job or _LINE_START.startswith(data[: len(_LINE_START)])):
                     raise self._refuse("is not the output of kapitsa batch")
@@ -90,22 +90,26 @@ class Output:
             if not data.endswith(b"\n") and self._torn_at is None:
                 self._torn_at = offset - len(data)
 
-    def _take(self, data: bytes) -> bool:
-        """False if it is not a whole line of ours."""
+    def _take(self, data: bytes, line: int) -> bool:
+        """False if it may be torn. A tear never leaves JSON, unless it took only the line end."""
         try:
-            line = json.loads(data)
-            job, number = JobStamp(**line["job"]), int(line["id"].removeprefix(_ID))
-            datetime.fromisoformat(job.started)
-            message = line["error"] and str(line["error"]["message"])
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            fields = json.loads(data)
+        except (ValueError, RecursionError):
             return False
+        try:
+            job, number = JobStamp(**fields["job"]), int(fields["id"].removeprefix(_ID))
+            datetime.fromisoformat(job.started)
+            message = fields["error"] and str(fields["error"]["message"])
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise self._refuse(f"is not the output of kapitsa batch at line {line}") from None
         if job.input != self._input or not 1 <= number <= len(self._done):
             raise self._refuse("came from another input")
         if self._job not in (None, job) or self._done[number - 1]:
             raise self._refuse("holds the lines of more than one job")
         self._job = job
-        self._count(number, message)
-        return True
+        if whole := data.endswith(b"\n"):
+            self._count(number, message)
+        return whole
 
     def _count(self, number: int, error: str | None) -> None:
         self._done[number - 1] = True
@@ -134,6 +138,8 @@ class Output:
             self._file.write(result.encode())
             self._file.flush()
         except OSError as error:
+            with suppress(OSError):  # closing tries the write again, and would replace the message
+                self._file.close()
             raise KapitsaError(f"cannot write {self._path}: {error.strerror}") from None
         self._count(result.number, result.error["message"] if result.error else None)
 

@@ -17,6 +17,7 @@ from kapitsa._base.errors import KapitsaError
 LONGEST_LINE = 8 << 20  # characters, as a request to the server may have bytes
 
 _OPENAI_KEYS = ("custom_id", "method", "url", "body")
+_PROMPT_KEYS = ("tools", "system", "instructions", "messages", "prompt", "input")
 _SORTED_ROWS = 1024
 _SORTED_CHARACTERS = 32 << 20
 
@@ -108,7 +109,7 @@ def _row(number: int, line: int, text: str | None) -> Row:
         custom_id = _custom_id(fields.pop("custom_id", None), number)
         _check_encoding(text or "")
         url, body = _request(fields)
-        start = [body.get(key) for key in ("tools", "system", "messages", "prompt", "input")]
+        start = [body.get(key) for key in _PROMPT_KEYS]
         return Row(number, line, custom_id, url, json.dumps(body), json.dumps(start))
     except KapitsaError as error:
         return Row(number, line, custom_id, body=text or "", fault=str(error))
@@ -144,7 +145,7 @@ def _custom_id(value: object, number: int) -> str | int:
         return f"row-{number}"
     if isinstance(value, str) or type(value) is int:
         return value
-    raise checks.wrong_type("custom_id", "a string", value)
+    raise checks.wrong_type("custom_id", "a string or a whole number", value)
 
 
 def _request(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:

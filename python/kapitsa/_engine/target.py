@@ -24,7 +24,8 @@ class Target:
     def weights_digest(self) -> str:
         """The same on every machine, unlike the fingerprint in the settings and unlike the bytes
         that a compressor makes of the tokenizer."""
-        return digest(self.file.checksums() | {"settings": 0, "tokenizer": 0})
+        unpacked = (self.packed_tokenizer or b"")[-4:].hex()  # zlib ends with the text's checksum
+        return digest(self.file.checksums() | {"settings": 0, "tokenizer": unpacked})
 
 
 def _full_name(name: str) -> str:
