@@ -120,11 +120,12 @@ endif()
 
 kapitsa_add_isa(portable)
 if(architecture MATCHES "^(x86_64|AMD64|amd64)$")
-  kapitsa_add_isa(avx2 -mavx2 -mfma -mf16c)
+  set(x86 -mavx2 -mfma -mf16c -mprfchw)  # the last is only a hint, which Haswell ignores
+  kapitsa_add_isa(avx2 ${x86})
   if(NOT KAPITSA_SANITIZE)  # the same kernels again, and slow to compile
-    kapitsa_add_isa(avxvnni -mavx2 -mfma -mf16c -mavxvnni)
-    kapitsa_add_isa(avx512bw -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512vl)
-    kapitsa_add_isa(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512vl -mavx512vnni)
+    kapitsa_add_isa(avxvnni ${x86} -mavxvnni)
+    kapitsa_add_isa(avx512bw ${x86} -mavx512f -mavx512bw -mavx512vl)
+    kapitsa_add_isa(avx512 ${x86} -mavx512f -mavx512bw -mavx512vl -mavx512vnni)
   endif()
   target_compile_definitions(kapitsa PRIVATE KAPITSA_X86)
 elseif(architecture MATCHES "^(aarch64|arm64)$")

@@ -84,31 +84,32 @@ struct Format {
 };
 
 // The one table of weight types. Python reads it too.
+inline constexpr Format kNamedFormats[] = {
+    {"bytes", 8},
+    {"f32", 32},
+    {"f16", 16},
+    {"bf16", 16},
+    {"q8", 8, Scaling::kSymmetric, kGroup, DType::kF16, 1},
+    {"q4", 4, Scaling::kSymmetric, kGroup, DType::kF16, 1},
+    {"q6", 6, Scaling::kSymmetric, kGroup, DType::kF16, 1},
+    {"k4", 4, Scaling::kTwoLevel, 8 * kGroup, DType::kF16, 2, 16},
+    {"k6", 6, Scaling::kTwoLevel, 8 * kGroup, DType::kF16, 2, 16},
+    {"k6h", 6, Scaling::kTwoLevelHalves, 8 * kGroup, DType::kF16, 1, 16},
+};
+inline constexpr Format kFormatsAfterAffine[] = {
+    {"k4h", 4, Scaling::kTwoLevelHalves, 8 * kGroup, DType::kF16, 1, 16},
+    {"k4hf", 4, Scaling::kHalfFloors, 8 * kGroup, DType::kF16, 2, 32},
+    {"iq4", 4, Scaling::kTable, kGroup, DType::kF16, 1, 0, &kIq4Levels},
+    {"iq4xs", 4, Scaling::kTableSteps, 8 * kGroup, DType::kF16, 1, 8, &kIq4Levels},
+    {"iq3s", 4, Scaling::kTableSteps, 8 * kGroup, DType::kF16, 1, 8, &kIq3SmallLevels},
+    {"iq3xxs", 4, Scaling::kTableSteps, 8 * kGroup, DType::kF16, 1, 8, &kIq3SmallestLevels},
+    {"mxfp4", 4, Scaling::kTableExponent, kGroup, DType::kF16, 0, 1, &kE2M1Levels},
+};
+
 constexpr Format format_of(DType type) {
-  constexpr Format kNamed[] = {
-      {"bytes", 8},
-      {"f32", 32},
-      {"f16", 16},
-      {"bf16", 16},
-      {"q8", 8, Scaling::kSymmetric, kGroup, DType::kF16, 1},
-      {"q4", 4, Scaling::kSymmetric, kGroup, DType::kF16, 1},
-      {"q6", 6, Scaling::kSymmetric, kGroup, DType::kF16, 1},
-      {"k4", 4, Scaling::kTwoLevel, 8 * kGroup, DType::kF16, 2, 16},
-      {"k6", 6, Scaling::kTwoLevel, 8 * kGroup, DType::kF16, 2, 16},
-      {"k6h", 6, Scaling::kTwoLevelHalves, 8 * kGroup, DType::kF16, 1, 16},
-  };
-  constexpr Format kAfterAffine[] = {
-      {"k4h", 4, Scaling::kTwoLevelHalves, 8 * kGroup, DType::kF16, 1, 16},
-      {"k4hf", 4, Scaling::kHalfFloors, 8 * kGroup, DType::kF16, 2, 32},
-      {"iq4", 4, Scaling::kTable, kGroup, DType::kF16, 1, 0, &kIq4Levels},
-      {"iq4xs", 4, Scaling::kTableSteps, 8 * kGroup, DType::kF16, 1, 8, &kIq4Levels},
-      {"iq3s", 4, Scaling::kTableSteps, 8 * kGroup, DType::kF16, 1, 8, &kIq3SmallLevels},
-      {"iq3xxs", 4, Scaling::kTableSteps, 8 * kGroup, DType::kF16, 1, 8, &kIq3SmallestLevels},
-      {"mxfp4", 4, Scaling::kTableExponent, kGroup, DType::kF16, 0, 1, &kE2M1Levels},
-  };
-  if (type < DType::kFirstAffine) return kNamed[static_cast<int>(type)];
+  if (type < DType::kFirstAffine) return kNamedFormats[static_cast<int>(type)];
   if (type >= DType::kK4Halves) {
-    return kAfterAffine[static_cast<int>(type) - static_cast<int>(DType::kK4Halves)];
+    return kFormatsAfterAffine[static_cast<int>(type) - static_cast<int>(DType::kK4Halves)];
   }
   // By bits (4, 6, 8), then by span (32, 64, 128), then by the type of scale and bias.
   const int index = static_cast<int>(type) - static_cast<int>(DType::kFirstAffine);

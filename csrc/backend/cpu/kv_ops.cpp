@@ -71,9 +71,12 @@ void KvOps::store(const KvLayer& cache, Rows keys, Rows values, const Rotary& ro
   });
 }
 
-// Long runs read the history fewer times, but there must be enough of them for the threads.
+// Long runs read the history fewer times, but there must be enough of them to keep the threads
+// evenly busy.
 void KvOps::plan_runs(const KvLayer& cache, int group) {
-  const int64_t runs_for_threads = ceil_div(pool_.threads(), cache.shape.heads);
+  const int heads = cache.shape.heads;
+  const bool uneven = heads > pool_.threads() && heads < 2 * pool_.threads();
+  const int64_t runs_for_threads = uneven ? 2 : ceil_div(pool_.threads(), heads);
   runs_.clear();
   int input_row = 0;
   for (const Segment& segment : cache.segments) {

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <system_error>
 #include <tuple>
@@ -12,6 +13,7 @@ namespace kapitsa::cpu {
 namespace {
 
 constexpr int kSpinsPerYield = 256;
+constexpr int kShareOfQueue = 4;  // so a core that is four times as slow still holds up nobody
 // Longer than the gap between two rounds, and short enough that an idle model costs nothing.
 constexpr std::chrono::microseconds kTimeBeforeSleep{1000};
 
@@ -81,10 +83,15 @@ void ThreadPool::drain(int thread) {
     uint64_t range = queue.load(std::memory_order_relaxed);
     while (static_cast<uint32_t>(range) < range >> 32) {
       // The owner takes from the front and helpers from the back, which keeps its stream whole.
-      const uint64_t rest = offset == 0 ? range + 1 : range - (uint64_t{1} << 32);
+      // Taking waits for the last task's stores, so several are taken while many are left.
+      const auto front = static_cast<int>(range & UINT32_MAX);
+      const auto back = static_cast<int>(range >> 32);
+      const int count = std::max(1, (back - front) / kShareOfQueue);
+      const uint64_t rest = range + (offset == 0 ? count : -(int64_t{count} << 32));
       if (!queue.compare_exchange_weak(range, rest, std::memory_order_acquire)) continue;
-      call_(context_, static_cast<int>(offset == 0 ? range & UINT32_MAX : rest >> 32), thread);
-      ++done;
+      const int first = offset == 0 ? front : back - count;
+      for (int index = first; index < first + count; ++index) call_(context_, index, thread);
+      done += count;
       range = queue.load(std::memory_order_relaxed);
     }
   }

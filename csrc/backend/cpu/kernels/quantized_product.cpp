@@ -102,6 +102,7 @@ KAPITSA_TILE void add_tile(const Group& group, int half, int first_vector,
   using Ops = Dot<Kind == Scaling::kTable ? 8 : Bits>;
   using Unpack = Unpacker<Bits, Kind>;
   constexpr bool kHalves = kInHalves<Kind>;
+  asm volatile("" : "+r"(in));  // so that tiles do not share activations through the stack
   const std::byte* const first_codes = group.codes + first_vector * kCodeBytes<Bits>;
   const auto negated_sum = [&](int row) { return in[row].negated_sums[kHalves ? half : 2]; };
 
@@ -170,10 +171,15 @@ KAPITSA_INLINE void add_group(const Group& group, int half, const ActivationGrou
   }
 }
 
-// Passes over `bytes` of weights, and asks for as many further on.
+// Passes over `bytes` of weights, and asks for as many further on: from memory into the
+// second-level cache, and nearer by from there into the first. Asked for in one go, many arrive
+// late.
 KAPITSA_INLINE const std::byte* take(const std::byte*& weights, int bytes) {
   KAPITSA_UNROLL
-  for (int at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(weights + kPrefetchBytes + at);
+  for (int at = 0; at < bytes; at += kCacheLine) {
+    __builtin_prefetch(weights + 2 * kPrefetchBytes + at, 0, 2);
+    __builtin_prefetch(weights + kPrefetchBytes / 2 + at);
+  }
   weights += bytes;
   return weights - bytes;
 }
@@ -187,6 +193,11 @@ void multiply_band(const PanelProduct& product, int first_row) {
   const std::byte* weights = product.panel;
   const ActivationGroup* in = product.quantized + static_cast<ptrdiff_t>(first_row) * groups;
 
+  // Another core may have read the outputs last.
+  for (int row = first_row; row < first_row + Rows; ++row) {
+    const float* out = product.out + static_cast<ptrdiff_t>(row) * product.out_stride;
+    for (int v = 0; v < kVectors; ++v) __builtin_prefetch(out + v * kLanes, 1);
+  }
   Floats totals[Rows][kVectors] = {};
   const LevelTable* table = product.format.table;
   Group group = {nullptr,

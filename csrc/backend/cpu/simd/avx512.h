@@ -21,7 +21,9 @@ struct Dot {
   }
 
   static KAPITSA_INLINE Sums add(Sums sums, Codes codes, const int8_t* four) {
-    return _mm512_dpbusd_epi32(sums, codes, broadcast_four(four));
+    // With the intrinsic, GCC copies the sums from register to register between the steps.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(broadcast_four(four)));
+    return sums;
   }
 
   static KAPITSA_INLINE Floats finish(Sums sums, int32_t /*negated_sum*/) {
