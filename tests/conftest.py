@@ -6,6 +6,9 @@ import pytest
 
 pytest.register_assert_rewrite("support")  # so that the helpers' failures show their values
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # PyTorch's threads spin while another worker has the core
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.register_profile(
     "endless", max_examples=10**9, derandomize=False, deadline=None, database=None, print_blob=True
