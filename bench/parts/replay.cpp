@@ -1,4 +1,4 @@
-// Replays real replies through the real engine, against measured times. See bench/learners.py.
+// Replays real replies through the real engine, against measured times. See bench/replay.py.
 //
 //   replay time MODEL ISA THREADS > COSTS
 //   replay run TARGET DRAFT PROMPTS FOLDER TARGET_COSTS DRAFT_COSTS record|default|context TOKENS
