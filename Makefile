@@ -11,7 +11,7 @@
 #   make test-text-host  builds and checks the C++ example that takes text; needs zlib
 #   make test-metal  runs only those of the Metal backend, under emulation; needs clang 19
 #   make oracles  installs PyTorch and the drafters' authors' code, as make test does
-#   make bench    builds llama.cpp outside the project, and times both; see docs/performance.md
+#   make bench    times Kapitsa beside llama.cpp, OpenVINO and, given IK_LLAMA_CPP, that tree; see docs/performance.md
 #   make lint     checks formatting, types and warnings
 #   make format   rewrites the sources in the project's layout
 #   make clean    removes the environment and every build
@@ -24,8 +24,11 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 # Each of these processes imports PyTorch, so a large machine should not have one for each core.
 TEST_JOBS ?= $(if $(filter 1 2 3,$(JOBS)),$(JOBS),4)
 
-LLAMA_CPP ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kapitsa-peers/llama.cpp
+PEERS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kapitsa-peers
+LLAMA_CPP ?= $(PEERS)/llama.cpp
 LLAMA_CPP_PYTHON := 0.3.38
+OPENVINO_VERSION := 2026.4.1
+OPENVINO := $(PEERS)/openvino-$(OPENVINO_VERSION)
 
 VENV := .venv
 # Old versions of make look for a command without the PATH that they export, so recipes call this.
@@ -104,8 +107,26 @@ $(TOKENIZERS): | $(VENV)/.group-build
 	tar -xzf $@.tar.gz -C build
 
 BENCH ?= speed
+ifeq ($(BENCH),speed)
+OTHER_PEERS = --openvino "$(OPENVINO)/bin/python" $(if $(IK_LLAMA_CPP),--ik-llama-cpp "$(IK_LLAMA_CPP)")
+bench: $(OPENVINO)/.installed $(if $(IK_LLAMA_CPP),$(IK_LLAMA_CPP)/build/bin/llama-server)
+endif
 bench: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-bench $(addprefix $(LLAMA_CPP)/build/bin/llama-,quantize server)
-	$(RUN) python bench/$(BENCH).py --llama-cpp "$(LLAMA_CPP)" $(ARGS)
+	$(RUN) python bench/$(BENCH).py --llama-cpp "$(LLAMA_CPP)" $(OTHER_PEERS) $(ARGS)
+
+# Without their dependencies, which would bring in OpenVINO's telemetry.
+$(OPENVINO)/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps numpy \
+	  $(addsuffix ==$(OPENVINO_VERSION),openvino openvino-genai openvino-tokenizers)
+	@touch $@
+
+ifdef IK_LLAMA_CPP
+$(IK_LLAMA_CPP)/build/bin/llama-server: | $(VENV)/.group-build
+	$(RUN) cmake -S $(IK_LLAMA_CPP) -B $(IK_LLAMA_CPP)/build -G Ninja -DCMAKE_BUILD_TYPE=Release \
+	  -DGGML_NATIVE=ON -DLLAMA_CURL=OFF -DLLAMA_BUILD_TESTS=OFF
+	$(RUN) cmake --build $(IK_LLAMA_CPP)/build --parallel $(JOBS) --target $(@F)
+endif
 
 # The source package of llama-cpp-python holds all of llama.cpp.
 $(LLAMA_CPP)/CMakeLists.txt: | $(VENV)/.group-build

@@ -1,4 +1,4 @@
-"""Runs llama.cpp from a tree outside the project. `make bench` builds it."""
+"""Runs llama.cpp, or ik_llama.cpp's server, from a tree outside the project."""
 
 import os
 import socket
@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,12 +33,19 @@ def _run_quietly(*command: object) -> str:
     return done.stdout.decode(errors="replace")
 
 
+class Timing(NamedTuple):
+    tokens: int  # after the first
+    decode_s: float
+    prompt_tokens: int  # that were computed
+    prompt_s: float
+
+
 class LlamaServer(Server):
-    def decode(self, ids: Sequence[int], max_tokens: int) -> tuple[int, float]:
-        """Greedy. Returns the number of tokens after the first, and their seconds."""
-        body = GREEDY | {"prompt": ids, "n_predict": max_tokens}
-        timings = self.call("/completion", body)["timings"]
-        return timings["predicted_n"] - 1, timings["predicted_ms"] / 1000
+    def decode(self, ids: Sequence[int], max_tokens: int, keep_prompt: bool = False) -> Timing:
+        body = GREEDY | {"prompt": ids, "n_predict": max_tokens, "cache_prompt": keep_prompt}
+        took = self.call("/completion", body)["timings"]
+        decode_s, prompt_s = took["predicted_ms"] / 1000, took["prompt_ms"] / 1000
+        return Timing(took["predicted_n"] - 1, decode_s, took["prompt_n"], prompt_s)
 
 
 @dataclass(frozen=True)

@@ -1,64 +1,70 @@
-"""Whole replies: Kapitsa's modes, and each of llama.cpp's, on the same token ids."""
+"""Whole replies: Kapitsa's modes, and each peer's, on the same token ids."""
 
-from contextlib import ExitStack
-from functools import partial
+from dataclasses import replace
+from pydoc_data.topics import topics
 
 from kapitsa._cli.bench.comparison import WARM_UP_PROMPTS, warmed_up
+from kapitsa._cli.bench.prompt_set import BenchPrompt
 from kapitsa._cli.prompts import as_prompt
 from kapitsa._engine.options import Options
-from parts import peer
+from kapitsa._engine.runtime import Runtime
+from parts.speed import peers
 from parts.speed.setting import GREEDY, Result, Setting, Sides, fastest, ratio
 
-MODES = ("plain", "ngram-simple", "draft-simple")
+EXTRAS = ("context", "sampled")
 
 _SAMPLED: Options = {"temperature": 0.7, "seed": 1}
-_USUAL_CONTEXT = 300
+_PLAIN: Options = {"speculate": False}
 
 
-def _faster_attention(setting: Setting) -> str:
-    gguf = setting.llama.gguf(setting.model, "Q4_0")
-    with setting.llama.followers(gguf, 512, _USUAL_CONTEXT) as sides:
-        return peer.FLASH_ATTENTION[peer.faster_follower(sides, _USUAL_CONTEXT)]
+def _prompts(setting: Setting, runtime: Runtime) -> list[BenchPrompt]:
+    if setting.context == 0:
+        return setting.prompts
+    manual = "\n".join(dict.fromkeys(topics[name] for name in sorted(topics)))
+    start = runtime.detokenize(runtime.tokenize(manual, {})[1 : setting.context])
+    return [replace(prompt, text=f"{start}\n\n{prompt.text}") for prompt in setting.prompts]
 
 
-def _peer_options(setting: Setting, mode: str) -> list[str]:
-    if mode == "plain":
-        return []
-    drafter = ["-md", str(setting.llama.gguf(setting.small_model, "Q8_0"))]
-    return ["--spec-type", mode, *(drafter if mode == "draft-simple" else [])]
+def _our_sides(setting: Setting, default: Runtime) -> Sides:
+    sides = Sides(setting.max_tokens, setting.template)
+    sides.add("plain", default.fresh(), GREEDY | _PLAIN)
+    sides.add("default", warmed_up(default, GREEDY | setting.template), GREEDY)
+    if setting.kind is not None:
+        sides.add("plain, q4", setting.load(), GREEDY)
+    if "context" in setting.extras:
+        sides.add("context alone", warmed_up(setting.load_compared("context"), GREEDY), GREEDY)
+    if "sampled" in setting.extras:
+        sides.add("plain, sampled", default.fresh(), _SAMPLED | _PLAIN)
+        sides.add("default, sampled", warmed_up(default, _SAMPLED | setting.template), _SAMPLED)
+    return sides
 
 
 def measure(setting: Setting) -> list[Result]:
-    default = setting.load("auto")
-    # Plain decoding learns nothing, so its two sides may share what they have read.
-    plain = setting.load("none")
-    sides = Sides(setting.max_tokens, setting.template)
-    sides.add("plain", plain, GREEDY | {"speculate": False})
-    sides.add("default", warmed_up(default, GREEDY), GREEDY)
-    sides.add("context alone", warmed_up(setting.load("context"), GREEDY), GREEDY)
-    sides.add("plain, sampled", plain, _SAMPLED | {"speculate": False})
-    sides.add("default, sampled", warmed_up(default, _SAMPLED), _SAMPLED)
+    default = setting.load_compared("auto")
+    sides = _our_sides(setting, default)
+    with peers.started(setting) as others:
+        for side in others.values():
+            side(default.tokenize(as_prompt(default, WARM_UP_PROMPTS[0]), {}), 16)
+        sides.sides |= others
+        speeds = sides.run(default, _prompts(setting, default))
 
-    attention, gguf = _faster_attention(setting), setting.llama.gguf(setting.model, "Q4_0")
-    peers = {mode: f"llama.cpp -fa {attention}, {mode}" for mode in setting.peer_modes}
-    with ExitStack() as servers:
-        for mode, name in peers.items():
-            options = ["-fa", attention, *_peer_options(setting, mode)]
-            server = servers.enter_context(setting.llama.serve(gguf, *options))
-            server.decode(default.tokenize(as_prompt(default, WARM_UP_PROMPTS[0]), {}), 16)
-            sides.sides[name] = partial(server.decode, max_tokens=setting.max_tokens)
-        speeds = sides.run(default, setting.prompts)
-
-    best = fastest(speeds, peers.values())
-    results = [
-        ratio(f"Default over {best}, its best mode", speeds, "default", best),
-        ratio("Default over plain, greedy", speeds, "default", "plain"),
-        ratio("Default over plain, at 0.7", speeds, "default, sampled", "plain, sampled"),
-        ratio("Context drafter alone over plain", speeds, "context alone", "plain"),
+    pairs = [
+        ("default", "plain"),
+        ("default, sampled", "plain, sampled"),
+        ("context alone", "plain"),
+        ("default", "context alone"),
+        ("plain", "plain, q4"),
     ]
-    if "edit" in speeds["plain"]:
-        on_edits = speeds["default"]["edit"] / speeds["plain"]["edit"]
-        results.append(Result("Default over plain, on edits", on_edits))
-    if "plain" in peers:
-        results.append(ratio("Plain over llama.cpp's plain", speeds, "plain", peers["plain"]))
+    for engine in dict.fromkeys(name.split(":")[0] for name in others):
+        modes = [name for name in others if name.startswith(f"{engine}:")]
+        pairs += [("default", fastest(speeds, modes)), ("plain", f"{engine}:plain")]
+    results = [
+        ratio(f"{top} over {bottom}", speeds, top, bottom)
+        for top, bottom in pairs
+        if top in speeds and bottom in speeds
+    ]
+    if others and (reading := sides.prompt_speeds):
+        best = max(others, key=reading.__getitem__)
+        for name in ("plain", "default"):
+            results.append(Result(f"prompts: {name} over {best}", reading[name] / reading[best]))
     return results

@@ -1,0 +1,80 @@
+"""The other engines, each in the modes that are its best for some kind of text."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from pathlib import Path
+
+from parts import peer
+from parts.speed.setting import Setting, Side
+
+_DRAFT = "draft:n_max=3,p_min=0.5"
+_SUFFIX = "suffix:n_max=7"
+# For each engine and mode, the values of --spec-type.
+_SERVERS = {
+    "llama.cpp": {"plain": [], "ngram": ["ngram-simple"], "draft": ["ngram-simple,draft-simple"]},
+    "ik": {"plain": [], "suffix": [_SUFFIX], "draft": [_DRAFT], "both": [_SUFFIX, _DRAFT]},
+}
+MODES = (
+    *(f"{engine}:{mode}" for engine, modes in _SERVERS.items() for mode in modes),
+    *(f"openvino:{mode}" for mode in ("plain", "lookup", "draft")),
+)
+_USUAL_CONTEXT = 300
+
+
+@cache
+def _faster_attention(llama: peer.Peer, gguf: Path) -> str:
+    with llama.followers(gguf, 512, _USUAL_CONTEXT) as sides:
+        return peer.FLASH_ATTENTION[peer.faster_follower(sides, _USUAL_CONTEXT)]
+
+
+@contextmanager
+def _server(setting: Setting, engine: str, mode: str) -> Iterator[Side]:
+    kinds = _SERVERS[engine][mode]
+    options = ["-c", str(setting.context + 2048)]
+    options += [word for kind in kinds for word in ("--spec-type", kind)]
+    if any("draft" in kind for kind in kinds):
+        options += ["-md", str(setting.llama.gguf(setting.small_model, "Q8_0"))]
+    if engine == "ik":
+        tree = setting.ik_llama_cpp or sys.exit(f"ik:{mode} needs --ik-llama-cpp")
+        program = peer.Peer(tree, setting.llama.threads)
+        options.append("-rtr")
+    else:
+        program = setting.llama
+        options += ["-fa", _faster_attention(program, setting.gguf)]
+    with program.serve(setting.gguf, *options) as server:
+        yield partial(server.decode, keep_prompt=setting.context > 0)
+
+
+@contextmanager
+def _openvino(setting: Setting, mode: str) -> Iterator[Side]:
+    python = setting.openvino or sys.exit(f"openvino:{mode} needs --openvino")
+    script = Path(peer.__file__).with_name("openvino_side.py")
+    command = [python, "-I", script, str(setting.llama.threads), mode, setting.gguf]
+    if mode == "draft":
+        command.append(setting.llama.gguf(setting.small_model, "Q8_0"))
+    pipe = subprocess.PIPE
+    with subprocess.Popen(list(map(str, command)), stdin=pipe, stdout=pipe, text=True) as child:
+
+        def side(ids: Sequence[int], max_tokens: int) -> peer.Timing:
+            print(json.dumps([ids, max_tokens]), file=child.stdin, flush=True)
+            # It reports its progress in converting a model on the same stream.
+            lines = (line for line in child.stdout or () if line[1:2].isdigit())
+            return peer.Timing(*json.loads(next(lines, "") or sys.exit("OpenVINO has stopped")))
+
+        yield side
+
+
+@contextmanager
+def started(setting: Setting) -> Iterator[dict[str, Side]]:
+    with ExitStack() as stack:
+        sides = {}
+        for name in setting.peer_modes:
+            engine, mode = name.split(":")
+            sides[name] = stack.enter_context(
+                _openvino(setting, mode) if engine == "openvino" else _server(setting, engine, mode)
+            )
+        yield sides
