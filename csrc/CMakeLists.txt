@@ -131,6 +131,7 @@ if(architecture MATCHES "^(x86_64|AMD64|amd64)$")
 elseif(architecture MATCHES "^(aarch64|arm64)$")
   if(APPLE)
     kapitsa_add_isa(neon)  # all Apple silicon has dot products
+    kapitsa_add_isa(i8mm "SHELL:-Xclang -target-feature -Xclang +i8mm")
   else()
     kapitsa_add_isa(neon -march=armv8.2-a+dotprod)
     kapitsa_add_isa(i8mm -march=armv8.2-a+dotprod+i8mm)

@@ -10,6 +10,7 @@
 #endif
 
 #include <algorithm>
+#include <array>
 #include <fstream>
 #include <iomanip>
 #include <limits>
@@ -42,9 +43,20 @@ int physical_cores([[maybe_unused]] const fs::path& root) {
     return static_cast<int>(cores.size());
   }
 #elif defined(__APPLE__)
+  // Levels come fastest first. Some chips have a second one that is not for efficiency.
   int cores = 0;
-  size_t size = sizeof cores;
-  if (sysctlbyname("hw.perflevel0.physicalcpu", &cores, &size, nullptr, 0) == 0) return cores;
+  for (int level = 0;; ++level) {
+    const std::string prefix = "hw.perflevel" + std::to_string(level);
+    int own = 0;
+    size_t size = sizeof own;
+    if (sysctlbyname((prefix + ".physicalcpu").c_str(), &own, &size, nullptr, 0) != 0) break;
+    std::array<char, 64> name = {};
+    size = name.size() - 1;
+    const bool named =
+        sysctlbyname((prefix + ".name").c_str(), name.data(), &size, nullptr, 0) == 0;
+    if (level == 0 || (named && std::string(name.data()) != "Efficiency")) cores += own;
+  }
+  if (cores > 0) return cores;
 #endif
   return static_cast<int>(std::thread::hardware_concurrency());
 }

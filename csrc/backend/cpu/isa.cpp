@@ -5,8 +5,13 @@
 #elif defined(KAPITSA_ARM) && defined(__linux__)
 #include <asm/hwcap.h>
 #include <sys/auxv.h>
+#elif defined(KAPITSA_ARM) && defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
+#include <algorithm>
+#include <array>
+#include <limits>
 #include <string>
 
 #include "base/check.h"
@@ -61,9 +66,59 @@ bool has_dot_products() {
   return false;
 #endif
 }
+
+bool has_i8mm() {
+#if defined(__linux__)
+  return has_dot_products() && (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0;
+#elif defined(__APPLE__)
+  int present = 0;
+  size_t size = sizeof present;
+  return sysctlbyname("hw.optional.arm.FEAT_I8MM", &present, &size, nullptr, 0) == 0 &&
+         present != 0;
+#else
+  return false;
+#endif
+}
+
+// Both give the same bits. Apple's cores are reported to differ in which is faster.
+bool prefers_neon() {
+#if defined(__APPLE__)
+  static const bool faster = clearly_faster(neon::kKernels, i8mm::kKernels, steady_ms);
+  return faster;
+#else
+  return false;
+#endif
+}
 #endif
 
 }  // namespace
+
+bool clearly_faster(const Kernels& first, const Kernels& second, const Clock& clock) {
+  constexpr MatrixShape kShape = {DType::kQ4, kPanel, 4096};
+  struct alignas(64) Line {
+    std::array<std::byte, 64> bytes;
+  };
+  const std::vector<Line> panel(2 * kShape.bytes() / sizeof(Line));  // with room to prefetch
+  const std::vector<ActivationGroup> groups(kBandRows * kShape.groups());
+  std::array<float, size_t{kBandRows} * kPanel> out = {};
+  const PanelProduct product = {.panel = panel[0].bytes.data(),
+                                .type = kShape.type,
+                                .format = format_of(kShape.type),
+                                .in = {nullptr, kBandRows, kShape.cols},
+                                .quantized = groups.data(),
+                                .outputs = kPanel,
+                                .out = out.data(),
+                                .out_stride = kPanel};
+  // They take turns, so that a core which is still speeding up favours neither.
+  std::array<double, 2> best = {};
+  best.fill(std::numeric_limits<double>::infinity());
+  for (int turn = 0; turn < 100; ++turn) {
+    const double started = clock();
+    (turn % 2 == 0 ? first : second).quantized_product(product);
+    best[turn % 2] = std::min(best[turn % 2], clock() - started);
+  }
+  return best[0] < 0.95 * best[1];
+}
 
 std::vector<Isa> available_isas() {
   std::vector<Isa> isas;
@@ -76,12 +131,9 @@ std::vector<Isa> available_isas() {
 #endif
   if (has_avx2()) isas.push_back({"avx2", &avx2::kKernels});
 #elif defined(KAPITSA_ARM)
-#if defined(__linux__)
-  if (has_dot_products() && (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0) {
-    isas.push_back({"i8mm", &i8mm::kKernels});
-  }
-#endif
+  if (has_i8mm()) isas.push_back({"i8mm", &i8mm::kKernels});
   if (has_dot_products()) isas.push_back({"neon", &neon::kKernels});
+  if (isas.size() == 2 && prefers_neon()) std::swap(isas[0], isas[1]);
 #endif
   isas.push_back({"portable", &portable::kKernels});
   return isas;
