@@ -61,6 +61,7 @@ struct Weights {
   int record_storage;
   int record_size;
   int span_shift;    // a record serves 2^span_shift groups
+  int thin_rows;     // a tile of up to this many rows takes the scalar form of the product
   float levels[16];  // what the codes of a type with a table stand for
 };
 
@@ -70,8 +71,11 @@ struct EmbedArguments {
   RowsView out;
 };
 
-KF_CONSTANT int kPanel = 2 * kTile;  // outputs of a threadgroup
+// A threadgroup's outputs. With four tiles of rows it takes more, to load each input half as often.
+KF_CONSTANT int kPanel = 2 * kTile;
+KF_CONSTANT int kWidePanel = 4 * kTile;
 KF_CONSTANT int kMostProducts = 4;
+KF_CONSTANT int kMostThinRows = 3;
 
 struct Product {
   Weights weights;
@@ -81,57 +85,80 @@ struct Product {
   int first_panel;
 };
 
-// A use is one row's choice of one expert. The uses are sorted by expert, and every eighth of an
-// expert's leads a tile.
-struct SortedUse {
-  int use;
-  int expert;
-  int tile_rows;  // 0 unless it leads
-};
-
-struct ProductArguments {
-  Product products[kMostProducts];
-  RowsView in;
-  Pointer<const SortedUse> uses;  // null for a dense product
-  int uses_per_input;
-  int count;
-};
-
-// Row by row.
-
-struct NormArguments {
-  RowsView in;
-  RowsView out;
-  Pointer<const float> gain;
-  float epsilon;
-};
-
-struct GateArguments {
-  RowsView in;
-  RowsView gate;
-  RowsView out;
-};
-
-// As Activation in backend/views.h. The result replaces `gate`.
-struct GluArguments {
-  RowsView gate;
-  RowsView up;
+// As Activation in backend/views.h.
+struct Glu {
   float slope;
   float cubic;
   float limit;
   float shift;
 };
 
+// A use is one row's choice of one expert. The uses are sorted by expert, and cut into tiles.
+struct ExpertTile {
+  int expert;
+  int first;  // place in the sorted order
+  int rows;
+};
+
+struct ProductArguments {
+  Product products[kMostProducts];
+  RowsView in;
+  Pointer<const int> order;  // of the uses. These three are null for a dense product.
+  Pointer<const ExpertTile> tiles;
+  Pointer<const int> tile_count;
+  int uses_per_input;
+  int count;
+  int grid_width;
+  int gated;  // the two products are a gate and its partner, and only their activation is kept
+  Glu activation;
+  // With a gain, `in` has room for a copy for each threadgroup, which it norms from these rows.
+  RowsView unnormed;
+  Pointer<const float> gain;
+  float epsilon;
+};
+
+// Row by row.
+
+struct Use {
+  int expert;
+  float weight;
+  int place;      // in the sorted order
+  int tile_rows;  // 0 unless it is the first of a tile
+};
+
+enum RowOperation : int { kNorm, kScale, kAddScaled, kAddGated, kAddExperts };
+
+struct RowStep {
+  RowsView in;  // for experts, a row for each use
+  RowsView out;
+  Pointer<const float> factors;  // a gain for each column, or a gate for each row
+  Pointer<const Use> uses;
+  float number;  // an epsilon or a factor
+  int operation;
+};
+
+KF_CONSTANT int kMostRowSteps = 8;
+
+struct RowArguments {
+  RowStep steps[kMostRowSteps];
+  int count;
+};
+
+struct GateArguments {
+  RowsView values;
+  RowsView gate;
+};
+
+// The result replaces `gate`.
+struct GluArguments {
+  RowsView gate;
+  RowsView up;
+  Glu activation;
+};
+
 struct CapArguments {
   RowsView values;
   float cap;
-};
-
-struct ScaleArguments {
-  RowsView in;
-  RowsView out;
-  float factor;
-  int accumulate;
 };
 
 enum Combination : int { kCopy, kAdd, kMultiply };
@@ -148,6 +175,9 @@ struct CombineArguments {
 
 KF_CONSTANT int kBlockSlots = 64;
 KF_CONSTANT int kSplitPositions = 256;
+KF_CONSTANT int kStep = 2 * kTile;  // positions
+KF_CONSTANT int kSplitSteps = kSplitPositions / kStep;
+KF_CONSTANT int kSliceValues = 128;  // of a head, whose sums one simdgroup holds
 KF_CONSTANT int kMostPieces = 16;
 KF_CONSTANT int kPartialExtras = 2;  // the highest score and the total follow a split's sums
 
@@ -178,9 +208,12 @@ struct Rotation {
 
 struct AttentionArguments {
   Piece pieces[kMostPieces];
-  Rotation rotation;
-  RowsView in;  // keys to store, or queries
+  Rotation key_rotation;
+  RowsView keys;  // to store. Attention does that itself if each piece is a lone row.
   RowsView values;
+  Rotation rotation;
+  RowsView queries;
+  RowsView gate;  // may be null
   RowsView out;
   Pointer<float> partials;
   Pointer<const float> sinks;
@@ -193,6 +226,7 @@ struct AttentionArguments {
   int bidirectional;
   float score_scale;
   int simdgroups;
+  int partials_per_split;  // 1, or kSplitSteps if each step has a simdgroup of its own
 };
 
 // The slot in the block's first layer and head.
@@ -260,17 +294,12 @@ struct DeltaArguments {
 
 // Experts.
 
-struct Use {
-  int expert;
-  float weight;
-};
-
 struct ExpertArguments {
   RowsView scores;
-  RowsView results;  // a row for each use
-  RowsView out;
   Pointer<Use> uses;
-  Pointer<SortedUse> sorted;
+  Pointer<int> order;
+  Pointer<ExpertTile> tiles;
+  Pointer<int> tile_count;
   Pointer<const float> scales;
   int used;
   int renormalize;
@@ -310,6 +339,25 @@ struct RankArguments {
   int slice_size;
 };
 
+KF_CONSTANT int kPenaltySlice = 1024;  // tokens
+
+// As Penalties::Used in backend/backend.h.
+struct UsedToken {
+  Token token;
+  int times;
+};
+
+struct PenaltyArguments {
+  RowsView logits;
+  RowsView out;
+  Pointer<const KfTree> tree;
+  Pointer<const UsedToken> used;
+  int count;
+  float repetition;
+  float presence;
+  float frequency;
+};
+
 struct AcceptArguments {
   RowsView logits;
   RankingView top;
@@ -322,6 +370,8 @@ struct AcceptArguments {
   int choices;
   int slices;  // 0 to take the best token
   int slice_size;
+  float top_p;  // these two apply among all of `top`
+  float min_p;
 };
 
 // Trained drafters.

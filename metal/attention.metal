@@ -1,9 +1,13 @@
 // Attention over a history and a tree or chain.
 //
-// A query is one head of one row. A simdgroup holds a tile of 8 queries that share a KV head, and a
-// threadgroup up to 8 tiles. It takes one split of 256 positions, in steps of 16, with a running
-// softmax. Splits and steps lie at fixed absolute positions, so a row's sums are those of plain
-// decoding in any tree.
+// A query is one head of one row. A simdgroup holds a tile of 8 queries that share a KV head, and
+// sums up to 128 of their values: a wider head is sliced among 2 or 4 simdgroups. A threadgroup
+// takes one split of 256 positions, in steps of 16. Each step has a softmax of its own, which is
+// folded into its split's in order, and the splits are then merged in order. Splits and steps lie
+// at fixed absolute positions, so a row's sums are those of plain decoding in any tree.
+//
+// One tile of queries would leave most of the GPU idle. Then each step gets a simdgroup of its own,
+// and the merge does the folding, with the same arithmetic.
 //
 // Where all rows see the same slots, the threadgroup reads a step once for all of its queries. In
 // the tree itself each row takes the step alone, with its ancestors gathered into position order.
@@ -11,17 +15,34 @@
 #include "metal/kv.h"
 #include "metal/tile.h"
 
-constant constexpr int kStep = 2 * kTile;
 constant constexpr int kWidestStaged = 256;
 constant constexpr int kStagePadding = 8;  // keeps the positions of a step in different banks
+
+constant constexpr int kSliceChunks = kSliceValues / kLanes;
+
+// Adds a later softmax to one over earlier positions, or over none if its total is 0. Gives the
+// weights of their sums, for `folded`.
+inline float2 fold(thread float& highest, thread float& total, float later_highest,
+                   float later_total) {
+  const float both = max(highest, later_highest);
+  const float2 weights = float2(softmax_weight(highest, both), softmax_weight(later_highest, both));
+  highest = both;
+  total = fma(weights.y, later_total, weights.x * total);
+  return weights;
+}
+
+inline float folded(float2 weights, float earlier, float later) {
+  return fma(weights.y, later, weights.x * earlier);
+}
 
 // A lane's part of one query: in each chunk of 32 values, the 8 from 4 * tile_column on.
 template <int Chunks>
 struct Query {
   float2 values[Chunks][4];
-  float2 sums[Chunks][4];
+  float2 sums[Chunks < kSliceChunks ? Chunks : kSliceChunks][4];
+  int first_chunk;  // of the sums
   float highest;
-  float total;  // over this lane's positions only
+  float total;
   int first_seen;
   int last_seen;
 };
@@ -40,9 +61,9 @@ inline int slot_on_path(constant Piece& piece, int row, int position) {
 
 template <int Chunks>
 INLINE void load_query(constant AttentionArguments& args, constant Piece& piece, int row, int head,
-                       int lane, thread Query<Chunks>& query) {
+                       int slice, int lane, thread Query<Chunks>& query) {
   const int input = piece.input_row + row;
-  device const float* values = row_of(args.in, input) + head * args.size;
+  device const float* values = row_of(args.queries, input) + head * args.size;
   float squares = 0.0f;
   for (int at = tile_column(lane) / 2; args.rotation.gain != nullptr && at < args.size; at += 4) {
     squares = fma(values[at], values[at], squares);
@@ -53,9 +74,10 @@ INLINE void load_query(constant AttentionArguments& args, constant Piece& piece,
       const int at = chunk * kLanes + 4 * tile_column(lane) + i;
       query.values[chunk][i % 4][i / 4] =
           at < args.size ? turned(args.rotation, input, values, scale, at) : 0.0f;
-      query.sums[chunk][i % 4][i / 4] = 0.0f;
+      query.sums[chunk % kSliceChunks][i % 4][i / 4] = 0.0f;
     }
   }
+  query.first_chunk = slice * kSliceChunks;
   query.highest = kLowest;
   query.total = 0.0f;
 
@@ -82,7 +104,7 @@ template <int Chunks, typename Quads>
 INLINE void take_step(constant AttentionArguments& args, const thread Step<Quads>& step, int first,
                       bool included, int lane, thread Query<Chunks>& query) {
   float2 scores[2];
-  float highest = query.highest;
+  float highest = kLowest;
   bool seen[4];
   UNROLL for (int tile = 0; tile < 2; ++tile) {
     scores[tile] = float2(0.0f);
@@ -104,25 +126,31 @@ INLINE void take_step(constant AttentionArguments& args, const thread Step<Quads
   }
 
   highest = tile_row_max(highest);
-  const float shrink = softmax_weight(query.highest, highest);
-  query.highest = highest;
-  query.total *= shrink;
+  float total = 0.0f;
   UNROLL for (int at = 0; at < 4; ++at) {
     const float weight = seen[at] ? softmax_weight(scores[at / 2][at % 2], highest) : 0.0f;
     scores[at / 2][at % 2] = weight;
-    query.total += weight;
+    total += weight;
   }
+  total = tile_row_sum(total);
+  const float2 weights =
+      total != 0.0f ? fold(query.highest, query.total, highest, total) : float2(0.0f);
 
-  UNROLL for (int chunk = 0; chunk < Chunks; ++chunk) {
+  UNROLL for (int own = 0; own < min(Chunks, int(kSliceChunks)); ++own) {
+    const int chunk = query.first_chunk + own;
     if (chunk * kLanes >= args.padded_size) continue;
+    float2 sums[4];
     UNROLL for (int tile = 0; tile < 2; ++tile) {
       const float4 left = float4(step.values[tile][8 * chunk + tile_column(lane)]);
       const float4 right = float4(step.values[tile][8 * chunk + tile_column(lane) + 1]);
       UNROLL for (int i = 0; i < 4; ++i) {
-        const float2 before = tile == 0 ? query.sums[chunk][i] * shrink : query.sums[chunk][i];
-        const float2 after = multiply_tiles(scores[tile], float2(left[i], right[i]), before);
-        if (included) query.sums[chunk][i] = after;
+        sums[i] = multiply_tiles(scores[tile], float2(left[i], right[i]),
+                                 tile == 0 ? float2(0.0f) : sums[i]);
       }
+    }
+    UNROLL for (int i = 0; i < 8; ++i) {
+      const float sum = folded(weights, query.sums[own][i % 4][i / 4], sums[i % 4][i / 4]);
+      if (total != 0.0f) query.sums[own][i % 4][i / 4] = sum;
     }
   }
 }
@@ -161,9 +189,10 @@ INLINE void gather_step(constant AttentionArguments& args, constant Piece& piece
 }
 
 inline device float* partial_of(constant AttentionArguments& args, constant Piece& piece, int row,
-                                int head, int split) {
-  const int index = piece.first_partial + (row * args.heads + head) * piece.splits + split;
-  return args.partials + int64_t(index) * (args.size + kPartialExtras);
+                                int head, int place) {
+  const int split = piece.first_partial + (row * args.heads + head) * piece.splits;
+  return args.partials +
+         int64_t(split * args.partials_per_split + place) * (args.size + kPartialExtras);
 }
 
 // The softmax's denominator. A sink counts once, however many splits there were.
@@ -171,27 +200,38 @@ inline float with_sink(constant AttentionArguments& args, int head, float highes
   return args.sinks != nullptr ? total + precise::exp(args.sinks[head] - highest) : total;
 }
 
+inline float gated(constant AttentionArguments& args, int row, int column, float value) {
+  return args.gate.data != nullptr ? times_sigmoid(value, row_of(args.gate, row)[column]) : value;
+}
+
+inline bool needs_merge(constant AttentionArguments& args, constant Piece& piece) {
+  return piece.splits * args.partials_per_split > 1;
+}
+
 // One split needs no merge: its weight there would be exactly 1.
 template <int Chunks>
 INLINE void write_query(constant AttentionArguments& args, constant Piece& piece, int row, int head,
-                        int split, float total, int lane, const thread Query<Chunks>& query) {
-  const bool alone = piece.splits == 1;
+                        int place, int lane, const thread Query<Chunks>& query) {
+  const bool alone = !needs_merge(args, piece);
   device float* out = alone ? row_of(args.out, piece.input_row + row) + head * args.size
-                            : partial_of(args, piece, row, head, split);
-  if (alone) total = with_sink(args, head, query.highest, total);
-  UNROLL for (int chunk = 0; chunk < Chunks; ++chunk) {
+                            : partial_of(args, piece, row, head, place);
+  const float total = with_sink(args, head, query.highest, query.total);
+  UNROLL for (int own = 0; own < min(Chunks, int(kSliceChunks)); ++own) {
     UNROLL for (int i = 0; i < 8; ++i) {
-      const int at = chunk * kLanes + 4 * tile_column(lane) + i;
-      const float sum = query.sums[chunk][i % 4][i / 4];
-      if (at < args.size) out[at] = alone ? sum / total : sum;
+      const int at = (query.first_chunk + own) * kLanes + 4 * tile_column(lane) + i;
+      const float sum = query.sums[own][i % 4][i / 4];
+      if (at >= args.size) continue;
+      out[at] =
+          alone ? gated(args, piece.input_row + row, head * args.size + at, sum / total) : sum;
     }
   }
-  if (alone || tile_column(lane) != 0) return;
+  if (alone || tile_column(lane) != 0 || query.first_chunk != 0) return;
   out[args.size] = query.highest;
-  out[args.size + 1] = total;
+  out[args.size + 1] = query.total;
 }
 
-// The grid is queries (x), splits (y), and the KV heads of each piece (z).
+// The grid is queries (x), splits (y), and the KV heads of each piece (z). With a simdgroup for
+// each step there is one tile of queries, and x runs over the steps of a split.
 template <int Chunks>
 INLINE void attend(constant AttentionArguments& args, uint3 group, int simd, int lane,
                    threadgroup half4* stage) {
@@ -200,27 +240,39 @@ INLINE void attend(constant AttentionArguments& args, uint3 group, int simd, int
   const int sharing = args.heads / args.kv_heads;
   const int queries = piece.count * sharing;
   const int split = group.y;
-  const int group_start = int(group.x) * args.simdgroups * kTile;
+  const bool by_step = args.partials_per_split > 1;
+  const int slices = (Chunks + kSliceChunks - 1) / kSliceChunks;
+  const int tiles = args.simdgroups / slices;
+  const int group_start = by_step ? 0 : int(group.x) * tiles * kTile;
   if (group_start >= queries || split >= piece.splits) return;
 
-  const int tile_start = group_start + simd * kTile;
+  // Only one threadgroup reads a lone row's slot, so that one may store it.
+  const int last_step = piece.history / kStep - (piece.first_split + split) * kSplitSteps;
+  if (args.keys.data != nullptr && split + 1 == piece.splits &&
+      (!by_step || last_step / tiles == int(group.x))) {
+    if (simd == 0) store_head(args, piece, kv_head, 0, lane);
+    threadgroup_barrier(mem_flags::mem_device);
+  }
+
+  const int own_step = by_step ? int(group.x) * tiles + simd / slices : 0;
+  const int tile_start = by_step ? 0 : group_start + simd / slices * kTile;
   const bool active = tile_start < queries;  // the other simdgroups only help to read
   const int index = min(tile_start + tile_row(lane), queries - 1);
   const int row = index / sharing;
   const int head = kv_head * sharing + index % sharing;
   Query<Chunks> query;
-  if (active) load_query(args, piece, row, head, lane, query);
+  if (active) load_query(args, piece, row, head, simd % slices, lane, query);
 
-  const int last_row = (min(group_start + args.simdgroups * kTile, queries) - 1) / sharing;
+  const int last_row = (min(group_start + tiles * kTile, queries) - 1) / sharing;
   const int slots =
       args.bidirectional != 0 ? piece.slots : piece.history + piece.first + last_row + 1;
-  const int start = (piece.first_split + split) * kSplitPositions;
-  const int end = min(start + kSplitPositions, slots);
+  const int start = (piece.first_split + split) * kSplitPositions + own_step * kStep;
+  const int end = min(start + kSplitPositions / args.partials_per_split, slots);
   int first = max(start, piece.first_visible / kStep * kStep);  // earlier blocks may be gone
   // A tree's rows have the history and the anchor in common.
   const bool in_order = piece.tree == nullptr || piece.slots == piece.history + 1;
   for (; first < end && (in_order || first + kStep <= piece.history + 1); first += kStep) {
-    if (Chunks * kLanes <= kWidestStaged) {
+    if (Chunks * kLanes <= kWidestStaged && !by_step) {
       Step<threadgroup const half4*> step;
       stage_step(args, piece, kv_head, first, simd, lane, stage, step);
       if (active) take_step(args, step, first, true, lane, query);
@@ -242,9 +294,8 @@ INLINE void attend(constant AttentionArguments& args, uint3 group, int simd, int
     }
   }
 
-  const float total = tile_row_sum(query.total);
   if (tile_start + tile_row(lane) < queries) {
-    write_query(args, piece, row, head, split, total, lane, query);
+    write_query(args, piece, row, head, split * args.partials_per_split + own_step, lane, query);
   }
 }
 
@@ -259,27 +310,32 @@ ATTEND(128, 128)
 ATTEND(256, 256)
 ATTEND(512, 0)
 
+static_assert(sizeof(Query<8>::values) + sizeof(Query<8>::sums) == 96 * sizeof(float),
+              "a lane's floats for a head of 256, which must leave room among 128 registers");
+
 // A thread for each value (x) of each row (y) of each piece (z). It adds the splits in order.
 KERNEL(merge_splits, AttentionArguments) {
   constant Piece& piece = args.pieces[group.z];
   const int column = thread_number(group.x, simd, lane);
   const int row = group.y;
-  if (column >= args.out.width || row >= piece.count || piece.splits == 1) return;
+  if (column >= args.out.width || row >= piece.count || !needs_merge(args, piece)) return;
 
-  const int stride = args.size + kPartialExtras;
-  device const float* partial = partial_of(args, piece, row, column / args.size, 0);
+  const int head = column / args.size;
+  device const float* partial = partial_of(args, piece, row, head, 0);
   float highest = kLowest;
-  for (int split = 0; split < piece.splits; ++split) {
-    highest = max(highest, partial[split * stride + args.size]);
-  }
-  float sum = 0.0f;
   float total = 0.0f;
-  for (int split = 0; split < piece.splits; ++split, partial += stride) {
-    if (partial[args.size + 1] == 0.0f) continue;  // only other rows reach this split
-    const float weight = softmax_weight(partial[args.size], highest);
-    sum = fma(weight, partial[column % args.size], sum);
-    total = fma(weight, partial[args.size + 1], total);
+  float sum = 0.0f;
+  for (int split = 0; split < piece.splits; ++split) {
+    float own_highest = kLowest;
+    float own_total = 0.0f;
+    float own_sum = 0.0f;
+    for (int at = 0; at < args.partials_per_split; ++at, partial += args.size + kPartialExtras) {
+      if (partial[args.size + 1] == 0.0f) continue;  // only other rows reach these positions
+      own_sum = folded(fold(own_highest, own_total, partial[args.size], partial[args.size + 1]),
+                       own_sum, partial[column % args.size]);
+    }
+    if (own_total != 0.0f) sum = folded(fold(highest, total, own_highest, own_total), sum, own_sum);
   }
   row_of(args.out, piece.input_row + row)[column] =
-      sum / with_sink(args, column / args.size, highest, total);
+      gated(args, piece.input_row + row, column, sum / with_sink(args, head, highest, total));
 }

@@ -6,7 +6,7 @@
 #include "metal/arguments.h"
 
 // The exactness contract: two copies of a function must round alike, so every FMA is written out.
-#pragma STDC FP_CONTRACT OFF
+#pragma clang fp contract(off)
 
 using namespace metal;
 using namespace kapitsa;

@@ -1,10 +1,8 @@
-// Routing, and the sum of the experts' outputs. Their products are in product.metal.
+// Routing. The experts' products are in product.metal, and their sum is in rows.metal.
 #include "metal/best.h"
 
-// A simdgroup for each row.
-KERNEL(route, ExpertArguments) {
-  const int row = simd_number(group.x, simd);
-  if (row >= args.scores.count) return;
+// Called by all lanes of a simdgroup.
+inline void route_row(constant ExpertArguments& args, int row, int lane) {
   device const float* scores = row_of(args.scores, row);
   device Use* uses = args.uses + row * args.used;
 
@@ -34,39 +32,61 @@ KERNEL(route, ExpertArguments) {
   }
 }
 
-// A simdgroup for each use counts those that belong before it, so the sort needs no atomics.
-KERNEL(sort_uses, ExpertArguments) {
-  const int use = simd_number(group.x, simd);
-  const int uses = args.scores.count * args.used;
-  if (use >= uses) return;
+inline int use_count(constant ExpertArguments& args) { return args.scores.count * args.used; }
+
+// A use counts those that belong before it, so the sort needs no atomics.
+inline void place_use(constant ExpertArguments& args, int use) {
   const int expert = args.uses[use].expert;
   int lower = 0;
   int earlier = 0;
   int remaining = 0;
-  for (int other = lane; other < uses; other += kLanes) {
+  for (int other = 0; other < use_count(args); ++other) {
     const int theirs = args.uses[other].expert;
     lower += int(theirs < expert);
     earlier += int(theirs == expert && other < use);
     remaining += int(theirs == expert && other >= use);
   }
-  lower = simd_sum(lower);
-  earlier = simd_sum(earlier);
-  remaining = simd_sum(remaining);
-  if (lane != 0) return;
-  device SortedUse& sorted = args.sorted[lower + earlier];
-  sorted.use = use;
-  sorted.expert = expert;
-  sorted.tile_rows = earlier % kTile == 0 ? min(remaining, int(kTile)) : 0;
+  args.order[lower + earlier] = use;
+  args.uses[use].place = lower + earlier;
+  args.uses[use].tile_rows = earlier % kTile == 0 ? min(remaining, int(kTile)) : 0;
 }
 
-// Best first.
-KERNEL(add_experts, ExpertArguments) {
-  const int at = thread_number(group.x, simd, lane);
-  if (at >= args.out.width) return;
-  const int row = group.y;
-  float sum = row_of(args.out, row)[at];
-  for (int use = row * args.used; use < (row + 1) * args.used; ++use) {
-    sum = fma(args.uses[use].weight, row_of(args.results, use)[at], sum);
+// And the first use of a tile counts the tiles before it.
+inline void list_tile(constant ExpertArguments& args, int use) {
+  device const Use& own = args.uses[use];
+  if (own.tile_rows == 0) return;
+  int index = 0;
+  for (int other = 0; other < use_count(args); ++other) {
+    index += int(args.uses[other].tile_rows > 0 && args.uses[other].place < own.place);
   }
-  row_of(args.out, row)[at] = sum;
+  args.tiles[index].expert = own.expert;
+  args.tiles[index].first = own.place;
+  args.tiles[index].rows = own.tile_rows;
+  if (own.place + own.tile_rows == use_count(args)) *args.tile_count = index + 1;
+}
+
+// For a prompt: a simdgroup for each row, and then twice a thread for each use.
+KERNEL(route, ExpertArguments) {
+  const int row = simd_number(group.x, simd);
+  if (row < args.scores.count) route_row(args, row, lane);
+}
+
+KERNEL(sort_uses, ExpertArguments) {
+  const int use = thread_number(group.x, simd, lane);
+  if (use < use_count(args)) place_use(args, use);
+}
+
+KERNEL(list_tiles, ExpertArguments) {
+  const int use = thread_number(group.x, simd, lane);
+  if (use < use_count(args)) list_tile(args, use);
+}
+
+// For a few rows, one threadgroup of kMostSimdgroups does all three.
+KERNEL(route_and_sort, ExpertArguments) {
+  const int threads = kMostSimdgroups * kLanes;
+  for (int row = simd; row < args.scores.count; row += kMostSimdgroups) route_row(args, row, lane);
+  threadgroup_barrier(mem_flags::mem_device);  // all rows have chosen
+  for (int use = simd * kLanes + lane; use < use_count(args); use += threads) place_use(args, use);
+  threadgroup_barrier(mem_flags::mem_device);  // all uses have a place
+  for (int use = simd * kLanes + lane; use < use_count(args); use += threads) list_tile(args, use);
 }

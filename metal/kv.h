@@ -26,3 +26,25 @@ inline float turned(constant Rotation& rotation, int row, device const float* he
   device const float* turns = row_of(rotation.turns, row);
   return fma(own, turns[pair], other * turns[pairs + pair]);
 }
+
+// Comparisons, because clamp would turn a NaN into a number and hide the fault.
+inline half to_half(float value) {
+  const float largest = 65504.0f;
+  return half(value > largest ? largest : value < -largest ? -largest : value);
+}
+
+// Called by all lanes of a simdgroup.
+inline void store_head(constant AttentionArguments& args, constant Piece& piece, int head, int row,
+                       int lane) {
+  const int input = piece.input_row + row;
+  device const float* key = row_of(args.keys, input) + head * args.size;
+  device const float* value = row_of(args.values, input) + head * args.size;
+  const float scale =
+      inverse_rms(sum_of_squares(key, args.size, lane), args.size, args.key_rotation.epsilon);
+  device half* slot = slot_of(args, piece, head, piece.history + piece.first + row);
+  for (int at = lane; at < args.padded_size; at += kLanes) {
+    const bool real = at < args.size;
+    slot[at] = to_half(real ? turned(args.key_rotation, input, key, scale, at) : 0.0f);
+    slot[args.padded_size + at] = to_half(real ? value[at] : 0.0f);
+  }
+}

@@ -1,29 +1,12 @@
 // Writing and moving keys and values.
 #include "metal/kv.h"
 
-// Comparisons, because clamp would turn a NaN into a number and hide the fault.
-inline half to_half(float value) {
-  const float largest = 65504.0f;
-  return half(value > largest ? largest : value < -largest ? -largest : value);
-}
-
 // A simdgroup for each head (x) of each row (y) of each piece (z).
 KERNEL(store_kv, AttentionArguments) {
   constant Piece& piece = args.pieces[group.z];
   const int head = simd_number(group.x, simd);
-  const int row = group.y;
-  if (head >= args.kv_heads || row >= piece.count) return;
-
-  const int input = piece.input_row + row;
-  device const float* key = row_of(args.in, input) + head * args.size;
-  device const float* value = row_of(args.values, input) + head * args.size;
-  const float scale =
-      inverse_rms(sum_of_squares(key, args.size, lane), args.size, args.rotation.epsilon);
-  device half* slot = slot_of(args, piece, head, piece.history + piece.first + row);
-  for (int at = lane; at < args.padded_size; at += kLanes) {
-    const bool real = at < args.size;
-    slot[at] = to_half(real ? turned(args.rotation, input, key, scale, at) : 0.0f);
-    slot[args.padded_size + at] = to_half(real ? value[at] : 0.0f);
+  if (head < args.kv_heads && int(group.y) < piece.count) {
+    store_head(args, piece, head, group.y, lane);
   }
 }
 

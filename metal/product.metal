@@ -1,127 +1,323 @@
 // Matrix products for every row count and weight type, dense or by expert.
 //
-// A threadgroup makes 16 outputs for 1, 2 or 4 tiles of 8 rows. Each weight is read and unpacked
-// once, straight into a simdgroup matrix, and the loop over columns has no barrier.
+// A threadgroup makes 16 outputs for 1 or 2 tiles of 8 rows, or 32 for 4. Each weight is read and
+// unpacked once, straight into a simdgroup matrix, and the loop over columns has no barrier. A tile
+// costs the same however few rows it has, so a thin one goes through scalar code with the same
+// sums.
 //
-// The order of a sum: columns come in chunks of 128, and simdgroup s takes chunks s, s + 4 and so
-// on. Step j of a chunk adds its columns j, j + 16, ..., j + 112, which lets a lane read a whole
-// group with one load. The four parts are then added in order. No row count enters into that.
+// The order of a sum: columns come in chunks of four groups, and simdgroup s takes chunks s, s + 4
+// and so on. A group is one chain of FMAs from zero, whose step j adds its columns j, j + 16,
+// j + 4, j + 20, ..., j + 28. Groups are scaled and added in order, and then the four parts are.
+// No row count enters into that. The host checks that a matrix product is such a chain.
+#include "metal/glu.h"
+#include "metal/norm.h"
 #include "metal/tile.h"
 #include "metal/weights.h"
 
-constant constexpr int kChunk = 4 * kGroupColumns;
-constant constexpr int kPanelTiles = kPanel / kTile;
+constant constexpr int kChunkGroups = 4;
+constant constexpr int kChunk = kChunkGroups * kGroupColumns;
 
-// One lane's fragment. Its tiles have a row for each output and a column for each input row.
-template <int Tiles>
-struct Fragment {
-  int weight_rows[kPanelTiles];
-  device const float* inputs[Tiles][2];
-  float2 sums[Tiles][kPanelTiles];
+// A lane's output in each part of the panel, which has 8.
+template <int Parts>
+struct Outputs {
+  WeightRow rows[Parts];
+  int columns;
 };
 
-template <int Kind, int Tiles, bool Whole>
-INLINE void add_chunk(constant Weights& weights, int chunk, int lane,
-                      thread Fragment<Tiles>& fragment) {
-  Group groups[kPanelTiles];
-  UNROLL for (int part = 0; part < kPanelTiles; ++part) {
-    load_group<Kind>(weights, fragment.weight_rows[part], 4 * chunk + tile_column(lane) / 2,
-                     groups[part]);
+// Four lanes share an output. Each reads the record of one group of a chunk.
+inline int own_group(int lane) { return tile_column(lane) / 2; }
+inline float from_group(float value, int group, int lane) {
+  return simd_shuffle(value, ushort((lane & 22) | (group & 1) | (group & 2) << 2));
+}
+
+// Past the row's end, floats read as zero, and codes repeat the last group.
+template <int Kind, bool Whole>
+INLINE int own_index(int chunk, int columns, int lane) {
+  const int index = kChunkGroups * chunk + own_group(lane);
+  return Whole || Kind < kFourBits ? index : min(index, (columns - 1) / kGroupColumns);
+}
+
+template <int Kind, int Form>
+INLINE void share_scale(const thread Scale& own, int group, int lane, thread Scale& shared) {
+  shared.factor = float2(Kind < kFourBits ? 1.0f : from_group(own.factor.x, group, lane));
+  shared.bias = float2(Form == kRaw ? 0.0f : from_group(own.bias.x, group, lane));
+  if (Form != kStepped) return;
+  shared.factor.y = from_group(own.factor.y, group, lane);
+  shared.bias.y = from_group(own.bias.y, group, lane);
+}
+
+// One lane's share. Its tiles have a row for each output and a column for each input row.
+template <int Tiles, int Parts>
+struct Share {
+  device const float* inputs[Tiles][2];
+  float2 sums[Tiles][Parts];
+};
+
+template <int Kind, int Form, bool Whole, int Tiles, int Parts>
+INLINE void add_chunk(const thread Outputs<Parts>& outputs, int chunk, int lane,
+                      thread Share<Tiles, Parts>& share) {
+  Scale own[Parts];
+  UNROLL for (int part = 0; part < Parts; ++part) {
+    read_scale<Kind, Form>(outputs.rows[part], own_index<Kind, Whole>(chunk, outputs.columns, lane),
+                           own[part]);
   }
-  UNROLL for (int quad = 0; quad < 4; ++quad) {
-    float4 low[kPanelTiles];
-    float4 high[kPanelTiles];
-    UNROLL for (int part = 0; part < kPanelTiles; ++part) {
-      low[part] = weights_of<Kind, Whole>(weights, groups[part], 0, quad);
-      high[part] = weights_of<Kind, Whole>(weights, groups[part], 1, quad);
+  // Eight lanes read a row's 32 values, so a load uses the whole of each line that it touches.
+  const int column = chunk * kChunk + 16 * (tile_row(lane) % 2) + 4 * (tile_row(lane) / 2);
+  const int left = outputs.columns - column;
+  UNROLL for (int group = 0; group < kChunkGroups; ++group) {
+    const int at = group * kGroupColumns;
+    if (!Whole && chunk * kChunk + at >= outputs.columns) continue;
+    Scale scales[Parts];
+    Quad quads[Parts];
+    UNROLL for (int part = 0; part < Parts; ++part) {
+      share_scale<Kind, Form>(own[part], group, lane, scales[part]);
+      load_quad<Kind, Form, Whole>(outputs.rows[part], kChunkGroups * chunk, group, own_group(lane),
+                                   scales[part], quads[part]);
     }
-    const int column = chunk * kChunk + 16 * tile_row(lane) + 4 * quad;
     UNROLL for (int tile = 0; tile < Tiles; ++tile) {
-      const float4 first = load_floats<Whole>(fragment.inputs[tile][0], column, weights.columns);
-      const float4 second = load_floats<Whole>(fragment.inputs[tile][1], column, weights.columns);
-      UNROLL for (int step = 0; step < 4; ++step) {
-        UNROLL for (int part = 0; part < kPanelTiles; ++part) {
-          fragment.sums[tile][part] =
-              multiply_tiles(float2(low[part][step], high[part][step]),
-                             float2(first[step], second[step]), fragment.sums[tile][part]);
+      const float4 first = load_floats<Whole>(share.inputs[tile][0] + column, at, left);
+      const float4 second = load_floats<Whole>(share.inputs[tile][1] + column, at, left);
+      UNROLL for (int part = 0; part < Parts; ++part) {
+        float2 chain = float2(0.0f);
+        UNROLL for (int step = 0; step < 4; ++step) {
+          chain = multiply_tiles(float2(quads[part].low[step], quads[part].high[step]),
+                                 float2(first[step], second[step]), chain);
         }
+        const float factor = scales[part].factor.x;
+        const float2 sums = share.sums[tile][part];
+        share.sums[tile][part] =
+            Form == kRaw && Kind >= kFourBits
+                ? float2(fma(factor, chain.x, sums.x), fma(factor, chain.y, sums.y))
+                : sums + chain;
       }
     }
   }
 }
 
-inline int output_row(constant ProductArguments& args, int place) {
-  return args.uses != nullptr ? args.uses[place].use : place;
+// The scalar form. A lane makes the chains of its own group, and its output's four lanes then all
+// keep the same sums.
+template <int Parts>
+struct ThinShare {
+  device const float* inputs[kMostThinRows];
+  float sums[kMostThinRows][Parts];
+  int rows;
+};
+
+template <int Kind, int Form, bool Whole, int Parts>
+INLINE void add_chunk(const thread Outputs<Parts>& outputs, int chunk, int lane,
+                      thread ThinShare<Parts>& share) {
+  const int index = own_index<Kind, Whole>(chunk, outputs.columns, lane);
+  const int left = outputs.columns - index * kGroupColumns;
+  Scale own[Parts];
+  Quad quads[Parts][4];
+  float factors[Parts][kChunkGroups];
+  UNROLL for (int part = 0; part < Parts; ++part) {
+    read_scale<Kind, Form>(outputs.rows[part], index, own[part]);
+    UNROLL for (int at = 0; at < 4; ++at) {
+      load_quad<Kind, Form, Whole>(outputs.rows[part], index, 0, at, own[part], quads[part][at]);
+      factors[part][at] =
+          Form == kRaw && Kind >= kFourBits ? from_group(own[part].factor.x, at, lane) : 1.0f;
+    }
+  }
+  UNROLL for (int row = 0; row < kMostThinRows; ++row) {
+    if (row > 0 && row >= share.rows) break;
+    device const float* values = share.inputs[row] + index * kGroupColumns;
+    Quad inputs[4];
+    UNROLL for (int quad = 0; quad < 4; ++quad) {
+      inputs[quad].low = load_floats<Whole>(values, 4 * quad, left);
+      inputs[quad].high = load_floats<Whole>(values, 4 * quad + 16, left);
+    }
+    UNROLL for (int part = 0; part < Parts; ++part) {
+      float chain = 0.0f;
+      UNROLL for (int step = 0; step < 4; ++step) {
+        UNROLL for (int quad = 0; quad < 4; ++quad) {
+          chain = fma(quads[part][quad].low[step], inputs[quad].low[step], chain);
+          chain = fma(quads[part][quad].high[step], inputs[quad].high[step], chain);
+        }
+      }
+      UNROLL for (int group = 0; group < kChunkGroups; ++group) {
+        if (!Whole && chunk * kChunk + group * kGroupColumns >= outputs.columns) continue;
+        share.sums[row][part] =
+            fma(factors[part][group], from_group(chain, group, lane), share.sums[row][part]);
+      }
+    }
+  }
 }
 
-template <int Kind, int Tiles>
-INLINE void multiply(constant ProductArguments& args, uint3 group, int simd, int lane,
-                     threadgroup float* parts) {
-  const int most_rows = Tiles * kTile;
-  const bool by_expert = args.uses != nullptr;
-  const int first = by_expert ? int(group.x) : int(group.x) * most_rows;
-  const int rows = by_expert ? args.uses[first].tile_rows : min(most_rows, args.in.count - first);
-  if (rows == 0) return;
-
-  int index = args.count - 1;
-  while (args.products[index].first_panel > int(group.y)) --index;
-  constant Product& product = args.products[index];
-  constant Weights& weights = product.weights;
-  const int first_output = (int(group.y) - product.first_panel) * kPanel;
-  const int part_start = by_expert ? args.uses[first].expert * weights.part_rows : 0;
-
-  // Places past the end repeat the last row or output, so that no load needs a branch.
-  Fragment<Tiles> fragment;
-  UNROLL for (int part = 0; part < kPanelTiles; ++part) {
-    const int output = first_output + part * kTile + tile_row(lane);
-    fragment.weight_rows[part] = part_start + min(output, product.out.width - 1);
-  }
-  UNROLL for (int tile = 0; tile < Tiles; ++tile) {
-    UNROLL for (int at = 0; at < 2; ++at) {
-      const int place = first + min(tile * kTile + tile_column(lane) + at, rows - 1);
-      fragment.inputs[tile][at] = row_of(args.in, output_row(args, place) / args.uses_per_input);
-    }
-    UNROLL for (int part = 0; part < kPanelTiles; ++part) fragment.sums[tile][part] = float2(0.0f);
-  }
-
+template <int Kind, int Form, int Parts, typename AnyShare>
+INLINE void add_chunks(const thread Outputs<Parts>& outputs, int simd, int lane,
+                       thread AnyShare& share) {
+  const int columns = outputs.columns;
   int chunk = simd;
-  for (; (chunk + 1) * kChunk <= weights.columns; chunk += kSimdgroups) {
-    add_chunk<Kind, Tiles, true>(weights, chunk, lane, fragment);
+  for (; (chunk + 1) * kChunk <= columns; chunk += kSimdgroups) {
+    add_chunk<Kind, Form, true>(outputs, chunk, lane, share);
   }
-  if (chunk * kChunk < weights.columns)
-    add_chunk<Kind, Tiles, false>(weights, chunk, lane, fragment);
+  if (chunk * kChunk < columns) add_chunk<Kind, Form, false>(outputs, chunk, lane, share);
+}
 
-  UNROLL for (int tile = 0; tile < Tiles; ++tile) {
-    UNROLL for (int part = 0; part < kPanelTiles; ++part) {
-      const int row = simd * most_rows + tile * kTile + tile_column(lane);
-      parts[row * kPanel + part * kTile + tile_row(lane)] = fragment.sums[tile][part].x;
-      parts[(row + 1) * kPanel + part * kTile + tile_row(lane)] = fragment.sums[tile][part].y;
+// What a threadgroup makes. Half of a gated one's panel is a gate's, and half its partner's.
+struct Task {
+  int product;
+  int first_output;
+  int expert;
+  int first;  // row, or place among the sorted uses
+  int rows;
+  int first_input;  // where its own copy of the input starts, if it has one
+};
+
+inline int output_row(constant ProductArguments& args, int place) {
+  return args.order != nullptr ? args.order[place] : place;
+}
+
+// Places past the end repeat the last row or output, so that no load needs a branch.
+inline device const float* input_row(constant ProductArguments& args, const thread Task& task,
+                                     int row) {
+  const int place = task.first + min(row, task.rows - 1);
+  return row_of(args.in, task.first_input + output_row(args, place) / args.uses_per_input);
+}
+
+template <int Parts>
+INLINE void find_outputs(constant ProductArguments& args, const thread Task& task, int lane,
+                         thread Outputs<Parts>& outputs) {
+  const int own_parts = args.gated != 0 ? Parts / 2 : Parts;
+  UNROLL for (int part = 0; part < Parts; ++part) {
+    constant Product& product = args.products[task.product + part / own_parts];
+    const int output = task.first_output + part % own_parts * kTile + tile_row(lane);
+    find_row(product.weights,
+             task.expert * product.weights.part_rows + min(output, product.out.width - 1),
+             outputs.rows[part]);
+  }
+  outputs.columns = outputs.rows[0].weights->columns;
+}
+
+inline float whole_sum(constant Product& product, int expert, int output,
+                       threadgroup const float* sums, int stride) {
+  float sum = sums[0];
+  for (int other = 1; other < kSimdgroups; ++other) sum += sums[other * stride];
+  if (product.bias != nullptr) sum += product.bias[expert * product.weights.part_rows + output];
+  return sum;
+}
+
+// Called by the whole threadgroup, with one tile's sums in `sums` as [simdgroup][row][output].
+inline void write_tile(constant ProductArguments& args, const thread Task& task, int tile,
+                       int panel, int first, threadgroup const float* sums) {
+  threadgroup_barrier(mem_flags::mem_threadgroup);  // the sums are complete
+  constant Product& product = args.products[task.product];
+  const int width = args.gated != 0 ? panel / 2 : panel;
+  const int stride = kTile * panel;
+  for (int at = first; at < min(task.rows - tile * kTile, int(kTile)) * panel; at += kThreads) {
+    const int output = task.first_output + at % panel;
+    if (output >= product.out.width || at % panel >= width) continue;
+    float sum = whole_sum(product, task.expert, output, sums + at, stride);
+    if (args.gated != 0) {
+      sum = activated(args.activation, sum,
+                      whole_sum(args.products[1], task.expert, output, sums + at + width, stride));
     }
-  }
-  threadgroup_barrier(mem_flags::mem_threadgroup);
-
-  for (int at = simd * kLanes + lane; at < rows * kPanel; at += kThreads) {
-    const int output = first_output + at % kPanel;
-    if (output >= product.out.width) continue;
-    float sum = parts[at];
-    for (int other = 1; other < kSimdgroups; ++other) sum += parts[other * most_rows * kPanel + at];
-    if (product.bias != nullptr) sum += product.bias[part_start + output];
-    device float* out = row_of(product.out, output_row(args, first + at / kPanel)) + output;
+    const int row = output_row(args, task.first + tile * kTile + at / panel);
+    device float* out = row_of(product.out, row) + output;
     *out = product.accumulate != 0 ? *out + sum : sum;
   }
+  threadgroup_barrier(mem_flags::mem_threadgroup);  // another tile's may replace them
 }
 
-#define PRODUCT(name, kind, rows)                                 \
-  KERNEL(product_##name##_##rows, ProductArguments) {             \
-    threadgroup float parts[kSimdgroups * rows * kPanel];         \
-    multiply<kind, rows / kTile>(args, group, simd, lane, parts); \
+template <int Kind, int Form, int Tiles, int Parts>
+INLINE void multiply_wide(constant ProductArguments& args, const thread Task& task,
+                          const thread Outputs<Parts>& outputs, int simd, int lane,
+                          threadgroup float* sums) {
+  Share<Tiles, Parts> share;
+  UNROLL for (int tile = 0; tile < Tiles; ++tile) {
+    UNROLL for (int at = 0; at < 2; ++at) {
+      share.inputs[tile][at] = input_row(args, task, tile * kTile + tile_column(lane) + at);
+    }
+    UNROLL for (int part = 0; part < Parts; ++part) share.sums[tile][part] = float2(0.0f);
   }
-#define PRODUCTS(name, kind) PRODUCT(name, kind, 8) PRODUCT(name, kind, 16) PRODUCT(name, kind, 32)
+  add_chunks<Kind, Form>(outputs, simd, lane, share);
+  const int panel = Parts * kTile;
+  UNROLL for (int tile = 0; tile < Tiles; ++tile) {
+    UNROLL for (int part = 0; part < Parts; ++part) {
+      const int at = (simd * kTile + tile_column(lane)) * panel + part * kTile + tile_row(lane);
+      sums[at] = share.sums[tile][part].x;
+      sums[at + panel] = share.sums[tile][part].y;
+    }
+    write_tile(args, task, tile, panel, simd * kLanes + lane, sums);
+  }
+}
 
-PRODUCTS(f32, kFloats)
-PRODUCTS(f16, kHalves)
-PRODUCTS(bf16, kBfloats)
-PRODUCTS(q4, kFourBits)
-PRODUCTS(q6, kSixBits)
-PRODUCTS(q8, kEightBits)
-PRODUCTS(iq4, kLevels)  // and every other type with a table
+template <int Kind, int Form, int Parts>
+INLINE void multiply_thin(constant ProductArguments& args, const thread Task& task,
+                          const thread Outputs<Parts>& outputs, int simd, int lane,
+                          threadgroup float* sums) {
+  ThinShare<Parts> share;
+  share.rows = task.rows;
+  UNROLL for (int row = 0; row < kMostThinRows; ++row) {
+    share.inputs[row] = input_row(args, task, row);
+    UNROLL for (int part = 0; part < Parts; ++part) share.sums[row][part] = 0.0f;
+  }
+  add_chunks<Kind, Form>(outputs, simd, lane, share);
+  const int panel = Parts * kTile;
+  UNROLL for (int row = 0; row < kMostThinRows; ++row) {
+    UNROLL for (int part = 0; part < Parts; ++part) {
+      const int at = (simd * kTile + row) * panel + part * kTile + tile_row(lane);
+      if (own_group(lane) == 0) sums[at] = share.sums[row][part];
+    }
+  }
+  write_tile(args, task, 0, panel, simd * kLanes + lane, sums);
+}
+
+// The grid is tiles of rows (x) and panels (y). Only the GPU knows how many tiles the experts have,
+// so there a threadgroup may take several.
+template <int Kind, int Form, int Tiles, int Parts>
+INLINE void multiply(constant ProductArguments& args, uint3 group, int simd, int lane,
+                     threadgroup float* sums) {
+  const int most_rows = Tiles * kTile;
+  const bool by_expert = Tiles == 1 && args.order != nullptr;
+  const bool norms = Tiles == 1 && args.gain != nullptr;
+  Task task;
+  task.product = args.gated != 0 ? 0 : args.count - 1;
+  while (args.products[task.product].first_panel > int(group.y)) --task.product;
+  task.first_output = (int(group.y) - args.products[task.product].first_panel) * kTile *
+                      (args.gated != 0 ? Parts / 2 : Parts);
+  task.first_input = norms ? int(group.y) * args.in.count : 0;
+  for (int row = 0; norms && row < args.in.count; ++row) {
+    norm_row(row_of(args.unnormed, row), args.gain, args.epsilon, args.in.width,
+             row_of(args.in, task.first_input + row), simd, lane, sums);
+    threadgroup_barrier(mem_flags::mem_device | mem_flags::mem_threadgroup);
+  }
+
+  const int tiles = by_expert ? *args.tile_count : args.grid_width;
+  for (int tile = group.x; tile < tiles; tile += args.grid_width) {
+    task.expert = by_expert ? args.tiles[tile].expert : 0;
+    task.first = by_expert ? args.tiles[tile].first : tile * most_rows;
+    task.rows = by_expert ? args.tiles[tile].rows : min(most_rows, args.in.count - task.first);
+    Outputs<Parts> outputs = {};
+    find_outputs(args, task, lane, outputs);
+    if (Tiles == 1 && task.rows <= outputs.rows[0].weights->thin_rows) {
+      multiply_thin<Kind, Form>(args, task, outputs, simd, lane, sums);
+    } else {
+      multiply_wide<Kind, Form, Tiles>(args, task, outputs, simd, lane, sums);
+    }
+  }
+}
+
+#define PRODUCT(name, kind, form, rows, panel)                                        \
+  KERNEL(product_##name##_##rows, ProductArguments) {                                 \
+    threadgroup float sums[kSimdgroups * kTile * panel];                              \
+    multiply<kind, form, rows / kTile, panel / kTile>(args, group, simd, lane, sums); \
+  }
+#define PRODUCTS(name, kind, form)      \
+  PRODUCT(name, kind, form, 8, kPanel)  \
+  PRODUCT(name, kind, form, 16, kPanel) \
+  PRODUCT(name, kind, form, 32, kWidePanel)
+
+PRODUCTS(f32, kFloats, kRaw)
+PRODUCTS(f16, kHalves, kRaw)
+PRODUCTS(bf16, kBfloats, kRaw)
+PRODUCTS(q4, kFourBits, kRaw)
+PRODUCTS(q6, kSixBits, kRaw)
+PRODUCTS(q8, kEightBits, kRaw)
+PRODUCTS(iq4, kLevels, kRaw)  // and every other type with a table
+PRODUCTS(a4, kFourBits, kBiased)
+PRODUCTS(a6, kSixBits, kBiased)
+PRODUCTS(a8, kEightBits, kBiased)
+PRODUCTS(k4, kFourBits, kStepped)
+PRODUCTS(k6, kSixBits, kStepped)

@@ -1,42 +1,44 @@
 // Norms, gates and copies. The grid's y is the row.
-#include "metal/common.h"
+#include "metal/glu.h"
+#include "metal/norm.h"
 
-// A threadgroup for each row. `out` may be `in`.
-KERNEL(rms_norm, NormArguments) {
-  threadgroup float parts[kSimdgroups];
-  device const float* in = row_of(args.in, group.y);
-  const int first = simd * kLanes + lane;
-  float squares = 0.0f;
-  for (int at = first; at < args.in.width; at += kThreads) squares = fma(in[at], in[at], squares);
-  squares = simd_sum(squares);
-  if (lane == 0) parts[simd] = squares;
-  threadgroup_barrier(mem_flags::mem_threadgroup);
-
-  squares = parts[0];
-  for (int other = 1; other < kSimdgroups; ++other) squares += parts[other];
-  const float scale = inverse_rms(squares, args.in.width, args.epsilon);
-  device float* out = row_of(args.out, group.y);
-  for (int at = first; at < args.in.width; at += kThreads) out[at] = in[at] * scale * args.gain[at];
+inline float stepped(constant RowStep& step, int row, int at, float before) {
+  if (step.operation == kAddExperts) {  // best first
+    const int used = step.in.count / step.out.count;
+    for (int use = row * used; use < (row + 1) * used; ++use) {
+      before = fma(step.uses[use].weight, row_of(step.in, use)[at], before);
+    }
+    return before;
+  }
+  const float value = row_of(step.in, row)[at];
+  if (step.operation == kAddGated) return before + times_sigmoid(value, step.factors[row]);
+  return fma(step.number, value, step.operation == kAddScaled ? before : 0.0f);
 }
 
-KERNEL(scale_rows, ScaleArguments) {
-  const int at = thread_number(group.x, simd, lane);
-  if (at >= args.out.width) return;
-  device float* out = row_of(args.out, group.y) + at;
-  *out = fma(args.factor, row_of(args.in, group.y)[at], args.accumulate != 0 ? *out : 0.0f);
+// A threadgroup takes a row through operations that would each need a dispatch and a barrier.
+KERNEL(row_steps, RowArguments) {
+  threadgroup float parts[kSimdgroups];
+  const int row = group.y;
+  for (int index = 0; index < args.count; ++index) {
+    if (index > 0) threadgroup_barrier(mem_flags::mem_device | mem_flags::mem_threadgroup);
+    constant RowStep& step = args.steps[index];
+    device float* out = row_of(step.out, row);
+    if (step.operation == kNorm) {
+      norm_row(row_of(step.in, row), step.factors, step.number, step.in.width, out, simd, lane,
+               parts);
+      continue;
+    }
+    for (int at = simd * kLanes + lane; at < step.out.width; at += kThreads) {
+      out[at] = stepped(step, row, at, out[at]);
+    }
+  }
 }
 
 KERNEL(glu, GluArguments) {
   const int at = thread_number(group.x, simd, lane);
   if (at >= args.gate.width) return;
-  float gate = row_of(args.gate, group.y)[at];
-  float up = row_of(args.up, group.y)[at];
-  if (args.limit > 0.0f) {
-    gate = gate > args.limit ? args.limit : gate;
-    up = up > args.limit ? args.limit : up < -args.limit ? -args.limit : up;
-  }
-  const float argument = gate * fma(args.cubic * gate, gate, args.slope);
-  row_of(args.gate, group.y)[at] = times_sigmoid(gate, argument) * (up + args.shift);
+  device float* gate = row_of(args.gate, group.y) + at;
+  *gate = activated(args.activation, *gate, row_of(args.up, group.y)[at]);
 }
 
 // tanh(x) is 2 * sigmoid(2 * x) - 1.
@@ -49,16 +51,9 @@ KERNEL(soft_cap, CapArguments) {
 
 KERNEL(sigmoid_gate, GateArguments) {
   const int at = thread_number(group.x, simd, lane);
-  if (at >= args.out.width) return;
-  row_of(args.out, group.y)[at] =
-      times_sigmoid(row_of(args.in, group.y)[at], row_of(args.gate, group.y)[at]);
-}
-
-KERNEL(add_gated, GateArguments) {
-  const int at = thread_number(group.x, simd, lane);
-  if (at >= args.out.width) return;
-  row_of(args.out, group.y)[at] +=
-      times_sigmoid(row_of(args.in, group.y)[at], args.gate.data[group.y]);
+  if (at >= args.values.width) return;
+  device float* value = row_of(args.values, group.y) + at;
+  *value = times_sigmoid(*value, row_of(args.gate, group.y)[at]);
 }
 
 KERNEL(combine, CombineArguments) {

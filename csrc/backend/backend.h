@@ -140,6 +140,16 @@ struct KvLayer {
   }
 };
 
+// An attention layer's rows, as its products leave them.
+struct AttentionInputs {
+  Rows keys = {};  // none if the cache has them
+  Rows values = {};
+  Rotary key_rotary = {};
+  Rows queries = {};
+  Rotary query_rotary = {};
+  Rows gate = {};  // for the output, if it has one
+};
+
 struct DeltaLayer {
   DeltaShape shape;
   int layer = 0;
@@ -166,12 +176,32 @@ struct RowConvolution {
   bool accumulate = false;
 };
 
-// Sampling with no filter or penalty: see base/random.h. A temperature of 0 takes the best token.
+// As in Sampling. A row of a tree also counts the tokens of its path, after row 0.
+struct Penalties {
+  struct Used {
+    Token token;
+    int times;  // in the reply; 0 for a token that only the prompt has
+  };
+
+  double repetition = 1;
+  double presence = 0;
+  double frequency = 0;
+  std::vector<Used> used = {};  // each token once
+
+  bool any() const { return repetition != 1 || presence != 0 || frequency != 0; }
+};
+
+// Sampling with no bias or mask: see base/random.h. A temperature of 0 takes the best token.
 struct Draw {
   double temperature = 0;
   uint64_t seed = 0;
   int position = 0;  // of the token that follows row 0
   int choices = 0;   // later tokens are never drawn
+  // The rest is for a deferred backend only. top_p and min_p need a top_k, of at most kMostRanks.
+  int top_k = 0;
+  double top_p = 1;
+  double min_p = 0;
+  Penalties penalties = {};
 };
 
 // The tree sizes that a backend runs well; see KfBudget::set_rows and set_wide.
@@ -214,7 +244,7 @@ class Backend {
   virtual size_t kv_block_bytes(KvShape shape) const = 0;
   virtual RecurrentBytes recurrent_bytes(DeltaShape shape) const = 0;
 
-  // The tokens may also be those of a Ranking that is not finished yet. kNoToken reads as token 0.
+  // The tokens may also be an operation's unfinished result. kNoToken reads as token 0.
   virtual void embed(const Matrix& table, std::span<const Token> tokens, Rows out) = 0;
   virtual void rms_norm(Rows in, const float* gain, float epsilon, Rows out) = 0;
 
@@ -286,6 +316,30 @@ class Backend {
   // l, exp(l), l less the best one's, j / max(count - 1, 1), and whether j is 0. Then a layer norm.
   virtual void describe_ranks(const Ranking& ranking, const float* gain, const float* bias,
                               Rows out) = 0;
+
+  // These three are sequences of the operations above. A backend may fuse one, if no bit changes.
+
+  virtual void norm_and_project(Rows in, const float* gain, float epsilon, Rows normed,
+                                std::span<const Projection> projections) {
+    rms_norm(in, gain, epsilon, normed);
+    project(normed, projections);
+  }
+
+  // The first projection's rows get the result, and the second's may be left as they are.
+  virtual void project_and_glu(Rows in, std::span<const Projection, 2> gate_and_up,
+                               const Activation& activation) {
+    project(in, gate_and_up);
+    glu(activation, gate_and_up[0].out, gate_and_up[1].out);
+  }
+
+  virtual void store_and_attend(const KvLayer& cache, const AttentionInputs& in, Rows out) {
+    if (in.keys.count > 0) store_kv(cache, in.keys, in.values, in.key_rotary);
+    attend(cache, in.queries, in.query_rotary, out);
+    if (in.gate.count > 0) sigmoid_gate(out, in.gate);
+  }
+
+  // Whether operations run apart from the host, so that it pays to call finish() seldom.
+  virtual bool deferred() const { return false; }
 
   // Waits until every operation so far has taken effect.
   virtual void finish() = 0;

@@ -3,9 +3,10 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 
-#include "backend/views.h"
+#include "backend/backend.h"
 #include "base/check.h"
 #include "cache/archive.h"
 #include "cache/holding.h"
@@ -49,6 +50,11 @@ class Steering {
 
   // The lowest of these logits that its filters would let through.
   virtual float cutoff(const Scores& /*scores*/) const { return -kHugeLogit; }
+
+  // As much of it as a backend can do alone, for a drafter that runs ahead of the host.
+  virtual std::optional<Draw> likely_draw(int /*position*/, int /*choices*/) const {
+    return std::nullopt;
+  }
 
   // How likely each of these choices is to be the token at `position`. Without penalties or noise,
   // that is their softmax probability.

@@ -34,6 +34,7 @@ Engine::Engine(std::shared_ptr<const Model> model, const std::shared_ptr<Backend
 
 Engine::Id Engine::add(Request request) {
   request.check(decoder_.model().spec.vocabulary, context_, !drafters_.empty());
+  request.full_draws = decoder_.backend().deferred();
   return scheduler_.add(std::move(request), context_, clock_());
 }
 

@@ -21,6 +21,7 @@ constexpr float kForbidden = -std::numeric_limits<float>::infinity();
 
 Sampler::Sampler(const Request& request)
     : settings_(request.sampling),
+      full_draws_(request.full_draws),
       constraint_(request.constraint),
       first_ending_(std::ssize(request.prompt) + request.min_tokens) {
   if (request.min_tokens > 0) {
@@ -34,11 +35,39 @@ Sampler::Sampler(const Request& request)
 
 std::optional<Draw> Sampler::plain_draw(int position, int choices) const {
   const bool filtered = settings_.top_k > 0 || settings_.top_p < 1 || settings_.min_p > 0;
-  if (penalizing() || !settings_.logit_bias.empty() || !endings_.empty() || constraint_ ||
-      settings_.by_ratio() || (filtered && settings_.temperature > 0)) {
+  if ((penalizing() && !full_draws_) || !settings_.logit_bias.empty() || !endings_.empty() ||
+      constraint_ || settings_.by_ratio() ||
+      (filtered && settings_.temperature > 0 && !backend_can_filter())) {
     return std::nullopt;
   }
-  return Draw{settings_.temperature, settings_.seed, position, choices};
+  return draw_at(position, choices);
+}
+
+std::optional<Draw> Sampler::likely_draw(int position, int choices) const {
+  if (settings_.by_ratio()) return std::nullopt;
+  Draw draw = draw_at(position, choices);
+  if (!settings_.keyed_drafts) draw.temperature = 0;
+  return draw;
+}
+
+bool Sampler::backend_can_filter() const {
+  return full_draws_ && settings_.top_k > 0 && settings_.top_k <= kMostRanks;
+}
+
+// With the filters and penalties that the backend can apply.
+Draw Sampler::draw_at(int position, int choices) const {
+  Draw draw = {settings_.temperature, settings_.seed, position, choices};
+  if (backend_can_filter()) {
+    draw.top_k = settings_.top_k;
+    draw.top_p = settings_.top_p;
+    draw.min_p = settings_.min_p;
+  }
+  if (full_draws_) {
+    draw.penalties = {settings_.repetition_penalty, settings_.presence_penalty,
+                      settings_.frequency_penalty};
+    for (const auto& [token, uses] : uses_) draw.penalties.used.push_back({token, uses});
+  }
+  return draw;
 }
 
 bool Sampler::penalizing() const {
@@ -139,9 +168,13 @@ Token Sampler::sample(std::span<const float> logits, const TopChoices& top, int 
   } else if (adjusted) {
     token = static_cast<Token>(std::ranges::max_element(logits) - logits.begin());
   }
-  if (penalizing()) ++uses_[token];
+  count(token);
   if (constraint_) constraint_->advance(token);
   return token;
+}
+
+void Sampler::count(Token token) {
+  if (penalizing()) ++uses_[token];
 }
 
 // Sorts the best to the front and drops the rest. Ties go to the lowest token.

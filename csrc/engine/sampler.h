@@ -31,7 +31,7 @@ class Sampler final : public Steering {
  public:
   explicit Sampler(const Request& request);
 
-  // The same choices as an operation of the backend, if they need no filter, bias, penalty or mask.
+  // The same choices as an operation of the backend, if it has all that they need.
   // One reply's answer never changes, since a backend's noise may round differently from ours.
   std::optional<Draw> plain_draw(int position, int choices) const;
 
@@ -41,15 +41,20 @@ class Sampler final : public Steering {
   // otherwise replaced by a sample of what p has beyond q. That too is a sample of p.
   Token sample(std::span<const float> logits, const TopChoices& top, int position,
                const Proposal* proposal = nullptr);
+  // Only counts it, for a token that the backend drew.
+  void count(Token token);
 
   float steer(Token token, float logit, int position) const override;
   float cutoff(const Scores& scores) const override;
+  std::optional<Draw> likely_draw(int position, int choices) const override;
 
   TokenLogprob report(std::span<const float> logits, const TopChoices& top, Token chosen,
                       int alternatives);
 
  private:
   bool penalizing() const;
+  bool backend_can_filter() const;
+  Draw draw_at(int position, int choices) const;
   float penalized(float logit, int uses) const;
   bool adjust(std::span<const float> logits, int position);
   void forbid_endings();
@@ -60,6 +65,7 @@ class Sampler final : public Steering {
   Token judge(std::span<const float> logits, int position, const Proposal& proposal);
 
   Sampling settings_;
+  bool full_draws_;
   std::shared_ptr<Constraint> constraint_;
   std::unordered_map<Token, int> uses_;  // in the reply; 0 for a token that only the prompt has
   std::set<Token> endings_;              // that min_tokens holds back

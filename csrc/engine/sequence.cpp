@@ -80,6 +80,7 @@ KfPath Sequence::accept(const KfTree& tree, const Logits& logits, const KfPath* 
     if (walked != nullptr) {
       const int next = tree.depth[row] + 1;
       token = next < walked->length ? tree.token[walked->row[next]] : walked->next;
+      sampler_.count(token);
     } else {
       token = sampler_.sample(logits[row], top, position,
                               sampled_chain ? sampled_chain->after(row) : nullptr);

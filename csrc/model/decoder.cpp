@@ -20,9 +20,7 @@ Decoder::Decoder(std::shared_ptr<const Model> model, std::shared_ptr<Backend> ba
       state_(*backend_),
       normed_(*backend_),
       branch_(*backend_),
-      turns_(*backend_),
       logits_(*backend_),
-      top_(*backend_),
       per_layer_(*backend_),
       pieces_(*backend_) {
   for (int index = 0; index < count_of(model_->layers); ++index) {
@@ -69,14 +67,16 @@ void Decoder::add_branch(Rows state, const float* post_gain, float scale, Sublay
 }
 
 void Decoder::run_feed_forward(const Layer& layer, Rows state) {
-  const Rows in = normed(state, layer.feed_forward_gain);
+  const float* gain = layer.feed_forward_gain;
   add_branch(state, layer.feed_forward_post_gain, layer.residual_scale, [&](Sink sink) {
     std::visit(
         [&]<typename Part>(const Part& part) {
           if constexpr (std::is_same_v<Part, DenseAndExperts>) {
-            sublayers_.run(part, in, state, sink);
+            sublayers_.run(part, normed(state, gain), state, sink);
+          } else if constexpr (std::is_same_v<Part, Mixture>) {
+            sublayers_.run(part, state, gain, sink);
           } else {
-            sublayers_.run(part, in, sink);
+            sublayers_.run(part, normed(state, gain), sink);
           }
         },
         layer.feed_forward);
@@ -103,7 +103,11 @@ Logits Decoder::start(std::span<const Segment> segments, Rows state, Wanted want
   int last = count_of(model_->layers) - 1;
   const bool last_captured = captured >= last;
   if (wanted.rows == 0 && captured < last_cached_) last = last_cached_;
-  const Pass pass = sublayers_.begin(segments, turns_);
+  while (count_of(host_memory_) <= wanted.unfinished) {
+    host_memory_.push_back({Scratch(*backend_), Scratch(*backend_)});
+  }
+  auto& [turns, top] = host_memory_[wanted.unfinished];
+  const Pass pass = sublayers_.begin(segments, turns);
   copy_captures(wanted.captures, -1, state);
   for (int index = 0; index <= last; ++index) {
     // Rows that nobody reads owe the last layer only what it keeps of them.
@@ -122,7 +126,7 @@ Logits Decoder::start(std::span<const Segment> segments, Rows state, Wanted want
     copy_captures(wanted.captures, index, state);
   }
   if (last_captured) copy_captures(wanted.captures, last + 1, normed(state, model_->final_gain));
-  return wanted.rows > 0 ? read_out(last_rows(state, wanted.rows), wanted.tokens) : Logits{};
+  return wanted.rows > 0 ? read_out(last_rows(state, wanted.rows), wanted.tokens, top) : Logits{};
 }
 
 void Decoder::flush(SequenceCache& cache) {
@@ -149,11 +153,11 @@ Rows Decoder::normed(Rows state, const float* gain) {
   return normed_.normed(state, gain, model_->norm_epsilon);
 }
 
-Logits Decoder::read_out(Rows state, int tokens) {
+Logits Decoder::read_out(Rows state, int tokens, Scratch& top_memory) {
   Rows logits = logits_.rows(state.count, model_->spec.vocabulary);
   if (tokens > 0) logits.width = std::min(logits.width, tokens);
   const int choosable = std::min(model_->choosable_tokens(), logits.width);
-  auto* top = top_.items<TopChoices>(state.count);
+  auto* top = top_memory.items<TopChoices>(state.count);
   const Rows hidden = normed(state, model_->final_gain);
   project(*backend_, model_->head, hidden, logits, false);
   if (model_->logit_cap) backend_->soft_cap(logits, *model_->logit_cap);

@@ -40,6 +40,7 @@ struct Wanted {
   int rows = 0;    // logits for the last this many
   int tokens = 0;  // and for only the first this many tokens; 0 for all
   std::span<const Capture> captures = {};
+  int unfinished = 0;  // earlier passes that have yet to be waited for, whose top choices are kept
 };
 
 // The one forward path. A batch is a list of segments; plain decoding is a tree of one row, and a
@@ -48,8 +49,9 @@ class Decoder {
  public:
   Decoder(std::shared_ptr<const Model> model, std::shared_ptr<Backend> backend);
 
-  // Issues a pass, which the caller must finish before it starts another. `tokens` has one for each
-  // row of the segments, all within the vocabulary. Every row's keys and values are stored.
+  // Issues a pass, which the caller must finish before it starts another, or else count in
+  // `wanted`. `tokens` has one for each row of the segments, all within the vocabulary. Every row's
+  // keys and values are stored.
   Logits start(std::span<const Segment> segments, std::span<const Token> tokens, Wanted wanted);
 
   // The same from rows that stand in for the embeddings. They are overwritten. Not for a model with
@@ -75,19 +77,25 @@ class Decoder {
   Backend& backend() const { return *backend_; }
 
  private:
+  // What the host writes or reads, and a later pass therefore cannot reuse until it has waited.
+  struct HostMemory {
+    Scratch turns, top;
+  };
+
   template <typename Sublayer>
   void add_branch(Rows state, const float* post_gain, float scale, Sublayer sublayer);
   void run_feed_forward(const Layer& layer, Rows state);
   Rows embed_per_layer(std::span<const Token> tokens, Rows state);
   void add_layer_embedding(int index, Rows state);
   void copy_captures(std::span<const Capture> captures, int layer, Rows state);
-  Logits read_out(Rows state, int tokens);
+  Logits read_out(Rows state, int tokens, Scratch& top_memory);
   Rows normed(Rows state, const float* gain);
 
   std::shared_ptr<const Model> model_;
   std::shared_ptr<Backend> backend_;
   Sublayers sublayers_;
-  Scratch state_, normed_, branch_, turns_, logits_, top_, per_layer_, pieces_;
+  Scratch state_, normed_, branch_, logits_, per_layer_, pieces_;
+  std::vector<HostMemory> host_memory_;
   Rows layer_embeddings_ = {};  // of the pass: a row for each token and layer
   std::vector<int> picked_;
   int last_cached_ = 0;  // the last layer that keeps anything of a row

@@ -82,22 +82,22 @@ void Sublayers::run(const Attention& attention, Rows in, const Pass& pass, Sink 
 
   const KvLayer cache = cache_of(attention, pass);
   const float epsilon = model_.norm_epsilon;
+  AttentionInputs inputs = {.queries = queries.out, .gate = gate.out};
   if (keys.matrix != nullptr) {
-    const Rows stored = projected_[2].rows(in.count, keys.out.width);
+    inputs.keys = keys.out;
+    inputs.values = projected_[2].rows(in.count, keys.out.width);
+    inputs.key_rotary = {attention.key_gain, epsilon, turns_of(pass, attention.key_rope)};
     if (attention.value_gain != nullptr) {
       const int size = cache.shape.head_size;
       backend_.rms_norm(in_pieces(values.matrix != nullptr ? values.out : keys.out, size),
-                        attention.value_gain, epsilon, in_pieces(stored, size));
+                        attention.value_gain, epsilon, in_pieces(inputs.values, size));
     }
-    backend_.store_kv(cache, keys.out, stored,
-                      {attention.key_gain, epsilon, turns_of(pass, attention.key_rope)});
   }
-  if (!wanted) return;
+  if (!wanted) return backend_.store_kv(cache, inputs.keys, inputs.values, inputs.key_rotary);
 
   const Rows mixed = mixed_.rows(in.count, queries.out.width);
-  backend_.attend(cache, queries.out,
-                  {attention.query_gain, epsilon, turns_of(pass, attention.query_rope)}, mixed);
-  if (gate.matrix != nullptr) backend_.sigmoid_gate(mixed, gate.out);
+  inputs.query_rotary = {attention.query_gain, epsilon, turns_of(pass, attention.query_rope)};
+  backend_.store_and_attend(cache, inputs, mixed);
   project(backend_, attention.out, mixed, sink.rows, sink.accumulate);
 }
 
@@ -117,21 +117,23 @@ void Sublayers::run(const DeltaNet& net, Rows in, const Pass& pass, Sink sink) {
 void Sublayers::run(const FeedForward& weights, Rows in, Sink sink) {
   const std::array projections = {projected_[0].holding(weights.gate, in.count),
                                   projected_[1].holding(weights.up, in.count)};
-  const auto& [gate, up] = projections;
-  backend_.project(in, projections);
-  backend_.glu(weights.activation, gate.out, up.out);
-  project(backend_, weights.down, gate.out, sink.rows, sink.accumulate);
+  backend_.project_and_glu(in, projections, weights.activation);
+  project(backend_, weights.down, projections[0].out, sink.rows, sink.accumulate);
 }
 
-// The router, and a gated shared expert, read `routed`.
-void Sublayers::mix(const Mixture& mixture, Rows routed, Rows in, Sink sink) {
+// The router and a gated shared expert read the normed state. So do the rest, unless `in` has rows.
+void Sublayers::mix(const Mixture& mixture, Rows state, const float* router_gain, Rows in,
+                    Sink sink) {
+  const Rows routed = routed_.rows(state.count, state.width);
+  if (in.count == 0) in = routed;
   const std::array projections = {projected_[0].holding(mixture.router, in.count),
                                   projected_[1].holding(mixture.shared_gate, in.count),
                                   projected_[2].holding(mixture.shared.gate, in.count),
                                   projected_[3].holding(mixture.shared.up, in.count)};
   const auto& [scores, shared_gate, gate, up] = projections;
   const bool gated = shared_gate.matrix != nullptr;
-  backend_.project(routed, std::span(projections).first(gated ? 4 : 1));
+  backend_.norm_and_project(state, router_gain, model_.norm_epsilon, routed,
+                            std::span(projections).first(gated ? 4 : 1));
 
   if (!sink.accumulate) backend_.scale(in, 0, sink.rows, false);  // experts are always added
   backend_.add_experts({.gate = mixture.experts.gate.matrix.get(),
@@ -156,7 +158,7 @@ void Sublayers::mix(const Mixture& mixture, Rows routed, Rows in, Sink sink) {
 void Sublayers::run(const DenseAndExperts& both, Rows in, Rows state, Sink sink) {
   const float epsilon = model_.norm_epsilon;
   const Rows mixed = expert_output_.rows(in.count, in.width);
-  mix(both.mixture, routed_.normed(state, both.router_gain, epsilon),
+  mix(both.mixture, state, both.router_gain,
       expert_input_.normed(state, both.experts_gain, epsilon), {mixed, false});
   backend_.rms_norm(mixed, both.experts_post_gain, epsilon, mixed);
 

@@ -34,14 +34,16 @@ class Sublayers {
   void run(const Attention& attention, Rows in, const Pass& pass, Sink sink);
   void run(const DeltaNet& net, Rows in, const Pass& pass, Sink sink);
   void run(const FeedForward& weights, Rows in, Sink sink);
-  void run(const Mixture& mixture, Rows in, Sink sink) { mix(mixture, in, in, sink); }
-  // `state` is the input before the layer's norm.
+  // In these two, `state` is the input before the layer's norm.
+  void run(const Mixture& mixture, Rows state, const float* gain, Sink sink) {
+    mix(mixture, state, gain, {}, sink);
+  }
   void run(const DenseAndExperts& both, Rows in, Rows state, Sink sink);
   // The rows of `embeddings` are those of `in`.
   void run(const LayerEmbedding& weights, Rows in, Rows embeddings, Sink sink);
 
  private:
-  void mix(const Mixture& mixture, Rows routed, Rows in, Sink sink);
+  void mix(const Mixture& mixture, Rows state, const float* router_gain, Rows in, Sink sink);
   KvLayer cache_of(const Attention& attention, const Pass& pass);
   Rows turns_of(const Pass& pass, int table) const;
 

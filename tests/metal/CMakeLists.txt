@@ -38,6 +38,9 @@ add_executable(metal_tests host_test.cpp ${suite})
 target_include_directories(metal_tests PRIVATE ${root}/tests/cpp)
 target_link_libraries(metal_tests PRIVATE host)
 
+add_executable(metal_counts counts.cpp)
+target_link_libraries(metal_counts PRIVATE host)
+
 # kapitsa._core once more. The host's objects come first, so absent.cpp's is never linked.
 file(GLOB bindings CONFIGURE_DEPENDS ${CORE}/csrc/CMakeFiles/_core.dir/Unity/*.o)
 add_library(_core MODULE ${bindings})

@@ -1,5 +1,7 @@
 // What the Metal host promises, as the stand-in sees it.
 #include <array>
+#include <chrono>
+#include <thread>
 
 #include "backend/metal/metal_backend.h"
 #include "backend/metal/probe.h"
@@ -67,8 +69,6 @@ TEST(host_opening_fails_with_metals_message_and_leaks_nothing) {
   for (const auto& [setting, chosen, message] :
        {Case{"no_device", 1, "no Apple GPU"},
         {"failing_library", 1, "unknown type name 'an'"},
-        {"failing_pipeline", 5, "Threadgroup memory size exceeds"},
-        {"most_threads", 128, "cannot run it with 8 simdgroups"},
         {"failing_buffer", 2, "cannot make a buffer"},
         {"longest_buffer", 1 << 21, "exceeds the 2.09715 MB of a Metal buffer"},
         {"working_set", 1 << 21, "iogpu.wired_limit_mb"}}) {
@@ -86,6 +86,39 @@ TEST(the_library_takes_the_cpu_for_a_model_that_metal_cannot_run) {
   options.device = "metal";
   check_fails([&] { const Llm llm(path, options); }, "keys of up to 256");
   check_nothing_is_alive();
+}
+
+TEST(host_builds_a_pipeline_on_first_use_and_passes_on_metals_message) {
+  const int64_t before = value("pipelines");
+  check_adds(*metal::make_backend());
+  CHECK(value("pipelines") == before + 1, value("pipelines") - before);
+  const Setting broken("failing_pipeline", 1);
+  check_fails([] { check_adds(*metal::make_backend()); }, "combine: Threadgroup memory size");
+  const Setting narrow("most_threads", 128);
+  check_fails([] { check_adds(*metal::make_backend()); }, "cannot run it with 8 simdgroups");
+  check_nothing_is_alive();
+}
+
+TEST(a_kernel_that_cannot_be_built_refuses_only_the_models_that_need_it) {
+  const Setting wide("broken_attend_512", 1);
+  const Setting six_bits("broken_product_q6_32", 1);
+  const Setting long_keys("broken_delta_advance_256", 1);
+  const auto backend = metal::make_backend();
+  CHECK(!metal::self_test(*backend), "");
+  check_fails([&] { backend->recurrent_bytes({1, 1, 1, 256, 8, 4, false}); }, "delta_advance_256");
+  check_fails([&] { backend->kv_block_bytes({1, 1, 512}); }, "cannot compile attend_512");
+  check_fails([&] { Probe(*backend).weights({DType::kQ6, 1, 32}); },
+              "cannot compile product_q6_32");
+}
+
+TEST(host_requests_residency_again_while_it_is_idle) {
+  const auto backend = metal::make_backend();
+  check_adds(*backend);
+  const int64_t before = value("residency_requests");
+  for (int waits = 0; waits < 6000 && value("residency_requests") == before; ++waits) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  }
+  CHECK(value("residency_requests") > before, "");
 }
 
 TEST(host_works_on_macos_14_and_without_a_default_device) {
@@ -136,6 +169,28 @@ TEST(host_goes_on_after_a_nil_buffer_with_nothing_left_recorded) {
   check_fails([&] { backend->allocate(8); }, "out of memory");
   CHECK(*to.data == *from.data, *to.data);
   check_adds(*backend);
+}
+
+TEST(host_puts_a_barrier_only_where_one_operation_needs_another) {
+  const auto backend = metal::make_backend();
+  Probe probe(*backend);
+  const std::array rows = {probe.rows(2, 8), probe.rows(2, 8), probe.rows(2, 8)};
+  const auto barriers = [&](const std::function<void()>& second) {
+    const int64_t before = value("barriers");
+    backend->scale(rows[0], 2, rows[1], false);
+    second();
+    backend->finish();
+    return value("barriers") - before - 1;
+  };
+  CHECK(barriers([&] { add(*backend, rows[0], rows[2]); }) == 0, "both read");
+  CHECK(barriers([&] { add(*backend, rows[1], rows[2]); }) == 1, "a read after a write");
+  CHECK(barriers([&] { add(*backend, rows[2], rows[0]); }) == 1, "a write after a read");
+  CHECK(barriers([&] { backend->scale(rows[1], 3, rows[2], false); }) == 0, "row by row");
+  CHECK(rows[2].data[9] == 3 * (2 * rows[0].data[9]), rows[2].data[9]);
+  const auto halves = [&](int index) { return in_pieces(rows[index], 4); };
+  CHECK(barriers([&] { backend->scale(halves(1), 1, halves(2), false); }) == 1, "other rows");
+  const Rows shifted = {rows[1].data + 4, 2, 4};
+  CHECK(barriers([&] { backend->scale(shifted, 1, {rows[2].data, 2, 4}, false); }) == 1, "a part");
 }
 
 TEST(host_holds_a_freed_buffer_until_its_operation_has_run) {

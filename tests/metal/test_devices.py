@@ -18,10 +18,10 @@ from support.llms import PROMPT, engine_of, load
 
 
 def open_automatically(folder):
-    """The backend's name, what the user was told, and whether any kernel ran."""
-    with contextlib.redirect_stderr(io.StringIO()) as told, counting("dispatches") as counts:
+    """The backend's name, what the user was told, and whether the self-test ran."""
+    with contextlib.redirect_stderr(io.StringIO()) as told, counting("ran glu") as counts:
         name = load(folder)._runtime.backend.name
-    return name.split("-")[0], told.getvalue(), counts["dispatches"] > 0
+    return name.split("-")[0], told.getvalue(), counts["ran glu"] > 0
 
 
 def refusal(folder):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import kapitsa
+from kapitsa import _core
 from support.drafters import Scripted
 from support.llms import PROMPT, VOCABULARY, load, outcome, path_lengths, path_to
 
@@ -52,6 +53,17 @@ def check_trees(folder, quantize):
         assert reply.stats.cached_tokens > 0
 
 
+def check_long_history(folder):
+    """Beyond one split, a lone row's steps have a simdgroup each, and a large tree's do not."""
+    llm = load(folder, device="metal")
+    scorer = _core.Scorer(llm._runtime.model, llm._runtime.backend)
+    ids = np.random.default_rng(0).integers(0, 300, 290).tolist()
+    scorer.read(ids[:270], 0)
+    together = np.array(scorer.branch(_core.Tree(ids[270:], list(range(-1, 19)))))
+    for row, token in enumerate(ids[270:]):
+        assert np.array_equal(scorer.read([token], 1)[0], together[row]), row
+
+
 def check_bias_and_length(folder):
     drafter = Scripted()
     llm = load(folder, drafter, device="metal")
@@ -61,6 +73,40 @@ def check_bias_and_length(folder):
         assert plain.tokens[0] != first
         drafter.follow(PROMPT + plain.tokens)
         assert outcome(llm.generate(PROMPT, rows=8, **SAMPLED, **change)) == outcome(plain)
+
+
+def check_filters(folder):
+    """The GPU filters, and the host does for the CPU."""
+    drafter = Scripted()
+    gpu, cpu = load(folder, drafter, device="metal"), load(folder, device="cpu")
+    replies = set()
+    for filters in (
+        {"top_k": 20, "top_p": 0.5},
+        {"top_k": 64, "min_p": 0.1},
+        {"top_k": 3},
+        {"top_k": 9, "top_p": 1e-60},
+        {"top_k": 65},
+    ):
+        right = cpu.generate(PROMPT, **SAMPLED, **filters).tokens
+        drafter.follow(PROMPT + right, decoys=1)
+        assert gpu.generate(PROMPT, rows=8, **SAMPLED, **filters).tokens == right, filters
+        replies.add(tuple(right))
+    assert len(replies) == 5
+
+
+def check_penalties(folder):
+    """The GPU penalises each row by the text and its own path, and the host does for the CPU."""
+    drafter = Scripted()
+    gpu, cpu = load(folder, drafter, device="metal"), load(folder, device="cpu")
+    for options, penalties in (
+        (OPTIONS, {"repetition_penalty": 0.2}),
+        (SAMPLED, {"presence_penalty": -6, "frequency_penalty": 2}),
+        (SAMPLED | {"top_k": 20, "top_p": 0.8}, {"frequency_penalty": -1.5}),
+    ):
+        right = cpu.generate(PROMPT, **options, **penalties).tokens
+        assert right != cpu.generate(PROMPT, **options).tokens, penalties
+        drafter.follow(PROMPT + right, decoys=1)
+        assert gpu.generate(PROMPT, rows=8, **options, **penalties).tokens == right, penalties
 
 
 def check_batch(folder):
@@ -125,8 +171,21 @@ def test_trees_give_the_reply_of_plain_decoding(on_metal, targets, target, quant
     on_metal(check_trees, targets[target], quantize)
 
 
+@pytest.mark.parametrize("target", ["hybrid", "gpt-oss"])
+def test_a_lone_row_has_a_trees_bits_after_a_long_history(on_metal, targets, target):
+    on_metal(check_long_history, targets[target])
+
+
 def test_a_bias_and_a_least_length_hold_under_speculation(on_metal, targets):
     on_metal(check_bias_and_length, targets["llama"])
+
+
+def test_filters_choose_the_tokens_that_the_host_would(on_metal, targets):
+    on_metal(check_filters, targets["llama"])
+
+
+def test_penalties_choose_the_tokens_that_the_host_would(on_metal, targets):
+    on_metal(check_penalties, targets["llama"])
 
 
 @pytest.mark.parametrize("target", ["hybrid-moe", "gemma4"])

@@ -4,13 +4,33 @@ import pytest
 
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 TREES = "attention_over_chains"
+DEVICE_BARRIER = "threadgroup_barrier(mem_flags::mem_device);"
 MISMATCH = "(metal)"
 
 # The shader, what it says, what it is made to say, the tests to run, and what they must print.
 FAULTS = {
     "no barrier in a norm": ("rows.metal", BARRIER, "", "rms_norm", MISMATCH),
-    "no barrier in a product": ("product.metal", BARRIER, "", "awkward_shapes", MISMATCH),
-    "no barrier before the walk": ("accept.metal", BARRIER, "", "accept_walk", MISMATCH),
+    "no barrier in a product": (
+        "product.metal",
+        f"{BARRIER}  // the",
+        "//",
+        "awkward_shapes",
+        MISMATCH,
+    ),
+    "no barrier before the walk": (
+        "accept.metal",
+        f"{BARRIER}  // every",
+        "//",
+        "accept_walk",
+        MISMATCH,
+    ),
+    "no barrier after routing": (
+        "experts.metal",
+        f"{DEVICE_BARRIER}  // all rows",
+        "//",
+        "expert",
+        MISMATCH,
+    ),
     "no barrier before staging": ("attention.metal", f"{BARRIER}  // the", "//", TREES, MISMATCH),
     "no barrier after staging": ("attention.metal", f"{BARRIER}  // this", "//", TREES, MISMATCH),
     "a row number as a position in attention": (
@@ -43,8 +63,8 @@ FAULTS = {
     ),
     "an overrun of a buffer": (
         "rows.metal",
-        "at < args.in.width; at += kThreads) out[at]",
-        "at <= args.in.width; at += kThreads) out[at]",
+        "at < width; at += kThreads) out[at]",
+        "at <= width; at += kThreads) out[at]",
         "rms_norm",
         "AddressSanitizer",
     ),
@@ -53,7 +73,7 @@ FAULTS = {
         "float parts[kSimdgroups];",
         "float parts[kSimdgroups - 1];",
         "rms_norm",
-        "out of bounds",
+        "global-buffer-overflow",
     ),
     "a misaligned load": (
         "kv.metal",
@@ -65,9 +85,9 @@ FAULTS = {
     "a sum that some lanes skip": (
         "rows.metal",
         "squares = simd_sum(squares);",
-        "if (first < args.in.width) squares = simd_sum(squares);",
+        "if (first < width) squares = simd_sum(squares);",
         "rms_norm",
-        "the lanes of rms_norm diverged",
+        "the lanes of row_steps diverged",
     ),
 }
 

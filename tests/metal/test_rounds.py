@@ -96,11 +96,11 @@ def check_reading_once(folder):
 
 
 # Around the layers: the embedding, a norm, the head, two to rank, and two to sample and accept.
-# A mixer is a norm, a product, store_kv and attend or three for the delta rule, and a product.
-# A feed-forward is a norm, two products and a gate; with experts, a norm, the router and six more.
+# A mixer is a norm, a product, attention or three for the delta rule, and a product. A feed-forward
+# is a norm and two products. Experts add the router and routing, and their sum joins the next norm.
 @pytest.mark.parametrize(
     ("target", "expected"),
-    [("llama", 7 + 2 * (5 + 4)), ("moe", 7 + 2 * (5 + 8)), ("hybrid", 7 + 3 * 6 + (5 + 1) + 4 * 4)],
+    [("llama", 7 + 2 * (4 + 3)), ("moe", 7 + 2 * (4 + 5)), ("hybrid", 7 + 3 * 6 + 4 + 4 * 3)],
 )
 def test_a_plain_round_waits_once(emulation, targets, target, expected):
     assert emulation.call(count_dispatches, targets[target]) == {"dispatches": expected, "waits": 1}

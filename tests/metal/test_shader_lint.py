@@ -23,6 +23,8 @@ SIGNATURE = [
 ]
 # Metal can copy a struct in a thread's memory, and OpenCL without its generic space cannot.
 LEGAL = re.compile("no matching constructor for initialization of '(KfPath|Choices)'")
+# Keywords of Metal that OpenCL would take as names.
+RESERVED = r"\b(?:vertex|fragment|threadgroup_imageblock|ray_data|object_data)\b"
 BANNED_NODES = {
     r"LambdaExpr|GotoStmt|CXXNewExpr|CXXThrowExpr|CXXTryStmt": "a construct that Metal lacks",
     r"(CStyle|CXXFunctional|CXXStatic)CastExpr .*ext_vector_type.*<BitCast>": "a vector cast",
@@ -72,6 +74,7 @@ def problems(path):
     for declaration in re.findall(r"[(,;{}<]\s*([\w\s]*\w(?:<\w+>)?[*&]) ?\w*\s*[,)=;>\[]", text):
         if not re.search(r"\b(device|constant|thread|threadgroup)\b", declaration):
             found.append(f"no address space in {declaration.strip()}")
+    found += [f"the keyword {word}" for word in re.findall(RESERVED, text)]
     return found + [f"the double {number}" for number in re.findall(r"\b\d+\.\d+\b", text)]
 
 
@@ -87,6 +90,7 @@ def test_the_shader_is_clean(path):
         ("float f(const float* p) { return *p; }", "no address space in const float*"),
         ("void f(RowsView& rows) {}", "no address space in RowsView&"),
         ("double f();", "double"),
+        ("int f(int fragment) { return fragment; }", "the keyword fragment"),
         ("float f(float x) { return x * 0.5; }", "the double 0.5"),
         ("int f(int x) { return x > 0 ? f(x - 1) : 0; }", "recursion"),
         ("int f() { return [] { return 1; }(); }", "a construct that Metal lacks"),
@@ -94,7 +98,7 @@ def test_the_shader_is_clean(path):
         ("struct Wide : RowsView {};", "inheritance"),
         ("int f(uint x) { return min(x, 1); }", "ambiguous"),
         ("void f() { if constexpr (true) {} }", "before C++17"),
-        ("kernel void f(constant NormArguments& args [[buffer(1)]]) {}", "a kernel's signature"),
+        ("kernel void f(constant CapArguments& args [[buffer(1)]]) {}", "a kernel's signature"),
     ],
 )
 def test_the_lint_refuses(tmp_path, code, expected):

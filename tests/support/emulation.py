@@ -42,6 +42,8 @@ def library(name):
 
 def _shader_folder(folder, option=""):
     inputs = COMPILER.read_bytes() + (COMPILER.parent / "include" / "metal_stdlib").read_bytes()
+    if option == "--counted":
+        inputs += COMPILER.with_name("count_instructions.py").read_bytes()
     shaders = folder / "shaders" / (hashlib.sha256(inputs).hexdigest()[:16] + option)
     shaders.mkdir(parents=True, exist_ok=True)
     command = f'exec "{sys.executable}" "{COMPILER}" "{clang()}" "$1" {option}'
@@ -66,8 +68,8 @@ class Emulation:
         return emulation
 
     def environment(self, **settings):
-        """The settings are those of controls.h."""
-        settings = {"SHADERS": self.shaders} | settings
+        """The settings are those of controls.h. By default thin products take the scalar form."""
+        settings = {"SHADERS": self.shaders, "product_us": 100} | settings
         return os.environ | {f"KAPITSA_EMULATION_{key}": str(settings[key]) for key in settings}
 
     def run(self, word="", **settings):
@@ -108,6 +110,10 @@ class Emulation:
     def metered(self):
         """The same, with shaders that count their loads and do not check them."""
         return replace(self, shaders=_shader_folder(self.folder, "--metered"))
+
+    def counted(self):
+        """The same, with only two kernels, which count their instructions."""
+        return replace(self, shaders=_shader_folder(self.folder, "--counted"))
 
     def with_fault(self, scratch, shader, right, wrong):
         """The same, but that one shader was compiled with `wrong` in place of `right`."""

@@ -28,6 +28,11 @@ int record_floats(DeltaShape shape) { return channels_of(shape) + 2 * shape.valu
 
 }  // namespace
 
+std::array<const char*, 3> DeltaOps::kernels_for(DeltaShape shape) {
+  return {"delta_prepare", shape.key_size <= 128 ? "delta_advance_128" : "delta_advance_256",
+          "delta_finish"};
+}
+
 RecurrentBytes DeltaOps::bytes(DeltaShape shape) {
   require_fit(shape.key_size <= kLargestKey, "Metal runs delta keys of up to ", kLargestKey,
               " values, not ", shape.key_size, "; use device 'cpu'");
@@ -74,14 +79,15 @@ void DeltaOps::run(const DeltaLayer& layer, const DeltaWeights& weights, const D
       .taps = shape.taps,
       .tiled_heads = shape.tiled_heads ? 1 : 0,
       .segment_count = count_of(segments_)};
-  stream_.dispatch("delta_prepare", args,
+  const auto [prepare, advance, finish] = kernels_for(shape);
+  stream_.dispatch(prepare, args,
                    {groups_for_simdgroups(2 * shape.key_heads + shape.value_heads), steps});
-  stream_.dispatch(shape.key_size <= 128 ? "delta_advance_128" : "delta_advance_256", args,
+  stream_.dispatch(advance, args,
                    {groups_for_simdgroups(shape.value_size), shape.value_heads, args.segment_count},
                    int64_t{4} * steps * static_cast<int64_t>(state_floats(shape)));
   const int64_t groups =
       std::max(groups_for_threads(record_floats(shape)), groups_for_simdgroups(shape.value_heads));
-  stream_.dispatch("delta_finish", args, {groups, args.segment_count + rows});
+  stream_.dispatch(finish, args, {groups, args.segment_count + rows});
 }
 
 int DeltaOps::add_step(int row, bool stashed, int parent) {

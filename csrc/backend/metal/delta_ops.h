@@ -1,6 +1,7 @@
 // Plans the steps that metal/delta.metal takes.
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "backend/metal/stream.h"
@@ -11,6 +12,7 @@ class DeltaOps {
  public:
   explicit DeltaOps(Stream& stream) : stream_(stream) {}
 
+  static std::array<const char*, 3> kernels_for(DeltaShape shape);
   static RecurrentBytes bytes(DeltaShape shape);
 
   void run(const DeltaLayer& layer, const DeltaWeights& weights, const DeltaInputs& in, Rows out);

@@ -3,11 +3,14 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <sstream>
 #include <string>
+#include <string_view>
+#include <thread>
 
 #include "backend/backend.h"
 #include "backend/metal/metal_backend.h"
@@ -22,9 +25,16 @@ void require_fit(bool condition, const Parts&... parts) {
   throw Unfit(message.str());
 }
 
+// Metal cannot build a kernel for this GPU.
+class Unbuilt : public Unfit {
+ public:
+  using Unfit::Unfit;
+};
+
 class Device;
 struct BufferObject;  // these hold Objective-C objects: see objects.h
 struct DeviceObjects;
+struct Kernel;
 
 // One Metal buffer. Every Buffer that the device hands out shares the ownership of one.
 struct Allocation : std::enable_shared_from_this<Allocation> {
@@ -50,6 +60,9 @@ class Device : public std::enable_shared_from_this<Device> {
   const std::string& name() const { return name_; }
   const DeviceObjects& objects() const { return *objects_; }
 
+  // Builds its pipeline on first use. Throws Unbuilt if Metal cannot.
+  const Kernel& kernel(std::string_view name);
+
   size_t memory_share() const;  // what the system lets the GPU use
   Buffer allocate(size_t bytes);
   // Read-only, and not copied. The result points at the mapping's offset.
@@ -58,7 +71,7 @@ class Device : public std::enable_shared_from_this<Device> {
   // The buffer that holds all of these bytes, or null. The caller keeps it alive.
   Allocation* find(const void* start, size_t bytes) const;
 
-  // Wires what was allocated since the last call, so that an idle moment does not page it out.
+  // Wires what was allocated since the last call, and keeps all wired for some minutes.
   void update_residency();
 
  private:
@@ -67,6 +80,7 @@ class Device : public std::enable_shared_from_this<Device> {
   Buffer adopt(const std::shared_ptr<Allocation>& allocation, size_t offset);
   void check_room(size_t bytes, bool weights) const;
   void forget(const Allocation& allocation);
+  void keep_resident();
 
   std::unique_ptr<DeviceObjects> objects_;
   std::string name_;
@@ -74,6 +88,11 @@ class Device : public std::enable_shared_from_this<Device> {
   std::map<const std::byte*, Allocation*> allocations_;
   size_t allocated_ = 0;
   bool residency_changed_ = false;
+  int beats_left_ = 0;
+  bool closing_ = false;
+  std::condition_variable wake_;
+  int owner_;  // the process that has the thread
+  std::unique_ptr<std::thread> heartbeat_;
 };
 
 }  // namespace kapitsa::metal

@@ -1,6 +1,11 @@
 #include "backend/metal/device.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <chrono>
+#include <cstdlib>
+#include <tuple>
 #include <utility>
 
 #include "backend/metal/metal_backend.h"
@@ -16,6 +21,13 @@ constexpr double kMegabyte = 1e6;
 // Weights must leave this much of the GPU's share, or an eighth if that is less, for activations
 // and caches. Otherwise a model could load and then fail its first pass.
 constexpr size_t kSpareBytes = size_t{1} << 30;
+// The system is reported to unwire memory that lies idle, and the next pass pays to wire it
+// again. So residency is requested anew, for three minutes after the last pass.
+constexpr std::chrono::milliseconds kBeat{500};
+constexpr int kBeats = 360;
+
+// A model may still be loaded when the program ends, and Metal must then be left alone.
+std::atomic<bool> exiting = false;
 
 std::string text_of(NSString* text) {
   const char* characters = [text UTF8String];
@@ -49,8 +61,8 @@ MTLCompileOptions* compile_options() {
   return options;
 }
 
-// Returns what went wrong, if anything.
-std::string add_pipelines(DeviceObjects& objects, const Shader& shader) {
+// These two return what went wrong, if anything.
+std::string add_library(DeviceObjects& objects, const Shader& shader) {
   @autoreleasepool {
     NSError* error = nil;
     id<MTLLibrary> library =
@@ -62,18 +74,27 @@ std::string add_pipelines(DeviceObjects& objects, const Shader& shader) {
     NSArray<NSString*>* names = [library functionNames];
     for (NSUInteger index = 0; index < [names count]; ++index) {
       NSString* name = [names objectAtIndex:index];
-      id<MTLFunction> function = [library newFunctionWithName:name];
-      if (function == nil) return text_of(name) + ": " + message_of(nil);
-      id<MTLComputePipelineState> pipeline =
-          [objects.device newComputePipelineStateWithFunction:function error:&error];
-      if (pipeline == nil) return text_of(name) + ": " + message_of(error);
-      // Metal may skip a dispatch that is too large, without a word.
-      if ([pipeline threadExecutionWidth] != shader::kLanes ||
-          [pipeline maxTotalThreadsPerThreadgroup] < shader::kMostSimdgroups * shader::kLanes) {
-        return text_of(name) + ": this GPU cannot run it with 8 simdgroups of 32 threads";
-      }
-      objects.pipelines[text_of(name)] = pipeline;
+      objects.kernels[text_of(name)].library = library;
     }
+    return {};
+  }
+}
+
+std::string build_pipeline(id<MTLDevice> device, const std::string& name, Kernel& kernel) {
+  @autoreleasepool {
+    NSError* error = nil;
+    id<MTLFunction> function =
+        [kernel.library newFunctionWithName:[NSString stringWithUTF8String:name.c_str()]];
+    if (function == nil) return message_of(nil);
+    id<MTLComputePipelineState> pipeline = [device newComputePipelineStateWithFunction:function
+                                                                                 error:&error];
+    if (pipeline == nil) return message_of(error);
+    // Metal may skip a dispatch that is too large, without a word.
+    if ([pipeline threadExecutionWidth] != shader::kLanes ||
+        [pipeline maxTotalThreadsPerThreadgroup] < shader::kMostSimdgroups * shader::kLanes) {
+      return "this GPU cannot run it with 8 simdgroups of 32 threads";
+    }
+    kernel.pipeline = pipeline;
     return {};
   }
 }
@@ -90,7 +111,7 @@ id make_residency_set([[maybe_unused]] id<MTLDevice> device) {
   return nil;
 }
 
-enum class Residency : uint8_t { kAdd, kRemove, kRequest };
+enum class Residency : uint8_t { kAdd, kRemove, kRequest, kRenew };
 
 void change_residency([[maybe_unused]] id residency, [[maybe_unused]] Residency change,
                       [[maybe_unused]] id<MTLBuffer> buffer) {
@@ -101,8 +122,8 @@ void change_residency([[maybe_unused]] id residency, [[maybe_unused]] Residency 
       if (change == Residency::kAdd) [set addAllocation:buffer];
       if (change == Residency::kRemove) [set removeAllocation:buffer];
       // Additions are committed together, but a removal must give its memory back at once.
-      if (change != Residency::kAdd) [set commit];
-      if (change == Residency::kRequest) [set requestResidency];
+      if (change == Residency::kRemove || change == Residency::kRequest) [set commit];
+      if (change == Residency::kRequest || change == Residency::kRenew) [set requestResidency];
     }
   }
 #endif
@@ -137,7 +158,7 @@ std::shared_ptr<Device> Device::open() {
   return device;
 }
 
-Device::Device() : objects_(std::make_unique<DeviceObjects>()) {
+Device::Device() : objects_(std::make_unique<DeviceObjects>()), owner_(::getpid()) {
   @autoreleasepool {
     objects_->device = find_device();
     name_ = text_of([objects_->device name]);
@@ -145,12 +166,45 @@ Device::Device() : objects_(std::make_unique<DeviceObjects>()) {
   }
   require(objects_->device != nil, "this machine has no Apple GPU");
   for (const Shader& shader : shaders()) {
-    const std::string problem = add_pipelines(*objects_, shader);
+    const std::string problem = add_library(*objects_, shader);
     require(problem.empty(), "Metal cannot compile ", problem);
+  }
+  if (objects_->residency == nil) return;
+  heartbeat_ = std::make_unique<std::thread>(&Device::keep_resident, this);
+}
+
+Device::~Device() {
+  if (::getpid() != owner_) std::ignore = heartbeat_.release();  // a fork has no such thread
+  if (!heartbeat_) return;
+  {
+    const std::scoped_lock lock(mutex_);
+    closing_ = true;
+  }
+  wake_.notify_one();
+  heartbeat_->join();
+}
+
+void Device::keep_resident() {
+  [[maybe_unused]] static const int registered = std::atexit([] { exiting = true; });
+  std::unique_lock lock(mutex_);
+  while (true) {
+    wake_.wait(lock, [this] { return closing_ || beats_left_ > 0; });
+    if (wake_.wait_for(lock, kBeat, [this] { return closing_; }) || exiting) return;
+    --beats_left_;
+    change_residency(objects_->residency, Residency::kRenew, nil);
   }
 }
 
-Device::~Device() = default;
+const Kernel& Device::kernel(std::string_view name) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = objects_->kernels.find(name);
+  require(found != objects_->kernels.end(), "there is no Metal kernel ", name);
+  if (found->second.pipeline == nil) {
+    const std::string problem = build_pipeline(objects_->device, found->first, found->second);
+    if (!problem.empty()) throw Unbuilt("Metal cannot compile " + found->first + ": " + problem);
+  }
+  return found->second;
+}
 
 size_t Device::memory_share() const { return [objects_->device recommendedMaxWorkingSetSize]; }
 
@@ -231,6 +285,7 @@ Allocation* Device::find(const void* start, size_t bytes) const {
 
 void Device::update_residency() {
   const std::scoped_lock lock(mutex_);
+  if (std::exchange(beats_left_, kBeats) == 0) wake_.notify_one();
   if (std::exchange(residency_changed_, false)) {
     change_residency(objects_->residency, Residency::kRequest, nil);
   }

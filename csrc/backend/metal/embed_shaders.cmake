@@ -1,5 +1,7 @@
 # cmake -DROOT=<the repository> -DOUTPUT=<a .cpp file> -P embed_shaders.cmake
 #
+# With -DFOLDER=<a folder>, each source is also written there, for Apple's offline compiler.
+#
 # Metal compiles from a string at run time, where it cannot follow a local include.
 cmake_minimum_required(VERSION 3.20)
 
@@ -37,6 +39,9 @@ set(entries "")
 foreach(path ${paths})
   get_filename_component(name ${path} NAME)
   flatten(${path} source)
+  if(DEFINED FOLDER)
+    file(WRITE ${FOLDER}/${name} "${source}")
+  endif()
   string(APPEND entries "{\"${name}\", R\"shader(// ${name}\n${source})shader\"},\n")
 endforeach()
 string(SHA256 digest "${entries}")

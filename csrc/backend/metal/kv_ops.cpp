@@ -1,6 +1,8 @@
 #include "backend/metal/kv_ops.h"
 
 #include <algorithm>
+#include <bit>
+#include <utility>
 
 namespace kapitsa::metal {
 namespace {
@@ -11,6 +13,8 @@ using shader::kSplitPositions;
 static_assert(shader::kBlockSlots == kBlockTokens);
 
 constexpr int kLargestHead = 512;
+// With fewer simdgroups than this, a large GPU has cores that wait.
+constexpr int kBusySimdgroups = 256;
 
 int padded_size(KvShape shape) {
   return static_cast<int>(round_up(shape.head_size, shader::kLanes));
@@ -24,6 +28,19 @@ uint16_t* slot_of(KvShape shape, std::span<std::byte* const> blocks, int slot) {
          slot % kBlockTokens * slot_halves(shape);
 }
 
+int slices_of(int head_size) {
+  return static_cast<int>(std::bit_ceil<uint64_t>(ceil_div(head_size, shader::kSliceValues)));
+}
+
+// Whether each new slot is read by one threadgroup alone.
+bool stores_as_it_attends(const KvLayer& cache, int query_width) {
+  const int sharing = query_width / cache.shape.head_size / cache.shape.heads;
+  const auto lone = [](const Segment& segment) { return segment.first == 0 && segment.count == 1; };
+  return std::ranges::all_of(cache.segments, lone) &&
+         ceil_div(sharing, shader::kTile) * slices_of(cache.shape.head_size) <=
+             shader::kMostSimdgroups;
+}
+
 }  // namespace
 
 // The pieces of one dispatch.
@@ -32,8 +49,16 @@ struct KvOps::Batch {
   int most_rows = 0;
   int most_splits = 0;
   int64_t partials = 0;
+  int64_t capacity = 0;  // for partials
   int64_t work = 0;
 };
+
+const char* KvOps::kernel_for(int head_size) {
+  return head_size <= 64    ? "attend_64"
+         : head_size <= 128 ? "attend_128"
+         : head_size <= 256 ? "attend_256"
+                            : "attend_512";
+}
 
 size_t KvOps::block_bytes(KvShape shape) {
   require_fit(shape.head_size <= kLargestHead, "Metal runs attention heads of up to ", kLargestHead,
@@ -64,7 +89,8 @@ Pointer<const shader::KvBlock> KvOps::table_of(std::span<std::byte* const> block
     for (int block = 0; block < count_of(blocks); ++block) {
       addresses[block] = {};
       if (blocks[block] == nullptr) continue;
-      Allocation& allocation = stream_.name(blocks[block], 1);
+      Allocation& allocation = stream_.holder_of(blocks[block], 1);
+      stream_.name(allocation);
       stream_.hold(allocation);
       table.allocations.push_back(&allocation);
       addresses[block].halves = {allocation.address + (blocks[block] - allocation.host)};
@@ -73,7 +99,7 @@ Pointer<const shader::KvBlock> KvOps::table_of(std::span<std::byte* const> block
     table.addresses = addresses;
     table.waits = stream_.waits();
   }
-  return stream_.pointer(table.addresses.data(), table.addresses.size());
+  return stream_.pointer<const shader::KvBlock>(table.addresses.data(), table.addresses.size());
 }
 
 shader::Piece KvOps::whole_piece(const KvLayer& cache, int index, int input_row) {
@@ -94,17 +120,24 @@ shader::Piece KvOps::whole_piece(const KvLayer& cache, int index, int input_row)
           .first_partial = 0};
 }
 
-shader::AttentionArguments KvOps::begin(const KvLayer& cache, Rows in, const Rotary& rotary) {
+shader::AttentionArguments KvOps::begin(const KvLayer& cache, const AttentionInputs& in) {
   stream_.begin();
   shader::AttentionArguments args = {};
-  args.rotation = {.gain = stream_.pointer(rotary.gain, cache.shape.head_size),
-                   .turns = stream_.view(rotary.turns),
-                   .epsilon = rotary.epsilon};
-  args.in = stream_.view(in);
+  const auto rotation_of = [&](const Rotary& rotary) {
+    return shader::Rotation{.gain = stream_.pointer(rotary.gain, cache.shape.head_size),
+                            .turns = stream_.input(rotary.turns),
+                            .epsilon = rotary.epsilon};
+  };
+  args.key_rotation = rotation_of(in.key_rotary);
+  args.keys = stream_.input(in.keys);
+  args.values = stream_.input(in.values);
+  args.rotation = rotation_of(in.query_rotary);
+  args.queries = stream_.input(in.queries);
+  args.gate = stream_.input(in.gate);
   args.layer = cache.layer;
   args.kv_heads = cache.shape.heads;
   args.size = cache.shape.head_size;
-  args.heads = in.width / args.size;
+  args.heads = in.queries.width / args.size;
   args.padded_size = padded_size(cache.shape);
   args.window = cache.visibility.window;
   args.bidirectional = cache.visibility.bidirectional ? 1 : 0;
@@ -113,8 +146,8 @@ shader::AttentionArguments KvOps::begin(const KvLayer& cache, Rows in, const Rot
 }
 
 void KvOps::store(const KvLayer& cache, Rows keys, Rows values, const Rotary& rotary) {
-  shader::AttentionArguments args = begin(cache, keys, rotary);
-  args.values = stream_.view(values);
+  shader::AttentionArguments args =
+      begin(cache, {.keys = keys, .values = values, .key_rotary = rotary});
   const int segments = count_of(cache.segments);
   for (int index = 0, input_row = 0, most_rows = 0; index < segments; ++index) {
     const int place = index % kMostPieces;
@@ -129,8 +162,11 @@ void KvOps::store(const KvLayer& cache, Rows keys, Rows values, const Rotary& ro
 }
 
 // Segments share a dispatch. One that needs too much scratch memory or time is cut into pieces.
-void KvOps::attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Rows out) {
-  shader::AttentionArguments args = begin(cache, queries, rotary);
+void KvOps::attend(const KvLayer& cache, AttentionInputs in, Rows out) {
+  if (in.keys.count > 0 && !stores_as_it_attends(cache, in.queries.width)) {
+    store(cache, std::exchange(in.keys, {}), std::exchange(in.values, {}), in.key_rotary);
+  }
+  shader::AttentionArguments args = begin(cache, in);
   args.out = stream_.view(out);
   args.sinks = stream_.pointer(cache.sinks, args.heads);
   const Limits& limits = stream_.limits();
@@ -145,7 +181,7 @@ void KvOps::attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Row
   }
   args.partials = stream_.scratch<float>(capacity * partial_floats);
 
-  Batch batch;
+  Batch batch = {.capacity = capacity};
   for (int index = 0, input_row = 0; index < count_of(cache.segments); ++index) {
     shader::Piece rest = whole_piece(cache, index, input_row);
     if (const KfTree* tree = cache.segments[index].tree) {
@@ -175,21 +211,23 @@ void KvOps::attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Row
 
 void KvOps::dispatch_attention(shader::AttentionArguments& args, Batch& batch) {
   const int64_t tiles = ceil_div(batch.most_rows * (args.heads / args.kv_heads), shader::kTile);
-  args.simdgroups =
-      static_cast<int>(std::clamp<int64_t>(tiles, shader::kSimdgroups, shader::kMostSimdgroups));
-  const char* kernel = args.size <= 64    ? "attend_64"
-                       : args.size <= 128 ? "attend_128"
-                       : args.size <= 256 ? "attend_256"
-                                          : "attend_512";
-  stream_.dispatch(kernel, args,
-                   {ceil_div(tiles, args.simdgroups), batch.most_splits,
-                    batch.pieces * args.kv_heads, args.simdgroups},
+  const int slices = slices_of(args.size);
+  const bool by_step =
+      tiles == 1 && batch.most_splits > 1 &&
+      batch.most_splits * batch.pieces * args.kv_heads * slices < kBusySimdgroups &&
+      batch.partials * shader::kSplitSteps <= batch.capacity;
+  args.partials_per_split = by_step ? shader::kSplitSteps : 1;
+  args.simdgroups = static_cast<int>(
+      std::clamp<int64_t>(tiles * slices, shader::kSimdgroups, shader::kMostSimdgroups));
+  stream_.dispatch(kernel_for(args.size), args,
+                   {ceil_div(tiles * slices * args.partials_per_split, args.simdgroups),
+                    batch.most_splits, batch.pieces * args.kv_heads, args.simdgroups},
                    batch.work);
   if (batch.most_splits > 1) {
     stream_.dispatch("merge_splits", args,
                      {groups_for_threads(args.out.width), batch.most_rows, batch.pieces});
   }
-  batch = {};
+  batch = {.capacity = batch.capacity};
 }
 
 void KvOps::compact(KvShape shape, std::span<std::byte* const> blocks, const CompactionPlan& plan) {

@@ -12,11 +12,12 @@ class KvOps {
   explicit KvOps(Stream& stream) : stream_(stream) {}
 
   static size_t block_bytes(KvShape shape);
+  static const char* kernel_for(int head_size);
   // On the host, so the stream must be finished.
   static void read(KvShape shape, std::span<std::byte* const> blocks, int slot, uint16_t* out);
 
   void store(const KvLayer& cache, Rows keys, Rows values, const Rotary& rotary);
-  void attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Rows out);
+  void attend(const KvLayer& cache, AttentionInputs in, Rows out);
   void compact(KvShape shape, std::span<std::byte* const> blocks, const CompactionPlan& plan);
 
  private:
@@ -31,7 +32,7 @@ class KvOps {
 
   struct Batch;
 
-  shader::AttentionArguments begin(const KvLayer& cache, Rows in, const Rotary& rotary);
+  shader::AttentionArguments begin(const KvLayer& cache, const AttentionInputs& in);
   shader::Piece whole_piece(const KvLayer& cache, int index, int input_row);
   Pointer<const shader::KvBlock> table_of(std::span<std::byte* const> blocks);
   void dispatch_attention(shader::AttentionArguments& args, Batch& batch);

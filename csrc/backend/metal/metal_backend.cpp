@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/metal/crossover.h"
 #include "backend/metal/delta_ops.h"
 #include "backend/metal/kv_ops.h"
 #include "backend/metal/products.h"
@@ -33,10 +34,12 @@ class MetalBackend final : public Backend {
     return name;
   }
 
-  // A tile costs the same however few of its 8 rows are used.
+  // A tile costs the same however few of its 8 rows are used, but a thin one is cheaper.
   RowCounts row_counts(bool has_experts) const override {
-    if (!has_experts) return {{shader::kTile, 2 * shader::kTile, kWideRows}, kWideRows};
-    return RowCounts::all_up_to(kWideRows);
+    if (has_experts) return RowCounts::all_up_to(kWideRows);
+    std::vector<int> counts = RowCounts::all_up_to(thin_rows_).counts;
+    counts.insert(counts.end(), {shader::kTile, 2 * shader::kTile, kWideRows});
+    return {counts, kWideRows};
   }
 
   std::optional<size_t> memory_share() const override { return stream_.device().memory_share(); }
@@ -46,42 +49,56 @@ class MetalBackend final : public Backend {
                                       const RowReader& read) override {
     Buffer memory = allocate(shape.bytes());
     read(0, shape.rows, memory.get(), memory.get() + shape.rows * shape.value_bytes_per_row());
-    return std::make_unique<MetalMatrix>(shape, parts, std::move(memory));
+    return matrix_of(shape, parts, std::move(memory));
   }
 
   std::unique_ptr<Matrix> map_matrix(MatrixShape shape, int parts,
                                      const std::function<Mapping()>& map) override {
-    return std::make_unique<MetalMatrix>(shape, parts, stream_.device().share(map()));
+    return matrix_of(shape, parts, stream_.device().share(map()));
   }
 
-  size_t kv_block_bytes(KvShape shape) const override { return KvOps::block_bytes(shape); }
-  RecurrentBytes recurrent_bytes(DeltaShape shape) const override { return DeltaOps::bytes(shape); }
+  size_t kv_block_bytes(KvShape shape) const override {
+    const size_t bytes = KvOps::block_bytes(shape);
+    stream_.device().kernel(KvOps::kernel_for(shape.head_size));
+    return bytes;
+  }
+  RecurrentBytes recurrent_bytes(DeltaShape shape) const override {
+    const RecurrentBytes bytes = DeltaOps::bytes(shape);
+    for (const char* kernel : DeltaOps::kernels_for(shape)) stream_.device().kernel(kernel);
+    return bytes;
+  }
 
   void embed(const Matrix& table, std::span<const Token> tokens, Rows out) override {
     metal::embed(stream_, table, tokens, out);
   }
 
   void rms_norm(Rows in, const float* gain, float epsilon, Rows out) override {
-    stream_.begin();
-    const shader::NormArguments args = {stream_.view(in), stream_.view(out),
-                                        stream_.pointer(gain, in.width), epsilon};
-    stream_.dispatch("rms_norm", args, {1, in.count});
+    row_step(shader::kNorm, in, {gain, static_cast<size_t>(in.width)}, epsilon, out);
   }
 
   void project(Rows in, std::span<const Projection> projections) override {
     metal::project(stream_, in, projections);
   }
 
+  void norm_and_project(Rows in, const float* gain, float epsilon, Rows normed,
+                        std::span<const Projection> projections) override {
+    const bool fused = metal::norm_and_project(stream_, in, gain, epsilon, projections[0]);
+    Backend::norm_and_project(in, gain, epsilon, normed, projections.subspan(fused ? 1 : 0));
+  }
+
+  void project_and_glu(Rows in, std::span<const Projection, 2> gate_and_up,
+                       const Activation& activation) override {
+    if (metal::project_and_glu(stream_, in, gate_and_up, activation)) return;
+    Backend::project_and_glu(in, gate_and_up, activation);
+  }
+
   void scale(Rows in, float factor, Rows out, bool accumulate) override {
-    stream_.begin();
-    const shader::ScaleArguments args = {stream_.view(in), stream_.view(out), factor,
-                                         accumulate ? 1 : 0};
-    stream_.dispatch("scale_rows", args, thread_for_each(out));
+    row_step(accumulate ? shader::kAddScaled : shader::kScale, in, {}, factor, out);
   }
 
   void glu(const Activation& activation, Rows gate, Rows up) override {
     stream_.begin();
-    metal::glu(stream_, activation, stream_.view(gate), stream_.view(up));
+    metal::glu(stream_, activation, stream_.view(gate), stream_.input(up));
   }
 
   void soft_cap(Rows values, float cap) override {
@@ -91,9 +108,15 @@ class MetalBackend final : public Backend {
   }
 
   void sigmoid_gate(Rows values, Rows gate) override {
-    apply_gate("sigmoid_gate", values, gate, values);
+    stream_.begin();
+    stream_.dispatch("sigmoid_gate",
+                     shader::GateArguments{stream_.view(values), stream_.input(gate)},
+                     thread_for_each(values));
   }
-  void add_gated(Rows in, Rows gate, Rows out) override { apply_gate("add_gated", in, gate, out); }
+
+  void add_gated(Rows in, Rows gate, Rows out) override {
+    row_step(shader::kAddGated, in, {gate.data, static_cast<size_t>(gate.count)}, 0, out);
+  }
 
   void add_experts(const Experts& experts, Rows in, Rows scores, Rows out) override {
     metal::add_experts(stream_, experts, in, scores, out);
@@ -109,7 +132,11 @@ class MetalBackend final : public Backend {
   }
 
   void attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Rows out) override {
-    kv_.attend(cache, queries, rotary, out);
+    kv_.attend(cache, {.queries = queries, .query_rotary = rotary}, out);
+  }
+
+  void store_and_attend(const KvLayer& cache, const AttentionInputs& in, Rows out) override {
+    kv_.attend(cache, in, out);
   }
 
   void compact_kv(KvShape shape, std::span<std::byte* const> blocks,
@@ -138,7 +165,7 @@ class MetalBackend final : public Backend {
 
   void combine(Combine how, Rows from, std::span<const int> rows, Rows to, int column) override {
     stream_.begin();
-    const shader::CombineArguments args = {stream_.view(from), stream_.view(to),
+    const shader::CombineArguments args = {stream_.input(from), stream_.view(to),
                                            stream_.upload(rows), column, static_cast<int>(how)};
     stream_.dispatch("combine", args, {groups_for_threads(from.width), to.count});
   }
@@ -173,6 +200,7 @@ class MetalBackend final : public Backend {
     metal::describe_ranks(stream_, ranking, gain, bias, out);
   }
 
+  bool deferred() const override { return true; }
   void finish() override { stream_.finish(); }
   double queued_ms() const override { return stream_.queued_ms(); }
   bool failed() const { return stream_.failed(); }
@@ -184,16 +212,32 @@ class MetalBackend final : public Backend {
   }
 
  private:
-  void apply_gate(std::string_view kernel, Rows in, Rows gate, Rows out) {
+  // A kernel that this GPU cannot build refuses the model now, and not in its first pass.
+  std::unique_ptr<Matrix> matrix_of(MatrixShape shape, int parts, Buffer memory) {
+    for (const std::string_view kernel : product_kernels(shape.type)) {
+      stream_.device().kernel(kernel);
+    }
+    const int thin = thin_rows(*this, shape.type);
+    thin_rows_ = std::max(thin_rows_.load(), thin);
+    return std::make_unique<MetalMatrix>(shape, parts, std::move(memory), thin);
+  }
+
+  void row_step(shader::RowOperation operation, Rows in, std::span<const float> factors,
+                float number, Rows out) {
     stream_.begin();
-    const shader::GateArguments args = {stream_.view(in), stream_.view(gate), stream_.view(out)};
-    stream_.dispatch(kernel, args, thread_for_each(out));
+    stream_.add_row_step({.in = stream_.input(in),
+                          .out = stream_.view(out),
+                          .factors = stream_.pointer(factors.data(), factors.size()),
+                          .uses = {},
+                          .number = number,
+                          .operation = operation});
   }
 
   Stream stream_;
   KvOps kv_;
   DeltaOps delta_;
   int host_threads_;
+  std::atomic<int> thin_rows_ = 0;  // the most of any weights that it loaded
   std::shared_ptr<Backend> host_;
 };
 

@@ -17,9 +17,14 @@ struct BufferObject {
   id<MTLBuffer> buffer;
 };
 
+struct Kernel {
+  id<MTLLibrary> library;
+  id<MTLComputePipelineState> pipeline;  // nil until its first use
+};
+
 struct DeviceObjects {
   id<MTLDevice> device;
-  std::map<std::string, id<MTLComputePipelineState>, std::less<>> pipelines;
+  std::map<std::string, Kernel, std::less<>> kernels;
   id residency;  // an MTLResidencySet, or nil
 };
 

@@ -53,7 +53,7 @@ std::byte* Probe::put_float(DType type, float limit, std::byte* out) {
   return out + size;
 }
 
-const Matrix* Probe::weights(MatrixShape shape, int parts) {
+std::vector<std::byte> Probe::weight_bytes(MatrixShape shape) {
   std::vector<std::byte> bytes(shape.bytes());
   std::byte* const records = bytes.data() + shape.rows * shape.value_bytes_per_row();
   const auto any_byte = [&] { return static_cast<std::byte>(below(256)); };
@@ -71,8 +71,13 @@ const Matrix* Probe::weights(MatrixShape shape, int parts) {
   } else {
     for (std::byte* out = bytes.data(); out < records;) out = put_float(shape.type, 1, out);
   }
+  return bytes;
+}
 
+const Matrix* Probe::weights(MatrixShape shape, int parts) {
+  const std::vector<std::byte> bytes = weight_bytes(shape);
   const int64_t value_bytes = shape.value_bytes_per_row();
+  const std::byte* records = bytes.data() + shape.rows * value_bytes;
   const int64_t scale_bytes = shape.scale_bytes_per_row();
   matrices_.push_back(backend_.load_matrix(
       shape, parts, [&](int first, int count, std::byte* values, std::byte* scales) {

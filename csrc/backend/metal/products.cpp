@@ -11,9 +11,13 @@ namespace {
 using shader::kTile;
 
 constexpr int kWidestRows = 4 * kTile;
+// Up to this many rows, one threadgroup routes and sorts, which saves two barriers.
+constexpr int kRowsRoutedAtOnce = 16;
+// Up to this many threadgroups, as in a router, each norms the input for itself to save a barrier.
+constexpr int kMostNormingPanels = 32;
 
-// By shader::Storage, and then for 8, 16 and 32 rows. All three give a row the same bits.
-constexpr std::string_view kKernels[][3] = {
+// By shader::Storage, then for the affine types by their bits, and then for the two-level ones.
+constexpr ProductKernels kKernels[] = {
     {"product_f32_8", "product_f32_16", "product_f32_32"},
     {"product_f16_8", "product_f16_16", "product_f16_32"},
     {"product_bf16_8", "product_bf16_16", "product_bf16_32"},
@@ -21,6 +25,11 @@ constexpr std::string_view kKernels[][3] = {
     {"product_q6_8", "product_q6_16", "product_q6_32"},
     {"product_q8_8", "product_q8_16", "product_q8_32"},
     {"product_iq4_8", "product_iq4_16", "product_iq4_32"},
+    {"product_a4_8", "product_a4_16", "product_a4_32"},
+    {"product_a6_8", "product_a6_16", "product_a6_32"},
+    {"product_a8_8", "product_a8_16", "product_a8_32"},
+    {"product_k4_8", "product_k4_16", "product_k4_32"},
+    {"product_k6_8", "product_k6_16", "product_k6_32"},
 };
 
 static_assert(static_cast<int>(Scaling::kSymmetric) == shader::kSymmetric &&
@@ -47,74 +56,123 @@ const MetalMatrix& own(const Matrix& matrix) {
   return *found;
 }
 
+shader::Glu glu_of(const Activation& activation) {
+  return {activation.slope, activation.cubic, activation.limit, activation.shift};
+}
+
 // Gathers products of one input into as few dispatches as their types allow.
 class Products {
  public:
-  Products(Stream& stream, shader::RowsView in, Pointer<const shader::SortedUse> uses = {},
-           int uses_per_input = 1)
-      : stream_(stream),
-        args_{
-            .products = {}, .in = in, .uses = uses, .uses_per_input = uses_per_input, .count = 0} {}
+  Products(Stream& stream, shader::RowsView in) : stream_(stream) {
+    args_.in = in;
+    args_.uses_per_input = 1;
+  }
+  Products(Stream& stream, shader::RowsView in, const shader::ExpertArguments& routed,
+           int uses_per_input)
+      : Products(stream, in) {
+    args_.order = {routed.order.address};
+    args_.tiles = {routed.tiles.address};
+    args_.tile_count = {routed.tile_count.address};
+    args_.uses_per_input = uses_per_input;
+    experts_ = routed.scores.width;
+  }
+
+  bool joins(const Matrix& matrix) const {
+    return args_.count < shader::kMostProducts && kernels_ == &product_kernels(matrix.shape().type);
+  }
 
   void add(const Matrix& matrix, const float* bias, shader::RowsView out, bool accumulate) {
-    const shader::Weights weights = own(matrix).view(stream_);
-    const bool joins =
-        args_.count < shader::kMostProducts && weights.storage == args_.products[0].weights.storage;
-    if (!joins) dispatch();
+    if (!joins(matrix)) dispatch();
+    kernels_ = &product_kernels(matrix.shape().type);
     args_.products[args_.count++] = {
-        .weights = weights,
-        .bias = stream_.pointer(bias, args_.uses.address != 0 ? matrix.shape().rows : out.width),
+        .weights = own(matrix).view(stream_),
+        .bias = stream_.pointer(bias, experts_ > 0 ? matrix.shape().rows : out.width),
         .out = out,
         .accumulate = accumulate ? 1 : 0,
-        .first_panel = panels_};
-    panels_ += static_cast<int>(ceil_div(out.width, shader::kPanel));
+        .first_panel = 0};
+  }
+
+  // The two products so far are a gate and its partner. The first's output gets their activation.
+  void fuse(const Activation& activation) {
+    args_.gated = 1;
+    args_.activation = glu_of(activation);
+  }
+
+  void norm_first(Rows unnormed, const float* gain, float epsilon) {
+    args_.unnormed = stream_.input(unnormed);
+    args_.gain = stream_.pointer(gain, unnormed.width);
+    args_.epsilon = epsilon;
   }
 
   void dispatch() {
     if (args_.count == 0) return;
     const shader::Product& first = args_.products[0];
     const int rows = first.out.count;
-    const bool by_expert = args_.uses.address != 0;
-    const int size = by_expert || rows <= kTile ? 0 : rows <= 2 * kTile ? 1 : 2;
-    const int64_t groups = by_expert ? rows : ceil_div(rows, kTile << size);
-    stream_.dispatch(kKernels[first.weights.storage][size], args_, {groups, panels_},
-                     round_up(rows, kTile) * panels_ * shader::kPanel * first.weights.columns);
+    const int size = experts_ > 0 || rows <= kTile ? 0 : rows <= 2 * kTile ? 1 : 2;
+    const int panel = size == 2 ? shader::kWidePanel : shader::kPanel;
+    int panels = 0;
+    for (shader::Product& product : std::span(args_.products).first(args_.count - args_.gated)) {
+      product.first_panel = panels;
+      panels += static_cast<int>(ceil_div(product.out.width, panel >> args_.gated));
+    }
+    // Uses that spread over the experts make at least this many tiles, or nearly.
+    args_.grid_width =
+        std::max(std::min(rows, experts_), static_cast<int>(ceil_div(rows, kTile << size)));
+    stream_.dispatch((*kernels_)[size], args_, {args_.grid_width, panels},
+                     round_up(rows, kTile) * panels * panel * first.weights.columns);
     args_.count = 0;
-    panels_ = 0;
   }
 
  private:
   Stream& stream_;
-  shader::ProductArguments args_;
-  int panels_ = 0;
+  shader::ProductArguments args_ = {};
+  const ProductKernels* kernels_ = nullptr;
+  int experts_ = 0;
 };
 
 void add_experts_to_rows(Stream& stream, const Experts& experts, Rows in, Rows scores, Rows out) {
   stream.begin();
   const int uses = in.count * experts.used;
   const int size = own(*experts.gate).part_rows();
-  const shader::ExpertArguments args = {.scores = stream.view(scores),
-                                        .results = stream.scratch_rows(uses, out.width),
-                                        .out = stream.view(out),
-                                        .uses = stream.scratch<shader::Use>(uses),
-                                        .sorted = stream.scratch<shader::SortedUse>(uses),
+  const Rows results = {stream.scratch_memory<float>(static_cast<size_t>(uses) * out.width), uses,
+                        out.width};
+  auto* choices = stream.scratch_memory<shader::Use>(uses);
+  const shader::ExpertArguments args = {.scores = stream.input(scores),
+                                        .uses = stream.pointer(choices, uses),
+                                        .order = stream.scratch<int>(uses),
+                                        .tiles = stream.scratch<shader::ExpertTile>(uses),
+                                        .tile_count = stream.scratch<int>(1),
                                         .scales = stream.pointer(experts.scales, scores.width),
                                         .used = experts.used,
                                         .renormalize = experts.renormalize ? 1 : 0};
-  const shader::RowsView gate = stream.scratch_rows(uses, size);
-  const shader::RowsView up = stream.scratch_rows(uses, size);
-  stream.dispatch("route", args, {groups_for_simdgroups(in.count)});
-  stream.dispatch("sort_uses", args, {groups_for_simdgroups(uses)});
+  if (in.count <= kRowsRoutedAtOnce) {
+    stream.dispatch("route_and_sort", args, {.simdgroups = shader::kMostSimdgroups});
+  } else {
+    stream.dispatch("route", args, {groups_for_simdgroups(in.count)});
+    stream.dispatch("sort_uses", args, {groups_for_threads(uses)});
+    stream.dispatch("list_tiles", args, {groups_for_threads(uses)});
+  }
 
-  Products widening(stream, stream.view(in), {args.sorted.address}, experts.used);
+  const shader::RowsView gate = stream.scratch_rows(uses, size);
+  Products widening(stream, stream.input(in), args, experts.used);
   widening.add(*experts.gate, experts.gate_bias, gate, false);
+  const bool fused = widening.joins(*experts.up);
+  const shader::RowsView up = fused ? gate : stream.scratch_rows(uses, size);
   widening.add(*experts.up, experts.up_bias, up, false);
+  if (fused) widening.fuse(experts.activation);
   widening.dispatch();
-  glu(stream, experts.activation, gate, up);
-  Products narrowing(stream, gate, {args.sorted.address});
-  narrowing.add(*experts.down, experts.down_bias, args.results, false);
+  if (!fused) glu(stream, experts.activation, gate, up);
+  Products narrowing(stream, gate, args, 1);
+  narrowing.add(*experts.down, experts.down_bias, stream.view(results), false);
   narrowing.dispatch();
-  stream.dispatch("add_experts", args, {groups_for_threads(out.width), out.count});
+
+  stream.begin();
+  stream.add_row_step({.in = stream.input(results),
+                       .out = stream.view(out),
+                       .factors = {},
+                       .uses = stream.pointer<const shader::Use>(choices, uses),
+                       .number = 0,
+                       .operation = shader::kAddExperts});
 }
 
 // How many of `rows` one dispatch may take, in whole tiles.
@@ -124,6 +182,16 @@ int rows_at_once(const Stream& stream, int64_t work_per_row, int rows) {
 }
 
 }  // namespace
+
+const ProductKernels& product_kernels(DType type) {
+  const shader::Storage storage = storage_of(type);
+  const Format format = format_of(type);
+  const bool raw =
+      !is_quantized(type) || format.table != nullptr || format.scaling == Scaling::kSymmetric;
+  if (raw) return kKernels[storage];
+  const int first = shader::kLevels + (format.scaling == Scaling::kAffine ? 1 : 4);
+  return kKernels[first + storage - shader::kFourBits];
+}
 
 shader::Weights MetalMatrix::view(Stream& stream) const {
   const Format format = format_of(shape().type);
@@ -141,6 +209,7 @@ shader::Weights MetalMatrix::view(Stream& stream) const {
       .record_storage = storage_of(format.float_type),
       .record_size = format.record_size,
       .span_shift = std::countr_zero(static_cast<unsigned>(ceil_div(format.span, kGroup))),
+      .thin_rows = thin_rows_,
       .levels = {}};
   if (const LevelTable* table = format.table) {
     std::ranges::transform(table->levels, weights.levels, [table](int8_t level) {
@@ -166,19 +235,58 @@ void project(Stream& stream, Rows in, std::span<const Projection> projections) {
   for (const Projection& projection : projections) outputs += projection.out.width;
   const int most = rows_at_once(stream, outputs * in.width, in.count);
   for (int first = 0; first < in.count; first += most) {
-    stream.begin();
     const int count = std::min(most, in.count - first);
-    Products products(stream, stream.view(slice(in, first, count)));
-    for (const auto& [matrix, bias, out, accumulate] : projections) {
-      products.add(*matrix, bias, stream.view(slice(out, first, count)), accumulate);
+    // Each kind of weights is an operation of its own, so that they may run side by side.
+    for (size_t next = 0; next < projections.size();) {
+      stream.begin();
+      Products products(stream, stream.input(slice(in, first, count)));
+      do {
+        const auto& [matrix, bias, out, accumulate] = projections[next++];
+        products.add(*matrix, bias, stream.view(slice(out, first, count)), accumulate);
+      } while (next < projections.size() && products.joins(*projections[next].matrix));
+      products.dispatch();
     }
-    products.dispatch();
   }
 }
 
+bool norm_and_project(Stream& stream, Rows in, const float* gain, float epsilon,
+                      const Projection& projection) {
+  const auto& [matrix, bias, out, accumulate] = projection;
+  const auto panels = static_cast<int>(ceil_div(out.width, shader::kPanel));
+  if (in.count > shader::kMostThinRows || panels > kMostNormingPanels) return false;
+  stream.begin();
+  const shader::RowsView copies = stream.scratch_rows(panels * in.count, in.width);
+  Products products(stream, {copies.data, in.count, in.width});
+  products.norm_first(in, gain, epsilon);
+  products.add(*matrix, bias, stream.view(out), accumulate);
+  products.dispatch();
+  return true;
+}
+
+bool project_and_glu(Stream& stream, Rows in, std::span<const Projection, 2> gate_and_up,
+                     const Activation& activation) {
+  const Projection& gate = gate_and_up[0];
+  const Projection& up = gate_and_up[1];
+  if (gate.accumulate || up.accumulate ||
+      &product_kernels(gate.matrix->shape().type) != &product_kernels(up.matrix->shape().type)) {
+    return false;
+  }
+  const int most = rows_at_once(stream, int64_t{2} * gate.out.width * in.width, in.count);
+  for (int first = 0; first < in.count; first += most) {
+    const int count = std::min(most, in.count - first);
+    stream.begin();
+    Products products(stream, stream.input(slice(in, first, count)));
+    const shader::RowsView out = stream.view(slice(gate.out, first, count));
+    products.add(*gate.matrix, gate.bias, out, false);
+    products.add(*up.matrix, up.bias, out, false);
+    products.fuse(activation);
+    products.dispatch();
+  }
+  return true;
+}
+
 void glu(Stream& stream, const Activation& activation, shader::RowsView gate, shader::RowsView up) {
-  const auto [slope, cubic, limit, shift] = activation;
-  stream.dispatch("glu", shader::GluArguments{gate, up, slope, cubic, limit, shift},
+  stream.dispatch("glu", shader::GluArguments{gate, up, glu_of(activation)},
                   {groups_for_threads(gate.width), gate.count});
 }
 

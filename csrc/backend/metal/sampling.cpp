@@ -51,6 +51,24 @@ void rank_into(Stream& stream, Rows logits, int choices, int summed, shader::Ran
   stream.dispatch("merge_ranks", args, {groups_for_simdgroups(logits.count)});
 }
 
+// A copy, in scratch memory: the host may still read the logits themselves.
+Rows penalized(Stream& stream, Rows logits, Pointer<const KfTree> tree,
+               const Penalties& penalties) {
+  static_assert(sizeof(Penalties::Used) == sizeof(shader::UsedToken));
+  const Rows out = {stream.scratch_memory<float>(static_cast<size_t>(logits.count) * logits.width),
+                    logits.count, logits.width};
+  const shader::PenaltyArguments args = {.logits = stream.input(logits),
+                                         .out = stream.view(out),
+                                         .tree = tree,
+                                         .used = {stream.upload(std::span(penalties.used)).address},
+                                         .count = count_of(penalties.used),
+                                         .repetition = static_cast<float>(penalties.repetition),
+                                         .presence = static_cast<float>(penalties.presence),
+                                         .frequency = static_cast<float>(penalties.frequency)};
+  stream.dispatch("penalize", args, {ceil_div(out.width, shader::kPenaltySlice), out.count});
+  return out;
+}
+
 }  // namespace
 
 void top_choices(Stream& stream, Rows logits, int choices, TopChoices* out) {
@@ -69,12 +87,28 @@ void accept(Stream& stream, const KfTree& tree, Rows logits, const TopChoices* t
   stream.begin();
   using Floats = std::numeric_limits<float>;
   const int slice_size = slice_size_for(draw.choices);
-  const int slices =
-      draw.temperature == 0 ? 0 : static_cast<int>(ceil_div(draw.choices, slice_size));
+  const bool greedy = draw.temperature == 0;
+  const bool filtered = !greedy && draw.top_k > 0;
+  const auto slices = static_cast<int>(greedy     ? 0
+                                       : filtered ? 1
+                                                  : ceil_div(draw.choices, slice_size));
+  const Pointer<const KfTree> own_tree = stream.upload(std::span(&tree, 1));
+  logits = slice(logits, 0, tree.rows);
+  if (draw.penalties.any()) logits = penalized(stream, logits, own_tree, draw.penalties);
+  shader::RankingView best = view_of(stream, top, tree.rows);
+  if (filtered || draw.penalties.any()) {
+    const int count = filtered ? draw.top_k : 1;
+    const size_t places = static_cast<size_t>(tree.rows) * count;
+    best = view_of(stream,
+                   {stream.scratch_memory<Token>(places), stream.scratch_memory<float>(places),
+                    stream.scratch_memory<float>(tree.rows), count},
+                   tree.rows);
+    rank_into(stream, logits, draw.choices, draw.choices, best);
+  }
   const shader::AcceptArguments args = {
-      .logits = stream.view(logits),
-      .top = view_of(stream, top, tree.rows),
-      .tree = stream.upload(std::span(&tree, 1)),
+      .logits = stream.input(logits),
+      .top = best,
+      .tree = own_tree,
       .candidates = stream.scratch<shader::Candidate>(tree.rows * slices),
       .path = stream.pointer(out),
       .seed = draw.seed,
@@ -83,8 +117,14 @@ void accept(Stream& stream, const KfTree& tree, Rows logits, const TopChoices* t
       .position = draw.position,
       .choices = draw.choices,
       .slices = slices,
-      .slice_size = slice_size};
-  stream.dispatch("draw_slices", args, {groups_for_simdgroups(slices), tree.rows});
+      .slice_size = slice_size,
+      .top_p = static_cast<float>(draw.top_p),
+      .min_p = static_cast<float>(draw.min_p)};
+  if (filtered) {
+    stream.dispatch("draw_filtered", args, {groups_for_simdgroups(tree.rows)});
+  } else {
+    stream.dispatch("draw_slices", args, {groups_for_simdgroups(slices), tree.rows});
+  }
   stream.dispatch("accept_path", args, {});
 }
 

@@ -4,12 +4,15 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <filesystem>
 #include <functional>
+#include <random>
 #include <sstream>
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/metal/metal_backend.h"
 #include "backend/metal/probe.h"
+#include "backend/metal/products.h"
 #include "base/half.h"
 
 namespace kapitsa::metal {
@@ -36,6 +39,7 @@ struct Trial {
   std::string kernel;
   std::function<void(Probe&, Outcome&)> run;
   float tolerance = kFloatTolerance;
+  bool optional = false;  // a model that needs its kernel is refused at load, if that is missing
 };
 
 // For an operation that changes `out`, given two more tables of its shape.
@@ -48,14 +52,47 @@ Trial on_rows(const char* kernel, void (*operation)(Backend&, Rows a, Rows b, Ro
           }};
 }
 
-void try_embedding(Probe& probe, Outcome& outcome) {
-  for (int type = static_cast<int>(DType::kF32); type < kDTypeCount; ++type) {
-    const Rows out = probe.zeros(2, 300);
-    probe.backend().embed(*probe.weights({static_cast<DType>(type), 3, 300}), std::array{2, 0},
-                          out);
-    probe.backend().finish();
-    outcome.add(out);
+void try_embedding(Probe& probe, Outcome& outcome, DType type) {
+  const Rows out = probe.zeros(2, 300);
+  probe.backend().embed(*probe.weights({type, 3, 300}), std::array{2, 0}, out);
+  probe.backend().finish();
+  outcome.add(out);
+}
+
+// Weights on a file's own pages, as a model's are.
+void try_mapping(Probe& probe, Outcome& outcome) {
+  const MatrixShape shape = {DType::kF32, 3, 40};
+  const std::vector<std::byte> bytes = probe.weight_bytes(shape);
+  const std::string path = std::filesystem::temp_directory_path() /
+                           ("kapitsa-self-test-" + std::to_string(std::random_device()()));
+  File(path, File::Mode::kCreatePrivate).write(0, bytes);
+  const File file(path, File::Mode::kRead);
+  std::filesystem::remove(path);
+  Backend& backend = probe.backend();
+  auto matrix = backend.map_matrix(shape, 1, [&] { return file.map(0, shape.bytes()); });
+  if (!matrix) {
+    matrix =
+        backend.load_matrix(shape, 1, [&](int first, int count, std::byte* values, std::byte*) {
+          const int64_t row_bytes = shape.value_bytes_per_row();
+          std::copy_n(bytes.data() + first * row_bytes, count * row_bytes, values);
+        });
   }
+  const Rows out = probe.zeros(1, shape.cols);
+  backend.embed(*matrix, std::array{2}, out);
+  backend.finish();
+  outcome.add(out);
+}
+
+// Each operation needs the last one's result, across several command buffers.
+void try_long_pass(Probe& probe, Outcome& outcome) {
+  const std::array rows = {probe.rows(1, 4), probe.rows(1, 4)};
+  for (int step = 0; step < 100; ++step) {
+    const Rows to = rows[1 - step % 2];
+    probe.backend().combine(Combine::kAdd, rows[step % 2], {}, to, 0);
+    probe.backend().scale(to, step % 2 == 0 ? 1 : -1, to, false);
+  }
+  probe.backend().finish();
+  outcome.add(rows[0]);
 }
 
 // Every place of every tile holds the first row's input again, which must give the same bits.
@@ -81,10 +118,37 @@ void try_experts(Probe& probe, Outcome& outcome) {
                            .gate_bias = probe.rows(3, 10).data,
                            .down_bias = probe.rows(3, 12).data,
                            .scales = probe.rows(1, 3).data};
-  const std::array rows = {probe.rows(14, 12), probe.rows(14, 3), probe.zeros(14, 12)};
-  probe.backend().add_experts(experts, rows[0], rows[1], rows[2]);
+  const std::array rows = {probe.rows(18, 12), probe.rows(18, 3), probe.zeros(19, 12)};
+  probe.backend().add_experts(experts, rows[0], rows[1], slice(rows[2], 0, 18));
+  probe.backend().add_experts(experts, slice(rows[0], 17, 1), slice(rows[1], 17, 1),
+                              slice(rows[2], 18, 1));
   probe.backend().finish();
   outcome.add(rows[2]);
+  outcome.expect_same(slice(rows[2], 17, 1), slice(rows[2], 18, 1));
+}
+
+// The number of rows decides whether each of these is fused, which must change no bit.
+void try_fusing(Probe& probe, Outcome& outcome) {
+  Backend& backend = probe.backend();
+  const std::array weights = {probe.weights({DType::kF32, 20, 150}),
+                              probe.weights({DType::kF32, 20, 150})};
+  const std::array in = {probe.rows(18, 150), probe.rows(1, 150)};
+  const std::array out = {probe.zeros(19, 150), probe.zeros(19, 20), probe.zeros(19, 20),
+                          probe.zeros(19, 20)};
+  for (const auto& [first, count] : {std::pair{0, 18}, {18, 1}}) {
+    const auto own = [&, from = first, rows = count](int at) { return slice(out[at], from, rows); };
+    backend.norm_and_project(slice(in[0], 18 - count, count), in[1].data, 1e-5F, own(0),
+                             std::array{Projection{weights[0], nullptr, own(1)}});
+    backend.project_and_glu(own(0),
+                            std::array{Projection{weights[0], nullptr, own(2)},
+                                       Projection{weights[1], nullptr, own(3)}},
+                            {});
+  }
+  backend.finish();
+  for (const Rows rows : {out[1], out[2]}) {
+    outcome.add(rows);
+    outcome.expect_same(slice(rows, 17, 1), slice(rows, 18, 1));
+  }
 }
 
 KfTree forked_tree() { return make_tree(std::array{0, 1, 2, 3, 4}, std::array{-1, 0, 0, 1, 2}); }
@@ -109,8 +173,8 @@ void try_cache(Probe& probe, Outcome& outcome, bool compact) {
   }
 }
 
-// The tree's last row is then decoded plainly, after its path is committed.
-void try_attention(Probe& probe, Outcome& outcome, int size, int history) {
+// The tree's last row is then stored and decoded plainly, after the rest of its path is committed.
+void try_attention(Probe& probe, Outcome& outcome, int size, int history, int heads) {
   Backend& backend = probe.backend();
   const KvShape shape = {1, 1, size};
   const KfTree tree = forked_tree();
@@ -121,16 +185,26 @@ void try_attention(Probe& probe, Outcome& outcome, int size, int history) {
   const KvLayer cache = {.shape = shape,
                          .segments = {&segment, 1},
                          .visibility = {.window = 40},
-                         .sinks = probe.rows(1, 2).data};
+                         .sinks = probe.rows(1, heads).data};
   backend.store_kv(cache, stored[0], stored[1], {nullptr, 0, turns});
 
-  const std::array rows = {probe.rows(5, 2 * size), probe.zeros(6, 2 * size)};
+  const std::array rows = {probe.rows(5, heads * size), probe.zeros(6, heads * size),
+                           probe.rows(5, heads * size)};
   segment = {.blocks = blocks, .history = history, .tree = &tree, .count = 5};
   backend.attend(cache, rows[0], {nullptr, 0, slice(turns, 0, 5)}, slice(rows[1], 0, 5));
-  backend.compact_kv(shape, blocks, forked_compaction(history));
+  backend.sigmoid_gate(slice(rows[1], 0, 5), rows[2]);
+  CompactionPlan plan = forked_compaction(history);
+  plan.count -= 1;
+  backend.compact_kv(shape, blocks, plan);
   segment = {.blocks = blocks, .history = history + 2, .count = 1};
-  backend.attend(cache, slice(rows[0], 4, 1), {nullptr, 0, slice(turns, 4, 1)},
-                 slice(rows[1], 5, 1));
+  backend.store_and_attend(cache,
+                           {.keys = slice(stored[0], history + 4, 1),
+                            .values = slice(stored[1], history + 4, 1),
+                            .key_rotary = {nullptr, 0, slice(turns, history + 4, 1)},
+                            .queries = slice(rows[0], 4, 1),
+                            .query_rotary = {nullptr, 0, slice(turns, 4, 1)},
+                            .gate = slice(rows[2], 4, 1)},
+                           slice(rows[1], 5, 1));
   backend.finish();
   outcome.add(rows[1]);
   outcome.expect_same(slice(rows[1], 4, 1), slice(rows[1], 5, 1));
@@ -210,11 +284,59 @@ void try_accepting(Probe& probe, Outcome& outcome, double temperature) {
   }
 }
 
+// The CPU has no filters here, so it is given logits that only the survivors can win with: top_k
+// leaves tokens 0 to 5, whose weights fall by a tenth each, and the other filter 0 to 3.
+void try_filters(Probe& probe, Outcome& outcome, double top_p, double min_p) {
+  Backend& backend = probe.backend();
+  const bool filters = backend.deferred();
+  const KfTree tree = make_tree(std::array{0}, std::array{-1});
+  const Rows logits = probe.zeros(1, 40);
+  for (int token = 0; token < logits.width; ++token) {
+    logits.data[token] = filters || token < 4 ? -0.1F * static_cast<float>(token) : -1000;
+  }
+  auto* top = probe.zeros<TopChoices>(1);
+  const std::span paths(probe.zeros<KfPath>(12), 12);
+  backend.top_choices(logits, logits.width, top);
+  for (uint64_t seed = 0; seed < paths.size(); ++seed) {
+    const Draw draw = {1, seed, 7, logits.width, 6, top_p, min_p};
+    backend.accept(tree, logits, top, filters ? draw : Draw{1, seed, 7, logits.width},
+                   &paths[seed]);
+  }
+  backend.finish();
+  for (const KfPath& path : paths) add_token(outcome, path.next);
+}
+
+// Nor has it penalties, so it is given the logits that they should leave. Each row's best token
+// then comes second: one of the prompt, one of the path, and one that the reply has used 3 times.
+void try_penalties(Probe& probe, Outcome& outcome) {
+  Backend& backend = probe.backend();
+  const KfTree tree = make_tree(std::array{0, 2, 5}, std::array{-1, 0, 1});
+  const Rows logits = probe.rows(tree.rows, 2100);
+  const auto set = [&](int row, Token token, float before, float after) {
+    row_of(logits, row)[token] = backend.deferred() ? before : after;
+  };
+  set(0, 1500, 12, 6);
+  set(0, 2, 7, 7);
+  set(1, 2, 14, 5.5F);
+  set(1, 5, 6, 6);
+  set(2, 3, 16, 5.5F);
+  set(2, 1, 12, 6);
+  Draw draw = {.choices = logits.width};
+  if (backend.deferred()) draw.penalties = {2, 1, 0.5, {{1, 0}, {3, 3}, {1500, 0}}};
+  auto* top = probe.zeros<TopChoices>(tree.rows);
+  auto* path = probe.zeros<KfPath>(1);
+  backend.top_choices(logits, logits.width, top);
+  backend.accept(tree, logits, top, draw, path);
+  backend.finish();
+  add_token(outcome, path->length);
+  add_token(outcome, path->next);
+}
+
 std::vector<Trial> row_trials() {
   return {
-      on_rows("rms_norm", [](Backend& backend, Rows a, Rows b,
-                             Rows out) { backend.rms_norm(a, b.data, 1e-5F, out); }),
-      on_rows("scale_rows",
+      on_rows("row_steps, in a norm,", [](Backend& backend, Rows a, Rows b,
+                                          Rows out) { backend.rms_norm(a, b.data, 1e-5F, out); }),
+      on_rows("row_steps, in scaling,",
               [](Backend& backend, Rows a, Rows, Rows out) { backend.scale(a, 0.3F, out, true); }),
       on_rows("glu", [](Backend& backend, Rows a, Rows,
                         Rows out) { backend.glu({1.5F, 0.1F, 0.7F, 1}, out, a); }),
@@ -222,8 +344,10 @@ std::vector<Trial> row_trials() {
               [](Backend& backend, Rows, Rows, Rows out) { backend.soft_cap(out, 0.8F); }),
       on_rows("sigmoid_gate",
               [](Backend& backend, Rows a, Rows, Rows out) { backend.sigmoid_gate(out, a); }),
-      on_rows("add_gated", [](Backend& backend, Rows a, Rows b,
-                              Rows out) { backend.add_gated(a, {b.data, 3, 1}, out); }),
+      on_rows("row_steps, in a gated sum,",
+              [](Backend& backend, Rows a, Rows b, Rows out) {
+                backend.add_gated(a, {b.data, 3, 1}, out);
+              }),
       on_rows("combine",
               [](Backend& backend, Rows a, Rows, Rows out) {
                 backend.combine(Combine::kMultiply, a, std::array{2, 0, 2}, out, 0);
@@ -243,29 +367,42 @@ std::vector<Trial> all_trials() {
   std::vector<Trial> trials = row_trials();
   const auto add = [&](std::string kernel, float tolerance, auto run, auto... settings) {
     const auto bound = [=](Probe& probe, Outcome& outcome) { run(probe, outcome, settings...); };
-    trials.push_back({std::move(kernel), bound, tolerance});
+    const bool optional = kernel.starts_with("product_") || kernel.starts_with("attend_") ||
+                          kernel.starts_with("delta_");
+    trials.push_back({std::move(kernel), bound, tolerance, optional});
   };
-  add("embed", kFloatTolerance, try_embedding);
+  for (int type = static_cast<int>(DType::kF32); type < kDTypeCount; ++type) {
+    add("embed", kFloatTolerance, try_embedding, static_cast<DType>(type));
+    trials.back().optional = type != static_cast<int>(DType::kF32);  // loading needs its product
+  }
+  add("embed, on a mapped file,", kFloatTolerance, try_mapping);
+  add("combine, over several command buffers,", kFloatTolerance, try_long_pass);
   for (const DType type :
-       {DType::kF32, DType::kF16, DType::kBF16, DType::kQ4, DType::kQ6, DType::kQ8, DType::kIq4}) {
-    for (const int rows : {8, 16, 32}) {
-      add("product_" + dtype_name(type) + "_" + std::to_string(rows), kFloatTolerance, try_product,
-          type, rows);
+       {DType::kF32, DType::kF16, DType::kBF16, DType::kQ4, DType::kQ6, DType::kQ8, DType::kIq4,
+        DType::kK4, DType::kK6Halves, dtype_from_name("a4g64bf16"), dtype_from_name("a6g32f16"),
+        dtype_from_name("a8g128f32")}) {
+    for (int size = 0; size < 3; ++size) {
+      add(std::string(product_kernels(type)[size]), kFloatTolerance, try_product, type, 8 << size);
     }
   }
-  add("route, sort_uses or add_experts", kFloatTolerance, try_experts);
+  add("product_f32, with a norm or a gate,", kFloatTolerance, try_fusing);
+  add("route, sort_uses, list_tiles or route_and_sort", kFloatTolerance, try_experts);
   add("store_kv", kHalfTolerance, try_cache, false);
   add("compact_kv", kHalfTolerance, try_cache, true);
   for (const int size : {64, 128, 256, 512}) {
-    add("attend_" + std::to_string(size), kHalfTolerance, try_attention, size, 46);
+    add("attend_" + std::to_string(size), kHalfTolerance, try_attention, size, 46,
+        size >= 256 ? 7 : 2);  // 7 heads fill 8 simdgroups
   }
-  add("merge_splits", kHalfTolerance, try_attention, 24, 254);
+  add("merge_splits", kHalfTolerance, try_attention, 24, 255, 2);
   add("delta_prepare, delta_advance_128 or delta_finish", kFloatTolerance, try_delta, 128);
   add("delta_advance_256", kFloatTolerance, try_delta, 130);
   add("rank_slices or merge_ranks", kFloatTolerance, try_ranking);
   add("describe_ranks", kFloatTolerance, try_description);
   add("accept_path", kFloatTolerance, try_accepting, 0.0);
   add("draw_slices", kFloatTolerance, try_accepting, 0.8);
+  add("draw_filtered", kFloatTolerance, try_filters, 0.65, 0.0);
+  add("draw_filtered", kFloatTolerance, try_filters, 1.0, 0.7);
+  add("penalize", kFloatTolerance, try_penalties);
   return trials;
 }
 
@@ -282,7 +419,13 @@ std::optional<std::string> self_test(Backend& gpu) {
   const std::shared_ptr<Backend> reference = cpu::make_backend(1);
   for (const Trial& trial : all_trials()) {
     const Outcome expected = run_on(*reference, trial);
-    const Outcome actual = run_on(gpu, trial);
+    Outcome actual;
+    try {
+      actual = run_on(gpu, trial);
+    } catch (const Unbuilt&) {
+      if (trial.optional) continue;
+      throw;
+    }
     float largest = 0;
     for (const float value : expected.values) largest = std::max(largest, std::abs(value));
     for (size_t at = 0; at < expected.values.size(); ++at) {

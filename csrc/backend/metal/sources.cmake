@@ -15,6 +15,7 @@ function(kapitsa_add_metal target)
   target_sources(${target} PRIVATE
     ${objective}
     ${embedded}
+    ${here}/crossover.cpp
     ${here}/delta_ops.cpp
     ${here}/kv_ops.cpp
     ${here}/metal_backend.cpp

@@ -3,6 +3,9 @@
 // Kernels reach memory by address, so Metal cannot see what they use. Turning a pointer into an
 // address therefore names its buffer, and each dispatch declares what its operation has named. A
 // declared buffer is held until finish(), so its owner may let go of it at any time.
+//
+// A name also says which bytes may be read or written. A dispatch joins the earliest wave after all
+// that it conflicts with, and barriers stand only between waves.
 #pragma once
 
 #include <atomic>
@@ -10,6 +13,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <vector>
 
 #include "backend/metal/device.h"
@@ -47,13 +51,21 @@ class Stream {
   void begin();
 
   // Throws unless the bytes lie in one buffer.
-  Allocation& name(const void* start, size_t bytes);
-  void name(Allocation& allocation) { named_.push_back(&allocation); }
+  Allocation& holder_of(const void* start, size_t bytes) const;
+  void name(Allocation& allocation) {  // all of it, for writing
+    named_.push_back({&allocation, allocation.host, allocation.host + allocation.size, true});
+  }
   void hold(Allocation& allocation) { held_.push_back(allocation.shared_from_this()); }
 
   template <typename T>
   Pointer<T> pointer(T* start, size_t count = 1) {
-    return {address_of(start, count * sizeof(T))};
+    return {address_of(start, count * sizeof(T), !std::is_const_v<T>)};
+  }
+  // For rows that the operation only reads.
+  shader::RowsView input(Rows rows) {
+    return {{pointer<const float>(rows.data, static_cast<size_t>(rows.count) * rows.width).address},
+            rows.count,
+            rows.width};
   }
   shader::RowsView view(Rows rows) {
     return {pointer(rows.data, static_cast<size_t>(rows.count) * rows.width), rows.count,
@@ -74,8 +86,12 @@ class Stream {
 
   // Memory for this operation's kernels alone.
   template <typename T>
+  T* scratch_memory(size_t count) {
+    return reinterpret_cast<T*>(take(scratch_, count * sizeof(T)));
+  }
+  template <typename T>
   Pointer<T> scratch(size_t count) {
-    return pointer(reinterpret_cast<T*>(take(scratch_, count * sizeof(T))), count);
+    return pointer(scratch_memory<T>(count), count);
   }
   shader::RowsView scratch_rows(int count, int width) {
     return {scratch<float>(static_cast<size_t>(count) * width), count, width};
@@ -88,6 +104,10 @@ class Stream {
     encode(kernel, std::as_bytes(std::span(&arguments, 1)), grid, work);
   }
 
+  // Each name must cover whole rows, as many as `step.out` has, unless nothing writes to it. The
+  // step shares a dispatch with earlier steps, if each row needs only the same row of theirs.
+  void add_row_step(const shader::RowStep& step);
+
   // A failed command buffer may have held any sequence's commit, so nothing in the caches can be
   // trusted afterwards, and every later call throws too.
   void finish();
@@ -97,6 +117,7 @@ class Stream {
 
   bool failed() const { return failed_; }  // any thread may ask
   double queued_ms() const { return queued_ms_; }
+  double gpu_ms() const { return gpu_ms_; }  // of all finished work
   uint64_t waits() const { return waits_; }
 
  private:
@@ -107,7 +128,26 @@ class Stream {
     size_t used = 0;
   };
 
-  uint64_t address_of(const void* start, size_t bytes);
+  struct Access {
+    Allocation* allocation;
+    const std::byte* start;
+    const std::byte* end;
+    bool written;
+  };
+  struct Dispatch {
+    const Kernel* kernel;
+    std::vector<std::byte> arguments;
+    Grid grid;
+    std::vector<Access> accesses;
+    bool row_steps;
+  };
+  using Wave = std::vector<Dispatch>;
+
+  bool conflicts_with(const Dispatch& dispatch, bool except_same_rows = false) const;
+  size_t first_free_wave() const;
+  Dispatch* row_steps_to_join(int rows);
+  bool due_for_commit() const;
+  uint64_t address_of(const void* start, size_t bytes, bool written);
   std::byte* take(Arena& arena, size_t bytes);
   void encode(std::string_view kernel, std::span<const std::byte> arguments, Grid grid,
               int64_t work);
@@ -122,13 +162,15 @@ class Stream {
   std::unique_ptr<Objects> objects_;
   Arena staging_;
   Arena scratch_;
-  std::vector<Allocation*> named_;
+  std::vector<Access> named_;
+  std::vector<Wave> waves_;  // of the open command buffer
   std::vector<std::shared_ptr<void>> held_;
   uint64_t encoder_number_ = 0;
   int dispatches_ = 0;  // these two count the open command buffer
   int64_t work_ = 0;
   uint64_t waits_ = 0;
   double queued_ms_ = 0;
+  double gpu_ms_ = 0;
   std::string failure_;
   std::atomic<bool> failed_ = false;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 #include <utility>
 
 #include "backend/metal/objects.h"
@@ -12,7 +13,9 @@ namespace kapitsa::metal {
 namespace {
 
 // The GPU starts on a pass while the host is still recording the rest of it.
+constexpr int kFirstDispatches = 16;
 constexpr int kDispatchesPerCommit = 128;
+constexpr std::string_view kRowKernel = "row_steps";
 constexpr size_t kStagingBytes = size_t{1} << 20;
 constexpr int kAlignment = 64;
 // Starting the GPU and waking the host are part of a round's cost, and are nobody else's doing.
@@ -25,7 +28,7 @@ std::atomic<uint64_t> encoders_opened = 0;
 struct Stream::Objects {
   id<MTLCommandQueue> queue;
   id<MTLCommandBuffer> commands;
-  id<MTLComputeCommandEncoder> encoder;  // serial, so each dispatch sees the last one's results
+  id<MTLComputeCommandEncoder> encoder;  // concurrent
   std::vector<id<MTLCommandBuffer>> committed;
 };
 
@@ -54,17 +57,18 @@ void Stream::begin() {
   scratch_.used = 0;
 }
 
-Allocation& Stream::name(const void* start, size_t bytes) {
+Allocation& Stream::holder_of(const void* start, size_t bytes) const {
   Allocation* allocation = device_->find(start, bytes);
   require(allocation != nullptr, "an operation was given memory that is not in a Metal buffer");
-  name(*allocation);
   return *allocation;
 }
 
-uint64_t Stream::address_of(const void* start, size_t bytes) {
+uint64_t Stream::address_of(const void* start, size_t bytes, bool written) {
   if (start == nullptr || bytes == 0) return 0;
-  const Allocation& allocation = name(start, bytes);
-  return allocation.address + (static_cast<const std::byte*>(start) - allocation.host);
+  Allocation& allocation = holder_of(start, bytes);
+  const auto* first = static_cast<const std::byte*>(start);
+  named_.push_back({&allocation, first, first + bytes, written});
+  return allocation.address + (first - allocation.host);
 }
 
 Buffer Stream::allocate(size_t bytes) {
@@ -92,7 +96,8 @@ std::byte* Stream::take(Arena& arena, size_t bytes) {
 void Stream::open_encoder() {
   @autoreleasepool {
     objects_->commands = [objects_->queue commandBuffer];
-    objects_->encoder = [objects_->commands computeCommandEncoder];
+    objects_->encoder =
+        [objects_->commands computeCommandEncoderWithDispatchType:MTLDispatchTypeConcurrent];
   }
   encoder_number_ = ++encoders_opened;
   if (objects_->encoder != nil) return;
@@ -102,34 +107,94 @@ void Stream::open_encoder() {
 
 // Besides making a buffer resident, this orders the command buffers that share it.
 void Stream::declare_named() {
-  for (Allocation* allocation : named_) {
+  for (const Access& access : named_) {
+    Allocation* allocation = access.allocation;
     if (allocation->declared_to.load(std::memory_order_relaxed) == encoder_number_) continue;
     hold(*allocation);
     allocation->declared_to.store(encoder_number_, std::memory_order_relaxed);
     const MTLResourceUsage usage = allocation->file_pages
                                        ? MTLResourceUsageRead
                                        : MTLResourceUsageRead | MTLResourceUsageWrite;
-    [objects_->encoder useResource:allocation->object->buffer usage:usage];
+    @autoreleasepool {
+      [objects_->encoder useResource:allocation->object->buffer usage:usage];
+    }
   }
+}
+
+bool Stream::conflicts_with(const Dispatch& dispatch, bool except_same_rows) const {
+  return std::ranges::any_of(named_, [&](const Access& own) {
+    return std::ranges::any_of(dispatch.accesses, [&](const Access& other) {
+      if (except_same_rows && own.start == other.start && own.end == other.end) return false;
+      return (own.written || other.written) && own.start < other.end && other.start < own.end;
+    });
+  });
+}
+
+size_t Stream::first_free_wave() const {
+  const auto conflicts = [this](const Dispatch& other) { return conflicts_with(other); };
+  size_t index = waves_.size();
+  while (index > 0 && std::ranges::none_of(waves_[index - 1], conflicts)) --index;
+  return index;
+}
+
+// The step must wait for nothing else in that dispatch's wave.
+Stream::Dispatch* Stream::row_steps_to_join(int rows) {
+  const size_t free = first_free_wave();
+  if (free == 0) return nullptr;
+  Dispatch* found = nullptr;
+  for (Dispatch& other : waves_[free - 1]) {
+    if (!conflicts_with(other)) continue;
+    if (found != nullptr || !other.row_steps || other.grid.y != rows ||
+        conflicts_with(other, /*except_same_rows=*/true)) {
+      return nullptr;
+    }
+    found = &other;
+  }
+  return found;
+}
+
+void Stream::add_row_step(const shader::RowStep& step) {
+  check_health();
+  shader::RowArguments arguments = {};
+  if (Dispatch* earlier = row_steps_to_join(step.out.count)) {
+    std::memcpy(&arguments, earlier->arguments.data(), sizeof arguments);
+    if (arguments.count < shader::kMostRowSteps) {
+      arguments.steps[arguments.count++] = step;
+      std::memcpy(earlier->arguments.data(), &arguments, sizeof arguments);
+      earlier->accesses.insert(earlier->accesses.end(), named_.begin(), named_.end());
+      declare_named();
+      return;
+    }
+  }
+  dispatch(kRowKernel, shader::RowArguments{{step}, 1}, {1, step.out.count});
+}
+
+// A cut parts dispatches that could have run together, except after a norm, which all wait for.
+bool Stream::due_for_commit() const {
+  const int usual = objects_->committed.empty() ? kFirstDispatches : kDispatchesPerCommit;
+  return dispatches_ >= 2 * usual ||
+         (dispatches_ >= usual && waves_.back().size() == 1 && waves_.back()[0].row_steps &&
+          first_free_wave() == waves_.size());
 }
 
 void Stream::encode(std::string_view kernel, std::span<const std::byte> arguments, Grid grid,
                     int64_t work) {
   check_health();
   if (grid.x * grid.y * grid.z == 0) return;
-  const auto& pipelines = device_->objects().pipelines;
-  const auto pipeline = pipelines.find(kernel);
-  require(pipeline != pipelines.end(), "there is no Metal kernel ", kernel);
-
-  if (dispatches_ == kDispatchesPerCommit || work_ + work > limits_.work) commit();
-  if (objects_->encoder == nil) open_encoder();
-  @autoreleasepool {
-    declare_named();
-    [objects_->encoder setComputePipelineState:pipeline->second];
-    [objects_->encoder setBytes:arguments.data() length:arguments.size() atIndex:0];
-    [objects_->encoder dispatchThreadgroups:MTLSizeMake(grid.x, grid.y, grid.z)
-                      threadsPerThreadgroup:MTLSizeMake(grid.simdgroups * shader::kLanes, 1, 1)];
+  const Kernel* built = nullptr;
+  try {
+    built = &device_->kernel(kernel);
+  } catch (const Error&) {
+    drain();
+    throw;
   }
+
+  if (due_for_commit() || work_ + work > limits_.work) commit();
+  if (objects_->encoder == nil) open_encoder();
+  declare_named();
+  const size_t index = first_free_wave();
+  Wave& wave = index < waves_.size() ? waves_[index] : waves_.emplace_back();
+  wave.push_back({built, {arguments.begin(), arguments.end()}, grid, named_, kernel == kRowKernel});
   dispatches_ += 1;
   work_ += work;
 }
@@ -139,11 +204,22 @@ void Stream::commit() {
   device_->update_residency();
   objects_->committed.push_back(objects_->commands);
   @autoreleasepool {
+    for (const Wave& wave : waves_) {
+      if (&wave != waves_.data()) [objects_->encoder memoryBarrierWithScope:MTLBarrierScopeBuffers];
+      for (const auto& [kernel, arguments, grid, accesses, row_steps] : wave) {
+        [objects_->encoder setComputePipelineState:kernel->pipeline];
+        [objects_->encoder setBytes:arguments.data() length:arguments.size() atIndex:0];
+        [objects_->encoder
+             dispatchThreadgroups:MTLSizeMake(grid.x, grid.y, grid.z)
+            threadsPerThreadgroup:MTLSizeMake(grid.simdgroups * shader::kLanes, 1, 1)];
+      }
+    }
     [objects_->encoder endEncoding];
     [objects_->commands commit];
     objects_->encoder = nil;
     objects_->commands = nil;
   }
+  waves_.clear();
   dispatches_ = 0;
   work_ = 0;
 }
@@ -151,7 +227,7 @@ void Stream::commit() {
 void Stream::drain() {
   commit();
   const double started = steady_ms();
-  double own_ms = kHandoverMs;
+  double own_ms = 0;
   @autoreleasepool {
     if (!objects_->committed.empty()) [objects_->committed.back() waitUntilCompleted];
     for (id<MTLCommandBuffer> commands : objects_->committed) {
@@ -165,7 +241,8 @@ void Stream::drain() {
     objects_->committed.clear();
   }
   failed_ = !failure_.empty();
-  queued_ms_ += std::max(0.0, steady_ms() - started - own_ms);
+  queued_ms_ += std::max(0.0, steady_ms() - started - own_ms - kHandoverMs);
+  gpu_ms_ += own_ms;
   waits_ += 1;
   named_.clear();
   held_.clear();

@@ -52,11 +52,12 @@ Method Buffer::find(std::string_view selector) const {
 }
 
 Method ResidencySet::find(std::string_view selector) const {
-  static const Methods methods = {{"addAllocation:", method<&ResidencySet::add>()},
-                                  {"removeAllocation:", method<&ResidencySet::remove>()},
-                                  {"commit", method<&ResidencySet::commit>()},
-                                  {"requestResidency", method<&ResidencySet::request>()}};
-  return find_in(methods, selector);
+  // Never destroyed: the host's heartbeat may run during exit.
+  static const auto* methods = new Methods{{"addAllocation:", method<&ResidencySet::add>()},
+                                           {"removeAllocation:", method<&ResidencySet::remove>()},
+                                           {"commit", method<&ResidencySet::commit>()},
+                                           {"requestResidency", method<&ResidencySet::request>()}};
+  return find_in(*methods, selector);
 }
 
 }  // namespace emulation

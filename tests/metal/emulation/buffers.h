@@ -45,7 +45,10 @@ struct ResidencySet : Object {
   void add(Buffer* buffer) { next.emplace(buffer, Strong(buffer)); }
   void remove(Buffer* buffer) { check(next.erase(buffer) == 1, "the buffer is not in the set"); }
   void commit() { members = next; }
-  void request() { requested = true; }
+  void request() {
+    requested = true;
+    ++value("residency_requests");
+  }
   Method find(std::string_view selector) const override;
 
   std::map<Buffer*, Strong<Buffer>> members, next;

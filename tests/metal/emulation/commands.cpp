@@ -1,5 +1,6 @@
 #include "commands.h"
 
+#include <algorithm>
 #include <chrono>
 #include <deque>
 #include <thread>
@@ -28,6 +29,7 @@ struct Encoder : Object {
     std::vector<char> arguments;
     MTLSize groups = {};
     int threads = 0;
+    int wave = 0;  // the barriers before it
   };
 
   ~Encoder() override { check(ended, "an encoder was released without endEncoding"); }
@@ -56,12 +58,19 @@ struct Encoder : Object {
     check(threads.width <= pipeline->most_threads(), "too many threads in a threadgroup");
     check(threads.width > 0 && threads.width % kLanes == 0 && threads.height * threads.depth == 1,
           "the emulation runs only rows of whole simdgroups");
-    dispatches.push_back({pipeline->kernel, arguments, groups, static_cast<int>(threads.width)});
+    dispatches.push_back(
+        {pipeline->kernel, arguments, groups, static_cast<int>(threads.width), barriers});
     ++value("dispatches");
     if (runs_of(*pipeline->kernel)++ == 0) --value("unused_kernels");
   }
+  void barrier(MTLBarrierScope scope) {
+    check_open();
+    check(scope == MTLBarrierScopeBuffers, "the barrier leaves out buffers");
+    ++barriers;
+  }
   void end() {
     check_open();
+    value("barriers") += barriers + 1;
     ended = true;
   }
   Method find(std::string_view selector) const override {
@@ -70,6 +79,7 @@ struct Encoder : Object {
         {"setBytes:length:atIndex:", method<&Encoder::set_bytes>()},
         {"useResource:usage:", method<&Encoder::use>()},
         {"dispatchThreadgroups:threadsPerThreadgroup:", method<&Encoder::dispatch>()},
+        {"memoryBarrierWithScope:", method<&Encoder::barrier>()},
         {"endEncoding", method<&Encoder::end>()}};
     return find_in(methods, selector);
   }
@@ -85,6 +95,12 @@ struct Encoder : Object {
     }
     if (value("dry") != 0) return;
     for (Buffer* buffer : Buffer::all) buffer->allow(usages[buffer]);
+    // Between barriers there is no order, and the one that shows a missing barrier is the default.
+    for (auto first = dispatches.begin(); value("reversed") == 0 && first != dispatches.end();) {
+      const auto end =
+          std::ranges::upper_bound(first, dispatches.end(), first->wave, {}, &Dispatch::wave);
+      std::reverse(std::exchange(first, end), end);
+    }
     if (failing) dispatches.resize(dispatches.size() / 2);
     for (const Dispatch& next : dispatches) {
       run_kernel(*next.kernel, next.arguments.data(), next.groups, next.threads);
@@ -96,6 +112,7 @@ struct Encoder : Object {
   std::vector<char> arguments;
   std::vector<std::pair<Strong<Buffer>, MTLResourceUsage>> resources;
   std::vector<Dispatch> dispatches;
+  int barriers = 0;
   bool ended = false;
 };
 
@@ -117,7 +134,8 @@ struct Queue : Object {
 struct Commands : Object {
   explicit Commands(Queue* owner) : queue(owner) {}
 
-  Object* new_encoder() {
+  Object* new_encoder(MTLDispatchType type) {
+    check(type == MTLDispatchTypeConcurrent, "the emulation has only concurrent encoders");
     check(encoder.get() == nullptr, "the emulation has one encoder for each command buffer");
     if (fails_now("failing_encoder")) return nullptr;
     encoder = Strong(static_cast<Encoder*>(autorelease(new Encoder)));
@@ -140,10 +158,19 @@ struct Commands : Object {
   void run() {
     const std::scoped_lock lock(the_gpu);
     const bool failing = fails_now("failing_commands");
+    const auto modelled_us = [] {
+      return value("matrix_products") * value("product_us") +
+             value("exchanges") * value("exchange_us");
+    };
+    const int64_t before = modelled_us();
     started = seconds();
     encoder->run(queue->wired.get(), failing);
     std::this_thread::sleep_for(std::chrono::milliseconds(value("slow_ms")));
     ended = seconds();
+    if (value("product_us") + value("exchange_us") > 0) {
+      started = 0;
+      ended = static_cast<double>(modelled_us() - before + 1000 * value("slow_ms")) / 1e6;
+    }
     state = failing ? MTLCommandBufferStatusError : MTLCommandBufferStatusCompleted;
   }
   MTLCommandBufferStatus status() const { return state; }
@@ -153,13 +180,14 @@ struct Commands : Object {
   double start_time() const { return started; }
   double end_time() const { return ended; }
   Method find(std::string_view selector) const override {
-    static const Methods methods = {{"computeCommandEncoder", method<&Commands::new_encoder>()},
-                                    {"commit", method<&Commands::commit>()},
-                                    {"waitUntilCompleted", method<&Commands::wait>()},
-                                    {"status", method<&Commands::status>()},
-                                    {"error", method<&Commands::error>()},
-                                    {"GPUStartTime", method<&Commands::start_time>()},
-                                    {"GPUEndTime", method<&Commands::end_time>()}};
+    static const Methods methods = {
+        {"computeCommandEncoderWithDispatchType:", method<&Commands::new_encoder>()},
+        {"commit", method<&Commands::commit>()},
+        {"waitUntilCompleted", method<&Commands::wait>()},
+        {"status", method<&Commands::status>()},
+        {"error", method<&Commands::error>()},
+        {"GPUStartTime", method<&Commands::start_time>()},
+        {"GPUEndTime", method<&Commands::end_time>()}};
     return find_in(methods, selector);
   }
 

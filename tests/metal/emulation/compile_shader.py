@@ -1,6 +1,6 @@
 """Compiles a shader for the emulation.
 
-compile_shader.py CLANG STEM [--metered] makes STEM.so from STEM.metal.
+compile_shader.py CLANG STEM [--metered | --counted] makes STEM.so from STEM.metal.
 """
 
 import re
@@ -20,6 +20,7 @@ CHECKS = [
     *("-Xclang", "-fsanitize=address,alignment,array-bounds,signed-integer-overflow"),
     *("-Xclang", "-fsanitize=integer-divide-by-zero", "-gline-tables-only"),
 ]
+SCALAR = ["-O2", "-fno-vectorize", "-fno-slp-vectorize", "-S", "-emit-llvm"]
 METERED = [  # see traffic.cpp
     *("-mllvm", "-asan-instrumentation-with-call-threshold=0", "-mllvm", "-asan-stack=0"),
     *("-mllvm", "-asan-memory-access-callback-prefix=metered_"),
@@ -42,10 +43,14 @@ def prepared(code):
         entries.append(f"%Kernel {{ptr @{name}.name, ptr @{name}, {array}}}")
     entries.append("%Kernel zeroinitializer")
     table = f"@emulated_kernels = constant [{len(entries)} x %Kernel] [{', '.join(entries)}]"
-    # Unrolled and inlined under the sanitizers, the products take minutes to compile.
-    code = code.replace("llvm.loop.unroll.full", "llvm.loop.unroll.disable")
-    code = code.replace(" alwaysinline", "").replace("spir_kernel ", "")
+    code = code.replace("spir_kernel ", "")
     return "\n".join([code, "%Kernel = type {ptr, ptr, ptr, i64}", *names, table, ""])
+
+
+def rolled(code):
+    """Unrolled and inlined under the sanitizers, the products take minutes to compile."""
+    code = code.replace("llvm.loop.unroll.full", "llvm.loop.unroll.disable")
+    return code.replace(" alwaysinline", "")
 
 
 def compile_shader(clang, stem, option=None):
@@ -58,10 +63,21 @@ def compile_shader(clang, stem, option=None):
 
         unoptimised = ["-S", "-emit-llvm", "-Xclang", "-disable-llvm-passes", "-o", "-"]
         linked = ["-fsanitize=address", "-fsanitize-address-use-after-return=never", "-shared"]
-        linked += METERED if option == "--metered" else []
+        if option == "--metered":
+            unoptimised.append("-DEMULATION_METERED")
+            linked += METERED
         try:
-            code = run(*LANGUAGE, *RUNNABLE, *CHECKS, *unoptimised, f"{stem}.metal").stdout
-            run("-x", "ir", "-", *linked, "-o", f"{stem}.partial", code=prepared(code))
+            if option == "--counted":
+                from count_instructions import counting, only_counted_kernels
+
+                code = run(*LANGUAGE, *RUNNABLE, *unoptimised, f"{stem}.metal").stdout
+                code = prepared(only_counted_kernels(code))
+                code = counting(run("-x", "ir", "-", *SCALAR, "-o", "-", code=code).stdout)
+                linked = ["-O0", "-shared"]
+            else:
+                code = run(*LANGUAGE, *RUNNABLE, *CHECKS, *unoptimised, f"{stem}.metal").stdout
+                code = prepared(rolled(code))
+            run("-x", "ir", "-", *linked, "-o", f"{stem}.partial", code=code)
         except subprocess.CalledProcessError:
             return False
     Path(f"{stem}.partial").replace(f"{stem}.so")

@@ -9,14 +9,27 @@
 //   delay_ms, slow_ms before the GPU starts, and while it runs
 //   failing_library, failing_pipeline, failing_buffer, failing_encoder, failing_commands
 //   watched_length    see watched_bytes
+//   broken_<kernel>   its pipeline can never be made
+//   backward_products a matrix product sums from its last term to its first
+//   product_us, exchange_us   if either is set, a command buffer's time is not measured. It is this
+//                     much for each matrix product, and for each other operation across lanes.
 //
 // Counts, which only grow unless they say "live".
+//   barriers          runs of dispatches that wait for those before them
+//   pipelines, residency_requests
 //   dispatches, command_buffers, waits, buffers, live_objects, live_buffers
 //   shared_bytes      in buffers that were not copied
 //   unwired           buffers that were used outside the residency set
 //   unused_kernels    those that were compiled and have not run
+//   matrix_products, exchanges
+//   threadgroups      of product kernels
+//   idle_threadgroups those of them that ended before any operation across lanes
+//   working_simdgroups   those that made a matrix product
+//   scalar_fmas       with metered shaders
+//   instructions      with counted shaders, over all threads
 //   bytes_read        with metered shaders: in the distinct 64-byte lines of each dispatch
 //   watched_bytes     with metered shaders: in every single load from buffers of watched_length
+//   watched_loads, watched_lines   the same loads, a simdgroup at a time, and the lines they touch
 #pragma once
 
 #include <cstddef>

@@ -6,10 +6,12 @@
 #include <sys/mman.h>
 
 #include <array>
+#include <bit>
 #include <cstring>
 #include <string>
 
 #include "controls.h"
+#include "traffic.h"
 
 // Saves the callee's registers on this stack, and goes on with those on another.
 extern "C" void switch_fiber(void** save, void* resume);
@@ -56,6 +58,10 @@ struct Gpu {
   // Lanes deposit, the scheduler works out the results, and then lanes read them.
   std::array<uint32_t, kLanes> words, results;
   std::array<Row, 8> left, right, sums, products;
+
+  bool backward;
+  int64_t product_count, exchange_count, fma_count, instructions;  // in this dispatch
+  uint32_t working;  // a bit for each simdgroup of this threadgroup
 } gpu;
 
 int first_lane() { return gpu.step > 0 ? 0 : kLanes - 1; }
@@ -86,7 +92,8 @@ void run_thread() {
 void multiply() {
   for (int row = 0; row < 8; ++row) {
     Row sum = gpu.sums[row];
-    for (int k = 0; k < 8; ++k) {
+    for (int turn = 0; turn < 8; ++turn) {
+      const int k = gpu.backward ? 7 - turn : turn;
       const Row factor = gpu.left[row][k];
       sum = __builtin_elementwise_fma(factor, gpu.right[k], sum);
     }
@@ -101,8 +108,11 @@ Place run_simdgroup(int simd) {
     switch_fiber(&gpu.scheduler, fiber());
     if (gpu.place.stop == Stop::kProduct) {
       multiply();
+      ++gpu.product_count;
+      gpu.working |= 1U << simd;
     } else if (gpu.place.stop == Stop::kCollective) {
       gpu.results = gpu.words;
+      ++gpu.exchange_count;
     } else {
       return gpu.place;
     }
@@ -146,18 +156,35 @@ float* elements_of(std::array<Row, 8>& matrix, int lane) {
 
 }  // namespace
 
+int current_thread() { return gpu.simd * kLanes + gpu.lane; }
+
 void run_kernel(const Kernel& kernel, const void* arguments, MTLSize groups, int threads) {
   gpu.kernel = &kernel;
   gpu.arguments = arguments;
   gpu.step = value("reversed") != 0 ? -1 : 1;
+  gpu.backward = value("backward_products") != 0;
+  gpu.product_count = gpu.exchange_count = gpu.fma_count = gpu.instructions = 0;
+  const bool product = std::string_view(kernel.name).starts_with("product_");
+  int64_t& idle = value("idle_threadgroups");
+  int64_t& working = value("working_simdgroups");
   const size_t count = groups.width * groups.height * groups.depth;
   for (size_t turn = 0; turn < count; ++turn) {
     const size_t index = gpu.step > 0 ? turn : count - 1 - turn;
     gpu.group.x = index % groups.width;
     gpu.group.y = index / groups.width % groups.height;
     gpu.group.z = index / groups.width / groups.height;
+    const int64_t before = gpu.product_count + gpu.exchange_count;
+    gpu.working = 0;
     run_threadgroup(threads);
+    end_threadgroup();
+    idle += product && gpu.product_count + gpu.exchange_count == before ? 1 : 0;
+    working += std::popcount(gpu.working);
   }
+  value("threadgroups") += product ? static_cast<int64_t>(count) : 0;
+  value("matrix_products") += gpu.product_count;
+  value("exchanges") += gpu.exchange_count;
+  value("scalar_fmas") += gpu.fma_count;
+  value("instructions") += gpu.instructions;
 }
 
 extern "C" {
@@ -180,6 +207,8 @@ Float2 emulated_multiply(Float2 left, Float2 right, Float2 sums, int site) {
 
 void emulated_threadgroup_barrier(int site) { stop_at({Stop::kBarrier, site}); }
 int emulated_lane() { return gpu.lane; }
+void emulated_count_fma() { ++gpu.fma_count; }
+void emulated_count_instructions(int count) { gpu.instructions += count; }
 }
 
 }  // namespace emulation

@@ -21,6 +21,9 @@ struct Kernel {
 inline constexpr int kLanes = 32;
 inline constexpr int kMostThreads = 256;
 
+// Within its threadgroup, the one that is running.
+int current_thread();
+
 void run_kernel(const Kernel& kernel, const void* arguments, MTLSize groups, int threads);
 
 }  // namespace emulation

@@ -99,18 +99,22 @@ Object* new_library(const std::string& source, const CompileOptions* options, Ob
   const char* damage = fails_now("failing_library") ? "\nan injected mistake\n" : "";
   std::string log;
   const Kernel* kernels = compile(source + damage, log);
+  static std::set<const Kernel*> known;
+  for (const Kernel* kernel = kernels; kernel != nullptr && kernel->name != nullptr; ++kernel) {
+    if (known.insert(kernel).second) ++value("unused_kernels");
+  }
   if (kernels != nullptr) return new Library(kernels);
   *error = make_error(log);
   return nullptr;
 }
 
 Object* new_pipeline(const Kernel& kernel, Object** error) {
-  if (kernel.threadgroup_bytes > kMostThreadgroupBytes || fails_now("failing_pipeline")) {
+  if (kernel.threadgroup_bytes > kMostThreadgroupBytes || fails_now("failing_pipeline") ||
+      value(("broken_" + std::string(kernel.name)).c_str()) != 0) {
     *error = make_error("Threadgroup memory size exceeds the maximum");
     return nullptr;
   }
-  static std::set<const Kernel*> known;
-  if (known.insert(&kernel).second) ++value("unused_kernels");
+  ++value("pipelines");
   return new Pipeline(kernel);
 }
 

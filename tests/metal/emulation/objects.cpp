@@ -14,8 +14,8 @@ thread_local std::vector<Object*> autoreleased;
 thread_local int open_pools = 0;
 
 std::set<const void*>& classes() {
-  static std::set<const void*> all;
-  return all;
+  static auto* all = new std::set<const void*>;  // the host's threads may run during exit
+  return *all;
 }
 
 struct Error : Object {

@@ -2,9 +2,12 @@
 
 #include <cstring>
 #include <map>
+#include <set>
 #include <unordered_set>
+#include <vector>
 
 #include "controls.h"
+#include "gpu.h"
 
 namespace emulation {
 namespace {
@@ -15,6 +18,9 @@ struct Traffic {
   std::map<uintptr_t, size_t> lengths;  // by where each buffer ends
   std::unordered_set<uintptr_t> lines;
   int64_t watched = 0;
+  // For each simdgroup, the lines of its lanes' first watched loads, of their second, and so on.
+  std::map<int, std::vector<std::set<uintptr_t>>> loads;
+  std::map<int, size_t> loads_of_thread;
   const int64_t& watched_length = value("watched_length");
 };
 
@@ -31,7 +37,12 @@ void note(uintptr_t address, size_t bytes) {
   if (found == all.lengths.end() || address < found->first - found->second) return;
   all.lines.insert(address / kLine);
   all.lines.insert((address + bytes - 1) / kLine);
-  if (static_cast<int64_t>(found->second) == all.watched_length) all.watched += bytes;
+  if (static_cast<int64_t>(found->second) != all.watched_length) return;
+  all.watched += static_cast<int64_t>(bytes);
+  auto& loads = all.loads[current_thread() / kLanes];
+  const size_t index = all.loads_of_thread[current_thread()]++;
+  if (index == loads.size()) loads.emplace_back();
+  loads[index].insert(address / kLine);
 }
 
 }  // namespace
@@ -42,6 +53,16 @@ void meter_buffer(const void* start, size_t length) {
 
 void forget_buffer(const void* start) {
   traffic().lengths.erase(traffic().lengths.upper_bound(reinterpret_cast<uintptr_t>(start)));
+}
+
+void end_threadgroup() {
+  Traffic& all = traffic();
+  for (const auto& [simd, loads] : all.loads) {
+    value("watched_loads") += std::ssize(loads);
+    for (const auto& lines : loads) value("watched_lines") += std::ssize(lines);
+  }
+  all.loads.clear();
+  all.loads_of_thread.clear();
 }
 
 void end_dispatch() {

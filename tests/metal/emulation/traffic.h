@@ -9,7 +9,8 @@ namespace emulation {
 void meter_buffer(const void* start, size_t length);
 void forget_buffer(const void* start);
 
-// Adds to bytes_read and watched_bytes: see controls.h.
+// These add to the counts of controls.h.
+void end_threadgroup();
 void end_dispatch();
 
 }  // namespace emulation

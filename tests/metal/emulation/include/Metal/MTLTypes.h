@@ -18,6 +18,7 @@ inline MTLSize MTLSizeMake(NSUInteger width, NSUInteger height, NSUInteger depth
 enum MTLLanguageVersion : NSUInteger { MTLLanguageVersion3_1 = 196609 };
 enum MTLMathMode : NSInteger { MTLMathModeSafe = 0 };
 enum MTLMathFloatingPointFunctions : NSInteger { MTLMathFloatingPointFunctionsPrecise = 1 };
+enum MTLDispatchType : NSUInteger { MTLDispatchTypeConcurrent = 1 };
 enum MTLCommandBufferStatus : NSUInteger {
   MTLCommandBufferStatusNotEnqueued = 0,
   MTLCommandBufferStatusCommitted = 2,
@@ -28,5 +29,7 @@ enum MTLCommandBufferStatus : NSUInteger {
 // In C++, Apple's sets of options are integers.
 using MTLResourceOptions = NSUInteger;
 enum : MTLResourceOptions { MTLResourceStorageModeShared = 0 };
+using MTLBarrierScope = NSUInteger;
+enum : MTLBarrierScope { MTLBarrierScopeBuffers = 1 };
 using MTLResourceUsage = NSUInteger;
 enum : MTLResourceUsage { MTLResourceUsageRead = 1, MTLResourceUsageWrite = 2 };

@@ -1,0 +1,81 @@
+"""What the kernels do at real shapes, as the stand-in counts it. docs/metal.md quotes these."""
+
+import subprocess
+
+import pytest
+
+from support.emulation import counting, value
+from support.llms import engine_of, load, request_of
+
+
+def counts(emulation, *arguments, **settings):
+    printed = subprocess.check_output(
+        [emulation.folder / "metal_counts", *arguments],
+        env=emulation.environment(**settings),
+        text=True,
+    )
+    print(printed)
+    lines = (line.split(" = ") for line in printed.splitlines())
+    return {name: float(count) for name, count in lines}
+
+
+def count_barriers(folder):
+    """In a round whose attention has more than one split, by its rows."""
+    llm = load(folder, "context", device="metal", quantize="q4")
+    value("dry").value = 1  # every token is then 0, which the context drafter soon guesses
+    found = {}
+    for rows in (1, 8):
+        engine = engine_of(llm)
+        options = {"rows": rows, "temperature": 1, "ignore_eos": True, "max_tokens": 20}
+        number = engine.add(request_of(llm, [0] * 260, options))
+        while not engine.take(number).tokens:
+            engine.step()
+        with counting("barriers") as grown:
+            engine.step()
+        found[rows] = grown["barriers"]
+        engine.cancel(number)
+    return found
+
+
+def test_the_kernels_waste_little(emulation):
+    found = counts(emulation.metered(), "products", "experts", "attention")
+    assert 1 <= found["multiply-adds, 1 row"] <= 1.5
+    assert 1 <= found["multiply-adds, experts at 8 rows"] <= 2
+    assert 1 <= found["lines per load"] <= 8
+    assert found["input bytes per multiply-add"] == 4 / 32
+    assert found["idle threadgroups"] <= 0.1
+    assert found["working simdgroups"] >= 160
+    assert found["sizes offered"] == len([1, 2, 3, 8, 16, 32])
+
+
+def test_unpacking_a_weight_takes_few_instructions(emulation):
+    found = counts(emulation.counted(), "instructions")
+    for rows in (1, 8):
+        assert 1 < found[f"q4 at {rows}"] <= 2.5
+        assert 1 < found[f"a4g64bf16 at {rows}"] <= 3.7
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"backward_products": 1}, {"product_us": 0, "exchange_us": 100}],
+    ids=["other bits", "slower"],
+)
+def test_one_row_takes_the_tile_if_the_scalar_form_will_not_do(emulation, settings):
+    found = counts(emulation.metered(), "products", **settings)
+    assert found["multiply-adds, 1 row"] >= 8
+    assert found["sizes offered"] == len([8, 16, 32])
+
+
+def test_rows_keep_their_bits_where_a_matrix_product_sums_in_another_order(emulation):
+    emulation.check("the_self_test_passes", backward_products=1)
+
+
+def test_barriers_in_a_round_of_forty_hybrid_layers_with_experts(emulation, tmp_path):
+    from support.tiny import HYBRID_MOE, make_model, save_model  # imports torch
+
+    layers = (["linear_attention"] * 3 + ["full_attention"]) * 10
+    model = make_model(
+        HYBRID_MOE, num_hidden_layers=40, layer_types=layers, max_position_embeddings=2048
+    )
+    found = emulation.call(count_barriers, save_model(tmp_path, model))
+    assert found == {1: 397, 8: 447}
