@@ -35,6 +35,16 @@ class DraftTree {
     return first;
   }
 
+  // A row whose token the backend has yet to choose, and what it chose. `node` may be -1.
+  int add_unknown(int parent) {
+    add(0, parent, -1);
+    return rows() - 1;
+  }
+  void settle(int row, Token token, int node) {
+    tree_.token[row] = own(token);
+    nodes_[row] = node;
+  }
+
  private:
   void add(Token token, int parent, int node) { nodes_[add_row(tree_, own(token), parent)] = node; }
 

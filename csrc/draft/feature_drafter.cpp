@@ -5,6 +5,7 @@
 #include "draft/draft_tree.h"
 #include "draft/feature_queue.h"
 #include "draft/frequent_tokens.h"
+#include "draft/run_ahead.h"
 
 namespace kapitsa {
 namespace {
@@ -89,14 +90,28 @@ class FeatureSession final : public DraftSession {
     const Model& target = *drafter_.model_->target;
     const int scored =
         drafter_.frequent_only_ ? frequent_tokens(expansion.tokens, target.vocabulary) : 0;
-    const Segment segment = cache_.tree(tree, first_new);
-    const Logits logits = network_.start(segment, states, segment.tree_tokens(), {nodes, scored});
-    backend.combine(Combine::kCopy, logits.hidden, {}, slice(outputs, first_node, nodes), 0);
+    const auto start = [&](int first, Rows in, std::span<const Token> tokens, Wanted wanted) {
+      const Logits logits = network_.start(cache_.tree(tree, first), in, tokens, wanted);
+      backend.combine(Combine::kCopy, logits.hidden, {},
+                      slice(outputs, tree.rows - wanted.rows, wanted.rows), 0);
+      return logits;
+    };
+    const Logits logits =
+        start(first_new, states, std::span(tree.token).subspan(first_new, count), {nodes, scored});
+    const bool ahead = first_new == 0 && network_.can_run_ahead();
+    if (ahead) {
+      ahead_.issue(rows_, first_node, logits.part(0, 1), expansion,
+                   [&](int row, std::span<const Token> token, int unfinished) {
+                     return start(row, slice(outputs, tree.parent[row], 1), token,
+                                  {.rows = 1, .tokens = scored, .unfinished = unfinished});
+                   });
+    }
     backend.finish();
     for (int at = 0; at < nodes; ++at) {
       const TopChoices top = drafter_.in_target_ids(logits.top[at]);
       expansion.offer(rows_.node(first_node + at), scores_of(top), target.choosable_tokens());
     }
+    if (ahead) ahead_.offer(rows_, expansion, target.choosable_tokens());
   }
 
   // The trunk and the anchor were made from the target's states, and stay. The accepted guesses
@@ -110,7 +125,7 @@ class FeatureSession final : public DraftSession {
     queue_.push(features, [this] { read_queue(); });
   }
 
-  void commit(const Commit& /*commit*/) override {}
+  void commit(const Commit& commit) override { ahead_.learn(commit.tokens); }
 
   std::unique_ptr<DraftSession> fork(int /*length*/) override {
     rows_.clear();
@@ -155,6 +170,7 @@ class FeatureSession final : public DraftSession {
   SequenceCache cache_;
   FeatureQueue queue_;
   DraftTree rows_;
+  RunAhead ahead_{drafter_.backend_};
 };
 
 std::unique_ptr<DraftSession> FeatureDrafter::open() {

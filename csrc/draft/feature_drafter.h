@@ -29,6 +29,9 @@ class FeatureNetwork {
   // is what the rows' children get as their states.
   virtual Logits start(const Segment& segment, Rows states, std::span<const Token> tokens,
                        Wanted wanted) = 0;
+
+  // Whether it honours Wanted::unfinished, and scores tokens by the ids that it reads.
+  virtual bool can_run_ahead() const { return false; }
 };
 
 // With `frequent_only` it scores the tokens that frequent_tokens() gives.

@@ -8,6 +8,7 @@
 #include "cache/sequence_cache.h"
 #include "draft/draft_tree.h"
 #include "draft/frequent_tokens.h"
+#include "draft/run_ahead.h"
 #include "model/decoder.h"
 
 namespace kapitsa {
@@ -77,15 +78,25 @@ class ModelSession final : public DraftSession {
     const Vocabulary& vocabulary = decoder_.model().vocabulary;
     const int scored = drafter_.frequent_only_ ? frequent_tokens(tokens, vocabulary) : 0;
     const Logits logits = decoder_.start({&segment, 1}, segment.tree_tokens(), {nodes, scored});
+    if (first_new == 0) {
+      ahead_.issue(rows_, first_node, logits.part(0, 1), expansion,
+                   [&](int row, std::span<const Token> token, int unfinished) {
+                     const Segment next = cache_.tree(rows_.tree(), row);
+                     return decoder_.start({&next, 1}, token,
+                                           {.rows = 1, .tokens = scored, .unfinished = unfinished});
+                   });
+    }
     decoder_.backend().finish();
     for (int at = 0; at < nodes; ++at) {
       expansion.offer(rows_.node(first_node + at), scores_of(logits.top[at]),
                       drafter_.target_tokens_);
     }
+    if (first_new == 0) ahead_.offer(rows_, expansion, drafter_.target_tokens_);
   }
 
   // Keeps the rows that the target's tokens lead through, short of the new anchor.
   void commit(const Commit& commit) override {
+    ahead_.learn(commit.tokens);
     if (rows_.rows() == 0) return;
     cache_.commit_path(kf_accept(rows_.tree(), [&](int row) {
       const int next = cache_.length() + rows_.tree().depth[row] + 1;
@@ -109,6 +120,7 @@ class ModelSession final : public DraftSession {
   Decoder& decoder_;
   SequenceCache cache_;
   DraftTree rows_;
+  RunAhead ahead_{decoder_.backend()};
   std::vector<Token> chunk_;
 };
 

@@ -28,6 +28,8 @@ class MtpNetwork final : public FeatureNetwork {
     return decoder_.start({&segment, 1}, embedded_.project(head_.join, pairs), wanted);
   }
 
+  bool can_run_ahead() const override { return true; }
+
  private:
   const MtpHead& head_;
   Backend& backend_;

@@ -42,6 +42,28 @@ def check_block_rounds(folder, drafters):
             assert cost == {"waits": 2, "buffers": 0}, drafter
 
 
+def check_running_ahead(folder, drafts):
+    """A new sequence's drafter looks three tokens deep. Its first round also reads the prompt."""
+    for draft in drafts:
+        llm = load(folder, draft, device="metal")
+        engine = engine_of(llm)
+        options = {"max_tokens": 40, "rows": 4, "chain": True, "trace": True}
+        options |= {"top_k": 20, "top_p": 0.95, "presence_penalty": 1.5}
+        number = engine.add(request_of(llm, PROMPT, OPTIONS | options))
+        while not engine.take(number).rounds:
+            engine.step()
+        cost = cost_of_a_round(engine, "waits", "ran draw_filtered", "ran penalize")
+        assert list(cost.values()) == [2, 3, 3], (draft, cost)  # one draw is the target's
+        assert engine.take(number).rounds[0].tree.parents == [-1, 0, 1, 2]
+
+
+def count_waits_for_eight_rows(folder):
+    """A model that drafts for itself is right, if it applies the sampler's noise."""
+    options = {"max_tokens": 80, "rows": 8, "chain": True, "top_k": 8}
+    engine = start(load(folder, folder, device="metal", quantize="none"), **options)
+    return [cost_of_a_round(engine, "waits")["waits"] for _ in range(8)]
+
+
 def check_buffers_stay_flat(folder):
     """The kernels are not run, so every token is 0, and the host does all that it always does."""
     llm = load(folder, "context", device="metal", cache_mb=0)
@@ -111,6 +133,16 @@ def test_a_round_with_a_block_drafter_waits_twice_and_allocates_nothing(
 ):
     drafters = [folder for (_, name), folder in block_drafters.items() if name == "hybrid"]
     emulation.call(check_block_rounds, targets["hybrid"], drafters)
+
+
+def test_a_chain_of_guesses_takes_one_wait(emulation, targets):
+    drafts = ["mtp", targets["llama"], targets["hybrid"]]
+    emulation.call(check_running_ahead, targets["hybrid"], drafts)
+
+
+def test_the_chain_grows_while_its_guesses_are_right(emulation, targets):
+    waits = emulation.call(count_waits_for_eight_rows, targets["llama"])
+    assert waits == [6, 5, 5, 4, 4, 3, 2, 2]
 
 
 def test_live_buffers_stay_flat_over_long_replies(emulation, targets):

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "draft/draft_tree.h"
+#include "model/decoder.h"
+
+namespace kapitsa {
+
+// On a deferred backend, a drafter's first step of a round goes on down its likeliest chain. Each
+// pass takes its token from the one before without the host, so the chain costs one wait. The
+// planner may then ask for other nodes as usual, at a wait for each step.
+class RunAhead {
+ public:
+  explicit RunAhead(Backend& backend) : backend_(backend), paths_(backend) {}
+
+  // `logits` are those of the anchor's row, unfinished. start(row, token, unfinished) issues the
+  // pass of one new row.
+  template <typename Start>
+  void issue(DraftTree& rows, int row, Logits logits, const Expansion& expansion, Start start) {
+    steps_.clear();
+    position_ = expansion.child_position(0);
+    if (!backend_.deferred()) return;
+    KfTree alone = {};
+    add_row(alone, 0, -1);
+    KfPath* paths = paths_.items<KfPath>(kMostSteps);
+    for (int step = 0; step < static_cast<int>(length_) && rows.rows() < kMaxTreeRows; ++step) {
+      auto draw = expansion.steering.likely_draw(position_ + step, logits.choosable);
+      if (!draw) return;
+      if (draw->top_k == 0 || draw->top_k > kTopChoices) draw->top_k = kTopChoices;  // as offered
+      backend_.accept(alone, logits.rows, logits.top.data(), *draw, paths + step);
+      row = rows.add_unknown(row);
+      logits = start(row, std::span<const Token>(&paths[step].next, 1), step + 1);
+      steps_.push_back({row, &paths[step].next, logits.top.data()});
+    }
+  }
+
+  // After the wait, and after the anchor's children have been offered.
+  void offer(DraftTree& rows, const Expansion& expansion, int vocabulary) {
+    int node = 0;
+    for (const Step& step : steps_) {
+      if (node >= 0) node = expansion.candidates.find_child(node, *step.token);
+      rows.settle(step.row, std::max(*step.token, 0), node);
+      if (node < 0) continue;
+      // The planner did not ask for this node, so it must hear of it as a revision.
+      expansion.candidates.mark_asked(node, expansion.drafter);
+      expansion.candidates.withdraw(node, expansion.drafter);
+      expansion.offer(node, scores_of(*step.top), vocabulary);
+    }
+  }
+
+  // The length settles where the text reaches the chain's last row in one round of three.
+  void learn(std::span<const Token> tokens) {
+    if (position_ == 0) return;
+    const auto emitted = tokens.subspan(std::exchange(position_, 0));
+    const bool reached = emitted.size() > steps_.size() &&
+                         std::ranges::equal(emitted.first(steps_.size()), steps_, {}, {},
+                                            [](const Step& step) { return *step.token; });
+    const double change = steps_.empty() ? 0.1 : reached ? 0.6 : -0.3;
+    length_ = std::clamp<double>(length_ + change, 0, kMostSteps);
+  }
+
+ private:
+  static constexpr int kMostSteps = 7;
+
+  struct Step {
+    int row;
+    const Token* token;
+    const TopChoices* top;  // the decoder's, so only until its next pass
+  };
+
+  Backend& backend_;
+  Scratch paths_;
+  std::vector<Step> steps_;
+  double length_ = 2.5;
+  int position_ = 0;  // of the chain's first token, or 0 if this round has no chain
+};
+
+}  // namespace kapitsa
