@@ -22,11 +22,13 @@ jobs:
         with:
           python-version: "3.12"
 
-      - name: Compile the shaders with Apple's compiler
+      - name: Compile the source that ships with Apple's compiler
         run: |
-          for shader in metal/*.metal; do
+          cmake -DROOT="$PWD" -DOUTPUT="$RUNNER_TEMP/shaders.cpp" -DFOLDER="$RUNNER_TEMP/shaders" \
+            -P csrc/backend/metal/embed_shaders.cmake
+          for shader in "$RUNNER_TEMP"/shaders/*.metal; do
             xcrun -sdk macosx metal -std=metal3.1 -mmacosx-version-min=14.0 -fno-fast-math \
-              -Wall -I . -I csrc -I csrc/include "$shader" -o "$RUNNER_TEMP/shader.metallib"
+              -Wall "$shader" -o "$RUNNER_TEMP/shader.metallib"
           done
 
       - name: Build the host and the tests

@@ -1,4 +1,4 @@
-"""The library's own CMake files, the core and the Metal host, compiled for Apple silicon by zig.
+"""The library's own CMake files, the core, the bindings and the Metal host, compiled for a Mac.
 
 Zig has Apple's C and C++ headers but no frameworks, so Metal's headers are the stand-in's and
 nothing is linked.
@@ -6,15 +6,18 @@ nothing is linked.
 
 import importlib.util
 import shutil
+import sysconfig
 from pathlib import Path
 
-from support.building import ROOT, cmake_build, not_tested
+import pybind11
+
+from support.building import ROOT, cmake_build, not_tested, run
 from support.emulation import SOURCES, clang
 
 ARM64_MACH_O = bytes.fromhex("cffaedfe0c000001")
 
 
-def test_the_core_and_the_host_compile_for_macos():
+def test_the_core_the_bindings_and_the_host_compile_for_macos():
     clang()
     if (zig := importlib.util.find_spec("ziglang")) is None:
         not_tested("zig is missing; pip install --group metal")
@@ -44,3 +47,18 @@ def test_the_core_and_the_host_compile_for_macos():
     [exported] = folder.rglob("kapitsaTargets.cmake")
     assert "-framework Metal" in exported.read_text()
     assert list(folder.rglob("absent.cpp.o")) == []
+    assert list(folder.glob("csrc/CMakeFiles/kapitsa_i8mm.dir/**/*.o"))
+
+    # The bindings, with this Python's headers. Types such as int64_t are others on a Mac.
+    bindings = folder / "bindings.cpp"
+    sources = sorted((ROOT / "csrc" / "bindings").glob("*.cpp"))
+    bindings.write_text("".join(f'#include "{path}"\n' for path in sources))
+    config = Path(sysconfig.get_config_h_filename())
+    python = [sysconfig.get_path("include"), config.parent, pybind11.get_include()]
+    run(
+        *(compiler, "-std=c++20", "-Wall", "-Wextra", "-Werror", '-DKAPITSA_VERSION="0"'),
+        *(f"-I{ROOT / name}" for name in ("csrc", "csrc/include")),
+        *(f"-isystem{path}" for path in python),
+        *(bindings, "-o", bindings.with_suffix(".o")),
+    )
+    assert bindings.with_suffix(".o").read_bytes().startswith(ARM64_MACH_O)
