@@ -9,6 +9,7 @@
 #   make test-ray runs batch jobs on two Ray nodes, in a network namespace; needs Linux
 #   make test-lm-eval  compares lm-eval's answers through the server and transformers; likewise
 #   make test-text-host  builds and checks the C++ example that takes text; needs zlib
+#   make mac-report  tests and times Metal beside mlx-lm, into one file; see docs/metal.md
 #   make test-metal  runs only those of the Metal backend, under emulation; needs clang 19
 #   make oracles  installs PyTorch and the drafters' authors' code, as make test does
 #   make bench    times Kapitsa beside llama.cpp, OpenVINO and, given IK_LLAMA_CPP, that tree; see docs/performance.md
@@ -50,7 +51,7 @@ LINT_BUILD := -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DKAPITSA_UNITY=OFF -D
   -DKAPITSA_TESTS=ON
 TIDY := $(RUN) xargs -n 1 -P $(JOBS) clang-tidy --quiet
 
-.PHONY: bench demo test test-all test-metal test-peers test-published test-clients test-ray test-lm-eval test-text-host oracles lint lint-python lint-cpp format clean
+.PHONY: bench demo mac-report test test-all test-metal test-peers test-published test-clients test-ray test-lm-eval test-text-host oracles lint lint-python lint-cpp format clean
 .NOTPARALLEL:  # the targets share one environment
 
 demo: $(VENV)/.kapitsa
@@ -65,6 +66,9 @@ test-all: oracles $(VENV)/.group-metal
 
 test-metal: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-metal
 	$(RUN) python -m pytest tests/metal $(ARGS)
+
+mac-report: $(VENV)/.kapitsa $(VENV)/.group-mlx
+	$(RUN) python bench/mac_report.py $(ARGS)
 
 oracles: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-oracles
 
@@ -191,7 +195,7 @@ $(VENV)/.created:
 	$(INSTALL) --quiet "pip>=25.1"
 	@touch $@
 
-$(addprefix $(VENV)/.group-,bench build test lint metal peers clients ray lm-eval): $(VENV)/.group-%: pyproject.toml $(VENV)/.created
+$(addprefix $(VENV)/.group-,bench build test lint metal mlx peers clients ray lm-eval): $(VENV)/.group-%: pyproject.toml $(VENV)/.created
 	$(INSTALL) --quiet --group $*
 	@touch $@
 
