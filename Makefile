@@ -12,7 +12,7 @@
 #   make mac-report  tests and times Metal beside mlx-lm, into one file; see docs/metal.md
 #   make test-metal  runs only those of the Metal backend, under emulation; needs clang 19
 #   make oracles  installs PyTorch and the drafters' authors' code, as make test does
-#   make bench    times Kapitsa beside llama.cpp, OpenVINO and, given IK_LLAMA_CPP, that tree; see docs/performance.md
+#   make bench    times Kapitsa beside other engines; see docs/performance.md
 #   make lint     checks formatting, types and warnings
 #   make format   rewrites the sources in the project's layout
 #   make clean    removes the environment and every build

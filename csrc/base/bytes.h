@@ -60,7 +60,7 @@ class ByteReader {
   std::vector<T> get_list() {
     const std::string_view bytes = get_text();
     std::vector<T> values(bytes.size() / sizeof(T));
-    std::copy_n(bytes.data(), values.size() * sizeof(T), reinterpret_cast<char*>(values.data()));
+    std::copy_n(bytes.begin(), values.size() * sizeof(T), reinterpret_cast<char*>(values.data()));
     return values;
   }
 

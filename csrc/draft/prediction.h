@@ -26,8 +26,8 @@ class PredictionSession final : public DraftSession {
 
  private:
   struct Place {
-    int next;  // in the prediction
-    float weight;
+    int next = 0;  // in the prediction
+    float weight = 0;
     int run = 0;  // the tokens before it that the reply has just matched
   };
   struct Belief {
