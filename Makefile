@@ -29,7 +29,8 @@ PEERS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kapitsa-peers
 LLAMA_CPP ?= $(PEERS)/llama.cpp
 LLAMA_CPP_PYTHON := 0.3.38
 OPENVINO_VERSION := 2026.4.1
-OPENVINO := $(PEERS)/openvino-$(OPENVINO_VERSION)
+# Set to nothing, it is left out.
+OPENVINO ?= $(PEERS)/openvino-$(OPENVINO_VERSION)
 
 VENV := .venv
 # Old versions of make look for a command without the PATH that they export, so recipes call this.
@@ -112,8 +113,9 @@ $(TOKENIZERS): | $(VENV)/.group-build
 
 BENCH ?= speed
 ifeq ($(BENCH),speed)
-OTHER_PEERS = --openvino "$(OPENVINO)/bin/python" $(if $(IK_LLAMA_CPP),--ik-llama-cpp "$(IK_LLAMA_CPP)")
-bench: $(OPENVINO)/.installed $(if $(IK_LLAMA_CPP),$(IK_LLAMA_CPP)/build/bin/llama-server)
+OTHER_PEERS = $(if $(OPENVINO),--openvino "$(OPENVINO)/bin/python") \
+  $(if $(IK_LLAMA_CPP),--ik-llama-cpp "$(IK_LLAMA_CPP)")
+bench: $(if $(OPENVINO),$(OPENVINO)/.installed) $(if $(IK_LLAMA_CPP),$(IK_LLAMA_CPP)/build/bin/llama-server)
 endif
 bench: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-bench $(addprefix $(LLAMA_CPP)/build/bin/llama-,quantize server)
 	$(RUN) python bench/$(BENCH).py --llama-cpp "$(LLAMA_CPP)" $(OTHER_PEERS) $(ARGS)

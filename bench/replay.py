@@ -2,7 +2,7 @@
 
 The replay runs the real engine and drafters' logic on recorded choices of both models, and its
 clock follows passes that were timed on this machine. So the same policy always gets the same score.
-The first run records, and needs a quiet machine. Later ones score whatever `make` last built.
+A first run with these settings records, and needs a quiet machine. Later ones score the last build.
 """
 
 import itertools
@@ -25,6 +25,7 @@ _ROOT = Path(__file__).resolve().parents[1]
 _FOLDER = _ROOT / "build" / "replay"
 _CORE = _ROOT / "build" / "native"
 _PROGRAM, _PROMPTS = _FOLDER / "replay", _FOLDER / "prompts.txt"
+_SETTINGS = _FOLDER / "settings.txt"  # of a complete recording
 _TARGET, _DRAFT = _FOLDER / "target.kap", _FOLDER / "draft.kap"
 # For each learner: a file, a line of it, and what stands there without the learner.
 _SWITCHES = {
@@ -82,8 +83,8 @@ def _replay(isa: str, mode: str, max_tokens: int) -> str:
 
 
 def _prepare(model: str, prompts: list[BenchPrompt]) -> None:
-    for name in ("target", "draft"):
-        (_FOLDER / name).unlink(missing_ok=True)
+    for stale in (*_FOLDER.glob("target*"), *_FOLDER.glob("draft*")):
+        stale.unlink()
     kapitsa_command(["convert", model, str(_TARGET), "--quantize", "q4"])
     kapitsa_command(["convert", SMALL_MODEL, str(_DRAFT), "--quantize", "q6"])
     runtime = load_runtime(_TARGET, "none")
@@ -108,7 +109,6 @@ def main() -> None:
     flags = parser(__doc__, MODEL, prompts=True)
     flags.add_argument("--max-tokens", type=int, default=128)
     flags.add_argument("--isas", nargs="+", default=sorted({*_core.cpu_isas()} - {"portable"}))
-    flags.add_argument("--record", action="store_true", help="again, for another model or prompts")
     flags.add_argument("--learners", action="store_true", help="also switch each of them off")
     arguments = flags.parse_args()
     prompts, max_tokens = read_prompt_set(arguments.prompts), arguments.max_tokens
@@ -118,13 +118,16 @@ def main() -> None:
     source = _ROOT / "bench/parts/replay.cpp"
     _run("c++", "-std=c++20", "-O2", *includes, "-c", source, "-o", _FOLDER / "replay.o")
     _link(_CORE)
-    if recording := arguments.record or not _PROMPTS.exists():
+    settings = repr((arguments.model, arguments.threads, max_tokens, prompts))
+    if recording := not _SETTINGS.exists() or _SETTINGS.read_text() != settings:
+        _SETTINGS.unlink(missing_ok=True)
         _prepare(arguments.model, prompts)
     for isa, model in itertools.product(arguments.isas, (_TARGET, _DRAFT)):
-        if recording or not _costs(model, isa).exists():
+        if not _costs(model, isa).exists():
             _costs(model, isa).write_text(_run(_PROGRAM, "time", model, isa, arguments.threads))
     if recording:
         _replay(arguments.isas[0], "record", max_tokens)
+        _SETTINGS.write_text(settings)
 
     scores = {}
     table = [["tok/s", *dict.fromkeys(p.category for p in prompts), "mean", "rows not recorded"]]

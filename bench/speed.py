@@ -10,13 +10,14 @@ from kapitsa._cli.bench.prompt_set import read_prompt_set
 from kapitsa._cli.table import format_table
 from parts import peer
 from parts.flags import MODEL, SMALL_MODEL, parser
-from parts.speed import budget, growth, passes, peers, replies
+from parts.speed import budget, growth, passes, peers, replies, rows
 from parts.speed.setting import Result, Setting
 
 _PARTS = {
     "replies": replies.measure,
     "budget": budget.measure,
     "passes": passes.measure,
+    "rows": rows.measure,
     "growth": growth.measure,
 }
 

@@ -41,6 +41,16 @@ def token_ms(runtime: Runtime, context: int) -> float:
     return 1000 * reply.stats.decode_s / _TOKENS
 
 
+def tree_ms(scorer: _core.Scorer, rows: int, count: int) -> float:
+    tree = _core.Tree(random_ids(rows), [-1, *(row // 2 for row in range(rows - 1))])
+    times = []
+    for _ in range(count):
+        started = time.perf_counter()
+        scorer.branch(tree)
+        times.append(1000 * (time.perf_counter() - started))
+    return statistics.median(times)
+
+
 def _alternate(
     label: str, ours: Timer, theirs: Sequence[Timer], turns: int = _TURNS
 ) -> list[tuple[float, float]]:
@@ -84,19 +94,10 @@ def _rows(setting: Setting, runtime: Runtime, sides: Sequence[peer.Follower]) ->
     scorer = _core.Scorer(runtime.model, runtime.backend)
     scorer.read(random_ids(_SHALLOW), 0)
 
-    def ours(rows: int) -> float:
-        tree = _core.Tree(random_ids(rows), [-1, *(row // 2 for row in range(rows - 1))])
-        times = []
-        for _ in range(3):
-            started = time.perf_counter()
-            scorer.branch(tree)
-            times.append(1000 * (time.perf_counter() - started))
-        return statistics.median(times)
-
     times = {
         rows: _alternate(
             f"{rows} rows",
-            partial(ours, rows),
+            partial(tree_ms, scorer, rows, 3),
             [partial(side.pass_ms, _SHALLOW, rows, 3) for side in sides],
         )
         for rows in _ROWS

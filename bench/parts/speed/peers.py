@@ -22,13 +22,13 @@ MODES = (
     *(f"{engine}:{mode}" for engine, modes in _SERVERS.items() for mode in modes),
     *(f"openvino:{mode}" for mode in ("plain", "lookup", "draft")),
 )
-_USUAL_CONTEXT = 300
+_SHALLOW, _DEEP = 300, 1000  # tokens of context, at which flash attention is tried on and off
 
 
 @cache
-def _faster_attention(llama: peer.Peer, gguf: Path) -> str:
-    with llama.followers(gguf, 512, _USUAL_CONTEXT) as sides:
-        return peer.FLASH_ATTENTION[peer.faster_follower(sides, _USUAL_CONTEXT)]
+def _faster_attention(llama: peer.Peer, gguf: Path, depth: int) -> str:
+    with llama.followers(gguf, depth + 200, depth) as sides:
+        return peer.FLASH_ATTENTION[peer.faster_follower(sides, depth)]
 
 
 @contextmanager
@@ -44,7 +44,8 @@ def _server(setting: Setting, engine: str, mode: str) -> Iterator[Side]:
         options.append("-rtr")
     else:
         program = setting.llama
-        options += ["-fa", _faster_attention(program, setting.gguf)]
+        depth = _DEEP if setting.context > _SHALLOW else _SHALLOW
+        options += ["-fa", _faster_attention(program, setting.gguf, depth)]
     with program.serve(setting.gguf, *options) as server:
         yield partial(server.decode, keep_prompt=setting.context > 0)
 

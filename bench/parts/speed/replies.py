@@ -9,7 +9,7 @@ from kapitsa._cli.prompts import as_prompt
 from kapitsa._engine.options import Options
 from kapitsa._engine.runtime import Runtime
 from parts.speed import peers
-from parts.speed.setting import GREEDY, Result, Setting, Sides, fastest, ratio
+from parts.speed.setting import GREEDY, Result, Setting, Sides, fastest, mean_speed, ratio
 
 EXTRAS = ("context", "sampled")
 
@@ -27,15 +27,23 @@ def _prompts(setting: Setting, runtime: Runtime) -> list[BenchPrompt]:
 
 def _our_sides(setting: Setting, default: Runtime) -> Sides:
     sides = Sides(setting.max_tokens, setting.template)
-    sides.add("plain", default.fresh(), GREEDY | _PLAIN)
-    sides.add("default", warmed_up(default, GREEDY | setting.template), GREEDY)
+    kept = default.cache_bytes if setting.context > 0 else 0  # so the document is read only once
+
+    def add(name: str, runtime: Runtime, options: Options) -> None:
+        if options.get("speculate", True):
+            sides.add(name, warmed_up(runtime, options | setting.template, kept), options)
+        else:
+            sides.add(name, runtime.fresh(kept), options)
+
+    add("plain", default, GREEDY | _PLAIN)
+    add("default", default, GREEDY)
     if setting.kind is not None:
-        sides.add("plain, q4", setting.load(), GREEDY)
+        add("plain, q4", setting.load(), GREEDY)
     if "context" in setting.extras:
-        sides.add("context alone", warmed_up(setting.load_compared("context"), GREEDY), GREEDY)
+        add("context alone", setting.load_compared("context"), GREEDY)
     if "sampled" in setting.extras:
-        sides.add("plain, sampled", default.fresh(), _SAMPLED | _PLAIN)
-        sides.add("default, sampled", warmed_up(default, _SAMPLED | setting.template), _SAMPLED)
+        add("plain, sampled", default, _SAMPLED | _PLAIN)
+        add("default, sampled", default, _SAMPLED)
     return sides
 
 
@@ -55,7 +63,8 @@ def measure(setting: Setting) -> list[Result]:
         ("default", "context alone"),
         ("plain", "plain, q4"),
     ]
-    for engine in dict.fromkeys(name.split(":")[0] for name in others):
+    strongest_first = sorted(others, key=lambda name: -mean_speed(speeds[name]))
+    for engine in dict.fromkeys(name.split(":")[0] for name in strongest_first):
         modes = [name for name in others if name.startswith(f"{engine}:")]
         pairs += [("default", fastest(speeds, modes)), ("plain", f"{engine}:plain")]
     results = [
@@ -63,7 +72,7 @@ def measure(setting: Setting) -> list[Result]:
         for top, bottom in pairs
         if top in speeds and bottom in speeds
     ]
-    if others and (reading := sides.prompt_speeds):
+    if others and setting.context == 0 and (reading := sides.prompt_speeds):
         best = max(others, key=reading.__getitem__)
         for name in ("plain", "default"):
             results.append(Result(f"prompts: {name} over {best}", reading[name] / reading[best]))

@@ -21,7 +21,7 @@ Side = Callable[[Sequence[int], int], peer.Timing]  # given a prompt's ids, and 
 Speeds = dict[str, dict[str, float]]  # tok/s by side, then category
 
 GREEDY: Options = {"temperature": 0}
-_LONG_PROMPT = 400  # tokens; only these count for the speed of reading
+_LONG_PROMPT = 256  # tokens; only these count for the speed of reading
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ namespace kapitsa::cpu {
 //
 // Each thread starts on its own run of consecutive tasks, so that it streams through memory, and
 // then helps with the others'. The caller waits for tasks and never for threads, so a worker that
-// is asleep or has lost its core delays nothing.
+// is asleep or has lost its core delays only the tasks that it has taken.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);

@@ -74,7 +74,7 @@ class Runtime:
         self.worker.close()
         self._builder = None
 
-    def fresh(self) -> "Runtime":
+    def fresh(self, cache_bytes: int = 0) -> "Runtime":
         """A new engine on the same weights, which knows no earlier prompt and saves nothing. The
         two share a backend, so only one may have a reply in progress."""
         return Runtime(
@@ -83,7 +83,7 @@ class Runtime:
             self.tokenizer,
             self.drafters,
             self.context,
-            0,
+            cache_bytes,
             draft_tokenizers=self._draft_tokenizers,
         )
 

@@ -30,9 +30,9 @@ class Pair:
     speculative: Reply
 
 
-def warmed_up(runtime: Runtime, options: Options) -> Runtime:
+def warmed_up(runtime: Runtime, options: Options, cache_bytes: int = 0) -> Runtime:
     """A fresh engine, whose budget has seen only other prompts."""
-    fresh = runtime.fresh()
+    fresh = runtime.fresh(cache_bytes)
     for text in WARM_UP_PROMPTS:
         ids = runtime.tokenize(as_prompt(runtime, text), options)[-max(1, runtime.context // 2) :]
         raw: Options = {"enable_thinking": None, "template_options": None}
