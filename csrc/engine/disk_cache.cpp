@@ -83,6 +83,7 @@ bool DiskCache::store(const Snapshot& snapshot) {
   const Coverage coverage = snapshot.coverage();
   succeeds([&] {
     std::vector<uint64_t> sums;
+    sums.reserve(archive.blocks.size());
     for (const auto block : archive.blocks) sums.push_back(write_file(block, kBlockSuffix));
     ByteWriter list;
     list.put_text(settings_.identity);

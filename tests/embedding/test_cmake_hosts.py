@@ -67,8 +67,7 @@ def test_bad_arguments_get_a_line_and_a_status(embed, c_host, program, model_fil
 
 @pytest.mark.extended
 def test_a_subdirectory_gives_the_target_and_keeps_the_rest_to_itself(model_file, tmp_path):
-    # With the flags and the depth of the other builds, so that ccache has every object.
-    options = (f"-DKAPITSA_SOURCE={ROOT}", "-DCMAKE_BUILD_TYPE=Release", "-DKAPITSA_WERROR=ON")
+    options = (f"-DKAPITSA_SOURCE={ROOT}", "-DKAPITSA_WERROR=ON")
     folder = cmake_build(ROOT / "tests" / "embedding" / "parent", "parent", *options)
     (token,) = load(model_file, quantize="auto").tokenize(" the")
     assert re.fullmatch(r" the\|cpu-\w+-1t", run(folder / "host", model_file, token))
