@@ -16,7 +16,8 @@ struct ArchiveWriter : ByteWriter {
 };
 
 struct ArchiveReader : ByteReader {
-  // Fills the memory with the next block, or throws. Given none, it passes over that block.
+  // Has the memory filled with the next block, once all of the archive has been gone through. Given
+  // none, it passes over that block.
   std::function<void(std::span<std::byte>)> read_block;
 };
 

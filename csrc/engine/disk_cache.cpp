@@ -3,6 +3,9 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <atomic>
+#include <future>
 #include <stdexcept>
 #include <tuple>
 #include <utility>
@@ -15,6 +18,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr int kReaders = 4;
 constexpr const char* kSnapshotSuffix = ".snapshot";
 constexpr const char* kBlockSuffix = ".block";
 constexpr const char* kPartialSuffix = ".partial";
@@ -128,14 +132,13 @@ std::optional<Snapshot> DiskCache::load(std::span<const Token> tokens, bool draf
 
 Snapshot DiskCache::read(const Entry& entry, int length, bool drafting, const SequenceCache& empty,
                          std::span<const std::shared_ptr<Drafter>> drafters) const {
+  std::vector<Block> blocks;
   size_t next = 0;
   ArchiveReader archive = {ByteReader(entry.record), [&](std::span<std::byte> into) {
                              require(next < entry.blocks.size(), entry.file,
                                      " lists too few blocks");
                              const fs::path file = path_of(entry.blocks[next++], kBlockSuffix);
-                             if (into.empty()) return;
-                             read_file(file, into);
-                             touch(file);
+                             if (!into.empty()) blocks.emplace_back(file, into);
                            }};
   Snapshot snapshot = {{entry.tokens.begin(), entry.tokens.begin() + length}, empty.fork(0), {}};
   snapshot.cache.load(archive, length);
@@ -143,8 +146,24 @@ Snapshot DiskCache::read(const Entry& entry, int length, bool drafting, const Se
     auto& session = snapshot.sessions.emplace_back(archive.get<bool>() ? drafter->open() : nullptr);
     if (session) session->load(archive);
   }
+  read_blocks(blocks);
+  for (const auto& [file, into] : blocks) touch(file);
   touch(entry.file);
   return snapshot;
+}
+
+// Several at once, so that waiting for the disk overlaps page faults and checksums.
+void DiskCache::read_blocks(std::span<const Block> blocks) const {
+  std::atomic<size_t> next = 0;
+  std::array<std::future<void>, kReaders> readers;
+  for (std::future<void>& reader : readers) {
+    reader = std::async([&] {
+      for (size_t at = next++; at < blocks.size(); at = next++) {
+        read_file(blocks[at].first, blocks[at].second);
+      }
+    });
+  }
+  for (std::future<void>& reader : readers) reader.get();
 }
 
 // A file appears only when it is whole, and one that is there already is not written again.

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "engine/prefix_cache.h"
@@ -53,6 +54,8 @@ class DiskCache {
   Snapshot read(const Entry& entry, int length, bool drafting, const SequenceCache& empty,
                 std::span<const std::shared_ptr<Drafter>> drafters) const;
   uint64_t write_file(std::span<const std::byte> bytes, const char* suffix) const;
+  using Block = std::pair<std::filesystem::path, std::span<std::byte>>;  // and where it goes
+  void read_blocks(std::span<const Block> blocks) const;
   void read_file(const std::filesystem::path& file, std::span<std::byte> into) const;
   std::string read_whole(const std::filesystem::path& file) const;
   std::filesystem::path path_of(uint64_t sum, const char* suffix) const;
