@@ -38,7 +38,7 @@ def _our_sides(setting: Setting, default: Runtime) -> Sides:
     add("plain", default, GREEDY | _PLAIN)
     add("default", default, GREEDY)
     if setting.kind is not None:
-        add("plain, q4", setting.load(), GREEDY)
+        sides.add("plain, q4", setting.load().fresh(kept), GREEDY, same_text=False)
     if "context" in setting.extras:
         add("context alone", setting.load_compared("context"), GREEDY)
     if "sampled" in setting.extras:

@@ -80,12 +80,15 @@ class Sides:
     _prompts: dict[tuple[int, ...], Prompt] = field(default_factory=dict)
     _texts: dict[object, set[tuple[int, ...]]] = field(default_factory=lambda: defaultdict(set))
 
-    def add(self, name: str, runtime: Runtime, options: Options) -> None:
+    def add(self, name: str, runtime: Runtime, options: Options, same_text: bool = True) -> None:
+        """`same_text` is false for other weights than the other sides have."""
+
         def side(ids: Sequence[int], max_tokens: int) -> peer.Timing:
             # As the user gave it, so that a draft model can apply its own template.
             limited = options | self.template | {"max_tokens": max_tokens}
             reply = runtime.generate(self._prompts[tuple(ids)], limited)
-            self._texts[tuple(ids), options["temperature"]].add(tuple(reply.tokens))
+            if same_text:
+                self._texts[tuple(ids), options["temperature"]].add(tuple(reply.tokens))
             stats = reply.stats
             computed = stats.prompt_tokens - stats.cached_tokens
             return peer.Timing(len(reply.tokens) - 1, stats.decode_s, computed, stats.ttft_s)
