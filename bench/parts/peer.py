@@ -162,7 +162,10 @@ class Peer:
         command += ["--host", "127.0.0.1", "--port", str(server.port), "-c", "2048", "-np", "1"]
         command += ["--cache-ram", "0", *options]
         with subprocess.Popen(
-            command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+            command,
+            cwd=self._bin,  # where ik_llama.cpp's leaves its log
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
         ) as child:
             try:
                 _wait_until_ready(server, child)
