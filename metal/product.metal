@@ -1,146 +1,25 @@
 // Matrix products for every row count and weight type, dense or by expert.
 //
-// A threadgroup makes 16 outputs for 1 or 2 tiles of 8 rows, or 32 for 4. Each weight is read and
-// unpacked once, straight into a simdgroup matrix, and the loop over columns has no barrier. A tile
-// costs the same however few rows it has, so a thin one goes through scalar code with the same
+// A threadgroup makes a panel of 16 or 32 outputs, for up to 4 tiles of 8 rows. Each weight is read
+// and unpacked once, straight into a simdgroup matrix, and the loop over columns has no barrier. A
+// tile costs the same however few rows it has, so a thin one goes through scalar code with the same
 // sums.
 //
-// The order of a sum: columns come in chunks of four groups, and simdgroup s takes chunks s, s + 4
-// and so on. A group is one chain of FMAs from zero, whose step j adds its columns j, j + 16,
-// j + 4, j + 20, ..., j + 28. Groups are scaled and added in order, and then the four parts are.
-// No row count enters into that. The host checks that a matrix product is such a chain.
+// The order of a sum: columns come in chunks of 128, and simdgroup s takes chunks s, s + 4 and so
+// on, as groups.h or spans.h says. Then the four simdgroups' sums are added in order. No row count
+// enters into that. The host checks that a matrix product is a chain of FMAs.
 #include "metal/glu.h"
+#include "metal/groups.h"
 #include "metal/norm.h"
-#include "metal/tile.h"
-#include "metal/weights.h"
+#include "metal/spans.h"
 
-constant constexpr int kChunkGroups = 4;
-constant constexpr int kChunk = kChunkGroups * kGroupColumns;
-
-// A lane's output in each part of the panel, which has 8.
-template <int Parts>
-struct Outputs {
-  WeightRow rows[Parts];
-  int columns;
-};
-
-// Four lanes share an output. Each reads the record of one group of a chunk.
-inline int own_group(int lane) { return tile_column(lane) / 2; }
-inline float from_group(float value, int group, int lane) {
-  return simd_shuffle(value, ushort((lane & 22) | (group & 1) | (group & 2) << 2));
-}
-
-// Past the row's end, floats read as zero, and codes repeat the last group.
-template <int Kind, bool Whole>
-INLINE int own_index(int chunk, int columns, int lane) {
-  const int index = kChunkGroups * chunk + own_group(lane);
-  return Whole || Kind < kFourBits ? index : min(index, (columns - 1) / kGroupColumns);
-}
-
-template <int Kind, int Form>
-INLINE void share_scale(const thread Scale& own, int group, int lane, thread Scale& shared) {
-  shared.factor = float2(Kind < kFourBits ? 1.0f : from_group(own.factor.x, group, lane));
-  shared.bias = float2(Form == kRaw ? 0.0f : from_group(own.bias.x, group, lane));
-  if (Form != kStepped) return;
-  shared.factor.y = from_group(own.factor.y, group, lane);
-  shared.bias.y = from_group(own.bias.y, group, lane);
-}
-
-// One lane's share. Its tiles have a row for each output and a column for each input row.
-template <int Tiles, int Parts>
-struct Share {
-  device const float* inputs[Tiles][2];
-  float2 sums[Tiles][Parts];
-};
-
-template <int Kind, int Form, bool Whole, int Tiles, int Parts>
+template <int Kind, int Form, bool Whole, int Parts, typename AnyShare>
 INLINE void add_chunk(const thread Outputs<Parts>& outputs, int chunk, int lane,
-                      thread Share<Tiles, Parts>& share) {
-  Scale own[Parts];
-  UNROLL for (int part = 0; part < Parts; ++part) {
-    read_scale<Kind, Form>(outputs.rows[part], own_index<Kind, Whole>(chunk, outputs.columns, lane),
-                           own[part]);
-  }
-  // Eight lanes read a row's 32 values, so a load uses the whole of each line that it touches.
-  const int column = chunk * kChunk + 16 * (tile_row(lane) % 2) + 4 * (tile_row(lane) / 2);
-  const int left = outputs.columns - column;
-  UNROLL for (int group = 0; group < kChunkGroups; ++group) {
-    const int at = group * kGroupColumns;
-    if (!Whole && chunk * kChunk + at >= outputs.columns) continue;
-    Scale scales[Parts];
-    Quad quads[Parts];
-    UNROLL for (int part = 0; part < Parts; ++part) {
-      share_scale<Kind, Form>(own[part], group, lane, scales[part]);
-      load_quad<Kind, Form, Whole>(outputs.rows[part], kChunkGroups * chunk, group, own_group(lane),
-                                   scales[part], quads[part]);
-    }
-    UNROLL for (int tile = 0; tile < Tiles; ++tile) {
-      const float4 first = load_floats<Whole>(share.inputs[tile][0] + column, at, left);
-      const float4 second = load_floats<Whole>(share.inputs[tile][1] + column, at, left);
-      UNROLL for (int part = 0; part < Parts; ++part) {
-        float2 chain = float2(0.0f);
-        UNROLL for (int step = 0; step < 4; ++step) {
-          chain = multiply_tiles(float2(quads[part].low[step], quads[part].high[step]),
-                                 float2(first[step], second[step]), chain);
-        }
-        const float factor = scales[part].factor.x;
-        const float2 sums = share.sums[tile][part];
-        share.sums[tile][part] =
-            Form == kRaw && Kind >= kFourBits
-                ? float2(fma(factor, chain.x, sums.x), fma(factor, chain.y, sums.y))
-                : sums + chain;
-      }
-    }
-  }
-}
-
-// The scalar form. A lane makes the chains of its own group, and its output's four lanes then all
-// keep the same sums.
-template <int Parts>
-struct ThinShare {
-  device const float* inputs[kMostThinRows];
-  float sums[kMostThinRows][Parts];
-  int rows;
-};
-
-template <int Kind, int Form, bool Whole, int Parts>
-INLINE void add_chunk(const thread Outputs<Parts>& outputs, int chunk, int lane,
-                      thread ThinShare<Parts>& share) {
-  const int index = own_index<Kind, Whole>(chunk, outputs.columns, lane);
-  const int left = outputs.columns - index * kGroupColumns;
-  Scale own[Parts];
-  Quad quads[Parts][4];
-  float factors[Parts][kChunkGroups];
-  UNROLL for (int part = 0; part < Parts; ++part) {
-    read_scale<Kind, Form>(outputs.rows[part], index, own[part]);
-    UNROLL for (int at = 0; at < 4; ++at) {
-      load_quad<Kind, Form, Whole>(outputs.rows[part], index, 0, at, own[part], quads[part][at]);
-      factors[part][at] =
-          Form == kRaw && Kind >= kFourBits ? from_group(own[part].factor.x, at, lane) : 1.0f;
-    }
-  }
-  UNROLL for (int row = 0; row < kMostThinRows; ++row) {
-    if (row > 0 && row >= share.rows) break;
-    device const float* values = share.inputs[row] + index * kGroupColumns;
-    Quad inputs[4];
-    UNROLL for (int quad = 0; quad < 4; ++quad) {
-      inputs[quad].low = load_floats<Whole>(values, 4 * quad, left);
-      inputs[quad].high = load_floats<Whole>(values, 4 * quad + 16, left);
-    }
-    UNROLL for (int part = 0; part < Parts; ++part) {
-      float chain = 0.0f;
-      UNROLL for (int step = 0; step < 4; ++step) {
-        UNROLL for (int quad = 0; quad < 4; ++quad) {
-          chain = fma(quads[part][quad].low[step], inputs[quad].low[step], chain);
-          chain = fma(quads[part][quad].high[step], inputs[quad].high[step], chain);
-        }
-      }
-      UNROLL for (int group = 0; group < kChunkGroups; ++group) {
-        if (!Whole && chunk * kChunk + group * kGroupColumns >= outputs.columns) continue;
-        share.sums[row][part] =
-            fma(factors[part][group], from_group(chain, group, lane), share.sums[row][part]);
-      }
-    }
+                      thread AnyShare& share) {
+  if (Form >= kHalfSpans) {
+    add_spans<Form, Whole>(outputs, chunk, lane, share);
+  } else {
+    add_groups<Kind, Form, Whole>(outputs, chunk, lane, share);
   }
 }
 
@@ -149,7 +28,7 @@ INLINE void add_chunks(const thread Outputs<Parts>& outputs, int simd, int lane,
                        thread AnyShare& share) {
   const int columns = outputs.columns;
   int chunk = simd;
-  for (; (chunk + 1) * kChunk <= columns; chunk += kSimdgroups) {
+  for (; chunk < columns / kChunk; chunk += kSimdgroups) {
     add_chunk<Kind, Form, true>(outputs, chunk, lane, share);
   }
   if (chunk * kChunk < columns) add_chunk<Kind, Form, false>(outputs, chunk, lane, share);
@@ -304,20 +183,22 @@ INLINE void multiply(constant ProductArguments& args, uint3 group, int simd, int
     threadgroup float sums[kSimdgroups * kTile * panel];                              \
     multiply<kind, form, rows / kTile, panel / kTile>(args, group, simd, lane, sums); \
   }
-#define PRODUCTS(name, kind, form)      \
-  PRODUCT(name, kind, form, 8, kPanel)  \
-  PRODUCT(name, kind, form, 16, kPanel) \
+#define PRODUCTS(name, kind, form, panel) \
+  PRODUCT(name, kind, form, 8, panel)     \
+  PRODUCT(name, kind, form, 16, panel)    \
   PRODUCT(name, kind, form, 32, kWidePanel)
 
-PRODUCTS(f32, kFloats, kRaw)
-PRODUCTS(f16, kHalves, kRaw)
-PRODUCTS(bf16, kBfloats, kRaw)
-PRODUCTS(q4, kFourBits, kRaw)
-PRODUCTS(q6, kSixBits, kRaw)
-PRODUCTS(q8, kEightBits, kRaw)
-PRODUCTS(iq4, kLevels, kRaw)  // and every other type with a table
-PRODUCTS(a4, kFourBits, kBiased)
-PRODUCTS(a6, kSixBits, kBiased)
-PRODUCTS(a8, kEightBits, kBiased)
-PRODUCTS(k4, kFourBits, kStepped)
-PRODUCTS(k6, kSixBits, kStepped)
+PRODUCTS(f32, kFloats, kRaw, kPanel)
+PRODUCTS(f16, kHalves, kRaw, kPanel)
+PRODUCTS(bf16, kBfloats, kRaw, kPanel)
+PRODUCTS(q4, kFourBits, kRaw, kPanel)
+PRODUCTS(q6, kSixBits, kRaw, kPanel)
+PRODUCTS(q8, kEightBits, kRaw, kPanel)
+PRODUCTS(iq4, kLevels, kRaw, kPanel)  // and every other type with a table
+PRODUCTS(a4, kFourBits, kBiased, kPanel)
+PRODUCTS(a6, kSixBits, kBiased, kPanel)
+PRODUCTS(a8, kEightBits, kBiased, kPanel)
+PRODUCTS(k4, kFourBits, kStepped, kPanel)
+PRODUCTS(k6, kSixBits, kStepped, kPanel)
+PRODUCTS(a4f16, kFourBits, kHalfSpans, kWidePanel)
+PRODUCTS(a4bf16, kFourBits, kBfloatSpans, kWidePanel)

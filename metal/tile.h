@@ -32,3 +32,26 @@ inline float tile_row_max(float value) {
   value = max(value, simd_shuffle_xor(value, 1));
   return max(value, simd_shuffle_xor(value, 8));
 }
+
+// Over the eight lanes that hold one column. All get the same bits.
+inline float tile_column_sum(float value) {
+  value += simd_shuffle_xor(value, 2);
+  value += simd_shuffle_xor(value, 4);
+  return value + simd_shuffle_xor(value, 16);
+}
+
+// One step of two such sums. The lower lane of each pair goes on with `a`, and the upper with `b`.
+inline float add_and_part(float a, float b, int lane, ushort mask) {
+  const bool upper = (lane & mask) != 0;
+  return (upper ? b : a) + simd_shuffle_xor(upper ? a : b, mask);
+}
+
+// The bits of tile_column_sum for four values, in fewer instructions.
+inline float4 tile_column_sums(float2 a, float2 b, int lane) {
+  const float first = add_and_part(a.x, a.y, lane, 2);
+  float sum = add_and_part(first, add_and_part(b.x, b.y, lane, 2), lane, 4);
+  sum += simd_shuffle_xor(sum, 16);
+  float4 sums;
+  UNROLL for (int at = 0; at < 4; ++at) sums[at] = simd_shuffle(sum, ushort((lane & 9) | 2 * at));
+  return sums;
+}

@@ -1,15 +1,15 @@
 // Reads weights in the canonical layout. See docs/native-file.md.
 //
 // A type whose group has one scale and no bias is read raw: a product multiplies the codes, and
-// scales their sum. A bias would need each group's sum of inputs too, which costs a tile more than
-// an FMA for each weight. So affine and two-level types are read as weight = factor * code + bias.
+// scales their sum. So are MLX's usual 4-bit types, whose bias spans.h applies to a sum of inputs.
+// Other affine types and the two-level ones are read as weight = factor * code + bias.
 #pragma once
 
 #include "metal/common.h"
 
 constant constexpr int kGroupColumns = 32;
 
-enum Form : int { kRaw, kBiased, kStepped };
+enum Form : int { kRaw, kBiased, kStepped, kHalfSpans, kBfloatSpans };
 
 constexpr int group_bytes(int kind) {
   return kind == kFloats      ? 128
@@ -57,18 +57,20 @@ inline float record_half(device const uint8_t* record, int index) {
   return float(as_type<half>(reinterpret_cast<device const ushort*>(record)[index]));
 }
 
-// An affine record's factor and bias. In 16 bits, one load has both.
+// An affine record's factor and bias, if they have 16 bits each.
+INLINE float2 short_pair(uint word, int storage) {
+  if (storage == kHalves) return float2(as_type<half2>(word));
+  return float2(as_type<float>(word << 16), as_type<float>(word & 0xFFFF0000u));
+}
+
 INLINE float2 record_pair(device const uint8_t* record, int storage) {
   device const uint* words = reinterpret_cast<device const uint*>(record);
   const uint word = words[0];
-  if (storage == kBfloats) {
-    return float2(as_type<float>(word << 16), as_type<float>(word & 0xFFFF0000u));
-  }
-  if (storage == kHalves) return float2(as_type<half2>(word));
+  if (storage != kFloats) return short_pair(word, storage);
   return float2(as_type<float>(word), as_type<float>(words[1]));
 }
 
-// For each side of a group: columns 0 to 15, and 16 to 31.
+// For each side of a group: columns 0 to 15, and 16 to 31. In spans.h, for each of two spans.
 struct Scale {
   float2 factor;
   float2 bias;
@@ -155,6 +157,7 @@ INLINE float4 load_quantized(constant Weights& weights, device const uint* words
     return float4(weights.levels[four.x], weights.levels[four.y], weights.levels[four.z],
                   weights.levels[four.w]);
   }
+  if (Form >= kHalfSpans) return float4(four);
   if (Form == kRaw) return float4(as_type<char4>(codes << 2 ^ 0x80808080u));
   return fma(float4(four), float4(scale.factor[side]), float4(scale.bias[side]));
 }

@@ -63,10 +63,10 @@ double table_scale(const Format& format, const std::byte* record, int within) {
 std::vector<DType> weight_types() {
   std::vector<DType> types;
   for (const char* name :
-       {"f32",       "f16",      "bf16",     "q8",         "q4",        "q6",        "k4",
-        "k6",        "k6h",      "a4g32f16", "a4g64bf16",  "a4g128f32", "a6g32bf16", "a6g64f32",
-        "a6g128f16", "a8g32f32", "a8g64f16", "a8g128bf16", "k4h",       "k4hf",      "iq4",
-        "iq4xs",     "iq3s",     "iq3xxs",   "mxfp4"}) {
+       {"f32",      "f16",       "bf16",     "q8",        "q4",         "q6",        "k4",
+        "k6",       "k6h",       "a4g32f16", "a4g64bf16", "a4g64f16",   "a4g128f32", "a6g32bf16",
+        "a6g64f32", "a6g128f16", "a8g32f32", "a8g64f16",  "a8g128bf16", "k4h",       "k4hf",
+        "iq4",      "iq4xs",     "iq3s",     "iq3xxs",    "mxfp4"}) {
     types.push_back(dtype_from_name(name));
   }
   return types;

@@ -1,5 +1,6 @@
-// Prints what the kernels do at the shapes of real models, for test_counts.py. The argument
-// says which. A threadgroup's work does not depend on the number of outputs, so there are few.
+// Prints what the kernels do at the shapes of real models, for test_counts.py. The arguments
+// say which, after an optional type=NAME for the weights. A threadgroup's work does not depend on
+// the number of outputs, so there are few.
 #include <array>
 #include <functional>
 #include <iostream>
@@ -42,9 +43,9 @@ class Meter {
 void report(const std::string& name, double count) { std::cout << name << " = " << count << '\n'; }
 
 // The 8B model has rows of 4,096 values.
-void count_products(Probe& probe, Meter& meter) {
+void count_products(Probe& probe, Meter& meter, DType type) {
   constexpr int kWidth = 4096;
-  const Matrix* matrix = probe.weights({DType::kQ4, kOutputs, kWidth});
+  const Matrix* matrix = probe.weights({type, kOutputs, kWidth});
   const auto project = [&](int rows) {
     const Rows in = probe.rows(rows, kWidth);
     const std::array out = {Projection{matrix, nullptr, probe.zeros(rows, kOutputs)}};
@@ -63,7 +64,7 @@ void count_products(Probe& probe, Meter& meter) {
 
 // The difference between two widths leaves the loop over columns. It needs counted shaders.
 void count_instructions(Probe& probe, Meter& meter) {
-  for (const std::string type : {"q4", "a4g64bf16"}) {
+  for (const std::string type : {"q4", "q8", "a4g64bf16", "a4g64f16", "a4g32f16", "k4"}) {
     for (const int rows : {1, 8}) {
       const auto others = [&](int width) {
         const Rows in = probe.rows(rows, width);
@@ -78,11 +79,11 @@ void count_instructions(Probe& probe, Meter& meter) {
 }
 
 // The 35B-A3B model uses 8 of 256 experts. Rows choose independently.
-void count_experts(Probe& probe, Meter& meter) {
+void count_experts(Probe& probe, Meter& meter, DType type) {
   constexpr int kExperts = 256;
   constexpr int kUsed = 8;
   const auto run = [&](int rows, int width) {
-    const Matrix* stack = probe.weights({DType::kQ4, kExperts * width, width}, kExperts);
+    const Matrix* stack = probe.weights({type, kExperts * width, width}, kExperts);
     const Experts experts = {.gate = stack, .up = stack, .down = stack, .used = kUsed};
     const std::array tables = {probe.rows(rows, width), probe.rows(rows, kExperts),
                                probe.zeros(rows, width)};
@@ -114,10 +115,12 @@ int main(int count, char** arguments) {
   const auto backend = kapitsa::metal::make_backend();
   Probe probe(*backend);
   Meter meter(*backend);
+  kapitsa::DType type = kapitsa::DType::kQ4;
   for (const std::string_view part : std::span(arguments, count).subspan(1)) {
-    if (part == "products") count_products(probe, meter);
+    if (part.starts_with("type=")) type = kapitsa::dtype_from_name(part.substr(5));
+    if (part == "products") count_products(probe, meter, type);
     if (part == "instructions") count_instructions(probe, meter);
-    if (part == "experts") count_experts(probe, meter);
+    if (part == "experts") count_experts(probe, meter, type);
     if (part == "attention") count_attention(probe, meter);
   }
 }

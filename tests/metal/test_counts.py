@@ -37,22 +37,27 @@ def count_barriers(folder):
     return found
 
 
-def test_the_kernels_waste_little(emulation):
-    found = counts(emulation.metered(), "products", "experts", "attention")
+@pytest.mark.parametrize("weights", ["q4", "a4g64bf16"])
+def test_products_waste_little(emulation, weights):
+    found = counts(emulation.metered(), f"type={weights}", "products", "experts")
     assert 1 <= found["multiply-adds, 1 row"] <= 1.5
     assert 1 <= found["multiply-adds, experts at 8 rows"] <= 2
     assert 1 <= found["lines per load"] <= 8
     assert found["input bytes per multiply-add"] == 4 / 32
     assert found["idle threadgroups"] <= 0.1
-    assert found["working simdgroups"] >= 160
     assert found["sizes offered"] == len([1, 2, 3, 8, 16, 32])
+
+
+def test_attention_spreads_one_row_over_the_gpu(emulation):
+    assert counts(emulation.metered(), "attention")["working simdgroups"] >= 160
 
 
 def test_unpacking_a_weight_takes_few_instructions(emulation):
     found = counts(emulation.counted(), "instructions")
-    for rows in (1, 8):
-        assert 1 < found[f"q4 at {rows}"] <= 2.5
-        assert 1 < found[f"a4g64bf16 at {rows}"] <= 3.7
+    most = dict.fromkeys(["q4", "q8", "a4g64bf16", "a4g64f16"], 2.5) | {"a4g32f16": 3.6, "k4": 4.2}
+    for weights, limit in most.items():
+        for rows in (1, 8):
+            assert 1 < found[f"{weights} at {rows}"] <= limit
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,7 @@ class Emulation:
         return replace(self, shaders=_shader_folder(self.folder, "--metered"))
 
     def counted(self):
-        """The same, with only two kernels, which count their instructions."""
+        """The same, with only a few kernels, which count their instructions."""
         return replace(self, shaders=_shader_folder(self.folder, "--counted"))
 
     def with_fault(self, scratch, shader, right, wrong):

@@ -18,19 +18,24 @@ constexpr int kMostNormingPanels = 32;
 
 // By shader::Storage, then for the affine types by their bits, and then for the two-level ones.
 constexpr ProductKernels kKernels[] = {
-    {"product_f32_8", "product_f32_16", "product_f32_32"},
-    {"product_f16_8", "product_f16_16", "product_f16_32"},
-    {"product_bf16_8", "product_bf16_16", "product_bf16_32"},
-    {"product_q4_8", "product_q4_16", "product_q4_32"},
-    {"product_q6_8", "product_q6_16", "product_q6_32"},
-    {"product_q8_8", "product_q8_16", "product_q8_32"},
-    {"product_iq4_8", "product_iq4_16", "product_iq4_32"},
-    {"product_a4_8", "product_a4_16", "product_a4_32"},
-    {"product_a6_8", "product_a6_16", "product_a6_32"},
-    {"product_a8_8", "product_a8_16", "product_a8_32"},
-    {"product_k4_8", "product_k4_16", "product_k4_32"},
-    {"product_k6_8", "product_k6_16", "product_k6_32"},
+    {{"product_f32_8", "product_f32_16", "product_f32_32"}},
+    {{"product_f16_8", "product_f16_16", "product_f16_32"}},
+    {{"product_bf16_8", "product_bf16_16", "product_bf16_32"}},
+    {{"product_q4_8", "product_q4_16", "product_q4_32"}},
+    {{"product_q6_8", "product_q6_16", "product_q6_32"}},
+    {{"product_q8_8", "product_q8_16", "product_q8_32"}},
+    {{"product_iq4_8", "product_iq4_16", "product_iq4_32"}},
+    {{"product_a4_8", "product_a4_16", "product_a4_32"}},
+    {{"product_a6_8", "product_a6_16", "product_a6_32"}},
+    {{"product_a8_8", "product_a8_16", "product_a8_32"}},
+    {{"product_k4_8", "product_k4_16", "product_k4_32"}},
+    {{"product_k6_8", "product_k6_16", "product_k6_32"}},
 };
+// For 4-bit affine types in spans of 64, by the type of their records: see metal/spans.h.
+constexpr ProductKernels kHalfSpans = {{"product_a4f16_8", "product_a4f16_16", "product_a4f16_32"},
+                                       shader::kWidePanel};
+constexpr ProductKernels kBfloatSpans = {
+    {"product_a4bf16_8", "product_a4bf16_16", "product_a4bf16_32"}, shader::kWidePanel};
 
 static_assert(static_cast<int>(Scaling::kSymmetric) == shader::kSymmetric &&
               static_cast<int>(Scaling::kAffine) == shader::kAffine &&
@@ -109,7 +114,7 @@ class Products {
     const shader::Product& first = args_.products[0];
     const int rows = first.out.count;
     const int size = experts_ > 0 || rows <= kTile ? 0 : rows <= 2 * kTile ? 1 : 2;
-    const int panel = size == 2 ? shader::kWidePanel : shader::kPanel;
+    const int panel = size == 2 ? shader::kWidePanel : kernels_->panel;
     int panels = 0;
     for (shader::Product& product : std::span(args_.products).first(args_.count - args_.gated)) {
       product.first_panel = panels;
@@ -118,7 +123,7 @@ class Products {
     // Uses that spread over the experts make at least this many tiles, or nearly.
     args_.grid_width =
         std::max(std::min(rows, experts_), static_cast<int>(ceil_div(rows, kTile << size)));
-    stream_.dispatch((*kernels_)[size], args_, {args_.grid_width, panels},
+    stream_.dispatch(kernels_->names[size], args_, {args_.grid_width, panels},
                      round_up(rows, kTile) * panels * panel * first.weights.columns);
     args_.count = 0;
   }
@@ -189,6 +194,10 @@ const ProductKernels& product_kernels(DType type) {
   const bool raw =
       !is_quantized(type) || format.table != nullptr || format.scaling == Scaling::kSymmetric;
   if (raw) return kKernels[storage];
+  if (storage == shader::kFourBits && format.span == shader::kSpan) {
+    if (format.float_type == DType::kF16) return kHalfSpans;
+    if (format.float_type == DType::kBF16) return kBfloatSpans;
+  }
   const int first = shader::kLevels + (format.scaling == Scaling::kAffine ? 1 : 4);
   return kKernels[first + storage - shader::kFourBits];
 }
@@ -252,7 +261,8 @@ void project(Stream& stream, Rows in, std::span<const Projection> projections) {
 bool norm_and_project(Stream& stream, Rows in, const float* gain, float epsilon,
                       const Projection& projection) {
   const auto& [matrix, bias, out, accumulate] = projection;
-  const auto panels = static_cast<int>(ceil_div(out.width, shader::kPanel));
+  const int panel = product_kernels(matrix->shape().type).panel;
+  const auto panels = static_cast<int>(ceil_div(out.width, panel));
   if (in.count > shader::kMostThinRows || panels > kMostNormingPanels) return false;
   stream.begin();
   const shader::RowsView copies = stream.scratch_rows(panels * in.count, in.width);

@@ -22,8 +22,10 @@ class MetalMatrix final : public Matrix {
   Buffer memory_;
 };
 
-// For 8, 16 and 32 rows. All three give a row the same bits.
-using ProductKernels = std::array<std::string_view, 3>;
+struct ProductKernels {
+  std::array<std::string_view, 3> names;  // for 8, 16 and 32 rows, with the same bits
+  int panel = shader::kPanel;             // of the first two
+};
 const ProductKernels& product_kernels(DType type);
 
 void embed(Stream& stream, const Matrix& table, std::span<const Token> tokens, Rows out);

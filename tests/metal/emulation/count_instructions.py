@@ -6,7 +6,8 @@ and moves between registers are free. Apple's compiler will differ.
 
 import re
 
-KERNELS = ("product_q4_8", "product_a4_8")  # unrolled, all of them would take minutes to compile
+# Unrolled, all of them would take minutes to compile.
+KERNELS = [f"product_{kind}_8" for kind in ("q4", "q8", "a4bf16", "a4f16", "a4", "k4")]
 FUNCTION = re.compile(r"^(define [^@]*@(\w+)\(.*?\{\n)(.*?)^\}", re.MULTILINE | re.DOTALL)
 APART = "convergent nounwind memory(inaccessiblemem: readwrite)"
 FREE = re.compile(
