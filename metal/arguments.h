@@ -211,7 +211,7 @@ struct Rotation {
 struct AttentionArguments {
   Piece pieces[kMostPieces];
   Rotation key_rotation;
-  RowsView keys;  // to store. Attention does that itself if each piece is a lone row.
+  RowsView keys;  // to store. Attention does that itself for short pieces that are whole segments.
   RowsView values;
   Rotation rotation;
   RowsView queries;

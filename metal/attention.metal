@@ -230,6 +230,16 @@ INLINE void write_query(constant AttentionArguments& args, constant Piece& piece
   out[args.size + 1] = query.total;
 }
 
+// Threadgroups cannot wait for one another, so each one that reads a new slot stores them all
+// first. They write the same bits.
+inline void store_rows(constant AttentionArguments& args, constant Piece& piece, int kv_head,
+                       int simd, int lane) {
+  for (int row = simd; row < piece.count; row += args.simdgroups) {
+    store_head(args, piece, kv_head, row, lane);
+  }
+  threadgroup_barrier(mem_flags::mem_device);  // the new slots are complete
+}
+
 // The grid is queries (x), splits (y), and the KV heads of each piece (z). With a simdgroup for
 // each step there is one tile of queries, and x runs over the steps of a split.
 template <int Chunks>
@@ -246,12 +256,13 @@ INLINE void attend(constant AttentionArguments& args, uint3 group, int simd, int
   const int group_start = by_step ? 0 : int(group.x) * tiles * kTile;
   if (group_start >= queries || split >= piece.splits) return;
 
-  // Only one threadgroup reads a lone row's slot, so that one may store it.
-  const int last_step = piece.history / kStep - (piece.first_split + split) * kSplitSteps;
-  if (args.keys.data != nullptr && split + 1 == piece.splits &&
-      (!by_step || last_step / tiles == int(group.x))) {
-    if (simd == 0) store_head(args, piece, kv_head, 0, lane);
-    threadgroup_barrier(mem_flags::mem_device);
+  if (args.keys.data != nullptr) {
+    const int positions = by_step ? tiles * kStep : int(kSplitPositions);
+    const int from =
+        (piece.first_split + split) * kSplitPositions + (by_step ? int(group.x) * positions : 0);
+    if (from < piece.slots && from + positions > piece.history) {
+      store_rows(args, piece, kv_head, simd, lane);
+    }
   }
 
   const int own_step = by_step ? int(group.x) * tiles + simd / slices : 0;

@@ -157,9 +157,9 @@ INLINE void multiply(constant ProductArguments& args, uint3 group, int simd, int
   task.first_output = (int(group.y) - args.products[task.product].first_panel) * kTile *
                       (args.gated != 0 ? Parts / 2 : Parts);
   task.first_input = norms ? int(group.y) * args.in.count : 0;
-  for (int row = 0; norms && row < args.in.count; ++row) {
-    norm_row(row_of(args.unnormed, row), args.gain, args.epsilon, args.in.width,
-             row_of(args.in, task.first_input + row), simd, lane, sums);
+  if (norms) {
+    norm_rows(args.unnormed.data, args.gain, args.epsilon, args.in.count, args.in.width,
+              row_of(args.in, task.first_input), simd, lane, sums);
     threadgroup_barrier(mem_flags::mem_device | mem_flags::mem_threadgroup);
   }
 

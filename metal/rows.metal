@@ -24,8 +24,8 @@ KERNEL(row_steps, RowArguments) {
     constant RowStep& step = args.steps[index];
     device float* out = row_of(step.out, row);
     if (step.operation == kNorm) {
-      norm_row(row_of(step.in, row), step.factors, step.number, step.in.width, out, simd, lane,
-               parts);
+      norm_rows(row_of(step.in, row), step.factors, step.number, 1, step.in.width, out, simd, lane,
+                parts);
       continue;
     }
     for (int at = simd * kLanes + lane; at < step.out.width; at += kThreads) {

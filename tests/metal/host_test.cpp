@@ -1,4 +1,5 @@
 // What the Metal host promises, as the stand-in sees it.
+#include <algorithm>
 #include <array>
 #include <chrono>
 #include <thread>
@@ -191,6 +192,45 @@ TEST(host_puts_a_barrier_only_where_one_operation_needs_another) {
   CHECK(barriers([&] { backend->scale(halves(1), 1, halves(2), false); }) == 1, "other rows");
   const Rows shifted = {rows[1].data + 4, 2, 4};
   CHECK(barriers([&] { backend->scale(shifted, 1, {rows[2].data, 2, 4}, false); }) == 1, "a part");
+}
+
+// A tree of 8 rows, in two passes unless `first` is 0. Three heads share each KV head.
+void check_storing_in_attention(Backend& backend, int size, int history, int first, int barriers) {
+  Probe probe(backend);
+  const KvShape shape = {1, 2, size};
+  const KfTree tree =
+      make_tree(std::array{0, 1, 2, 3, 4, 5, 6, 7}, std::array{-1, 0, 0, 1, 2, 4, 1, 5});
+  const Rows keys = probe.rows(history + 8, 2 * size);
+  const Rows values = probe.rows(history + 8, 2 * size);
+  const Rows queries = probe.rows(8 - first, 6 * size);
+  const auto run = [&](bool fused) {
+    const std::vector<std::byte*> blocks = probe.blocks(shape, history + 8);
+    Segment segment = {.blocks = blocks, .count = history + first};
+    const KvLayer cache = {shape, 0, {&segment, 1}};
+    backend.store_kv(cache, slice(keys, 0, segment.count), slice(values, 0, segment.count), {});
+    backend.finish();
+    segment = {blocks, history, &tree, first, 8 - first};
+    const AttentionInputs in = {.keys = slice(keys, history + first, segment.count),
+                                .values = slice(values, history + first, segment.count),
+                                .queries = queries};
+    const Rows out = probe.zeros(queries.count, queries.width);
+    const int64_t before = value("barriers");
+    fused ? backend.store_and_attend(cache, in, out)
+          : backend.Backend::store_and_attend(cache, in, out);
+    backend.finish();
+    CHECK(!fused || value("barriers") - before == barriers, "history ", history);
+    return metal::values_of(out);
+  };
+  CHECK(std::ranges::equal(run(true), run(false)), "size ", size, " history ", history);
+}
+
+TEST(host_stores_a_short_tree_in_attention_with_the_same_bits) {
+  const auto backend = metal::make_backend();
+  check_storing_in_attention(*backend, 8, 253, 0, 2);   // across two splits
+  check_storing_in_attention(*backend, 8, 318, 6, 2);   // with a simdgroup for each step
+  check_storing_in_attention(*backend, 260, 14, 0, 1);  // with two threadgroups for a KV head
+  // With room for only three rows' splits, the tree is cut, and is stored beforehand.
+  check_storing_in_attention(*metal::make_backend(0, {.scratch_bytes = 1440}), 8, 253, 0, 7);
 }
 
 TEST(host_holds_a_freed_buffer_until_its_operation_has_run) {

@@ -83,4 +83,4 @@ def test_barriers_in_a_round_of_forty_hybrid_layers_with_experts(emulation, tmp_
         HYBRID_MOE, num_hidden_layers=40, layer_types=layers, max_position_embeddings=2048
     )
     found = emulation.call(count_barriers, save_model(tmp_path, model))
-    assert found == {1: 397, 8: 447}
+    assert found == {1: 397, 8: 397}

@@ -15,6 +15,8 @@ static_assert(shader::kBlockSlots == kBlockTokens);
 constexpr int kLargestHead = 512;
 // With fewer simdgroups than this, a large GPU has cores that wait.
 constexpr int kBusySimdgroups = 256;
+// Attention stores a segment's keys itself, to save a barrier, if it is this short and is not cut.
+constexpr int kMostRowsStored = shader::kTile;
 
 int padded_size(KvShape shape) {
   return static_cast<int>(round_up(shape.head_size, shader::kLanes));
@@ -32,13 +34,9 @@ int slices_of(int head_size) {
   return static_cast<int>(std::bit_ceil<uint64_t>(ceil_div(head_size, shader::kSliceValues)));
 }
 
-// Whether each new slot is read by one threadgroup alone.
-bool stores_as_it_attends(const KvLayer& cache, int query_width) {
-  const int sharing = query_width / cache.shape.head_size / cache.shape.heads;
-  const auto lone = [](const Segment& segment) { return segment.first == 0 && segment.count == 1; };
-  return std::ranges::all_of(cache.segments, lone) &&
-         ceil_div(sharing, shader::kTile) * slices_of(cache.shape.head_size) <=
-             shader::kMostSimdgroups;
+// Of a segment's row: one for each head and split, or fewer under a window.
+int64_t partials_per_row(const Segment& segment, int heads) {
+  return heads * ceil_div(segment.history + segment.first + segment.count, kSplitPositions);
 }
 
 }  // namespace
@@ -163,22 +161,26 @@ void KvOps::store(const KvLayer& cache, Rows keys, Rows values, const Rotary& ro
 
 // Segments share a dispatch. One that needs too much scratch memory or time is cut into pieces.
 void KvOps::attend(const KvLayer& cache, AttentionInputs in, Rows out) {
-  if (in.keys.count > 0 && !stores_as_it_attends(cache, in.queries.width)) {
+  const int heads = in.queries.width / cache.shape.head_size;
+  const Limits& limits = stream_.limits();
+  const int64_t partial_floats = cache.shape.head_size + shader::kPartialExtras;
+  const int64_t work_per_partial = int64_t{2} * kSplitPositions * padded_size(cache.shape);
+  int64_t capacity = std::min<int64_t>(limits.scratch_bytes / sizeof(float) / partial_floats,
+                                       limits.work / work_per_partial);
+  for (const Segment& segment : cache.segments) {
+    capacity = std::max(capacity, partials_per_row(segment, heads));
+  }
+
+  const auto stored_by_attention = [&](const Segment& segment) {
+    return segment.count <= kMostRowsStored &&
+           segment.count * partials_per_row(segment, heads) <= capacity;
+  };
+  if (in.keys.count > 0 && !std::ranges::all_of(cache.segments, stored_by_attention)) {
     store(cache, std::exchange(in.keys, {}), std::exchange(in.values, {}), in.key_rotary);
   }
   shader::AttentionArguments args = begin(cache, in);
   args.out = stream_.view(out);
   args.sinks = stream_.pointer(cache.sinks, args.heads);
-  const Limits& limits = stream_.limits();
-  const int64_t partial_floats = args.size + shader::kPartialExtras;
-  const int64_t work_per_partial = int64_t{2} * kSplitPositions * args.padded_size;
-  int64_t capacity = std::min<int64_t>(limits.scratch_bytes / sizeof(float) / partial_floats,
-                                       limits.work / work_per_partial);
-  for (const Segment& segment : cache.segments) {
-    const int slots = segment.history + segment.first + segment.count;
-    capacity =
-        std::max(capacity, args.heads * ceil_div(slots, kSplitPositions));  // one row's at least
-  }
   args.partials = stream_.scratch<float>(capacity * partial_floats);
 
   Batch batch = {.capacity = capacity};

@@ -263,7 +263,7 @@ bool norm_and_project(Stream& stream, Rows in, const float* gain, float epsilon,
   const auto& [matrix, bias, out, accumulate] = projection;
   const int panel = product_kernels(matrix->shape().type).panel;
   const auto panels = static_cast<int>(ceil_div(out.width, panel));
-  if (in.count > shader::kMostThinRows || panels > kMostNormingPanels) return false;
+  if (in.count > kTile || panels > kMostNormingPanels) return false;
   stream.begin();
   const shader::RowsView copies = stream.scratch_rows(panels * in.count, in.width);
   Products products(stream, {copies.data, in.count, in.width});

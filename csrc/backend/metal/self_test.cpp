@@ -133,9 +133,9 @@ void try_fusing(Probe& probe, Outcome& outcome) {
   const std::array weights = {probe.weights({DType::kF32, 20, 150}),
                               probe.weights({DType::kF32, 20, 150})};
   const std::array in = {probe.rows(18, 150), probe.rows(1, 150)};
-  const std::array out = {probe.zeros(19, 150), probe.zeros(19, 20), probe.zeros(19, 20),
-                          probe.zeros(19, 20)};
-  for (const auto& [first, count] : {std::pair{0, 18}, {18, 1}}) {
+  const std::array out = {probe.zeros(27, 150), probe.zeros(27, 20), probe.zeros(27, 20),
+                          probe.zeros(27, 20)};
+  for (const auto& [first, count] : {std::pair{0, 18}, {18, 1}, {19, 8}}) {
     const auto own = [&, from = first, rows = count](int at) { return slice(out[at], from, rows); };
     backend.norm_and_project(slice(in[0], 18 - count, count), in[1].data, 1e-5F, own(0),
                              std::array{Projection{weights[0], nullptr, own(1)}});
@@ -148,6 +148,7 @@ void try_fusing(Probe& probe, Outcome& outcome) {
   for (const Rows rows : {out[1], out[2]}) {
     outcome.add(rows);
     outcome.expect_same(slice(rows, 17, 1), slice(rows, 18, 1));
+    outcome.expect_same(slice(rows, 10, 8), slice(rows, 19, 8));
   }
 }
 
@@ -181,17 +182,24 @@ void try_attention(Probe& probe, Outcome& outcome, int size, int history, int he
   const std::vector<std::byte*> blocks = probe.blocks(shape, history + 5);
   const Rows turns = probe.turns(history + 5, 4);
   const std::array stored = {probe.rows(history + 5, size), probe.rows(history + 5, size)};
-  Segment segment = {.blocks = blocks, .count = history + 5};
+  Segment segment = {.blocks = blocks, .count = history};
   const KvLayer cache = {.shape = shape,
                          .segments = {&segment, 1},
                          .visibility = {.window = 40},
                          .sinks = probe.rows(1, heads).data};
-  backend.store_kv(cache, stored[0], stored[1], {nullptr, 0, turns});
+  backend.store_kv(cache, slice(stored[0], 0, history), slice(stored[1], 0, history),
+                   {nullptr, 0, slice(turns, 0, history)});
 
   const std::array rows = {probe.rows(5, heads * size), probe.zeros(6, heads * size),
                            probe.rows(5, heads * size)};
   segment = {.blocks = blocks, .history = history, .tree = &tree, .count = 5};
-  backend.attend(cache, rows[0], {nullptr, 0, slice(turns, 0, 5)}, slice(rows[1], 0, 5));
+  backend.store_and_attend(cache,
+                           {.keys = slice(stored[0], history, 5),
+                            .values = slice(stored[1], history, 5),
+                            .key_rotary = {nullptr, 0, slice(turns, history, 5)},
+                            .queries = rows[0],
+                            .query_rotary = {nullptr, 0, slice(turns, 0, 5)}},
+                           slice(rows[1], 0, 5));
   backend.sigmoid_gate(slice(rows[1], 0, 5), rows[2]);
   CompactionPlan plan = forked_compaction(history);
   plan.count -= 1;
