@@ -20,7 +20,14 @@ inline uint64_t key_of(constant AcceptArguments& args, int row) {
   return noise_key(args.seed, args.position + args.tree->depth[row]);
 }
 
-// A threadgroup copies a slice (x) of a row (y), with the penalties of engine/sampler.cpp.
+// As in engine/sampler.cpp. `times` is kNone for a token that not even the prompt has.
+inline float penalized(constant PenaltiesView& penalties, float logit, int times) {
+  if (times >= 0)
+    logit = logit > 0.0f ? logit / penalties.repetition : logit * penalties.repetition;
+  return times > 0 ? logit - fma(float(times), penalties.frequency, penalties.presence) : logit;
+}
+
+// A threadgroup copies a slice (x) of a row (y), with the penalties.
 KERNEL(penalize, PenaltyArguments) {
   threadgroup int times[kPenaltySlice];
   const int own = simd * kLanes + lane;
@@ -28,9 +35,9 @@ KERNEL(penalize, PenaltyArguments) {
   const int size = min(int(kPenaltySlice), args.out.width - first);
   for (int at = own; at < size; at += kThreads) times[at] = kNone;
   threadgroup_barrier(mem_flags::mem_threadgroup);  // no token is used so far
-  for (int index = own; index < args.count; index += kThreads) {
-    const int at = args.used[index].token - first;
-    if (at >= 0 && at < size) times[at] = args.used[index].times;
+  for (int index = own; index < args.penalties.count; index += kThreads) {
+    const int at = args.penalties.used[index].token - first;
+    if (at >= 0 && at < size) times[at] = args.penalties.used[index].times;
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);  // those before the tree are counted
   for (int row = group.y; own == 0 && row > 0; row = args.tree->parent[row]) {
@@ -40,10 +47,8 @@ KERNEL(penalize, PenaltyArguments) {
   threadgroup_barrier(mem_flags::mem_threadgroup);  // and those on the row's path
 
   for (int at = own; at < size; at += kThreads) {
-    float logit = row_of(args.logits, group.y)[first + at];
-    if (times[at] >= 0) logit = logit > 0.0f ? logit / args.repetition : logit * args.repetition;
-    if (times[at] > 0) logit -= fma(float(times[at]), args.frequency, args.presence);
-    row_of(args.out, group.y)[first + at] = logit;
+    const float logit = row_of(args.logits, group.y)[first + at];
+    row_of(args.out, group.y)[first + at] = penalized(args.penalties, logit, times[at]);
   }
 }
 
@@ -97,6 +102,50 @@ KERNEL(draw_filtered, AcceptArguments) {
   if (lane != 0) return;
   args.candidates[row].value = best.value;
   args.candidates[row].token = best.token;
+}
+
+// As Sampler::cutoff: the lowest of these few logits that the filters let through.
+inline float cutoff(constant GuessArguments& args) {
+  device const float* logits = args.top.logits;
+  float total = 0.0f;
+  for (int place = 0; place < args.top.count; ++place) {
+    total += softmax_weight((logits[place] - logits[0]) / args.temperature, 0.0f);
+  }
+  float above = 1.0f;
+  for (int place = 1; place < args.top.count; ++place) {
+    const float weight = softmax_weight((logits[place] - logits[0]) / args.temperature, 0.0f);
+    const bool beyond_nucleus = args.top_p < 1.0f && above >= args.top_p * total;
+    if (place == args.top_k || beyond_nucleus || weight < args.min_p) return logits[place - 1];
+    above += weight;
+  }
+  return kLowest;
+}
+
+// Called by all lanes of a simdgroup.
+inline int times_used(constant PenaltiesView& penalties, Token token, int lane) {
+  int found = 0;
+  for (int index = lane; index < penalties.count; index += kLanes) {
+    if (penalties.used[index].token == token) found = penalties.used[index].times - kNone;
+  }
+  return simd_sum(found) + kNone;
+}
+
+// One simdgroup finds the favourite of Steering::probabilities. Any other guess would start a
+// branch that the host does not want, and cost a further wait.
+KERNEL(guess, GuessArguments) {
+  const uint64_t key = noise_key(args.seed, args.position);
+  const float least = cutoff(args);
+  Candidate best;
+  clear(best);
+  for (int place = 0; place < args.top.count && args.top.tokens[place] != kNoToken; ++place) {
+    const Token token = args.top.tokens[place];
+    const float logit = args.top.logits[place];
+    const float score =
+        fma(args.temperature, gumbel_noise(kapitsa::mix(key, uint64_t(token))),
+            penalized(args.penalties, logit, times_used(args.penalties, token, lane)));
+    consider(best, logit < least ? score - args.filtered_out : score, token);
+  }
+  if (lane == 0) *args.out = best.token;
 }
 
 struct Choices {

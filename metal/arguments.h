@@ -349,15 +349,32 @@ struct UsedToken {
   int times;
 };
 
-struct PenaltyArguments {
-  RowsView logits;
-  RowsView out;
-  Pointer<const KfTree> tree;
+struct PenaltiesView {
   Pointer<const UsedToken> used;
   int count;
   float repetition;
   float presence;
   float frequency;
+};
+
+struct PenaltyArguments {
+  RowsView logits;
+  RowsView out;
+  Pointer<const KfTree> tree;
+  PenaltiesView penalties;
+};
+
+struct GuessArguments {
+  RankingView top;  // of one row
+  PenaltiesView penalties;
+  Pointer<Token> out;
+  uint64_t seed;
+  float temperature;
+  int position;
+  int top_k;
+  float top_p;
+  float min_p;
+  float filtered_out;  // comes off the logit of a token that a filter refuses
 };
 
 struct AcceptArguments {

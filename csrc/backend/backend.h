@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "backend/views.h"
+#include "base/check.h"
 #include "base/dtype.h"
 #include "base/file.h"
 #include "kflash/tree.h"
@@ -197,12 +198,17 @@ struct Draw {
   uint64_t seed = 0;
   int position = 0;  // of the token that follows row 0
   int choices = 0;   // later tokens are never drawn
-  // The rest is for a deferred backend only. top_p and min_p need a top_k, of at most kMostRanks.
+  // The rest is for a deferred backend only. In accept(), top_p and min_p need a top_k, of at most
+  // kMostRanks.
   int top_k = 0;
   double top_p = 1;
   double min_p = 0;
   Penalties penalties = {};
 };
+
+// What a drafter takes off the logit of a token that its own distribution filters out. The token
+// may still pass the target's filters.
+inline constexpr float kFilteredOut = 3;
 
 // The tree sizes that a backend runs well; see KfBudget::set_rows and set_wide.
 struct RowCounts {
@@ -300,6 +306,12 @@ class Backend {
   // Draws the target's choices from each row's logits, and walks the tree by kf_accept.
   virtual void accept(const KfTree& tree, Rows logits, const TopChoices* top, const Draw& draw,
                       KfPath* out) = 0;
+
+  // A drafter's favourite among one row's top choices, as Steering::probabilities would find it.
+  // Only a deferred backend is asked.
+  virtual void guess(const TopChoices* /*top*/, const Draw& /*draw*/, Token* /*out*/) {
+    fail(name(), " leaves a drafter's guesses to the host");
+  }
 
   // Row i of `to`, from `column` on, becomes, gains or is multiplied by row rows[i] of `from`, or
   // row i if `rows` is empty.

@@ -6,12 +6,6 @@
 #include "base/numbers.h"
 
 namespace kapitsa {
-namespace {
-
-// A token that the drafter's own distribution filters out may still pass the target's.
-constexpr float kFilteredOut = 3;
-
-}  // namespace
 
 std::array<float, kMostRanks> Steering::probabilities(const Scores& scores, int position) const {
   std::array<float, kMostRanks> result = {};

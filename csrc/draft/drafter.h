@@ -52,9 +52,7 @@ class Steering {
   virtual float cutoff(const Scores& /*scores*/) const { return -kHugeLogit; }
 
   // As much of it as a backend can do alone, for a drafter that runs ahead of the host.
-  virtual std::optional<Draw> likely_draw(int /*position*/, int /*choices*/) const {
-    return std::nullopt;
-  }
+  virtual std::optional<Draw> likely_draw(int /*position*/) const { return std::nullopt; }
 
   // How likely each of these choices is to be the token at `position`. Without penalties or noise,
   // that is their softmax probability.
@@ -68,6 +66,7 @@ struct Expansion {
   Candidates& candidates;
   int drafter;
   const Steering& steering;
+  std::optional<int> chain_rows = std::nullopt;  // if the request pins the tree to such a chain
 
   void offer(int parent, Token token, float probability) const {
     candidates.offer(parent, token, drafter, probability);

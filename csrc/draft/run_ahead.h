@@ -14,7 +14,7 @@ namespace kapitsa {
 // planner may then ask for other nodes as usual, at a wait for each step.
 class RunAhead {
  public:
-  explicit RunAhead(Backend& backend) : backend_(backend), paths_(backend) {}
+  explicit RunAhead(Backend& backend) : backend_(backend), tokens_(backend) {}
 
   // `logits` are those of the anchor's row, unfinished. start(row, token, unfinished) issues the
   // pass of one new row.
@@ -23,17 +23,16 @@ class RunAhead {
     steps_.clear();
     position_ = expansion.child_position(0);
     if (!backend_.deferred()) return;
-    KfTree alone = {};
-    add_row(alone, 0, -1);
-    KfPath* paths = paths_.items<KfPath>(kMostSteps);
-    for (int step = 0; step < static_cast<int>(length_) && rows.rows() < kMaxTreeRows; ++step) {
-      auto draw = expansion.steering.likely_draw(position_ + step, logits.choosable);
+    Token* tokens = tokens_.items<Token>(kMaxTreeRows);
+    // The anchor has had its pass, and a chain's last row needs none.
+    const int steps = expansion.chain_rows ? *expansion.chain_rows - 2 : static_cast<int>(length_);
+    for (int step = 0; step < steps && rows.rows() < kMaxTreeRows; ++step) {
+      const auto draw = expansion.steering.likely_draw(position_ + step);
       if (!draw) return;
-      if (draw->top_k == 0 || draw->top_k > kTopChoices) draw->top_k = kTopChoices;  // as offered
-      backend_.accept(alone, logits.rows, logits.top.data(), *draw, paths + step);
+      backend_.guess(logits.top.data(), *draw, tokens + step);
       row = rows.add_unknown(row);
-      logits = start(row, std::span<const Token>(&paths[step].next, 1), step + 1);
-      steps_.push_back({row, &paths[step].next, logits.top.data()});
+      logits = start(row, std::span<const Token>(tokens + step, 1), step + 1);
+      steps_.push_back({row, tokens + step, logits.top.data()});
     }
   }
 
@@ -72,7 +71,7 @@ class RunAhead {
   };
 
   Backend& backend_;
-  Scratch paths_;
+  Scratch tokens_;
   std::vector<Step> steps_;
   double length_ = 2.5;
   int position_ = 0;  // of the chain's first token, or 0 if this round has no chain

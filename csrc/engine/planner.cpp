@@ -94,7 +94,8 @@ void Planner::expand(const PlanRequest& request, const DraftStep& step) {
   if (step.first) session.catch_up(request.tokens);
 
   const double started = clock_();
-  session.expand({request.tokens, frontier_, candidates_, step.drafter, request.steering});
+  session.expand({request.tokens, frontier_, candidates_, step.drafter, request.steering,
+                  request.chain ? request.rows : std::nullopt});
   const double ms = clock_() - started;
 
   for (const int node : frontier_) {

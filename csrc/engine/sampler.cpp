@@ -43,9 +43,9 @@ std::optional<Draw> Sampler::plain_draw(int position, int choices) const {
   return draw_at(position, choices);
 }
 
-std::optional<Draw> Sampler::likely_draw(int position, int choices) const {
+std::optional<Draw> Sampler::likely_draw(int position) const {
   if (settings_.by_ratio()) return std::nullopt;
-  Draw draw = draw_at(position, choices);
+  Draw draw = draw_at(position, kTopChoices);
   if (!settings_.keyed_drafts) draw.temperature = 0;
   return draw;
 }
@@ -54,15 +54,12 @@ bool Sampler::backend_can_filter() const {
   return full_draws_ && settings_.top_k > 0 && settings_.top_k <= kMostRanks;
 }
 
-// With the filters and penalties that the backend can apply.
 Draw Sampler::draw_at(int position, int choices) const {
   Draw draw = {settings_.temperature, settings_.seed, position, choices};
-  if (backend_can_filter()) {
+  if (full_draws_) {
     draw.top_k = settings_.top_k;
     draw.top_p = settings_.top_p;
     draw.min_p = settings_.min_p;
-  }
-  if (full_draws_) {
     draw.penalties = {settings_.repetition_penalty, settings_.presence_penalty,
                       settings_.frequency_penalty};
     for (const auto& [token, uses] : uses_) draw.penalties.used.push_back({token, uses});

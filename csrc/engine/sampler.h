@@ -46,7 +46,7 @@ class Sampler final : public Steering {
 
   float steer(Token token, float logit, int position) const override;
   float cutoff(const Scores& scores) const override;
-  std::optional<Draw> likely_draw(int position, int choices) const override;
+  std::optional<Draw> likely_draw(int position) const override;
 
   TokenLogprob report(std::span<const float> logits, const TopChoices& top, Token chosen,
                       int alternatives);

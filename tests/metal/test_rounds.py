@@ -43,7 +43,7 @@ def check_block_rounds(folder, drafters):
 
 
 def check_running_ahead(folder, drafts):
-    """A new sequence's drafter looks three tokens deep. Its first round also reads the prompt."""
+    """A drafter's first round also reads the prompt."""
     for draft in drafts:
         llm = load(folder, draft, device="metal")
         engine = engine_of(llm)
@@ -52,8 +52,8 @@ def check_running_ahead(folder, drafts):
         number = engine.add(request_of(llm, PROMPT, OPTIONS | options))
         while not engine.take(number).rounds:
             engine.step()
-        cost = cost_of_a_round(engine, "waits", "ran draw_filtered", "ran penalize")
-        assert list(cost.values()) == [2, 3, 3], (draft, cost)  # one draw is the target's
+        cost = cost_of_a_round(engine, "waits", "ran guess", "ran draw_filtered", "ran penalize")
+        assert list(cost.values()) == [2, 2, 1, 1], (draft, cost)
         assert engine.take(number).rounds[0].tree.parents == [-1, 0, 1, 2]
 
 
@@ -62,6 +62,30 @@ def count_waits_for_eight_rows(folder):
     options = {"max_tokens": 80, "rows": 8, "chain": True, "top_k": 8}
     engine = start(load(folder, folder, device="metal", quantize="none"), **options)
     return [cost_of_a_round(engine, "waits")["waits"] for _ in range(8)]
+
+
+def count_waits_by_sampling(folder, cases):
+    """In the first three rounds of chains of 5 rows."""
+    llm = load(folder, folder, device="metal")
+    found = []
+    for sampling in cases:
+        engine = engine_of(llm)
+        options = OPTIONS | {"max_tokens": 40, "rows": 5, "chain": True} | sampling
+        number = engine.add(request_of(llm, PROMPT, options))
+        while not engine.take(number).tokens:
+            engine.step()
+        found.append([cost_of_a_round(engine, "waits")["waits"] for _ in range(3)])
+        engine.cancel(number)
+    return found
+
+
+def count_steps_ahead(folder, drafts):
+    """In the first three trees of each drafter."""
+    found = []
+    for draft in drafts:
+        engine = start(load(folder, draft, device="metal"), max_tokens=40, rows=6, temperature=0)
+        found.append([cost_of_a_round(engine, "ran guess")["ran guess"] for _ in range(3)])
+    return found
 
 
 def check_buffers_stay_flat(folder):
@@ -140,9 +164,28 @@ def test_a_chain_of_guesses_takes_one_wait(emulation, targets):
     emulation.call(check_running_ahead, targets["hybrid"], drafts)
 
 
-def test_the_chain_grows_while_its_guesses_are_right(emulation, targets):
-    waits = emulation.call(count_waits_for_eight_rows, targets["llama"])
-    assert waits == [6, 5, 5, 4, 4, 3, 2, 2]
+def test_a_chain_of_eight_rows_waits_twice_from_the_first_round(emulation, targets):
+    assert emulation.call(count_waits_for_eight_rows, targets["llama"]) == [2] * 8
+
+
+def test_filters_and_penalties_cost_a_chain_no_wait(emulation, targets):
+    cases = [
+        {"top_p": 0.3},
+        {"min_p": 0.5},
+        {"top_k": 2},
+        {"top_k": 100, "top_p": 0.5, "presence_penalty": 1.5},
+        {"temperature": 0, "top_k": 1, "repetition_penalty": 3, "frequency_penalty": 1},
+    ]
+    assert emulation.call(count_waits_by_sampling, targets["llama"], cases) == [[2] * 3] * 5
+
+
+def test_a_trees_chain_grows_while_it_is_right_and_shrinks_otherwise(emulation, targets, tmp_path):
+    from support.tiny import make_model, save_model  # imports torch
+
+    model = make_model()
+    model.model.norm.weight.data *= 100  # so sure of itself that its best tree is a chain
+    sure = save_model(tmp_path, model)
+    assert emulation.call(count_steps_ahead, sure, [sure, targets["moe"]]) == [[2, 3, 3], [2, 2, 1]]
 
 
 def test_live_buffers_stay_flat_over_long_replies(emulation, targets):

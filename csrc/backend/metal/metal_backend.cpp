@@ -163,6 +163,10 @@ class MetalBackend final : public Backend {
     metal::accept(stream_, tree, logits, top, draw, out);
   }
 
+  void guess(const TopChoices* top, const Draw& draw, Token* out) override {
+    metal::guess(stream_, top, draw, out);
+  }
+
   void combine(Combine how, Rows from, std::span<const int> rows, Rows to, int column) override {
     stream_.begin();
     const shader::CombineArguments args = {stream_.input(from), stream_.view(to),

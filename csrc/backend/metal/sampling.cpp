@@ -14,7 +14,9 @@ int slice_size_for(int width) {
   return static_cast<int>(std::max<int64_t>(1024, ceil_div(width, shader::kMostSlices)));
 }
 
-shader::RankingView view_of(Stream& stream, const TopChoices* top, int rows) {
+// Only a pointer to const names them as read and not written.
+template <typename Top>
+shader::RankingView view_of(Stream& stream, Top* top, int rows) {
   const uint64_t address = stream.pointer(top, rows).address;
   constexpr int kStride = sizeof(TopChoices) / sizeof(float);
   return {.tokens = {address + offsetof(TopChoices, token)},
@@ -51,20 +53,29 @@ void rank_into(Stream& stream, Rows logits, int choices, int summed, shader::Ran
   stream.dispatch("merge_ranks", args, {groups_for_simdgroups(logits.count)});
 }
 
+shader::PenaltiesView view_of(Stream& stream, const Penalties& penalties) {
+  static_assert(sizeof(Penalties::Used) == sizeof(shader::UsedToken));
+  return {.used = {stream.upload(std::span(penalties.used)).address},
+          .count = count_of(penalties.used),
+          .repetition = static_cast<float>(penalties.repetition),
+          .presence = static_cast<float>(penalties.presence),
+          .frequency = static_cast<float>(penalties.frequency)};
+}
+
+float temperature_of(const Draw& draw) {
+  using Floats = std::numeric_limits<float>;
+  return static_cast<float>(std::clamp<double>(draw.temperature, Floats::min(), Floats::max()));
+}
+
 // A copy, in scratch memory: the host may still read the logits themselves.
 Rows penalized(Stream& stream, Rows logits, Pointer<const KfTree> tree,
                const Penalties& penalties) {
-  static_assert(sizeof(Penalties::Used) == sizeof(shader::UsedToken));
   const Rows out = {stream.scratch_memory<float>(static_cast<size_t>(logits.count) * logits.width),
                     logits.count, logits.width};
   const shader::PenaltyArguments args = {.logits = stream.input(logits),
                                          .out = stream.view(out),
                                          .tree = tree,
-                                         .used = {stream.upload(std::span(penalties.used)).address},
-                                         .count = count_of(penalties.used),
-                                         .repetition = static_cast<float>(penalties.repetition),
-                                         .presence = static_cast<float>(penalties.presence),
-                                         .frequency = static_cast<float>(penalties.frequency)};
+                                         .penalties = view_of(stream, penalties)};
   stream.dispatch("penalize", args, {ceil_div(out.width, shader::kPenaltySlice), out.count});
   return out;
 }
@@ -85,7 +96,6 @@ void rank(Stream& stream, Rows logits, int choices, const Ranking& out) {
 void accept(Stream& stream, const KfTree& tree, Rows logits, const TopChoices* top,
             const Draw& draw, KfPath* out) {
   stream.begin();
-  using Floats = std::numeric_limits<float>;
   const int slice_size = slice_size_for(draw.choices);
   const bool greedy = draw.temperature == 0;
   const bool filtered = !greedy && draw.top_k > 0;
@@ -112,8 +122,7 @@ void accept(Stream& stream, const KfTree& tree, Rows logits, const TopChoices* t
       .candidates = stream.scratch<shader::Candidate>(tree.rows * slices),
       .path = stream.pointer(out),
       .seed = draw.seed,
-      .temperature =
-          static_cast<float>(std::clamp<double>(draw.temperature, Floats::min(), Floats::max())),
+      .temperature = temperature_of(draw),
       .position = draw.position,
       .choices = draw.choices,
       .slices = slices,
@@ -126,6 +135,21 @@ void accept(Stream& stream, const KfTree& tree, Rows logits, const TopChoices* t
     stream.dispatch("draw_slices", args, {groups_for_simdgroups(slices), tree.rows});
   }
   stream.dispatch("accept_path", args, {});
+}
+
+void guess(Stream& stream, const TopChoices* top, const Draw& draw, Token* out) {
+  stream.begin();
+  const shader::GuessArguments args = {.top = view_of(stream, top, 1),
+                                       .penalties = view_of(stream, draw.penalties),
+                                       .out = stream.pointer(out),
+                                       .seed = draw.seed,
+                                       .temperature = temperature_of(draw),
+                                       .position = draw.position,
+                                       .top_k = draw.top_k,
+                                       .top_p = static_cast<float>(draw.top_p),
+                                       .min_p = static_cast<float>(draw.min_p),
+                                       .filtered_out = draw.temperature > 0 ? kFilteredOut : 0};
+  stream.dispatch("guess", args, {.simdgroups = 1});
 }
 
 void describe_ranks(Stream& stream, const Ranking& ranking, const float* gain, const float* bias,

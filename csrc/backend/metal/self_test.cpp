@@ -340,6 +340,31 @@ void try_penalties(Probe& probe, Outcome& outcome) {
   add_token(outcome, path->next);
 }
 
+// Nor does it guess, so it draws from the top choices as they should be scored. Their weights fall
+// by a tenth each, top_p refuses those from 4 on, and the reply has used token 0 twice.
+void try_guessing(Probe& probe, Outcome& outcome) {
+  Backend& backend = probe.backend();
+  const KfTree tree = make_tree(std::array{0}, std::array{-1});
+  const Rows logits = probe.zeros(1, kTopChoices);
+  for (int token = 0; token < logits.width; ++token) {
+    const float loss = token == 0 ? 2 : token >= 4 ? kFilteredOut : 0;
+    logits.data[token] = -0.1F * static_cast<float>(token) - (backend.deferred() ? 0 : loss);
+  }
+  auto* top = probe.zeros<TopChoices>(1);
+  const std::span paths(probe.zeros<KfPath>(24), 24);
+  backend.top_choices(logits, logits.width, top);
+  for (uint64_t seed = 0; seed < paths.size(); ++seed) {
+    if (backend.deferred()) {
+      backend.guess(top, {1, seed, 7, logits.width, 0, 0.55, 0, {1, 1, 0.5, {{0, 2}}}},
+                    &paths[seed].next);
+    } else {
+      backend.accept(tree, logits, top, {1, seed, 7, logits.width}, &paths[seed]);
+    }
+  }
+  backend.finish();
+  for (const KfPath& path : paths) add_token(outcome, path.next);
+}
+
 std::vector<Trial> row_trials() {
   return {
       on_rows("row_steps, in a norm,", [](Backend& backend, Rows a, Rows b,
@@ -412,6 +437,7 @@ std::vector<Trial> all_trials() {
   add("draw_filtered", kFloatTolerance, try_filters, 0.65, 0.0);
   add("draw_filtered", kFloatTolerance, try_filters, 1.0, 0.7);
   add("penalize", kFloatTolerance, try_penalties);
+  add("guess", kFloatTolerance, try_guessing);
   return trials;
 }
 
