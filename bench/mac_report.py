@@ -19,6 +19,7 @@ from pathlib import Path
 import kapitsa
 from kapitsa import _core
 from kapitsa._base.home import self_test_file
+from parts.timing import median_ms
 
 _ROOT = Path(__file__).resolve().parents[1]
 _MODEL = "mlx-community/Qwen3-4B-4bit"
@@ -52,13 +53,18 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], rule, *rows[1:]])
 
 
+def _tokens(count: int) -> list[int]:
+    """Neighbours differ, since equal tokens would choose the same experts."""
+    return [3 + 7 * at % 200 for at in range(count)]
+
+
 def _figures(
     arguments: argparse.Namespace,
     reply: Callable[[list[int]], Iterator[object]],
-    passes: Callable[[list[int]], Callable[[int], object]],
+    passes: Callable[[list[int]], Callable[[list[int]], object]],
 ) -> dict[str, float]:
     """Medians by one clock for both engines. The first run of each kind is a warm-up."""
-    prompt = [3 + 7 * at % 200 for at in range(arguments.prompt_tokens)]
+    prompt = _tokens(arguments.prompt_tokens)
     runs = []
     for _ in range(1 + arguments.repeats):
         times = [time.perf_counter()]
@@ -69,13 +75,13 @@ def _figures(
                 "Plain decoding, tokens/s": (len(times) - 2) / (times[-1] - times[1]),
             }
         )
-    one_pass = passes(prompt)
+    figures = {name: statistics.median(run[name] for run in runs[1:]) for name in runs[0]}
+    read_chain = passes(prompt)
     for rows in _ROWS:
-        for run in runs:
-            started = time.perf_counter()
-            one_pass(rows)
-            run[f"{rows}-row pass, ms"] = 1000 * (time.perf_counter() - started)
-    return {name: statistics.median(run[name] for run in runs[1:]) for name in runs[0]}
+        one_pass = functools.partial(read_chain, _tokens(rows))
+        one_pass()
+        figures[f"{rows}-row pass, ms"] = median_ms(one_pass, arguments.repeats)
+    return figures
 
 
 def _time_kapitsa(arguments: argparse.Namespace) -> dict[str, float]:
@@ -87,10 +93,10 @@ def _time_kapitsa(arguments: argparse.Namespace) -> dict[str, float]:
         ):
             yield from chunk.tokens
 
-    def passes(prompt: list[int]) -> Callable[[int], object]:
+    def passes(prompt: list[int]) -> Callable[[list[int]], object]:
         scorer = _core.Scorer(llm._runtime.model, llm._runtime.backend)
         scorer.read(prompt, 0)
-        return lambda rows: scorer.branch(_core.Tree([5] * rows, list(range(-1, rows - 1))))
+        return lambda chain: scorer.branch(_core.Tree(chain, list(range(-1, len(chain) - 1))))
 
     return _figures(arguments, reply, passes)
 
@@ -106,15 +112,15 @@ def _time_mlx(arguments: argparse.Namespace) -> dict[str, float]:
     def reply(prompt: list[int]) -> Iterator[object]:
         yield from generate_step(mx.array(prompt), model, max_tokens=arguments.tokens)
 
-    def passes(prompt: list[int]) -> Callable[[int], object]:
+    def passes(prompt: list[int]) -> Callable[[list[int]], object]:
         cache = make_prompt_cache(model)
         mx.eval(model(mx.array([prompt]), cache=cache))
 
-        def one_pass(rows: int) -> None:
-            mx.eval(model(mx.array([[5] * rows]), cache=cache))
-            trim_prompt_cache(cache, rows)
+        def read_chain(chain: list[int]) -> None:
+            mx.eval(model(mx.array([chain]), cache=cache))
+            trim_prompt_cache(cache, len(chain))
 
-        return one_pass
+        return read_chain
 
     return _figures(arguments, reply, passes)
 

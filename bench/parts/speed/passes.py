@@ -6,7 +6,6 @@ with flash attention on or off, whichever is faster for that measure.
 
 import random
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -16,6 +15,7 @@ from kapitsa._cli.table import format_table
 from kapitsa._engine.runtime import Runtime
 from parts import peer
 from parts.speed.setting import Result, Setting
+from parts.timing import median_ms
 
 _TURNS = 5
 _TOKENS = 16  # in each turn
@@ -43,12 +43,7 @@ def token_ms(runtime: Runtime, context: int) -> float:
 
 def tree_ms(scorer: _core.Scorer, rows: int, count: int) -> float:
     tree = _core.Tree(random_ids(rows), [-1, *(row // 2 for row in range(rows - 1))])
-    times = []
-    for _ in range(count):
-        started = time.perf_counter()
-        scorer.branch(tree)
-        times.append(1000 * (time.perf_counter() - started))
-    return statistics.median(times)
+    return median_ms(partial(scorer.branch, tree), count)
 
 
 def _alternate(
