@@ -171,6 +171,14 @@ def test_trees_give_the_reply_of_plain_decoding(on_metal, targets, target, quant
     on_metal(check_trees, targets[target], quantize)
 
 
+def test_trees_give_the_reply_of_plain_decoding_on_mlx_weights(on_metal, tmp_path):
+    from support.mlx_files import save_mlx  # these import torch
+    from support.tiny import MOE, make_model
+
+    assert save_mlx(tmp_path, make_model(MOE, moe_intermediate_size=64), [(4, 64)])
+    on_metal(check_trees, tmp_path, "auto")
+
+
 @pytest.mark.parametrize("target", ["hybrid", "gpt-oss"])
 def test_a_lone_row_has_a_trees_bits_after_a_long_history(on_metal, targets, target):
     on_metal(check_long_history, targets[target])
