@@ -115,10 +115,10 @@ INLINE void add_spans(const thread Outputs<Parts>& outputs, int chunk, int lane,
       const float4 four = load_floats<Whole>(values + own, at, left - own);
       if (group == 0) inputs[row] = kNoInputs;
       UNROLL for (int i = 0; i < 4; ++i) inputs[row] += four[i];
-      Quad all[4];
-      load_group<Whole>(values + at, left - at, all);
+      Quad loaded[4];
+      load_group<Whole>(values + at, left - at, loaded);
       UNROLL for (int part = 0; part < Parts / 2; ++part) {
-        chains[row][part] = chain_scalars(quads[part], all, chains[row][part]);
+        chains[row][part] = chain_scalars(quads[part], loaded, chains[row][part]);
       }
     }
   }
