@@ -71,11 +71,7 @@ struct EmbedArguments {
   RowsView out;
 };
 
-KF_CONSTANT int kSpan = 64;  // the columns for each record of the types that spans.h takes
-
-// A threadgroup's outputs. With four tiles of rows it takes more, to load each input half as often.
-KF_CONSTANT int kPanel = 2 * kTile;
-KF_CONSTANT int kWidePanel = 4 * kTile;
+KF_CONSTANT int kPanel = 4 * kTile;  // a threadgroup's outputs
 KF_CONSTANT int kMostProducts = 4;
 KF_CONSTANT int kMostThinRows = 3;
 

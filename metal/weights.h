@@ -1,22 +1,39 @@
 // Reads weights in the canonical layout. See docs/native-file.md.
 //
-// A type whose group has one scale and no bias is read raw: a product multiplies the codes, and
-// scales their sum. So are MLX's usual 4-bit types, whose bias spans.h applies to a sum of inputs.
-// Other affine types and the two-level ones are read as weight = factor * code + bias.
+// A weight is factor * code + bias. Codes are read raw, so that a product can multiply them and
+// then scale their sum. Floats and a table's levels count as codes.
 #pragma once
 
 #include "metal/common.h"
 
 constant constexpr int kGroupColumns = 32;
+constant constexpr int kSideColumns = kGroupColumns / 2;
 
-enum Form : int { kRaw, kBiased, kStepped, kHalfSpans, kBfloatSpans };
+// A kind is a Storage, a Scales and the Storage of a record's floats. Each product kernel passes a
+// constant, so inlining leaves no branch on it.
+constexpr int kind_of(int storage, int scales, int floats) {
+  return storage | scales << 4 | floats << 8;
+}
+constexpr int storage_of(int kind) { return kind & 15; }
+constexpr int scales_of(int kind) { return kind >> 4 & 15; }
+constexpr int floats_of(int kind) { return kind >> 8; }
 
-constexpr int group_bytes(int kind) {
-  return kind == kFloats      ? 128
-         : kind < kFourBits   ? 64
-         : kind == kEightBits ? 32
-         : kind == kSixBits   ? 24
-                              : 16;
+constexpr bool has_bias(int kind) {
+  return scales_of(kind) == kAffine || scales_of(kind) == kTwoLevel ||
+         scales_of(kind) == kHalfFloors;
+}
+
+// Such codes are read at the top of a byte, where they get a sign.
+constexpr bool is_centred(int kind) {
+  return scales_of(kind) == kSymmetric || scales_of(kind) == kTwoLevelHalves;
+}
+
+constexpr int group_bytes(int storage) {
+  return storage == kFloats      ? 128
+         : storage < kFourBits   ? 64
+         : storage == kEightBits ? 32
+         : storage == kSixBits   ? 24
+                                 : 16;
 }
 
 // One output's weights.
@@ -24,12 +41,24 @@ struct WeightRow {
   constant Weights* weights;
   device const uint8_t* values;
   device const uint8_t* records;
+  threadgroup const float2* levels;  // see list_levels
 };
 
-INLINE void find_row(constant Weights& weights, int index, thread WeightRow& row) {
+INLINE void find_row(constant Weights& weights, int index, threadgroup const float2* levels,
+                     thread WeightRow& row) {
   row.weights = &weights;
   row.values = weights.values + int64_t(index) * weights.value_stride;
   row.records = weights.records + int64_t(index) * weights.record_stride;
+  row.levels = levels;
+}
+
+// Called by the whole threadgroup. It lists both levels of each byte, so a load gives two weights.
+constant constexpr int kLevelPairs = 256;
+inline void list_levels(constant Weights& weights, int first, threadgroup float2* levels) {
+  for (int at = first; at < kLevelPairs; at += kThreads) {
+    levels[at] = float2(weights.levels[at % 16], weights.levels[at / 16]);
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);  // all levels are listed
 }
 
 // Four values from `at` on. Unless all are known to exist, those from `end` on read as zero.
@@ -44,6 +73,12 @@ INLINE float4 load_floats(device const float* row, int at, int end) {
 }
 
 template <bool Whole>
+INLINE float2 load_two_floats(device const float* row, int at, int end) {
+  if (Whole) return float2(*reinterpret_cast<device const packed_float2*>(row + at));
+  return float2(at < end ? row[at] : 0.0f, at + 1 < end ? row[at + 1] : 0.0f);
+}
+
+template <bool Whole>
 INLINE ushort4 load_shorts(device const ushort* row, int at, int end) {
   if (Whole) return ushort4(*reinterpret_cast<device const packed_ushort4*>(row + at));
   ushort4 values = ushort4(0);
@@ -53,74 +88,64 @@ INLINE ushort4 load_shorts(device const ushort* row, int at, int end) {
   return values;
 }
 
-inline float record_half(device const uint8_t* record, int index) {
-  return float(as_type<half>(reinterpret_cast<device const ushort*>(record)[index]));
-}
-
-// An affine record's factor and bias, if they have 16 bits each.
 INLINE float2 short_pair(uint word, int storage) {
   if (storage == kHalves) return float2(as_type<half2>(word));
   return float2(as_type<float>(word << 16), as_type<float>(word & 0xFFFF0000u));
 }
 
+// A record's first float, and its first two.
+INLINE float record_half(device const uint8_t* record) {
+  return float(*reinterpret_cast<device const half*>(record));
+}
+
 INLINE float2 record_pair(device const uint8_t* record, int storage) {
-  device const uint* words = reinterpret_cast<device const uint*>(record);
-  const uint word = words[0];
-  if (storage != kFloats) return short_pair(word, storage);
-  return float2(as_type<float>(word), as_type<float>(words[1]));
+  if (storage == kFloats) return float2(*reinterpret_cast<device const packed_float2*>(record));
+  return short_pair(*reinterpret_cast<device const uint*>(record), storage);
 }
 
-// For each side of a group: columns 0 to 15, and 16 to 31. In spans.h, for each of two spans.
-struct Scale {
-  float2 factor;
-  float2 bias;
-};
+// The functions below read group `first + further`. Where `further` is a constant, it costs no
+// arithmetic. Unless the group is known to exist, the row's last one stands in for later ones.
+template <bool Whole>
+INLINE void keep_in_row(const thread WeightRow& row, thread int& first, thread int& further) {
+  if (Whole) return;
+  first = min(first + further, (row.weights->columns - 1) / kGroupColumns);
+  further = 0;
+}
 
-// The branches are uniform, and a product takes them once for 32 weights.
-INLINE void read_steps(constant Weights& weights, device const uint8_t* record, int index,
-                       float centre, thread Scale& scale) {
+// The factor (x) and the bias (y) of one side of a group: columns 0 to 15, or 16 to 31. `further`
+// must not cross a multiple of 4 groups.
+template <bool Whole>
+INLINE float2 read_scale(const thread WeightRow& row, int kind, int first, int further, int side) {
+  const int scales = scales_of(kind);
+  if (scales == kUnscaled) return float2(1.0f, 0.0f);
+  keep_in_row<Whole>(row, first, further);
+  const int shift = row.weights->span_shift;
+  device const uint8_t* record = row.records + (first >> shift) * row.weights->record_size;
+  const int storage = storage_of(kind);
+  const float unit = storage == kFourBits ? 0.0625f : storage == kSixBits ? 0.25f : 1.0f;
+
+  // A record with steps serves 8 groups.
   device const int8_t* bytes = reinterpret_cast<device const int8_t*>(record);
-  scale.factor = float2(record_half(record, 0));
-  if (weights.scales == kTwoLevel) {
-    scale.factor *= float(bytes[4 + (index & 7)]);
-    scale.bias = float2(-record_half(record, 1) * float(bytes[12 + (index & 7)]));
-  } else if (weights.scales == kHalfFloors) {
-    device const int8_t* steps = bytes + 4 + 2 * (index & 7);
-    scale.factor *= float2(float(steps[0]), float(steps[1]));
-    scale.bias = -record_half(record, 1) * float2(float(steps[16]), float(steps[17]));
-  } else {
-    scale.factor *= float2(float(bytes[2 + 2 * (index & 7)]), float(bytes[3 + 2 * (index & 7)]));
-    scale.bias = scale.factor * -centre;
+  if (scales == kTableSteps) {
+    return float2(record_half(record) * float((bytes + (first & 7))[2 + further]), 0.0f);
   }
-}
-
-INLINE float table_scale(constant Weights& weights, device const uint8_t* record, int index) {
-  if (weights.scales == kTableExponent) return as_type<float>(uint(record[0]) << 23);
-  const float scale = record_half(record, 0);
-  if (weights.scales == kTable) return scale;
-  return scale * float(reinterpret_cast<device const int8_t*>(record)[2 + (index & 7)]);
-}
-
-template <int Kind, int Form>
-INLINE void read_scale(const thread WeightRow& row, int index, thread Scale& scale) {
-  scale.factor = float2(1.0f);
-  scale.bias = float2(0.0f);
-  if (Kind < kFourBits) return;
-  constant Weights& weights = *row.weights;
-  device const uint8_t* record = row.records + (index >> weights.span_shift) * weights.record_size;
-  if (Kind == kLevels) {
-    scale.factor = float2(table_scale(weights, record, index));
-  } else if (Form == kRaw) {
-    // Raw codes lie at the top of a byte, where they get a sign.
-    const float shifted = Kind == kFourBits ? 0.0625f : Kind == kSixBits ? 0.25f : 1.0f;
-    scale.factor = float2(record_half(row.records, index) * shifted);
-  } else if (Form == kBiased) {
-    const float2 pair = record_pair(record, weights.record_storage);
-    scale.factor = float2(pair.x);
-    scale.bias = float2(pair.y);
-  } else {
-    read_steps(weights, record, index, Kind == kFourBits ? 8.0f : 32.0f, scale);
+  if (scales == kTwoLevelHalves) {
+    const int8_t step = (bytes + 2 * (first & 7))[2 + 2 * further + side];
+    return float2(record_half(record) * unit * float(step), 0.0f);
   }
+  if (scales == kTwoLevel || scales == kHalfFloors) {
+    const int sides = scales == kHalfFloors ? 2 : 1;
+    device const int8_t* step = bytes + sides * (first & 7) + (4 + sides * further + side % sides);
+    const float2 pair = record_pair(record, kHalves);
+    return float2(pair.x * float(step[0]), -pair.y * float(step[8 * sides]));
+  }
+
+  record += (further >> shift) * row.weights->record_size;
+  if (scales == kTableExponent) return float2(as_type<float>(uint(record[0]) << 23), 0.0f);
+  if (scales != kAffine) return float2(record_half(record) * unit, 0.0f);
+  const float2 pair = record_pair(record, floats_of(kind));
+  // Eight bits are stored and read as the code less 128.
+  return storage == kEightBits ? float2(pair.x, fma(128.0f, pair.x, pair.y)) : pair;
 }
 
 // Four columns of a group from 4 * quad on, and the four that lie 16 further.
@@ -129,53 +154,65 @@ struct Quad {
   float4 high;
 };
 
-template <int Kind, bool Whole>
-INLINE float4 load_unquantized(device const uint8_t* values, int quad, int at, int columns) {
-  if (Kind == kFloats) {
+template <bool Whole>
+INLINE float4 load_unquantized(device const uint8_t* values, int storage, int quad, int at,
+                               int end) {
+  if (storage == kFloats) {
     return load_floats<Whole>(reinterpret_cast<device const float*>(values) + 4 * quad, at,
-                              columns - 4 * quad);
+                              end - 4 * quad);
   }
-  const ushort4 bits = load_shorts<Whole>(reinterpret_cast<device const ushort*>(values) + 4 * quad,
-                                          at, columns - 4 * quad);
-  return Kind == kHalves ? float4(as_type<half4>(bits)) : as_type<float4>(uint4(bits) << 16);
+  const uint2 words = as_type<uint2>(load_shorts<Whole>(
+      reinterpret_cast<device const ushort*>(values) + 4 * quad, at, end - 4 * quad));
+  const float2 first = short_pair(words.x, storage);
+  const float2 second = short_pair(words.y, storage);
+  return float4(first.x, first.y, second.x, second.y);
 }
 
-template <int Kind, int Form>
-INLINE float4 load_quantized(constant Weights& weights, device const uint* words, int start,
-                             int quad, int side, const thread Scale& scale) {
-  const uint word = (words + quad)[start + (Kind == kEightBits ? 4 * side : 0)];
-  if (Form == kRaw && Kind == kEightBits) return float4(as_type<char4>(word));
-  if (Form == kRaw && Kind == kFourBits) {
+// One side's four codes of 4 or 6 bits. `tops` has the latter's top bits, in bits 4 to 7 of a byte.
+INLINE float4 unpack(int kind, uint word, uint tops, int side) {
+  if (!is_centred(kind)) {
+    uint codes = word >> (4 * side) & 0x0F0F0F0Fu;
+    if (storage_of(kind) == kSixBits) codes |= tops >> (2 * side) & 0x30303030u;
+    return float4(as_type<uchar4>(codes));
+  }
+  if (storage_of(kind) == kFourBits) {
     return float4(as_type<char4>((word ^ 0x88888888u) << (4 - 4 * side) & 0xF0F0F0F0u));
   }
-  uint codes = Kind == kEightBits ? word ^ 0x80808080u : word >> (4 * side) & 0x0F0F0F0Fu;
-  if (Kind == kSixBits) {
-    codes |= ((words + quad / 2)[start + 4] >> (4 * (quad % 2) + 2 * side) & 0x03030303u) << 4;
-  }
-  const uchar4 four = as_type<uchar4>(codes);
-  if (Kind == kLevels) {
-    return float4(weights.levels[four.x], weights.levels[four.y], weights.levels[four.z],
-                  weights.levels[four.w]);
-  }
-  if (Form >= kHalfSpans) return float4(four);
-  if (Form == kRaw) return float4(as_type<char4>(codes << 2 ^ 0x80808080u));
-  return fma(float4(four), float4(scale.factor[side]), float4(scale.bias[side]));
+  const uint lows = (side == 0 ? word << 2 : word >> 2) & 0x3C3C3C3Cu;
+  return float4(as_type<char4>(lows | (tops << (2 - 2 * side) & 0xC0C0C0C0u)));
 }
 
-// From group `first + further`, which must exist. Where `further` is a constant, it costs no
-// arithmetic. Raw values have yet to be multiplied by the scale's factor.
-template <int Kind, int Form, bool Whole>
-INLINE void load_quad(const thread WeightRow& row, int first, int further, int quad,
-                      const thread Scale& scale, thread Quad& out) {
-  device const uint8_t* values = row.values + first * group_bytes(Kind);
-  if (Kind < kFourBits) {
-    const int columns = row.weights->columns - first * kGroupColumns;
-    out.low = load_unquantized<Kind, Whole>(values, quad, further * kGroupColumns, columns);
-    out.high = load_unquantized<Kind, Whole>(values, quad, further * kGroupColumns + 16, columns);
+// Floats past the row's end read as zero.
+template <bool Whole>
+INLINE void load_quad(const thread WeightRow& row, int kind, int first, int further, int quad,
+                      thread Quad& out) {
+  const int storage = storage_of(kind);
+  if (storage >= kFourBits) keep_in_row<Whole>(row, first, further);
+  device const uint8_t* values = row.values + first * group_bytes(storage);
+  if (storage < kFourBits) {
+    const int at = further * kGroupColumns;
+    const int end = row.weights->columns - first * kGroupColumns;
+    out.low = load_unquantized<Whole>(values, storage, quad, at, end);
+    out.high = load_unquantized<Whole>(values, storage, quad, at + kSideColumns, end);
     return;
   }
   device const uint* words = reinterpret_cast<device const uint*>(values);
-  const int start = further * group_bytes(Kind) / 4;
-  out.low = load_quantized<Kind, Form>(*row.weights, words, start, quad, 0, scale);
-  out.high = load_quantized<Kind, Form>(*row.weights, words, start, quad, 1, scale);
+  const int start = further * group_bytes(storage) / 4;
+  const uint word = (words + quad)[start];
+  if (storage == kEightBits) {
+    out.low = float4(as_type<char4>(word));
+    out.high = float4(as_type<char4>((words + quad)[start + 4]));
+  } else if (storage == kLevels) {
+    const ulong4 bytes = ulong4(as_type<uchar4>(word));  // or each is loaded by itself
+    const float2 pairs[4] = {row.levels[bytes.x], row.levels[bytes.y], row.levels[bytes.z],
+                             row.levels[bytes.w]};
+    out.low = float4(pairs[0].x, pairs[1].x, pairs[2].x, pairs[3].x);
+    out.high = float4(pairs[0].y, pairs[1].y, pairs[2].y, pairs[3].y);
+  } else {
+    const uint signs = is_centred(kind) ? 0xAAAAAAAAu : 0u;
+    const uint tops =
+        storage == kSixBits ? ((words + quad / 2)[start + 4] ^ signs) << (4 - 4 * (quad % 2)) : 0u;
+    out.low = unpack(kind, word, tops, 0);
+    out.high = unpack(kind, word, tops, 1);
+  }
 }

@@ -64,16 +64,18 @@ void count_products(Probe& probe, Meter& meter, DType type) {
 
 // The difference between two widths leaves the loop over columns. It needs counted shaders.
 void count_instructions(Probe& probe, Meter& meter) {
-  for (const std::string type : {"q4", "q8", "a4g64bf16", "a4g64f16", "a4g32f16", "k4"}) {
+  for (int index = static_cast<int>(DType::kF32); index < kDTypeCount; ++index) {
+    const auto type = static_cast<DType>(index);
     for (const int rows : {1, 8}) {
       const auto others = [&](int width) {
         const Rows in = probe.rows(rows, width);
-        const std::array out = {Projection{probe.weights({dtype_from_name(type), kOutputs, width}),
-                                           nullptr, probe.zeros(rows, kOutputs)}};
+        const std::array out = {Projection{probe.weights({type, kOutputs, width}), nullptr,
+                                           probe.zeros(rows, kOutputs)}};
         meter.run([&] { probe.backend().project(in, out); });
         return meter["instructions"] - (meter["matrix_products"] == 0 ? kOutputs * width : 0);
       };
-      report(type + " at " + std::to_string(rows), (others(4096) - others(2048)) / kOutputs / 2048);
+      report(dtype_name(type) + " at " + std::to_string(rows),
+             (others(4096) - others(2048)) / kOutputs / 2048);
     }
   }
 }

@@ -1,5 +1,6 @@
 """What the kernels do at real shapes, as the stand-in counts it. docs/metal.md quotes these."""
 
+import re
 import subprocess
 
 import pytest
@@ -37,7 +38,7 @@ def count_barriers(folder):
     return found
 
 
-@pytest.mark.parametrize("weights", ["q4", "a4g64bf16"])
+@pytest.mark.parametrize("weights", ["q4", "a4g64bf16", "k4", "k6h"])
 def test_products_waste_little(emulation, weights):
     found = counts(emulation.metered(), f"type={weights}", "products", "experts")
     assert 1 <= found["multiply-adds, 1 row"] <= 1.5
@@ -52,17 +53,35 @@ def test_attention_spreads_one_row_over_the_gpu(emulation):
     assert counts(emulation.metered(), "attention")["working simdgroups"] >= 160
 
 
+# The most other instructions for each weight, at 1 and 8 rows. 2.5 is the aim.
+INSTRUCTIONS = {
+    "f32|f16|bf16|q4|q8|a[48]g(64|128).*|iq.*|mxfp4": (2.5, 2.5),
+    "a8g32.*": (2.5, 2.82),
+    "a4g32.*": (2.5, 3.04),
+    "k4": (2.5, 3.15),
+    "k4h": (2.52, 3.0),
+    "k4hf": (2.75, 4.39),
+    "q6": (2.95, 3.39),
+    "a6g(64|128).*": (2.97, 3.43),
+    "a6g32.*": (2.99, 3.98),
+    "k6": (3.1, 4.09),
+    "k6h": (3.21, 3.94),
+}
+
+
 def test_unpacking_a_weight_takes_few_instructions(emulation):
     found = counts(emulation.counted(), "instructions")
-    most = dict.fromkeys(["q4", "q8", "a4g64bf16", "a4g64f16"], 2.5) | {"a4g32f16": 3.6, "k4": 4.2}
-    for weights, limit in most.items():
-        for rows in (1, 8):
-            assert 1 < found[f"{weights} at {rows}"] <= limit
+    types = {name.split()[0] for name in found}
+    assert len(types) == 43
+    for weights in types:
+        [limits] = [most for names, most in INSTRUCTIONS.items() if re.fullmatch(names, weights)]
+        for rows, limit in zip((1, 8), limits, strict=True):
+            assert 0.5 < found[f"{weights} at {rows}"] <= limit, (weights, rows)
 
 
 @pytest.mark.parametrize(
     "settings",
-    [{"backward_products": 1}, {"product_us": 0, "exchange_us": 100}],
+    [{"backward_products": 1}, {"product_us": 0, "fma_us": 1}],
     ids=["other bits", "slower"],
 )
 def test_one_row_takes_the_tile_if_the_scalar_form_will_not_do(emulation, settings):

@@ -17,6 +17,13 @@ FAULTS = {
         "awkward_shapes",
         MISMATCH,
     ),
+    "no barrier after listing levels": (
+        "embed.metal",
+        f"{BARRIER}  // all levels",
+        "//",
+        "embedding",
+        MISMATCH,
+    ),
     "no barrier before the walk": (
         "accept.metal",
         f"{BARRIER}  // every",

@@ -24,7 +24,7 @@ void multiply(Stream& stream, const MetalMatrix& matrix, Rows in, Rows out) {
 }
 
 bool has_the_tiles_bits(Stream& stream, Probe& probe, DType type) {
-  const MatrixShape shape = {type, product_kernels(type).panel, 650};
+  const MatrixShape shape = {type, shader::kPanel, 650};
   const std::vector<std::byte> bytes = probe.weight_bytes(shape);
   const Buffer memory = stream.allocate(bytes.size());
   std::ranges::copy(bytes, memory.get());
@@ -63,7 +63,7 @@ int measure(Backend& gpu, DType type) {
   Probe probe(gpu);
   if (!has_the_tiles_bits(stream, probe, type)) return 0;
 
-  MatrixShape shape = {type, product_kernels(type).panel, 512};
+  MatrixShape shape = {type, shader::kPanel, 512};
   const int64_t room = std::min<int64_t>(kMostBytes, stream.device().memory_share() / 64);
   Times times = best_times(stream, shape, 1);
   while (times.tile_ms < kLongEnoughMs && 4 * shape.bytes() <= room) {
@@ -81,9 +81,9 @@ int measure(Backend& gpu, DType type) {
 
 int thin_rows(Backend& gpu, DType type) {
   static std::mutex mutex;
-  static std::map<const ProductKernels*, int> known;
+  static std::map<DType, int> known;
   const std::scoped_lock lock(mutex);
-  const ProductKernels* kernels = &product_kernels(type);
+  const DType kernels = kernel_type(type);
   if (!known.contains(kernels)) known.emplace(kernels, measure(gpu, type));
   return known.at(kernels);
 }

@@ -218,7 +218,7 @@ class MetalBackend final : public Backend {
  private:
   // A kernel that this GPU cannot build refuses the model now, and not in its first pass.
   std::unique_ptr<Matrix> matrix_of(MatrixShape shape, int parts, Buffer memory) {
-    for (const std::string_view kernel : product_kernels(shape.type).names) {
+    for (const std::string& kernel : product_kernels(shape.type)) {
       stream_.device().kernel(kernel);
     }
     const int thin = thin_rows(*this, shape.type);

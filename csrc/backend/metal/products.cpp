@@ -8,34 +8,14 @@
 namespace kapitsa::metal {
 namespace {
 
+using shader::kPanel;
 using shader::kTile;
 
 constexpr int kWidestRows = 4 * kTile;
 // Up to this many rows, one threadgroup routes and sorts, which saves two barriers.
 constexpr int kRowsRoutedAtOnce = 16;
 // Up to this many threadgroups, as in a router, each norms the input for itself to save a barrier.
-constexpr int kMostNormingPanels = 32;
-
-// By shader::Storage, then for the affine types by their bits, and then for the two-level ones.
-constexpr ProductKernels kKernels[] = {
-    {{"product_f32_8", "product_f32_16", "product_f32_32"}},
-    {{"product_f16_8", "product_f16_16", "product_f16_32"}},
-    {{"product_bf16_8", "product_bf16_16", "product_bf16_32"}},
-    {{"product_q4_8", "product_q4_16", "product_q4_32"}},
-    {{"product_q6_8", "product_q6_16", "product_q6_32"}},
-    {{"product_q8_8", "product_q8_16", "product_q8_32"}},
-    {{"product_iq4_8", "product_iq4_16", "product_iq4_32"}},
-    {{"product_a4_8", "product_a4_16", "product_a4_32"}},
-    {{"product_a6_8", "product_a6_16", "product_a6_32"}},
-    {{"product_a8_8", "product_a8_16", "product_a8_32"}},
-    {{"product_k4_8", "product_k4_16", "product_k4_32"}},
-    {{"product_k6_8", "product_k6_16", "product_k6_32"}},
-};
-// For 4-bit affine types in spans of 64, by the type of their records: see metal/spans.h.
-constexpr ProductKernels kHalfSpans = {{"product_a4f16_8", "product_a4f16_16", "product_a4f16_32"},
-                                       shader::kWidePanel};
-constexpr ProductKernels kBfloatSpans = {
-    {"product_a4bf16_8", "product_a4bf16_16", "product_a4bf16_32"}, shader::kWidePanel};
+constexpr int kMostNormingPanels = 16;
 
 static_assert(static_cast<int>(Scaling::kSymmetric) == shader::kSymmetric &&
               static_cast<int>(Scaling::kAffine) == shader::kAffine &&
@@ -53,6 +33,11 @@ shader::Storage storage_of(DType type) {
   if (format_of(type).table != nullptr) return shader::kLevels;
   const int bits = dtype_bits(type);
   return bits == 4 ? shader::kFourBits : bits == 6 ? shader::kSixBits : shader::kEightBits;
+}
+
+// A dispatch has one kernel, and a threadgroup one table of levels.
+bool share_a_dispatch(DType a, DType b) {
+  return kernel_type(a) == kernel_type(b) && format_of(a).table == format_of(b).table;
 }
 
 const MetalMatrix& own(const Matrix& matrix) {
@@ -83,12 +68,12 @@ class Products {
   }
 
   bool joins(const Matrix& matrix) const {
-    return args_.count < shader::kMostProducts && kernels_ == &product_kernels(matrix.shape().type);
+    return args_.count < shader::kMostProducts && share_a_dispatch(type_, matrix.shape().type);
   }
 
   void add(const Matrix& matrix, const float* bias, shader::RowsView out, bool accumulate) {
     if (!joins(matrix)) dispatch();
-    kernels_ = &product_kernels(matrix.shape().type);
+    type_ = matrix.shape().type;
     args_.products[args_.count++] = {
         .weights = own(matrix).view(stream_),
         .bias = stream_.pointer(bias, experts_ > 0 ? matrix.shape().rows : out.width),
@@ -114,24 +99,23 @@ class Products {
     const shader::Product& first = args_.products[0];
     const int rows = first.out.count;
     const int size = experts_ > 0 || rows <= kTile ? 0 : rows <= 2 * kTile ? 1 : 2;
-    const int panel = size == 2 ? shader::kWidePanel : kernels_->panel;
     int panels = 0;
     for (shader::Product& product : std::span(args_.products).first(args_.count - args_.gated)) {
       product.first_panel = panels;
-      panels += static_cast<int>(ceil_div(product.out.width, panel >> args_.gated));
+      panels += static_cast<int>(ceil_div(product.out.width, kPanel >> args_.gated));
     }
     // Uses that spread over the experts make at least this many tiles, or nearly.
     args_.grid_width =
         std::max(std::min(rows, experts_), static_cast<int>(ceil_div(rows, kTile << size)));
-    stream_.dispatch(kernels_->names[size], args_, {args_.grid_width, panels},
-                     round_up(rows, kTile) * panels * panel * first.weights.columns);
+    stream_.dispatch(product_kernels(type_)[size], args_, {args_.grid_width, panels},
+                     round_up(rows, kTile) * panels * kPanel * first.weights.columns);
     args_.count = 0;
   }
 
  private:
   Stream& stream_;
   shader::ProductArguments args_ = {};
-  const ProductKernels* kernels_ = nullptr;
+  DType type_ = DType::kBytes;
   int experts_ = 0;
 };
 
@@ -188,18 +172,24 @@ int rows_at_once(const Stream& stream, int64_t work_per_row, int rows) {
 
 }  // namespace
 
-const ProductKernels& product_kernels(DType type) {
-  const shader::Storage storage = storage_of(type);
+DType kernel_type(DType type) {
   const Format format = format_of(type);
-  const bool raw =
-      !is_quantized(type) || format.table != nullptr || format.scaling == Scaling::kSymmetric;
-  if (raw) return kKernels[storage];
-  if (storage == shader::kFourBits && format.span == shader::kSpan) {
-    if (format.float_type == DType::kF16) return kHalfSpans;
-    if (format.float_type == DType::kBF16) return kBfloatSpans;
-  }
-  const int first = shader::kLevels + (format.scaling == Scaling::kAffine ? 1 : 4);
-  return kKernels[first + storage - shader::kFourBits];
+  if (format.scaling == Scaling::kTableSteps) return DType::kIq4Steps;
+  // Each span has a type for each of three kinds of float.
+  const bool longest = format.scaling == Scaling::kAffine && format.span > 2 * kGroup;
+  return longest ? static_cast<DType>(static_cast<int>(type) - 3) : type;
+}
+
+const ProductKernels& product_kernels(DType type) {
+  static const auto all = [] {
+    std::array<ProductKernels, kDTypeCount> names;
+    for (int index = 0; index < kDTypeCount; ++index) {
+      const std::string stem = "product_" + dtype_name(kernel_type(static_cast<DType>(index)));
+      names[index] = {stem + "_8", stem + "_16", stem + "_32"};
+    }
+    return names;
+  }();
+  return all[static_cast<int>(type)];
 }
 
 shader::Weights MetalMatrix::view(Stream& stream) const {
@@ -261,8 +251,7 @@ void project(Stream& stream, Rows in, std::span<const Projection> projections) {
 bool norm_and_project(Stream& stream, Rows in, const float* gain, float epsilon,
                       const Projection& projection) {
   const auto& [matrix, bias, out, accumulate] = projection;
-  const int panel = product_kernels(matrix->shape().type).panel;
-  const auto panels = static_cast<int>(ceil_div(out.width, panel));
+  const auto panels = static_cast<int>(ceil_div(out.width, kPanel));
   if (in.count > kTile || panels > kMostNormingPanels) return false;
   stream.begin();
   const shader::RowsView copies = stream.scratch_rows(panels * in.count, in.width);
@@ -278,7 +267,7 @@ bool project_and_glu(Stream& stream, Rows in, std::span<const Projection, 2> gat
   const Projection& gate = gate_and_up[0];
   const Projection& up = gate_and_up[1];
   if (gate.accumulate || up.accumulate ||
-      &product_kernels(gate.matrix->shape().type) != &product_kernels(up.matrix->shape().type)) {
+      !share_a_dispatch(gate.matrix->shape().type, up.matrix->shape().type)) {
     return false;
   }
   const int most = rows_at_once(stream, int64_t{2} * gate.out.width * in.width, in.count);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <string>
 
 #include "backend/metal/stream.h"
 
@@ -22,10 +23,9 @@ class MetalMatrix final : public Matrix {
   Buffer memory_;
 };
 
-struct ProductKernels {
-  std::array<std::string_view, 3> names;  // for 8, 16 and 32 rows, with the same bits
-  int panel = shader::kPanel;             // of the first two
-};
+// The type whose product kernels take this one's weights. Most types have their own.
+DType kernel_type(DType type);
+using ProductKernels = std::array<std::string, 3>;  // for 8, 16 and 32 rows, with the same bits
 const ProductKernels& product_kernels(DType type);
 
 void embed(Stream& stream, const Matrix& table, std::span<const Token> tokens, Rows out);

@@ -410,13 +410,11 @@ std::vector<Trial> all_trials() {
   }
   add("embed, on a mapped file,", kFloatTolerance, try_mapping);
   add("combine, over several command buffers,", kFloatTolerance, try_long_pass);
-  for (const DType type :
-       {DType::kF32, DType::kF16, DType::kBF16, DType::kQ4, DType::kQ6, DType::kQ8, DType::kIq4,
-        DType::kK4, DType::kK6Halves, dtype_from_name("a4g32bf16"), dtype_from_name("a4g64bf16"),
-        dtype_from_name("a4g64f16"), dtype_from_name("a6g32f16"), dtype_from_name("a8g128f32")}) {
+  for (int index = static_cast<int>(DType::kF32); index < kDTypeCount; ++index) {
+    const auto type = static_cast<DType>(index);
+    if (kernel_type(type) != type) continue;
     for (int size = 0; size < 3; ++size) {
-      add(std::string(product_kernels(type).names[size]), kFloatTolerance, try_product, type,
-          8 << size);
+      add(product_kernels(type)[size], kFloatTolerance, try_product, type, 8 << size);
     }
   }
   add("product_f32, with a norm or a gate,", kFloatTolerance, try_fusing);

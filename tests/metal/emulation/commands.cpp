@@ -160,14 +160,14 @@ struct Commands : Object {
     const bool failing = fails_now("failing_commands");
     const auto modelled_us = [] {
       return value("matrix_products") * value("product_us") +
-             value("exchanges") * value("exchange_us");
+             value("scalar_fmas") * value("fma_us");
     };
     const int64_t before = modelled_us();
     started = seconds();
     encoder->run(queue->wired.get(), failing);
     std::this_thread::sleep_for(std::chrono::milliseconds(value("slow_ms")));
     ended = seconds();
-    if (value("product_us") + value("exchange_us") > 0) {
+    if (value("product_us") + value("fma_us") > 0) {
       started = 0;
       ended = static_cast<double>(modelled_us() - before + 1000 * value("slow_ms")) / 1e6;
     }

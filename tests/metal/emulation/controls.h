@@ -11,8 +11,8 @@
 //   watched_length    see watched_bytes
 //   broken_<kernel>   its pipeline can never be made
 //   backward_products a matrix product sums from its last term to its first
-//   product_us, exchange_us   if either is set, a command buffer's time is not measured. It is this
-//                     much for each matrix product, and for each other operation across lanes.
+//   product_us, fma_us   if either is set, a command buffer's time is not measured. It is this
+//                     much for each matrix product, and for each of scalar_fmas.
 //
 // Counts, which only grow unless they say "live".
 //   barriers          runs of dispatches that wait for those before them
@@ -21,7 +21,7 @@
 //   shared_bytes      in buffers that were not copied
 //   unwired           buffers that were used outside the residency set
 //   unused_kernels    those that were compiled and have not run
-//   matrix_products, exchanges
+//   matrix_products
 //   threadgroups      of product kernels
 //   idle_threadgroups those of them that ended before any operation across lanes
 //   working_simdgroups   those that made a matrix product

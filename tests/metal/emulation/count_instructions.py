@@ -7,7 +7,7 @@ and moves between registers are free. Apple's compiler will differ.
 import re
 
 # Unrolled, all of them would take minutes to compile.
-KERNELS = [f"product_{kind}_8" for kind in ("q4", "q8", "a4bf16", "a4f16", "a4", "k4")]
+KERNELS = re.compile(r"product_\w+_8")
 FUNCTION = re.compile(r"^(define [^@]*@(\w+)\(.*?\{\n)(.*?)^\}", re.MULTILINE | re.DOTALL)
 APART = "convergent nounwind memory(inaccessiblemem: readwrite)"
 FREE = re.compile(
@@ -26,7 +26,7 @@ def only_counted_kernels(code):
 
     def chosen(function):
         head, name, body = function.groups()
-        if "spir_kernel" in head and name not in KERNELS:
+        if "spir_kernel" in head and not KERNELS.fullmatch(name):
             body = "  ret void\n"
         if "simd_shuffle" in name:
             head = re.sub(r" #\d+", f" noinline {APART}", head)

@@ -182,7 +182,6 @@ void run_kernel(const Kernel& kernel, const void* arguments, MTLSize groups, int
   }
   value("threadgroups") += product ? static_cast<int64_t>(count) : 0;
   value("matrix_products") += gpu.product_count;
-  value("exchanges") += gpu.exchange_count;
   value("scalar_fmas") += gpu.fma_count;
   value("instructions") += gpu.instructions;
 }
