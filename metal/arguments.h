@@ -175,7 +175,8 @@ KF_CONSTANT int kBlockSlots = 64;
 KF_CONSTANT int kSplitPositions = 256;
 KF_CONSTANT int kStep = 2 * kTile;  // positions
 KF_CONSTANT int kSplitSteps = kSplitPositions / kStep;
-KF_CONSTANT int kSliceValues = 128;  // of a head, whose sums one simdgroup holds
+KF_CONSTANT int kSliceValues = 128;   // of a head, whose sums one simdgroup holds
+KF_CONSTANT int kWidestStaged = 256;  // a wider head gets a threadgroup for each tile of queries
 KF_CONSTANT int kMostPieces = 16;
 KF_CONSTANT int kPartialExtras = 2;  // the highest score and the total follow a split's sums
 

@@ -11,14 +11,21 @@
 //
 // Where all rows see the same slots, the threadgroup reads a step once for all of its queries. In
 // the tree itself each row takes the step alone, with its ancestors gathered into position order.
-// A step of heads wider than 256 would not fit threadgroup memory, so each simdgroup reads its own.
+//
+// Heads wider than 256 would fit neither registers nor threadgroup memory in that way. There a
+// threadgroup has one tile, and each simdgroup reads and scores only its own slice.
 #include "metal/kv.h"
 #include "metal/tile.h"
 
-constant constexpr int kWidestStaged = 256;
 constant constexpr int kStagePadding = 8;  // keeps the positions of a step in different banks
 
 constant constexpr int kSliceChunks = kSliceValues / kLanes;
+
+constexpr bool is_wide(int chunks) { return chunks * kLanes > kWidestStaged; }
+constexpr int summed_chunks(int chunks) {
+  return chunks < kSliceChunks ? chunks : int(kSliceChunks);
+}
+constexpr int scored_chunks(int chunks) { return is_wide(chunks) ? int(kSliceChunks) : chunks; }
 
 // Adds a later softmax to one over earlier positions, or over none if its total is 0. Gives the
 // weights of their sums, for `folded`.
@@ -38,9 +45,10 @@ inline float folded(float2 weights, float earlier, float later) {
 // A lane's part of one query: in each chunk of 32 values, the 8 from 4 * tile_column on.
 template <int Chunks>
 struct Query {
-  float2 values[Chunks][4];
-  float2 sums[Chunks < kSliceChunks ? Chunks : kSliceChunks][4];
-  int first_chunk;  // of the sums
+  float2 values[scored_chunks(Chunks)][4];
+  float2 sums[summed_chunks(Chunks)][4];
+  int first_scored;  // these two are chunks
+  int first_summed;
   float highest;
   float total;
   int first_seen;
@@ -69,15 +77,16 @@ INLINE void load_query(constant AttentionArguments& args, constant Piece& piece,
     squares = fma(values[at], values[at], squares);
   }
   const float scale = inverse_rms(tile_row_sum(squares), args.size, args.rotation.epsilon);
-  UNROLL for (int chunk = 0; chunk < Chunks; ++chunk) {
+  query.first_summed = slice * kSliceChunks;
+  query.first_scored = is_wide(Chunks) ? query.first_summed : 0;
+  UNROLL for (int chunk = 0; chunk < scored_chunks(Chunks); ++chunk) {
     UNROLL for (int i = 0; i < 8; ++i) {
-      const int at = chunk * kLanes + 4 * tile_column(lane) + i;
+      const int at = (query.first_scored + chunk) * kLanes + 4 * tile_column(lane) + i;
       query.values[chunk][i % 4][i / 4] =
           at < args.size ? turned(args.rotation, input, values, scale, at) : 0.0f;
       query.sums[chunk % kSliceChunks][i % 4][i / 4] = 0.0f;
     }
   }
-  query.first_chunk = slice * kSliceChunks;
   query.highest = kLowest;
   query.total = 0.0f;
 
@@ -99,24 +108,54 @@ struct Step {
   Quads values[2];
 };
 
-// A query that is not `included`, or that sees none of the step, keeps every bit.
+constant constexpr int kSliceScores = 2 * kLanes;  // pairs, of a step
+
+// Called by the whole threadgroup, whose simdgroups each have the scores of a slice.
+INLINE void add_slices(thread float2* scores, int slice, int lane, threadgroup float2* shared) {
+  threadgroup_barrier(mem_flags::mem_threadgroup);  // earlier scores are no longer needed
+  UNROLL for (int tile = 0; tile < 2; ++tile) {
+    shared[slice * kSliceScores + tile * kLanes + lane] = scores[tile];
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);  // every slice is scored
+  UNROLL for (int tile = 0; tile < 2; ++tile) {
+    threadgroup const float2* slices = shared + tile * kLanes + lane;
+    scores[tile] = slices[0];
+    UNROLL for (int at = 1; at < kSimdgroups; ++at) scores[tile] += slices[at * kSliceScores];
+  }
+}
+
 template <int Chunks, typename Quads>
-INLINE void take_step(constant AttentionArguments& args, const thread Step<Quads>& step, int first,
-                      bool included, int lane, thread Query<Chunks>& query) {
-  float2 scores[2];
-  float highest = kLowest;
-  bool seen[4];
+INLINE void score_step(constant AttentionArguments& args, const thread Step<Quads>& step,
+                       const thread Query<Chunks>& query, int lane, threadgroup half4* stage,
+                       thread float2* scores) {
   UNROLL for (int tile = 0; tile < 2; ++tile) {
     scores[tile] = float2(0.0f);
-    UNROLL for (int chunk = 0; chunk < Chunks; ++chunk) {
+    UNROLL for (int own = 0; own < scored_chunks(Chunks); ++own) {
+      const int chunk = query.first_scored + own;
       if (chunk * kLanes >= args.padded_size) continue;
       const float4 left = float4(step.keys[2 * tile][8 * chunk + tile_row(lane)]);
       const float4 right = float4(step.keys[2 * tile + 1][8 * chunk + tile_row(lane)]);
       UNROLL for (int i = 0; i < 4; ++i) {
         scores[tile] =
-            multiply_tiles(query.values[chunk][i], float2(left[i], right[i]), scores[tile]);
+            multiply_tiles(query.values[own][i], float2(left[i], right[i]), scores[tile]);
       }
     }
+  }
+  if (!is_wide(Chunks)) return;
+  add_slices(scores, query.first_scored / kSliceChunks, lane,
+             reinterpret_cast<threadgroup float2*>(stage));
+}
+
+// A query that is not `included`, or that sees none of the step, keeps every bit.
+template <int Chunks, typename Quads>
+INLINE void take_step(constant AttentionArguments& args, const thread Step<Quads>& step, int first,
+                      bool included, int lane, threadgroup half4* stage,
+                      thread Query<Chunks>& query) {
+  float2 scores[2];
+  score_step(args, step, query, lane, stage, scores);
+  float highest = kLowest;
+  bool seen[4];
+  UNROLL for (int tile = 0; tile < 2; ++tile) {
     scores[tile] *= args.score_scale;
     UNROLL for (int at = 0; at < 2; ++at) {
       const int position = first + key_place(2 * tile + at, lane);
@@ -136,8 +175,8 @@ INLINE void take_step(constant AttentionArguments& args, const thread Step<Quads
   const float2 weights =
       total != 0.0f ? fold(query.highest, query.total, highest, total) : float2(0.0f);
 
-  UNROLL for (int own = 0; own < min(Chunks, int(kSliceChunks)); ++own) {
-    const int chunk = query.first_chunk + own;
+  UNROLL for (int own = 0; own < summed_chunks(Chunks); ++own) {
+    const int chunk = query.first_summed + own;
     if (chunk * kLanes >= args.padded_size) continue;
     float2 sums[4];
     UNROLL for (int tile = 0; tile < 2; ++tile) {
@@ -216,16 +255,16 @@ INLINE void write_query(constant AttentionArguments& args, constant Piece& piece
   device float* out = alone ? row_of(args.out, piece.input_row + row) + head * args.size
                             : partial_of(args, piece, row, head, place);
   const float total = with_sink(args, head, query.highest, query.total);
-  UNROLL for (int own = 0; own < min(Chunks, int(kSliceChunks)); ++own) {
+  UNROLL for (int own = 0; own < summed_chunks(Chunks); ++own) {
     UNROLL for (int i = 0; i < 8; ++i) {
-      const int at = (query.first_chunk + own) * kLanes + 4 * tile_column(lane) + i;
+      const int at = (query.first_summed + own) * kLanes + 4 * tile_column(lane) + i;
       const float sum = query.sums[own][i % 4][i / 4];
       if (at >= args.size) continue;
       out[at] =
           alone ? gated(args, piece.input_row + row, head * args.size + at, sum / total) : sum;
     }
   }
-  if (alone || tile_column(lane) != 0 || query.first_chunk != 0) return;
+  if (alone || tile_column(lane) != 0 || query.first_summed != 0) return;
   out[args.size] = query.highest;
   out[args.size + 1] = query.total;
 }
@@ -283,14 +322,14 @@ INLINE void attend(constant AttentionArguments& args, uint3 group, int simd, int
   // A tree's rows have the history and the anchor in common.
   const bool in_order = piece.tree == nullptr || piece.slots == piece.history + 1;
   for (; first < end && (in_order || first + kStep <= piece.history + 1); first += kStep) {
-    if (Chunks * kLanes <= kWidestStaged && !by_step) {
+    if (!is_wide(Chunks) && !by_step) {
       Step<threadgroup const half4*> step;
       stage_step(args, piece, kv_head, first, simd, lane, stage, step);
-      if (active) take_step(args, step, first, true, lane, query);
+      if (active) take_step(args, step, first, true, lane, stage, query);
     } else if (active) {
       Step<device const half4*> step;
       gather_step(args, piece, kv_head, kNone, first, lane, step);
-      take_step(args, step, first, true, lane, query);
+      take_step(args, step, first, true, lane, stage, query);
     }
   }
   if (!active) return;
@@ -301,7 +340,7 @@ INLINE void attend(constant AttentionArguments& args, uint3 group, int simd, int
       if (position_of(piece, piece.first + taker) < first) continue;
       Step<device const half4*> step;
       gather_step(args, piece, kv_head, piece.first + taker, first, lane, step);
-      take_step(args, step, first, taker == row, lane, query);
+      take_step(args, step, first, taker == row, lane, stage, query);
     }
   }
 
@@ -310,19 +349,25 @@ INLINE void attend(constant AttentionArguments& args, uint3 group, int simd, int
   }
 }
 
-#define ATTEND(size, staged)                                           \
-  KERNEL(attend_##size, AttentionArguments) {                          \
-    threadgroup half4 stage[kStep * (2 * staged + kStagePadding) / 4]; \
-    attend<size / kLanes>(args, group, simd, lane, stage);             \
-  }
+// In units of 8 bytes: a step's keys and values, or a wide head's scores.
+constexpr int stage_size(int size) {
+  return is_wide(size / kLanes) ? kSimdgroups * kSliceScores
+                                : kStep * (2 * size + kStagePadding) / 4;
+}
 
-ATTEND(64, 64)
-ATTEND(128, 128)
-ATTEND(256, 256)
-ATTEND(512, 0)
+#define ATTEND(size)                                                                         \
+  KERNEL(attend_##size, AttentionArguments) {                                                \
+    threadgroup half4 stage[stage_size(size)];                                               \
+    attend<size / kLanes>(args, group, simd, lane, stage);                                   \
+  }                                                                                          \
+  static_assert(sizeof(Query<size / kLanes>::values) + sizeof(Query<size / kLanes>::sums) <= \
+                    96 * sizeof(float),                                                      \
+                "a lane's floats must leave room among 128 registers");
 
-static_assert(sizeof(Query<8>::values) + sizeof(Query<8>::sums) == 96 * sizeof(float),
-              "a lane's floats for a head of 256, which must leave room among 128 registers");
+ATTEND(64)
+ATTEND(128)
+ATTEND(256)
+ATTEND(512)
 
 // A thread for each value (x) of each row (y) of each piece (z). It adds the splits in order.
 KERNEL(merge_splits, AttentionArguments) {

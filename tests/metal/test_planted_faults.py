@@ -40,6 +40,13 @@ FAULTS = {
     ),
     "no barrier before staging": ("attention.metal", f"{BARRIER}  // the", "//", TREES, MISMATCH),
     "no barrier after staging": ("attention.metal", f"{BARRIER}  // this", "//", TREES, MISMATCH),
+    "no barrier before adding a wide head's scores": (
+        "attention.metal",
+        f"{BARRIER}  // every slice",
+        "//",
+        "self_test_passes",
+        "the kernel attend_512 gives",
+    ),
     "a row number as a position in attention": (
         "attention.metal",
         "const int position = position_of(piece, piece.first + row);",

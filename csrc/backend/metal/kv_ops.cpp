@@ -12,7 +12,7 @@ using shader::kSplitPositions;
 
 static_assert(shader::kBlockSlots == kBlockTokens);
 
-constexpr int kLargestHead = 512;
+constexpr int kLargestHead = shader::kSimdgroups * shader::kSliceValues;
 // With fewer simdgroups than this, a large GPU has cores that wait.
 constexpr int kBusySimdgroups = 256;
 // Attention stores a segment's keys itself, to save a barrier, if it is this short and is not cut.
@@ -219,8 +219,9 @@ void KvOps::dispatch_attention(shader::AttentionArguments& args, Batch& batch) {
       batch.most_splits * batch.pieces * args.kv_heads * slices < kBusySimdgroups &&
       batch.partials * shader::kSplitSteps <= batch.capacity;
   args.partials_per_split = by_step ? shader::kSplitSteps : 1;
-  args.simdgroups = static_cast<int>(
-      std::clamp<int64_t>(tiles * slices, shader::kSimdgroups, shader::kMostSimdgroups));
+  const int most = args.size > shader::kWidestStaged ? slices : shader::kMostSimdgroups;
+  args.simdgroups =
+      static_cast<int>(std::clamp<int64_t>(tiles * slices, shader::kSimdgroups, most));
   stream_.dispatch(kernel_for(args.size), args,
                    {ceil_div(tiles * slices * args.partials_per_split, args.simdgroups),
                     batch.most_splits, batch.pieces * args.kv_heads, args.simdgroups},

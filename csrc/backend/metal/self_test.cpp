@@ -423,7 +423,7 @@ std::vector<Trial> all_trials() {
   add("compact_kv", kHalfTolerance, try_cache, true);
   for (const int size : {64, 128, 256, 512}) {
     add("attend_" + std::to_string(size), kHalfTolerance, try_attention, size, 46,
-        size >= 256 ? 7 : 2);  // 7 heads fill 8 simdgroups
+        size >= 256 ? 7 : 2);  // 7 heads fill a threadgroup
   }
   add("merge_splits", kHalfTolerance, try_attention, 24, 255, 2);
   add("delta_prepare, delta_advance_128 or delta_finish", kFloatTolerance, try_delta, 128);
