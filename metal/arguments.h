@@ -178,6 +178,7 @@ KF_CONSTANT int kSplitSteps = kSplitPositions / kStep;
 KF_CONSTANT int kSliceValues = 128;   // of a head, whose sums one simdgroup holds
 KF_CONSTANT int kWidestStaged = 256;  // a wider head gets a threadgroup for each tile of queries
 KF_CONSTANT int kMostPieces = 16;
+KF_CONSTANT int kCopyingSplits = 2;  // the most that a short segment's positions lie in
 KF_CONSTANT int kPartialExtras = 2;  // the highest score and the total follow a split's sums
 
 struct KvBlock {
@@ -210,6 +211,9 @@ struct AttentionArguments {
   Rotation key_rotation;
   RowsView keys;  // to store. Attention does that itself for short pieces that are whole segments.
   RowsView values;
+  Pointer<Half> copies;  // then, the new slots of each threadgroup that reads them
+  int copied_rows;
+  int grid_width;
   Rotation rotation;
   RowsView queries;
   RowsView gate;  // may be null

@@ -196,15 +196,14 @@ INLINE void take_step(constant AttentionArguments& args, const thread Step<Quads
 
 // Called by the whole threadgroup. Slots that were never stored may hold anything, and even a
 // weight of zero would not silence a NaN, so the last stored one stands in for them.
-INLINE void stage_step(constant AttentionArguments& args, constant Piece& piece, int kv_head,
-                       int first, int simd, int lane, threadgroup half4* stage,
-                       thread Step<threadgroup const half4*>& step) {
+INLINE void stage_step(constant AttentionArguments& args, constant Piece& piece,
+                       const thread Slots& slots, int first, int simd, int lane,
+                       threadgroup half4* stage, thread Step<threadgroup const half4*>& step) {
   const int quads = args.padded_size / 2;
   const int stride = quads + kStagePadding / 4;
   threadgroup_barrier(mem_flags::mem_threadgroup);  // the last step is no longer needed
   for (int place = simd; place < kStep; place += args.simdgroups) {
-    device const half4* slot = reinterpret_cast<device const half4*>(
-        slot_of(args, piece, kv_head, min(first + place, piece.slots - 1)));
+    device const half4* slot = find_slot(args, piece, slots, min(first + place, piece.slots - 1));
     for (int at = lane; at < quads; at += kLanes) stage[place * stride + at] = slot[at];
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);  // this one is complete
@@ -214,16 +213,16 @@ INLINE void stage_step(constant AttentionArguments& args, constant Piece& piece,
   }
 }
 
-INLINE void gather_step(constant AttentionArguments& args, constant Piece& piece, int kv_head,
-                        int row, int first, int lane, thread Step<device const half4*>& step) {
+INLINE void gather_step(constant AttentionArguments& args, constant Piece& piece,
+                        const thread Slots& slots, int row, int first, int lane,
+                        thread Step<device const half4*>& step) {
   UNROLL for (int at = 0; at < 4; ++at) {
     const int slot = slot_on_path(piece, row, first + key_place(at, lane));
-    step.keys[at] = reinterpret_cast<device const half4*>(slot_of(args, piece, kv_head, slot));
+    step.keys[at] = find_slot(args, piece, slots, slot);
   }
   UNROLL for (int at = 0; at < 2; ++at) {
     const int slot = slot_on_path(piece, row, first + value_place(at, lane));
-    step.values[at] = reinterpret_cast<device const half4*>(slot_of(args, piece, kv_head, slot) +
-                                                            args.padded_size);
+    step.values[at] = find_slot(args, piece, slots, slot) + args.padded_size / 4;
   }
 }
 
@@ -269,14 +268,26 @@ INLINE void write_query(constant AttentionArguments& args, constant Piece& piece
   out[args.size + 1] = query.total;
 }
 
-// Threadgroups cannot wait for one another, so each one that reads a new slot stores them all
-// first. They write the same bits.
-inline void store_rows(constant AttentionArguments& args, constant Piece& piece, int kv_head,
-                       int simd, int lane) {
-  for (int row = simd; row < piece.count; row += args.simdgroups) {
-    store_head(args, piece, kv_head, row, lane);
+// Called by the whole threadgroup, which will read `positions` from `from` on. Threadgroups cannot
+// wait for one another, so none reads a new slot from the cache. The first one stores them there,
+// and each that needs them makes its own copies.
+inline void store_rows(constant AttentionArguments& args, constant Piece& piece, uint3 group,
+                       int from, int positions, int simd, int lane, thread Slots& slots) {
+  for (int row = simd; group.x == 0 && group.y == 0 && row < piece.count; row += args.simdgroups) {
+    store_head(args, piece, slots.kv_head, row, lane);
   }
-  threadgroup_barrier(mem_flags::mem_device);  // the new slots are complete
+  if (from >= piece.slots || from + positions <= piece.history) return;
+
+  const int reader =
+      (int(group.z) * kCopyingSplits + int(group.y) % kCopyingSplits) * args.grid_width +
+      int(group.x);
+  const int halves = 2 * args.padded_size;
+  slots.first_copied = piece.history + piece.first;
+  slots.copies = args.copies + int64_t(reader) * args.copied_rows * halves;
+  for (int row = simd; row < piece.count; row += args.simdgroups) {
+    write_head(args, piece, slots.kv_head, row, lane, slots.copies + row * halves);
+  }
+  threadgroup_barrier(mem_flags::mem_device);  // the copies are complete
 }
 
 // The grid is queries (x), splits (y), and the KV heads of each piece (z). With a simdgroup for
@@ -295,13 +306,12 @@ INLINE void attend(constant AttentionArguments& args, uint3 group, int simd, int
   const int group_start = by_step ? 0 : int(group.x) * tiles * kTile;
   if (group_start >= queries || split >= piece.splits) return;
 
+  Slots slots = {kv_head, piece.slots, nullptr};
   if (args.keys.data != nullptr) {
     const int positions = by_step ? tiles * kStep : int(kSplitPositions);
     const int from =
         (piece.first_split + split) * kSplitPositions + (by_step ? int(group.x) * positions : 0);
-    if (from < piece.slots && from + positions > piece.history) {
-      store_rows(args, piece, kv_head, simd, lane);
-    }
+    store_rows(args, piece, group, from, positions, simd, lane, slots);
   }
 
   const int own_step = by_step ? int(group.x) * tiles + simd / slices : 0;
@@ -314,21 +324,21 @@ INLINE void attend(constant AttentionArguments& args, uint3 group, int simd, int
   if (active) load_query(args, piece, row, head, simd % slices, lane, query);
 
   const int last_row = (min(group_start + tiles * kTile, queries) - 1) / sharing;
-  const int slots =
+  const int seen =
       args.bidirectional != 0 ? piece.slots : piece.history + piece.first + last_row + 1;
   const int start = (piece.first_split + split) * kSplitPositions + own_step * kStep;
-  const int end = min(start + kSplitPositions / args.partials_per_split, slots);
+  const int end = min(start + kSplitPositions / args.partials_per_split, seen);
   int first = max(start, piece.first_visible / kStep * kStep);  // earlier blocks may be gone
   // A tree's rows have the history and the anchor in common.
   const bool in_order = piece.tree == nullptr || piece.slots == piece.history + 1;
   for (; first < end && (in_order || first + kStep <= piece.history + 1); first += kStep) {
     if (!is_wide(Chunks) && !by_step) {
       Step<threadgroup const half4*> step;
-      stage_step(args, piece, kv_head, first, simd, lane, stage, step);
+      stage_step(args, piece, slots, first, simd, lane, stage, step);
       if (active) take_step(args, step, first, true, lane, stage, query);
     } else if (active) {
       Step<device const half4*> step;
-      gather_step(args, piece, kv_head, kNone, first, lane, step);
+      gather_step(args, piece, slots, kNone, first, lane, step);
       take_step(args, step, first, true, lane, stage, query);
     }
   }
@@ -339,7 +349,7 @@ INLINE void attend(constant AttentionArguments& args, uint3 group, int simd, int
     for (int taker = tile_start / sharing; taker <= last_in_tile; ++taker) {
       if (position_of(piece, piece.first + taker) < first) continue;
       Step<device const half4*> step;
-      gather_step(args, piece, kv_head, piece.first + taker, first, lane, step);
+      gather_step(args, piece, slots, piece.first + taker, first, lane, step);
       take_step(args, step, first, taker == row, lane, stage, query);
     }
   }

@@ -34,17 +34,37 @@ inline half to_half(float value) {
 }
 
 // Called by all lanes of a simdgroup.
-inline void store_head(constant AttentionArguments& args, constant Piece& piece, int head, int row,
-                       int lane) {
+inline void write_head(constant AttentionArguments& args, constant Piece& piece, int head, int row,
+                       int lane, device half* slot) {
   const int input = piece.input_row + row;
   device const float* key = row_of(args.keys, input) + head * args.size;
   device const float* value = row_of(args.values, input) + head * args.size;
   const float scale =
       inverse_rms(sum_of_squares(key, args.size, lane), args.size, args.key_rotation.epsilon);
-  device half* slot = slot_of(args, piece, head, piece.history + piece.first + row);
   for (int at = lane; at < args.padded_size; at += kLanes) {
     const bool real = at < args.size;
     slot[at] = to_half(real ? turned(args.key_rotation, input, key, scale, at) : 0.0f);
     slot[args.padded_size + at] = to_half(real ? value[at] : 0.0f);
   }
+}
+
+inline void store_head(constant AttentionArguments& args, constant Piece& piece, int head, int row,
+                       int lane) {
+  write_head(args, piece, head, row, lane,
+             slot_of(args, piece, head, piece.history + piece.first + row));
+}
+
+// Where a threadgroup of attention finds a KV head's slots.
+struct Slots {
+  int kv_head;
+  int first_copied;  // from this one on, they are in `copies`
+  device half* copies;
+};
+
+inline device const half4* find_slot(constant AttentionArguments& args, constant Piece& piece,
+                                     const thread Slots& slots, int slot) {
+  const int copy = slot - slots.first_copied;
+  return reinterpret_cast<device const half4*>(copy < 0
+                                                   ? slot_of(args, piece, slots.kv_head, slot)
+                                                   : slots.copies + copy * 2 * args.padded_size);
 }

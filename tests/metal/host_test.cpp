@@ -219,16 +219,22 @@ void check_storing_in_attention(Backend& backend, int size, int history, int fir
           : backend.Backend::store_and_attend(cache, in, out);
     backend.finish();
     CHECK(!fused || value("barriers") - before == barriers, "history ", history);
-    return metal::values_of(out);
+    const std::span results = metal::values_of(out);
+    std::vector<uint16_t> stored(size_t{8} * 4 * size);
+    for (int row = 0; row < 8; ++row) {
+      backend.read_kv(shape, blocks, history + row, &stored[size_t{4} * size * row]);
+    }
+    backend.finish();
+    return std::pair(std::vector(results.begin(), results.end()), stored);
   };
-  CHECK(std::ranges::equal(run(true), run(false)), "size ", size, " history ", history);
+  CHECK(run(true) == run(false), "size ", size, " history ", history);
 }
 
 TEST(host_stores_a_short_tree_in_attention_with_the_same_bits) {
   const auto backend = metal::make_backend();
   check_storing_in_attention(*backend, 8, 253, 0, 2);   // across two splits
   check_storing_in_attention(*backend, 8, 318, 6, 2);   // with a simdgroup for each step
-  check_storing_in_attention(*backend, 260, 14, 0, 1);  // with two threadgroups for a KV head
+  check_storing_in_attention(*backend, 260, 14, 0, 1);  // with three threadgroups for a KV head
   // With room for only three rows' splits, the tree is cut, and is stored beforehand.
   check_storing_in_attention(*metal::make_backend(0, {.scratch_bytes = 1440}), 8, 253, 0, 7);
 }

@@ -11,6 +11,7 @@ using shader::kMostPieces;
 using shader::kSplitPositions;
 
 static_assert(shader::kBlockSlots == kBlockTokens);
+static_assert(kMaxTreeRows <= (shader::kCopyingSplits - 1) * kSplitPositions);
 
 constexpr int kLargestHead = shader::kSimdgroups * shader::kSliceValues;
 // With fewer simdgroups than this, a large GPU has cores that wait.
@@ -167,9 +168,12 @@ void KvOps::attend(const KvLayer& cache, AttentionInputs in, Rows out) {
   const int64_t work_per_partial = int64_t{2} * kSplitPositions * padded_size(cache.shape);
   int64_t capacity = std::min<int64_t>(limits.scratch_bytes / sizeof(float) / partial_floats,
                                        limits.work / work_per_partial);
+  int64_t needed = 0;
   for (const Segment& segment : cache.segments) {
     capacity = std::max(capacity, partials_per_row(segment, heads));
+    needed += segment.count * partials_per_row(segment, heads) * shader::kSplitSteps;
   }
+  capacity = std::min(capacity, needed);  // the rest of the scratch memory is for copies
 
   const auto stored_by_attention = [&](const Segment& segment) {
     return segment.count <= kMostRowsStored &&
@@ -222,10 +226,16 @@ void KvOps::dispatch_attention(shader::AttentionArguments& args, Batch& batch) {
   const int most = args.size > shader::kWidestStaged ? slices : shader::kMostSimdgroups;
   args.simdgroups =
       static_cast<int>(std::clamp<int64_t>(tiles * slices, shader::kSimdgroups, most));
+  args.grid_width =
+      static_cast<int>(ceil_div(tiles * slices * args.partials_per_split, args.simdgroups));
+  const int kv_heads = batch.pieces * args.kv_heads;
+  if (args.keys.count > 0) {
+    args.copied_rows = batch.most_rows;
+    const size_t readers = size_t{shader::kCopyingSplits} * kv_heads * args.grid_width;
+    args.copies = stream_.scratch<shader::Half>(readers * args.copied_rows * 2 * args.padded_size);
+  }
   stream_.dispatch(kernel_for(args.size), args,
-                   {ceil_div(tiles * slices * args.partials_per_split, args.simdgroups),
-                    batch.most_splits, batch.pieces * args.kv_heads, args.simdgroups},
-                   batch.work);
+                   {args.grid_width, batch.most_splits, kv_heads, args.simdgroups}, batch.work);
   if (batch.most_splits > 1) {
     stream_.dispatch("merge_splits", args,
                      {groups_for_threads(args.out.width), batch.most_rows, batch.pieces});
