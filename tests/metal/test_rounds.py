@@ -7,7 +7,7 @@ import pytest
 import kapitsa
 from kapitsa import _core
 from support.emulation import counting, value
-from support.llms import PROMPT, engine_of, load, request_of
+from support.llms import PROMPT, engine_of, load, request_of, set_clock
 
 OPTIONS = {"ignore_eos": True, "temperature": 0.8, "seed": 1}
 
@@ -85,6 +85,28 @@ def count_steps_ahead(folder, drafts):
     for draft in drafts:
         engine = start(load(folder, draft, device="metal"), max_tokens=40, rows=6, temperature=0)
         found.append([cost_of_a_round(engine, "ran guess")["ran guess"] for _ in range(3)])
+    return found
+
+
+def modelled_ms():
+    """The target's pass has 8 products or 9, in q8. Every pass of either model ranks its logits."""
+    costs = {"ran product_q8_8": 2.5, "ran product_q8_16": 4, "ran product_q8_32": 8}
+    costs |= {"ran merge_ranks": 2, "waits": 0.2}
+    return sum(ms * value(name).value for name, ms in costs.items())
+
+
+def count_waits_under_the_budget(folder, drafts):
+    """For each drafter: the waits of a new budget's first 60 rounds, and the tokens a round."""
+    llms = [load(folder, draft, device="metal", quantize="q8") for draft in drafts]
+    value("product_us").value = 0  # or the emulation's time would count as other programs'
+    found = []
+    for llm in llms:
+        engine = engine_of(set_clock(llm, modelled_ms))
+        number = engine.add(request_of(llm, PROMPT, OPTIONS | {"max_tokens": 480}))
+        while not engine.take(number).tokens:
+            engine.step()
+        waits = [cost_of_a_round(engine, "waits")["waits"] for _ in range(60)]
+        found.append((waits, len(engine.take(number).tokens) / len(waits)))
     return found
 
 
@@ -186,6 +208,28 @@ def test_a_trees_chain_grows_while_it_is_right_and_shrinks_otherwise(emulation, 
     model.model.norm.weight.data *= 100  # so sure of itself that its best tree is a chain
     sure = save_model(tmp_path, model)
     assert emulation.call(count_steps_ahead, sure, [sure, targets["moe"]]) == [[2, 3, 3], [2, 2, 1]]
+
+
+def test_the_budget_buys_further_waits_mostly_while_it_learns(emulation, tmp_path):
+    import torch
+
+    from support.tiny import make_model, save_model
+
+    folders = []
+    for noise in (0, 0.03, 0.3):  # on the weights of the target, which is the first
+        model = make_model()
+        model.model.norm.weight.data *= 8
+        for weights in model.model.layers.parameters():
+            weights.data *= 1 + noise * torch.randn_like(weights)
+        (tmp_path / str(noise)).mkdir()
+        folders.append(save_model(tmp_path / str(noise), model))
+    found = emulation.call(count_waits_under_the_budget, folders[0], folders, eager=1)
+    for waits, tokens in found:
+        first, later = sum(waits[:10]) / 10, sum(waits[10:]) / 50
+        print(f"{tokens:.1f} tokens; {first} waits, then {later}; at most {max(waits)}")
+        assert later < first
+        assert later <= 3
+    assert found[0][1] > 3
 
 
 def test_live_buffers_stay_flat_over_long_replies(emulation, targets):
