@@ -271,7 +271,7 @@ INLINE void write_query(constant AttentionArguments& args, constant Piece& piece
 // Called by the whole threadgroup, which will read `positions` from `from` on. Threadgroups cannot
 // wait for one another, so none reads a new slot from the cache. The first one stores them there,
 // and each that needs them makes its own copies.
-inline void store_rows(constant AttentionArguments& args, constant Piece& piece, uint3 group,
+INLINE void store_rows(constant AttentionArguments& args, constant Piece& piece, uint3 group,
                        int from, int positions, int simd, int lane, thread Slots& slots) {
   for (int row = simd; group.x == 0 && group.y == 0 && row < piece.count; row += args.simdgroups) {
     store_head(args, piece, slots.kv_head, row, lane);

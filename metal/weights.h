@@ -169,7 +169,7 @@ INLINE float4 load_unquantized(device const uint8_t* values, int storage, int qu
 }
 
 // One side's four codes of 4 or 6 bits. `tops` has the latter's top bits, in bits 4 to 7 of a byte.
-INLINE float4 unpack(int kind, uint word, uint tops, int side) {
+INLINE float4 unpack_side(int kind, uint word, uint tops, int side) {
   if (!is_centred(kind)) {
     uint codes = word >> (4 * side) & 0x0F0F0F0Fu;
     if (storage_of(kind) == kSixBits) codes |= tops >> (2 * side) & 0x30303030u;
@@ -212,7 +212,7 @@ INLINE void load_quad(const thread WeightRow& row, int kind, int first, int furt
     const uint signs = is_centred(kind) ? 0xAAAAAAAAu : 0u;
     const uint tops =
         storage == kSixBits ? ((words + quad / 2)[start + 4] ^ signs) << (4 - 4 * (quad % 2)) : 0u;
-    out.low = unpack(kind, word, tops, 0);
-    out.high = unpack(kind, word, tops, 1);
+    out.low = unpack_side(kind, word, tops, 0);
+    out.high = unpack_side(kind, word, tops, 1);
   }
 }

@@ -239,6 +239,27 @@ TEST(host_stores_a_short_tree_in_attention_with_the_same_bits) {
   check_storing_in_attention(*metal::make_backend(0, {.scratch_bytes = 1440}), 8, 253, 0, 7);
 }
 
+TEST(host_gates_two_types_of_one_kernel_with_the_bits_of_separate_products) {
+  const auto backend = metal::make_backend();
+  Probe probe(*backend);
+  for (const auto& [gate, up] : {std::pair{"iq3s", "iq4xs"}, {"a4g64f16", "a4g128f16"}}) {
+    const std::array weights = {probe.weights({dtype_from_name(gate), 20, 300}),
+                                probe.weights({dtype_from_name(up), 20, 300})};
+    for (const int rows : {1, 5}) {
+      const Rows in = probe.rows(rows, 300);
+      const auto run = [&](bool fused) {
+        const std::array out = {Projection{weights[0], nullptr, probe.zeros(rows, 20)},
+                                Projection{weights[1], nullptr, probe.zeros(rows, 20)}};
+        fused ? backend->project_and_glu(in, out, {})
+              : backend->Backend::project_and_glu(in, out, {});
+        backend->finish();
+        return metal::values_of(out[0].out);
+      };
+      CHECK(std::ranges::equal(run(true), run(false)), gate, " at ", rows);
+    }
+  }
+}
+
 TEST(host_holds_a_freed_buffer_until_its_operation_has_run) {
   const auto backend = metal::make_backend();
   Probe probe(*backend);

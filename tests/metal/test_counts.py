@@ -53,7 +53,7 @@ def test_attention_spreads_one_row_over_the_gpu(emulation):
     assert counts(emulation.metered(), "attention")["working simdgroups"] >= 160
 
 
-# The most other instructions for each weight, at 1 and 8 rows. 2.5 is the aim.
+# The most other instructions for each weight, at 1 and 8 rows. The docs say why some exceed 2.5.
 INSTRUCTIONS = {
     "f32|f16|bf16|q4|q8|a[48]g(64|128).*|iq.*|mxfp4": (2.5, 2.5),
     "a8g32.*": (2.5, 2.82),
@@ -76,7 +76,10 @@ def test_unpacking_a_weight_takes_few_instructions(emulation):
     for weights in types:
         [limits] = [most for names, most in INSTRUCTIONS.items() if re.fullmatch(names, weights)]
         for rows, limit in zip((1, 8), limits, strict=True):
-            assert 0.5 < found[f"{weights} at {rows}"] <= limit, (weights, rows)
+            assert (0.5 if weights == "f32" else 1) < found[f"{weights} at {rows}"] <= limit, (
+                weights,
+                rows,
+            )
 
 
 @pytest.mark.parametrize(

@@ -228,7 +228,7 @@ def test_the_budget_buys_further_waits_mostly_while_it_learns(emulation, tmp_pat
         first, later = sum(waits[:10]) / 10, sum(waits[10:]) / 50
         print(f"{tokens:.1f} tokens; {first} waits, then {later}; at most {max(waits)}")
         assert later < first
-        assert later <= 3
+        assert 2 <= later <= 3
     assert found[0][1] > 3
 
 
