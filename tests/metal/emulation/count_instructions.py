@@ -8,6 +8,7 @@ import re
 
 # Unrolled, all of them would take minutes to compile.
 KERNELS = re.compile(r"product_\w+_8")
+LAST_CHUNK = re.compile(r"add_chunkILi\d+ELb0E")  # a row's partial one, which is outside the loop
 FUNCTION = re.compile(r"^(define [^@]*@(\w+)\(.*?\{\n)(.*?)^\}", re.MULTILINE | re.DOTALL)
 APART = "convergent nounwind memory(inaccessiblemem: readwrite)"
 FREE = re.compile(
@@ -26,7 +27,7 @@ def only_counted_kernels(code):
 
     def chosen(function):
         head, name, body = function.groups()
-        if "spir_kernel" in head and not KERNELS.fullmatch(name):
+        if ("spir_kernel" in head and not KERNELS.fullmatch(name)) or LAST_CHUNK.search(name):
             body = "  ret void\n"
         if "simd_shuffle" in name:
             head = re.sub(r" #\d+", f" noinline {APART}", head)
