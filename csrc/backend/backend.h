@@ -248,6 +248,7 @@ class Backend {
     return nullptr;
   }
   virtual size_t kv_block_bytes(KvShape shape) const = 0;
+  virtual Buffer allocate_kv_block(KvShape shape) { return allocate(kv_block_bytes(shape)); }
   virtual RecurrentBytes recurrent_bytes(DeltaShape shape) const = 0;
 
   // The tokens may also be an operation's unfinished result. kNoToken reads as token 0.

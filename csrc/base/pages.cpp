@@ -15,7 +15,6 @@ std::shared_ptr<std::byte> allocate_pages(size_t bytes) {
     return {new (kPage) std::byte[bytes](),
             [](std::byte* block) { ::operator delete[](block, kPage); }};
   }
-  constexpr size_t kHugePage = size_t{2} << 20;
   const bool huge = bytes >= kHugePage;
   const size_t mapped = std::max<size_t>(bytes, 1) + (huge ? kHugePage : 0);
   void* base = ::mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

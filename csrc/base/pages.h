@@ -5,6 +5,8 @@
 
 namespace kapitsa {
 
+inline constexpr size_t kHugePage = size_t{2} << 20;
+
 // AddressSanitizer sees an overrun only at the end of a block from the heap. In its builds every
 // buffer is such a block, of exactly its size.
 #ifdef KAPITSA_SANITIZE

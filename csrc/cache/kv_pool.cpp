@@ -22,7 +22,7 @@ KvPool::KvPool(std::shared_ptr<Backend> backend, std::vector<KvGroup> groups)
 
 Buffer KvPool::acquire(int group) {
   std::vector<Buffer>& idle = idle_[group];
-  if (idle.empty()) idle.push_back(backend_->allocate(block_bytes(group)));
+  if (idle.empty()) idle.push_back(backend_->allocate_kv_block(groups_[group].shape));
   const Buffer memory = std::move(idle.back());
   idle.pop_back();
   ++in_use_;

@@ -61,6 +61,7 @@ class CpuBackend final : public Backend {
   }
 
   size_t kv_block_bytes(KvShape shape) const override { return KvOps::block_bytes(shape); }
+  Buffer allocate_kv_block(KvShape shape) override { return kv_.allocate_block(shape); }
   RecurrentBytes recurrent_bytes(DeltaShape shape) const override { return DeltaOps::bytes(shape); }
 
   void embed(const Matrix& table, std::span<const Token> tokens, Rows out) override {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/pages.h"
+
 namespace kapitsa::cpu {
 namespace {
 
@@ -46,6 +48,15 @@ void move_slot(const KvHead& head, CompactionPlan::Move move) {
 
 size_t KvOps::block_bytes(KvShape shape) { return head_bytes(shape) * shape.layers * shape.heads; }
 
+// Left to the first pass, every thread would fault on the same huge page, and each would clear one.
+Buffer KvOps::allocate_block(KvShape shape) {
+  const size_t bytes = block_bytes(shape);
+  Buffer block = allocate_pages(bytes);
+  pool_.run(static_cast<int>(bytes / kHugePage),
+            [&](int page, int /*thread*/) { block.get()[page * kHugePage] = {}; });
+  return block;
+}
+
 void KvOps::read(KvShape shape, std::span<std::byte* const> blocks, int slot, uint16_t* out) {
   for (int index = 0; index < shape.layers * shape.heads; ++index) {
     const Slot from = slot_of(head_of(shape, blocks, 0, index), slot);
@@ -83,8 +94,10 @@ void KvOps::plan_runs(const KvLayer& cache, int group) {
     const int queries = segment.count * group;
     const auto length = static_cast<int>(
         ceil_div(queries, std::max(runs_for_threads, ceil_div(queries, kMaxQueries))));
-    for (int first = 0; first < queries; first += length) {
-      runs_.push_back({&segment, input_row, first, std::min(length, queries - first)});
+    for (int head = 0; head < heads; ++head) {
+      for (int first = 0; first < queries; first += length) {
+        runs_.push_back({&segment, input_row, head, first, std::min(length, queries - first)});
+      }
     }
     input_row += segment.count;
   }
@@ -104,9 +117,8 @@ void KvOps::attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Row
   const int score_stride = static_cast<int>(round_up(slots, kBlockTokens)) + kLanes;
   scratch_.reserve(size_t{kMaxQueries} * (2 * padded + score_stride));
 
-  pool_.run(cache.shape.heads * count_of(runs_), [&](int index, int thread) {
-    const int kv_head = index / count_of(runs_);
-    const QueryRun& run = runs_[index % count_of(runs_)];
+  pool_.run(count_of(runs_), [&](int index, int thread) {
+    const QueryRun& run = runs_[index];
     float* rotated = scratch_[thread];
     const Segment& segment = *run.segment;
     const auto [window, bidirectional] = cache.visibility;
@@ -115,7 +127,7 @@ void KvOps::attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Row
     const int skipped = first_visible(earliest, window) / kBlockTokens;
     const int history = segment.history - skipped * kBlockTokens;
     AttentionTask task = {
-        .head = head_of(cache.shape, segment.blocks.subspan(skipped), cache.layer, kv_head),
+        .head = head_of(cache.shape, segment.blocks.subspan(skipped), cache.layer, run.kv_head),
         .history = history,
         .tree = segment.tree,
         .window = window,
@@ -131,7 +143,7 @@ void KvOps::attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Row
         .score_stride = score_stride};
     for (int query = 0; query < run.count; ++query) {
       const int row = (run.first + query) / group;
-      const int head = kv_head * group + (run.first + query) % group;
+      const int head = run.kv_head * group + (run.first + query) % group;
       const int input = run.input_row + row;
       task.row[query] = segment.first + row;
       task.out[query] = head_in(out, input, head, size);

@@ -16,6 +16,7 @@ class KvOps {
       : kernels_(kernels), pool_(pool), scratch_(pool.threads()) {}
 
   static size_t block_bytes(KvShape shape);
+  Buffer allocate_block(KvShape shape);
   static void read(KvShape shape, std::span<std::byte* const> blocks, int slot, uint16_t* out);
 
   void store(const KvLayer& cache, Rows keys, Rows values, const Rotary& rotary);
@@ -23,10 +24,12 @@ class KvOps {
   void compact(KvShape shape, std::span<std::byte* const> blocks, const CompactionPlan& plan);
 
  private:
-  // Consecutive queries of one segment, counted row by row and within a row head by head.
+  // Consecutive queries of one segment and KV head, counted row by row and within a row head by
+  // head.
   struct QueryRun {
     const Segment* segment;
     int input_row;  // where the segment starts in the pass
+    int kv_head;
     int first;
     int count;
   };

@@ -10,6 +10,7 @@ namespace kapitsa::cpu::KAPITSA_ISA {
 namespace {
 
 constexpr float kLargestHalf = 65504;
+constexpr int kShortHistory = 160;
 
 Half* keys_of(const KvHead& head, int block) {
   return reinterpret_cast<Half*>(head.blocks[block] + head.offset);
@@ -24,10 +25,17 @@ float* scores_of(const AttentionTask& task, int query) {
   return task.scores + static_cast<ptrdiff_t>(query) * task.score_stride;
 }
 
+// What to prefetch while reading `current`. A short history is over before that gains anything on
+// the part that comes next, so it prepares the same part of the next head.
+const Half* upcoming(const AttentionTask& task, const Half* current, const Half* next) {
+  return task.history < kShortHistory ? current + 2 * kBlockTokens * task.head.padded_size : next;
+}
+
 void score_slots(const AttentionTask& task, int slots) {
   const KvHead& head = task.head;
   for (int first = 0; first < slots; first += kBlockTokens) {
     const int block = first / kBlockTokens;
+    const Half* next = first + kBlockTokens < slots ? keys_of(head, block + 1) : values_of(head, 0);
     multiply_add(MultiplyAdd<Half>{
         .rows = task.count,
         .vectors = (lesser(kBlockTokens, slots - first) + kLanes - 1) / kLanes,
@@ -40,7 +48,7 @@ void score_slots(const AttentionTask& task, int slots) {
         .sums = task.scores + first,
         .sums_stride = task.score_stride,
         .from_zero = true,
-        .upcoming = first + kBlockTokens < slots ? keys_of(head, block + 1) : values_of(head, 0),
+        .upcoming = upcoming(task, keys_of(head, block), next),
     });
   }
 }
@@ -96,6 +104,7 @@ void add_values(const AttentionTask& task, int first_query, int queries, int pos
   const KvHead& head = task.head;
   while (count > 0) {
     const int steps = lesser(count, kBlockTokens - slot % kBlockTokens);
+    const Half* next = values_of(head, count > steps ? slot + steps : slot);
     multiply_add(MultiplyAdd<Half>{
         .rows = queries,
         .vectors = head.padded_size / kLanes,
@@ -108,7 +117,7 @@ void add_values(const AttentionTask& task, int first_query, int queries, int pos
         .sums = task.sums + first_query * head.padded_size,
         .sums_stride = head.padded_size,
         .from_zero = position == 0,
-        .upcoming = values_of(head, count > steps ? slot + steps : slot),
+        .upcoming = upcoming(task, values_of(head, slot), next),
     });
     position += steps;
     slot += steps;
