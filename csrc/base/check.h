@@ -6,12 +6,12 @@
 
 namespace kapitsa {
 
-// Throws an Error whose message is the parts, joined.
-template <typename... Parts>
+// Throws an Error, or one kind of it, whose message is the parts, joined.
+template <typename Kind = Error, typename... Parts>
 [[noreturn]] void fail(const Parts&... parts) {
   std::ostringstream message;
   (message << ... << parts);
-  throw Error(message.str());
+  throw Kind(message.str());
 }
 
 template <typename... Parts>

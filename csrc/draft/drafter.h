@@ -25,11 +25,7 @@ class Misfit : public Error {
 
 template <typename... Parts>
 void require_fit(bool condition, const Parts&... parts) {
-  try {
-    require(condition, parts...);
-  } catch (const Error& error) {
-    throw Misfit(error.what());
-  }
+  if (!condition) fail<Misfit>(parts...);
 }
 
 // Some of the tokens that might come at one position, as a drafter scores them.

@@ -9,7 +9,7 @@ from kapitsa._cli.prompts import as_prompt
 from kapitsa._engine.options import Options
 from kapitsa._engine.runtime import Runtime
 from parts.speed import peers
-from parts.speed.setting import GREEDY, Result, Setting, Sides, fastest, mean_speed, ratio
+from parts.speed.setting import GREEDY, Result, Setting, Sides, mean_speed, ratio
 
 EXTRAS = ("context", "sampled")
 
@@ -63,10 +63,11 @@ def measure(setting: Setting) -> list[Result]:
         ("default", "context alone"),
         ("plain", "plain, q4"),
     ]
-    strongest_first = sorted(others, key=lambda name: -mean_speed(speeds[name]))
-    for engine in dict.fromkeys(name.split(":")[0] for name in strongest_first):
-        modes = [name for name in others if name.startswith(f"{engine}:")]
-        pairs += [("default", fastest(speeds, modes)), ("plain", f"{engine}:plain")]
+    engines: set[str] = set()
+    for name in sorted(others, key=lambda name: -mean_speed(speeds[name])):
+        if (engine := name.split(":")[0]) not in engines:
+            engines.add(engine)
+            pairs += [("default", name), ("plain", f"{engine}:plain")]
     results = [
         ratio(f"{top} over {bottom}", speeds, top, bottom)
         for top, bottom in pairs
