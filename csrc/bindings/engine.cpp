@@ -194,6 +194,8 @@ void bind_engine(py::module_& module) {
           [](Engine& engine, int64_t bytes) { engine.scheduler().set_memory_limit(bytes); })
       .def_property_readonly(
           "cache_bytes", [](Engine& engine) { return engine.scheduler().prefix_cache().bytes(); })
+      .def("set_cache_entries",
+           [](Engine& engine, size_t most) { engine.scheduler().set_cache_entries(most); })
       .def("set_cache_capacity",
            [](Engine& engine, size_t bytes) { engine.scheduler().set_cache_capacity(bytes); })
       .def("use_disk",

@@ -5,11 +5,6 @@
 #include <utility>
 
 namespace kapitsa {
-namespace {
-
-constexpr size_t kMostEntries = 1024;  // a lookup visits each
-
-}  // namespace
 
 int common_start(std::span<const Token> a, std::span<const Token> b) {
   return static_cast<int>(std::ranges::mismatch(a, b).in1 - a.begin());
@@ -17,7 +12,12 @@ int common_start(std::span<const Token> a, std::span<const Token> b) {
 
 void PrefixCache::set_capacity(size_t bytes) {
   capacity_ = bytes;
-  while (bytes_ > capacity_ || entries_.size() > kMostEntries) erase(std::prev(entries_.end()));
+  while (bytes_ > capacity_ || entries_.size() > most_entries_) erase(std::prev(entries_.end()));
+}
+
+void PrefixCache::set_most_entries(size_t entries) {
+  most_entries_ = entries;
+  set_capacity(capacity_);
 }
 
 int PrefixCache::kv_blocks() const {

@@ -45,6 +45,7 @@ class PrefixCache {
   explicit PrefixCache(Drafter::Memory drafters) : drafters_(drafters) {}
 
   void set_capacity(size_t bytes);
+  void set_most_entries(size_t entries);
   size_t capacity() const { return capacity_; }
   size_t bytes() const { return bytes_; }
   int kv_blocks() const;  // of the target
@@ -88,6 +89,7 @@ class PrefixCache {
 
   Drafter::Memory drafters_;
   size_t capacity_ = 0;
+  size_t most_entries_ = 1024;  // a lookup visits each
   size_t bytes_ = 0;
   Entries entries_;  // the most recently used first
   std::unordered_map<const void*, int> holders_;

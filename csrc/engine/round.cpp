@@ -8,6 +8,8 @@
 namespace kapitsa {
 namespace {
 
+constexpr int kMostUnreadTokens = 256;  // of a prompt, by its drafters
+
 KfTree anchor_of(const Sequence& sequence) {
   KfTree tree = {};
   add_row(tree, sequence.tokens().back(), -1);
@@ -90,20 +92,17 @@ void Round::run(std::span<Sequence* const> decoding, PrefillChunk chunk) {
 void Round::draft() {
   const double started = work_clock_();
   Batch fixed;
-  if (Sequence* prefilling = chunk_.sequence) {
-    const int length = prefilling->cache.length();
-    fixed = fixed.with(chunk_.rows, length, 0);
-    on_behalf_of(*prefilling, [&] {
-      for (const auto& session : prefilling->sessions) {
-        session->catch_up(prefilling->tokens().first(length + chunk_.rows));
-      }
-    });
+  if (chunk_.sequence != nullptr) {
+    fixed = fixed.with(chunk_.rows, chunk_.sequence->cache.length(), 0);
+    on_behalf_of(*chunk_.sequence, [&] { show_chunk_to_drafters(); });
   }
   if (slots_.empty()) return;
   budget_.set_batch_size(count_of(slots_));
 
   for (Slot& slot : slots_) {
-    if (!slot.sequence->drafting()) continue;
+    const Sequence& sequence = *slot.sequence;
+    const bool by_budget = !sequence.request().rows && !sequence.sampled_chain;
+    if (!sequence.drafting() || (chunk_.others_wait && by_budget)) continue;
     Batch others = fixed;
     for (const Slot& other : slots_) {
       if (&other == &slot) continue;
@@ -114,6 +113,16 @@ void Round::draft() {
   }
 
   allocate_rows(fixed, work_clock_() - started);
+}
+
+// While others wait, the reply may well end before its drafters are asked. They still follow a long
+// prompt, whose start later prompts may share.
+void Round::show_chunk_to_drafters() {
+  const Sequence& sequence = *chunk_.sequence;
+  const int start = sequence.cache.length();
+  const int end = start + chunk_.rows;
+  if (chunk_.others_wait && start / kMostUnreadTokens == end / kMostUnreadTokens) return;
+  for (const auto& session : sequence.sessions) session->catch_up(sequence.tokens().first(end));
 }
 
 void Round::allocate_rows(Batch fixed, double spent_ms) {

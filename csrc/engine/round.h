@@ -16,6 +16,7 @@ namespace kapitsa {
 struct PrefillChunk {
   Sequence* sequence = nullptr;
   int rows = 0;
+  bool others_wait = false;  // further prompts do, and their rows are worth more than any guess
 };
 
 // One pass of the target, shared by a chunk of one prompt and a tree for each sequence that is
@@ -50,6 +51,7 @@ class Round {
   };
 
   void draft();
+  void show_chunk_to_drafters();
   void draft_slot(Slot& slot, const Batch& others);
   void allocate_rows(Batch fixed, double spent_ms);
   void verify();

@@ -70,7 +70,10 @@ Schedule Scheduler::schedule() {
   if (prompt == nullptr) return {decoding_, {}};
   const int to_checkpoint = prompt->next_checkpoint() - prompt->cache.length();
   at_checkpoint_ = to_checkpoint <= rows;
-  return {decoding_, {prompt, std::min(rows, to_checkpoint)}};
+  const bool others_wait = std::ranges::any_of(sequences_, [&](const auto& item) {
+    return &item.second != prompt && (item.second.queued() || item.second.state == State::kPrefill);
+  });
+  return {decoding_, {prompt, std::min(rows, to_checkpoint), others_wait}};
 }
 
 void Scheduler::update(const Schedule& done, double pass_ms) {
@@ -142,17 +145,21 @@ std::vector<Sequence*> Scheduler::admissible_prompts() {
 }
 
 // The oldest prompt, so that later ones with the same start find it in the cache. But in every
-// other pass, one that a single chunk would finish may overtake it.
+// other pass, one that a single chunk would finish may overtake it, unless it would read
+// what the oldest is about to.
 Sequence* Scheduler::next_prompt(int rows) {
   const bool may_overtake = !std::exchange(overtaken_, false);
   const std::vector<Sequence*> prompts = admissible_prompts();
   if (prompts.empty()) return nullptr;
   if (!may_overtake || prompts[0]->queued()) return prompts[0];
+  const Sequence& oldest = *prompts[0];
   for (Sequence* sequence : std::span(prompts).subspan(1)) {
     const std::span<const Token> tokens = sequence->prefill_tokens();
     const int known = sequence->queued() ? prefixes_.find(tokens, sequence->drafting()).length
                                          : sequence->cache.length();
-    if (count_of(tokens) - known <= rows) {
+    const int read = std::max(known, oldest.cache.recurrent().exists() ? 0 : oldest.cache.length());
+    const bool repeats = common_start(tokens, oldest.tokens()) - read >= kTokensWorthASnapshot;
+    if (count_of(tokens) - known <= rows && !repeats) {
       overtaken_ = true;
       return sequence;
     }
@@ -188,9 +195,19 @@ void Scheduler::start_prefill(Sequence& sequence) {
   });
   if (sequence.state == State::kWaiting) sequence.output.progress.cached = sequence.cache.length();
   if ((cache_capacity_ > 0 || disk_) && !prefixes_.rewinds(sequence.cache, sequence.drafting())) {
-    sequence.plan_checkpoints(match.shared);
+    sequence.plan_checkpoints({match.shared, start_shared_with_queue(sequence)});
   }
   sequence.state = State::kPrefill;
+}
+
+int Scheduler::start_shared_with_queue(const Sequence& sequence) const {
+  int longest = 0;
+  for (const auto& [id, other] : sequences_) {
+    if (&other == &sequence || !other.queued()) continue;
+    const std::span<const Token> prompt = other.prefill_tokens();
+    longest = std::max(longest, common_start(prompt.first(prompt.size() - 1), sequence.tokens()));
+  }
+  return longest;
 }
 
 void Scheduler::restore_prefix(Sequence& sequence, const PrefixCache::Match& match) {

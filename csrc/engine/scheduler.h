@@ -36,6 +36,7 @@ class Scheduler {
 
   // The prefix cache is off until it is given memory.
   void set_cache_capacity(size_t bytes);
+  void set_cache_entries(size_t most) { prefixes_.set_most_entries(most); }
   const PrefixCache& prefix_cache() const { return prefixes_; }
   void use_disk(DiskCache::Settings settings) { disk_.emplace(std::move(settings), prefixes_); }
 
@@ -64,6 +65,7 @@ class Scheduler {
   Sequence* next_prompt(int rows);
   void share_running_prefix(const Sequence& sequence);
   void start_prefill(Sequence& sequence);
+  int start_shared_with_queue(const Sequence& sequence) const;
   void restore_prefix(Sequence& sequence, const PrefixCache::Match& match);
   void cache_prefix(Sequence& sequence);
   template <typename Store>

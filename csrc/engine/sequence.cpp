@@ -50,10 +50,10 @@ void Sequence::count_predicted() {
   output.progress.prediction_rejected = count_of(request_.prediction) - session.matched();
 }
 
-void Sequence::plan_checkpoints(int parting) {
+void Sequence::plan_checkpoints(std::initializer_list<int> partings) {
   checkpoints_.clear();
   std::vector<int> wanted = request_.boundaries;
-  wanted.push_back(parting);
+  wanted.insert(wanted.end(), partings);
   std::ranges::sort(wanted);
   const int length = count_of(prefill_tokens());
   int last = cache.length();

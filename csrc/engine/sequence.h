@@ -52,9 +52,9 @@ class Sequence {
   void open_sessions(std::span<const std::shared_ptr<Drafter>> drafters);
   void begin_sessions();
 
-  // Chooses where the prefill stops for a snapshot, for a cache that cannot be cut later. `parting`
-  // is where this prompt left an earlier one.
-  void plan_checkpoints(int parting);
+  // Chooses where the prefill stops for a snapshot, for a cache that cannot be cut later.
+  // `partings` are where this prompt departs from others.
+  void plan_checkpoints(std::initializer_list<int> partings);
   int next_checkpoint() const;  // or the end of the prefill
 
   std::optional<Draw> plain_draw(int choices) const {

@@ -7,8 +7,11 @@ import pytest
 
 import kapitsa
 from kapitsa._batch import rows as batch_rows
+from kapitsa._batch.answerer import Answerer, JobSpec
 from support.batches import choices, read_lines, sampled_rows, write_rows
+from support.llms import engine_of, load
 from support.text_files import SAVED
+from support.tiny import HYBRID, make_model, save_model
 
 MESSAGES = [{"role": "user", "content": "naïve trees"}]
 OPTIONS = {"max_tokens": 12, "temperature": 1.5, "seed": 3}
@@ -183,3 +186,19 @@ def test_a_shared_start_is_read_once(batch):
     _, lines = batch(rows, "--cache-mb=1", "--draft=none")
     cached = [body_of(line)["usage"]["prompt_tokens_details"]["cached_tokens"] for line in lines]
     assert sorted(cached) == [0] * 2 + [900] * 10
+
+
+@pytest.mark.parametrize("family", ["llama", HYBRID])
+def test_a_job_keeps_few_snapshots_and_still_shares_starts(tmp_path, family):
+    llm = load(save_model(tmp_path / "model", make_model(family)))
+    prompts = [[5 + n % 2] * 200 + [10 + n] * 20 for n in range(120)]
+    rows = [{"prompt": prompt, "max_tokens": 1 + 7 * n % 50} for n, prompt in enumerate(prompts)]
+    spec = JobSpec(lambda _: llm._runtime, 1, None, "tiny", {}, True, "", "2026-01-01T00:00:00")
+    answerer, results = Answerer(spec), []
+    with batch_rows.open_input(write_rows(tmp_path / "in", rows)) as source:
+        answerer.answer(batch_rows.alike_together(source.rows()), len(rows), results.append)
+    cached = [result.body["usage"]["prompt_tokens_details"]["cached_tokens"] for result in results]
+    # The very first row may start before the second is known, too early to keep recurrent state.
+    assert cached.count(200) >= (117 if family == HYBRID else 118)
+    assert engine_of(llm).kv_blocks_in_use <= 2 * 3 + 16 * 2
+    answerer.close()

@@ -1,5 +1,6 @@
 """Sequences share passes, join and leave between them, and cannot harm each other."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -78,6 +79,18 @@ def test_others_stream_while_a_long_prompt_is_read(tiny, plain):
     assert tokens == plain.generate(PROMPT, **OPTIONS | {"max_tokens": 1 + steps}).tokens
 
 
+@pytest.mark.parametrize("family", ["llama", HYBRID])
+def test_prompts_that_arrive_together_read_a_shared_start_once(tmp_path, family):
+    llm = load(save_model(tmp_path, make_model(family)))
+    llm.generate([3] * 900, max_tokens=1)  # from now on, one chunk can hold a whole short prompt
+    engine, start = engine_of(llm), [*range(5, 305)]
+    prompts = [start + [9] * 600, start[:200] + [8] * 20, start[:200] + [7] * 20]
+    sequences = [engine.add(request_of(llm, prompt, OPTIONS)) for prompt in prompts]
+    while engine.busy():
+        engine.step()
+    assert [engine.take(each).progress.cached for each in sequences] == [0, 200, 200]
+
+
 def test_threads_share_passes(tiny, plain):
     llm = set_clock(load(tiny))
     gate = gated(llm)
@@ -115,6 +128,26 @@ def test_rows_go_to_the_sequence_that_gains_most(tiny, plain, predictable):
     assert max(map(sum, passes)) == 8
     assert np.median([both[predictable] for both in passes]) == 7
     assert [*map(outcome, replies)] == [outcome(plain.generate(p, **options)) for p in PROMPTS[:2]]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "guesses"),
+    [(1, {}, True), (2, {}, False), (2, {"rows": 4}, True), (2, {"accept": "ratio"}, True)],
+)
+def test_waiting_prompts_come_before_the_budgets_guesses(tiny, plain, prompts, options, guesses):
+    drafter, options = Knowing(), OPTIONS | {"max_tokens": 400} | options
+    drafter.learn(plain, PROMPT, OPTIONS | {"max_tokens": 400})
+    llm = set_clock(load(tiny, drafter), itertools.count(0.0, 100).__next__)  # so chunks are short
+    engine = engine_of(llm)
+    streaming = engine.add(request_of(llm, PROMPT, options))
+    while not engine.ready():
+        engine.step()
+    for n in range(prompts):
+        engine.add(request_of(llm, [9 + n] * 1900, OPTIONS))
+    for _ in range(5):
+        engine.step()
+    progress = engine.take(streaming).progress
+    assert (progress.rounds, progress.drafted > 0) == (5, guesses)
 
 
 def test_the_last_survivor_speculates_again(tiny, plain):

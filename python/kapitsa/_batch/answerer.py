@@ -15,6 +15,8 @@ from kapitsa._engine.runtime import Runtime
 from kapitsa._server.service import Service, as_api_error
 
 _IN_FLIGHT = 64  # twice what the engine runs at once, so that a free place is filled at once
+# Rows come sorted, so only the latest snapshots serve. The memory of the others is better reused.
+_SNAPSHOTS = 16
 _SPEED_OPTIONS = ("rows", "chain", "accept")  # these change no result
 
 
@@ -35,6 +37,7 @@ class JobSpec:
 class Answerer:
     def __init__(self, spec: JobSpec) -> None:
         runtime = self._runtime = spec.load(spec.threads)
+        runtime.worker.call(runtime.worker.engine.set_cache_entries, _SNAPSHOTS)
         self._seed = spec.options.get("seed")
         if template := runtime.tokenizer.template:
             template.now = datetime.fromisoformat(spec.started).replace(tzinfo=None)
