@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <utility>
 
 #include "base/numbers.h"
 
@@ -21,6 +22,7 @@ int Planner::grow(const PlanRequest& request, const Batch& others) {
   candidates_.reset(request.tokens.back());
   steps_.clear();
   declined_ = 0;
+  catch_up_ms_ = 0;
   rebuild(request);
   rate_ = budget_.early_rate().value_or(best_.expected / best_.cost_ms);
 
@@ -91,9 +93,12 @@ bool Planner::try_step(const PlanRequest& request, int drafter) {
 void Planner::expand(const PlanRequest& request, const DraftStep& step) {
   DraftSession& session = *request.sessions[step.drafter];
   // Not part of the step's time: a backlog has to be read sooner or later, whatever is decided.
-  if (step.first) session.catch_up(request.tokens);
-
-  const double started = clock_();
+  double started = clock_();
+  if (step.first) {
+    session.catch_up(request.tokens);
+    const double caught_up = clock_();
+    catch_up_ms_ += caught_up - std::exchange(started, caught_up);
+  }
   session.expand({request.tokens, frontier_, candidates_, step.drafter, request.steering,
                   request.chain ? request.rows : std::nullopt});
   const double ms = clock_() - started;

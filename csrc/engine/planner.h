@@ -36,6 +36,7 @@ class Planner {
   KfTree tree(int rows) const { return builder_.tree(rows); }
   const Candidates& candidates() const { return candidates_; }
   double expected(int rows) const { return builder_.expected(rows); }
+  double catch_up_ms() const { return catch_up_ms_; }
 
  private:
   struct TakenStep {
@@ -60,6 +61,7 @@ class Planner {
   Batch others_;
   TreeOption best_;  // of the whole pass
   double rate_ = 0;
+  double catch_up_ms_ = 0;
   DrafterSet declined_ = 0;
   std::vector<int> frontier_;
   std::vector<TakenStep> steps_;

@@ -9,6 +9,7 @@ namespace kapitsa {
 namespace {
 
 constexpr int kMostUnreadTokens = 256;  // of a prompt, by its drafters
+constexpr double kMostCatchUpMs = 200;  // in one round; the sequences after that do not draft
 
 KfTree anchor_of(const Sequence& sequence) {
   KfTree tree = {};
@@ -99,10 +100,12 @@ void Round::draft() {
   if (slots_.empty()) return;
   budget_.set_batch_size(count_of(slots_));
 
+  double catch_up_ms = 0;
   for (Slot& slot : slots_) {
     const Sequence& sequence = *slot.sequence;
     const bool by_budget = !sequence.request().rows && !sequence.sampled_chain;
-    if (!sequence.drafting() || (chunk_.others_wait && by_budget)) continue;
+    const bool no_time = chunk_.others_wait || catch_up_ms > kMostCatchUpMs;
+    if (!sequence.drafting() || (by_budget && no_time)) continue;
     Batch others = fixed;
     for (const Slot& other : slots_) {
       if (&other == &slot) continue;
@@ -110,6 +113,7 @@ void Round::draft() {
           others.with(other.sequence->usual.rows, other.history, other.sequence->usual.expected);
     }
     on_behalf_of(*slot.sequence, [&] { draft_slot(slot, others); });
+    if (slot.planner != nullptr) catch_up_ms += slot.planner->catch_up_ms();
   }
 
   allocate_rows(fixed, work_clock_() - started);

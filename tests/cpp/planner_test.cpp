@@ -246,5 +246,49 @@ TEST(the_worth_of_agreement_is_learned) {
   CHECK_NEAR(twins, 0.5, 3 * 0.5 / std::sqrt(200), "three standard errors of 200 recent outcomes");
 }
 
+// Always right about a text of zeros, and reads a token in a millisecond.
+struct SlowReader final : Drafter {
+  double now = 0;
+  int longest_unread = 0;  // by any session that has committed
+
+  struct Session final : DraftSession {
+    explicit Session(SlowReader& owner) : drafter(owner) {}
+    void catch_up(std::span<const Token> tokens) override {
+      drafter.now += count_of(tokens) - std::exchange(known, count_of(tokens));
+    }
+    void expand(const Expansion& expansion) override {
+      for (const int node : expansion.nodes) expansion.offer(node, 0, 0.9F);
+    }
+    void commit(const Commit& commit) override {
+      drafter.longest_unread = std::max(drafter.longest_unread, count_of(commit.tokens) - known);
+    }
+    SlowReader& drafter;
+    int known = 0;
+  };
+  std::unique_ptr<DraftSession> open() override { return std::make_unique<Session>(*this); }
+};
+
+TEST(drafters_that_fell_behind_catch_up_over_several_rounds) {
+  const auto drafter = std::make_shared<SlowReader>();
+  const auto backend = std::make_shared<ScriptedBackend>();
+  backend->choices = [](const Segment&, int) { return only(0); };
+  backend->on_pass = [&](const Segment&) { drafter->now += kPassMs; };
+  Engine engine(ScriptedBackend::model(kVocabulary), backend, {drafter}, 1 << 16,
+                [&] { return drafter->now; });
+  Request request;
+  request.prompt.resize(220);
+  for (int sequence = 0; sequence < 8; ++sequence) engine.add(request);
+
+  double slowest = 0;
+  for (int round = 0; round < 60; ++round) {
+    const double started = drafter->now;
+    drafter->longest_unread = 0;
+    engine.step();
+    slowest = std::max(slowest, drafter->now - started);
+  }
+  CHECK(slowest < 3 * 220, "a round took ", slowest, " ms");
+  CHECK(drafter->longest_unread < 220, drafter->longest_unread);
+}
+
 }  // namespace
 }  // namespace kapitsa::testing
