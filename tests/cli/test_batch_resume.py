@@ -157,7 +157,9 @@ OPENAIS = '{"id": "batch_req_1", "custom_id": "r0", "response": {}, "error": nul
 def test_somebody_elses_file_is_not_touched(batch, source, out, text):
     shutil.copy(source, out) if text is None else out.write_text(text)
     before = out.read_bytes()
-    batch().assert_fails_with("not the output of kapitsa batch")
+    result = batch()
+    result.assert_fails_with("not the output of kapitsa batch")
+    assert "delete" not in result.err
     assert out.read_bytes() == before
 
 

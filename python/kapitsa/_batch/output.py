@@ -75,6 +75,11 @@ class Output:
     def _refuse(self, cause: str) -> KapitsaError:
         return KapitsaError(f"{self._path} {cause}: give another OUT, or delete it to start over")
 
+    def _not_ours(self, where: str = "") -> KapitsaError:
+        return KapitsaError(
+            f"{self._path} is not the output of kapitsa batch{where}: give another OUT"
+        )
+
     def _read(self) -> None:
         self._file.seek(0)
         offset = 0
@@ -84,7 +89,7 @@ class Output:
             if data.strip() and not self._take(data, line):
                 # After a power cut, the end of a file may hold anything.
                 if not (self._job or _LINE_START.startswith(data[: len(_LINE_START)])):
-                    raise self._refuse("is not the output of kapitsa batch")
+                    raise self._not_ours()
                 self._torn_at = offset
             offset += len(data)
             if not data.endswith(b"\n") and self._torn_at is None:
@@ -101,7 +106,7 @@ class Output:
             datetime.fromisoformat(job.started)
             message = fields["error"] and str(fields["error"]["message"])
         except (ValueError, TypeError, KeyError, AttributeError):
-            raise self._refuse(f"is not the output of kapitsa batch at line {line}") from None
+            raise self._not_ours(f" at line {line}") from None
         if job.input != self._input or not 1 <= number <= len(self._done):
             raise self._refuse("came from another input")
         if self._job not in (None, job) or self._done[number - 1]:
