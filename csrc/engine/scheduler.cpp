@@ -152,19 +152,25 @@ Sequence* Scheduler::next_prompt(int rows) {
   const std::vector<Sequence*> prompts = admissible_prompts();
   if (prompts.empty()) return nullptr;
   if (!may_overtake || prompts[0]->queued()) return prompts[0];
-  const Sequence& oldest = *prompts[0];
   for (Sequence* sequence : std::span(prompts).subspan(1)) {
     const std::span<const Token> tokens = sequence->prefill_tokens();
     const int known = sequence->queued() ? prefixes_.find(tokens, sequence->drafting()).length
                                          : sequence->cache.length();
-    const int read = std::max(known, oldest.cache.recurrent().exists() ? 0 : oldest.cache.length());
-    const bool repeats = common_start(tokens, oldest.tokens()) - read >= kTokensWorthASnapshot;
-    if (count_of(tokens) - known <= rows && !repeats) {
+    if (count_of(tokens) - known <= rows && !gains_by_waiting(tokens, known, *prompts[0])) {
       overtaken_ = true;
       return sequence;
     }
   }
   return prompts[0];
+}
+
+bool Scheduler::gains_by_waiting(std::span<const Token> prompt, int known,
+                                 const Sequence& oldest) const {
+  const int common = common_start(prompt, oldest.tokens());
+  if (!prefixes_.rewinds(oldest.cache, oldest.drafting())) {
+    return oldest.next_checkpoint() <= common && common > known;
+  }
+  return common - std::max(known, oldest.cache.length()) >= kTokensWorthASnapshot;
 }
 
 // A snapshot makes a running sequence copy its last block, so it must add to what is cached.
@@ -195,19 +201,21 @@ void Scheduler::start_prefill(Sequence& sequence) {
   });
   if (sequence.state == State::kWaiting) sequence.output.progress.cached = sequence.cache.length();
   if ((cache_capacity_ > 0 || disk_) && !prefixes_.rewinds(sequence.cache, sequence.drafting())) {
-    sequence.plan_checkpoints({match.shared, start_shared_with_queue(sequence)});
+    std::vector<int> partings = starts_shared_with_queue(sequence);
+    partings.push_back(match.shared);
+    sequence.plan_checkpoints(std::move(partings));
   }
   sequence.state = State::kPrefill;
 }
 
-int Scheduler::start_shared_with_queue(const Sequence& sequence) const {
-  int longest = 0;
+std::vector<int> Scheduler::starts_shared_with_queue(const Sequence& sequence) const {
+  std::vector<int> lengths;
   for (const auto& [id, other] : sequences_) {
     if (&other == &sequence || !other.queued()) continue;
     const std::span<const Token> prompt = other.prefill_tokens();
-    longest = std::max(longest, common_start(prompt.first(prompt.size() - 1), sequence.tokens()));
+    lengths.push_back(common_start(prompt.first(prompt.size() - 1), sequence.tokens()));
   }
-  return longest;
+  return lengths;
 }
 
 void Scheduler::restore_prefix(Sequence& sequence, const PrefixCache::Match& match) {
@@ -239,6 +247,13 @@ void Scheduler::keep_in(Store& store, Sequence& sequence, int shortest) {
 
 void Scheduler::cache_prefix(Sequence& sequence) {
   fit_prefix_cache();
+  // Many replies may end at once, and must not push out what the next prompt starts from.
+  const auto next = std::ranges::find_if(sequences_, [&](const auto& item) {
+    return &item.second != &sequence && item.second.queued();
+  });
+  if (next != sequences_.end()) {
+    prefixes_.touch(next->second.prefill_tokens(), {}, next->second.drafting());
+  }
   if (prefixes_.capacity() > 0) keep_in(prefixes_, sequence, 1);
   if (disk_) keep_in(*disk_, sequence, kTokensWorthTheDisk);
 }

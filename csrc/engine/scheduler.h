@@ -63,9 +63,10 @@ class Scheduler {
   void fit_prefix_cache();
   std::vector<Sequence*> admissible_prompts();
   Sequence* next_prompt(int rows);
+  bool gains_by_waiting(std::span<const Token> prompt, int known, const Sequence& oldest) const;
   void share_running_prefix(const Sequence& sequence);
   void start_prefill(Sequence& sequence);
-  int start_shared_with_queue(const Sequence& sequence) const;
+  std::vector<int> starts_shared_with_queue(const Sequence& sequence) const;
   void restore_prefix(Sequence& sequence, const PrefixCache::Match& match);
   void cache_prefix(Sequence& sequence);
   template <typename Store>

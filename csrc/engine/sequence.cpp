@@ -50,14 +50,13 @@ void Sequence::count_predicted() {
   output.progress.prediction_rejected = count_of(request_.prediction) - session.matched();
 }
 
-void Sequence::plan_checkpoints(std::initializer_list<int> partings) {
+void Sequence::plan_checkpoints(std::vector<int> partings) {
   checkpoints_.clear();
-  std::vector<int> wanted = request_.boundaries;
-  wanted.insert(wanted.end(), partings);
-  std::ranges::sort(wanted);
+  partings.insert(partings.end(), request_.boundaries.begin(), request_.boundaries.end());
+  std::ranges::sort(partings);
   const int length = count_of(prefill_tokens());
   int last = cache.length();
-  for (const int position : wanted) {
+  for (const int position : partings) {
     if (position >= last + kTokensWorthACheckpoint && position < length)
       checkpoints_.push_back(last = position);
   }

@@ -54,7 +54,7 @@ class Sequence {
 
   // Chooses where the prefill stops for a snapshot, for a cache that cannot be cut later.
   // `partings` are where this prompt departs from others.
-  void plan_checkpoints(std::initializer_list<int> partings);
+  void plan_checkpoints(std::vector<int> partings);
   int next_checkpoint() const;  // or the end of the prefill
 
   std::optional<Draw> plain_draw(int choices) const {

@@ -8,6 +8,7 @@ import pytest
 
 import kapitsa
 from kapitsa._engine.chunks import join
+from kapitsa._engine.drafter import Session
 from kapitsa._engine.worker import Task
 from support.drafters import Scripted
 from support.gate import gated, wait_for_tasks
@@ -84,11 +85,39 @@ def test_prompts_that_arrive_together_read_a_shared_start_once(tmp_path, family)
     llm = load(save_model(tmp_path, make_model(family)))
     llm.generate([3] * 900, max_tokens=1)  # from now on, one chunk can hold a whole short prompt
     engine, start = engine_of(llm), [*range(5, 305)]
-    prompts = [start + [9] * 600, start[:200] + [8] * 20, start[:200] + [7] * 20]
+    prompts = [start + [9] * 600, *(start[:n] + [n // 50] * 20 for n in (200, 280, 100))]
     sequences = [engine.add(request_of(llm, prompt, OPTIONS)) for prompt in prompts]
     while engine.busy():
         engine.step()
-    assert [engine.take(each).progress.cached for each in sequences] == [0, 200, 200]
+    cached = [engine.take(each).progress.cached for each in sequences]
+    assert cached == pytest.approx([0, 200, 280, 100], abs=15)  # fewer are not worth waiting for
+
+
+@pytest.mark.parametrize("family", ["llama", HYBRID])
+def test_a_short_prompt_does_not_wait_for_a_start_that_has_gone_by(tmp_path, family):
+    llm = load(save_model(tmp_path, make_model(family)))
+    llm.generate([3] * 900, max_tokens=1)
+    engine, start = engine_of(llm), [*range(5, 25)]
+    long = engine.add(request_of(llm, start + [9] * 1900, OPTIONS))
+    engine.step()
+    short = engine.add(request_of(llm, [*start, 8], OPTIONS))
+    while not engine.ready():
+        engine.step()
+    assert short in engine.ready()
+    assert long not in engine.ready()
+
+
+def test_replies_that_end_together_leave_the_next_prompt_its_start(tmp_path):
+    llm = load(save_model(tmp_path, make_model(HYBRID)))
+    engine, start = engine_of(llm), [*range(5, 105)]
+    engine.set_cache_entries(4)
+    sequences = [  # each is one token shorter, since it starts a pass later
+        engine.add(request_of(llm, [*start, 110 + n], OPTIONS | {"max_tokens": 60 - n}))
+        for n in range(34)
+    ]
+    while engine.busy():
+        engine.step()
+    assert [engine.take(each).progress.cached for each in sequences] == [0] + [100] * 33
 
 
 def test_threads_share_passes(tiny, plain):
@@ -148,6 +177,18 @@ def test_waiting_prompts_come_before_the_budgets_guesses(tiny, plain, prompts, o
         engine.step()
     progress = engine.take(streaming).progress
     assert (progress.rounds, progress.drafted > 0) == (5, guesses)
+
+
+def test_drafters_follow_a_long_prompt_in_strides_while_another_waits(tiny, monkeypatch):
+    reads, extend = [], Session.extend
+    monkeypatch.setattr(Session, "extend", lambda *a: (reads.append(len(a[1])), extend(*a)))
+    llm = set_clock(load(tiny, Knowing()), itertools.count(0.0, 100).__next__)
+    engine = engine_of(llm)
+    for prompt in ([9] * 600, [8] * 1900):
+        engine.add(request_of(llm, prompt, OPTIONS))
+    while not engine.ready():
+        engine.step()
+    assert [total // 256 for total in itertools.accumulate(reads)] == [1, 2]
 
 
 def test_the_last_survivor_speculates_again(tiny, plain):
