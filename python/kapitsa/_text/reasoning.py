@@ -33,6 +33,15 @@ def splitter_for(start: ReasoningStart | None) -> "ReasoningSplitter | ChannelSp
     return ChannelSplitter() if start and start.tags == ANALYSIS else ReasoningSplitter(start)
 
 
+def _read_opening(text: str, tag: str, final: bool, otherwise: str) -> tuple[str, str]:
+    """A reader's next state, and its text: "opened" and what follows the tag, "start" while the tag
+    may still come, or else `otherwise`."""
+    start = text.lstrip()
+    if start.startswith(tag):
+        return "opened", start.removeprefix(tag)
+    return "start" if tag.startswith(start) and not final else otherwise, text
+
+
 class ReasoningSplitter:
     """The result is the same however the text is cut into pieces.
 
@@ -56,12 +65,9 @@ class ReasoningSplitter:
         rest, self._held = self._held + text, ""
         reasoning = ""
         if self._state == "start":
-            if rest.lstrip().startswith(self._open):
-                self._state, rest = "opened", rest.lstrip().removeprefix(self._open)
-            elif final or not self._open.startswith(rest.lstrip()):
-                self._state = "answer"
-            else:
-                self._held = rest
+            self._state, rest = _read_opening(rest, self._open, final, "answer")
+        if self._state == "start":
+            self._held = rest
         if self._state == "opened" and (rest := rest.lstrip()):
             self._state = "reasoning"
         if self._state == "reasoning":
@@ -106,12 +112,9 @@ class _Unwrapper:
     def feed(self, text: str, final: bool) -> str:
         rest, self._held = self._held + text, ""
         if self._state == "start":
-            if rest.lstrip().startswith(self._open):
-                self._state, rest = "opened", rest.lstrip().removeprefix(self._open)
-            elif final or not self._open.startswith(rest.lstrip()):
-                self._state = "bare"
-            else:
-                self._held, rest = rest, ""
+            self._state, rest = _read_opening(rest, self._open, final, "bare")
+        if self._state == "start":
+            self._held, rest = rest, ""
         if self._state == "opened" and (rest := rest.lstrip("\n")):
             self._state = "inside"
         if self._state != "inside":
