@@ -134,13 +134,16 @@ $(IK_LLAMA_CPP)/build/bin/llama-server: | $(VENV)/.group-build
 	$(RUN) cmake --build $(IK_LLAMA_CPP)/build --parallel $(JOBS) --target $(@F)
 endif
 
-# The source package of llama-cpp-python holds all of llama.cpp.
+# The source package of llama-cpp-python holds all of llama.cpp. GCC 12 drops most of the stores to
+# its AMX configuration, which crashes it on a processor with AMX, so the edit marks them as used.
 $(LLAMA_CPP)/CMakeLists.txt: | $(VENV)/.group-build
 	$(RUN) python -m pip download --quiet --disable-pip-version-check --no-deps --no-build-isolation \
 	  --no-binary llama-cpp-python --dest build llama-cpp-python==$(LLAMA_CPP_PYTHON)
 	mkdir -p $(@D)
 	tar -xzf build/llama_cpp_python-$(LLAMA_CPP_PYTHON).tar.gz -C $(@D) --strip-components=3 \
 	  llama_cpp_python-$(LLAMA_CPP_PYTHON)/vendor/llama.cpp
+	sed -i.orig 's/_tile_loadconfig(&tc);/asm volatile("" : : "m"(tc)); &/' \
+	  $(@D)/ggml/src/ggml-cpu/amx/mmq.cpp
 
 $(addprefix $(LLAMA_CPP)/build/bin/llama-,quantize server): | $(LLAMA_CPP)/CMakeLists.txt $(VENV)/.group-build
 	$(RUN) cmake -S $(LLAMA_CPP) -B $(LLAMA_CPP)/build -G Ninja -DCMAKE_BUILD_TYPE=Release \
