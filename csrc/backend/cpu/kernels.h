@@ -42,6 +42,7 @@ struct ActivationGroup {
 // One panel times all input rows.
 struct PanelProduct {
   const std::byte* panel = nullptr;
+  ptrdiff_t panel_bytes = 0;
   DType type = {};
   Format format = {};
   Rows in = {};

@@ -24,7 +24,7 @@ void Products::run(Rows in, std::span<const Product> products) {
     if (index > 0) panel -= panel_ends_[index - 1];
     PanelProduct job = first_panels_[index];
     const int first = panel * kPanel;
-    job.panel += panel * packed(*products[index].projection.matrix).panel_bytes();
+    job.panel += panel * job.panel_bytes;
     job.outputs = std::min(kPanel, job.out_stride - first);
     job.out += first;
     if (job.bias != nullptr) job.bias += first;
@@ -56,6 +56,7 @@ PanelProduct Products::first_panel(Rows in, const Product& product) const {
   const DType type = matrix.shape().type;
   const int64_t first_group = product.first_row * ceil_div(in.width, kGroup);
   return {.panel = matrix.panel(product.part, 0),
+          .panel_bytes = static_cast<ptrdiff_t>(matrix.panel_bytes()),
           .type = type,
           .format = format_of(type),
           .in = slice(in, product.first_row, product.rows),

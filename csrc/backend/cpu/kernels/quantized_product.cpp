@@ -7,6 +7,7 @@
 // The types with a table share one kernel, under Scaling::kTable. It turns each code into its level
 // as it unpacks it, and goes on as with 8-bit codes. The table's unit multiplies the finished sum.
 #include "backend/cpu/kernels/declarations.h"
+#include "backend/cpu/kernels/prefetcher.h"
 
 namespace kapitsa::cpu::KAPITSA_ISA {
 namespace {
@@ -95,16 +96,24 @@ struct Unpacker {
 };
 
 // One group, or one half of it, for `Rows` rows and kDotVectors vectors of outputs. Codes are
-// unpacked once for all of the rows.
+// unpacked once for all of the rows. Meanwhile it asks for `lines` upcoming cache lines.
 template <int Bits, Scaling Kind, int Rows>
 KAPITSA_TILE void add_tile(const Group& group, int half, int first_vector,
-                           const ActivationGroup* in, Floats (*totals)[kVectors]) {
+                           const ActivationGroup* in, Floats (*totals)[kVectors], Upcoming upcoming,
+                           int lines) {
   using Ops = Dot<Kind == Scaling::kTable ? 8 : Bits>;
   using Unpack = Unpacker<Bits, Kind>;
   constexpr bool kHalves = kInHalves<Kind>;
   asm volatile("" : "+r"(in));  // so that tiles do not share activations through the stack
   const std::byte* const first_codes = group.codes + first_vector * kCodeBytes<Bits>;
   const auto negated_sum = [&](int row) { return in[row].negated_sums[kHalves ? half : 2]; };
+  constexpr int kSteps = kHalves ? kParts / 2 : kParts;
+  const auto prefetch = [&](int turn) __attribute__((always_inline)) {
+    constexpr int kTurns = kSteps + kDotVectors;
+    for (int line = turn * lines / kTurns; line < (turn + 1) * lines / kTurns; ++line) {
+      upcoming.fetch(line * kCacheLine);
+    }
+  };
 
   typename Ops::Sums sums[Rows][kDotVectors];
   KAPITSA_UNROLL
@@ -122,7 +131,8 @@ KAPITSA_TILE void add_tile(const Group& group, int half, int first_vector,
   constexpr int kPaired = 0;
 #endif
   KAPITSA_UNROLL
-  for (int step = 0; step < (kHalves ? kParts / 2 : kParts); ++step) {
+  for (int step = 0; step < kSteps; ++step) {
+    prefetch(step);
     const int part = kHalves ? 2 * step + half : step;
     typename Ops::Codes codes[kDotVectors];
     KAPITSA_UNROLL
@@ -138,6 +148,7 @@ KAPITSA_TILE void add_tile(const Group& group, int half, int first_vector,
   }
   KAPITSA_UNROLL
   for (int v = 0; v < kDotVectors; ++v) {
+    prefetch(kSteps + v);
     const Factors factors = factors_of<Bits, Kind>(group, half, first_vector + v);
     KAPITSA_UNROLL
     for (int row = 0; row < Rows; ++row) {
@@ -156,32 +167,25 @@ KAPITSA_TILE void add_tile(const Group& group, int half, int first_vector,
 
 template <int Bits, Scaling Kind, int Rows>
 KAPITSA_INLINE void add_group(const Group& group, int half, const ActivationGroup* in,
-                              Floats (*totals)[kVectors]) {
+                              Floats (*totals)[kVectors], Upcoming upcoming) {
   // As few tiles as hold the rows, and all about as high.
   constexpr int kTiles = (Rows + kDotRows - 1) / kDotRows;
   constexpr int kHeight = (Rows + kTiles - 1) / kTiles;
   constexpr int kWhole = Rows / kHeight * kHeight;
+  // They share out the asking.
+  constexpr int kCalls = kTiles * kVectors / kDotVectors * (kInHalves<Kind> ? 2 : 1);
+  constexpr int kLines = (kVectors * kCodeBytes<Bits> / kCacheLine + kCalls - 1) / kCalls;
   for (int vector = 0; vector < kVectors; vector += kDotVectors) {
     for (int row = 0; row < kWhole; row += kHeight) {
-      add_tile<Bits, Kind, kHeight>(group, half, vector, in + row, totals + row);
+      add_tile<Bits, Kind, kHeight>(group, half, vector, in + row, totals + row, upcoming, kLines);
+      upcoming = upcoming.after(kLines * kCacheLine);
     }
     if constexpr (Rows > kWhole) {
-      add_tile<Bits, Kind, Rows - kWhole>(group, half, vector, in + kWhole, totals + kWhole);
+      add_tile<Bits, Kind, Rows - kWhole>(group, half, vector, in + kWhole, totals + kWhole,
+                                          upcoming, kLines);
+      upcoming = upcoming.after(kLines * kCacheLine);
     }
   }
-}
-
-// Passes over `bytes` of weights, and asks for as many further on: from memory into the
-// second-level cache, and nearer by from there into the first. Asked for in one go, many arrive
-// late.
-KAPITSA_INLINE const std::byte* take(const std::byte*& weights, int bytes) {
-  KAPITSA_UNROLL
-  for (int at = 0; at < bytes; at += kCacheLine) {
-    __builtin_prefetch(weights + 2 * kPrefetchBytes + at, 0, 2);
-    __builtin_prefetch(weights + kPrefetchBytes / 2 + at);
-  }
-  weights += bytes;
-  return weights - bytes;
 }
 
 // Takes all rows through a group before the next, so that reading memory and multiplying overlap.
@@ -206,12 +210,22 @@ void multiply_band(const PanelProduct& product, int first_row) {
                  product.format.float_type,
                  product.format.scaling,
                  Kind == Scaling::kTable ? table->levels : nullptr};
+  Prefetcher prefetcher(product, first_row, Rows);
   for (int index = 0; index < groups; ++index, in += Rows) {
     group.index = index & span_mask;
-    if (group.index == 0) group.records = take(weights, record_bytes);
-    group.codes = take(weights, kVectors * kCodeBytes<Bits>);
-    add_group<Bits, Kind, Rows>(group, 0, in, totals);
-    if constexpr (kInHalves<Kind>) add_group<Bits, Kind, Rows>(group, 1, in, totals);
+    if (group.index == 0) {
+      group.records = weights;
+      const Upcoming records = prefetcher.pass(weights, record_bytes);
+      for (int at = 0; at < record_bytes; at += kCacheLine) records.fetch(at);
+      weights += record_bytes;
+    }
+    group.codes = weights;
+    const Upcoming codes = prefetcher.pass(weights, kVectors * kCodeBytes<Bits>);
+    weights += kVectors * kCodeBytes<Bits>;
+    add_group<Bits, Kind, Rows>(group, 0, in, totals, codes);
+    if constexpr (kInHalves<Kind>) {
+      add_group<Bits, Kind, Rows>(group, 1, in, totals, codes.after(kCodeBytes<Bits>));
+    }
   }
   for (int row = 0; row < Rows; ++row) {
     float sums[kPanel];
