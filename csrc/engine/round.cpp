@@ -121,7 +121,7 @@ void Round::draft() {
 
 // While others wait, the reply may well end before its drafters are asked. They still follow a long
 // prompt, whose start later prompts may share.
-void Round::show_chunk_to_drafters() {
+void Round::show_chunk_to_drafters() const {
   const Sequence& sequence = *chunk_.sequence;
   const int start = sequence.cache.length();
   const int end = start + chunk_.rows;

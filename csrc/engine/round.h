@@ -51,7 +51,7 @@ class Round {
   };
 
   void draft();
-  void show_chunk_to_drafters();
+  void show_chunk_to_drafters() const;
   void draft_slot(Slot& slot, const Batch& others);
   void allocate_rows(Batch fixed, double spent_ms);
   void verify();
