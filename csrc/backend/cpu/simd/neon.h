@@ -83,6 +83,15 @@ KAPITSA_INLINE Floats low_bits_as_exponent(Floats x) {
   });
 }
 
+template <int Distance>
+KAPITSA_INLINE Floats swap_lanes(Floats x) {
+  return each_quarter([&](int q) {
+    const float32x4_t four = x.quarter[q ^ (Distance / 4)];
+    if constexpr (Distance == 1) return vrev64q_f32(four);
+    return Distance == 2 ? vextq_f32(four, four, 2) : four;
+  });
+}
+
 KAPITSA_INLINE float sum_of_lanes(Floats x) {
   const float32x4_t four = (x.quarter[0] + x.quarter[2]) + (x.quarter[1] + x.quarter[3]);
   return (four[0] + four[2]) + (four[1] + four[3]);

@@ -83,6 +83,12 @@ KAPITSA_INLINE Floats low_bits_as_exponent(const Floats& x) {
       [&](int i) { return std::bit_cast<float>(std::bit_cast<uint32_t>(x.lane[i]) << 23); });
 }
 
+// Lane i gets lane i ^ Distance, which is 1, 2, 4 or 8.
+template <int Distance>
+KAPITSA_INLINE Floats swap_lanes(const Floats& x) {
+  return each_lane([&](int i) { return x.lane[i ^ Distance]; });
+}
+
 // Adds the upper half of the lanes to the lower half until one lane is left.
 KAPITSA_INLINE float sum_of_lanes(Floats x) {
   for (int half = kLanes / 2; half > 0; half /= 2) {

@@ -77,6 +77,16 @@ KAPITSA_INLINE Floats low_bits_as_exponent(Floats x) {
   return {shifted(_mm256_castps_si256(x.low), 23), shifted(_mm256_castps_si256(x.high), 23)};
 }
 
+template <int Distance>
+KAPITSA_INLINE Floats swap_lanes(Floats x) {
+  if constexpr (Distance == 8) return {x.high, x.low};
+  const auto swapped = [](__m256 eight) {
+    if constexpr (Distance == 4) return _mm256_permute2f128_ps(eight, eight, 1);
+    return _mm256_permute_ps(eight, Distance == 1 ? 0xB1 : 0x4E);
+  };
+  return {swapped(x.low), swapped(x.high)};
+}
+
 KAPITSA_INLINE float sum_of_lanes(Floats x) {
   const __m256 eight = x.low + x.high;
   const __m128 four = _mm256_castps256_ps128(eight) + _mm256_extractf128_ps(eight, 1);

@@ -53,6 +53,13 @@ KAPITSA_INLINE Floats low_bits_as_exponent(Floats x) {
   return {_mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(x.all), 23))};
 }
 
+template <int Distance>
+KAPITSA_INLINE Floats swap_lanes(Floats x) {
+  constexpr int kOrder = Distance == 1 || Distance == 4 ? 0xB1 : 0x4E;
+  if constexpr (Distance < 4) return {_mm512_permute_ps(x.all, kOrder)};
+  return {_mm512_shuffle_f32x4(x.all, x.all, kOrder)};
+}
+
 KAPITSA_INLINE float sum_of_lanes(Floats x) {
   const __m256 upper = _mm256_castpd_ps(_mm512_extractf64x4_pd(_mm512_castps_pd(x.all), 1));
   const __m256 eight = _mm512_castps512_ps256(x.all) + upper;
