@@ -75,6 +75,7 @@ add_library(kapitsa STATIC
   engine/scheduler.cpp
   engine/scorer.cpp
   engine/sequence.cpp
+  engine/snapshot_folder.cpp
   engine/stop_matcher.cpp
   api/c_api.cpp
   api/device.cpp

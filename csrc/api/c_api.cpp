@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstring>
 #include <deque>
+#include <initializer_list>
 #include <iterator>
 #include <new>
 #include <utility>
@@ -55,13 +56,14 @@ T* given(T* pointer, const char* name) {
 
 // A host may have been built with an earlier header. The fields that were added since stay zero.
 template <typename Options>
-Options or_defaults(const Options* options, size_t earlier_size = sizeof(Options)) {
+Options or_defaults(const Options* options, std::initializer_list<size_t> earlier_sizes = {}) {
   Options known = {};
   if (options == nullptr) return known;
   size_t size = 0;
   std::memcpy(&size, options, sizeof(size));
-  require(size == sizeof(Options) || size == earlier_size, "options.size must be ", sizeof(Options),
-          ", not ", size, ": set it to the struct's sizeof, from this library's header");
+  require(size == sizeof(Options) || std::ranges::count(earlier_sizes, size) > 0,
+          "options.size must be ", sizeof(Options), ", not ", size,
+          ": set it to the struct's sizeof, from this library's header");
   std::memcpy(&known, options, size);
   return known;
 }
@@ -97,7 +99,9 @@ ReplyOptions converted(const kapitsa_reply_options& options) {
           .ignore_eos = options.ignore_eos,
           .speculate = !options.no_speculation,
           .rows = options.rows,
-          .prediction = options.prediction != nullptr ? options.prediction : ""};
+          .prediction = options.prediction != nullptr ? options.prediction : "",
+          .cache_salt = options.cache_salt != nullptr ? options.cache_salt : "",
+          .cache_prompt = !options.no_prompt_cache};
 }
 
 kapitsa_chunk view_of(const Chunk& chunk) {
@@ -138,7 +142,8 @@ kapitsa_status kapitsa_add(kapitsa_llm* llm, const int32_t* prompt, size_t count
                            const kapitsa_reply_options* options, int64_t* reply) {
   return guarded([&] {
     const std::span tokens(count > 0 ? given(prompt, "prompt") : prompt, count);
-    const auto known = or_defaults(options, offsetof(kapitsa_reply_options, prediction));
+    const auto known = or_defaults(options, {offsetof(kapitsa_reply_options, prediction),
+                                             offsetof(kapitsa_reply_options, cache_salt)});
     const int64_t id = given(llm, "llm")->llm.add(tokens, converted(known));
     if (reply != nullptr) *reply = id;
     return KAPITSA_OK;

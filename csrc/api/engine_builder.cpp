@@ -107,20 +107,16 @@ std::unique_ptr<Engine> EngineBuilder::build(std::optional<int> context, size_t 
   std::vector<std::shared_ptr<Drafter>> drafters(drafters_.size());
   std::ranges::transform(drafters_, drafters.begin(), [](const auto& make) { return make(); });
 
-  const auto bytes_of = [&](int tokens) {
-    int64_t bytes = kv_bytes(*backend_, model_->kv_groups, tokens);
-    for (const auto& drafter : drafters) bytes += drafter->session_bytes(tokens);
-    return bytes;
-  };
-  int fitting = 2;  // by bisection, since sliding layers stop growing
-  for (int step = 1 << 24; step > 0; step /= 2) {
-    if (bytes_of(fitting + step) <= spare) fitting += step;
+  const int64_t limit = spare * 3 / 4;  // the rest is for scratch and others
+  int fitting = 0;                      // by bisection, since sliding layers stop growing
+  for (int step = 1 << 24; step >= kBlockTokens; step /= 2) {
+    if (running_bytes(*model_, *backend_, drafters, fitting + step) <= limit) fitting += step;
   }
-  fitting = std::min(fitting, model_->spec.context);
+  fitting = std::min(std::max(fitting, kBlockTokens), model_->spec.context);
 
   auto engine = std::make_unique<Engine>(model_, backend_, std::move(drafters),
                                          context.value_or(fitting), std::move(clock));
-  engine->scheduler().set_memory_limit(spare * 3 / 4);  // the rest is for scratch and others
+  engine->scheduler().set_memory_limit(limit);
   engine->scheduler().set_cache_capacity(cache_bytes);
   return engine;
 }

@@ -39,7 +39,7 @@ class EngineBuilder {
   bool add_drafter(const NativeFile& file, bool exact, const Poll& poll = {});
   void add_stateless_drafter(std::shared_ptr<Drafter> drafter);  // which all engines share
 
-  // By default the context is the model's, or as many tokens as fit in memory.
+  // By default the context is the model's, or as many tokens as fit the engine's memory limit.
   std::unique_ptr<Engine> build(std::optional<int> context, size_t cache_bytes,
                                 Clock clock = steady_ms) const;
 

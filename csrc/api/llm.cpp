@@ -31,6 +31,8 @@ Request make_request(std::span<const Token> prompt, const ReplyOptions& options)
   if (options.rows != 0) request.rows = options.rows;
   request.stop = options.stop;
   request.speculate = options.speculate;
+  request.cache_salt = options.cache_salt;
+  request.cache_prompt = options.cache_prompt;
   return request;
 }
 

@@ -48,6 +48,8 @@ void bind_request(py::module_& module) {
       .def_readwrite("min_tokens", &Request::min_tokens)
       .def_readwrite("prediction", &Request::prediction)
       .def_readwrite("draft_prompts", &Request::draft_prompts)
+      .def_readwrite("cache_salt", &Request::cache_salt)
+      .def_readwrite("cache_prompt", &Request::cache_prompt)
       .def("check", &Request::check);
 }
 

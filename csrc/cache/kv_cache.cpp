@@ -113,7 +113,6 @@ void KvCache::save(ArchiveWriter& archive) const {
 void KvCache::load(ArchiveReader& archive, int most) {
   const int saved = archive.get<int>();
   length_ = std::min(saved, most);
-  pool_->backend().finish();  // an earlier user of the pool's blocks may still be at work
   for (int group = 0; group < count_of(blocks_); ++group) {
     for (int slot = 0; slot < saved; slot += kBlockTokens) {
       const bool present = archive.get<bool>();

@@ -1,6 +1,7 @@
 #include "cache/kv_pool.h"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
 namespace kapitsa {
@@ -22,7 +23,12 @@ KvPool::KvPool(std::shared_ptr<Backend> backend, std::vector<KvGroup> groups)
 
 Buffer KvPool::acquire(int group) {
   std::vector<Buffer>& idle = idle_[group];
-  if (idle.empty()) idle.push_back(backend_->allocate_kv_block(groups_[group].shape));
+  if (idle.empty()) {
+    idle.push_back(backend_->allocate_kv_block(groups_[group].shape));
+  } else {
+    backend_->finish();  // its last user may still be at work
+    std::memset(idle.back().get(), 0, block_bytes(group));
+  }
   const Buffer memory = std::move(idle.back());
   idle.pop_back();
   ++in_use_;

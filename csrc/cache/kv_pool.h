@@ -15,7 +15,7 @@ class KvPool {
   KvPool(const KvPool&) = delete;
   KvPool& operator=(const KvPool&) = delete;
 
-  // The block may hold an earlier user's data. Attention never uses a slot before it is stored.
+  // The block is zeroed, or its unused slots would take another request's keys to the disk.
   Buffer acquire(int group);
 
   Backend& backend() const { return *backend_; }

@@ -47,7 +47,7 @@ float probability_of(const Guess& guess, const Findings& all) {
   return 1 / (1 + std::exp(-odds));
 }
 
-// The target's latest top choices after each ending of one to three tokens. 5 MB in all.
+// The target's latest top choices after each ending of one to three tokens, by scope. 5 MB in all.
 class RecycledChoices {
  public:
   struct Found {
@@ -55,16 +55,16 @@ class RecycledChoices {
     int order = 0;
   };
 
-  void remember(std::span<const Token> ending, const TopChoices& top) {
+  void remember(uint64_t scope, std::span<const Token> ending, const TopChoices& top) {
     for (int order = 1; order <= std::min(kRecycledOrders, count_of(ending)); ++order) {
-      const uint64_t key = hash_ending(ending, order);
+      const uint64_t key = mix(scope, hash_ending(ending, order));
       slots_[key % kSlots] = {key, top};
     }
   }
 
-  Found recall(std::span<const Token> ending) const {
+  Found recall(uint64_t scope, std::span<const Token> ending) const {
     for (int order = std::min(kRecycledOrders, count_of(ending)); order > 0; --order) {
-      const uint64_t key = hash_ending(ending, order);
+      const uint64_t key = mix(scope, hash_ending(ending, order));
       if (slots_[key % kSlots].key == key) return {&slots_[key % kSlots].top, order};
     }
     return {};
@@ -83,6 +83,7 @@ class ContextSession final : public DraftSession {
  public:
   explicit ContextSession(RecycledChoices& recycled) : recycled_(recycled) {}
 
+  void begin(const DraftPrompt& prompt) override { scope_ = prompt.scope.key; }
   void catch_up(std::span<const Token> tokens) override { index_.extend(tokens); }
 
   void expand(const Expansion& expansion) override {
@@ -133,7 +134,7 @@ class ContextSession final : public DraftSession {
 
   // Returns how many tokens the recycled choices followed.
   int guess_from_recycled(const Steering& steering, int position) {
-    const auto [top, order] = recycled_.recall(ending_);
+    const auto [top, order] = recycled_.recall(scope_, ending_);
     if (top == nullptr) return 0;
     const auto probabilities = steering.probabilities(scores_of(*top), position);
     for (int place = 0; place < kTopChoices && top->token[place] != kNoToken; ++place) {
@@ -150,10 +151,11 @@ class ContextSession final : public DraftSession {
     }
     int history = count_of(commit.tokens) - commit.path.length - 1;
     while (history > 0 && start > 0) ending[--start] = commit.tokens[--history];
-    recycled_.remember(std::span(ending).subspan(start), commit.top[row]);
+    recycled_.remember(scope_, std::span(ending).subspan(start), commit.top[row]);
   }
 
   RecycledChoices& recycled_;
+  uint64_t scope_ = 0;
   SuffixIndex index_;
   std::vector<Token> ending_;
   std::vector<SuffixIndex::Match> matches_;

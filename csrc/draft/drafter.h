@@ -10,6 +10,7 @@
 #include "base/check.h"
 #include "cache/archive.h"
 #include "cache/holding.h"
+#include "cache/scope.h"
 #include "cache/sequence_cache.h"
 #include "kflash/candidates.h"
 
@@ -89,6 +90,7 @@ struct DraftPrompt {
   std::span<const Token> tokens;
   std::span<const Token> own;  // the same by the drafter's tokenizer and template; may be empty
   const SequenceCache* cache = nullptr;  // the target's, for as long as the session lasts
+  CacheScope scope = {};  // of all that the drafter remembers from other sequences, or for them
 };
 
 // A finished round.

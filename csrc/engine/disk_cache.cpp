@@ -1,76 +1,94 @@
 #include "engine/disk_cache.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <atomic>
 #include <future>
-#include <stdexcept>
-#include <tuple>
+#include <iterator>
 #include <utility>
 
 #include "base/checksum.h"
-#include "base/file.h"
 
 namespace kapitsa {
 namespace {
 
-namespace fs = std::filesystem;
-
 constexpr int kReaders = 4;
-constexpr const char* kSnapshotSuffix = ".snapshot";
-constexpr const char* kBlockSuffix = ".block";
-constexpr const char* kPartialSuffix = ".partial";
 
-// Whether the work was done. Our own errors and the file system's both derive from runtime_error.
-template <typename Work>
-bool succeeds(const Work& work) {
-  try {
-    work();
-    return true;
-  } catch (const std::runtime_error&) {
-    return false;
-  }
-}
-
-bool touch(const fs::path& file) {
-  std::error_code error;
-  fs::last_write_time(file, fs::file_time_type::clock::now(), error);
-  return !error;
-}
-
-void discard(const fs::path& file) {
-  std::error_code ignored;
-  fs::remove(file, ignored);
-}
+SnapshotFolder::Name snapshot_file(uint64_t sum) { return {SnapshotFolder::Kind::kSnapshot, sum}; }
+SnapshotFolder::Name block_file(uint64_t sum) { return {SnapshotFolder::Kind::kBlock, sum}; }
 
 }  // namespace
 
 DiskCache::DiskCache(Settings settings, const PrefixCache& rules)
-    : settings_(std::move(settings)), rules_(rules) {
-  trim();
-  for (const fs::directory_entry& found : fs::directory_iterator(settings_.folder)) {
-    if (found.path().extension() == kSnapshotSuffix) succeeds([&] { add_entry(found.path()); });
+    : folder_(std::move(settings.folder), settings.capacity),
+      identity_(std::move(settings.identity)),
+      rules_(rules) {
+  for (const uint64_t sum : folder_.snapshots()) {
+    succeeds([&] { add_entry(sum, folder_.read(snapshot_file(sum), 0)); });
   }
 }
 
-void DiskCache::add_entry(const fs::path& file) {
-  const std::string bytes = read_whole(file);
+void DiskCache::add_entry(uint64_t sum, std::string_view bytes) {
   ByteReader reader(bytes);
-  if (reader.get_text() != settings_.identity) return;
-  entries_.push_back({.file = file,
-                      .tokens = reader.get_list<Token>(),
-                      .shortest_fork = reader.get<int>(),
-                      .drafting = reader.get<bool>(),
-                      .record = std::string(reader.get_text()),
-                      .blocks = reader.get_list<uint64_t>()});
+  if (reader.get_text() != identity_) return;
+  Key key = {reader.get<uint64_t>(), reader.get_list<Token>()};
+  entries_.emplace(std::move(key), Entry{.sum = sum,
+                                         .shortest_fork = reader.get<int>(),
+                                         .drafting = reader.get<bool>(),
+                                         .record = std::string(reader.get_text()),
+                                         .blocks = reader.get_list<uint64_t>()});
 }
 
-bool DiskCache::covers(std::span<const Token> tokens, bool drafting) const {
-  return std::ranges::any_of(entries_, [&](const Entry& entry) {
-    return rules_.usable(entry.coverage(), tokens, drafting) == count_of(tokens) && is_whole(entry);
-  });
+Coverage DiskCache::coverage_of(const Entries::value_type& item) {
+  const auto& [key, entry] = item;
+  return {key.second, entry.shortest_fork, {key.first, entry.drafting}};
+}
+
+DiskCache::Entries::iterator DiskCache::after(uint64_t scope, std::span<const Token> tokens) {
+  return entries_.upper_bound({scope, {tokens.begin(), tokens.end()}});
+}
+
+std::pair<DiskCache::Entries::iterator, int> DiskCache::find(std::span<const Token> tokens,
+                                                             Reader reader, int known) {
+  auto best = entries_.end();
+  const auto may_go_on = [&](Entries::iterator at) {
+    const Coverage coverage = coverage_of(*at);
+    if (coverage.shared_with(tokens, reader) <= known) return false;
+    if (const int length = rules_.usable(coverage, tokens, reader); length > known) {
+      best = at;
+      known = length;
+    }
+    return true;
+  };
+  const auto middle = after(reader.scope, tokens);
+  for (auto at = middle; at != entries_.begin() && may_go_on(std::prev(at));) --at;
+  for (auto at = middle; at != entries_.end() && may_go_on(at);) ++at;
+  return {best, known};
+}
+
+// Returns whether they are all there. This process or another may have removed some.
+bool DiskCache::touch_files(const Entry& entry) const {
+  const auto touch_block = [&](uint64_t sum) { return folder_.touch(block_file(sum)); };
+  return std::ranges::all_of(entry.blocks, touch_block) && folder_.touch(snapshot_file(entry.sum));
+}
+
+bool DiskCache::covers(std::span<const Token> tokens, Reader reader) {
+  while (true) {
+    const auto found = find(tokens, reader, count_of(tokens) - 1).first;
+    if (found == entries_.end()) return false;
+    if (touch_files(found->second)) return true;
+    folder_.remove(snapshot_file(found->second.sum));
+    entries_.erase(found);
+  }
+}
+
+void DiskCache::touch(std::span<const Token> prompt, std::span<const int> boundaries,
+                      Reader reader) {
+  for (size_t at = boundaries.size(); at > 0; --at) {
+    const int length = std::clamp(boundaries[at - 1], 0, count_of(prompt));
+    const auto found = find(prompt.first(length), reader, 0).first;
+    if (found != entries_.end()) touch_files(found->second);
+  }
 }
 
 bool DiskCache::store(const Snapshot& snapshot) {
@@ -80,153 +98,120 @@ bool DiskCache::store(const Snapshot& snapshot) {
     archive.put(session != nullptr);
     if (session) session->save(archive);
   }
-  size_t size = archive.bytes().size() + snapshot.tokens.size() * sizeof(Token);
-  for (const auto block : archive.blocks) size += block.size() + sizeof(uint64_t);
-  if (std::cmp_greater(size, settings_.capacity)) return false;
-
+  int64_t size = 0;
+  std::vector<uint64_t> sums;
+  for (const auto block : archive.blocks) {
+    size += std::ssize(block);
+    if (size > folder_.capacity()) return false;
+    sums.push_back(checksum(block, snapshot.scope));
+  }
   const Coverage coverage = snapshot.coverage();
-  succeeds([&] {
-    std::vector<uint64_t> sums;
-    sums.reserve(archive.blocks.size());
-    for (const auto block : archive.blocks) sums.push_back(write_file(block, kBlockSuffix));
-    ByteWriter list;
-    list.put_text(settings_.identity);
-    list.put_list<Token>(snapshot.tokens);
-    list.put(coverage.shortest_fork);
-    list.put(coverage.drafting);
-    list.put_text(archive.bytes());
-    list.put_list<uint64_t>(sums);
-    const fs::path file = path_of(
-        write_file(std::as_bytes(std::span(list.bytes())), kSnapshotSuffix), kSnapshotSuffix);
-    std::erase_if(entries_, [&](const Entry& old) {
-      const bool covered =
-          rules_.usable(coverage, old.tokens, old.drafting) == count_of(old.tokens);
-      if (covered && old.file != file) discard(old.file);
-      return covered;
-    });
-    add_entry(file);
+  ByteWriter list;
+  list.put_text(identity_);
+  list.put(snapshot.scope);
+  list.put_list<Token>(snapshot.tokens);
+  list.put(coverage.shortest_fork);
+  list.put(coverage.writer.drafting);
+  list.put_text(archive.bytes());
+  list.put_list<uint64_t>(sums);
+  const auto listed = std::as_bytes(std::span(list.bytes()));
+  size += std::ssize(listed);
+  if (size > folder_.capacity()) return false;
+
+  const uint64_t sum = checksum(listed, 0);
+  std::vector<uint64_t> added;
+  const bool written = succeeds([&] {
+    for (size_t at = 0; at < sums.size(); ++at) {
+      if (folder_.write(block_file(sums[at]), archive.blocks[at])) added.push_back(sums[at]);
+    }
+    folder_.write(snapshot_file(sum), listed);
   });
-  succeeds([&] { trim(); });
+  if (!written) {
+    for (const uint64_t block : added) folder_.remove(block_file(block));
+    return true;
+  }
+  drop_superseded(coverage, sum);
+  add_entry(sum, list.bytes());
+  succeeds([&] {
+    if (!folder_.trim(size)) return;
+    std::erase_if(entries_,
+                  [&](const auto& item) { return !folder_.has(snapshot_file(item.second.sum)); });
+  });
   return true;
 }
 
-std::optional<Snapshot> DiskCache::load(std::span<const Token> tokens, bool drafting, int known,
+// Only those whose tokens are a start of the newer one's can be, so it leaps over the others.
+void DiskCache::drop_superseded(const Coverage& newer, uint64_t sum) {
+  for (auto next = after(newer.writer.scope, newer.tokens); next != entries_.begin();) {
+    const auto at = std::prev(next);
+    const Coverage old = coverage_of(*at);
+    const int common = old.shared_with(newer.tokens, newer.writer);
+    if (common == 0) return;
+    if (common < count_of(old.tokens)) {
+      next = after(newer.writer.scope, newer.tokens.first(common));
+    } else if (rules_.supersedes(newer, old)) {
+      if (at->second.sum != sum) folder_.remove(snapshot_file(at->second.sum));
+      entries_.erase(at);
+    } else {
+      next = at;
+    }
+  }
+}
+
+std::optional<Snapshot> DiskCache::load(std::span<const Token> tokens, Reader reader, int known,
                                         const SequenceCache& empty,
                                         std::span<const std::shared_ptr<Drafter>> drafters) {
-  const auto gives = [&](const Entry& entry) {
-    return rules_.usable(entry.coverage(), tokens, drafting);
-  };
   while (true) {
-    const auto best = std::ranges::max_element(entries_, {}, gives);
-    if (best == entries_.end() || gives(*best) <= known) return std::nullopt;
+    const auto found = find(tokens, reader, known);
+    const auto best = found.first;
+    if (best == entries_.end()) return std::nullopt;
     std::optional<Snapshot> snapshot;
-    if (succeeds([&] { snapshot = read(*best, gives(*best), drafting, empty, drafters); }))
+    if (succeeds([&] { snapshot = read(*best, found.second, reader.drafting, empty, drafters); }))
       return snapshot;
     // What damaged one block may have damaged others, and they must all be written again.
-    for (const uint64_t sum : best->blocks)
-      succeeds([&] { read_whole(path_of(sum, kBlockSuffix)); });
-    discard(best->file);
+    for (const uint64_t sum : best->second.blocks)
+      succeeds([&] { folder_.read(block_file(sum), reader.scope); });
+    folder_.remove(snapshot_file(best->second.sum));
     entries_.erase(best);
   }
 }
 
-Snapshot DiskCache::read(const Entry& entry, int length, bool drafting, const SequenceCache& empty,
+Snapshot DiskCache::read(const Entries::value_type& item, int length, bool drafting,
+                         const SequenceCache& empty,
                          std::span<const std::shared_ptr<Drafter>> drafters) const {
+  const auto& [scope, tokens] = item.first;
+  const Entry& entry = item.second;
   std::vector<Block> blocks;
   size_t next = 0;
   ArchiveReader archive = {ByteReader(entry.record), [&](std::span<std::byte> into) {
-                             require(next < entry.blocks.size(), entry.file,
-                                     " lists too few blocks");
-                             const fs::path file = path_of(entry.blocks[next++], kBlockSuffix);
-                             if (!into.empty()) blocks.emplace_back(file, into);
+                             require(next < entry.blocks.size(), "a snapshot lists too few blocks");
+                             const uint64_t sum = entry.blocks[next++];
+                             if (!into.empty()) blocks.emplace_back(sum, into);
                            }};
-  Snapshot snapshot = {{entry.tokens.begin(), entry.tokens.begin() + length}, empty.fork(0), {}};
+  Snapshot snapshot = {scope, {tokens.begin(), tokens.begin() + length}, empty.fork(0), {}};
   snapshot.cache.load(archive, length);
   for (const auto& drafter : drafters.first(drafting && entry.drafting ? drafters.size() : 0)) {
     auto& session = snapshot.sessions.emplace_back(archive.get<bool>() ? drafter->open() : nullptr);
     if (session) session->load(archive);
   }
-  read_blocks(blocks);
-  for (const auto& [file, into] : blocks) touch(file);
-  touch(entry.file);
+  read_blocks(blocks, scope);
+  for (const auto& [sum, into] : blocks) folder_.touch(block_file(sum));
+  folder_.touch(snapshot_file(entry.sum));
   return snapshot;
 }
 
 // Several at once, so that waiting for the disk overlaps page faults and checksums.
-void DiskCache::read_blocks(std::span<const Block> blocks) const {
+void DiskCache::read_blocks(std::span<const Block> blocks, uint64_t scope) const {
   std::atomic<size_t> next = 0;
   std::array<std::future<void>, kReaders> readers;
   for (std::future<void>& reader : readers) {
     reader = std::async([&] {
       for (size_t at = next++; at < blocks.size(); at = next++) {
-        read_file(blocks[at].first, blocks[at].second);
+        folder_.read(block_file(blocks[at].first), scope, blocks[at].second);
       }
     });
   }
   for (std::future<void>& reader : readers) reader.get();
-}
-
-// A file appears only when it is whole, and one that is there already is not written again.
-uint64_t DiskCache::write_file(std::span<const std::byte> bytes, const char* suffix) const {
-  const uint64_t sum = checksum(bytes, 0);
-  const fs::path file = path_of(sum, suffix);
-  if (!touch(file)) {
-    const fs::path partial = path_of(mix(sum, ::getpid()), kPartialSuffix);
-    File(partial, File::Mode::kCreatePrivate).write(0, bytes);
-    touch(partial);  // by the clock that orders the others, which is finer than the kernel's
-    fs::rename(partial, file);
-  }
-  return sum;
-}
-
-// A damaged file is removed, or it would keep a sound one from being written.
-void DiskCache::read_file(const fs::path& file, std::span<std::byte> into) const {
-  const File opened(file, File::Mode::kRead);
-  const bool whole = std::cmp_equal(opened.size(), into.size());
-  if (whole) opened.read(0, into);
-  if (whole && path_of(checksum(into, 0), "").stem() == file.stem()) return;
-  discard(file);
-  fail(file, " is damaged");
-}
-
-std::string DiskCache::read_whole(const fs::path& file) const {
-  std::string bytes(fs::file_size(file), '\0');
-  read_file(file, std::as_writable_bytes(std::span(bytes)));
-  return bytes;
-}
-
-fs::path DiskCache::path_of(uint64_t sum, const char* suffix) const {
-  std::ostringstream name;
-  name << std::hex << sum << suffix;
-  return settings_.folder / name.str();
-}
-
-void DiskCache::trim() {
-  std::vector<std::tuple<fs::file_time_type, fs::path, int64_t>> files;
-  int64_t total = 0;
-  for (const fs::directory_entry& found : fs::directory_iterator(settings_.folder)) {
-    const fs::path suffix = found.path().extension();
-    if (suffix != kSnapshotSuffix && suffix != kBlockSuffix && suffix != kPartialSuffix) continue;
-    succeeds([&] {  // another process may have just removed it
-      total += std::get<int64_t>(
-          files.emplace_back(found.last_write_time(), found.path(), found.file_size()));
-    });
-  }
-  if (total <= settings_.capacity) return;
-  std::ranges::sort(files);
-  for (const auto& [time, file, bytes] : files) {
-    if (total <= settings_.capacity) break;
-    discard(file);
-    total -= bytes;
-  }
-  std::erase_if(entries_, [](const Entry& entry) { return !fs::exists(entry.file); });
-}
-
-// This process or another may have removed some of its files.
-bool DiskCache::is_whole(const Entry& entry) const {
-  return fs::exists(entry.file) && std::ranges::all_of(entry.blocks, [&](uint64_t sum) {
-           return fs::exists(path_of(sum, kBlockSuffix));
-         });
 }
 
 }  // namespace kapitsa

@@ -1,19 +1,21 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "engine/prefix_cache.h"
+#include "engine/snapshot_folder.h"
 
 namespace kapitsa {
 
 // Keeps snapshots in a folder, so that they outlive the process. A snapshot is a small file that
-// lists its blocks, and each block is a file too. Every file is named by its checksum: so snapshots
-// share their common blocks, and a damaged file is never used. Beyond the cap, the least recently
-// used files go. Processes may share the folder, and each sees what was there when it started.
+// lists its blocks, and each block is a file too, which the snapshots of one scope share. Beyond
+// the cap, the least recently used files go. Processes may share the folder, and each sees what was
+// there when it started.
 //
 // It is only a cache, so after the constructor a failure of the disk is a miss and not an error.
 class DiskCache {
@@ -27,44 +29,46 @@ class DiskCache {
   // `rules` says which prompts a snapshot can serve.
   DiskCache(Settings settings, const PrefixCache& rules);
 
-  bool covers(std::span<const Token> tokens, bool drafting) const;
-
-  // Returns false if it alone is beyond the cap.
+  // These are as in PrefixCache.
+  bool covers(std::span<const Token> tokens, Reader reader);
+  void touch(std::span<const Token> prompt, std::span<const int> boundaries, Reader reader);
   bool store(const Snapshot& snapshot);
 
   // The snapshot that gives the most of these tokens, if that is more than `known`, cut to what it
   // gives. Its cache starts as a copy of `empty`.
-  std::optional<Snapshot> load(std::span<const Token> tokens, bool drafting, int known,
+  std::optional<Snapshot> load(std::span<const Token> tokens, Reader reader, int known,
                                const SequenceCache& empty,
                                std::span<const std::shared_ptr<Drafter>> drafters);
 
  private:
+  using Key = std::pair<uint64_t, std::vector<Token>>;  // the scope and the tokens
   struct Entry {
-    std::filesystem::path file;
-    std::vector<Token> tokens;
+    uint64_t sum = 0;  // of its file
     int shortest_fork = 0;
     bool drafting = false;
     std::string record;  // of the ArchiveWriter
     std::vector<uint64_t> blocks;
-
-    Coverage coverage() const { return {tokens, shortest_fork, drafting}; }
   };
+  // In this order, the snapshots that share most with a prompt are next to where it would go.
+  using Entries = std::multimap<Key, Entry>;
 
-  void add_entry(const std::filesystem::path& file);
-  Snapshot read(const Entry& entry, int length, bool drafting, const SequenceCache& empty,
+  static Coverage coverage_of(const Entries::value_type& item);
+  Entries::iterator after(uint64_t scope, std::span<const Token> tokens);
+  // The entry that gives the most, and how much. It is end() if none gives more than `known`.
+  std::pair<Entries::iterator, int> find(std::span<const Token> tokens, Reader reader, int known);
+  void add_entry(uint64_t sum, std::string_view bytes);
+  void drop_superseded(const Coverage& newer, uint64_t sum);
+  bool touch_files(const Entry& entry) const;
+  Snapshot read(const Entries::value_type& item, int length, bool drafting,
+                const SequenceCache& empty,
                 std::span<const std::shared_ptr<Drafter>> drafters) const;
-  uint64_t write_file(std::span<const std::byte> bytes, const char* suffix) const;
-  using Block = std::pair<std::filesystem::path, std::span<std::byte>>;  // and where it goes
-  void read_blocks(std::span<const Block> blocks) const;
-  void read_file(const std::filesystem::path& file, std::span<std::byte> into) const;
-  std::string read_whole(const std::filesystem::path& file) const;
-  std::filesystem::path path_of(uint64_t sum, const char* suffix) const;
-  void trim();
-  bool is_whole(const Entry& entry) const;
+  using Block = std::pair<uint64_t, std::span<std::byte>>;  // its checksum, and where it goes
+  void read_blocks(std::span<const Block> blocks, uint64_t scope) const;
 
-  Settings settings_;
+  SnapshotFolder folder_;
+  std::string identity_;
   const PrefixCache& rules_;
-  std::vector<Entry> entries_;
+  Entries entries_;
 };
 
 }  // namespace kapitsa

@@ -29,19 +29,25 @@ int PrefixCache::kv_blocks() const {
 }
 
 int PrefixCache::usable(const Coverage& snapshot, std::span<const Token> tokens,
-                        bool drafting) const {
-  if (drafting && !snapshot.drafting && drafters_ != Drafter::Memory::kNone) return 0;
-  const int common = common_start(snapshot.tokens, tokens);
-  const bool cuts = common >= snapshot.shortest_fork && drafters_rewind(drafting);
+                        Reader reader) const {
+  if (reader.drafting && !snapshot.writer.drafting && drafters_ != Drafter::Memory::kNone) return 0;
+  const int common = snapshot.shared_with(tokens, reader);
+  const bool cuts = common >= snapshot.shortest_fork && drafters_rewind(reader.drafting);
   return cuts || common == count_of(snapshot.tokens) ? common : 0;
 }
 
-PrefixCache::Match PrefixCache::find(std::span<const Token> prompt, bool drafting) {
+bool PrefixCache::supersedes(const Coverage& newer, const Coverage& older) const {
+  return newer.shortest_fork <= older.shortest_fork &&
+         usable(newer, older.tokens, older.writer) == count_of(older.tokens);
+}
+
+PrefixCache::Match PrefixCache::find(std::span<const Token> prompt, Reader reader) {
   const std::span<const Token> wanted = prompt.first(prompt.size() - 1);
   Match match;
   for (auto& [snapshot, holdings] : entries_) {
-    match.shared = std::max(match.shared, common_start(snapshot.tokens, wanted));
-    if (const int length = usable(snapshot.coverage(), wanted, drafting); length > match.length) {
+    const Coverage coverage = snapshot.coverage();
+    match.shared = std::max(match.shared, coverage.shared_with(wanted, reader));
+    if (const int length = usable(coverage, wanted, reader); length > match.length) {
       match.snapshot = &snapshot;
       match.length = length;
     }
@@ -50,9 +56,9 @@ PrefixCache::Match PrefixCache::find(std::span<const Token> prompt, bool draftin
 }
 
 void PrefixCache::touch(std::span<const Token> prompt, std::span<const int> boundaries,
-                        bool drafting) {
+                        Reader reader) {
   const auto touch_best = [&](int length) {
-    const Snapshot* best = find(prompt.first(length + 1), drafting).snapshot;
+    const Snapshot* best = find(prompt.first(length + 1), reader).snapshot;
     const auto found =
         std::ranges::find(entries_, best, [](const Entry& entry) { return &entry.snapshot; });
     if (found != entries_.end()) entries_.splice(entries_.begin(), entries_, found);
@@ -64,9 +70,9 @@ void PrefixCache::touch(std::span<const Token> prompt, std::span<const int> boun
   }
 }
 
-bool PrefixCache::covers(std::span<const Token> tokens, bool drafting) {
+bool PrefixCache::covers(std::span<const Token> tokens, Reader reader) {
   const auto found = std::ranges::find_if(entries_, [&](const Entry& entry) {
-    return usable(entry.snapshot.coverage(), tokens, drafting) == count_of(tokens);
+    return usable(entry.snapshot.coverage(), tokens, reader) == count_of(tokens);
   });
   if (found == entries_.end()) return false;
   entries_.splice(entries_.begin(), entries_, found);
@@ -83,11 +89,9 @@ bool PrefixCache::store(Snapshot snapshot) {
   for (const Holding& holding : holdings) size += holding.bytes;
   if (size > capacity_) return false;
 
+  const Coverage coverage = snapshot.coverage();
   for (auto entry = entries_.begin(); entry != entries_.end();) {
-    const Snapshot& old = entry->snapshot;
-    const bool covered =
-        usable(snapshot.coverage(), old.tokens, !old.sessions.empty()) == count_of(old.tokens);
-    entry = covered ? erase(entry) : std::next(entry);
+    entry = supersedes(coverage, entry->snapshot.coverage()) ? erase(entry) : std::next(entry);
   }
   entries_.push_front({std::move(snapshot), std::move(holdings)});
   for (const auto [address, bytes] : entries_.front().holdings) {

@@ -9,6 +9,7 @@ namespace {
 constexpr int kMostLogprobs = 100;
 constexpr double kMostPenalty = 100;
 constexpr double kMostBias = 100;
+constexpr size_t kLongestSalt = 4096;
 
 // Written so that a value that is not a number fails too.
 template <typename T>
@@ -56,6 +57,8 @@ void Request::check(int vocabulary, int context, bool has_drafters) const {
     require(speculate && (has_drafters || !prediction.empty()), "rows=", *rows,
             " needs speculation, but ", speculate ? "there is no drafter" : "it is turned off");
   }
+  require(cache_salt.size() <= kLongestSalt, "cache_salt may have at most ", kLongestSalt,
+          " bytes, not ", cache_salt.size());
   for (const std::string& text : stop) require(!text.empty(), "a stop string must not be empty");
 }
 

@@ -50,7 +50,9 @@ struct Request {
   std::vector<Token> prediction;  // what the caller expects the reply to be
   // By drafter: the prompt in its own tokens, for one with another vocabulary.
   std::map<int, std::vector<Token>> draft_prompts;
-  bool full_draws = false;  // set by the engine: a Draw may have filters and penalties
+  std::string cache_salt;    // only requests with the same one gain from each other
+  bool cache_prompt = true;  // if not, it gains from no other request, and none from it
+  bool full_draws = false;   // set by the engine: a Draw may have filters and penalties
 
   // Throws, naming the field, unless such an engine can serve it.
   void check(int vocabulary, int context, bool has_drafters) const;

@@ -21,6 +21,13 @@ Drafter::Memory most_demanding(std::span<const std::shared_ptr<Drafter>> drafter
   return most;
 }
 
+Reader reader_of(const Sequence& sequence) { return {sequence.scope().key, sequence.drafting()}; }
+
+// How much of the start of `prompt`, which is the sequence's, the other could pass on.
+int shared_start(const Sequence& sequence, std::span<const Token> prompt, const Sequence& other) {
+  return sequence.scope().key == other.scope().key ? common_start(prompt, other.tokens()) : 0;
+}
+
 void restore(Sequence& sequence, const Snapshot& snapshot, int length) {
   sequence.cache = snapshot.cache.fork(length);
   for (size_t at = 0; at < std::min(sequence.sessions.size(), snapshot.sessions.size()); ++at) {
@@ -29,6 +36,15 @@ void restore(Sequence& sequence, const Snapshot& snapshot, int length) {
 }
 
 }  // namespace
+
+int64_t running_bytes(const Model& model, Backend& backend,
+                      std::span<const std::shared_ptr<Drafter>> drafters, int tokens) {
+  const int64_t slots = round_up(tokens, kBlockTokens);
+  int64_t bytes = kv_bytes(backend, model.kv_groups, slots) +
+                  static_cast<int64_t>(RecurrentState(backend, model.delta_shape()).footprint());
+  for (const auto& drafter : drafters) bytes += drafter->session_bytes(slots);
+  return bytes;
+}
 
 Scheduler::Scheduler(Decoder& decoder, KvPool& pool,
                      std::span<const std::shared_ptr<Drafter>> drafters)
@@ -92,12 +108,9 @@ void Scheduler::update(const Schedule& done, double pass_ms) {
 }
 
 int64_t Scheduler::bytes_of(const Sequence& sequence) const {
-  const int64_t slots = round_up(count_of(sequence.tokens()), kBlockTokens);
-  int64_t bytes = kv_bytes(pool_.backend(), pool_.groups(), slots) +
-                  static_cast<int64_t>(sequence.cache.recurrent().footprint());
-  if (!sequence.drafting()) return bytes;
-  for (const auto& drafter : drafters_) bytes += drafter->session_bytes(slots);
-  return bytes;
+  return running_bytes(decoder_.model(), pool_.backend(),
+                       drafters_.first(sequence.drafting() ? drafters_.size() : 0),
+                       count_of(sequence.tokens()));
 }
 
 Scheduler::Usage Scheduler::usage() const {
@@ -154,9 +167,9 @@ Sequence* Scheduler::next_prompt(int rows) {
   if (!may_overtake || prompts[0]->queued()) return prompts[0];
   for (Sequence* sequence : std::span(prompts).subspan(1)) {
     const std::span<const Token> tokens = sequence->prefill_tokens();
-    const int known = sequence->queued() ? prefixes_.find(tokens, sequence->drafting()).length
+    const int known = sequence->queued() ? prefixes_.find(tokens, reader_of(*sequence)).length
                                          : sequence->cache.length();
-    if (count_of(tokens) - known <= rows && !gains_by_waiting(tokens, known, *prompts[0])) {
+    if (count_of(tokens) - known <= rows && !gains_by_waiting(*sequence, known, *prompts[0])) {
       overtaken_ = true;
       return sequence;
     }
@@ -164,9 +177,9 @@ Sequence* Scheduler::next_prompt(int rows) {
   return prompts[0];
 }
 
-bool Scheduler::gains_by_waiting(std::span<const Token> prompt, int known,
+bool Scheduler::gains_by_waiting(const Sequence& sequence, int known,
                                  const Sequence& oldest) const {
-  const int common = common_start(prompt, oldest.tokens());
+  const int common = shared_start(sequence, sequence.prefill_tokens(), oldest);
   if (!prefixes_.rewinds(oldest.cache, oldest.drafting())) {
     return oldest.next_checkpoint() <= common && common > known;
   }
@@ -176,15 +189,15 @@ bool Scheduler::gains_by_waiting(std::span<const Token> prompt, int known,
 // A snapshot makes a running sequence copy its last block, so it must add to what is cached.
 void Scheduler::share_running_prefix(const Sequence& sequence) {
   const std::span<const Token> prompt = sequence.prefill_tokens();
-  int cached = prefixes_.find(prompt, sequence.drafting()).length;
+  int cached = prefixes_.find(prompt, reader_of(sequence)).length;
   for (auto& [id, other] : sequences_) {
     if (!other.running() || other.cache.recurrent().exists()) continue;
-    const int common = common_start(other.tokens(), prompt);
+    const int common = shared_start(sequence, prompt, other);
     const int gain = std::min({common, other.cache.length(), count_of(prompt) - 1}) - cached;
     const bool worthwhile = gain >= (common == count_of(prompt) ? 1 : kTokensWorthASnapshot);
     if (worthwhile && prefixes_.can_cut(other.cache, other.drafting(), common)) {
       cache_prefix(other);
-      cached = prefixes_.find(prompt, sequence.drafting()).length;
+      cached = prefixes_.find(prompt, reader_of(sequence)).length;
     }
   }
 }
@@ -193,14 +206,15 @@ void Scheduler::start_prefill(Sequence& sequence) {
   const std::span<const Token> prompt = sequence.prefill_tokens();
   share_running_prefix(sequence);
 
-  const PrefixCache::Match match = prefixes_.find(prompt, sequence.drafting());
-  prefixes_.touch(prompt, sequence.request().boundaries, sequence.drafting());
+  const PrefixCache::Match match = prefixes_.find(prompt, reader_of(sequence));
+  prefixes_.touch(prompt, sequence.request().boundaries, reader_of(sequence));
   on_behalf_of(sequence, [&] {
     restore_prefix(sequence, match);
     sequence.begin_sessions();
   });
   if (sequence.state == State::kWaiting) sequence.output.progress.cached = sequence.cache.length();
-  if ((cache_capacity_ > 0 || disk_) && !prefixes_.rewinds(sequence.cache, sequence.drafting())) {
+  const bool keeps = sequence.scope().shared && (cache_capacity_ > 0 || disk_);
+  if (keeps && !prefixes_.rewinds(sequence.cache, sequence.drafting())) {
     std::vector<int> partings = starts_shared_with_queue(sequence);
     partings.push_back(match.shared);
     sequence.plan_checkpoints(std::move(partings));
@@ -213,7 +227,7 @@ std::vector<int> Scheduler::starts_shared_with_queue(const Sequence& sequence) c
   for (const auto& [id, other] : sequences_) {
     if (&other == &sequence || !other.queued()) continue;
     const std::span<const Token> prompt = other.prefill_tokens();
-    lengths.push_back(common_start(prompt.first(prompt.size() - 1), sequence.tokens()));
+    lengths.push_back(shared_start(other, prompt.first(prompt.size() - 1), sequence));
   }
   return lengths;
 }
@@ -221,8 +235,9 @@ std::vector<int> Scheduler::starts_shared_with_queue(const Sequence& sequence) c
 void Scheduler::restore_prefix(Sequence& sequence, const PrefixCache::Match& match) {
   if (disk_) {
     const std::span<const Token> prompt = sequence.prefill_tokens();
-    const auto stored = disk_->load(prompt.first(prompt.size() - 1), sequence.drafting(),
+    const auto stored = disk_->load(prompt.first(prompt.size() - 1), reader_of(sequence),
                                     match.length + kTokensWorthTheDisk, empty_cache(), drafters_);
+    disk_->touch(prompt, sequence.request().boundaries, reader_of(sequence));
     if (stored) return restore(sequence, *stored, count_of(stored->tokens));
   }
   if (match.snapshot != nullptr) restore(sequence, *match.snapshot, match.length);
@@ -233,11 +248,12 @@ template <typename Store>
 void Scheduler::keep_in(Store& store, Sequence& sequence, int shortest) {
   for (int length = sequence.cache.length(); length >= shortest; length = length * 3 / 4) {
     const std::span<const Token> tokens = sequence.tokens().first(length);
-    if (store.covers(tokens, sequence.drafting())) return;
+    if (store.covers(tokens, reader_of(sequence))) return;
     bool stored = false;
     on_behalf_of(sequence, [&] {  // flushing is part of a pass
       decoder_.flush(sequence.cache);
-      Snapshot snapshot = {{tokens.begin(), tokens.end()}, sequence.cache.fork(length), {}};
+      Snapshot snapshot = {
+          sequence.scope().key, {tokens.begin(), tokens.end()}, sequence.cache.fork(length), {}};
       for (const auto& own : sequence.sessions) snapshot.sessions.push_back(own->fork(length));
       stored = store.store(std::move(snapshot));
     });
@@ -246,13 +262,14 @@ void Scheduler::keep_in(Store& store, Sequence& sequence, int shortest) {
 }
 
 void Scheduler::cache_prefix(Sequence& sequence) {
+  if (!sequence.scope().shared) return;
   fit_prefix_cache();
   // Many replies may end at once, and must not push out what the next prompt starts from.
   const auto next = std::ranges::find_if(sequences_, [&](const auto& item) {
     return &item.second != &sequence && item.second.queued();
   });
   if (next != sequences_.end()) {
-    prefixes_.touch(next->second.prefill_tokens(), {}, next->second.drafting());
+    prefixes_.touch(next->second.prefill_tokens(), {}, reader_of(next->second));
   }
   if (prefixes_.capacity() > 0) keep_in(prefixes_, sequence, 1);
   if (disk_) keep_in(*disk_, sequence, kTokensWorthTheDisk);

@@ -21,6 +21,10 @@ struct Schedule {
   PrefillChunk chunk;
 };
 
+// What a sequence of so many tokens counts against the memory limit.
+int64_t running_bytes(const Model& model, Backend& backend,
+                      std::span<const std::shared_ptr<Drafter>> drafters, int tokens);
+
 // Owns the sequences and their memory, and decides who is in each pass.
 class Scheduler {
  public:
@@ -63,7 +67,7 @@ class Scheduler {
   void fit_prefix_cache();
   std::vector<Sequence*> admissible_prompts();
   Sequence* next_prompt(int rows);
-  bool gains_by_waiting(std::span<const Token> prompt, int known, const Sequence& oldest) const;
+  bool gains_by_waiting(const Sequence& sequence, int known, const Sequence& oldest) const;
   void share_running_prefix(const Sequence& sequence);
   void start_prefill(Sequence& sequence);
   std::vector<int> starts_shared_with_queue(const Sequence& sequence) const;

@@ -19,6 +19,7 @@ constexpr int kTokensPerRepeat = 20;  // the same prompt again computes at most 
 Sequence::Sequence(Request request, const Vocabulary& vocabulary, int context, SequenceCache empty)
     : cache(std::move(empty)),
       request_(std::move(request)),
+      scope_(request_.cache_prompt ? CacheScope::salted(request_.cache_salt) : CacheScope::alone()),
       vocabulary_(vocabulary),
       tokens_(request_.prompt),
       limit_(std::min(
@@ -38,7 +39,7 @@ void Sequence::open_sessions(std::span<const std::shared_ptr<Drafter>> drafters)
 
 void Sequence::begin_sessions() {
   for (int drafter = 0; drafter < count_of(sessions); ++drafter) {
-    sessions[drafter]->begin({request_.prompt, request_.draft_prompts[drafter], &cache});
+    sessions[drafter]->begin({request_.prompt, request_.draft_prompts[drafter], &cache, scope_});
   }
 }
 

@@ -32,6 +32,7 @@ class Sequence {
   Sequence(Request request, const Vocabulary& vocabulary, int context, SequenceCache empty);
 
   const Request& request() const { return request_; }
+  CacheScope scope() const { return scope_; }
   std::span<const Token> tokens() const { return tokens_; }
   // The prompt and, after a preemption, the reply up to its anchor. The anchor is left to a round,
   // so that each later token still comes from one.
@@ -82,6 +83,7 @@ class Sequence {
   void count_predicted();
 
   Request request_;
+  CacheScope scope_;
   const Vocabulary& vocabulary_;
   std::vector<Token> tokens_;
   std::vector<int> checkpoints_;

@@ -127,6 +127,8 @@ class Request:
     min_tokens: int
     prediction: list[int]
     draft_prompts: dict[int, list[int]]
+    cache_salt: str
+    cache_prompt: bool
     def check(self, vocabulary: int, context: int, has_drafters: bool, /) -> None: ...
 
 class TokenLogprob:

@@ -61,6 +61,8 @@ class Host:
 
     def add(self, ids, stop=(), **options):
         layout = c_api.PredictingOptions if "prediction" in options else c_api.ReplyOptions
+        if options.keys() & {"cache_salt", "no_prompt_cache"}:
+            layout = c_api.SaltedOptions
         size, reply = sizeof(layout), c_int64()
         options = layout(size, stop=strings(stop), stop_count=len(stop), **options)
         prompt = (c_int32 * len(ids))(*ids)
@@ -286,6 +288,17 @@ def test_a_prediction_and_a_model_of_another_vocabulary_draft_for_a_host(api, tm
     assert recite(prediction=f"{text} and more".encode()) == (len(reply), surplus)
     with pytest.raises(RefusedError, match="the prediction is too long"):
         recite(prediction=b"\xff " * 10**6)
+
+
+def test_only_replies_with_one_salt_draft_from_each_other(api, model_file):
+    host = Host(api, model_file)
+
+    def rounds(**options):
+        return len(host.generate(max_tokens=30, ignore_eos=True, rows=8, **options))
+
+    first = rounds(cache_salt=b"a")
+    assert rounds(cache_salt=b"b") >= first - 2 > 1.5 * rounds(cache_salt=b"a")
+    assert rounds(cache_salt=b"a", no_prompt_cache=True) >= first - 2
 
 
 def test_null_pointers_and_unsized_options_are_errors(api, model_file):

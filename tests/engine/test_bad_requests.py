@@ -25,6 +25,8 @@ BAD_OPTIONS = {
     "speculate": [0],
     "rows": [0, 65, 2.5],
     "trace": ["no"],
+    "cache_salt": ["", 5, b"a", "\ud800", "a" * 4097],
+    "cache_prompt": [0, "false"],
     "logit_bias": [[5], {320: 1}, {-1: 1}, {"a": 1}, {5: 101}, {5: math.nan}, {5: "1"}, {2**40: 1}],
     "min_tokens": [-1, 1.5, True],
     "stop_token_ids": [5, [320], [-1], ["5"]],

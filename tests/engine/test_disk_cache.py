@@ -1,6 +1,8 @@
 """With cache_dir, a new process takes up what an earlier one had read."""
 
+import os
 import random
+import resource
 
 import pytest
 
@@ -16,9 +18,11 @@ IDS = random.Random(0).choices(range(2, 300), k=1500)
 START = IDS[:400]
 
 
-def cached(folder, store, prompt=START, **loading):
+def cached(folder, store, prompt=START, cache_dir_mb=None, **loading):
     """By a model that has just been loaded."""
-    reply = load(folder, cache_dir=store, **loading).generate(prompt, **OPTIONS)
+    reply = load(folder, cache_dir=store, cache_dir_mb=cache_dir_mb, **loading).generate(
+        prompt, **OPTIONS
+    )
     assert outcome(reply) == outcome(load(folder, **loading).generate(prompt, **OPTIONS))
     return reply.stats.cached_tokens
 
@@ -113,6 +117,50 @@ def test_the_least_recently_used_go_beyond_the_cap_and_other_files_stay(tiny, tm
     assert size_of(tmp_path) <= 2**20
     assert [hit(5), hit(7), hit(6)] == [True, True, False]
     assert notes.exists()
+
+
+def test_what_it_did_not_write_stays_as_it_was(tiny, tmp_path):
+    (folder := tmp_path / "snapshots").mkdir()
+    folder.chmod(0o755)
+    stems = ("backup", "0123456789abcdef", "0123456789abcdef" * 2)
+    theirs = [
+        folder / f"{stem}.{end}" for stem in stems for end in ("snapshot", "block", "partial")
+    ]
+    for path in theirs:
+        path.write_bytes(b"the only copy" * 20_000)
+    assert [cached(tiny, tmp_path, cache_dir_mb=1) for _ in range(2)] == [0, 399]
+    assert {path.read_bytes() for path in theirs} == {b"the only copy" * 20_000}
+    assert folder.stat().st_mode & 0o777 == 0o755
+
+
+def test_a_failed_write_leaves_nothing_behind(tmp_path):
+    """The KV blocks fit the limit, and the recurrent state that follows them does not."""
+    model = make_model(HYBRID, linear_key_head_dim=128, linear_value_head_dim=128)
+    llm = load(save_model(tmp_path / "model", model), cache_dir=tmp_path)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        llm.generate(START, **OPTIONS)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert stored(tmp_path) == []
+    llm.generate(START, **OPTIONS)
+    sizes = [path.stat().st_size for path in stored(tmp_path, "*.block")]
+    assert min(sizes) < 100_000 < max(sizes)
+
+
+def test_the_longest_start_is_found_among_many(tiny, tmp_path):
+    chance, earlier = random.Random(1), []
+    llm = load(tiny, cache_dir=tmp_path, cache_mb=0)
+    for _ in range(60):
+        prompt = [t for t in chance.choices((5, 6, 7), k=chance.randint(1, 5)) for _ in range(40)]
+        common = max((len(os.path.commonprefix([prompt, old])) for old in earlier), default=0)  # noqa: RUF071
+        assert llm.generate(prompt, max_tokens=1).stats.cached_tokens == min(
+            common, len(prompt) - 1
+        )
+        earlier.append(prompt)
+    longest = {tuple(a) for a in earlier if not any(b[: len(a)] == a != b for b in earlier)}
+    assert len(stored(tmp_path, "*.snapshot")) == len(longest)
 
 
 def test_bad_settings_are_refused_by_name(tiny, tmp_path):

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from kapitsa import _core
-from support.checkpoints import refusal
+from support.checkpoints import refusal, refusal_of
 from support.constraints import Alternating
 from support.llms import PROMPT, engine_of, load, request_of, set_clock
 from support.tiny import HYBRID, make_model, save_model
@@ -90,10 +90,11 @@ def test_a_drafters_keys_and_values_count(tiny, speculate, together):
 def test_drafters_weights_count_and_shorten_the_context(tiny, monkeypatch):
     llm = load(tiny)
     weights, block = llm._runtime.model.weight_bytes, block_bytes(llm)
-    monkeypatch.setattr(_core, "usable_memory", lambda _: 2 * weights + 4 * block)
+    monkeypatch.setattr(_core, "usable_memory", lambda _: 2 * weights + 8 * block)
     paired = load(tiny, tiny)
-    assert engine_of(paired).memory_limit == 3 * block
-    assert paired._runtime.context == 2 * BLOCK_TOKENS
+    assert engine_of(paired).memory_limit == 6 * block
+    assert paired._runtime.context == 3 * BLOCK_TOKENS
+    assert "too long" in refusal_of(paired.generate, [5] * 3 * BLOCK_TOKENS)
     assert "with the model that it drafts for, is too large" in refusal(tiny, draft=[tiny, tiny])
 
 

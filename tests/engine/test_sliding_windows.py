@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from support.agent import save_agent, text_of_length, turns
 from support.llms import engine_of, load, outcome, request_of
 from support.tiny import GEMMA4, make_model, save_model
 
@@ -48,3 +49,16 @@ def test_a_second_turn_hits_the_prefix_cache_at_ten_times_the_window(folders, fa
     assert computed(IDS)[0] == 1
     assert computed([*IDS[:300], 7, 8])[0] == 302  # those keys are gone
     assert computed([*IDS[:300], 9])[0] == 1  # and then a snapshot is taken where prompts part
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_long_chat_leaves_its_system_prompt_cached(tmp_path, on_disk):
+    """Each short turn's snapshot can be cut back to the one before it, but not much further."""
+    folder = save_agent(tmp_path / "model", GEMMA4, sliding_window=WINDOW)
+    llm = load(folder, **({"cache_dir": tmp_path, "cache_mb": 0} if on_disk else {}))
+    system = ("system", text_of_length(400))
+    chat = [system, ("user", "hi")]
+    for n in range(10):
+        llm.generate(turns(*chat), max_tokens=300, ignore_eos=True)
+        chat += [("assistant", text_of_length(20, n)), ("user", text_of_length(20, n + 10))]
+    assert llm.generate(turns(system, ("user", "new")), max_tokens=1).stats.cached_tokens >= 400

@@ -119,7 +119,7 @@ def check_share(folder):
     runtime = llm._runtime
     spare = share - runtime.model.weight_bytes
     assert engine_of(llm).memory_limit == spare * 3 // 4
-    assert runtime.context == spare // runtime.model.kv_bytes(runtime.backend, 1)
+    assert runtime.context == spare * 3 // 4 // runtime.model.kv_bytes(runtime.backend, 64) * 64
 
 
 def check_health(folder):

@@ -61,6 +61,10 @@ class PredictingOptions(ReplyOptions):
     _fields_ = (("prediction", c_char_p),)
 
 
+class SaltedOptions(PredictingOptions):
+    _fields_ = (("cache_salt", c_char_p), ("no_prompt_cache", c_bool))
+
+
 class PredictingChunk(Chunk):
     _fields_ = (("accepted_prediction_tokens", c_int32), ("rejected_prediction_tokens", c_int32))
 

@@ -15,6 +15,7 @@ constexpr int kLongestTrunk = 8;  // unread tokens that cost less inside the fir
 constexpr int kRowsPerRead = 128;
 constexpr int kRevisedLevels = 3;  // a character may take four steps
 constexpr int kCountedPromptTokens = 1024;
+constexpr size_t kMostScopes = 16;
 
 class TextDrafter final : public Drafter {
  public:
@@ -24,8 +25,7 @@ class TextDrafter final : public Drafter {
       : vocabularies_(std::move(vocabularies)),
         pool_(backend, draft->kv_groups),
         decoder_(std::move(draft), backend),
-        frequent_only_(frequent_only),
-        translator_(*vocabularies_, rows_) {}
+        frequent_only_(frequent_only) {}
 
   std::unique_ptr<DraftSession> open() override;
   int64_t session_bytes(int64_t tokens) const override {
@@ -45,8 +45,8 @@ class TextDrafter final : public Drafter {
   KvPool pool_;
   Decoder decoder_;
   bool frequent_only_;
-  ScoredTree rows_;  // of the session that is drafting
-  Translator translator_;
+  ScoredTree rows_;                                // of the session that is drafting
+  PerScope<Translator> translators_{kMostScopes};  // each learns from the texts that it sees
 };
 
 // Its cache holds the transcript's tokens but the last, at most. That one is run again in each
@@ -62,13 +62,14 @@ class TextSession final : public DraftSession {
         cache_(std::move(cache)) {}
 
   void begin(const DraftPrompt& prompt) override {
+    translator_ = drafter_.translators_.of(prompt.scope, vocabularies_, rows_);
     prompt_length_ = followed_ = count_of(prompt.tokens);
     tokens_.assign(prompt.own.begin(), prompt.own.end());
     check_tokens(tokens_, decoder_.model().spec.vocabulary);
     if (tokens_.empty()) vocabularies_.own.encode(text_of(prompt.tokens), tokens_);
     rewind(transcript_.restart(tokens_));
     for (const Token token : prompt.tokens.last(std::min(kCountedPromptTokens, followed_))) {
-      drafter_.translator_.count(token);
+      translator_->count(token);
     }
   }
 
@@ -142,7 +143,7 @@ class TextSession final : public DraftSession {
   void follow(std::span<const Token> tokens) {
     if (count_of(tokens) <= followed_) return;
     const auto fresh = tokens.subspan(std::exchange(followed_, count_of(tokens)));
-    for (const Token token : fresh) drafter_.translator_.count(token);
+    for (const Token token : fresh) translator_->count(token);
     const int before = count_of(transcript_.tokens());
     if (const int kept = transcript_.append(text_of(fresh)); kept < before) rewind(kept);
   }
@@ -194,8 +195,7 @@ class TextSession final : public DraftSession {
 
   void offer_children(const Expansion& expansion, int node) {
     if (ends_[node].before_word < 0) return;
-    const Scores scores =
-        drafter_.translator_.scores(ends_[node], expansion.candidates[node].token);
+    const Scores scores = translator_->scores(ends_[node], expansion.candidates[node].token);
     expansion.candidates.withdraw(node, expansion.drafter);
     if (!scores.tokens.empty()) expansion.offer(node, scores, std::numeric_limits<int>::max());
   }
@@ -204,6 +204,7 @@ class TextSession final : public DraftSession {
   const VocabularyPair& vocabularies_;
   Decoder& decoder_;
   ScoredTree& rows_;
+  std::shared_ptr<Translator> translator_;
   Transcript transcript_;
   SequenceCache cache_;
   int prompt_length_ = 1;  // these two in the target's tokens

@@ -63,6 +63,8 @@ typedef struct kapitsa_reply_options {
   bool no_speculation;
   int32_t rows;           /* pins the tree size */
   const char* prediction; /* text that the reply is likely to resemble; it only adds speed */
+  const char* cache_salt; /* only replies with the same one share caches and drafts */
+  bool no_prompt_cache;   /* it shares them with no other reply */
 } kapitsa_reply_options;
 
 /* What is new in one reply. It is valid until the next kapitsa_step or kapitsa_close. */

@@ -42,6 +42,8 @@ struct ReplyOptions {
   bool speculate = true;
   int rows = 0;                 // pins the tree size, up to 64; 0 lets the budget choose
   std::string prediction = {};  // text that the reply is likely to resemble; it only adds speed
+  std::string cache_salt = {};  // only replies with the same one share caches and drafts
+  bool cache_prompt = true;     // if not, it shares them with no other reply
 };
 
 using ReplyId = int64_t;

@@ -11,7 +11,7 @@ from kapitsa._base.errors import KapitsaError
 from kapitsa._base.home import digest, expand
 
 _USUAL_MB = 16384
-_LAYOUT = 1  # raise it when a snapshot's bytes change, by a new layout or by a kernel's rounding
+_LAYOUT = 2  # raise it when a snapshot's bytes change, by a new layout or by a kernel's rounding
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,14 @@ def open_disk_cache(cache_dir: object, megabytes: object) -> DiskCache | None:
         return None
     size = _USUAL_MB if megabytes is None else megabytes
     capacity = checks.integer("cache_dir_mb", size, range(1, 2**31)) << 20
-    # A folder of our own, so that its mode is ours to set and its files ours to remove.
     folder = expand(checks.location("cache_dir", cache_dir)).absolute() / "snapshots"
     try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        folder.chmod(0o700)
+        folder.mkdir(0o700, parents=True, exist_ok=True)  # one that exists may be the user's own
+        owner = folder.stat().st_uid
     except OSError as error:
         raise KapitsaError(f"cannot use {folder} for cache_dir: {error.strerror}") from None
+    if os.geteuid() not in (owner, 0):  # who could plant snapshots in it
+        raise KapitsaError(f"cannot use {folder} for cache_dir: it belongs to another user")
+    if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+        raise KapitsaError(f"cannot use {folder} for cache_dir: it cannot be read and written")
     return DiskCache(folder, capacity)

@@ -43,6 +43,8 @@ class Options(TypedDict, total=False):
     min_tokens: int | None
     stop_token_ids: Collection[int] | None
     prediction: str | None
+    cache_salt: str | None
+    cache_prompt: bool | None
 
 
 OPTION_NAMES = tuple(Options.__annotations__)
@@ -107,8 +109,12 @@ def make_request(
     if request.max_tokens and options.get("max_tokens") is None:  # the model's own limit gives way
         request.max_tokens = max(request.max_tokens, request.min_tokens)
     request.sampling.logit_bias = _logit_bias(values.get("logit_bias", {}))
-    for name in values.keys() & ("speculate", "chain", "trace"):
+    for name in values.keys() & ("speculate", "chain", "trace", "cache_prompt"):
         setattr(request, name, checks.flag(name, values[name]))
+    if "cache_salt" in values:
+        request.cache_salt = checks.text("cache_salt", values["cache_salt"])
+        if not request.cache_salt:  # likely an unset variable, and it would isolate nothing
+            raise KapitsaError("cache_salt must not be empty")
     rule = checks.choice("accept", values.get("accept", "match"), ACCEPT_RULES)
     request.sampling.ratio_rule = rule == "ratio"
     request.chain = request.chain or rule == "ratio"

@@ -65,7 +65,6 @@ class Completion(Exchange):
         streaming.lacking("continuous_usage_stats", False)
         streaming.finish()
         body.ignore(*HARMLESS)
-        body.lacking("cache_prompt", True)
         super().__init__(served, body)
         self._unfinished = set(range(len(self.request.prompts) * self.request.n))
 

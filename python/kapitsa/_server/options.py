@@ -28,6 +28,8 @@ _OPTIONS = {
     "speculate": bool,
     "rows": int,
     "parse_special": bool,
+    "cache_salt": str,
+    "cache_prompt": bool,
 }
 _SPELLINGS = {
     "max_tokens": (
