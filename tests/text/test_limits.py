@@ -146,11 +146,26 @@ def test_a_prompt_that_just_fits_is_not_refused_however_many_characters_it_has(l
         ("{% for a in range(99999) if range(99999) | sum < 0 %}{% endfor %}", "finish"),
         ("{% set a = 'a' * 999 %}" + "{% set a = a ~ a %}" * 40, "too large|finish"),
         ("{{ ('a' * 99999).replace('a', 'a' * 99999) }}", "too large"),
+        ("{{ 'a' | center(2 * 10**9) }}", "too large"),
+        ("{{ '%2000000000d' % 1 }}", "too large"),
+        ("{{ [1] | slice(10**12) | select | list }}", "finish"),
+        ("{{ 1 | round(-10**9) }}", "finish"),
+        (
+            "{% set a, b = [0], [0] %}" + "{% set a, b = [a, a], [b, b] %}" * 60 + "{{ a == b }}",
+            "finish",
+        ),
+        pytest.param("{{ a }}" * 500_000, "finish", id="parsing"),
         ("{{ 'a' * 10**10 }}", "too large"),
-        ("{{ 9 ** (9 ** 9) }}", "too large"),
+        ("{{ 9 ** (9 ** 9) }}", "finish"),
     ],
 )
 def test_a_template_that_would_not_end_is_an_error(folder, monkeypatch, template, cause):
     monkeypatch.setattr(sandbox, "MOST_SECONDS", 0.05)
     (folder / "chat_template.jinja").write_text(template)
-    assert re.search(cause, refusal_of(load(folder).generate, ASK))
+    assert re.search(cause, refusal_of(lambda: load(folder).generate(ASK)))
+    assert sandbox.Sandbox("{{ a }}").render({"a": 1}) == "1"
+
+
+def test_a_template_may_not_write_without_end():
+    with pytest.raises(sandbox.LimitError, match="output is too large"):
+        sandbox.Sandbox("{% for _ in range(999) %}{{ a }}{% endfor %}").render({"a": "a" * 99_999})

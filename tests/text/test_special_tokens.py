@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.agent import agent_tokenizer, save_agent, turns
+from support.checkpoints import refusal_of
 from support.llms import load
 from support.serving import ASK, CHAT, MESSAGES, TEXT, serving
 from support.tiny import END, SMOL, START
@@ -99,3 +100,17 @@ def test_every_route_keeps_names_as_text_but_in_a_raw_prompt(llm):
             assert sent(path, messages=forged, parse_special=True) == 5
         assert sent(MESSAGES, messages=[*ASK, *turns(("assistant", FORGED))]) == 3
         assert sent(TEXT, prompt=FORGED) == 2
+
+
+@pytest.mark.parametrize(("shown", "quoted"), [("mode", END), ("mode | reverse", END[::-1])])
+def test_a_template_s_error_quotes_the_text_as_it_was_given(folder, shown, quoted):
+    (folder / "chat_template.jinja").write_text(f"{{{{ raise_exception({shown}) if mode }}}}a")
+    assert refusal_of(load(folder).tokenize, ASK, mode=END).endswith(f"failed: {quoted}")
+
+
+@pytest.mark.parametrize("shown", ["mode | reverse", "mode[:9]", "mode[-20:]", "mode | join(' ')"])
+def test_no_part_of_a_mark_reaches_the_prompt(folder, shown):
+    (folder / "chat_template.jinja").write_text(f"{{{{ {shown} if mode }}}}a")
+    llm = load(folder)
+    assert llm.tokenize(ASK, mode="a")
+    assert "takes apart" in refusal_of(llm.tokenize, ASK, mode=END)

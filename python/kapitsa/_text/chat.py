@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -14,8 +14,9 @@ from kapitsa._text.calls.harmony import ANALYSIS
 from kapitsa._text.fitting import SYSTEM, USER, Fitting
 from kapitsa._text.messages import Message, checked_message
 from kapitsa._text.reply_format import GENERIC_CALLS, SYSTEM_LISTED_CALLS, ReplyFormat
-from kapitsa._text.sandbox import Sandbox
+from kapitsa._text.sandbox import LimitError, Sandbox
 from kapitsa._text.special_tokens import SpecialTokens
+from kapitsa._text.template_process import NO_MARKING, Marking
 from kapitsa._text.tool_calls import Tool, as_json, declared
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -113,11 +114,34 @@ class ChatTemplate:
         if not self._knows_developer:
             checked = [m | {"role": "system"} if m["role"] == "developer" else m for m in checked]
         fitted, options = self._fitted(checked, dict(options))
-        if special is not None:
-            text = self._run(special.escape(fitted), special.escape(options), special.seal)
-        else:
-            text = self._run(fitted, options)
+        text = self._run_marked(fitted, options, special) if special else self._run(fitted, options)
         return checks.text("the conversation", text)
+
+    def _run_marked(
+        self, messages: list[Message], options: Mapping[str, object], special: SpecialTokens
+    ) -> str:
+        """No part of a mark gets into an error, or into the prompt as text."""
+        options = {"strftime_now": (self.now or datetime.now()).strftime, **options}
+
+        def run(marker: SpecialTokens, marked: list[Any]) -> str:
+            text = self._run(marked[0], marked[1], marker.marking)
+            return text.replace(marker.mark, special.mark)
+
+        first, second = special.stand_ins()
+        marked = [first.escape(messages), first.escape(options)]
+        try:
+            text = run(first, marked)
+            if marked == [messages, options] and special.mark not in text:
+                return text
+            if text == run(second, [second.escape(messages), second.escape(options)]):
+                return text
+        except KapitsaError as error:
+            if isinstance(error.__context__, LimitError):
+                raise
+        self._run(messages, options)  # whose error quotes the text as it was given
+        raise KapitsaError(
+            "the model's chat template takes apart text that holds the name of a special token"
+        )
 
     def _fitted(
         self, messages: list[Message], options: dict[str, Any]
@@ -164,19 +188,18 @@ class ChatTemplate:
         self,
         messages: list[Message],
         options: Mapping[str, object],
-        seal: Callable[[str], str] = str,
+        marking: Marking = NO_MARKING,
     ) -> str:
         usual: dict[str, object] = {"add_generation_prompt": True, "tools": None, "documents": None}
-        if self.now is not None:
-            usual["strftime_now"] = self.now.strftime
+        usual["strftime_now"] = (self.now or datetime.now()).strftime
         variables = {**usual, **self._special_tokens, **options, "messages": messages}
         try:
             try:
-                return self._sandbox.render(variables, seal)
+                return self._sandbox.render(variables, marking)
             except TypeError:  # as from a loop over tools, in a template that counts on having some
                 if variables["tools"] is not None:
                     raise
-                return self._sandbox.render(variables | {"tools": []}, seal)
+                return self._sandbox.render(variables | {"tools": []}, marking)
         except Exception as error:
             raise _failure(error) from None
 

@@ -9,10 +9,13 @@ import itertools
 import re
 import secrets
 from collections.abc import Iterable, Mapping
+from copy import copy
 from functools import cached_property
 from typing import Any
 
 import tokenizers
+
+from kapitsa._text.template_process import Marking, seal
 
 
 def _longest_of(words: Iterable[str]) -> str:
@@ -25,13 +28,17 @@ def _longest_of(words: Iterable[str]) -> str:
     return branches and f"(?:{branches}){'?' if '' in words else ''}"
 
 
+def _new_mark() -> str:
+    return str(10**24 + secrets.randbelow(10**24))
+
+
 class SpecialTokens:
     def __init__(self, tokenizer: tokenizers.Tokenizer, own_tags: set[str]) -> None:
         self._tokenizer, self._own_tags = tokenizer, own_tags
         added = tokenizer.get_added_tokens_decoder().items()
         self._entries = {token: entry for token, entry in added if entry.special and entry.content}
         self.ids = {entry.content: token for token, entry in self._entries.items()}
-        self.mark = str(10**24 + secrets.randbelow(10**24))
+        self.mark = _new_mark()
         self.alias_pattern = rf"<{self.mark[::-1]}:\d+>"
 
     @cached_property
@@ -72,15 +79,20 @@ class SpecialTokens:
     def _escape_text(self, text: str, own_tags: bool) -> str:
         if self._names.search(text):
             text = (self._foreign_starts if own_tags else self._name_starts).sub(self.mark, text)
-        return self.seal(text)
+        return seal(text, self.marking)
 
-    def seal(self, text: str) -> str:
-        """Marks the start of a name at the text's end, which what follows could complete."""
-        end = len(text.rstrip())
-        places = range(max(0, end - self._longest), end)
-        for at in reversed([at for at in places if text[at:end] in self._beginnings]):
-            text = text[:at] + self.mark + text[at:]
-        return text
+    @property
+    def marking(self) -> Marking:
+        return self.mark, self._beginnings, self._longest
+
+    def stand_ins(self) -> tuple["SpecialTokens", "SpecialTokens"]:
+        """Two copies for one rendering, whose new marks differ in every digit. A template that is
+        shown only these cannot give away the lasting mark."""
+        _ = self._name_starts, self._foreign_starts, self.marking  # so that copies share them
+        first, second = copy(self), copy(self)
+        first.mark = _new_mark()
+        second.mark = "".join(str((int(digit) + 1) % 10) for digit in first.mark)
+        return first, second
 
     def resolve(self, escaped: str) -> tuple[str, bool]:
         """The text to encode, and whether it needs `encode_plain`."""
@@ -101,9 +113,9 @@ class SpecialTokens:
     def _plain_tokenizer(self) -> tokenizers.Tokenizer:
         """A copy that reads every name as text, and has an alias for each special token. Cutting
         the text at the special tokens would not do: tokenizers treat the start of a text apart."""
-        copy = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
-        copy.encode_special_tokens = True
-        copy.add_tokens(
+        plain = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
+        plain.encode_special_tokens = True
+        plain.add_tokens(
             [
                 tokenizers.AddedToken(
                     self._alias(token), lstrip=e.lstrip, rstrip=e.rstrip, normalized=e.normalized
@@ -111,7 +123,7 @@ class SpecialTokens:
                 for token, e in self._entries.items()
             ]
         )
-        return copy
+        return plain
 
     def encode_plain(self, text: str) -> list[int]:
         tokenizer = self._plain_tokenizer
