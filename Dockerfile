@@ -15,4 +15,5 @@ EXPOSE 8000
 # The first start downloads and converts the model.
 HEALTHCHECK --start-period=30m \
   CMD ["python", "-c", "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/health')"]
+# It starts only with KAPITSA_API_KEY, --api-key or --no-api-key.
 ENTRYPOINT ["kapitsa", "serve", "--host", "0.0.0.0"]

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from kapitsa import KapitsaError
 from kapitsa._base import checks
-from kapitsa._base.errors import notice
 from kapitsa._base.home import expand
 from kapitsa._base.terminal import say
 from kapitsa._cli import flags
@@ -23,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="default: 127.0.0.1, for this machine only")
     add("--port", type=int, default=8000, metavar="N", help="default: 8000; 0 takes a free one")
     add("--api-key", metavar="KEY", help="that requests must bring; default: $KAPITSA_API_KEY")
+    add("--no-api-key", action="store_true", help="serve other machines without a key")
     add("--allow-origin", action="append", metavar="URL", help="a web page's, or *; may repeat")
     add("--max-requests", type=int, default=64, metavar="N", help="running or waiting; default: 64")
     add("--name", help="what replies call the model")
@@ -45,12 +45,17 @@ def main(arguments: argparse.Namespace) -> int:
     key = os.environ.get("KAPITSA_API_KEY") if arguments.api_key is None else arguments.api_key
     if key is not None and not (key and key.isascii() and key == key.strip()):
         raise KapitsaError("the API key must be ASCII, not empty, and without spaces at its ends")
+    if key is not None and arguments.no_api_key:
+        raise KapitsaError("--no-api-key contradicts --api-key and KAPITSA_API_KEY: drop one")
     origins = tuple(origin.rstrip("/") for origin in arguments.allow_origin or ())
 
     with listen(arguments.host, port) as listener:  # first, so that a port in use fails at once
         access = Access(key, origins, is_loopback(listener.getsockname()[0]))
-        if key is None and not access.loopback:
-            notice(f"without --api-key, anyone who can reach {arguments.host} can use the model")
+        if key is None and not access.loopback and not arguments.no_api_key:
+            raise KapitsaError(
+                f"anyone who can reach {url_of(listener)} could use the model: set --api-key or "
+                "KAPITSA_API_KEY, or allow that with --no-api-key"
+            )
         name = arguments.name or name_of(arguments.model)
         runtime, defaults = flags.load(arguments), flags.options(arguments)
         service = Service(runtime, name, defaults, max_requests, arguments.strict)

@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect
 from kapitsa._server.fields import ApiError
 
 MOST_BODY_BYTES = 8 << 20
-BODY_SECONDS = 60
+BODY_SECONDS = 50  # so that the answer comes before the connection is dropped as stalled
 MOST_BYTES_IN_UPLOADS = 256 << 20
 SMALL_BODY_BYTES = 256 << 10  # which is taken whatever other uploads hold
 

@@ -1,6 +1,7 @@
 """The listening socket, and the server's start and end."""
 
 import asyncio
+import math
 import socket
 from types import FrameType
 
@@ -8,18 +9,20 @@ import uvicorn
 
 from kapitsa import KapitsaError
 from kapitsa._base.errors import one_line
+from kapitsa._server import connections
 from kapitsa._server.access import Access
 from kapitsa._server.app import make_app
 from kapitsa._server.service import Service
 
 _CLOSING_SECONDS = 3  # for clients that do not read their last event
-_IDLE_SECONDS = 75  # longer than clients keep a connection, so that none is closed as it is reused
+_BACKLOG = 2048
+_TICKS_PER_SWEEP = 5  # uvicorn ticks ten times a second
 
 
 def listen(host: str, port: int) -> socket.socket:
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.create_server(address, family=family)
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError) as error:
         raise KapitsaError(f"cannot listen on {host} port {port}: {one_line(error)}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
@@ -41,14 +44,28 @@ class Server(uvicorn.Server):
             loop="asyncio",
             ws="none",
             lifespan="off",
-            log_level="warning",
+            http=connections.Connection,
+            backlog=connections.ACCEPTED_AT_ONCE,
+            log_level="error",  # it warns of each malformed request
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_keep_alive=math.ceil(connections.STALL_SECONDS),
             timeout_graceful_shutdown=2 * _CLOSING_SECONDS,
         )
         super().__init__(config)
         self._service = service
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(_BACKLOG)  # asyncio has one number for this and for each accept
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % _TICKS_PER_SWEEP == 0:
+            for connection in list(self.server_state.connections):
+                assert isinstance(connection, connections.Connection)
+                connection.drop_if_stalled()
+        return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.force_exit = self.should_exit
