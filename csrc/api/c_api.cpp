@@ -86,22 +86,23 @@ LoadOptions converted(const kapitsa_load_options& options) {
 }
 
 ReplyOptions converted(const kapitsa_reply_options& options) {
-  return {.max_tokens = options.max_tokens,
-          .temperature = options.temperature,
-          .top_k = options.top_k,
-          .top_p = options.top_p != 0 ? options.top_p : 1,
-          .min_p = options.min_p,
-          .seed = options.seed,
-          .repetition_penalty = options.repetition_penalty != 0 ? options.repetition_penalty : 1,
-          .presence_penalty = options.presence_penalty,
-          .frequency_penalty = options.frequency_penalty,
-          .stop = strings(options.stop, options.stop_count, "stop"),
-          .ignore_eos = options.ignore_eos,
-          .speculate = !options.no_speculation,
-          .rows = options.rows,
-          .prediction = options.prediction != nullptr ? options.prediction : "",
-          .cache_salt = options.cache_salt != nullptr ? options.cache_salt : "",
-          .cache_prompt = !options.no_prompt_cache};
+  return {
+      .max_tokens = options.max_tokens,
+      .temperature = options.temperature != 0 ? std::optional(options.temperature) : std::nullopt,
+      .top_k = options.top_k,
+      .top_p = options.top_p != 0 ? options.top_p : 1,
+      .min_p = options.min_p,
+      .seed = options.seed,
+      .repetition_penalty = options.repetition_penalty != 0 ? options.repetition_penalty : 1,
+      .presence_penalty = options.presence_penalty,
+      .frequency_penalty = options.frequency_penalty,
+      .stop = strings(options.stop, options.stop_count, "stop"),
+      .ignore_eos = options.ignore_eos,
+      .speculate = !options.no_speculation,
+      .rows = options.rows,
+      .prediction = options.prediction != nullptr ? options.prediction : "",
+      .cache_salt = options.cache_salt != nullptr ? options.cache_salt : "",
+      .cache_prompt = !options.no_prompt_cache};
 }
 
 kapitsa_chunk view_of(const Chunk& chunk) {

@@ -19,7 +19,8 @@ namespace {
 Request make_request(std::span<const Token> prompt, const ReplyOptions& options) {
   Request request;
   request.prompt.assign(prompt.begin(), prompt.end());
-  request.sampling = {.temperature = options.temperature,
+  const bool filters = options.top_k != 0 || options.top_p != 1 || options.min_p != 0;
+  request.sampling = {.temperature = options.temperature.value_or(filters ? 1 : 0),
                       .top_k = options.top_k,
                       .top_p = options.top_p,
                       .min_p = options.min_p,

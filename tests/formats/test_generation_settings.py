@@ -37,7 +37,17 @@ def test_suppressed_tokens_are_never_chosen(folder):
     free = tokens(folder)
     edit_json(folder / "generation_config.json", suppress_tokens=free[:3])
     assert not set(tokens(folder)) & set(free[:3])
-    assert tokens(folder, logit_bias={}) == free
+    for bias in ({}, {free[5]: 0.5}):
+        assert not set(tokens(folder, logit_bias=bias)) & set(free[:3])
+    assert tokens(folder, logit_bias=dict.fromkeys(free[:3], 0)) == free
+
+
+@pytest.mark.parametrize("option", [{"top_k": 30}, {"top_p": 0.9}, {"min_p": 0.01}], ids=str)
+def test_a_filter_alone_implies_a_temperature(tiny, folder, option):
+    assert tokens(tiny, **option) == tokens(tiny, temperature=1, **option) != tokens(tiny)
+    assert tokens(tiny, temperature=0, **option) == tokens(tiny)
+    edit_json(folder / "generation_config.json", do_sample=True, temperature=3.0)
+    assert tokens(folder, **option) == tokens(tiny, temperature=3, **option)
 
 
 @pytest.mark.parametrize("end", [-1, 100_000, None])

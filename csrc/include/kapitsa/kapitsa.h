@@ -50,7 +50,7 @@ typedef struct kapitsa_reply_options {
   size_t size;
   int32_t max_tokens; /* by default, to the end of the context */
   int32_t top_k;
-  double temperature; /* by default, greedy */
+  double temperature; /* by default greedy, or 1 if top_k, top_p or min_p is in use */
   double top_p;
   double min_p;
   uint64_t seed;

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -28,8 +29,9 @@ struct LoadOptions {
 
 // Applied in this order: the penalties, the temperature, top_k, top_p, min_p.
 struct ReplyOptions {
-  int max_tokens = 0;      // 0 goes on to the end of the context
-  double temperature = 0;  // 0 is greedy
+  int max_tokens = 0;  // 0 goes on to the end of the context
+  // 0 is greedy. By default it is 0, or 1 if top_k, top_p or min_p is in use.
+  std::optional<double> temperature = {};
   int top_k = 0;
   double top_p = 1;
   double min_p = 0;

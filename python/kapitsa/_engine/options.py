@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 from kapitsa import _core
 from kapitsa._base import checks
-from kapitsa._base.errors import KapitsaError, notice
+from kapitsa._base.errors import KapitsaError
 from kapitsa._engine.constraint import Constraint, PackedConstraint
 from kapitsa._formats.settings import Settings
 from kapitsa._text.tokenizer import Tokenizer
@@ -94,10 +94,8 @@ def make_request(
 ) -> _core.Request:
     """A request without its prompt."""
     values = settings.defaults | {key: value for key, value in options.items() if value is not None}
-    if "temperature" not in values and (
-        idle := [n for n in _FILTERS if options.get(n) is not None]
-    ):
-        notice(f"this model is greedy by default, so {idle[0]} does nothing without a temperature")
+    if options.get("temperature") is None and any(options.get(n) is not None for n in _FILTERS):
+        values["temperature"] = values.get("temperature") or 1.0
 
     request = _core.Request()
     for name in values.keys() & _REALS:
@@ -108,7 +106,8 @@ def make_request(
         setattr(request, name, checks.integer(name, values[name]))
     if request.max_tokens and options.get("max_tokens") is None:  # the model's own limit gives way
         request.max_tokens = max(request.max_tokens, request.min_tokens)
-    request.sampling.logit_bias = _logit_bias(values.get("logit_bias", {}))
+    suppressed = _logit_bias(settings.defaults.get("logit_bias", {}))
+    request.sampling.logit_bias = suppressed | _logit_bias(values.get("logit_bias", {}))
     for name in values.keys() & ("speculate", "chain", "trace", "cache_prompt"):
         setattr(request, name, checks.flag(name, values[name]))
     if "cache_salt" in values:

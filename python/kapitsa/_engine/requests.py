@@ -129,7 +129,8 @@ class Requests:
     ) -> _core.Request:
         request = make_request(options, self._settings, self._tokenizer)
         thinks = prompt.reasoning is not None and not prompt.reasoning.closed
-        if thinks and self._may_think_greedily and options.get("temperature") is None:
+        chosen = options.get("temperature") is not None or request.sampling.temperature
+        if thinks and self._may_think_greedily and not chosen:
             self._may_think_greedily = False
             notice(
                 "this model has no sampling defaults, so it reasons greedily and may repeat itself "
