@@ -113,9 +113,8 @@ $(TOKENIZERS): | $(VENV)/.group-build
 
 BENCH ?= speed
 ifeq ($(BENCH),speed)
-OTHER_PEERS = $(if $(OPENVINO),--openvino "$(OPENVINO)/bin/python") \
-  $(if $(IK_LLAMA_CPP),--ik-llama-cpp "$(IK_LLAMA_CPP)")
-bench: $(if $(OPENVINO),$(OPENVINO)/.installed) $(if $(IK_LLAMA_CPP),$(IK_LLAMA_CPP)/build/bin/llama-server)
+OTHER_PEERS = $(if $(OPENVINO),--openvino "$(OPENVINO)/bin/python")
+bench: $(if $(OPENVINO),$(OPENVINO)/.installed)
 endif
 bench: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-bench $(addprefix $(LLAMA_CPP)/build/bin/llama-,quantize server)
 	$(RUN) python bench/$(BENCH).py --llama-cpp "$(LLAMA_CPP)" $(OTHER_PEERS) $(ARGS)
@@ -126,13 +125,6 @@ $(OPENVINO)/.installed:
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps numpy \
 	  $(addsuffix ==$(OPENVINO_VERSION),openvino openvino-genai openvino-tokenizers)
 	@touch $@
-
-ifdef IK_LLAMA_CPP
-$(IK_LLAMA_CPP)/build/bin/llama-server: | $(VENV)/.group-build
-	$(RUN) cmake -S $(IK_LLAMA_CPP) -B $(IK_LLAMA_CPP)/build -G Ninja -DCMAKE_BUILD_TYPE=Release \
-	  -DGGML_NATIVE=ON -DLLAMA_CURL=OFF -DLLAMA_BUILD_TESTS=OFF
-	$(RUN) cmake --build $(IK_LLAMA_CPP)/build --parallel $(JOBS) --target $(@F)
-endif
 
 # The source package of llama-cpp-python holds all of llama.cpp. GCC 12 drops most of the stores to
 # its AMX configuration, which crashes it on a processor with AMX, so the edit marks them as used.

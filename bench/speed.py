@@ -27,7 +27,7 @@ def main() -> None:
     flags.add_argument("--small-model", default=SMALL_MODEL)
     flags.add_argument("--max-tokens", type=int, default=128)
     flags.add_argument("--parts", nargs="+", choices=_PARTS, default=list(_PARTS))
-    flags.add_argument("--ik-llama-cpp", type=Path, help="its tree, built in build/")
+    flags.add_argument("--ik-server", type=Path, help="a finished llama-server of ik_llama.cpp")
     flags.add_argument("--openvino", type=Path, help="a Python that has openvino-genai")
     flags.add_argument("--peer-modes", nargs="*", choices=peers.MODES, help="default: all at hand")
     flags.add_argument("--extras", nargs="*", choices=replies.EXTRAS, default=replies.EXTRAS)
@@ -36,12 +36,12 @@ def main() -> None:
     flags.add_argument("--chart", type=Path, help="where to draw cost against rows, as SVG")
     flags.add_argument("--enable-thinking", action=argparse.BooleanOptionalAction)
     arguments = flags.parse_args()
-    at_hand = {"llama.cpp": True, "ik": arguments.ik_llama_cpp, "openvino": arguments.openvino}
+    at_hand = {"llama.cpp": True, "ik": arguments.ik_server, "openvino": arguments.openvino}
     if arguments.peer_modes is None:
         arguments.peer_modes = [mode for mode in peers.MODES if at_hand[mode.split(":")[0]]]
     setting = Setting(
         llama=peer.Peer(arguments.llama_cpp, arguments.threads),
-        ik_llama_cpp=arguments.ik_llama_cpp,
+        ik_server=arguments.ik_server,
         openvino=arguments.openvino,
         model=arguments.model,
         kind=arguments.kind,

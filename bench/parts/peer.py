@@ -1,4 +1,4 @@
-"""Runs llama.cpp, or ik_llama.cpp's server, from a tree outside the project."""
+"""Runs llama.cpp from a tree outside the project."""
 
 import os
 import socket
@@ -154,16 +154,20 @@ class Peer:
             yield Follower(child)
 
     @contextmanager
-    def serve(self, gguf: Path, *options: str) -> Iterator[LlamaServer]:
+    def serve(
+        self, gguf: Path, *options: str, program: Path | None = None
+    ) -> Iterator[LlamaServer]:
+        """`program` is another llama-server than this tree's."""
+        program = (program or self._bin / "llama-server").resolve()
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             server = LlamaServer(probe.getsockname()[1])
-        command = [str(self._bin / "llama-server"), "-m", str(gguf), "-t", str(self.threads)]
+        command = [str(program), "-m", str(gguf), "-t", str(self.threads)]
         command += ["--host", "127.0.0.1", "--port", str(server.port), "-c", "2048", "-np", "1"]
         command += ["--cache-ram", "0", *options]
         with subprocess.Popen(
             command,
-            cwd=self._bin,  # where ik_llama.cpp's leaves its log
+            cwd=self._bin,  # since some leave a log
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
         ) as child:

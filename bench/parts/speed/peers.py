@@ -39,14 +39,13 @@ def _server(setting: Setting, engine: str, mode: str) -> Iterator[Side]:
     if any("draft" in kind for kind in kinds):
         options += ["-md", str(setting.llama.gguf(setting.small_model, "Q8_0"))]
     if engine == "ik":
-        tree = setting.ik_llama_cpp or sys.exit(f"ik:{mode} needs --ik-llama-cpp")
-        program = peer.Peer(tree, setting.llama.threads)
+        program = setting.ik_server or sys.exit(f"ik:{mode} needs --ik-server")
         options.append("-rtr")
     else:
-        program = setting.llama
+        program = None
         depth = _DEEP if setting.context > _SHALLOW else _SHALLOW
-        options += ["-fa", _faster_attention(program, setting.gguf, depth)]
-    with program.serve(setting.gguf, *options) as server:
+        options += ["-fa", _faster_attention(setting.llama, setting.gguf, depth)]
+    with setting.llama.serve(setting.gguf, *options, program=program) as server:
         yield partial(server.decode, keep_prompt=setting.context > 0)
 
 

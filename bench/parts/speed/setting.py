@@ -43,7 +43,7 @@ class Result:
 @dataclass(frozen=True)
 class Setting:
     llama: peer.Peer
-    ik_llama_cpp: Path | None
+    ik_server: Path | None
     openvino: Path | None  # a Python that has it
     model: str
     kind: str | None  # of a GGUF file that all sides read; None for our q4 against their Q4_0
