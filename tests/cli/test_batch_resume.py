@@ -6,9 +6,12 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+from kapitsa._batch.answerer import Answerer
 from kapitsa._batch.output import Output
 from support.batches import choices, read_lines, sampled_rows, write_rows
 from support.checkpoints import EMBEDDING, edit_tensors, read_tensors
@@ -83,6 +86,7 @@ def test_a_job_that_runs_out_of_space_names_the_file_and_can_go_on(batch, tiny, 
     command = [sys.executable, "-c", WITH_LITTLE_SPACE.format(room), "batch", tiny, source, out]
     errors = subprocess.run(command, check=False, capture_output=True, text=True).stderr
     assert errors.splitlines()[-1] == f"kapitsa: error: cannot write {out}: File too large"
+    assert 0 < len(choices(out)) < len(whole)
     assert batch().status == 0
     assert choices(out) == whole
 
@@ -92,13 +96,12 @@ def test_a_job_that_runs_out_of_space_names_the_file_and_can_go_on(batch, tiny, 
     [
         lambda data: data[:-1],
         lambda data: data[:-30],
-        lambda data: data[:-30] + b"\n",
         lambda data: data[: len(data) // 2] + bytes(99),
         lambda data: data[:5],
         lambda data: data[:99],
         lambda data: b"".join(data.splitlines(keepends=True)[::2]),
     ],
-    ids=["no line end", "cut", "cut and saved", "zeros", "first bytes", "first line", "removed"],
+    ids=["no line end", "cut", "zeros", "first bytes", "first line", "removed"],
 )
 def test_a_torn_or_removed_line_is_done_again(batch, out, tear):
     batch()
@@ -152,7 +155,17 @@ OPENAIS = '{"id": "batch_req_1", "custom_id": "r0", "response": {}, "error": nul
 
 
 @pytest.mark.parametrize(
-    "text", ["my notes", "my\nnotes\n", '{"id": "x"}\n', OPENAIS, OPENAIS + "\n", None]
+    "text",
+    [
+        "my notes",
+        "\0\0",
+        OPENAIS.replace("_1", "_ab1")[:40],
+        "my\nnotes\n",
+        '{"id": "x"}\n',
+        OPENAIS,
+        OPENAIS + "\n",
+        None,
+    ],
 )
 def test_somebody_elses_file_is_not_touched(batch, source, out, text):
     shutil.copy(source, out) if text is None else out.write_text(text)
@@ -178,9 +191,85 @@ def test_damage_before_the_last_line_is_refused(batch, out):
     batch()
     lines = out.read_bytes().splitlines(keepends=True)
     out.write_bytes(b"".join([lines[0], lines[1][:50] + b"\n", *lines[2:]]))
-    batch().assert_fails_with("damaged line before line 3")
+    batch().assert_fails_with("line 2 of")
     out.write_bytes(lines[0] * 2)
     batch().assert_fails_with("more than one job")
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda data: data + b"my note\n",
+        lambda data: data + b"my note",
+        lambda data: data[:-1] + b" my note",
+        lambda data: data[:-30] + b" my note\n",
+    ],
+)
+def test_only_a_tear_of_our_own_is_erased(batch, out, edit):
+    batch()
+    out.write_bytes(before := edit(out.read_bytes()))
+    batch().assert_fails_with("is not JSON: mend it")
+    assert out.read_bytes() == before
+
+
+def test_a_job_that_cannot_start_leaves_no_file_and_removes_none(batch, out):
+    batch(model="./none").assert_fails_with("no model")
+    assert not out.exists()
+    out.touch()
+    batch(model="./none").assert_fails_with("no model")
+    assert out.exists()
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [
+        ({"backend": "metal"}, "the backend metal, not cpu-"),
+        ({"build": "0"}, "another build"),
+        ({"build": "0", "model": "0"}, "with weights that differ"),
+    ],
+)
+def test_another_engine_needs_a_flag(batch, out, other, cause):
+    batch()
+    whole, lines = choices(out), read_lines(out)[:3]
+    before = write_rows(out, [line | {"job": line["job"] | other} for line in lines]).read_bytes()
+    refused = batch()
+    refused.assert_fails_with(cause)
+    refused.assert_fails_with("--allow-mixed")
+    batch("--allow-mixed", "--top-k=3").assert_fails_with("other options")
+    assert out.read_bytes() == before
+    assert "3 rows done | 3 done before" in batch("--allow-mixed").err
+    assert "0 rows done | 6 done before" in batch("--allow-mixed").err
+    assert choices(out) == whole
+
+
+def test_a_worker_with_another_engine_needs_the_flag(batch, monkeypatch):
+    def answer(self, *arguments, answer=Answerer.answer):
+        self.job = replace(self.job, backend="metal")
+        answer(self, *arguments)
+
+    monkeypatch.setattr(Answerer, "answer", answer)
+    batch().assert_fails_with("the workers differ, and one has the backend metal")
+    assert batch("--allow-mixed").status == 0
+
+
+def test_the_output_of_version_0_1_0_can_be_finished(batch, out):
+    samples = Path(__file__).parents[1] / "samples"
+    out.write_bytes(before := (samples / "batch-0.1.0.jsonl").read_bytes())
+    batch(model=samples / "version-1.kap").assert_fails_with("--allow-mixed")
+    assert batch("--allow-mixed", "--quantize=q4").status == 1
+    assert out.read_bytes() == before
+    assert batch("--allow-mixed", model=samples / "version-1.kap").status == 0
+    assert out.read_bytes().startswith(before)
+    assert len(choices(out)) == 6
+
+
+def test_the_flag_does_not_admit_a_model_of_another_name(batch, out, folder):
+    batch()
+    line = read_lines(out)[0]
+    write_rows(out, [line | {"job": line["job"] | {"build": "0", "model": "0"}}])
+    batch("--allow-mixed", model=folder.rename(folder.with_name("other"))).assert_fails_with(
+        "another model"
+    )
 
 
 def test_two_jobs_cannot_share_an_output(batch, out):

@@ -95,6 +95,15 @@ def test_a_page_that_cannot_be_written_is_refused_before_loading(kapitsa_command
     result.assert_fails_with("--html takes a file")
 
 
+def test_a_page_replaces_only_an_earlier_page(kapitsa_command, tiny, tmp_path):
+    page = tmp_path / "page.html"
+    command = ("explain", tiny, "the tree", *SHORT, "--html", page)
+    assert [kapitsa_command(*command).status for _ in range(2)] == [0, 0]
+    page.write_text("<title>Mine</title>")
+    kapitsa_command(*command).assert_fails_with("not a page of kapitsa explain")
+    assert [path.read_text() for path in tmp_path.glob("page.*")] == ["<title>Mine</title>"]
+
+
 def test_the_page_steps_through_every_round(browser, traced, tmp_path):
     reply, explanation = traced
     page = opened(browser, explanation, tmp_path)

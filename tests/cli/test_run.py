@@ -9,6 +9,7 @@ import pytest
 
 import kapitsa
 from kapitsa._cli.main import main
+from kapitsa._cli.prompts import Question
 from support.memorising import make_memoriser
 from support.tiny import SMOL, make_tokenizer, save_model
 
@@ -77,18 +78,38 @@ def test_files_go_before_the_question(kapitsa_command, tiny, tmp_path):
     assert result.out == expected(tiny, user("the tree\n\nof guesses\n\nwhy?"))
 
 
-@pytest.mark.parametrize("data", [b"", b"the notes\n"])
-@pytest.mark.parametrize("piped", [True, False])
-def test_unread_input_is_left_alone_with_a_notice(tiny, tmp_path, monkeypatch, caplog, data, piped):
-    (tmp_path / "notes").write_bytes(data)
+@pytest.fixture
+def pipe(monkeypatch):
+    """The writing end of standard input."""
+    monkeypatch.setattr("kapitsa._cli.piped.PAUSE_SECONDS", 0.01)
     reading, writing = os.pipe()
-    os.write(writing, data)
-    with os.fdopen(reading) as pipe, (tmp_path / "notes").open() as file:
-        monkeypatch.setattr(sys, "stdin", pipe if piped else file)
-        assert main(["run", str(tiny), "why?", "--max-tokens=1"]) == 0  # with the pipe still open
-        os.close(writing)
-        assert sys.stdin.buffer.read() == data
-    assert ("add --file -" in caplog.text) == bool(data)
+    with os.fdopen(reading) as stdin, os.fdopen(writing, "wb", buffering=0) as writer:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        yield writer
+
+
+@pytest.mark.parametrize("data", [b"", b"\n", b"the notes\n", "the notes\r\n".encode("utf-16")])
+@pytest.mark.parametrize("closed", [True, False])
+def test_waiting_input_joins_the_question(tiny, pipe, capsys, data, closed):
+    def reply(question):
+        assert main(["run", str(tiny), question, "--max-tokens=20"]) == 0
+        return capsys.readouterr().out
+
+    expected = reply("the notes\n\nwhy?" if data.strip() else "why?")
+    pipe.write(data)
+    if closed:
+        pipe.close()
+    assert reply("why?") == expected
+
+
+@pytest.mark.parametrize("command", ["run", "explain"])
+def test_input_that_comes_too_late_is_an_error(tiny, pipe, capsys, monkeypatch, command):
+    def prompt(*arguments, prompt=Question.prompt):
+        return (prompt(*arguments), pipe.write(b"the notes"))[0]
+
+    monkeypatch.setattr(Question, "prompt", prompt)
+    assert main([command, str(tiny), "why?", "--max-tokens=1"]) == 1
+    assert "--file -" in capsys.readouterr().err.splitlines()[-1]
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,14 @@
 import asyncio
 import json
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from kapitsa._base.home import digest
-from kapitsa._batch.output import JobStamp, Result
+from kapitsa._batch.output import Result
 from kapitsa._batch.rows import Row
+from kapitsa._batch.stamp import stamp_of
 from kapitsa._engine.batch_generator import seed_from
 from kapitsa._engine.runtime import Runtime
 from kapitsa._server.service import Service, as_api_error
@@ -43,11 +44,8 @@ class Answerer:
             template.now = datetime.fromisoformat(spec.started).replace(tzinfo=None)
         self._service = Service(runtime, spec.name, spec.options, _IN_FLIGHT, spec.strict)
         options = sorted(item for item in spec.options.items() if item[0] not in _SPEED_OPTIONS)
-        precision = runtime.settings.precision
         options_digest = digest(options, spec.max_context, spec.strict)[:16]
-        self.job = JobStamp(
-            spec.started, spec.input, options_digest, precision, _model_digest(runtime)
-        )
+        self.job = stamp_of(runtime, spec.started, spec.input, options_digest)
 
     def close(self) -> None:
         self._service.close()
@@ -76,8 +74,3 @@ class Answerer:
             usual = "server_error" if error.status >= 500 else "invalid_request"
             return Result.failure(self.job, row, error.code or usual, str(error))
         return Result(self.job, row.number, row.custom_id, json.loads(body))
-
-
-def _model_digest(runtime: Runtime) -> str:
-    """Of its contents, so a copy or a new download is the same model."""
-    return digest(runtime.weights_digest, asdict(runtime.settings) | {"fingerprint": ""})[:16]

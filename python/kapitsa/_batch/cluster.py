@@ -15,8 +15,9 @@ import ray
 from kapitsa import _core
 from kapitsa._base.errors import KapitsaError, one_line
 from kapitsa._batch.answerer import Answerer, JobSpec
-from kapitsa._batch.output import JobStamp, Result
+from kapitsa._batch.output import Result
 from kapitsa._batch.rows import Row
+from kapitsa._batch.stamp import JobStamp
 
 _LARGEST_BLOCK = 128  # rows: enough to keep the passes full, and little to lose with a worker
 _BLOCKS_PER_WORKER = 4

@@ -3,29 +3,22 @@
 import fcntl
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from datetime import datetime
+from io import FileIO
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from kapitsa._base.errors import KapitsaError
 from kapitsa._batch.rows import Row
+from kapitsa._batch.stamp import JobStamp
 
 _ID = "batch_req_"  # followed by the row's number
-_LINE_START = f'{{"id": "{_ID}'.encode()
-
-
-@dataclass(frozen=True)
-class JobStamp:
-    """All that decides the results. The model, the options and the input are digests."""
-
-    started: str  # in ISO 8601, with the time zone
-    input: str
-    options: str
-    precision: str
-    model: str
+_OPENING = f'{{"id": "{_ID}0", "custom_id": '.encode()  # with 0 for the number
+_MIXED_ADVICE = "replies may differ, so add --allow-mixed to finish the job all the same"
 
 
 @dataclass(frozen=True)
@@ -55,19 +48,36 @@ class Result:
         return json.dumps(line | {"job": asdict(self.job)}).encode() + b"\n"
 
 
+def _is_torn(data: bytes) -> bool:
+    """Whether a write of ours that was cut short can have left this at the end of a file. After a
+    power cut, zeros may stand for the rest."""
+    data = data.rstrip(b"\0")
+    opening = re.sub(rb"\d+", b"0", data[: 2 * len(_OPENING)], count=1)[: len(_OPENING)]
+    if data.endswith(b"\n") or not data.isascii() or not _OPENING.startswith(opening):
+        return False
+    try:
+        _, end = json.JSONDecoder().raw_decode(data.decode())
+    except (ValueError, RecursionError):
+        return True
+    return end == len(data)
+
+
 class Output:
     """It is not changed before `begin`, so a file that is refused stays as it was."""
 
-    def __init__(self, path: Path, file: IO[bytes], rows: int, input_digest: str) -> None:
+    def __init__(self, path: Path, file: FileIO, rows: int, input_digest: str) -> None:
         self._path, self._file, self._input = path, file, input_digest
         self._done = bytearray(rows)
-        self._job: JobStamp | None = None
-        self._torn_at: int | None = None
+        self._stamps: list[JobStamp] = []
+        self._names: set[str] = set()  # that its replies give the model
+        self._mixed = False
+        self._size = 0  # without a torn last line
+        self._lacks_line_end = False
         self.done = self.failed = 0
         self.first_error: str | None = None
         self._read()
         now = datetime.now().astimezone().isoformat(timespec="seconds")
-        self.started = self._job.started if self._job else now
+        self.started = self._stamps[0].started if self._stamps else now
 
     def lacks(self, row: Row) -> bool:
         return not self._done[row.number - 1]
@@ -81,22 +91,21 @@ class Output:
         )
 
     def _read(self) -> None:
-        self._file.seek(0)
-        offset = 0
-        for line, data in enumerate(self._file, 1):
-            if data.strip() and self._torn_at is not None:
-                raise self._refuse(f"has a damaged line before line {line}")
-            if data.strip() and not self._take(data, line):
-                # After a power cut, the end of a file may hold anything.
-                if not (self._job or _LINE_START.startswith(data[: len(_LINE_START)])):
-                    raise self._not_ours()
-                self._torn_at = offset
-            offset += len(data)
-            if not data.endswith(b"\n") and self._torn_at is None:
-                self._torn_at = offset - len(data)
+        with os.fdopen(self._file.fileno(), "rb", closefd=False) as lines:
+            lines.seek(0)
+            for line, data in enumerate(lines, 1):
+                if not data.strip() or self._take(data, line):
+                    self._size += len(data)
+                    self._lacks_line_end = not data.endswith(b"\n")
+                elif not _is_torn(data) or not (self._stamps or data.strip(b"\0")):
+                    if not self._stamps:
+                        raise self._not_ours()
+                    raise KapitsaError(
+                        f"line {line} of {self._path} is not JSON: mend it or remove it to go on"
+                    )
 
     def _take(self, data: bytes, line: int) -> bool:
-        """False if it may be torn. A tear never leaves JSON, unless it took only the line end."""
+        """False if it is not JSON."""
         try:
             fields = json.loads(data)
         except (ValueError, RecursionError):
@@ -105,16 +114,19 @@ class Output:
             job, number = JobStamp(**fields["job"]), int(fields["id"].removeprefix(_ID))
             datetime.fromisoformat(job.started)
             message = fields["error"] and str(fields["error"]["message"])
+            if fields["response"]:
+                self._names.add(str(fields["response"]["body"]["model"]))
         except (ValueError, TypeError, KeyError, AttributeError):
             raise self._not_ours(f" at line {line}") from None
         if job.input != self._input or not 1 <= number <= len(self._done):
             raise self._refuse("came from another input")
-        if self._job not in (None, job) or self._done[number - 1]:
+        if job not in self._stamps:
+            self._stamps.append(job)
+        first = self._stamps[0]
+        if self._done[number - 1] or first.started != job.started or first.other_job(job, True):
             raise self._refuse("holds the lines of more than one job")
-        self._job = job
-        if whole := data.endswith(b"\n"):
-            self._count(number, message)
-        return whole
+        self._count(number, message)
+        return True
 
     def _count(self, number: int, error: str | None) -> None:
         self._done[number - 1] = True
@@ -122,45 +134,70 @@ class Output:
         self.failed += error is not None
         self.first_error = self.first_error or error
 
-    def begin(self, job: JobStamp) -> None:
-        """Refuses another job than the one in the file, and otherwise drops a torn last line."""
-        old = self._job = self._job or job
-        if old.precision != job.precision:
-            raise self._refuse(f"came from precision {old.precision}, not {job.precision}")
-        if old.model != job.model:
-            raise self._refuse("came from another model")
-        if old.options != job.options:
-            raise self._refuse("came from other options on the command line")
-        if self._torn_at is not None:
-            self._file.truncate(self._torn_at)
+    def begin(self, job: JobStamp, model_name: str, mixed: bool) -> None:
+        """Refuses another job than the one in the file, and unless `mixed` another engine.
+        Otherwise it drops a torn last line."""
+        for old in self._stamps:
+            if cause := old.other_job(job, same_name=model_name in (self._names or {model_name})):
+                names = f" ({', '.join(sorted(self._names))})" if self._names else ""
+                raise self._refuse(f"came from {cause}{names if old.model != job.model else ''}")
+        for old in () if mixed else self._stamps:
+            if cause := old.other_engine(job):
+                raise KapitsaError(f"{self._path} came from {cause}: {_MIXED_ADVICE}")
+        self._job, self._mixed = job, mixed
+        if self._size < os.fstat(self._file.fileno()).st_size:
+            self._file.truncate(self._size)
+        if self._lacks_line_end:
+            self._append(b"\n")
 
     def write(self, result: Result) -> None:
-        if result.job != self._job:
-            raise KapitsaError("the workers do not all have the same model")
+        if cause := result.job.other_job(self._job, same_name=True):
+            raise KapitsaError(f"the workers differ, and one has {cause}")
+        if not self._mixed and (cause := result.job.other_engine(self._job)):
+            raise KapitsaError(f"the workers differ, and one has {cause}: {_MIXED_ADVICE}")
         if self._done[result.number - 1]:  # Ray may repeat the work of a lost worker
             return
-        try:
-            self._file.write(result.encode())
-            self._file.flush()
-        except OSError as error:
-            with suppress(OSError):  # closing tries the write again, and would replace the message
-                self._file.close()
-            raise KapitsaError(f"cannot write {self._path}: {error.strerror}") from None
+        self._append(result.encode())
         self._count(result.number, result.error["message"] if result.error else None)
+
+    def _append(self, data: bytes) -> None:
+        """All of it, or nothing."""
+        size, written = os.fstat(self._file.fileno()).st_size, 0
+        try:
+            while written < len(data):
+                written += self._file.write(data[written:])
+        except OSError as error:
+            with suppress(OSError):
+                self._file.truncate(size)
+            raise KapitsaError(f"cannot write {self._path}: {error.strerror}") from None
 
 
 @contextmanager
 def open_output(path: Path, rows: int, input_digest: str) -> Iterator[Output]:
+    """A new file that gets no line is removed again."""
     if path.exists() and not path.is_file():
         raise KapitsaError(f"{path} must be a file, since a job resumes from its output")
+    is_new = not os.path.lexists(path)
     try:
-        file = path.open("a+b")
+        file = FileIO(path, "a+")
     except OSError as error:
         raise KapitsaError(f"cannot write {path}: {error.strerror}") from None
     with file:
+        if not _lock(file):
+            raise KapitsaError(f"another job is writing {path}")
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise KapitsaError(f"another job is writing {path}") from None
-        yield Output(path, file, rows, input_digest)
-        os.fsync(file.fileno())
+            yield Output(path, file, rows, input_digest)
+            os.fsync(file.fileno())
+        finally:
+            with suppress(OSError):
+                stat = os.fstat(file.fileno())
+                if is_new and stat.st_size == 0 and os.path.samestat(stat, path.stat()):
+                    path.unlink()
+
+
+def _lock(file: FileIO) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return os.fstat(file.fileno()).st_nlink > 0  # or its last holder has just removed it

@@ -40,6 +40,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("output", metavar="OUT", type=Path, help="gets a line for each row, as its reply ends")
     add("--ray", metavar="ADDRESS", help="run on this Ray cluster: HOST:PORT or auto")
     add(
+        "--allow-mixed",
+        action="store_true",
+        help="go on with another build, backend or instruction set, whose replies may differ",
+    )
+    add(
         "--strict",
         action=argparse.BooleanOptionalAction,
         default=True,
@@ -58,7 +63,7 @@ def main(arguments: argparse.Namespace) -> int:
         open_output(arguments.output, source.count, source.digest) as output,
         _workers(arguments, source.digest, output.started) as workers,
     ):
-        output.begin(workers.job)
+        output.begin(workers.job, name_of(arguments.model), arguments.allow_mixed)
         with _reporting(output, source.count) as deliver:
             rows = alike_together(filter(output.lacks, source.rows()))
             workers.answer(rows, source.count - output.done, deliver)

@@ -1,14 +1,13 @@
 """Prompts from arguments, files and pipes."""
 
 import argparse
-import fcntl
 import sys
-import termios
+from functools import cached_property
 from pathlib import Path
 
 from kapitsa import KapitsaError
-from kapitsa._base.errors import notice
 from kapitsa._base.text_input import decode
+from kapitsa._cli import piped
 from kapitsa._engine.requests import Prompt
 from kapitsa._engine.runtime import Runtime
 
@@ -53,48 +52,57 @@ def add_prompt_arguments(parser: argparse.ArgumentParser) -> None:
     add("--raw", action="store_true", help="continue the text, without the chat template")
 
 
-def prompt_text(arguments: argparse.Namespace) -> str:
-    """The files and then the argument, with a blank line between them."""
-    files = _files(arguments)
-    if files.count("-") > 1:
-        raise KapitsaError("standard input can be read only once, and - is given twice")
-    if (
-        arguments.prompt is None
-        and not arguments.file
-        and (sys.stdin is None or sys.stdin.isatty())
-    ):
-        raise KapitsaError("give a prompt: as an argument, with --file, or on standard input")
-    parts = [(_label(name), _file_text(name, arguments.raw)) for name in files]
-    if (text := arguments.prompt) not in (None, "-"):
-        parts.append(("the prompt", text if arguments.raw else argument_text(text)))
-    for label, text in parts:
-        if not (text if arguments.raw else text.strip()):
-            raise KapitsaError(f"{label if len(parts) > 1 else 'the prompt'} is empty")
-    if arguments.raw and arguments.system is not None:
-        raise KapitsaError("--system needs the chat template, which --raw leaves out")
-    return "\n\n".join(text for _, text in parts)
+class Question:
+    """The files, standard input and then the argument, with a blank line between them."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._arguments = arguments
+        files = _files(arguments)
+        if files.count("-") > 1:
+            raise KapitsaError("standard input can be read only once, and - is given twice")
+        if (
+            arguments.prompt is None
+            and not arguments.file
+            and (sys.stdin is None or sys.stdin.isatty())
+        ):
+            raise KapitsaError("give a prompt: as an argument, with --file, or on standard input")
+        parts = [(_label(name), self._trimmed(read_text(name))) for name in files]
+        if (text := arguments.prompt) not in (None, "-"):
+            parts.append(("the prompt", text if arguments.raw else argument_text(text)))
+        for label, text in parts:
+            if not (text if arguments.raw else text.strip()):
+                raise KapitsaError(f"{label if len(parts) > 1 else 'the prompt'} is empty")
+        if arguments.raw and arguments.system is not None:
+            raise KapitsaError("--system needs the chat template, which --raw leaves out")
+        self._parts, self._file_count = [text for _, text in parts], len(files)
+        self._watches_input = not {"-", "/dev/stdin"} & set(files)
+
+    def _trimmed(self, text: str) -> str:
+        # The line end that closes a file is not part of what its author wrote.
+        return text.removesuffix("\n") if self._arguments.raw else _without_blank_ends(text)
+
+    @cached_property
+    def text(self) -> str:
+        """Ask after loading, by when a program that feeds standard input has had time to write."""
+        waiting = decode(piped.read_waiting(), _label("-")) if self._watches_input else ""
+        if waiting.strip():
+            self._parts.insert(self._file_count, self._trimmed(waiting))
+        return "\n\n".join(self._parts)
+
+    def prompt(self, runtime: Runtime) -> Prompt:
+        if self._arguments.system is not None:
+            return [*opening_messages(self._arguments), {"role": "user", "content": self.text}]
+        return self.text if self._arguments.raw else as_prompt(runtime, self.text)
+
+    def check_nothing_was_missed(self) -> None:
+        if self._watches_input:
+            piped.refuse_late()
 
 
 def _files(arguments: argparse.Namespace) -> list[str]:
     files: list[str] = arguments.file or []
-    piped = arguments.prompt == "-" or (arguments.prompt is None and not files)
-    return [*files, "-"] if piped else files
-
-
-def _file_text(name: str, raw: bool) -> str:
-    # The line end that closes a file is not part of what its author wrote.
-    text = read_text(name).removesuffix("\n")
-    return text if raw else _without_blank_ends(text)
-
-
-def _input_is_waiting() -> bool:
-    """It neither reads nor waits: the input may be meant for the script that runs us."""
-    try:
-        if sys.stdin is None or sys.stdin.isatty():
-            return False
-        return any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
-    except OSError:  # such as /dev/null
-        return False
+    from_input = arguments.prompt == "-" or (arguments.prompt is None and not files)
+    return [*files, "-"] if from_input else files
 
 
 def _without_blank_ends(text: str) -> str:
@@ -106,12 +114,3 @@ def _without_blank_ends(text: str) -> str:
 def opening_messages(arguments: argparse.Namespace) -> list[dict[str, str]]:
     system = arguments.system
     return [] if system is None else [{"role": "system", "content": argument_text(system)}]
-
-
-def make_prompt(runtime: Runtime, text: str, arguments: argparse.Namespace) -> Prompt:
-    """After loading, by when a program that feeds standard input has had time to write."""
-    if not {"-", "/dev/stdin"} & set(_files(arguments)) and _input_is_waiting():
-        notice("standard input holds data that the model will not see: to pass it, add --file -")
-    if arguments.system is not None:
-        return [*opening_messages(arguments), {"role": "user", "content": text}]
-    return text if arguments.raw else as_prompt(runtime, text)

@@ -3,7 +3,7 @@
 import argparse
 
 from kapitsa._cli import flags
-from kapitsa._cli.prompts import add_prompt_arguments, make_prompt, prompt_text
+from kapitsa._cli.prompts import Question, add_prompt_arguments
 from kapitsa._cli.reply import stream_reply
 
 
@@ -15,7 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    text = prompt_text(arguments)
+    question = Question(arguments)
     runtime = flags.load(arguments)
-    stream_reply(runtime, make_prompt(runtime, text, arguments), flags.options(arguments), [])
+    stream_reply(runtime, question.prompt(runtime), flags.options(arguments), [])
+    question.check_nothing_was_missed()
     return 0

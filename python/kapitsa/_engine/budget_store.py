@@ -1,11 +1,10 @@
 """Keeps what a budget has learned from one run to the next."""
 
 import contextlib
-import os
-import threading
 from pathlib import Path
 
 from kapitsa import _core
+from kapitsa._base.whole_files import write_whole
 
 _LARGEST_FILE = 1 << 20
 
@@ -25,11 +24,6 @@ class BudgetStore:
     def save(self, state: bytes) -> None:
         if self._path is None:
             return
-        partial = self._path.with_suffix(f".{os.getpid()}-{threading.get_ident()}.partial")
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                partial.write_bytes(state)
-                partial.replace(self._path)
-            finally:
-                partial.unlink(missing_ok=True)
+            write_whole(self._path, state)

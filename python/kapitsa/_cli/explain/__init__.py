@@ -5,13 +5,12 @@ import secrets
 import sys
 from pathlib import Path
 
-from kapitsa import KapitsaError
 from kapitsa._base.terminal import say
 from kapitsa._cli import flags
 from kapitsa._cli.explain.data import explain
-from kapitsa._cli.explain.page import render_page
+from kapitsa._cli.explain.page import check_place, write_page
 from kapitsa._cli.explain.terminal import show
-from kapitsa._cli.prompts import add_prompt_arguments, make_prompt, prompt_text
+from kapitsa._cli.prompts import Question, add_prompt_arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,12 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    text = prompt_text(arguments)
+    question = Question(arguments)
     page = None if arguments.html is None else Path(arguments.html)
-    if page is not None and (page.is_dir() or not page.parent.is_dir()):
-        raise KapitsaError(f"cannot write {page}: --html takes a file in a folder that exists")
+    if page is not None:
+        check_place(page)
     runtime = flags.load(arguments)
-    prompt = make_prompt(runtime, text, arguments)
+    prompt = question.prompt(runtime)
     options = flags.options(arguments)
     options.setdefault("seed", secrets.randbits(32))  # both runs should write the same text
 
@@ -45,13 +44,11 @@ def main(arguments: argparse.Namespace) -> int:
     reply = runtime.generate(prompt, options)
     options.update({"trace": False, "speculate": False, "rows": 1})
     plain = runtime.generate(prompt, options) if reply.stats.drafted else None
+    question.check_nothing_was_missed()
 
-    explanation = explain(runtime, arguments.model, text, reply, plain)
+    explanation = explain(runtime, arguments.model, question.text, reply, plain)
     show(explanation)
     if page is not None:
-        try:
-            page.write_text(render_page(explanation), encoding="utf-8")
-        except OSError as error:
-            raise KapitsaError(f"cannot write {page}: {error.strerror}") from None
+        write_page(page, explanation)
         say(f"wrote {page}", file=sys.stderr)
     return 0
