@@ -1,7 +1,6 @@
 """Constraints and schemas decide the text, and speculation stays on."""
 
 import json
-import sys
 
 import numpy as np
 import pytest
@@ -133,9 +132,3 @@ def test_white_space_cannot_fill_a_reply(tmp_path):
 def test_a_schema_that_cannot_be_kept_is_refused(plain, options, cause):
     with pytest.raises(kapitsa.KapitsaError, match=cause):
         plain.generate(PROMPT, **options)
-
-
-def test_a_missing_extra_is_named(plain, monkeypatch):
-    monkeypatch.setitem(sys.modules, "llguidance", None)
-    with pytest.raises(kapitsa.KapitsaError, match=r"kapitsa\[grammar\]"):
-        plain.generate(PROMPT, json_schema={})

@@ -13,7 +13,7 @@ from kapitsa._models.gguf import read_tokenizer
 from kapitsa._models.registry import gguf_family
 from kapitsa._server.tools import ToolUse
 from kapitsa._text.chat import ChatTemplate
-from kapitsa._text.grammar import Grammars
+from kapitsa._text.grammar import grammars_for
 from kapitsa._text.reasoning import ReasoningStart, splitter_for
 from kapitsa._text.thinking import Thinking
 from kapitsa._text.tokenizer import Tokenizer
@@ -145,7 +145,7 @@ def test_gemma_4s_own_tokens_carry_its_reasoning_and_calls(llama_cpp, published)
     assert {words.token_to_id(name) for name in form.special} <= set(ids)
 
     calls = tokenizer.reply_format.calls
-    grammar = Grammars(tokenizer, [end]).start(ToolUse((TOOL.tool,), True).grammar(calls, None))
+    grammar = ToolUse((TOOL.tool,), True).grammar(grammars_for(tokenizer, [end]), calls, None)
     held = Thinking(tokenizer, prompt.reasoning.tags, [end]).before(grammar, prompt.reasoning, None)
     for token in [*ids, end]:
         assert int.from_bytes(held.mask(), "little") >> token & 1, words.id_to_token(token)

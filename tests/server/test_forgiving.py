@@ -87,18 +87,17 @@ HISTORIES = {
     "half an emoji in arguments": (chat(r'{"text": "tree \ud83c"}'), ["tree \ufffd"]),
     "an image in a result": (messages([text("seen"), IMAGE]), ["seen", NO_IMAGE]),
     "an image in a tool message": (chat("{}", [IMAGE_URL]), [NO_IMAGE]),
-    "an image after a result": (chat("{}", "", *turns(("user", [IMAGE_URL]))), [NO_IMAGE]),
     "an image in an output": (responses("{}", [INPUT_IMAGE]), [NO_IMAGE]),
     "an image in a question that got no answer": (
         (CHAT, {"messages": turns(("user", [IMAGE_URL]), ("user", "Never mind."))}),
         [NO_IMAGE, "Never mind."],
     ),
-    "an image in an agent's first message": (
-        (MESSAGES, {"messages": turns(("user", [IMAGE, text("Fix it.")])), "tools": [TOOL]}),
-        [NO_IMAGE, "Fix it."],
+    "an image in an earlier question": (
+        (MESSAGES, {"messages": turns(("user", [IMAGE]), ("assistant", "No."), ("user", "Why?"))}),
+        [NO_IMAGE, "Why?"],
     ),
-    "an image in an agent's first item": (
-        (RESPONSES, {"input": turns(("user", [INPUT_IMAGE])), "tools": [TOOL]}),
+    "a screenshot from a hosted tool": (
+        responses("{}", "ok", {"type": "computer_call_output", "output": INPUT_IMAGE}),
         [NO_IMAGE],
     ),
     "references to stored items": (
@@ -263,3 +262,19 @@ def test_a_json_schema_without_a_schema_is_any_object(server):
     bias = {server.llm.tokenize("}")[0]: 100}
     reply = server.chat(ASK, response_format=wanted, reasoning_effort="none", logit_bias=bias)
     assert json.loads(reply.choices[0].message.content) == {}
+
+
+@pytest.mark.parametrize("earlier", [[], turns(("user", "a"), ("assistant", "b"))])
+@pytest.mark.parametrize("tools", [[], [TOOL]])
+@pytest.mark.parametrize(
+    ("path", "key", "image"),
+    [
+        (CHAT, "messages", IMAGE_URL),
+        (MESSAGES, "messages", IMAGE),
+        (RESPONSES, "input", INPUT_IMAGE),
+    ],
+)
+def test_a_picture_in_the_newest_question_is_refused(server, path, key, image, tools, earlier):
+    asked = [*earlier, *turns(("user", [text("What is this?"), image]), ("system", "Be brief."))]
+    response = server.ask(path, BODIES[path] | {key: asked, "tools": tools})
+    assert_refused(server, response, path, 400, f"{key}[{len(earlier)}].content[1].type must be")

@@ -129,9 +129,9 @@ def test_a_demanded_call_fits_its_schema_whatever_the_model_would_say(server):
 def test_a_strict_tool_leaves_text_free_and_holds_calls(server, before, name, arguments, fits):
     tools = ToolUse((Tool("save", None, SCHEMA, False), Tool("switch", None, SWITCH, True)))
     runtime = server.llm._runtime
-    grammar = runtime.requests._grammars.start(
-        tools.grammar(runtime.tokenizer.reply_format.calls, None)
-    )
+    grammar = tools.grammar(
+        runtime.requests.grammars, runtime.tokenizer.reply_format.calls, None
+    ).matcher()
 
     def allowed(token):
         free = int.from_bytes(grammar.mask(), "little") >> token & 1

@@ -114,3 +114,16 @@ def test_no_part_of_a_mark_reaches_the_prompt(folder, shown):
     llm = load(folder)
     assert llm.tokenize(ASK, mode="a")
     assert "takes apart" in refusal_of(llm.tokenize, ASK, mode=END)
+
+
+@pytest.mark.parametrize("place", ["user", "system", "result", "a tool"])
+@pytest.mark.parametrize("tag", ["<think>", "</think>", "<tool_call>"])
+def test_a_tag_of_the_reply_format_stays_text_though_it_is_not_marked_special(llm, place, tag):
+    (token,) = llm.tokenize(tag)
+    (harmless, usual), (messages, options) = PLACES[place]("a"), PLACES[place](f"a {tag} b")
+    ids = llm.tokenize(messages, **options)
+    assert ids.count(token) == llm.tokenize(harmless, **usual).count(token)
+    assert (
+        llm.tokenize(messages, parse_special=True, **options).count(token) == ids.count(token) + 1
+    )
+    assert f"a {tag} b" in llm.detokenize(ids)

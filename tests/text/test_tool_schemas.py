@@ -14,7 +14,7 @@ import pytest
 
 from kapitsa._server.fields import ApiError
 from kapitsa._server.tools import ToolUse
-from kapitsa._text.grammar import Grammars
+from kapitsa._text.grammar import grammars_for
 from kapitsa._text.lark import json_grammar
 from kapitsa._text.reply_format import ReplyFormat
 from kapitsa._text.tokenizer import Tokenizer
@@ -85,24 +85,18 @@ ODD = [
 ]
 
 
-@pytest.fixture(scope="module")
-def tokenizer():
-    return Tokenizer(make_tokenizer().backend_tokenizer.to_str(), None, {})
+TOKENIZER = Tokenizer(make_tokenizer().backend_tokenizer.to_str(), None, {})
+GRAMMARS = grammars_for(TOKENIZER, [END_TOKEN])
 
 
 @pytest.fixture(scope="module")
-def grammars(tokenizer):
-    return Grammars(tokenizer, [END_TOKEN])
-
-
-@pytest.fixture(scope="module")
-def allows(tokenizer, grammars):
-    def allows(lark, text, whole=True):
-        grammar = grammars.start(lark)
-        for token in tokenizer.spell_out(text.encode()) + [END_TOKEN] * whole:
-            if not int.from_bytes(grammar.mask(), "little") >> token & 1:
+def allows():
+    def allows(grammar, text, whole=True):
+        matcher = grammar.matcher()
+        for token in TOKENIZER.spell_out(text.encode()) + [END_TOKEN] * whole:
+            if not int.from_bytes(matcher.mask(), "little") >> token & 1:
                 return False
-            grammar.advance(token)
+            matcher.advance(token)
         return True
 
     return allows
@@ -110,7 +104,7 @@ def allows(tokenizer, grammars):
 
 def grammar_of(name, schema, strict, required=True):
     tools = ToolUse((Tool("f", None, schema, strict),), required)
-    return tools.grammar(ReplyFormat.of(FORMS[name].template).calls, None)
+    return tools.grammar(GRAMMARS, ReplyFormat.of(FORMS[name].template).calls, None)
 
 
 def written(name, arguments):
@@ -141,9 +135,9 @@ def test_zods_references_and_empty_keywords_are_enforced(allows, name):
 
 @each_syntax
 @pytest.mark.parametrize("odd", ODD, ids=str)
-def test_a_tool_that_is_not_strict_never_fails(grammars, name, odd):
+def test_a_tool_that_is_not_strict_never_fails(name, odd):
     for schema in ({"properties": {"v": odd}}, {"properties": {"v": odd}, "required": ["v"]}):
-        grammar, choose = grammars.start(grammar_of(name, schema, False)), random.Random(0).choice
+        grammar, choose = grammar_of(name, schema, False).matcher(), random.Random(0).choice
         for _ in range(50):
             mask = np.unpackbits(np.frombuffer(grammar.mask(), np.uint8), bitorder="little")
             assert mask.any()
@@ -224,15 +218,18 @@ def test_the_limits_hold_while_a_keyword_is_looked_for():
 def test_a_union_is_narrowed_to_what_can_be_enforced(allows):
     schema = pydantic.TypeAdapter(decimal.Decimal).json_schema()
     schema["anyOf"][1]["pattern"] = r"^(?!\.$)\d*\.?\d*$"
-    assert [allows(json_grammar(schema), text) for text in ("1.5", '"."')] == [True, False]
+    assert [allows(json_grammar(GRAMMARS, schema), text) for text in ("1.5", '"."')] == [
+        True,
+        False,
+    ]
 
 
 def test_no_comma_is_allowed_that_no_key_could_follow(allows):
     schema = {"properties": {"on": {}}, "additionalProperties": False, "type": "object"}
-    grammar = json_grammar(schema | {"patternProperties": {"^on$": {"type": "boolean"}}})
+    grammar = json_grammar(GRAMMARS, schema | {"patternProperties": {"^on$": {"type": "boolean"}}})
     texts = ('{"on":true}', '{"on":1', '{"on":true,')
     assert [allows(grammar, text, whole=False) for text in texts] == [True, False, False]
-    wider = json_grammar(schema | {"patternProperties": {"^o.*$": {"type": "boolean"}}})
+    wider = json_grammar(GRAMMARS, schema | {"patternProperties": {"^o.*$": {"type": "boolean"}}})
     assert allows(wider, '{"on":true,"off":true}')
 
 
@@ -251,7 +248,7 @@ def test_with_a_schema_for_the_reply_it_is_json_or_a_call(allows, name):
     answer = {"type": "object", "additionalProperties": {"$ref": "#/$defs/a"}}
     answer["$defs"] = {"a": {"type": "string"}}
     tools = ToolUse((Tool("f", None, schema, True),))
-    grammar = tools.grammar(ReplyFormat.of(FORMS[name].template).calls, answer)
+    grammar = tools.grammar(GRAMMARS, ReplyFormat.of(FORMS[name].template).calls, answer)
     texts = ('{"age": "7"}', '{"name": "Ada"}', '{"age": 7}')
     assert [allows(grammar, FORMS[name].say.format(t)) for t in texts] == [True, True, False]
     assert [allows(grammar, written(name, {"v": v})) for v in (1, True)] == [True, False]

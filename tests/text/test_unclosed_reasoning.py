@@ -33,8 +33,9 @@ def runtime(tmp_path_factory):
 def test_it_may_if_the_grammar_takes_the_answer_that_results(runtime, reasoning, choice, may_end):
     tokenizer, options = runtime.tokenizer, {"tools": [TOOL.for_template()]}
     start = runtime.requests.encode(turns(("user", "Open it.")), options).reasoning
-    lark = ToolUse((TOOL,), **choice).grammar(tokenizer.reply_format.calls, None)
-    grammar = runtime.requests._grammars.start(lark)
+    grammar = ToolUse((TOOL,), **choice).grammar(
+        runtime.requests.grammars, tokenizer.reply_format.calls, None
+    )
     reply = Thinking(tokenizer, start.tags, [END_TOKEN]).before(grammar, start, None)
     for token in tokenizer.spell_out(reasoning.encode()):
         reply.advance(token)

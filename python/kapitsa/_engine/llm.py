@@ -1,6 +1,5 @@
 """A loaded model."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator
 from typing import Self, Unpack
 
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 
 from kapitsa import _core
 from kapitsa._base import checks
+from kapitsa._base.cancellation import in_thread
 from kapitsa._base.errors import KapitsaError
 from kapitsa._engine.chunks import join
 from kapitsa._engine.kflash import Tree, native_tree
@@ -58,7 +58,7 @@ class LLM:
 
     async def agenerate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
         """`generate` for asyncio. Cancelling the task ends the work after the pass in progress."""
-        job = await asyncio.to_thread(self._runtime.requests.prepare, prompt, options)
+        job = await in_thread(lambda: self._runtime.requests.prepare(prompt, options))
         with self._runtime.stream_async(job) as stream:
             return join([chunk async for chunk in stream])
 
@@ -66,7 +66,7 @@ class LLM:
         self, prompt: Prompt, **options: Unpack[Options]
     ) -> AsyncGenerator[Chunk, None]:
         """`stream` for asyncio. The prompt and the options are checked when it is first read."""
-        job = await asyncio.to_thread(self._runtime.requests.prepare, prompt, options)
+        job = await in_thread(lambda: self._runtime.requests.prepare(prompt, options))
         with self._runtime.stream_async(job, lazy=True) as stream:
             async for chunk in stream:
                 yield chunk

@@ -12,8 +12,9 @@ from kapitsa._base.forks import without_forks
 from kapitsa._engine.draft_prompts import draft_prompts
 from kapitsa._engine.options import make_request, template_options
 from kapitsa._formats.settings import Settings
-from kapitsa._text.grammar import Grammars, Packed
+from kapitsa._text.grammar import Packed, grammars_for
 from kapitsa._text.lark import json_grammar
+from kapitsa._text.matcher import Grammar
 from kapitsa._text.reasoning import ReasoningStart
 from kapitsa._text.single_call import EndAfterCall
 from kapitsa._text.thinking import Thinking
@@ -37,7 +38,7 @@ class Job:
 class Guidance:
     """What the server can ask of a reply, beyond the public options."""
 
-    grammar: str | None = None  # for the answer, in llguidance's Lark
+    grammar: Grammar | None = None  # for the answer
     reasoning_tokens: int | None = None  # the most
     single_call: Schemas | None = None  # of the tools, if the reply ends with its first call
 
@@ -64,7 +65,7 @@ class Requests:
             has_drafters,
         )
         self._settings, self._tokenizer = settings, tokenizer
-        self._grammars = Grammars(tokenizer, settings.end_tokens)
+        self.grammars = grammars_for(tokenizer, settings.end_tokens)
         tags = tokenizer.reply_format.reasoning
         self._thinking = tags and Thinking(tokenizer, tags, settings.end_tokens)
         self._may_think_greedily = "temperature" not in settings.defaults  # until that is said
@@ -161,10 +162,9 @@ class Requests:
         if grammar is not None and (options.get("constraint") or options.get("ignore_eos")):
             other = "ignore_eos" if options.get("ignore_eos") else "constraint"
             raise KapitsaError(f"a schema cannot be combined with {other}")
-        answer = None if grammar is None else self._grammars.start(grammar)
-        constraint: Packed | None = answer
+        constraint: Packed | None = grammar.matcher() if grammar else None
         if self._thinking and prompt.reasoning:
-            constraint = self._thinking.before(answer, prompt.reasoning, guidance.reasoning_tokens)
+            constraint = self._thinking.before(grammar, prompt.reasoning, guidance.reasoning_tokens)
         if guidance.single_call and ends and grammar is None:  # a grammar sees to it
             parser = ToolCallParser(calls, guidance.single_call)
             constraint = EndAfterCall(
@@ -173,9 +173,9 @@ class Requests:
         if constraint is not None:
             request.constraint = _core.python_constraint(constraint)
 
-    def json_grammar(self, schema: object, is_chat: bool) -> str:
+    def json_grammar(self, schema: object, is_chat: bool) -> Grammar:
         opening = self._tokenizer.reply_format.calls.answer_opening
-        return json_grammar(schema, opening if is_chat else "")
+        return json_grammar(self.grammars, schema, opening if is_chat else "")
 
     def check_options(self, options: Mapping[str, Any]) -> None:
         template_options(options, self._tokenizer)

@@ -108,7 +108,7 @@ class Messages(Exchange):
         for fields in body.children("messages"):
             _read_message(fields, history, toolbox)
         opening, system = history.take_opening(), _system(body, history)
-        messages = system + history.finished("messages", bool(toolbox.tools))
+        messages = system + history.finished("messages")
 
         request = options.start_request(body, [messages], "stop_sequences")
         options.allow_no_tokens(request)
@@ -208,7 +208,10 @@ def _read_message(fields: Fields, history: History, toolbox: Toolbox) -> None:
         refuse(fields.path("content"), "is required")
     texts, thoughts, calls = [], [], []
     has_results = False
-    for part in parts(fields, "content"):
+    listed = parts(fields, "content")
+    if role == "user" and (asked := [p for p in listed if p.peek("type") != "tool_result"]):
+        history.set_question(asked)
+    for part in listed:
         match part.peek("type"), role:
             case "thinking", "assistant":
                 thoughts.append(_thought(part))

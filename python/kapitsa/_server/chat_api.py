@@ -35,7 +35,7 @@ class Chat(Completion):
         if (limit := body.take("max_completion_tokens")) is not None:
             body.ignore("max_tokens")
             body.offer("max_tokens", limit)
-        messages = history.finished("messages", bool(body.peek("tools")))
+        messages = history.finished("messages")
         request = options.start_request(body, [messages])
         request.opening = opening
         options.read_choices(body, request)
@@ -118,7 +118,7 @@ def _read_message(fields: Fields, history: History) -> None:
     if "function_call" in fields:
         calls.append(tool_call(fields.child("function_call"), None, "arguments"))
     reasoning = [fields.take(key) for key in ("reasoning_content", "reasoning", "thinking")]
-    texts = [history.text(fields, "content", "\n"), fields.get("refusal", str)]
+    texts = [history.text(fields, "content", "\n", role), fields.get("refusal", str)]
     history.add(
         "tool" if role == "function" else role,
         "\n".join(filter(None, texts)),

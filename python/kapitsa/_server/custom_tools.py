@@ -2,14 +2,16 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from llguidance import regex_to_lark
+
+from kapitsa._base import checks
+from kapitsa._base.errors import SchemaError
 from kapitsa._server.fields import Fields, refuse
+from kapitsa._text.matcher import OVER_BYTES, Grammar
 from kapitsa._text.tool_calls import STREAMED_FROM, ToolCall, as_json
-
-if TYPE_CHECKING:
-    import llguidance
 
 SCHEMA = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _LONGEST_GRAMMAR = 1 << 16
@@ -54,38 +56,35 @@ class InputReader:
 class CustomTool:
     def __init__(self, fields: Fields) -> None:
         self.description = fields.get("description", str) or ""
-        self._matcher: llguidance.LLMatcher | None = None
+        self.lark = self.field = ""
         form = fields.child("format")
         if form.choice("type", "text", "grammar", default="text") == "grammar":
             grammar = form.child("grammar") if "grammar" in form else form
             syntax = grammar.choice("syntax", "lark", "regex")
-            definition = grammar.need("definition", str)
+            definition, self.field = grammar.need("definition", str), grammar.path("definition")
+            if len(checks.text(self.field, definition)) > _LONGEST_GRAMMAR:
+                refuse(self.field, f"may have at most {_LONGEST_GRAMMAR} characters")
             self.description += f"\n\nThe input must match this {syntax} grammar:\n{definition}"
-            self._matcher = _matcher(grammar.path("definition"), syntax, definition)
+            is_lark = syntax == "lark"
+            self.lark = definition if is_lark else f"start: /{regex_to_lark(definition, '')}/"
 
     def deliver(self, call: ToolCall) -> CustomCall | str:
-        """A call whose input does not fit the tool's grammar comes back as text."""
+        """A call whose input does not fit the tool's grammar comes back as text. It may take as
+        long as compiling that grammar."""
         values = list(call.arguments.values())
         if len(values) == 1 and isinstance(text := values[0], str) and self._fits(text):
             return CustomCall(call.name, text)
         return as_json({"name": call.name, "arguments": call.arguments})
 
     def _fits(self, text: str) -> bool:
-        if self._matcher is None:
-            return True
-        matcher, data = self._matcher.deep_copy(), list(text.encode(errors="replace"))
-        return matcher.try_consume_tokens(data) == len(data) and matcher.is_accepting()
+        return not self.field or Grammar(OVER_BYTES).accepts(self.lark, text)
 
 
-def _matcher(field: str, syntax: str, definition: str) -> "llguidance.LLMatcher":
-    try:
-        from llguidance import LLMatcher, LLTokenizer
-    except ImportError:
-        refuse(field, "needs llguidance: install kapitsa[grammar]")
-    if len(definition) > _LONGEST_GRAMMAR:
-        refuse(field, f"may have at most {_LONGEST_GRAMMAR} characters")
-    read = LLMatcher.grammar_from_lark if syntax == "lark" else LLMatcher.grammar_from_regex
-    matcher = LLMatcher(LLTokenizer("byte"), read(definition), log_level=0)
-    if matcher.is_error():
-        refuse(field, f"cannot be used: {matcher.get_error().splitlines()[0][:300]}")
-    return matcher
+def check_grammars(tools: Iterable[CustomTool]) -> None:
+    """Each only once, and all within the limits of one."""
+    checker = Grammar(OVER_BYTES)
+    for lark, field in {tool.lark: tool.field for tool in tools if tool.field}.items():
+        try:
+            checker.accepts(lark, "")
+        except SchemaError as error:
+            refuse(field, f"cannot be used: {error}")

@@ -26,14 +26,21 @@ class History:
     def __init__(self) -> None:
         self.messages: list[Json] = []
         self._media: list[str] = []  # where a note stands for them
+        self._question: list[str] = []  # the places of the newest question's parts
 
     def add(self, role: str, content: str, **more: object) -> None:
         given = {key: value for key, value in more.items() if value}
         self.messages.append({"role": role, "content": content, **given})
 
-    def text(self, fields: Fields, key: str, separator: str = "\n\n") -> str:
-        texts = (self.text_of(part) for part in parts(fields, key))
+    def text(self, fields: Fields, key: str, separator: str = "\n\n", role: str = "") -> str:
+        listed = parts(fields, key)
+        if role == "user":
+            self.set_question(listed)
+        texts = map(self.text_of, listed)
         return separator.join(text for text in texts if text is not None)
+
+    def set_question(self, listed: list[Fields]) -> None:
+        self._question = [part.path("type") for part in listed]
 
     def text_of(self, part: Fields) -> str | None:
         """None if it holds nothing to read."""
@@ -64,13 +71,12 @@ class History:
                 if not (key in _UNREADABLE or key.endswith("_id") or key.startswith("encrypted")):
                     yield from self._texts(item, path)
 
-    def finished(self, field: str, has_tools: bool) -> list[Json]:
+    def finished(self, field: str) -> list[Json]:
         if not self.messages:
             refuse(field, "must have at least one message")
-        turns = [m["role"] for m in self.messages if m["role"] not in ("system", "developer")]
-        if self._media and turns == ["user"] and not has_tools:
-            # One question about it, whose answer would mislead. No agent's history is at stake.
-            refuse(self._media[0], "must be text: the model cannot read images, audio or files")
+        media = set(self._media)
+        for place in filter(media.__contains__, self._question):  # whose answer would mislead
+            refuse(place, "must be text: the model cannot read images, audio or files")
         return self.messages
 
     def take_opening(self) -> str:

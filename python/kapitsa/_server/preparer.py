@@ -7,9 +7,12 @@ from functools import cached_property
 from typing import Any
 
 from kapitsa import KapitsaError
+from kapitsa._base.cancellation import check_cancelled
 from kapitsa._base.errors import PromptTooLongError
+from kapitsa._base.forks import without_forks
 from kapitsa._engine.requests import Guidance, Job, Prompt
 from kapitsa._engine.runtime import Runtime
+from kapitsa._server.custom_tools import check_grammars
 from kapitsa._server.exchange import ApiRequest, Json
 from kapitsa._server.fields import Tolerance, refuse, too_long
 from kapitsa._server.infill import Infill
@@ -47,6 +50,7 @@ class Preparer:
         return Infill(self._tokenizer, self._context)
 
     def encode(self, request: ApiRequest, prompt: Prompt, bounded: bool = True) -> Encoded:
+        check_cancelled()
         if request.suffix:
             return self._infill.encode(prompt, request.suffix)
         options: Json = (
@@ -76,15 +80,25 @@ class Preparer:
         if "logprobs" in options or request.counts_reasoning:
             _ = self._tokenizer.spellings  # made here, since the event loop must not wait
         try:
-            return [
-                c for prompt in request.prompts for c in self._choices(request, prompt, options)
-            ]
+            submitted = time.perf_counter()
+            encoded = [self.encode(request, prompt) for prompt in request.prompts]
         except PromptTooLongError as error:
             raise too_long(error, self._context, "messages" if request.chat else "prompt") from None
+        guidance = self._guidance(request)  # only now, since a refusal above is much cheaper
+        pairs = zip(request.prompts, encoded, strict=True)
+        return [
+            c for pair in pairs for c in self._choices(request, *pair, options, guidance, submitted)
+        ]
 
-    def _choices(self, request: ApiRequest, prompt: Prompt, options: Json) -> Iterator[Choice]:
-        submitted = time.perf_counter()
-        encoded = self.encode(request, prompt)
+    def _choices(
+        self,
+        request: ApiRequest,
+        prompt: Prompt,
+        encoded: Encoded,
+        options: Json,
+        guidance: Guidance,
+        submitted: float,
+    ) -> Iterator[Choice]:
         echo = None
         if request.echo:
             echo = prompt if isinstance(prompt, str) else self._runtime.detokenize(encoded.ids)
@@ -93,8 +107,9 @@ class Preparer:
             self._runtime.score(encoded.ids)  # which checks them, and runs nothing until it is read
             yield from [Choice(encoded.ids, None, echo)] * request.n
             return
-        guidance, seed = self._guidance(request), options.get("seed")
+        seed = options.get("seed")
         for at in range(request.n):
+            check_cancelled()
             seeded = options | {"seed": None if seed is None else (seed + at * _SEED_STEP) % 2**64}
             yield Choice(
                 encoded.ids, self._requests.job(encoded, seeded, submitted, guidance), echo
@@ -123,9 +138,16 @@ class Preparer:
         return options
 
     def _guidance(self, request: ApiRequest) -> Guidance:
+        with without_forks():
+            check_grammars(request.custom_tools.values())
+            return self._compiled(request)
+
+    def _compiled(self, request: ApiRequest) -> Guidance:
         grammar = None
         if request.tools.tools:
-            grammar = request.tools.grammar(self._tokenizer.reply_format.calls, request.schema)
+            grammar = request.tools.grammar(
+                self._requests.grammars, self._tokenizer.reply_format.calls, request.schema
+            )
         elif request.schema is not None:
             grammar = self._requests.json_grammar(request.schema, request.chat)
         if grammar is not None and request.opening:

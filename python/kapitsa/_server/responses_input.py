@@ -28,7 +28,7 @@ def read_input(body: Fields, toolbox: Toolbox) -> list[Json]:
         for key in ("content", "reasoning_content"):
             if isinstance(message.get(key), list):
                 message[key] = "\n\n".join(message[key])
-    return history.finished("input", bool(toolbox.tools))
+    return history.finished("input")
 
 
 def _type_of(item: Fields) -> str:
@@ -40,7 +40,7 @@ def _read_item(item: Fields, history: History, toolbox: Toolbox) -> None:
     match kind := _type_of(item):
         case "message":
             role = item.choice("role", "user", "assistant", "system", "developer")
-            text = history.text(item, "content")
+            text = history.text(item, "content", role=role)
             if role == "assistant":
                 _add_to_turn(history, "content", text)
             else:

@@ -6,6 +6,7 @@ import itertools
 import logging
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from kapitsa import Chunk, Logprob
@@ -44,7 +45,7 @@ class _Reader:
     def __init__(self, runtime: Runtime, request: ApiRequest, job: Job) -> None:
         self._runtime, self._request, self._job = runtime, request, job
         calls, tools = runtime.tokenizer.reply_format.calls, request.tools
-        self._parser = ToolCallParser(calls, tools.schemas) if tools.tools else None
+        self._parser = ToolCallParser(calls, tools.schemas, tools.allows) if tools.tools else None
         self._called = self._dropped = False
         self._input: InputReader | None = None  # of the custom call in progress
         self._tokens = self._reasoning_tokens = 0
@@ -198,6 +199,9 @@ class Run:
         if rank > 0:  # so that it finds the prompt in the prefix cache
             await self._read[prompt].wait()
         reader = _Reader(self._runtime, self._request, choice.job)
+        is_slow = any(tool.field for tool in self._request.custom_tools.values()) or any(
+            tool.strict for tool in self._request.tools.tools
+        )
         with self._runtime.stream_async(choice.job) as stream:
             async for chunk in stream:
                 self._read[prompt].set()
@@ -205,7 +209,8 @@ class Run:
                 if chunk.stats is not None:
                     self._usage.stats.append(chunk.stats)
                     self._usage.cached_tokens += chunk.stats.cached_tokens if rank == 0 else 0
-                await self._tell(index, list(reader.events(chunk)))
+                read: Callable[[], list[Event]] = partial(list, reader.events(chunk))
+                await self._tell(index, await self._in_thread("calls", read) if is_slow else read())
         return None
 
     async def _echo(self, choice: Choice, text: str) -> Echo:

@@ -1,7 +1,6 @@
 """Runs requests on the model, for an event loop. It needs no port: see `Service.answer`."""
 
 import asyncio
-import contextvars
 import random
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from kapitsa import KapitsaError, _core
+from kapitsa._base.cancellation import in_thread
 from kapitsa._base.errors import notice, one_line
 from kapitsa._base.terminal import visible
 from kapitsa._engine.runtime import Runtime
@@ -151,8 +151,7 @@ class Service:
 
     async def in_thread(self, pool: str, work: Callable[[], T]) -> T:
         """For what would hold up the event loop. Slow work delays only its own pool."""
-        loop, context = asyncio.get_running_loop(), contextvars.copy_context()
-        return await loop.run_in_executor(self._pools[pool], context.run, work)
+        return await in_thread(work, self._pools[pool])
 
     def _note_once(self, line: str) -> None:
         if line not in self._noted and len(self._noted) < _MOST_NOTES:

@@ -1,13 +1,16 @@
 """A request's tools, and the grammar that holds the model to them when the request demands it."""
 
+import json
 import re
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from kapitsa import KapitsaError
 from kapitsa._server.fields import ApiError, Fields, refuse, shown
 from kapitsa._text.lark import Rules
-from kapitsa._text.tool_calls import CallFormat, Tool
+from kapitsa._text.matcher import OVER_BYTES, Grammar, Grammars
+from kapitsa._text.schemas import in_schema_order
+from kapitsa._text.tool_calls import CallFormat, Tool, ToolCall, as_json
 
 _NAME = re.compile(r"[\w.:/-]{1,128}")
 
@@ -43,11 +46,25 @@ class ToolUse:
     def schemas(self) -> dict[str, dict[str, Any]]:
         return {tool.name: tool.schema for tool in self.tools}
 
-    def grammar(self, form: CallFormat, answer: dict[str, Any] | None) -> str | None:
+    def grammar(
+        self, grammars: Grammars, form: CallFormat, answer: dict[str, Any] | None
+    ) -> Grammar | None:
         """None if the model is free. `answer` is the schema of a reply without calls."""
         if not (self.required or answer is not None or any(tool.strict for tool in self.tools)):
             return None
-        rules = Rules()
+        key = json.dumps([astuple(self), answer, id(form)])
+        return grammars.compiled(key, lambda checker: self._lark(Rules(checker), form, answer))
+
+    def allows(self, call: ToolCall) -> bool:
+        """Whether a strict tool's grammar would have."""
+        tool = next(tool for tool in self.tools if tool.name == call.name)
+        if not tool.strict:
+            return True
+        rules = Rules(Grammar(OVER_BYTES))
+        text = as_json(in_schema_order(call.arguments, [tool.schema], tool.schema))
+        return rules.checker.accepts(rules.grammar(rules.arguments(tool)), text)
+
+    def _lark(self, rules: Rules, form: CallFormat, answer: dict[str, Any] | None) -> str:
         offered = [tool for tool in self.tools if self.named in (None, tool.name)]
         try:
             calls = form.grammar(rules, offered, self.parallel and self.named is None)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import astuple
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -48,6 +49,7 @@ class ChatTemplate:
         self._sandbox = Sandbox(source)
         self._special_tokens = special_tokens
         self.reply_format = ReplyFormat.of(source)
+        self.tags = set(re.findall(r"<[^<>\s]+>|\[/?[A-Z_]+\]", source))  # that it may write
         self._knows_developer = re.search("['\"]developer['\"]", source) is not None
         self._plain = Fitting(self._run, {}, self.reply_format.calls)
         self._with_tools = Fitting(self._run, {"tools": _PROBE_TOOLS}, self.reply_format.calls)
@@ -113,8 +115,9 @@ class ChatTemplate:
             options = {"thinking": options["enable_thinking"], **options}
         if not self._knows_developer:
             checked = [m | {"role": "system"} if m["role"] == "developer" else m for m in checked]
-        fitted, options = self._fitted(checked, dict(options))
-        text = self._run_marked(fitted, options, special) if special else self._run(fitted, options)
+        if special is None:
+            return checks.text("the conversation", self._run(*self._fitted(checked, dict(options))))
+        text = self._run_marked(checked, options, special)
         return checks.text("the conversation", text)
 
     def _run_marked(
@@ -124,7 +127,10 @@ class ChatTemplate:
         options = {"strftime_now": (self.now or datetime.now()).strftime, **options}
 
         def run(marker: SpecialTokens, marked: list[Any]) -> str:
-            text = self._run(marked[0], marked[1], marker.marking)
+            """It is fitted once it is marked, since the tags that fitting adds are real."""
+            tools = [Tool(*marker.escape(astuple(t))) for t in declared(options.get("tools"))]
+            ours = {"tools": [tool.for_template() for tool in tools]} if tools else {}
+            text = self._run(*self._fitted(marked[0], marked[1] | ours), marker.marking)
             return text.replace(marker.mark, special.mark)
 
         first, second = special.stand_ins()
@@ -138,7 +144,9 @@ class ChatTemplate:
         except KapitsaError as error:
             if isinstance(error.__context__, LimitError):
                 raise
-        self._run(messages, options)  # whose error quotes the text as it was given
+        self._run(
+            *self._fitted(messages, dict(options))
+        )  # whose error quotes the text as it was given
         raise KapitsaError(
             "the model's chat template takes apart text that holds the name of a special token"
         )

@@ -6,6 +6,7 @@ after it, so that the start of a growing conversation stays in the prefix cache.
 
 import hashlib
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -37,7 +38,8 @@ def with_short_ids(messages: list[Message]) -> list[Message]:
     def short(given: object) -> str:
         if isinstance(given, str) and len(given) == _ID_LENGTH and given.isalnum():
             return given
-        return hashlib.sha256(ascii(given).encode()).hexdigest()[:_ID_LENGTH]
+        unmarked = re.sub(r"\d{25}(?=[<\[])", "", ascii(given))  # see special_tokens.py
+        return hashlib.sha256(unmarked.encode()).hexdigest()[:_ID_LENGTH]
 
     def changed(message: Message) -> Message:
         if calls := message.get("tool_calls"):

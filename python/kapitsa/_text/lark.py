@@ -4,9 +4,12 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
+from llguidance import regex_to_lark
+
 from kapitsa._base import checks
 from kapitsa._base.errors import SchemaError
 from kapitsa._text import schema_limits
+from kapitsa._text.matcher import Grammar, Grammars
 from kapitsa._text.narrowing import Narrowing, fault_of
 from kapitsa._text.schemas import properties_of, required_of
 
@@ -45,16 +48,16 @@ def _settings(strict: bool) -> dict[str, Any]:
     return {"x-guidance": _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}}
 
 
-def _enforceable(schema: dict[str, Any], strict: bool) -> dict[str, Any]:
+def _enforceable(checker: Grammar, schema: dict[str, Any], strict: bool) -> dict[str, Any]:
     """With llguidance's settings in it. The schema is a copy that is within the limits."""
-    settings, narrowing = _settings(strict), Narrowing(strict)
+    settings, narrowing = _settings(strict), Narrowing(checker, strict)
     narrowing.close_dead_ends(schema)
-    if fault_of(schema | settings):
+    if fault_of(checker, schema | settings):
         try:
             schema = narrowing.of_keywords(schema)
         except RecursionError:
             raise SchemaError("it is too deep to find the keywords that can be enforced") from None
-        if fault := fault_of(schema | settings):
+        if fault := fault_of(checker, schema | settings):
             raise SchemaError(fault)
     return schema | settings
 
@@ -63,23 +66,25 @@ def unenforceable(tool: str, cause: object) -> SchemaError:
     return SchemaError(f"the schema of the strict tool {tool} cannot be used: {cause}")
 
 
-def enforceable_answer(schema: object) -> dict[str, Any]:
+def enforceable_answer(checker: Grammar, schema: object) -> dict[str, Any]:
     """What can be neither enforced nor narrowed is an error."""
     copy = _within_limits(schema)
     try:
-        return _enforceable(copy, strict=True)
+        return _enforceable(checker, copy, strict=True)
     except SchemaError as error:
         raise SchemaError(f"the schema cannot be used: {error}") from None
 
 
-def json_rule(schema: object) -> str:
+def json_rule(checker: Grammar, schema: object) -> str:
     """The body of a Lark rule."""
-    return "%json " + json.dumps(enforceable_answer(schema))
+    return "%json " + json.dumps(enforceable_answer(checker, schema))
 
 
-def json_grammar(schema: object, opening: str = "") -> str:
+def json_grammar(grammars: Grammars, schema: object, opening: str = "") -> Grammar:
     """`opening` is the text before the JSON."""
-    return f"start: {quoted(opening) if opening else ''} answer\nanswer: {json_rule(schema)}"
+    start = f"start: {quoted(opening) if opening else ''} answer\nanswer: "
+    key = (opening, json.dumps(_within_limits(schema)))
+    return grammars.compiled(key, lambda checker: start + json_rule(checker, schema))
 
 
 def quoted(text: str) -> str:
@@ -88,21 +93,10 @@ def quoted(text: str) -> str:
 
 def searching(pattern: str) -> str:
     """A terminal for texts in which a schema's pattern is found."""
-    from llguidance import regex_to_lark
-
     inner = pattern.removeprefix("^")
     ends = inner.endswith("$") and (len(inner) - len(inner[:-1].rstrip("\\"))) % 2 == 1
     before, after = ("" if fixed else "(?s:.*)" for fixed in (inner != pattern, ends))
     return f"/{before}(?:{regex_to_lark(inner[:-1] if ends else inner, 'dw')}){after}/"
-
-
-def can_match(terminal: str) -> bool:
-    """Whether llguidance takes it, and any text fits it."""
-    from llguidance import LLMatcher, LLTokenizer
-
-    grammar = LLMatcher.grammar_from_lark(f"start: VALUE\nVALUE: {terminal}")
-    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
-    return any(matcher.compute_bitmask()) and not (matcher.is_error() or matcher.is_stopped())
 
 
 def _moved(schema: object, place: str = "root") -> str:
@@ -122,7 +116,8 @@ def _referable(root: dict[str, Any]) -> dict[str, Any]:
 class Rules:
     """A grammar that is being written. TEXT matches anything."""
 
-    def __init__(self) -> None:
+    def __init__(self, checker: Grammar) -> None:
+        self.checker = checker
         self._lines: list[str] = []
         self._names: dict[tuple[str, bool], str] = {}
         self._size = 0
@@ -152,13 +147,13 @@ class Rules:
         except SchemaError as error:
             raise SchemaError(f"in the tool {tool.name}, {error}") from None
         try:
-            return _enforceable(schema, tool.strict)
+            return _enforceable(self.checker, schema, tool.strict)
         except SchemaError as error:
             if tool.strict:
                 raise unenforceable(tool.name, error) from None
         keys = {"properties": dict.fromkeys(properties_of(schema), True)}
         return _enforceable(
-            {"type": "object", "required": sorted(required_of(schema))} | keys, False
+            self.checker, {"type": "object", "required": sorted(required_of(schema))} | keys, False
         )
 
     def arguments(self, tool: _Tool) -> str:
@@ -172,7 +167,11 @@ class Rules:
         if '"$ref"' in text:
             whole["$defs"] = {"root": json.loads(_moved(_referable(root)))}
         body = "%json " + json.dumps(whole)
-        return self.add(body) if (body, False) in self._names or not fault_of(whole) else None
+        return (
+            self.add(body)
+            if (body, False) in self._names or not fault_of(self.checker, whole)
+            else None
+        )
 
     def json_with(self, outer: dict[str, Any], schemas: Mapping[str, dict[str, Any]]) -> str:
         """`outer` refers to these enforceable schemas as #/$defs/NAME."""

@@ -8,8 +8,9 @@ import json
 import re
 from typing import Any
 
-from kapitsa._base.errors import KapitsaError, SchemaError
+from kapitsa._base.errors import SchemaError
 from kapitsa._text import schema_limits
+from kapitsa._text.matcher import Grammar, GrammarLimitError
 from kapitsa._text.schemas import constraints_of, properties_of, referred
 
 _ONE = ("items", "additionalProperties", "additionalItems")
@@ -18,25 +19,18 @@ _LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
 _WITHOUT_EFFECT = [("uniqueItems", False), ("propertyNames", {"type": "string"})]
 _FINITE_PATTERN = re.compile(r"\^[^*+]*\$")
 _MOST_TRIALS = 2000  # of a millisecond each
-_LONGEST_ERROR = 300
 
 
-def fault_of(schema: dict[str, Any]) -> str:
-    """Why llguidance refuses it, or nothing. It must be within schema_limits."""
-    try:
-        from llguidance import LLMatcher
-    except ImportError:
-        raise KapitsaError("a schema needs llguidance: install kapitsa[grammar]") from None
-    grammar = LLMatcher.grammar_from_lark(f"start: %json {json.dumps(schema)}")
-    fault = LLMatcher.validate_grammar(grammar).partition("\n")[0]
-    return fault.rpartition("JSON schema: ")[2][:_LONGEST_ERROR]
+def fault_of(checker: Grammar, schema: dict[str, Any]) -> str:
+    """Why llguidance refuses it, or nothing."""
+    return checker.fault(f"start: %json {json.dumps(schema)}")
 
 
 class Narrowing:
     """For one schema. Its methods raise SchemaError, which names the keyword."""
 
-    def __init__(self, strict: bool) -> None:
-        self._strict = strict
+    def __init__(self, checker: Grammar, strict: bool) -> None:
+        self._checker, self._strict = checker, strict
         self._faults: dict[str, str] = {}
         self._followed: set[str] = set()  # references
 
@@ -66,6 +60,8 @@ class Narrowing:
         for choice in choices:
             try:
                 kept.append(self.of_keywords(choice))
+            except GrammarLimitError:
+                raise
             except SchemaError as error:
                 kept.append(False)  # in its place, since a reference may count on the order
                 refusal = error
@@ -112,7 +108,9 @@ class Narrowing:
                 raise SchemaError("it has too many keywords to find those that can be enforced")
             try:  # the limits were not checked for definitions that nothing refers to
                 schema_limits.fit(copy := json.loads(key))
-                self._faults[key] = fault_of(copy)
+                self._faults[key] = fault_of(self._checker, copy)
+            except GrammarLimitError:
+                raise
             except SchemaError as error:
                 self._faults[key] = str(error)
         return self._faults[key]

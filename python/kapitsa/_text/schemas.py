@@ -141,3 +141,25 @@ def _fits_itself(value: Any, schema: Mapping[str, Any]) -> bool:
         for key, holds in _BOUNDS.get(kind, {}).items()
         if type(schema.get(key)) in (int, float)
     )
+
+
+def in_schema_order(value: Any, schemas: list[Any], root: Mapping[str, Any]) -> Any:
+    """With the keys of its objects as these schemas list them, which llguidance demands."""
+    kinds = alternatives({"anyOf": schemas}, root)
+    if isinstance(value, list):
+        items = [
+            item for k in kinds for key in ("items", "prefixItems") for item in _listed(k, key)
+        ]
+        return [in_schema_order(item, items, root) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kinds.sort(key=lambda kind: len(value.keys() - properties_of(kind).keys()))
+    listed = [key for kind in kinds for key in properties_of(kind) if key in value]
+    return {
+        key: in_schema_order(
+            value[key],
+            [properties_of(k).get(key, k.get("additionalProperties")) for k in kinds],
+            root,
+        )
+        for key in dict.fromkeys([*listed, *value])
+    }

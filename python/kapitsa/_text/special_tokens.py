@@ -6,9 +6,10 @@ Afterwards the marks are taken out, and only names that had none become special 
 """
 
 import itertools
+import json
 import re
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from copy import copy
 from functools import cached_property
 from typing import Any
@@ -33,10 +34,14 @@ def _new_mark() -> str:
 
 
 class SpecialTokens:
-    def __init__(self, tokenizer: tokenizers.Tokenizer, own_tags: set[str]) -> None:
+    def __init__(
+        self, tokenizer: tokenizers.Tokenizer, tags: Container[str], own_tags: set[str]
+    ) -> None:
+        """`tags` count as special tokens, even if the tokenizer does not mark them so."""
         self._tokenizer, self._own_tags = tokenizer, own_tags
         added = tokenizer.get_added_tokens_decoder().items()
-        self._entries = {token: entry for token, entry in added if entry.special and entry.content}
+        self._entries = {t: e for t, e in added if e.content and (e.special or e.content in tags)}
+        self.marked = {e.content: token for token, e in self._entries.items() if e.special}
         self.ids = {entry.content: token for token, entry in self._entries.items()}
         self.mark = _new_mark()
         self.alias_pattern = rf"<{self.mark[::-1]}:\d+>"
@@ -113,7 +118,10 @@ class SpecialTokens:
     def _plain_tokenizer(self) -> tokenizers.Tokenizer:
         """A copy that reads every name as text, and has an alias for each special token. Cutting
         the text at the special tokens would not do: tokenizers treat the start of a text apart."""
-        plain = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
+        definition = json.loads(self._tokenizer.to_str())
+        for entry in definition["added_tokens"]:
+            entry["special"] |= entry["id"] in self._entries
+        plain = tokenizers.Tokenizer.from_str(json.dumps(definition))
         plain.encode_special_tokens = True
         plain.add_tokens(
             [

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Literal
 
-from kapitsa._text.grammar import Grammar, Packed
+from kapitsa._text.grammar import Packed
+from kapitsa._text.matcher import Grammar
 from kapitsa._text.reasoning import ReasoningStart, splitter_for
 from kapitsa._text.tags import Tags, begun
 from kapitsa._text.tokenizer import Tokenizer
@@ -42,7 +43,7 @@ class Thinking:
     ) -> Packed | None:
         """A constraint for the whole reply."""
         if start.closed or (answer is None and limit is None):
-            return answer
+            return answer.matcher() if answer else None
         return _Reply(self, answer, start, limit)
 
     @cached_property
@@ -85,7 +86,7 @@ class _Unclosed:
 
     def __init__(self, thinking: Thinking, answer: Grammar, start: ReasoningStart) -> None:
         assert start.tools is not None
-        self._thinking, self._answer, self._start = thinking, answer.copy(), start
+        self._thinking, self._answer, self._start = thinking, answer.matcher(), start
         self._opening = start.tools[0].opening
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._text = ""
@@ -100,7 +101,7 @@ class _Unclosed:
         if not (self._has_call and self._text.rstrip().endswith(_CALL_ENDS)):  # which is quick
             return False
         calls = splitter_for(self._start).feed(self._text, final=True)[1].rstrip()
-        return bool(calls) and self._answer.takes(
+        return bool(calls) and self._answer.ends_with(
             self._thinking.tokenizer.spell_out(calls.encode())
         )
 
@@ -110,7 +111,7 @@ class _Reply:
         self, thinking: Thinking, answer: Grammar | None, start: ReasoningStart, limit: int | None
     ) -> None:
         self._thinking = thinking
-        self._answer = answer
+        self._answer = answer.matcher() if answer else None
         self._state: Literal["start", "reasoning", "closed", "answer"]
         self._state = "reasoning" if start.opened else "start"
         self._unclosed = _Unclosed(thinking, answer, start) if answer and start.tools else None

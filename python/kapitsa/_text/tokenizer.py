@@ -15,7 +15,7 @@ from kapitsa._base.errors import KapitsaError, PromptTooLongError, one_line
 from kapitsa._text.calls.harmony import START
 from kapitsa._text.chat import ChatTemplate
 from kapitsa._text.reasoning import ReasoningStart
-from kapitsa._text.reply_format import ReplyFormat
+from kapitsa._text.reply_format import ReplyFormat, markers
 from kapitsa._text.special_tokens import SpecialTokens
 from kapitsa._text.token_bytes import token_bytes
 from kapitsa._text.tool_calls import CallFormat, Schemas, declared
@@ -53,7 +53,8 @@ class Tokenizer:
 
     @cached_property
     def _special(self) -> SpecialTokens:
-        return SpecialTokens(self._needed_for("text prompts"), self.reply_format.own_tags)
+        tags = markers(self.added_tokens()) | (self.template.tags if self.template else set())
+        return SpecialTokens(self._needed_for("text prompts"), tags, self.reply_format.own_tags)
 
     def _ids(self, text: str, add_special_tokens: bool = False, plain: bool = False) -> list[int]:
         tokenizer = self._needed_for("text prompts")
@@ -180,7 +181,7 @@ class Tokenizer:
         return {
             token: text
             for text in reversed(stops)
-            for name, token in self._special.ids.items()
+            for name, token in self._special.marked.items()
             if text.lstrip().startswith(name)
         }
 

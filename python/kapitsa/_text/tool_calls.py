@@ -66,6 +66,7 @@ class CallDropped:
     """The call that was begun is malformed or cut off, and must not be run."""
 
 
+Allows = Callable[[ToolCall], bool]  # a further check of a call that no grammar has held
 Item = str | ToolCall | CallBegun | ArgumentsPiece | CallDropped
 
 
@@ -76,8 +77,8 @@ def as_json(value: object) -> str:
 class PendingCall:
     """A call that is being read."""
 
-    def __init__(self, schemas: Schemas, sloppy: bool) -> None:
-        self._schemas = schemas
+    def __init__(self, schemas: Schemas, sloppy: bool, allows: Allows) -> None:
+        self._schemas, self._allows = schemas, allows
         self.name = ""
         self.arguments: dict[str, Any] = {}
         self.sloppy = sloppy  # it departs from its format, so it counts only if it fits its schema
@@ -104,7 +105,10 @@ class PendingCall:
     def checked(self) -> ToolCall:
         if not self.name or (self.sloppy and not fits(self.arguments, self.schema)):
             raise MalformedError
-        return ToolCall(self.name, self.arguments)
+        call = ToolCall(self.name, self.arguments)
+        if self.sloppy and not self._allows(call):
+            raise MalformedError
+        return call
 
 
 @dataclass(frozen=True)
@@ -145,7 +149,7 @@ class CallFormat(ABC):
     def json_or_calls(self, rules: Rules, calls: str, tools: Sequence[Tool], answer: object) -> str:
         """Lark for `calls` with their opening, or else an answer that fits this schema."""
         opening = quoted(self.answer_opening) if self.answer_opening else ""
-        return f"{self.only_calls(calls)} | {opening} {rules.add(json_rule(answer))}"
+        return f"{self.only_calls(calls)} | {opening} {rules.add(json_rule(rules.checker, answer))}"
 
     def only_calls(self, calls: str) -> str:
         return f"{quoted(self.opening)} {calls}"
@@ -177,8 +181,8 @@ class ToolCallParser:
     dropped call then comes as text. Only a call that is longer than STREAMED_FROM can be dropped.
     """
 
-    def __init__(self, calls: CallFormat, schemas: Schemas) -> None:
-        self._calls, self._schemas = calls, schemas
+    def __init__(self, calls: CallFormat, schemas: Schemas, allows: Allows = bool) -> None:
+        self._calls, self._schemas, self._allows = calls, schemas, allows
         self._cursor = Cursor()
         self._reader = self._read()
         self._items: list[Item] = []
@@ -226,7 +230,7 @@ class ToolCallParser:
             self._items.append(text)
 
     def _begin(self, sloppy: bool) -> PendingCall:
-        self._pending = PendingCall(self._schemas, sloppy)
+        self._pending = PendingCall(self._schemas, sloppy, self._allows)
         return self._pending
 
     def _deliver(self, pending: Sequence[PendingCall]) -> None:

@@ -83,7 +83,7 @@ class BareCalls(CallFormat):
 
     def json_or_calls(self, rules: Rules, calls: str, tools: Sequence[Tool], answer: object) -> str:
         """As one schema, since both start alike and llguidance's lexer does not go back."""
-        schemas = {"answer": enforceable_answer(answer)}
+        schemas = {"answer": enforceable_answer(rules.checker, answer)}
         choices: list[object] = [{"$ref": "#/$defs/answer"}]
         for at, tool in enumerate(tools):
             schemas[f"tool{at}"] = rules.enforceable(tool)

@@ -17,7 +17,7 @@ from typing import Any
 
 from kapitsa._text.calls.values import whole_value
 from kapitsa._text.cursor import Cursor, MalformedError, Reader
-from kapitsa._text.lark import Rules, can_match, quoted, searching, unenforceable
+from kapitsa._text.lark import Rules, quoted, searching, unenforceable
 from kapitsa._text.schemas import (
     TYPE_NAMES,
     alternatives,
@@ -72,6 +72,7 @@ def read(cursor: Cursor, call: PendingCall) -> Reader[None]:
         last = cursor.text.rfind(_CLOSE, start)
         cursor.at = len(cursor.text) if cursor.cut else max(start, last)
         end = _CALL_END.search(cursor.text, start)
+        cursor.at = max(cursor.at, end.start()) if end else len(cursor.text)
         if end is None or (cursor.cut and not end[0].endswith(_LAST)):
             raise
         if _CLOSE in cursor.text[end.end() :].partition("<function=")[0]:  # the end was quoted
@@ -285,7 +286,7 @@ def _string_rule(rules: Rules, tool: Tool, schema: dict[str, Any]) -> str | None
         parts.append(searching(str(schema["pattern"])))
     parts.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
     body = f"({' & '.join(parts)} & ~{_WITH_TAG}) {quoted(_AFTER_VALUE)}"
-    if not can_match(body):
+    if not rules.checker.can_match(f"start: VALUE\nVALUE: {body}"):
         cause = f"{' with '.join(keywords)} cannot be enforced in this model's calls"
         raise unenforceable(tool.name, cause)
     return rules.add(body, lazy=True)

@@ -1,0 +1,266 @@
+"""Compiles and follows grammars with llguidance, each in a process of its own.
+
+Whatever a grammar does there, only its own request fails. matcher_server.py is the other side.
+"""
+
+import contextlib
+import importlib.util
+import itertools
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from kapitsa._base.cancellation import check_cancelled
+from kapitsa._base.errors import KapitsaError, SchemaError, one_line
+
+# Of processor time, so a busy machine does not count.
+COMPILE_SECONDS = 5.0  # for all checks of one grammar together
+STEP_SECONDS = 1.0
+MOST_MIB = 768
+
+_KEPT_GRAMMARS = 8
+_POLL_SECONDS = 0.05
+_LONGEST_ERROR = 300
+
+Vocabulary = tuple[list[bytes], list[int]]  # each token's bytes or none, and the end tokens
+
+
+class GrammarLimitError(SchemaError):
+    """The grammar ended its process."""
+
+
+def first_line(error: str) -> str:
+    cause = error.partition("\n")[0].rpartition("JSON schema: ")[2]
+    return "no text can satisfy it" if cause.startswith("NoExtension") else cause[:_LONGEST_ERROR]
+
+
+class Launcher:
+    """Starts processes for one vocabulary, or for bytes. The first takes a while, since it is
+    forked from one that has to index the vocabulary."""
+
+    def __init__(
+        self,
+        vocabulary: Callable[[], Vocabulary | None] = lambda: None,
+        tokenize: Callable[[bytes], list[int]] = list,
+    ) -> None:
+        self._vocabulary, self.tokenize = vocabulary, tokenize
+        self._lock = threading.Lock()
+        self._control: socket.socket | None = None
+
+    def connect(self) -> Connection:
+        """To a new process."""
+        ours, theirs = socket.socketpair()
+        with ours, theirs, self._lock:
+            for last_try in (False, True):
+                try:
+                    self._control = self._control or self._start()
+                    socket.send_fds(self._control, [b"."], [theirs.fileno()])
+                    break
+                except OSError as error:  # something has ended it
+                    self._control = None
+                    if last_try:
+                        raise _cannot_start(one_line(error)) from None
+            ours.setblocking(True)
+            return Connection(ours.detach())
+
+    def _start(self) -> socket.socket:
+        library = importlib.util.find_spec("llguidance")
+        if library is None or library.origin is None:
+            raise _cannot_start("llguidance is not installed")
+        settings = (str(Path(library.origin).parents[1]), MOST_MIB << 20, self._vocabulary())
+        ours, theirs = socket.socketpair()
+        with theirs:
+            theirs.setblocking(True)
+            process = subprocess.Popen(
+                [sys.executable, "-I", "-S", str(Path(__file__).with_name("matcher_server.py"))],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,  # where Ctrl-C does not reach
+            )
+        weakref.finalize(self, _stop, process, ours, os.getpid())
+        ours.setblocking(True)
+        with Connection(os.dup(ours.fileno())) as connection:
+            connection.send(settings)
+        return ours
+
+
+OVER_BYTES = Launcher()
+
+
+def _stop(process: "subprocess.Popen[bytes]", control: socket.socket, owner: int) -> None:
+    control.close()
+    if os.getpid() == owner:
+        process.kill()
+        process.wait()
+
+
+def _cannot_start(cause: str) -> KapitsaError:
+    return KapitsaError(f"cannot start the process that follows grammars: {cause}")
+
+
+class Grammar:
+    """Any thread may use it, and any number of replies. Its process ends when it is dropped."""
+
+    def __init__(self, launcher: "Launcher") -> None:
+        self._launcher = launcher
+        self._lock = threading.RLock()
+        self._connection: Connection | None = None
+        self._owner = self._process = 0
+        self._seconds_left = COMPILE_SECONDS
+        self._lark: str | None = None
+        self._numbers = itertools.count()
+        self._followed: dict[int, int] = {}  # by matcher: the tokens that the process has read
+        self.ended: list[int] = []  # matchers that the process may forget
+
+    def fault(self, lark: str) -> str:
+        """Why llguidance refuses another grammar, or nothing."""
+        return first_line(self._check("fault", lark))
+
+    def can_match(self, lark: str) -> bool:
+        """Whether llguidance takes another grammar, and any text fits it."""
+        return bool(self._check("can_match", lark))
+
+    def accepts(self, lark: str, text: str) -> bool:
+        """Whether a text fits another grammar. Raises SchemaError if that is refused."""
+        fits, error = self._check("accepts", lark, text.encode(errors="replace"))
+        if error:
+            raise SchemaError(first_line(error))
+        return bool(fits)
+
+    def compile(self, lark: str) -> None:
+        try:
+            error = self._check("compile", lark)
+        except GrammarLimitError as limit:
+            error = str(limit)
+        if error:
+            raise SchemaError(f"the schema cannot be used: {first_line(error)}")
+        self._lark = lark
+
+    def matcher(self) -> "Matcher":
+        return Matcher(self, next(self._numbers))
+
+    def follow(self, number: int, tokens: list[int], *question: object) -> Any:
+        with self._lock:
+            try:
+                self._connect()
+                ended = [self.ended.pop() for _ in range(len(self.ended))]
+                new = tokens[self._followed.get(number, 0) :]
+                self._followed[number] = len(tokens)
+                for other in ended:
+                    self._followed.pop(other, None)
+                (answer, error), _ = self._ask(
+                    STEP_SECONDS, "follow", number, new, ended, *question
+                )
+            except GrammarLimitError as limit:
+                error = str(limit)
+        if error:
+            raise SchemaError(f"the schema cannot be followed: {first_line(error)}")
+        return answer
+
+    def _check(self, *request: Any) -> Any:
+        with self._lock:
+            self._connect()
+            result, left = self._ask(self._seconds_left, *request)
+            # The system's timer is coarser than a small check, and rounds up.
+            self._seconds_left = max(min(left, self._seconds_left - 0.001), 0.001)
+            return result
+
+    def _connect(self) -> None:
+        """Again if its process has ended, or is still in use by the parent of this one."""
+        if self._connection is None or self._owner != os.getpid():
+            self._connection, self._owner = self._launcher.connect(), os.getpid()
+            self._process, self._followed = 0, {}
+            if self._lark is not None:
+                self._ask(COMPILE_SECONDS, "compile", self._lark)
+
+    def _ask(self, seconds: float, request: str, *arguments: object) -> Any:
+        """The result, and the time that was left."""
+        connection = self._connection
+        assert connection is not None
+        try:
+            self._process = self._process or _receive(connection)
+            connection.send((seconds, request, arguments))
+            while True:
+                done, result = _receive(connection)
+                if done:
+                    return result
+                connection.send(self._launcher.tokenize(result))
+        except (EOFError, OSError):
+            self._connection = None
+            if not self._process:
+                raise _cannot_start("it ended at once") from None
+            limit = STEP_SECONDS if request == "follow" else COMPILE_SECONDS
+            raise GrammarLimitError(
+                f"it is too deep, or needs more than {limit:g} s or {MOST_MIB} MiB"
+            ) from None
+        except BaseException:  # nobody waits for the result
+            self._connection = None
+            if self._process and not connection.poll():
+                with contextlib.suppress(OSError):
+                    os.kill(self._process, signal.SIGKILL)
+            raise
+
+
+def _receive(connection: Connection) -> Any:
+    check_cancelled()
+    while not connection.poll(_POLL_SECONDS):
+        check_cancelled()
+    return connection.recv()
+
+
+class Matcher:
+    """One reply's way through a grammar. At its end only an end token may come."""
+
+    def __init__(self, grammar: Grammar, number: int) -> None:
+        self._grammar, self._number = grammar, number
+        self._tokens: list[int] = []
+
+    def __del__(self) -> None:
+        self._grammar.ended.append(self._number)
+
+    def _ask(self, *question: object) -> Any:
+        return self._grammar.follow(self._number, self._tokens, *question)
+
+    def advance(self, token: int) -> None:
+        self._tokens.append(token)
+
+    def mask(self) -> bytes:
+        """Bit t % 8 of byte t // 8 is set if token t may come next."""
+        return bytes(self._ask("mask"))
+
+    def ends_with(self, tokens: list[int]) -> bool:
+        """Whether the reply could go on with these and then end."""
+        return bool(self._ask("ends_with", tokens))
+
+
+class Grammars:
+    """The latest grammars of one vocabulary, so that equal requests share one."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._lock = threading.Lock()
+        self._kept: OrderedDict[Hashable, Grammar] = OrderedDict()
+
+    def compiled(self, key: Hashable, write: Callable[[Grammar], str]) -> Grammar:
+        """`write` gives its Lark, and may try parts of that on the grammar that it is passed."""
+        with self._lock:
+            grammar = self._kept.get(key)
+        if grammar is None:
+            grammar = Grammar(self._launcher)
+            grammar.compile(write(grammar))
+        with self._lock:
+            self._kept[key] = grammar
+            self._kept.move_to_end(key)
+            if len(self._kept) > _KEPT_GRAMMARS:
+                self._kept.popitem(last=False)
+        return grammar

@@ -1,0 +1,145 @@
+"""The program in which llguidance runs. It imports nothing of Kapitsa.
+
+llguidance recurses and allocates without a limit of its own, so a client's grammar can end the
+process that compiles or follows it. This program indexes a vocabulary once, and then forks for each
+socket that it is sent. A fork serves one grammar, and the system ends it at a limit.
+"""
+
+import contextlib
+import functools
+import os
+import pickle
+import resource
+import signal
+import socket
+import sys
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+Vocabulary = tuple[list[bytes], list[int]]  # each token's bytes, and the end tokens
+
+
+class _Tokens:
+    """What llguidance reads. A token without bytes is a special one, which no text can match."""
+
+    bos_token_id = None
+
+    def __init__(self, spellings: Sequence[bytes], end_tokens: Sequence[int]) -> None:
+        self.special_token_ids = [token for token, text in enumerate(spellings) if not text]
+        self.tokens = [text or b"\xff<[%d]>" % token for token, text in enumerate(spellings)]
+        self.eos_token_id = end_tokens[0]
+        self.tokenize: Callable[[bytes], list[int]] = lambda _: []
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self.tokenize(text)
+
+
+class _Server:
+    """Its public methods are the requests. A grammar is Lark."""
+
+    def __init__(self, vocabulary: Vocabulary | None) -> None:
+        import llguidance
+
+        self._library = llguidance
+        self._bytes = self._index = llguidance.LLTokenizer("byte")
+        if vocabulary is not None:
+            self._tokens = _Tokens(*vocabulary)
+            words = llguidance.TokenizerWrapper(self._tokens)
+            self._index = llguidance.LLTokenizer(words, eos_token=vocabulary[1])
+        self._matchers: dict[int, Any] = {}
+        self._over_bytes = functools.cache(functools.partial(self._matcher, self._bytes))
+
+    def _matcher(self, tokens: Any, grammar: str) -> Any:
+        # Each optional property is about four items, wherever it might come next.
+        limits = self._library.LLParserLimits(
+            max_items_in_row=10_000, step_max_items=200_000, verbose_errors=False
+        )
+        text = self._library.LLMatcher.grammar_from_lark(grammar)
+        return self._library.LLMatcher(tokens, text, log_level=0, limits=limits)
+
+    def serve(self, connection: Connection) -> None:
+        def tokenize(text: bytes) -> Any:
+            connection.send((False, text))
+            return connection.recv()
+
+        if self._index is not self._bytes:
+            self._tokens.tokenize = tokenize
+        connection.send(os.getpid())
+        while True:
+            seconds, request, arguments = connection.recv()
+            signal.setitimer(signal.ITIMER_PROF, seconds)  # whose signal ends the process
+            result = getattr(self, request)(*arguments)
+            left, _ = signal.setitimer(signal.ITIMER_PROF, 0)
+            connection.send((True, (result, left)))
+
+    def fault(self, grammar: str) -> str:
+        """Why it is refused, or nothing."""
+        matcher = self._library.LLMatcher
+        return matcher.validate_grammar(matcher.grammar_from_lark(grammar))
+
+    def can_match(self, grammar: str) -> bool:
+        matcher = self._over_bytes(grammar)
+        return any(matcher.compute_bitmask()) and not (matcher.is_error() or matcher.is_stopped())
+
+    def accepts(self, grammar: str, text: bytes) -> tuple[bool, str]:
+        """And why the grammar is refused, if it is."""
+        matcher = (start := self._over_bytes(grammar)).deep_copy()
+        whole = matcher.try_consume_tokens(list(text)) == len(text)
+        return whole and matcher.is_accepting(), start.get_error()
+
+    def compile(self, grammar: str) -> str:
+        self._start = self._matcher(self._index, grammar)
+        self._start.compute_bitmask()  # so that most faults show before a reply has begun
+        return str(self._start.get_error())
+
+    def follow(
+        self, number: int, tokens: list[int], ended: list[int], question: str, *arguments: Any
+    ) -> tuple[Any, str]:
+        """Advances one reply's matcher and asks it a question. Gives the answer, and any error."""
+        for other in ended:
+            self._matchers.pop(other, None)
+        if number not in self._matchers:
+            self._matchers[number] = self._start.deep_copy()
+        matcher = self._matchers[number]
+        for token in tokens:
+            matcher.consume_token(token)
+        return _QUESTIONS[question](matcher, *arguments), matcher.get_error()
+
+
+def _ends_with(matcher: Any, tokens: list[int]) -> bool:
+    trial = matcher.deep_copy()
+    return bool(trial.try_consume_tokens(tokens) == len(tokens) and trial.is_accepting())
+
+
+_QUESTIONS: dict[str, Callable[..., Any]] = {
+    "mask": lambda matcher: matcher.compute_bitmask(),
+    "ends_with": _ends_with,
+}
+
+
+def _main() -> None:
+    """Standard input is a socket. It brings the settings, and then the sockets to serve."""
+    control = socket.socket(fileno=0)
+    with Connection(os.dup(0)) as settings:
+        library_folder, most_bytes, vocabulary = pickle.loads(settings.recv_bytes())
+    sys.path.append(library_folder)
+    server = _Server(vocabulary)
+    del vocabulary
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no fork has to be waited for
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    while sockets := socket.recv_fds(control, 1, 1)[1]:
+        if os.fork() == 0:
+            try:
+                control.close()
+                with contextlib.suppress(ValueError):  # there is a lower limit already
+                    resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, most_bytes))
+                server.serve(Connection(sockets[0]))
+            finally:
+                os._exit(0)
+        os.close(sockets[0])
+
+
+if __name__ == "__main__":
+    _main()

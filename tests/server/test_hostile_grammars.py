@@ -1,0 +1,108 @@
+"""Whatever a grammar does to llguidance, only its own request fails."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from kapitsa._base.errors import SchemaError
+from kapitsa._text import matcher, schema_limits
+from support.gate import wait_until
+from support.serving import ASK, CHAT, GOOD, RESPONSES, assert_refused
+
+CHAIN = "start: R0\n" + "".join(f"R{n}: R{n + 1}\n" for n in range(4000)) + 'R4000: "a"'
+LOWEST = f'start: %json {{"const": {-(2**63)}}}'
+PATTERNS = {"patternProperties": {f"^{n}$": {} for n in range(20_000)}}
+SLOW = f"start: %json {json.dumps(PATTERNS)}"
+
+
+def custom(definition, name="c"):
+    form = {"type": "grammar", "syntax": "lark", "definition": definition}
+    return {"type": "custom", "name": name, "format": form}
+
+
+def offering(*tools):
+    return {"input": "hi", "max_output_tokens": 1, "tools": tools}
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The grammar and the request of each exchange with llguidance."""
+    seen, ask = [], matcher.Grammar._ask
+
+    def noted(self, seconds, request, *arguments):
+        seen.append((self, request))
+        return ask(self, seconds, request, *arguments)
+
+    monkeypatch.setattr(matcher.Grammar, "_ask", noted)
+    return seen
+
+
+@pytest.mark.parametrize("lark", [CHAIN, LOWEST, SLOW], ids=["rules", "number", "slow"])
+def test_a_grammar_that_ends_its_process_is_an_error(monkeypatch, lark):
+    monkeypatch.setattr(matcher, "COMPILE_SECONDS", 0.2)
+    checker = matcher.Grammar(matcher.OVER_BYTES)
+    with pytest.raises(SchemaError, match="too deep, or needs more than"):
+        checker.accepts(lark, "a")
+    assert checker.accepts('start: "a"', "a")
+
+
+def test_a_custom_tools_grammar_is_refused_by_its_field(server, monkeypatch):
+    monkeypatch.setattr(matcher, "COMPILE_SECONDS", 0.2)
+    response = server.ask(RESPONSES, offering(custom(LOWEST)))
+    assert_refused(server, response, RESPONSES, 400, "tools[0].format.definition cannot be used")
+
+
+def test_tools_beyond_the_context_are_refused_before_any_is_compiled(server, asked):
+    tools = (custom(f'start: "{n}"', f"c{n}") for n in range(500))
+    assert_refused(server, server.ask(RESPONSES, offering(*tools)), RESPONSES, 400, "too long")
+    assert asked == []
+
+
+def test_equal_grammars_are_compiled_once(server, asked):
+    tools = (custom('start: "a"', f"c{n}") for n in range(5))
+    assert server.ask(RESPONSES, offering(*tools)).status == 200
+    for _ in range(2):
+        assert server.ask(CHAT, GOOD | {"n": 3, "json_schema": {"const": "once"}}).status == 200
+    requests = [request for _, request in asked]
+    assert (requests.count("accepts"), requests.count("compile")) == (1, 1)
+
+
+def test_compiling_ends_when_the_client_leaves(server, asked, monkeypatch):
+    monkeypatch.setattr(matcher, "COMPILE_SECONDS", 600)
+    monkeypatch.setattr(schema_limits, "fit", lambda _: None)
+    connection = server.send(CHAT, GOOD | {"json_schema": PATTERNS})
+    wait_until(lambda: asked and asked[0][0]._process)
+    connection.close()
+
+    def has_ended():
+        try:
+            os.kill(asked[0][0]._process, 0)
+        except ProcessLookupError:
+            return True
+
+    wait_until(has_ended)
+
+
+def test_a_process_that_ends_while_masking_fails_only_the_reply_that_asked(cold):
+    grammar = cold._runtime.requests.json_grammar({"enum": ["north"]}, False)
+    first, second = grammar.matcher(), grammar.matcher()
+    second.advance(*cold.tokenize('"'))
+    expected = second.mask()
+    os.kill(grammar._process, signal.SIGSEGV)
+    with pytest.raises(SchemaError, match="cannot be followed"):
+        first.mask()
+    assert second.mask() == expected
+
+
+@pytest.mark.parametrize("wrap", ["{}", "```json\n{}\n```"], ids=["bare", "fenced"])
+@pytest.mark.parametrize(("code", "delivered"), [("AB", True), ("ab", False)])
+def test_a_call_that_no_grammar_held_must_fit_a_strict_schema(server, wrap, code, delivered):
+    properties = {"code": {"type": "string", "pattern": "^[A-Z]+$"}, "n": {"type": "integer"}}
+    function = {"name": "f", "strict": True, "parameters": {"properties": properties}}
+    said = wrap.format(json.dumps({"name": "f", "arguments": {"n": 1, "code": code}}))
+    with server.saying(said):
+        tools = [{"type": "function", "function": function}]
+        message = server.chat(ASK, tools=tools, reasoning_effort="none").choices[0].message
+    assert (bool(message.tool_calls), message.content) == (delivered, None if delivered else said)
