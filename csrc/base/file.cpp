@@ -34,14 +34,15 @@ void File::read(int64_t offset, std::span<std::byte> into) const {
     const ssize_t got = ::pread(descriptor_, into.data(), into.size(), offset);
     if (got < 0 && errno == EINTR) continue;
     if (got < 0) fail_to("read");
-    require(got > 0, path_, " is truncated: it ends before byte ", offset + 1);
+    require<Damaged>(got > 0, path_, " is truncated: it ends before byte ", offset + 1);
     into = into.subspan(got);
     offset += got;
   }
 }
 
 Mapping File::map(int64_t offset, int64_t bytes) const {
-  require(offset + bytes <= size(), path_, " is truncated: it ends before byte ", offset + bytes);
+  require<Damaged>(offset + bytes <= size(), path_, " is truncated: it ends before byte ",
+                   offset + bytes);
   const int64_t first = offset / kSharedPageBytes * kSharedPageBytes;
   const auto length = static_cast<size_t>(round_up(offset + bytes, kSharedPageBytes) - first);
 

@@ -2,6 +2,7 @@
 #include <new>
 
 #include "backend/metal/metal_backend.h"
+#include "base/check.h"
 #include "bindings/bindings.h"
 #include "draft/drafter.h"
 #include "kapitsa/error.h"
@@ -26,6 +27,8 @@ PYBIND11_MODULE(_core, module) {
       raise(error.what(), "UnfitError");
     } catch (const kapitsa::Misfit& error) {
       raise(error.what(), "MisfitError");
+    } catch (const kapitsa::Damaged& error) {
+      raise(error.what(), "DamagedError");
     } catch (const kapitsa::Error& error) {
       raise(error.what());
     } catch (const std::bad_alloc&) {

@@ -20,14 +20,15 @@ NativeFile::NativeFile(std::string path) : file_(std::move(path), File::Mode::kR
   if (std::cmp_greater_equal(size, sizeof header)) {
     file_.read(0, std::as_writable_bytes(std::span(&header, 1)));
   }
-  require(header.magic == kNativeMagic, file_.path(), " is not a Kapitsa model file");
-  require(header.version > 0, file_.path(), " is damaged: it has no format version");
-  require(header.version <= kNativeVersion, file_.path(), " has format version ", header.version,
-          ", but this Kapitsa reads up to version ", kNativeVersion,
-          ": upgrade Kapitsa, or convert the model again with this one");
-  require(header.directory_offset >= 0 && header.directory_offset <= size &&
-              header.directory_size == size - header.directory_offset,
-          file_.path(), " is truncated or damaged: its directory does not end at its last byte");
+  require<Damaged>(header.magic == kNativeMagic, file_.path(), " is not a Kapitsa model file");
+  require<Damaged>(header.version > 0, file_.path(), " is damaged: it has no format version");
+  require<Damaged>(header.version <= kNativeVersion, file_.path(), " has format version ",
+                   header.version, ", but this Kapitsa reads up to version ", kNativeVersion,
+                   ": upgrade Kapitsa, or convert the model again with this one");
+  require<Damaged>(header.directory_offset >= 0 && header.directory_offset <= size &&
+                       header.directory_size == size - header.directory_offset,
+                   file_.path(),
+                   " is truncated or damaged: its directory does not end at its last byte");
   read_directory(header);
 }
 
@@ -35,8 +36,8 @@ void NativeFile::read_directory(const NativeHeader& header) {
   std::string directory(header.directory_size, '\0');
   const auto bytes = std::as_writable_bytes(std::span(directory));
   file_.read(header.directory_offset, bytes);
-  require(checksum(bytes, 0) == header.directory_checksum, path(),
-          " is damaged: its directory fails its checksum");
+  require<Damaged>(checksum(bytes, 0) == header.directory_checksum, path(),
+                   " is damaged: its directory fails its checksum");
 
   int64_t end = sizeof header;
   for (ByteReader in(directory); !in.done();) {
@@ -52,8 +53,8 @@ void NativeFile::read_directory(const NativeHeader& header) {
                        shape.rows <= kMaxRows && shape.cols >= (shape.rows > 1 ? 1 : 0) &&
                        entry.offset >= end &&
                        shape.bytes() <= header.directory_offset - entry.offset;
-    require(valid && entries_.emplace(name, entry).second, path(), " is damaged: entry ", name,
-            " is repeated, or has an impossible type, shape or place");
+    require<Damaged>(valid && entries_.emplace(name, entry).second, path(), " is damaged: entry ",
+                     name, " is repeated, or has an impossible type, shape or place");
     end = entry.offset + shape.bytes();
   }
 }
@@ -73,7 +74,8 @@ int64_t NativeFile::weight_bytes() const {
 }
 
 void NativeFile::verify(std::string_view name, uint64_t sum) const {
-  require(sum == entry(name).checksum, path(), " is damaged: ", name, " fails its checksum");
+  require<Damaged>(sum == entry(name).checksum, path(), " is damaged: ", name,
+                   " fails its checksum");
 }
 
 std::string NativeFile::read(std::string_view name) const {

@@ -54,14 +54,15 @@ def test_a_model_with_a_long_name_is_cleared_by_it(kapitsa_command, home, tiny, 
 
 def test_clearing_spares_the_users_files_and_a_loaded_model(kapitsa_command, home, llm):
     before = llm.logits(IDS)
-    for name in ("notes.txt", "models/mine.kap", "budgets/holiday.txt"):
+    lookalike = "look-q8-0123456789ab.kap"
+    for name in ("notes.txt", "models/mine.kap", "budgets/holiday.txt", f"models/{lookalike}"):
         (home / name).write_text("mine")
     killed = next(home.rglob("first-*"))
     killed.rename(f"{killed}.partial")
     killed.with_suffix(".kap.lock").touch()
     assert "unfinished" in kapitsa_command("cache", "list", "first").out
     assert kapitsa_command("cache", "clear").status == 0
-    assert files_in(home) == ["holiday.txt", "mine.kap", "notes.txt"]
+    assert files_in(home) == ["holiday.txt", lookalike, "mine.kap", "notes.txt"]
     assert (llm.logits(IDS) == before).all()
 
 

@@ -1,6 +1,7 @@
 """A LoRA adapter gives the logits of the model that PEFT makes with it."""
 
 import json
+import os
 import shutil
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import torch
 from numpy.testing import assert_array_equal
 
+from kapitsa import KapitsaError
 from kapitsa._cli.main import main
 from support.checkpoints import edit_json, logits, read_tensors, refusal, write_tensors
 from support.gguf_files import contents_of
@@ -50,6 +52,11 @@ def adapter(tmp_path, tiny):
             "qwen2",
             {},
             {"bias": "all", "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"1.mlp.up_proj": 20}},
+        ),
+        (
+            "llama",
+            {},
+            {"alpha_pattern": {r"layers\.\d+\..*(q|k)_proj": 3, "k_proj": 9, "o_proj": 2}},
         ),
         ("llama", {"tie_word_embeddings": True}, {"target_modules": ["embed_tokens"]}),
         ("llama", {"tie_word_embeddings": True}, {"target_modules": ["lm_head"]}),
@@ -124,12 +131,47 @@ def test_an_adapter_alone_loads_its_base_and_a_change_to_it_shows(tiny, adapter,
     assert "needs its base: there is no model at /no/such/base" in refusal(adapter)
 
 
-def test_an_adapter_beside_the_weights_gets_a_notice(folder, adapter, expected, caplog):
-    shutil.copytree(adapter, folder, dirs_exist_ok=True)
-    assert_array_equal(logits(folder, adapter=folder), logits(adapter))
-    assert "adapter" not in "".join(m.replace(str(folder), "") for m in caplog.messages)
-    assert_array_equal(logits(folder), expected)
-    assert f"set adapter to {folder}" in caplog.text
+@pytest.mark.parametrize("place", ["", "adapters"])
+def test_a_folder_with_weights_and_an_adapter_must_say_which(folder, adapter, expected, place):
+    shutil.copytree(adapter, folder / place, dirs_exist_ok=True)
+    assert_array_equal(logits(folder, adapter=folder / place), logits(adapter))
+    assert_array_equal(logits(folder, adapter="none"), expected)
+    assert f"set adapter to {folder / place} to use that, or to none" in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    "patterns",
+    [
+        ["(.*)*(.*)*x"],
+        ["(.|..|...)*(.|..)*(.|..)*(.|.)*\\1\\2\\3x"],
+        ["a{99999999999}"],
+        ["((a{99}){99}){99}"],
+        ["(?x)a{9 9 9 9 9 9 9 9 9}"],
+        ["(" * 250 + ")" * 250],
+        ["("],
+        [f"{n}.*" for n in range(10_000)],
+        [f"layers.{n}.unused" for n in range(10_000)],
+    ],
+    ids=lambda patterns: patterns[0][:20],
+)
+def test_no_pattern_stalls_the_load(adapter, patterns):
+    expected = logits(adapter)
+    edit_json(adapter / CONFIG, alpha_pattern=dict.fromkeys(patterns, 4))
+    outcome = "alpha_pattern"
+    try:
+        assert_array_equal(logits(adapter), expected)  # none of them matches
+    except KapitsaError as error:
+        outcome = str(error)
+    assert outcome.startswith("alpha_pattern")
+
+
+def test_an_empty_tensor_or_a_config_without_end_is_refused(adapter):
+    tensors = read_tensors(adapter / WEIGHTS)
+    write_tensors(adapter / WEIGHTS, tensors | {min(tensors): torch.empty(10**12, 0)})
+    assert "is empty" in refusal(adapter)
+    (adapter / CONFIG).unlink()
+    os.mkfifo(adapter / CONFIG)
+    assert "not a plain file" in refusal(adapter)
 
 
 def test_an_adapter_on_the_hub(hub, tiny, adapter):

@@ -11,7 +11,7 @@ import tokenizers
 import torch
 from numpy.testing import assert_array_equal
 
-from kapitsa import _core
+from kapitsa import KapitsaError, _core
 from kapitsa._formats.tensors import Tensor
 from kapitsa._loading import convert
 from support.checkpoints import edit_json, edit_tensors, flip_byte, logits, refusal
@@ -119,6 +119,16 @@ def test_a_truncated_file_is_rebuilt(folder, home, kept):
     path.write_bytes(whole[:kept])
     load(folder)
     assert path.read_bytes() == whole
+
+
+def test_a_lack_of_memory_does_not_convert_again(folder, conversions, monkeypatch):
+    def exhausted(*_):
+        raise KapitsaError("out of memory")
+
+    load(folder)
+    monkeypatch.setattr(_core, "EngineBuilder", exhausted)
+    assert refusal(folder) == "out of memory"
+    assert len(conversions) == 1
 
 
 def test_a_failed_conversion_leaves_nothing(folder, home):

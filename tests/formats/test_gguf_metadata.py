@@ -4,9 +4,14 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from kapitsa._formats.config import Config
+from kapitsa._models.families.mistral import lost_window
+from kapitsa._models.gguf import read_gguf
 from support.checkpoints import logits, refusal
 from support.gguf_files import contents_of
-from support.tiny import HYBRID, make_model
+from support.llms import load
+from support.reference import IDS, assert_implied
+from support.tiny import GEMMA3, HYBRID, make_model
 
 
 @pytest.fixture
@@ -39,11 +44,58 @@ def test_a_setting_is_refused_by_name_unless_it_does_nothing(
         assert_array_equal(logits(contents.write(tmp_path / "neutral.gguf")), expected)
 
 
-@pytest.mark.parametrize("key", ["new_trick", "rope.scaling.new_trick"])
-def test_only_an_unknown_key_of_the_architecture_gets_a_notice(contents, tmp_path, caplog, key):
-    contents.metadata |= {"llama.vocab_size": 320, "someone.note": "x", f"llama.{key}": 3}
-    logits(contents.write(tmp_path / "model.gguf"))
-    assert caplog.messages == [f"kapitsa: ignoring unknown metadata in model.gguf: llama.{key}"]
+@pytest.mark.parametrize(("key", "value"), [("new_trick", 3), ("rope.scaling.new_trick", False)])
+def test_an_unknown_key_is_refused_at_every_load_unless_it_is_ignored(
+    contents, tmp_path, monkeypatch, key, value
+):
+    contents.metadata |= {"llama.vocab_size": 320, "someone.note": "x", "llama.unset_size": 0}
+    expected = logits(contents.write(tmp_path / "plain.gguf"))
+    contents.set(key, value)
+    path = contents.write(tmp_path / "model.gguf")
+    for _ in ("before", "after it was converted"):
+        monkeypatch.setenv("KAPITSA_IGNORE_GGUF_KEYS", "")
+        assert refusal(path).endswith(f"set KAPITSA_IGNORE_GGUF_KEYS=llama.{key}")
+        monkeypatch.setenv("KAPITSA_IGNORE_GGUF_KEYS", f"llama.other, llama.{key}")
+        assert_array_equal(logits(path), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "base", "window"),
+    [("mistralai_mistral-7b-instruct-v0.1", 1e4, 4096), ("Mistral-7B-v0.1", 1e6, 0), ("x", 1e4, 0)],
+)
+def test_the_first_mistral_gets_its_window_back(tmp_path, name, base, window):
+    contents = contents_of(make_model(max_position_embeddings=32768, rope_theta=base))
+    contents.metadata["general.name"] = name
+    spec = read_gguf(contents.write(tmp_path / "model.gguf")).spec
+    assert {layer.mixer.window for layer in spec.layers} == {window}
+
+
+def test_its_fine_tunes_are_known_by_their_sizes():
+    sizes = {"block_count": 32, "context_length": 32768, "embedding_length": 4096}
+    sizes |= {"feed_forward_length": 14336, "attention.head_count_kv": 8}
+    zephyr = Config({f"llama.{key}": size for key, size in sizes.items()})
+    assert lost_window(zephyr) == {"llama.attention.sliding_window": 4096}
+    assert lost_window(zephyr.merged({"llama.context_length": 8192})) == {}
+
+
+def test_a_window_that_a_llama_file_states_is_applied(tmp_path):
+    model = make_model("mistral")
+    contents = contents_of(model)
+    contents.set("attention.sliding_window", model.config.sliding_window)
+    assert_implied(load(contents.write(tmp_path / "model.gguf")).logits(IDS), model)
+
+
+@pytest.mark.parametrize(("context", "factor"), [(131072, 8.0), (32768, 1.0)])
+def test_gemma_3_as_ollama_stores_it(tmp_path, context, factor):
+    sizes = {"max_position_embeddings": context, "final_logit_softcapping": None}
+    scaling = {"rope_type": "linear", "factor": factor}
+    model = make_model(GEMMA3, query_pre_attn_scalar=24, rope_scaling=scaling, **sizes)
+    contents = contents_of(model)
+    contents.metadata = {k: v for k, v in contents.metadata.items() if ".rope." not in k}
+    contents.set("rope.local.freq_base", 1e4)
+    contents.set("rope.global.freq_base", 1e6)
+    contents.set("final_logit_softcapping", 30.0)
+    assert_implied(load(contents.write(tmp_path / "model.gguf")).logits(IDS), model)
 
 
 def test_a_folder_of_rotated_weights_is_refused(folder):

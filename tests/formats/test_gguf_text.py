@@ -4,6 +4,7 @@ import gguf
 import pytest
 
 from kapitsa._formats.config import Config
+from kapitsa._formats.conventions import Conventions
 from kapitsa._formats.gguf.container import read_container
 from kapitsa._formats.gguf.pre_tokenizers import COMMON
 from kapitsa._formats.gguf.vocabulary import read_tokenizer
@@ -27,18 +28,28 @@ def test_a_chat_is_the_same_as_from_the_original(contents, tiny, tmp_path):
     assert (ours.text, ours.tokens[-1]) == (theirs.text, END_TOKEN)
 
 
-def test_text_is_normalised_only_if_the_file_says_so(contents, tmp_path):
-    for nfc in (False, True):
-        contents.metadata["tokenizer.ggml.normalizer.nfc"] = nfc
-        llm = load(contents.write(tmp_path / f"{nfc}.gguf"))
-        assert (llm.tokenize("cafe\u0301") == llm.tokenize("caf\u00e9")) == nfc
+@pytest.mark.parametrize(
+    ("scheme", "stated", "composed"),
+    [
+        ("gpt-2", None, False),
+        ("gpt-2", True, True),
+        *((scheme, None, True) for scheme in ("qwen2", "qwen35", "deepseek-r1-qwen", "olmo")),
+        ("qwen2", False, False),
+    ],
+)
+def test_text_is_composed_as_by_the_original(contents, tmp_path, scheme, stated, composed):
+    contents.metadata["tokenizer.ggml.pre"] = scheme
+    if stated is not None:
+        contents.metadata["tokenizer.ggml.normalizer.nfc"] = stated
+    llm = load(contents.write(tmp_path / "model.gguf"))
+    assert (llm.tokenize("cafe\u0301") == llm.tokenize("caf\u00e9")) == composed
 
 
 def vocabulary(model, names, control=(), **keys):
     types = [3 if name in control else 1 for name in (*names, *control)]
     keys |= {"model": model, "tokens": [*names, *control], "token_type": types}
     metadata = Config({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
-    return read_tokenizer(metadata, COMMON)
+    return read_tokenizer(metadata, COMMON, Conventions())
 
 
 @pytest.mark.parametrize(
@@ -66,6 +77,22 @@ def test_sentencepiece_never_merges_text_into_a_control_token():
     tokenizer = vocabulary("llama", ["<", "s", "<s"], control=["<ss"], **keys)
     tokenizer.encode_special_tokens = True
     assert tokenizer.encode("<ss").ids == [2, 1]
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        {"scores": [-float(n) for n in range(25)]},
+        {"scores": [float(n) for n in range(25)]},
+        {"scores": [-1000.0] * 25},
+        {"scores": [0.0] * 24 + [9.0], "merges": ["a b", "b c"]},
+    ],
+    ids=["scores", "ranks", "neither", "listed"],
+)
+def test_merges_keep_their_order_however_a_file_gives_it(order):
+    names = [*"abcdefghijklmnopqrstuvw", "ab", "bc"]
+    tokenizer = vocabulary("llama", names, add_bos_token=False, add_space_prefix=False, **order)
+    assert tokenizer.encode("abc").tokens == ["ab", "c"]
 
 
 def test_phi_3s_tokens_take_the_white_space_after_them():

@@ -94,14 +94,27 @@ def test_a_revision_is_kept_apart_from_main(folder, hub, quant):
     assert "no such branch, tag or commit" in refusal(f"{REPO}@v9{quant}")
 
 
-def test_a_snapshot_fetched_by_commit_loads_offline(folder, hub, expected, monkeypatch, caplog):
+def test_only_a_snapshot_that_was_main_stands_in_for_it(folder, hub, expected, caplog):
+    def failing(call):
+        hub.failures = [400]
+        return call(REPO)
+
+    original = (folder / "model.safetensors").read_bytes()
+    edit_tensors(folder, {"model.norm.weight": torch.ones(64)})
     hub.publish(folder)
-    for file in folder.iterdir():
-        huggingface_hub.hf_hub_download(REPO, file.name, revision=hub.main)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    assert_array_equal(logits(REPO), expected)
-    assert f"using commit {hub.main[:8]}" in caplog.text
-    assert "cannot be downloaded" in refusal(f"{REPO}@other")
+    hub.tags["other"] = hub.main
+    (folder / "model.safetensors").write_bytes(original)
+    hub.publish(folder)
+    first = hub.main
+    logits(f"{REPO}@other")
+    assert "cannot be downloaded" in failing(refusal)
+
+    logits(REPO)
+    edit_tensors(folder, {"model.norm.weight": torch.zeros(64)})
+    hub.publish(folder)
+    huggingface_hub.hf_hub_download(REPO, "config.json")  # an update that broke off
+    assert_array_equal(failing(logits), expected)
+    assert f"using commit {first[:8]}" in caplog.text
 
 
 def test_a_gguf_repository_may_have_a_config(folder, hub):

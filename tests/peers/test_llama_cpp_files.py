@@ -134,16 +134,13 @@ def converted(llama_cpp, folder):
         ("qwen3", {"rope_parameters": YARN | {"attention_factor": 1.2}}, None),
     ],
 )
-def test_families_with_windows_or_stretched_rope(
-    llama_cpp, tmp_path, caplog, family, config, wrapper
-):
+def test_families_with_windows_or_stretched_rope(llama_cpp, tmp_path, family, config, wrapper):
     model = make_model(family, **SIZES | config | {"vocab_size": 322})  # Gemma's padding is cut off
     save_model(tmp_path, model)
     if wrapper:
         wrap_as_multimodal(tmp_path, wrapper, "model.language_model.")
     floats = converted(llama_cpp, tmp_path)
     assert_implied(load(floats).logits(IDS), model)
-    assert "unknown metadata" not in caplog.text
     if family != GPT_OSS:
         path = quantize(llama_cpp, floats, "Q4_K_M")
         assert_implied(load(path).logits(IDS), model, adopt(model, path))

@@ -3,6 +3,7 @@
 import pytest
 import transformers
 
+from kapitsa._formats.conventions import Conventions
 from kapitsa._formats.gguf.container import read_container
 from kapitsa._formats.gguf.vocabulary import read_settings
 from kapitsa._models.gguf import read_tokenizer
@@ -35,7 +36,7 @@ def vocabulary(llama_cpp, name):
 @pytest.mark.parametrize("name", VOCABULARIES)
 def test_the_tokenizer_vectors(llama_cpp, name):
     path = vocabulary(llama_cpp, name)
-    tokenizer = read_tokenizer(read_container(path)[0], LLAMA)
+    tokenizer = read_tokenizer(read_container(path)[0], LLAMA, Conventions())
     separator = "\n__ggml_vocab_test__\n"
     inputs = path.with_suffix(".gguf.inp").read_bytes().decode()
     texts = inputs.removesuffix(separator).split(separator)
@@ -49,11 +50,23 @@ def test_the_tokenizer_vectors(llama_cpp, name):
         assert b"".join(spellings[token] for token in ids).decode() == lead + text
 
 
+@pytest.mark.parametrize("listed", [True, False])
+def test_gemma_4s_vocabulary_as_ollama_stores_it(llama_cpp, listed):
+    usual = read_container(vocabulary(llama_cpp, "gemma-4"))[0]
+    family, gguf = gguf_family("gemma4")
+    ranks = list(map(float, range(len(usual.get("tokenizer.ggml.tokens")))))
+    keys = {"model": "llama", "pre": "gemma4", "scores": ranks} | ({} if listed else {"merges": []})
+    ollama = usual.merged({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    text = "The ferry left the north pier at 06:15.\n\n  Die Fähre fällt aus.<turn|>"
+    ours, theirs = (read_tokenizer(each, gguf, family.text) for each in (ollama, usual))
+    assert ours.encode(text).ids == theirs.encode(text).ids
+
+
 @pytest.fixture(scope="module")
 def qwen(llama_cpp):
     metadata = read_container(vocabulary(llama_cpp, "qwen35"))[0]
-    tokenizer = read_tokenizer(metadata, QWEN)
-    settings = read_settings(metadata, tokenizer, QWEN.end_tokens)
+    tokenizer = read_tokenizer(metadata, QWEN, text := Conventions(QWEN.end_tokens))
+    settings = read_settings(metadata, tokenizer, text)
     template = (llama_cpp / "models" / "templates" / "Qwen3.5-4B.jinja").read_text()
     ours = Tokenizer(tokenizer.to_str(), template, settings.special_tokens)
     theirs = transformers.PreTrainedTokenizerFast(

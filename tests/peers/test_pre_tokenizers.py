@@ -10,6 +10,7 @@ import regex
 from tiktoken_ext import openai_public
 from tokenizers import Regex, pre_tokenizers
 
+from kapitsa._formats.conventions import Conventions
 from kapitsa._formats.gguf.container import read_container
 from kapitsa._formats.gguf.pre_tokenizers import COMMON
 from kapitsa._formats.gguf.vocabulary import read_tokenizer
@@ -49,7 +50,9 @@ def test_gemmas_vocabulary_in_sentencepiece_form(llama_cpp):
             names[token], types[token] = name.replace("▁", " "), int(gguf.TokenType.USER_DEFINED)
     scores = [-float(token) for token in range(len(names))]
     older = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.scores": scores}
-    tokenizer = read_tokenizer(metadata.merged(older), {})
+    tokenizer = read_tokenizer(
+        metadata.merged(older | {"tokenizer.ggml.merges": []}), {}, Conventions()
+    )
     for text, line in zip(texts, lines, strict=True):
         ids = tokenizer.encode(text).ids
         assert ids == [metadata.get("tokenizer.ggml.bos_token_id"), *map(int, line.split())], text

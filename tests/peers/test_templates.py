@@ -136,7 +136,8 @@ def test_gpt_oss_has_three_efforts(published):
 
 def test_gemma_4s_own_tokens_carry_its_reasoning_and_calls(llama_cpp, published):
     metadata = read_container(llama_cpp / "models" / "ggml-vocab-gemma-4.gguf")[0]
-    words = read_tokenizer(metadata, gguf_family("gemma4")[1])
+    family, gguf = gguf_family("gemma4")
+    words = read_tokenizer(metadata, gguf, family.text)
     tokenizer = Tokenizer(words.to_str(), published("google-gemma-4-31B-it")[0], TOKENS)
     prompt = tokenizer.encode_chat(conversation("u"), {"tools": [TOOL], "enable_thinking": True})
     form, end = FORMS["gemma"], words.token_to_id("<|tool_response>")

@@ -130,6 +130,10 @@ def _add_sizes(contents, config):
         shared = getattr(config, "shared_intermediate_size", 0)
         contents.set("expert_shared_feed_forward_length", shared)
     rope = config.rope_parameters
+    if config.model_type == "gemma3_text":
+        contents.set("attention.sliding_window", config.sliding_window)
+        contents.set("attention.sliding_window_pattern", ["slid" in t for t in config.layer_types])
+        rope = rope["full_attention"]
     contents.set("rope.freq_base", float(rope["rope_theta"]))
     contents.set(
         "rope.dimension_count", int(config.head_dim * rope.get("partial_rotary_factor", 1))

@@ -108,7 +108,9 @@ def gather(model, parts):
     name = parts[0][0]
     if name.endswith("A_log"):
         return -np.exp(values)
-    zero_centred = model.config.model_type.startswith("qwen3_5") and "linear_attn" not in name
+    zero_centred = (
+        model.config.model_type.startswith(("qwen3_5", "gemma3")) and "linear_attn" not in name
+    )
     return values + 1 if zero_centred and name.endswith("norm.weight") else values
 
 

@@ -15,6 +15,10 @@ class KapitsaError(Exception):
         super().__init__(*(" ".join(a.splitlines()) if isinstance(a, str) else a for a in args))
 
 
+class DamagedError(KapitsaError):
+    """A native file is not as it was written, so writing it again may help."""
+
+
 class UnfitError(KapitsaError):
     """The GPU lacks the memory or the kernels for a model that the CPU may run."""
 

@@ -17,6 +17,7 @@ OWN_NAMES = {
     ),
     "budgets": re.compile(r"[0-9a-f]{24}\.(budget|\d+-\d+\.partial)"),
     "devices": re.compile(r"[0-9a-f]{24}\.txt"),
+    "revisions": re.compile(r"[0-9a-f]{24}\.main"),
 }
 
 
@@ -46,6 +47,11 @@ def model_file(model: str, precision: str) -> Path:
 
 def budget_file(*setup: object) -> Path:
     return home() / "budgets" / f"{digest(*setup, _core.VERSION)}.budget"
+
+
+def main_marker(repo: str, commit: str) -> Path:
+    """An empty file, if this commit was once the head of the repository's main branch."""
+    return home() / "revisions" / f"{digest(repo, commit)}.main"
 
 
 def self_test_file() -> bytes:

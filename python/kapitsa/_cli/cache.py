@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from kapitsa._base.home import OWN_NAMES, home, label_of
 from kapitsa._base.terminal import say
 from kapitsa._cli.table import format_table
 from kapitsa._core import format_size
+from kapitsa._loading.native import is_native
 from kapitsa._loading.source import KEPT, hub_name
 from kapitsa._loading.writing import PARTIAL, beside, locked
 
@@ -54,19 +56,22 @@ def main(arguments: argparse.Namespace) -> int:
 def _own_files(folder: str) -> dict[Path, re.Match[str]]:
     path = home() / folder
     files = sorted(path.iterdir()) if path.is_dir() else []
-    return {file: match for file in files if (match := OWN_NAMES[folder].fullmatch(file.name))}
+    plain = (file for file in files if file.is_file() and not file.is_symlink())
+    return {file: match for file in plain if (match := OWN_NAMES[folder].fullmatch(file.name))}
 
 
 def _models() -> Iterator[_Item]:
     found = {file.with_name(match["whole"]): match for file, match in _own_files("models").items()}
     for path, match in found.items():
+        if os.path.lexists(path) and not is_native(path):  # only its name is like ours
+            continue
         precision = "as published" if match["precision"] in ("none", KEPT) else match["precision"]
         kind = f"model, {precision}" + ("" if path.exists() else ", unfinished")
         yield _Item(match["label"], kind, [path, beside(path, PARTIAL)], path)
 
 
 def _notes() -> Iterator[_Item]:
-    for folder in ("budgets", "devices"):
+    for folder in ("budgets", "devices", "revisions"):
         if files := list(_own_files(folder)):
             yield _Item(folder, f"{len(files)} remembered", files)
 

@@ -10,6 +10,7 @@ from kapitsa._base.home import expand
 from kapitsa._base.terminal import say
 from kapitsa._core import format_size
 from kapitsa._engine.load import QUANTIZATIONS
+from kapitsa._loading.native import is_native
 from kapitsa._loading.source import DRAFT_MODEL_PRECISION, Source, native_path
 from kapitsa._loading.writing import locked
 
@@ -36,11 +37,10 @@ def main(arguments: argparse.Namespace) -> int:
         )
     out = _destination(arguments.out)
     source = Source(arguments.model, arguments.quantize, adapter=arguments.adapter)
-    if out.exists() and out.samefile(source.path):
-        raise KapitsaError(f"{out} is the model itself: choose another OUT")
     checkpoint, settings = source.read()
     try:
         with locked(out):
+            _refuse_foreign(out)  # again, since a download may have taken long
             source.write(checkpoint, settings, out)
             size = out.stat().st_size
     except OSError as error:
@@ -57,6 +57,16 @@ def _destination(name: str) -> Path:
         raise KapitsaError(f"{out} would pass for another format: end its name with .kap")
     if name.endswith(os.sep) or (out.exists() and not out.is_file()):
         raise KapitsaError(f"{out} is a folder or a device: OUT is a file, such as model.kap")
+    if out.is_symlink():  # which stays a link
+        out = Path(os.path.realpath(out))
     if not out.parent.is_dir():
         raise KapitsaError(f"cannot write {out}: there is no folder {out.parent}")
+    _refuse_foreign(out)
     return out
+
+
+def _refuse_foreign(out: Path) -> None:
+    if out.exists() and out.stat().st_size > 0 and not is_native(out):
+        raise KapitsaError(
+            f"{out} exists and is not a Kapitsa model file: choose another OUT, or remove it"
+        )

@@ -52,7 +52,8 @@ def load(
         cache_mb: The most memory, in MiB, for keeping what was read of earlier prompts; 0 for none.
             By default 2048, or an eighth of the machine's memory if that is less.
         chat_template: A file whose template replaces the model's own.
-        adapter: The folder or hub id of a LoRA adapter from PEFT or mlx-lm, to merge in.
+        adapter: The folder or hub id of a LoRA adapter from PEFT or mlx-lm, to merge in; or
+            "none", for the base alone where its folder holds an adapter too.
         cache_dir: A folder that keeps what was read of prompts from one run to the next. It then
             holds their text, readable by its owner alone.
         cache_dir_mb: The most that this folder may hold, in MiB; by default 16384.

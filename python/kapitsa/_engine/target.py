@@ -7,7 +7,7 @@ from kapitsa import _core
 from kapitsa._base.home import digest, expand
 from kapitsa._formats.settings import Settings
 from kapitsa._loading.loader import open_model
-from kapitsa._loading.source import hub_name
+from kapitsa._loading.source import NO_ADAPTER, hub_name
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def load_target(
         tokenizer = file.read("tokenizer") if file.has("tokenizer") else None
         return Target(
             _full_name(name),
-            adapter is not None,
+            adapter not in (None, NO_ADAPTER),
             builder,
             file,
             settings,

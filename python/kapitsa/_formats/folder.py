@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import stat
 from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -30,7 +31,7 @@ NOT_TEXT = re.compile(
     r"|embed_(vision|audio))\."
 )
 _ROTATIONS = "hadamard_packing.json"
-_SHARD = re.compile(r"model-(\d+)-of-(\d+)\.safetensors")
+_SHARD = re.compile(r"model-(\d+)-of-(\d{1,6})\.safetensors")
 _FROM_PICKLE = (
     'python -c "import torch, safetensors.torch as s; '
     "t = torch.load('pytorch_model.bin', 'cpu', weights_only=True); "
@@ -48,6 +49,8 @@ def refuse_lfs_pointer(path: Path) -> None:
 def read_text(path: Path) -> str | None:
     """The file's text, or None if there is no such file."""
     try:
+        if not stat.S_ISREG(path.stat().st_mode):  # a pipe or a device might never end
+            raise KapitsaError(f"{path} is not a plain file")
         refuse_lfs_pointer(path)
         return decode(path.read_bytes(), str(path))
     except FileNotFoundError:
@@ -152,8 +155,8 @@ def state_of(weights: list[Path], small_files: list[Path]) -> list[object]:
     state: list[object] = []
     try:
         for file in weights:
-            stat = file.stat()
-            state.append([file.name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino])
+            info = file.stat()
+            state.append([file.name, info.st_size, info.st_mtime_ns, info.st_ctime_ns, info.st_ino])
         for file in filter(Path.is_file, small_files):
             state.append([file.name, hashlib.sha256(file.read_bytes()).hexdigest()])
     except OSError as error:

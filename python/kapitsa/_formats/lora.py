@@ -14,6 +14,7 @@ from kapitsa._base.errors import KapitsaError
 from kapitsa._formats import mlx
 from kapitsa._formats.config import Config
 from kapitsa._formats.folder import ADAPTER_CONFIG, NOT_TEXT, model_safetensors, read_json
+from kapitsa._formats.module_patterns import ModulePatterns
 from kapitsa._formats.safetensors_file import list_tensors
 from kapitsa._formats.tensors import Block, Tensor, as_floats
 from kapitsa._formats.weight_types import FLOATS
@@ -36,6 +37,7 @@ _ROLES = {
     "m": "length",
 }
 _PART = re.compile(rf"(.+)\.({'|'.join(map(re.escape, _ROLES))})")
+_LONGEST_NAME, _HIGHEST_RANK = 512, 4096
 _UNSUPPORTED = (
     "alora_invocation_tokens",
     "arrow_config",
@@ -81,6 +83,8 @@ class Adapter:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.file = folder / weights_among(str(folder), _names_in(folder))
+        if not self.file.is_file():
+            raise KapitsaError(f"{self.file} is not a plain file")
         self._config = config = Config(read_json(folder / ADAPTER_CONFIG), ADAPTER_CONFIG)
         self._from_mlx = self.file.name == WEIGHTS[1]
         for key, allowed in _ALLOWED.items():
@@ -89,6 +93,8 @@ class Adapter:
                     f"{key} in {folder / ADAPTER_CONFIG} is {config.get(key)!r}, which is not "
                     "supported: merge this adapter with the program that made it"
                 )
+        self._alphas = Config(config.section("alpha_pattern"), ADAPTER_CONFIG)
+        self._patterns = ModulePatterns(self._alphas.values, f"alpha_pattern in {ADAPTER_CONFIG}")
 
     def base(self) -> tuple[str, str | None]:
         """The path or hub id of the model that it was trained on, and the revision if noted."""
@@ -109,6 +115,8 @@ class Adapter:
         for name, tensor in list_tensors([self.file], {}).items():
             if NOT_TEXT.search(name):
                 continue
+            if len(name) > _LONGEST_NAME or 0 in tensor.shape:
+                raise KapitsaError(f"tensor {name[:80]} in {self.file} is empty or misnamed")
             name = name.removeprefix("base_model.model.").replace(".base_layer.", ".")
             if match := _PART.fullmatch(name):
                 pairs[match[1]][match[2]] = tensor
@@ -145,12 +153,8 @@ class Adapter:
         config = self._config
         if self._from_mlx:
             return Config(config.section("lora_parameters"), ADAPTER_CONFIG).positive("scale")
-        alphas = Config(config.section("alpha_pattern"), ADAPTER_CONFIG)
-        try:
-            own = [key for key in alphas.values if re.fullmatch(rf"(.*\.)?({key})", module)]
-        except re.error as error:
-            raise KapitsaError(f"alpha_pattern in {ADAPTER_CONFIG} is damaged: {error}") from None
-        alpha = alphas.positive(own[0]) if own else config.positive("lora_alpha", 8)
+        own = self._patterns.first_for(module)
+        alpha = config.positive("lora_alpha", 8) if own is None else self._alphas.positive(own)
         return alpha / float(rank**0.5 if config.flag("use_rslora") else rank)
 
     def _merged(
@@ -177,7 +181,6 @@ class Adapter:
             up.ndim == down.ndim == len(base.shape) > 1
             and up.shape[:-1] == base.shape[:-1]
             and down.shape == (*base.shape[:-2], up.shape[-1], base.shape[-1])
-            and up.size > 0
             and (length is None or len(length) == base.rows)
         )
         if not fits:
@@ -185,7 +188,9 @@ class Adapter:
                 f"the adapter's {module} in {self.file} does not fit the model's, of shape "
                 f"{list(base.shape)}: the adapter is for another model"
             )
-        scale, downs = self._scale(module, up.shape[-1]), down.reshape(-1, *down.shape[-2:])
+        if (rank := up.shape[-1]) > _HIGHEST_RANK:
+            raise KapitsaError(f"{module} in {self.file} has rank {rank}, over {_HIGHEST_RANK}")
+        scale, downs = self._scale(module, rank), down.reshape(-1, *down.shape[-2:])
         ups, height = up.reshape(base.rows, -1), base.shape[-2]
 
         def reader(rows: slice) -> Block:

@@ -1,7 +1,7 @@
 """What Python needs to know about a model, gathered from its several config files."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import tokenizers
 
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError, one_line
+from kapitsa._formats.conventions import Conventions
 from kapitsa._formats.folder import TOOL_TEMPLATE, read_json, read_text
 from kapitsa._text.chat import with_tool_template
 from kapitsa._text.sandbox import Sandbox
@@ -78,28 +79,30 @@ def _is_well_formed(settings: Settings) -> bool:
 
 
 def read_settings(
-    folder: Path, tokenizer: tokenizers.Tokenizer | None, end_names: Iterable[str] = ()
+    folder: Path, tokenizer: tokenizers.Tokenizer | None, conventions: Conventions
 ) -> Settings:
-    mapped = _special_tokens(folder / "special_tokens_map.json")
-    configured = _special_tokens(folder / "tokenizer_config.json")
+    mapped = special_tokens(folder / "special_tokens_map.json")
+    configured = special_tokens(folder / "tokenizer_config.json")
 
     # Fine-tunes often update only one of these places, so a token in any of them ends a reply.
     generation = folder / "generation_config.json"
     end_tokens = _end_tokens(generation) | _end_tokens(folder / "config.json")
-    for name in (mapped.get("eos_token"), configured.get("eos_token"), *end_names):
+    for name in (mapped.get("eos_token"), configured.get("eos_token"), *conventions.end_tokens):
         if tokenizer is not None and name and (token := tokenizer.token_to_id(name)) is not None:
             end_tokens.add(token)
 
+    template = read_chat_template(folder)
     return Settings(
         end_tokens=sorted(end_tokens),
-        defaults=_defaults(generation),
-        chat_template=read_chat_template(folder),
+        defaults=_defaults(generation, conventions, template),
+        chat_template=template,
         special_tokens=mapped | configured,
         prefix_space=tokenizer is not None and strips_first_space(tokenizer),
     )
 
 
-def _special_tokens(path: Path) -> dict[str, str]:
+def special_tokens(path: Path) -> dict[str, str]:
+    """By role."""
     config = read_json(path)
     found = {}
     for role in _SPECIAL_ROLES:
@@ -119,20 +122,24 @@ def _end_tokens(path: Path) -> set[int]:
     return {checks.integer(name, token) for token in ids if token is not None}
 
 
-def _defaults(path: Path) -> dict[str, Any]:
+def _defaults(path: Path, conventions: Conventions, template: str | None) -> dict[str, Any]:
     config = read_json(path)
     defaults = {
         key: _GENERATION[key](f"{key} in {path.name}", value)
         for key, value in config.items()
         if key in _GENERATION and value is not None
     }
-    temperature = defaults.pop("temperature", 1.0)
-    if defaults.pop("do_sample", False):  # without it transformers is greedy
-        defaults["temperature"] = temperature
-    if "max_new_tokens" in defaults:
-        defaults["max_tokens"] = defaults.pop("max_new_tokens")
     if defaults.get("top_k") == -1:  # how vLLM writes "off"
         del defaults["top_k"]
+    samples = defaults.pop("do_sample", None)  # without it transformers is greedy
+    if samples is None and "temperature" in conventions.with_sampling({}, template):
+        samples = True
+    if samples:
+        defaults = {"temperature": 1.0} | conventions.with_sampling(defaults, template)
+    else:
+        defaults.pop("temperature", None)
+    if "max_new_tokens" in defaults:
+        defaults["max_tokens"] = defaults.pop("max_new_tokens")
     return defaults | suppressing(f"suppress_tokens in {path.name}", config.get("suppress_tokens"))
 
 

@@ -17,7 +17,7 @@ from kapitsa._models.checkpoint import Checkpoint
 from kapitsa._text.token_bytes import token_bytes
 
 # Part of every fingerprint. Raise it whenever the same checkpoint would give another file.
-CONVERTER_VERSION = 3
+CONVERTER_VERSION = 4
 
 _MOST_WORKERS = 8  # each holds a slice, and the disk is the limit before this
 # Tiny matrices whose errors would tip a choice of expert, or pile up in the recurrent state.

@@ -4,6 +4,7 @@ A complete download is used as it is, without asking the network.
 """
 
 import contextlib
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from huggingface_hub.errors import (
 )
 
 from kapitsa._base.errors import KapitsaError, notice, one_line
+from kapitsa._base.home import main_marker
 from kapitsa._base.model_names import mtp_files
 from kapitsa._formats import lora
 from kapitsa._formats.config import Config
@@ -94,10 +96,12 @@ def _fetch(
 ) -> Path:
     named, *others = _snapshots(name)
     cached = find(named)
-    if cached is not None and not lacks(cached):
-        return cached
+    if cached is not None:
+        _note_main(name)
+        if not lacks(cached):
+            return cached
     try:
-        return download(Repository(name))
+        fetched = download(Repository(name))
     except KapitsaError:
         raise
     except Exception as error:  # the hub's client passes on those of its HTTP library, too
@@ -110,16 +114,30 @@ def _fetch(
         raise KapitsaError(
             f"{name} is not a folder here, and cannot be downloaded: {_reason(error)}"
         ) from None
+    _note_main(name)
+    return fetched
+
+
+def _note_main(name: HubName) -> None:
+    """The hub's cache knows only where the branch is now."""
+    marker = main_marker(name.repo, _snapshots(name)[0].name)
+    with contextlib.suppress(OSError):
+        if name.revision is None and not marker.exists():
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            marker.touch()
 
 
 def _snapshots(name: HubName) -> list[Path]:
-    """The revision's own, which may not exist. Then, if none was named, all: the newest first."""
+    """The revision's own, which may not exist. Then, if none was named, those that were once the
+    main branch, the latest first."""
     root = Path(constants.HF_HUB_CACHE, f"models--{name.repo.replace('/', '--')}")
     commit = name.revision or "main"
     with contextlib.suppress(OSError, ValueError):
         commit = (root / "refs" / commit).read_text().strip()
     others = [] if name.revision else root.glob("snapshots/*")
-    return [root / "snapshots" / commit, *sorted(others, key=lambda path: -path.stat().st_mtime)]
+    markers = {path: main_marker(name.repo, path.name) for path in others}
+    dates = {path: file.stat().st_mtime for path, file in markers.items() if os.path.exists(file)}  # noqa: PTH110
+    return [root / "snapshots" / commit, *sorted(dates, key=lambda path: -dates[path])]
 
 
 def _reason(error: BaseException) -> str:

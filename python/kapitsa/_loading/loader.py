@@ -1,20 +1,23 @@
 """From a hub id or a path to weights in memory, by way of the cache of native files."""
 
 import contextlib
+import os
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from kapitsa import _core
-from kapitsa._base.errors import KapitsaError, MisfitError, UnfitError, notice
+from kapitsa._base.errors import DamagedError, KapitsaError, notice
 from kapitsa._base.home import model_file
+from kapitsa._formats.gguf.metadata import refuse_unknown
 from kapitsa._formats.settings import Settings
 from kapitsa._loading.convert import weight_bytes
 from kapitsa._loading.native import open_native
-from kapitsa._loading.source import KEPT, Source, native_path
+from kapitsa._loading.source import KEPT, NO_ADAPTER, Source, native_path
 from kapitsa._loading.stored import stored_model
-from kapitsa._loading.writing import PARTIAL, beside, locked
+from kapitsa._loading.writing import locked
+from kapitsa._models.gguf import IGNORED_KEYS_ENTRY
 
 T = TypeVar("T")
 Build = Callable[[_core.NativeFile, Settings], T]
@@ -28,7 +31,7 @@ def open_model(
     A model for `drafting` gets no notice and, if it is a native file, keeps its precision.
     """
     if path := native_path(name) or stored_model(name, quantize):
-        if adapter is not None:
+        if adapter not in (None, NO_ADAPTER):
             raise KapitsaError(f"an adapter needs its base model in safetensors, unlike {name}")
         return _load_native(path, "auto" if drafting else quantize, build)
     source = Source(name, quantize, drafting, adapter)
@@ -66,8 +69,7 @@ def _writable_place(path: Path) -> Iterator[Path]:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(locked(path))
-            beside(path, PARTIAL).touch()
-            beside(path, PARTIAL).unlink()
+            tempfile.TemporaryFile(dir=path.parent).close()
         except OSError as error:
             notice(f"converting without a cache: cannot write {path.parent}: {error.strerror}")
             path = Path(stack.enter_context(_scratch_folder())) / path.name
@@ -100,11 +102,17 @@ class _Conversion(Generic[T]):
             return self._build(*open_native(path)), settings
 
     def _load_cached(self, precision: str) -> tuple[T, Settings] | None:
+        """None if it is missing, stale or damaged. No other failure would converting mend."""
+        path = model_file(self._source.name, precision)
+        if not os.path.isfile(path):  # noqa: PTH113  (Path's raises for an unreadable folder)
+            return None
         try:
-            file, settings = open_native(model_file(self._source.name, precision))
-            current = settings.fingerprint == self._source.fingerprint(precision)
-            return (self._build(file, settings), settings) if current else None
-        except (UnfitError, MisfitError):  # converting again would not help
-            raise
-        except KapitsaError:  # missing or damaged
+            file, settings = open_native(path)
+            if settings.fingerprint != self._source.fingerprint(precision):
+                return None
+            if file.has(IGNORED_KEYS_ENTRY):
+                keys = file.read(IGNORED_KEYS_ENTRY).decode(errors="replace").split()
+                refuse_unknown(keys, self._source.path.name)
+            return self._build(file, settings), settings
+        except DamagedError:
             return None

@@ -3,22 +3,24 @@
 A checksum shows that an entry is as it was written, and not that Kapitsa wrote it.
 """
 
+import contextlib
 import os
 import zlib
 from pathlib import Path
 
 from kapitsa import _core
-from kapitsa._base.errors import KapitsaError, one_line
+from kapitsa._base.errors import DamagedError, KapitsaError, one_line
 from kapitsa._formats.settings import Settings
 from kapitsa._text.tokenizer import Tokenizer
 
+_MAGIC = b"KAPITSA\0"
 _MOST_EXPANSION = 64  # a real tokenizer.json shrinks to about a quarter
 
 
 def open_native(path: Path) -> tuple[_core.NativeFile, Settings]:
     file = _core.NativeFile(os.fsencode(path))
     if (settings := Settings.from_json(file.read("settings"))) is None:
-        raise KapitsaError(f"{path} is damaged: its settings cannot be read")
+        raise DamagedError(f"{path} is damaged: its settings cannot be read")
     return file, settings
 
 
@@ -38,3 +40,12 @@ def _inflate(packed: bytes) -> bytes:
     if not stream.eof:
         raise ValueError("it is cut short, or unpacks to more than its size justifies")
     return data
+
+
+def is_native(path: Path) -> bool:
+    """Whether it is a plain file that starts as Kapitsa starts one, whole or not."""
+    with contextlib.suppress(OSError):
+        if path.is_file() and not path.is_symlink():
+            with path.open("rb") as stream:
+                return stream.read(len(_MAGIC)) == _MAGIC
+    return False

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from kapitsa._base.errors import KapitsaError, notice
+from kapitsa._base.errors import KapitsaError
 from kapitsa._base.home import digest, expand, label_of
 from kapitsa._formats import lora
 from kapitsa._formats.folder import ADAPTER_CONFIG, SMALL_FILES, read_json, state_of, weight_files
@@ -17,11 +17,12 @@ from kapitsa._loading import convert, hub, hub_names
 from kapitsa._loading.hub_names import HubName
 from kapitsa._loading.writing import replacing
 from kapitsa._models.block.kinds import drafter_precision, is_trained_drafter
-from kapitsa._models.checkpoint import Checkpoint, read_folder, with_text_of
+from kapitsa._models.checkpoint import Checkpoint, read_folder
 from kapitsa._models.gguf import read_gguf
 
 DRAFT_MODEL_PRECISION = "q6"  # at 4 bits a small model guesses worse, and 8 only cost more
 KEPT = "kept"  # in place of a precision, for a checkpoint that is quantised already
+NO_ADAPTER = "none"
 
 
 def native_path(name: str) -> Path | None:
@@ -81,12 +82,14 @@ class Source:
     ) -> None:
         self._quantize, self._drafting = quantize, drafting
         self._adapter: Adapter | None = None
+        base_alone = adapter == NO_ADAPTER
+        adapter = None if base_alone else adapter
         if adapter is not None:  # first, since it is small and may be refused
             folder, adapter = _locate(adapter, hub.fetch_adapter, "adapter")
             self._adapter = Adapter(folder.parent if folder.name in lora.WEIGHTS else folder)
         self.path, self.name = self._locate_model(name)
         if self.path.is_dir() and lora.is_alone(self.path):
-            if adapter is not None:
+            if adapter is not None or base_alone:
                 raise KapitsaError(f"{name} is an adapter itself: give its base as the model")
             adapter, self._adapter = self.name, Adapter(self.path)
             base = _base_of(self._adapter)
@@ -98,7 +101,8 @@ class Source:
         self.is_trained_drafter = _is_trained_drafter(self.path)
         self.precision = self._precision(self.path)
         if adapter is None:
-            self._mention_adapter(name)
+            if not base_alone and not drafting:  # a draft model changes no reply
+                self._refuse_unnamed_adapter(name)
         elif self.is_trained_drafter or not self.path.is_dir():
             raise KapitsaError(
                 f"an adapter needs its base model in safetensors, unlike {self.name}"
@@ -117,10 +121,13 @@ class Source:
             return drafter_precision(read_json(path / "config.json"))
         return DRAFT_MODEL_PRECISION if self._drafting else "q8"
 
-    def _mention_adapter(self, name: str) -> None:
+    def _refuse_unnamed_adapter(self, name: str) -> None:
         for folder, given in ((self.path, name), (self.path / "adapters", self.path / "adapters")):
-            if (folder / ADAPTER_CONFIG).is_file() and not self._drafting:
-                notice(f"{name} runs without its adapter: to use that, set adapter to {given}")
+            if (folder / ADAPTER_CONFIG).is_file():
+                raise KapitsaError(
+                    f"{name} holds both a model and an adapter: set adapter to {given} to use "
+                    f"that, or to {NO_ADAPTER} for the model alone"
+                )
 
     def _read_state(self) -> list[object]:
         if not self.path.is_dir():
@@ -146,8 +153,6 @@ class Source:
         checkpoint = (
             read_folder(self.path, self._adapter) if self.path.is_dir() else read_gguf(self.path)
         )
-        if self._adapter is not None:
-            checkpoint = with_text_of(self._adapter, checkpoint)
         bits = checkpoint.quantized_bits()
         self.check_request(bits)
         return checkpoint, replace(

@@ -8,14 +8,15 @@ from typing import Any
 
 import tokenizers
 
-from kapitsa._base.errors import KapitsaError, one_line
 from kapitsa._formats.config import Config
-from kapitsa._formats.folder import INDEX, read_json, read_text, weight_files
+from kapitsa._formats.conventions import Conventions
+from kapitsa._formats.folder import INDEX, read_json, weight_files
 from kapitsa._formats.lora import Adapter
 from kapitsa._formats.safetensors_file import list_tensors
 from kapitsa._formats.scaled import check_quantization, with_scales_applied
 from kapitsa._formats.settings import Settings, read_settings
 from kapitsa._formats.tensors import Tensor
+from kapitsa._formats.tokenizer_files import read_tokenizer
 from kapitsa._formats.weights import Weights
 from kapitsa._models.block.kinds import check_drafter, is_trained_drafter, place_drafter
 from kapitsa._models.block.parts import Parts
@@ -30,7 +31,7 @@ class Checkpoint:
     tensors: dict[str, Tensor]  # by native name
     tokenizer: tokenizers.Tokenizer | None
     settings: Settings
-    entries: dict[str, bytes] = field(default_factory=dict)  # only a trained drafter has any
+    entries: dict[str, bytes] = field(default_factory=dict)  # further ones for the native file
 
     @classmethod
     def of_drafter(cls, parts: Parts) -> "Checkpoint":
@@ -74,8 +75,9 @@ def read_folder(folder: Path, adapter: Adapter | None = None) -> Checkpoint:
     if adapter is not None and table is not None and table.file == adapter.file:
         spec = replace(spec, vocabulary=table.rows)  # it may have been resized for new tokens
     tensors = place_tensors(spec, weights)
-    tokenizer = _read_tokenizer(folder)
-    return Checkpoint(spec, tensors, tokenizer, read_settings(folder, tokenizer, family.end_tokens))
+    tokenizer = read_tokenizer(folder, family.text)
+    base = Checkpoint(spec, tensors, tokenizer, read_settings(folder, tokenizer, family.text))
+    return base if adapter is None else _with_text_of(adapter, base, family.text)
 
 
 def _renamed(stored: dict[str, Tensor], names: Mapping[str, str], folder: Path) -> Weights:
@@ -89,27 +91,15 @@ def _renamed(stored: dict[str, Tensor], names: Mapping[str, str], folder: Path) 
     return Weights(usual, folder, "config.json", lambda name: replaced(name, back))
 
 
-def _read_tokenizer(folder: Path) -> tokenizers.Tokenizer | None:
-    path = folder / "tokenizer.json"
-    if (text := read_text(path)) is None:
-        return None
-    try:
-        tokenizer = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # it raises nothing more specific
-        raise KapitsaError(f"{path} is damaged: {one_line(error)}") from None
-    tokenizer.no_truncation()  # left over from training, these would alter prompts in silence
-    tokenizer.no_padding()
-    return tokenizer
-
-
-def with_text_of(adapter: Adapter, checkpoint: Checkpoint) -> Checkpoint:
+def _with_text_of(adapter: Adapter, checkpoint: Checkpoint, text: Conventions) -> Checkpoint:
     """Fine-tuning often adds tokens or a chat template, and saves them with the adapter."""
-    tokenizer = _read_tokenizer(adapter.folder) or checkpoint.tokenizer
-    base, own = checkpoint.settings, read_settings(adapter.folder, tokenizer)
+    tokenizer = read_tokenizer(adapter.folder, text) or checkpoint.tokenizer
+    base, own = checkpoint.settings, read_settings(adapter.folder, tokenizer, text)
+    stated = own.defaults and (adapter.folder / "generation_config.json").exists()
     settings = replace(
         own,
         end_tokens=sorted({*base.end_tokens, *own.end_tokens}),
-        defaults=own.defaults or base.defaults,
+        defaults=own.defaults if stated else own.defaults | base.defaults,
         chat_template=own.chat_template or base.chat_template,
         special_tokens=base.special_tokens | own.special_tokens,
     )

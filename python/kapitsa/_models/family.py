@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kapitsa._formats.config import Config
+from kapitsa._formats.conventions import Conventions
 from kapitsa._formats.gguf.vocabulary import PreTokenizer
 from kapitsa._formats.tensors import Tensor
 from kapitsa._formats.weights import Weights
@@ -16,13 +17,15 @@ class Gguf:
     """How llama.cpp's converter writes the family, beyond what _models/gguf/ knows of all."""
 
     architecture: str
-    end_tokens: tuple[str, ...]  # a file names one, where the checkpoint's configs had several
+    end_tokens: tuple[str, ...] = ()  # a file names one, where the original's configs had several
     interleaved_rope: bool = False  # the two halves of each query and key head alternate
     pre_tokenizers: Mapping[str, PreTokenizer] = field(default_factory=dict)
     keys: Mapping[str, str] = field(default_factory=dict)  # to those of config.json
     names: Mapping[str, str] = field(default_factory=dict)  # of its modules, to the usual
     # Further values for config.json, from the architecture's metadata and the file's tensors.
     config: Callable[[Config, Mapping[str, Tensor]], dict[str, Any]] = lambda *_: {}
+    # Metadata that some converters leave out or get wrong, from all that a file has.
+    mend: Callable[[Config], dict[str, Any]] = lambda _: {}
 
 
 @dataclass(frozen=True)
@@ -35,4 +38,4 @@ class Family:
     names: Mapping[str, str] = field(default_factory=dict)
     # For what only the tensors tell.
     adjust: Callable[[Spec, Weights], Spec] = lambda spec, _: spec
-    end_tokens: tuple[str, ...] = ()  # that end a reply even if no config of a folder names them
+    text: Conventions = field(default_factory=Conventions)

@@ -1,16 +1,21 @@
 """What a GGUF file's metadata asks for beyond what was read of it, and other writers' spellings."""
 
+import os
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from kapitsa._base.errors import KapitsaError
 from kapitsa._formats.config import Config
 from kapitsa._formats.tensors import Tensor
 
+IGNORE_VARIABLE = "KAPITSA_IGNORE_GGUF_KEYS"
+
 _OFF, _ONE = (0,), (0, 1)  # for a factor or a count, 0 stands for "not set"
 # Keys under the architecture's name that change the maths, with the values at which they do not.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
-    r"attention\.causal|ssm\.v_head_reordered": (True,),
+    r"attention\.(causal|rope_pattern)|ssm\.v_head_reordered": (True,),
+    r"hidden_activation": ("silu", "swish"),
     r"attention\.(max_alibi_bias|clamp_kqv|qk_clip|scale|temperature_scale|shared_kv_layers)": _OFF,
     r"\w+_(soft|sigmoid_)capping|swiglu_clamp\w*|use_parallel_residual|swin_norm": _OFF,
     r"rope\.scaling\.alpha|realtime_delay_tokens|ssm\.dt_b_c_rms": _OFF,
@@ -31,13 +36,14 @@ _HARMLESS = re.compile(
     r"|rope\.scaling\.(original_context_length|finetuned|extrapolation_factor|mscale(_all_dim)?)"
     r"|rope\.scaling\.(type|factor|(yarn_)?beta_(fast|slow))"
     r"|rope\.scaling\.yarn_(truncate|(ext|attn)_factor|log_multiplier)"
-    r"|(vision|audio|mm)[._].*|\w+_token_id|(n_)?deepstack_\w+"
+    r"|(vision|audio|mm)[._].*|\w+_token_(id|index)|(n_)?deepstack_\w+|spatial_merge_size"
+    r"|tensor_data_layout"
 )
 _SEES_OR_HEARS = ("v.", "a.", "mm.")
 _BY_LAYER = (".attention.head_count", ".attention.head_count_kv")
 
 
-class WatchedValues(dict[str, Any]):
+class _WatchedValues(dict[str, Any]):
     """Notes which keys have been asked for."""
 
     def __init__(self, values: dict[str, Any]) -> None:
@@ -67,15 +73,38 @@ def check_general(metadata: Config) -> None:
         _is_listed(f"{key} in {metadata.source}", key, value, _NEUTRAL_ANYWHERE)
 
 
-def check_unread(unread: dict[str, Any], architecture: str, source: str) -> list[str]:
-    """Refuses keys that are known to change the maths. Returns those of which nothing is known."""
-    return [
-        f"{architecture}.{key}"
-        for key, value in unread.items()
-        if not _is_listed(f"{architecture}.{key} in {source}", key, value, _NEUTRAL)
-        and not _HARMLESS.fullmatch(key)
-        and value
-    ]
+class OwnMetadata(Config):
+    """The keys under the architecture's name, without it."""
+
+    def __init__(self, metadata: Config, architecture: str) -> None:
+        self._prefix = prefix = f"{architecture}."
+        own = {
+            k.removeprefix(prefix): v for k, v in metadata.values.items() if k.startswith(prefix)
+        }
+        super().__init__({}, metadata.source)
+        self.values = self._watched = _WatchedValues(own)
+
+    def check_unread(self) -> list[str]:
+        """Refuses keys that were not read and may matter. Returns those that the user ignores."""
+        unknown = [
+            self._prefix + key
+            for key, value in self._watched.unread.items()
+            if not _is_listed(f"{self._prefix}{key} in {self.source}", key, value, _NEUTRAL)
+            and not _HARMLESS.fullmatch(key)
+            and (value or value is False)  # writers put 0 for a size that is not set
+        ]
+        refuse_unknown(unknown, self.source)
+        return unknown
+
+
+def refuse_unknown(keys: Iterable[str], source: str) -> None:
+    """Unless the user has chosen to ignore them."""
+    ignored = os.environ.get(IGNORE_VARIABLE, "").replace(",", " ").split()
+    if unknown := [key for key in keys if key not in ignored]:
+        raise KapitsaError(
+            f"{source} has metadata that Kapitsa does not know, and that may change the maths: to "
+            f"run it regardless, set {IGNORE_VARIABLE}={','.join([*ignored, *unknown[:16]])}"
+        )
 
 
 def in_usual_form(metadata: Config, stored: dict[str, Tensor]) -> tuple[Config, dict[str, Tensor]]:

@@ -42,8 +42,10 @@ _NAMES = {
     ("minicpm5",): PreTokenizer(word_pattern(), whole_words=True, first_cuts=(r"\p{N}{1,3}",)),
     ("poro-chat",): PreTokenizer(_BLOOM_WORDS),
     ("viking",): PreTokenizer(r"\p{N}", first_cuts=(_BLOOM_WORDS,)),
-    ("starcoder", "command-r", "minerva-7b"): PreTokenizer(single_digits=True),
-    ("mpt", "olmo", "trillion", "mellum", "a.x-4.0"): PreTokenizer(),
+    ("starcoder", "minerva-7b"): PreTokenizer(single_digits=True),
+    ("command-r",): PreTokenizer(single_digits=True, nfc=True),
+    ("trillion", "mellum", "a.x-4.0"): PreTokenizer(),
+    ("mpt", "olmo"): PreTokenizer(nfc=True),
     ("seed-coder",): PreTokenizer(word_pattern(digits=1).replace(r"]+[\r\n]*", r"\r\n]+")),
     ("deepseek-coder",): PreTokenizer(
         r"\p{N}", first_cuts=(r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_SCRIPTS)

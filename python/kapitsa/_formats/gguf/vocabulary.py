@@ -1,28 +1,26 @@
 """A GGUF file's tokenizer, chat template and sampling defaults."""
 
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any, NamedTuple
 
-from tokenizers import (
-    AddedToken,
-    Regex,
-    Tokenizer,
-    decoders,
-    normalizers,
-    pre_tokenizers,
-    processors,
-)
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 from tokenizers.models import BPE
 
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError, one_line
 from kapitsa._formats.config import Config
+from kapitsa._formats.conventions import Conventions, start_with
 from kapitsa._formats.settings import Settings, suppressing
 from kapitsa._text.chat import with_tool_template
+from kapitsa._text.reply_format import markers
 from kapitsa._text.token_bytes import strips_first_space
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 _ROLES = {"bos": "bos", "eos": "eos", "padding": "pad", "unknown": "unk"}
+_TAG = re.compile(r"<.+>|\[.+\]")
+_BARRED_TAG = re.compile(r"<[|\uff5c]\w.*[|\uff5c]>")  # no vocabulary has one as a word
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -55,13 +53,16 @@ class PreTokenizer(NamedTuple):
     whole_words: bool = False  # a word that is a token skips the merges
     start_token: bool = False  # unless the file says otherwise
     first_cuts: tuple[str, ...] = ()  # patterns that cut the text in turn, before `pattern` does
+    nfc: bool = False  # text is composed first, unless the file says otherwise
 
 
-def read_tokenizer(metadata: Config, schemes: Mapping[str, PreTokenizer]) -> Tokenizer | None:
+def read_tokenizer(
+    metadata: Config, schemes: Mapping[str, PreTokenizer], conventions: Conventions
+) -> Tokenizer | None:
     if metadata.get("tokenizer.ggml.model", "none") in ("none", "no_vocab"):
         return None
     try:
-        return _build(metadata, schemes)
+        return _build(metadata, schemes, conventions)
     except KapitsaError:
         raise
     except Exception as error:  # the library raises nothing more specific
@@ -70,10 +71,43 @@ def read_tokenizer(metadata: Config, schemes: Mapping[str, PreTokenizer]) -> Tok
         ) from None
 
 
-def _build(metadata: Config, schemes: Mapping[str, PreTokenizer]) -> Tokenizer:
+def _typed_tokens(metadata: Config, conventions: Conventions) -> list[tuple[str, int]]:
+    """Converters mistype control tokens, and the tags of reasoning and of tool calls."""
     names = metadata.get("tokenizer.ggml.tokens")
     types = metadata.get("tokenizer.ggml.token_type", [_NORMAL] * len(names))
-    tokens = list(zip(names, types, strict=True))
+    declared = {names[token] for token in _declared_tokens(metadata) if token < len(names)}
+    control = conventions.all_control_tokens | set(filter(_TAG.fullmatch, declared))
+    tags = markers(set(names))
+
+    def mended(name: str, role: int) -> int:
+        if name in control or (role == _NORMAL and _BARRED_TAG.fullmatch(name)):
+            return _CONTROL
+        return _USER_DEFINED if name in tags and role in (_NORMAL, _UNUSED) else role
+
+    return [(name, mended(name, role)) for name, role in zip(names, types, strict=True)]
+
+
+def _token_of(metadata: Config, role: str) -> int | None:
+    key = f"tokenizer.ggml.{role}_token_id"
+    return checks.integer(key, metadata.get(key), range(2**32)) if key in metadata else None
+
+
+def _end_tokens(metadata: Config) -> set[int]:
+    key = "tokenizer.ggml.eos_token_ids"  # Ollama's
+    listed = checks.integers(key, metadata.get(key, []))
+    ends = [*listed, *(_token_of(metadata, role) for role in ("eos", "eot", "eom"))]
+    return {token for token in ends if token is not None and 0 <= token < 2**31}
+
+
+def _declared_tokens(metadata: Config) -> set[int]:
+    start = _token_of(metadata, "bos")
+    return _end_tokens(metadata) | (set() if start is None else {start})
+
+
+def _build(
+    metadata: Config, schemes: Mapping[str, PreTokenizer], conventions: Conventions
+) -> Tokenizer:
+    tokens = _typed_tokens(metadata, conventions)
     while tokens[-1][1] == _UNUSED:  # they pad the tables, and must never be sampled
         tokens.pop()
     ids = {name: token for token, (name, _) in enumerate(tokens)}
@@ -85,7 +119,9 @@ def _build(metadata: Config, schemes: Mapping[str, PreTokenizer]) -> Tokenizer:
         tokenizer, usually_starts = _byte_level(metadata, ids, schemes)
     elif kind == "llama":
         space_first = metadata.flag("tokenizer.ggml.add_space_prefix", True)
-        tokenizer = _with_byte_fallback(ids, _scored_merges(metadata, tokens), space_first)
+        listed = metadata.values.get("tokenizer.ggml.merges")
+        merges = _listed_merges(metadata) if listed else _scored_merges(metadata, tokens)
+        tokenizer = _with_byte_fallback(ids, merges, space_first)
         usually_starts, swallowing = True, _swallowing_space(tokens)
     elif "tokenizer.ggml.merges" in metadata and ids.keys() >= {"▁", "<0x00>", "<0xFF>"}:
         # SentencePiece's alphabet with listed merges. Files call this by their family's name.
@@ -103,11 +139,8 @@ def _build(metadata: Config, schemes: Mapping[str, PreTokenizer]) -> Tokenizer:
         ]
     )
     if usually_starts if starts is None else starts:
-        start = metadata.get("tokenizer.ggml.bos_token_id")
-        tokenizer.post_processor = processors.TemplateProcessing(
-            single="start $A",
-            special_tokens=[{"id": "start", "ids": [start], "tokens": [names[start]]}],
-        )
+        start_with(tokenizer, tokens[metadata.get("tokenizer.ggml.bos_token_id")][0])
+    start_with(tokenizer, conventions.start_token)
     return tokenizer
 
 
@@ -141,8 +174,7 @@ def _byte_level(
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitting.pattern))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     tokenizer.decoder = decoders.ByteLevel()
-    # Some models' own tokenizers always do this. llama.cpp and its test vectors go by the file.
-    if metadata.flag("tokenizer.ggml.normalizer.nfc"):
+    if metadata.flag("tokenizer.ggml.normalizer.nfc", splitting.nfc):
         tokenizer.normalizer = normalizers.NFC()
     return tokenizer, splitting.start_token
 
@@ -152,9 +184,12 @@ def _scored_merges(metadata: Config, tokens: list[tuple[str, int]]) -> list[tupl
     scores = metadata.get("tokenizer.ggml.scores")
     # Text never merges into a control token.
     ids = {name: n for n, (name, role) in enumerate(tokens) if role in (_NORMAL, _USER_DEFINED)}
+    # Scores fall along a vocabulary. Where they rise, the converter has written ranks instead.
+    steps = [scores[later] - scores[earlier] for earlier, later in pairwise(ids.values())]
+    sign = 1 if sum(step > 0 for step in steps) > 0.9 * len(steps) else -1
     return [
         (name[:cut], name[cut:])
-        for name in sorted(ids, key=lambda name: -scores[ids[name]])
+        for name in sorted(ids, key=lambda name: sign * scores[ids[name]])
         for cut in range(1, len(name))
         if name[:cut] in ids and name[cut:] in ids
     ]
@@ -176,21 +211,16 @@ def _with_byte_fallback(
 
 
 def read_settings(
-    metadata: Config, tokenizer: Tokenizer | None, end_names: Collection[str]
+    metadata: Config, tokenizer: Tokenizer | None, conventions: Conventions
 ) -> Settings:
-    def token_of(role: str) -> int | None:
-        key = f"tokenizer.ggml.{role}_token_id"
-        return (
-            checks.integer(key, metadata.get(key), range(2**32)) if key in metadata.values else None
-        )
-
-    end_tokens = [token_of(role) for role in ("eos", "eot", "eom")]
+    end_tokens = _end_tokens(metadata)
     special_tokens = {}
     if tokenizer is not None:
-        added = tokenizer.get_added_tokens_decoder()
-        end_tokens += [token for token, entry in added.items() if entry.content in end_names]
+        added = tokenizer.get_added_tokens_decoder().items()
+        end_tokens |= {token for token, entry in added if entry.content in conventions.end_tokens}
         for role, name in _ROLES.items():
-            if (token := token_of(role)) is not None and (text := tokenizer.id_to_token(token)):
+            token = _token_of(metadata, role)
+            if token is not None and (text := tokenizer.id_to_token(token)):
                 special_tokens[f"{name}_token"] = text
 
     key = "tokenizer.ggml.suppress_tokens"
@@ -208,8 +238,8 @@ def read_settings(
         *(checks.text("the chat template", metadata.get(k, "")) for k in keys)
     )
     return Settings(
-        end_tokens=sorted({token for token in end_tokens if token is not None and token < 2**31}),
-        defaults=defaults,
+        end_tokens=sorted(end_tokens),
+        defaults=conventions.with_sampling(defaults, template),
         chat_template=template or None,
         special_tokens=special_tokens,
         prefix_space=tokenizer is not None and strips_first_space(tokenizer),

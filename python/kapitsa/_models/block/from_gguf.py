@@ -11,6 +11,7 @@ from kapitsa._models.family import Gguf
 
 def _config(own: Config, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     own.refuse("attention.value_scale")
+    own.flag("has_confidence_head")  # the tensors show it too
     markov = tensors.get("markov_w1.weight")
     dspark = markov is not None or "sample_from_anchor" in own
     layers = checks.integers(f"target_layers in {own.source}", own.get("target_layers"))
@@ -31,7 +32,6 @@ _SAME_KEYS = (
 )
 BLOCK_GGUF = Gguf(
     "dflash",
-    end_tokens=(),
     keys={key: key for key in _SAME_KEYS.split()}
     | {
         "attention.sliding_window": "sliding_window",

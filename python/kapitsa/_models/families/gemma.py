@@ -8,6 +8,8 @@ from typing import Any
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError
 from kapitsa._formats.config import Config
+from kapitsa._formats.conventions import Conventions
+from kapitsa._formats.gguf.metadata import OwnMetadata
 from kapitsa._models import common
 from kapitsa._models.family import Family, Gguf
 from kapitsa._models.spec import (
@@ -29,6 +31,7 @@ _DEFAULTS = {
     "hidden_activation": "gelu_pytorch_tanh",
 }
 _FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25}
+_SMALL_CONTEXT, _SCALED_DEPTHS = 32768, (34, 48, 62)  # of Gemma 3: up to the 1B, and from the 4B
 
 
 def _gemma3(config: Config) -> Spec:
@@ -139,6 +142,30 @@ def _gemma3_gguf(metadata: Config, _: Mapping[str, object]) -> dict[str, Any]:
     return _layer_types(metadata) | {"query_pre_attn_scalar": scalar, "shifted_norms": True}
 
 
+def _mend_gemma3(metadata: Config) -> dict[str, Any]:
+    """Ollama's files leave out the RoPE factor that all sizes from the 4B up have, name the bases
+    otherwise, and give the 1B a cap on its logits that it does not have."""
+    own = OwnMetadata(metadata, "gemma3")
+    mended = _without_first_space(metadata)
+    long = own.size("context_length") > _SMALL_CONTEXT or "mm.tokens_per_image" in own
+    scaled = own.size("block_count") in _SCALED_DEPTHS or (long and "rope.freq_base" not in own)
+    if scaled and not own.values.keys() & {"rope.scaling.type", "rope.scaling.factor"}:
+        mended["gemma3.rope.scaling.factor"] = 8.0
+    if "rope.local.freq_base" in own and own.values.get("final_logit_softcapping") == 30:
+        mended["gemma3.final_logit_softcapping"] = 0
+    return mended
+
+
+def _without_first_space(metadata: Config) -> dict[str, Any]:
+    key = "tokenizer.ggml.add_space_prefix"
+    return {key: metadata.get(key, False)}
+
+
+def _gemma4_rope(tensors: Mapping[str, object]) -> dict[str, Any]:
+    """A table of divisors stops most pairs of a full layer. A file without one means the usual."""
+    return {} if "rope_freqs.weight" in tensors else {"full_attention": _FULL_ROPE}
+
+
 def _gemma4_gguf(metadata: Config, tensors: Mapping[str, object]) -> dict[str, Any]:
     layers = metadata.size("block_count")
 
@@ -157,7 +184,7 @@ def _gemma4_gguf(metadata: Config, tensors: Mapping[str, object]) -> dict[str, A
         strict=True,
     )
     return _layer_types(metadata) | {
-        "rope_parameters": {},
+        "rope_parameters": _gemma4_rope(tensors),
         "enable_moe_block": "blk.0.ffn_gate_inp.weight" in tensors,
         "per_layer_config": {
             str(index): {
@@ -174,6 +201,8 @@ def _gemma4_gguf(metadata: Config, tensors: Mapping[str, object]) -> dict[str, A
 _GGUF_KEYS = {
     "attention.sliding_window": "sliding_window",
     "rope.freq_base_swa": "rope_local_base_freq",
+    "rope.local.freq_base": "rope_local_base_freq",  # Ollama's
+    "rope.global.freq_base": "rope_theta",
     "final_logit_softcapping": "final_logit_softcapping",
     "attention.shared_kv_layers": "num_kv_shared_layers",
     "embedding_length_per_layer_input": "hidden_size_per_layer_input",
@@ -201,29 +230,39 @@ _NAMES = {
     ".experts.": ".mlp.experts.",
     ".router.proj.": ".mlp.gate.",
 }
-_ENDS_3, _ENDS_4 = ("<eos>", "<end_of_turn>"), ("<eos>", "<turn|>", "<|tool_response>")
+_text = partial(
+    Conventions, start_token="<bos>", sampling={"temperature": 1.0, "top_k": 64, "top_p": 0.95}
+)
+_TEXT_3 = _text(
+    ("<eos>", "<end_of_turn>"),
+    ("<pad>", "<start_of_turn>", "<start_of_image>", "<end_of_image>", "<image_soft_token>"),
+)
+_PAIRED = ("turn", "tool", "tool_call", "tool_response", "channel", "image", "audio")
+_TEXT_4 = _text(
+    ("<eos>", "<turn|>", "<|tool_response>"),
+    (
+        *("<pad>", "<mask>", "<|think|>", '<|"|>', "<|image|>", "<|audio|>", "<|video|>"),
+        *(tag for name in _PAIRED for tag in (f"<|{name}>", f"<{name}|>")),
+    ),
+)
 _gguf = partial(Gguf, keys=_GGUF_KEYS, names=_GGUF_NAMES)
 FAMILIES = [
     Family(
         "gemma3",
         "Gemma3",
         _gemma3,
-        _gguf("gemma3", _ENDS_3, config=_gemma3_gguf),
-        end_tokens=_ENDS_3,
+        _gguf("gemma3", config=_gemma3_gguf, mend=_mend_gemma3),
+        text=_TEXT_3,
     ),
     Family(
         "gemma4",
         "Gemma4",
         partial(_gemma4, sliding_window=512, hidden_size_per_layer_input=256),
-        _gguf("gemma4", _ENDS_4, config=_gemma4_gguf),
+        _gguf("gemma4", config=_gemma4_gguf, mend=_without_first_space),
         _NAMES,
-        end_tokens=_ENDS_4,
+        text=_TEXT_4,
     ),
     Family(
-        "gemma4_unified",
-        "Gemma4Unified",
-        partial(_gemma4, sliding_window=1024),
-        None,
-        end_tokens=_ENDS_4,
+        "gemma4_unified", "Gemma4Unified", partial(_gemma4, sliding_window=1024), None, text=_TEXT_4
     ),
 ]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from kapitsa._formats.config import Config
+from kapitsa._formats.conventions import Conventions
 from kapitsa._models import common
 from kapitsa._models.family import Family, Gguf
 from kapitsa._models.spec import Activation, Layer, Spec
@@ -39,10 +40,13 @@ def _gguf_config(metadata: Config, _: Mapping[str, object]) -> dict[str, Any]:
     return {"intermediate_size": metadata.size("expert_feed_forward_length")}
 
 
-_END_TOKENS = ("<|return|>", "<|call|>", "<|endoftext|>")  # <|end|> closes a message, not a reply
+_TEXT = Conventions(
+    ("<|return|>", "<|call|>", "<|endoftext|>"),  # <|end|> closes a message, not a reply
+    ("<|startoftext|>", "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
+    sampling={"temperature": 1.0},
+)
 _GGUF = Gguf(
     "gpt-oss",
-    _END_TOKENS,
     keys={"attention.sliding_window": "sliding_window"},
     names={
         "post_attention_norm": "post_attention_layernorm",
@@ -56,4 +60,4 @@ _NAMES = {
         f"mlp.experts.{x}_proj.": f"mlp.switch_mlp.{x}_proj." for x in ("gate", "up", "down")
     },  # MLX
 }
-FAMILIES = [Family("gpt_oss", "GptOss", _spec, _GGUF, _NAMES, end_tokens=_END_TOKENS)]
+FAMILIES = [Family("gpt_oss", "GptOss", _spec, _GGUF, _NAMES, text=_TEXT)]

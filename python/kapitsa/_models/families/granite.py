@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from kapitsa._formats.config import Config
+from kapitsa._formats.conventions import Conventions
 from kapitsa._formats.gguf.vocabulary import PreTokenizer, word_pattern
 from kapitsa._models import common
 from kapitsa._models.family import Family, Gguf
@@ -66,8 +67,9 @@ _NAMES = {
     "block_sparse_moe.experts": "mlp.experts",
     "block_sparse_moe.switch_mlp": "mlp.switch_mlp",
 }
+_TEXT = Conventions(control_tokens=("<|start_of_role|>", "<|end_of_role|>", "<|end_of_text|>"))
 FAMILIES = [
-    Family("granite", "Granite", _dense, _gguf("granite")),
-    Family("granitemoe", "GraniteMoe", _moe, _gguf("granitemoe"), _NAMES),
-    Family("granitemoeshared", "GraniteMoeShared", _moe, None, _NAMES),
+    Family("granite", "Granite", _dense, _gguf("granite"), text=_TEXT),
+    Family("granitemoe", "GraniteMoe", _moe, _gguf("granitemoe"), _NAMES, text=_TEXT),
+    Family("granitemoeshared", "GraniteMoeShared", _moe, None, _NAMES, text=_TEXT),
 ]

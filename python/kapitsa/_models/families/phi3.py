@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from kapitsa._formats.config import Config
+from kapitsa._formats.conventions import Conventions
 from kapitsa._models import common
 from kapitsa._models.family import Family, Gguf
 from kapitsa._models.rope import rope_kind, rope_settings
@@ -21,11 +22,14 @@ def _spec(config: Config) -> Spec:
     return common.decoder(config, layers)
 
 
-_END_TOKENS = ("<|end|>", "<|im_end|>", "<|endoftext|>")
+_TEXT = Conventions(
+    ("<|end|>", "<|im_end|>", "<|endoftext|>"),
+    ("<|system|>", "<|user|>", "<|assistant|>", "<|tool|>", "<|/tool|>"),
+    sampling={"temperature": 0.8, "top_k": 50, "top_p": 0.95},
+)
 _GGUF = Gguf(
     "phi3",
-    _END_TOKENS,
     keys={"attention.sliding_window": "sliding_window"},
     names={"ffn_up": "mlp.gate_up_proj"},
 )
-FAMILIES = [Family("phi3", "Phi3", _spec, _GGUF, end_tokens=_END_TOKENS)]
+FAMILIES = [Family("phi3", "Phi3", _spec, _GGUF, text=_TEXT)]

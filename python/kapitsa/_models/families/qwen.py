@@ -8,6 +8,7 @@ from typing import Any
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError
 from kapitsa._formats.config import Config
+from kapitsa._formats.conventions import Conventions
 from kapitsa._formats.gguf.vocabulary import PreTokenizer, word_pattern
 from kapitsa._models import common
 from kapitsa._models.family import Family, Gguf
@@ -65,12 +66,13 @@ _gguf = partial(
     Gguf,
     end_tokens=("<|im_end|>", "<|endoftext|>"),
     pre_tokenizers=dict.fromkeys(
-        ("qwen2", "deepseek-r1-qwen"), PreTokenizer(word_pattern(digits=1))
+        ("qwen2", "deepseek-r1-qwen"), PreTokenizer(word_pattern(digits=1), nfc=True)
     ),
     config=_gguf_config,
 )
+_TEXT = Conventions(sampling={"temperature": 0.6, "top_k": 20, "top_p": 0.95})
 FAMILIES = [
-    Family("qwen2", "Qwen2", _qwen2, _gguf("qwen2")),
-    Family("qwen3", "Qwen3", _qwen3, _gguf("qwen3")),
-    Family("qwen3_moe", "Qwen3Moe", _qwen3_moe, _gguf("qwen3moe")),
+    Family("qwen2", "Qwen2", _qwen2, _gguf("qwen2"), text=_TEXT),
+    Family("qwen3", "Qwen3", _qwen3, _gguf("qwen3"), text=_TEXT),
+    Family("qwen3_moe", "Qwen3Moe", _qwen3_moe, _gguf("qwen3moe"), text=_TEXT),
 ]

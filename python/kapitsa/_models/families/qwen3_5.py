@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from kapitsa._formats.config import Config
+from kapitsa._formats.conventions import Conventions
 from kapitsa._formats.gguf.vocabulary import PreTokenizer, word_pattern
 from kapitsa._formats.weights import Weights
 from kapitsa._models import common
@@ -83,7 +84,7 @@ def _gguf_config(metadata: Config, tensors: Mapping[str, object]) -> dict[str, A
 _gguf = partial(
     Gguf,
     end_tokens=("<|im_end|>", "<|endoftext|>"),
-    pre_tokenizers={"qwen35": PreTokenizer(word_pattern(r"\p{L}\p{M}", digits=1))},
+    pre_tokenizers={"qwen35": PreTokenizer(word_pattern(r"\p{L}\p{M}", digits=1), nfc=True)},
     keys={
         "full_attention_interval": "full_attention_interval",
         "ssm.conv_kernel": "linear_conv_kernel_dim",
@@ -105,7 +106,8 @@ _gguf = partial(
     },
     config=_gguf_config,
 )
+_TEXT = Conventions(sampling={"temperature": 1.0, "top_k": 20, "top_p": 0.95})
 FAMILIES = [
-    Family("qwen3_5", "Qwen3_5", _dense, _gguf("qwen35"), adjust=_adjust),
-    Family("qwen3_5_moe", "Qwen3_5Moe", _moe, _gguf("qwen35moe"), adjust=_adjust),
+    Family("qwen3_5", "Qwen3_5", _dense, _gguf("qwen35"), adjust=_adjust, text=_TEXT),
+    Family("qwen3_5_moe", "Qwen3_5Moe", _moe, _gguf("qwen35moe"), adjust=_adjust, text=_TEXT),
 ]

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from kapitsa._formats.config import Config
+from kapitsa._formats.conventions import Conventions
 from kapitsa._formats.gguf.vocabulary import PreTokenizer, word_pattern
 from kapitsa._models import common
 from kapitsa._models.family import Family, Gguf
@@ -31,4 +32,5 @@ _GGUF = Gguf(
     pre_tokenizers={"smaug-bpe": PreTokenizer(word_pattern(), whole_words=True)},
     keys={"attention.rope_pattern": "no_rope_layers"},
 )
-FAMILIES = [Family("smollm3", "SmolLM3", _spec, _GGUF)]
+_TEXT = Conventions(sampling={"temperature": 0.6, "top_p": 0.95})
+FAMILIES = [Family("smollm3", "SmolLM3", _spec, _GGUF, text=_TEXT)]

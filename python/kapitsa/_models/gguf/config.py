@@ -31,13 +31,6 @@ _YARN_KEYS = {
 }
 
 
-def own_metadata(metadata: Config, gguf: Gguf) -> Config:
-    """The keys under the architecture's name, without it."""
-    prefix = f"{gguf.architecture}."
-    own = {k.removeprefix(prefix): v for k, v in metadata.values.items() if k.startswith(prefix)}
-    return Config(own, metadata.source)
-
-
 def translate_config(
     own: Config, stored: dict[str, Tensor], gguf: Gguf, vocabulary: int | None = None
 ) -> Config:

@@ -2,11 +2,12 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError
 from kapitsa._formats.config import Config
+from kapitsa._formats.gguf.metadata import OwnMetadata
 from kapitsa._formats.tensors import Tensor
 from kapitsa._formats.weights import Weights
 from kapitsa._models.block.backbone import block_spec
@@ -14,20 +15,26 @@ from kapitsa._models.block.config import read_config
 from kapitsa._models.block.from_gguf import BLOCK_GGUF
 from kapitsa._models.block.kinds import place_drafter
 from kapitsa._models.block.parts import Parts
-from kapitsa._models.gguf.config import own_metadata, translate_config
+from kapitsa._models.gguf.config import translate_config
 from kapitsa._models.gguf.tensors import gguf_names, translate_tensors
 from kapitsa._models.placement import Placement
 from kapitsa._models.spec import Spec
 
 
-def block_config(metadata: Config, stored: dict[str, Tensor]) -> dict[str, Any] | None:
+class BlockConfig(NamedTuple):
+    config: dict[str, Any]
+    ignored_keys: list[str]
+
+
+def block_config(metadata: Config, stored: dict[str, Tensor]) -> BlockConfig | None:
     """If it is a block drafter. The file has its target's tokenizer, with the mask token."""
     if metadata.values.get("general.architecture") != BLOCK_GGUF.architecture:
         return None
-    own = own_metadata(metadata, BLOCK_GGUF)
+    own = OwnMetadata(metadata, BLOCK_GGUF.architecture)
     tokens = checks.items("tokenizer.ggml.tokens", metadata.get("tokenizer.ggml.tokens"))
     config = translate_config(own, stored, BLOCK_GGUF, vocabulary=len(tokens)).values
-    return config | {"mask_token_id": metadata.get("tokenizer.ggml.mask_token_id")}
+    mask = metadata.get("tokenizer.ggml.mask_token_id")
+    return BlockConfig(config | {"mask_token_id": mask}, own.check_unread())
 
 
 def read_block_drafter(path: Path, config: dict[str, Any], stored: dict[str, Tensor]) -> Parts:
