@@ -94,7 +94,7 @@ def test_a_revision_is_kept_apart_from_main(folder, hub, quant):
     assert "no such branch, tag or commit" in refusal(f"{REPO}@v9{quant}")
 
 
-def test_only_a_snapshot_that_was_main_stands_in_for_it(folder, hub, expected, caplog):
+def test_only_a_snapshot_that_was_main_stands_in_for_it(folder, hub, home, expected, caplog):
     def failing(call):
         hub.failures = [400]
         return call(REPO)
