@@ -41,12 +41,6 @@ int64_t EngineBuilder::bytes_per_token() const {
   return bytes;
 }
 
-bool EngineBuilder::choose_rope(int max_context) {
-  if (model_->short_rope.empty() || max_context > model_->spec.original_context) return false;
-  model_->rope_tables[0].frequencies = model_->short_rope;
-  return true;
-}
-
 void EngineBuilder::add_context_drafter() { drafters_.emplace_back(make_context_drafter); }
 
 void EngineBuilder::add_mtp_head(const NativeFile& target_file, bool exact, const Poll& poll) {

@@ -26,11 +26,6 @@ class EngineBuilder {
   // The weights that the target reads for one token, which decide how long that takes.
   int64_t bytes_per_token() const;
 
-  // For a caller who has limited the context, before any engine is built. A model with LongRoPE
-  // then takes its short table if that suffices, and this returns true. Free memory never decides
-  // this, since it changes the text.
-  bool choose_rope(int max_context);
-
   // Unless they are `exact`, drafters score only the frequent tokens. An add that throws changes
   // nothing.
   void add_context_drafter();

@@ -90,7 +90,6 @@ struct Llm::State {
     add_drafters(builder, file, options);
     model = builder.model();
     const int context = options.max_context;
-    if (context != 0) builder.choose_rope(context);
     engine =
         builder.build(context != 0 ? std::optional(context) : std::nullopt, options.cache_bytes);
   }

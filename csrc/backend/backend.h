@@ -107,6 +107,7 @@ struct Segment {
   int first = 0;                 // earlier rows of the tree were stored by an earlier pass
   int count = 0;
   Recurrent recurrent = {};
+  bool long_rope = false;  // see Model::short_context
 
   int position(int row) const { return history + (tree != nullptr ? tree->depth[row] : row); }
   std::span<const Token> tree_tokens() const {

@@ -114,7 +114,8 @@ py::array_t<float> run_pass(const Pass& pass) {
 
 void bind_scorer(py::module_& module) {
   py::class_<Scorer>(module, "Scorer")
-      .def(py::init<std::shared_ptr<const Model>, std::shared_ptr<Backend>>())
+      .def(py::init<std::shared_ptr<const Model>, std::shared_ptr<Backend>, int>(),
+           py::arg("model"), py::arg("backend"), py::arg("length") = 0)
       .def("chunk_size", &Scorer::chunk_size)
       .def("read", [](Scorer& scorer, const std::vector<Token>& tokens,
                       int wanted) { return run_pass([&] { return scorer.read(tokens, wanted); }); })
@@ -152,7 +153,6 @@ void bind_builder(py::module_& module) {
       .def_property_readonly("model", &EngineBuilder::model)
       .def_property_readonly("backend", &EngineBuilder::backend)
       .def_property_readonly("bytes_per_token", &EngineBuilder::bytes_per_token)
-      .def("choose_rope", &EngineBuilder::choose_rope)
       .def("add_context_drafter", &EngineBuilder::add_context_drafter)
       .def(
           "add_mtp_head",

@@ -176,6 +176,7 @@ void Round::verify() {
     const auto rest = prefilling->tokens().subspan(prefilling->cache.length());
     tokens_.assign(rest.begin(), rest.begin() + chunk_.rows);
     segments_.push_back(prefilling->cache.chain(chunk_.rows));
+    segments_.back().long_rope = prefilling->long_rope();
     if (chunk_.rows == count_of(rest)) {
       prompt_end_ = {
           .sequence = prefilling, .tree = anchor_of(*prefilling), .first_row = chunk_.rows - 1};
@@ -185,6 +186,7 @@ void Round::verify() {
     slot.first_row = count_of(tokens_);
     tokens_.insert(tokens_.end(), slot.tree.token, slot.tree.token + slot.tree.rows);
     segments_.push_back(slot.sequence->cache.tree(slot.tree));
+    segments_.back().long_rope = slot.sequence->long_rope();
   }
 
   const int unwanted = chunk_.rows - (prompt_end_.sequence != nullptr ? 1 : 0);

@@ -56,7 +56,7 @@ void Scheduler::set_cache_capacity(size_t bytes) {
 }
 
 Scheduler::Id Scheduler::add(Request request, int context, double now_ms) {
-  Sequence sequence(std::move(request), decoder_.model().vocabulary, context, empty_cache());
+  Sequence sequence(std::move(request), decoder_.model(), context, empty_cache());
   sequence.open_sessions(drafters_);
   if (sequence.drafting() && sequence.request().sampling.by_ratio()) {
     sequence.sampled_chain.emplace();
@@ -74,6 +74,7 @@ void Scheduler::remove(Id id) {
 }
 
 Schedule Scheduler::schedule() {
+  preempt_outgrown();
   preempt_over_limit();
   decoding_.clear();
   for (auto& [id, sequence] : sequences_) {
@@ -128,10 +129,22 @@ void Scheduler::preempt_over_limit() {
   for (auto at = sequences_.end(); at != sequences_.begin();) {
     if (const Usage used = usage(); used.sequences <= 1 || used.bytes <= memory_limit_) return;
     Sequence& sequence = (--at)->second;  // the youngest first
-    if (!sequence.running()) continue;
-    release(sequence, State::kPreempted);
-    on_behalf_of(sequence, [&] { sequence.open_sessions(drafters_); });
+    if (sequence.running()) preempt(sequence);
   }
+}
+
+// A text that passes the short context is read again, with LongRoPE's long table.
+void Scheduler::preempt_outgrown() {
+  for (auto& [id, sequence] : sequences_) {
+    if (!sequence.running() || !sequence.outgrown()) continue;
+    preempt(sequence);
+  }
+}
+
+void Scheduler::preempt(Sequence& sequence) {
+  release(sequence, State::kPreempted);
+  sequence.choose_rope();
+  on_behalf_of(sequence, [&] { sequence.open_sessions(drafters_); });
 }
 
 void Scheduler::fit_prefix_cache() {

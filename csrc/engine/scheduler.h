@@ -64,6 +64,8 @@ class Scheduler {
   int64_t bytes_of(const Sequence& sequence) const;
   Usage usage() const;
   void preempt_over_limit();
+  void preempt_outgrown();
+  void preempt(Sequence& sequence);
   void fit_prefix_cache();
   std::vector<Sequence*> admissible_prompts();
   Sequence* next_prompt(int rows);

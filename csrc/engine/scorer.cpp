@@ -9,10 +9,17 @@
 
 namespace kapitsa {
 
-Scorer::Scorer(std::shared_ptr<const Model> model, const std::shared_ptr<Backend>& backend)
+Scorer::Scorer(std::shared_ptr<const Model> model, const std::shared_ptr<Backend>& backend,
+               int length)
     : pool_(backend, model->kv_groups),
       decoder_(std::move(model), backend),
-      cache_(pool_, decoder_.model().delta_shape()) {}
+      cache_(pool_, decoder_.model().delta_shape()),
+      long_rope_(length > decoder_.model().short_context()) {}
+
+Segment Scorer::with_rope(Segment segment) const {
+  segment.long_rope = long_rope_;
+  return segment;
+}
 
 Logits Scorer::read(std::span<const Token> tokens, int wanted) {
   require(!tokens.empty() && wanted >= 0 && wanted <= count_of(tokens), "cannot give ", wanted,
@@ -20,7 +27,7 @@ Logits Scorer::read(std::span<const Token> tokens, int wanted) {
   check_tokens(tokens, decoder_.model().spec.vocabulary);
   tree_.rows = 0;
   const double started = steady_ms();
-  const Logits logits = decoder_.forward(cache_.chain(count_of(tokens)), tokens, wanted);
+  const Logits logits = decoder_.forward(with_rope(cache_.chain(count_of(tokens))), tokens, wanted);
   cache_.commit_chain(count_of(tokens));
   chunk_sizer_.record(count_of(tokens), steady_ms() - started);
   return logits;
@@ -44,7 +51,7 @@ std::vector<TokenLogprob> Scorer::score(std::span<const Token> tokens, int alter
 Logits Scorer::branch(const KfTree& tree) {
   check_tokens(std::span(tree.token).first(tree.rows), decoder_.model().spec.vocabulary);
   tree_ = tree;
-  return decoder_.forward(cache_.tree(tree_), tree_.rows);
+  return decoder_.forward(with_rope(cache_.tree(tree_)), tree_.rows);
 }
 
 void Scorer::commit(int row) {

@@ -14,7 +14,9 @@ namespace kapitsa {
 // Gives the logits of chains and trees after a growing history, without generating.
 class Scorer {
  public:
-  Scorer(std::shared_ptr<const Model> model, const std::shared_ptr<Backend>& backend);
+  // `length` is that of the whole text, which chooses LongRoPE's table.
+  Scorer(std::shared_ptr<const Model> model, const std::shared_ptr<Backend>& backend,
+         int length = 0);
 
   // How many tokens to read at once, to be back within a fraction of a second.
   int chunk_size() const { return std::min(chunk_sizer_.rows(), kMaxTreeRows); }
@@ -36,9 +38,12 @@ class Scorer {
   std::string snapshot();
 
  private:
+  Segment with_rope(Segment segment) const;
+
   KvPool pool_;
   Decoder decoder_;
   SequenceCache cache_;
+  bool long_rope_;
   ChunkSizer chunk_sizer_;
   KfTree tree_ = {};
 };

@@ -16,17 +16,20 @@ constexpr int kTokensPerRepeat = 20;  // the same prompt again computes at most 
 
 }  // namespace
 
-Sequence::Sequence(Request request, const Vocabulary& vocabulary, int context, SequenceCache empty)
+Sequence::Sequence(Request request, const Model& model, int context, SequenceCache empty)
     : cache(std::move(empty)),
       request_(std::move(request)),
       scope_(request_.cache_prompt ? CacheScope::salted(request_.cache_salt) : CacheScope::alone()),
-      vocabulary_(vocabulary),
+      vocabulary_(model.vocabulary),
       tokens_(request_.prompt),
       limit_(std::min(
           context, count_of(tokens_) + std::min(context, request_.max_tokens.value_or(context)))),
+      short_context_(model.short_context()),
       sampler_(request_),
       stops_(request_.stop),
-      trim_space_(request_.trim_first_space) {}
+      trim_space_(request_.trim_first_space) {
+  choose_rope();
+}
 
 void Sequence::open_sessions(std::span<const std::shared_ptr<Drafter>> drafters) {
   if (!request_.speculate || request_.rows == 1) return;
@@ -86,7 +89,7 @@ KfPath Sequence::accept(const KfTree& tree, const Logits& logits, const KfPath* 
                               sampled_chain ? sampled_chain->after(row) : nullptr);
     }
     emit(token, logits[row], top);
-    return reached_end() ? kNoToken : token;
+    return reached_end() || outgrown() ? kNoToken : token;
   });
   count_predicted();
   return path;

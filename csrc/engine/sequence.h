@@ -29,10 +29,11 @@ class Sequence {
     kFailed,
   };
 
-  Sequence(Request request, const Vocabulary& vocabulary, int context, SequenceCache empty);
+  Sequence(Request request, const Model& model, int context, SequenceCache empty);
 
   const Request& request() const { return request_; }
-  CacheScope scope() const { return scope_; }
+  // Keys that were turned by one of LongRoPE's tables are of no use under the other.
+  CacheScope scope() const { return {long_rope_ ? mix(scope_.key, 1) : scope_.key, scope_.shared}; }
   std::span<const Token> tokens() const { return tokens_; }
   // The prompt and, after a preemption, the reply up to its anchor. The anchor is left to a round,
   // so that each later token still comes from one.
@@ -47,6 +48,11 @@ class Sequence {
   bool has_reply() const { return tokens_.size() > request_.prompt.size(); }
   bool reached_end() const { return output.finish != Finish::kNotYet; }
   int tokens_left() const { return limit_ - static_cast<int>(tokens_.size()); }
+
+  // See Model::short_context. A text that has outgrown the short table must be prefilled again.
+  bool long_rope() const { return long_rope_; }
+  bool outgrown() const { return !long_rope_ && count_of(tokens_) > short_context_; }
+  void choose_rope() { long_rope_ = count_of(tokens_) > short_context_; }
 
   // One for each drafter, and then one for the prediction, unless it does not speculate. The prefix
   // cache may replace them before they begin.
@@ -88,6 +94,8 @@ class Sequence {
   std::vector<Token> tokens_;
   std::vector<int> checkpoints_;
   int limit_;
+  int short_context_;
+  bool long_rope_ = false;
   Sampler sampler_;
   StopMatcher stops_;
   bool trim_space_;

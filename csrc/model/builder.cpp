@@ -247,7 +247,8 @@ void load_constants(TensorSource& source, Model& model) {
   const int rotary_size = model.spec.default_layer.rotary_size;
   model.rope_tables = {load_rope(source, "", rotary_size)};
   if (source.has("short_rope_frequencies"))
-    model.short_rope = source.floats("short_rope_frequencies", rotary_size / 2);
+    model.rope_tables[0].short_frequencies =
+        source.floats("short_rope_frequencies", rotary_size / 2);
 }
 
 std::shared_ptr<Model> load_model(const NativeFile& file, Backend& backend,

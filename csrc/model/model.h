@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <variant>
@@ -95,7 +96,8 @@ struct RopeTable {
   std::vector<float> frequencies;  // radians per position, for each pair; none without RoPE
   float amplitude = 1;
   float growth = 0;
-  int offset = 0;  // added to each position
+  int offset = 0;                             // added to each position
+  std::vector<float> short_frequencies = {};  // LongRoPE's, for a text in Model::short_context
 
   bool operator==(const RopeTable&) const = default;
 };
@@ -115,7 +117,6 @@ struct Model {
   Vocabulary vocabulary;
   float norm_epsilon = 0;
   std::vector<RopeTable> rope_tables;  // the first is the default layer's
-  std::vector<float> short_rope;  // its frequencies for use within the original context, if others
 
   std::shared_ptr<const Matrix> embedding;
   float embedding_scale = 1;
@@ -141,6 +142,12 @@ struct Model {
   bool rewinds() const {
     return delta_layers == 0 &&
            std::ranges::all_of(kv_groups, [](const KvGroup& group) { return group.window == 0; });
+  }
+
+  // LongRoPE turns all of a text by its long table once it has more tokens than this.
+  int short_context() const {
+    const bool two_tables = !rope_tables.empty() && !rope_tables[0].short_frequencies.empty();
+    return two_tables ? spec.original_context : std::numeric_limits<int>::max();
   }
 
   bool has_experts() const {

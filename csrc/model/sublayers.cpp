@@ -25,6 +25,8 @@ Pass Sublayers::begin(std::span<const Segment> segments, Scratch& turns) const {
   for (const RopeTable& table : model_.rope_tables) {
     const int pairs = count_of(table.frequencies);
     for (const Segment& segment : segments) {
+      const bool usual = segment.long_rope || table.short_frequencies.empty();
+      const std::vector<float>& frequencies = usual ? table.frequencies : table.short_frequencies;
       for (int row = segment.first; row < segment.first + segment.count; ++row, out += 2 * pairs) {
         const auto position = static_cast<float>(segment.position(row) + table.offset);
         float amplitude = table.amplitude;
@@ -33,8 +35,8 @@ Pass Sublayers::begin(std::span<const Segment> segments, Scratch& turns) const {
           amplitude *= 1 + table.growth * std::log1p(static_cast<float>(contexts));
         }
         for (int pair = 0; pair < pairs; ++pair) {
-          out[pair] = amplitude * std::cos(position * table.frequencies[pair]);
-          out[pairs + pair] = amplitude * std::sin(position * table.frequencies[pair]);
+          out[pair] = amplitude * std::cos(position * frequencies[pair]);
+          out[pairs + pair] = amplitude * std::sin(position * frequencies[pair]);
         }
       }
     }

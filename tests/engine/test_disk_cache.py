@@ -85,7 +85,7 @@ def test_other_weights_kernels_or_rope_never_use_it(tiny, tmp_path, monkeypatch)
     assert cached(tiny, tmp_path, quantize="q8") == 0
     assert cached(save_model(tmp_path / "other", make_model(seed=1)), tmp_path) == 0
     phi = save_model(tmp_path / "phi", make_model("phi3", **longrope(8, original=512)))
-    assert [cached(phi, tmp_path, max_context=n) for n in (None, 512, 513)] == [0, 0, 399]
+    assert [cached(phi, tmp_path, IDS[:n]) for n in (400, 600, 400)] == [0, 0, 399]
     for isa in _core.cpu_isas()[1:2]:
         monkeypatch.setenv("KAPITSA_ISA", isa)
         assert cached(tiny, tmp_path, device="cpu") == 0

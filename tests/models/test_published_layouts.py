@@ -8,7 +8,7 @@ import torch
 from support.checkpoints import edit_json, read_tensors, write_tensors
 from support.llms import load
 from support.published import pack_experts, wrap_as_multimodal
-from support.reference import IDS, assert_implied
+from support.reference import IDS, assert_implied, reference
 from support.tiny import (
     GEMMA3,
     GEMMA4,
@@ -77,14 +77,25 @@ def test_mistral_slides_unless_its_window_is_null(tmp_path):
     assert kv_bytes(...) == kv_bytes(4096) < kv_bytes(None) / 20
 
 
-@pytest.mark.parametrize("max_context", [None, 32, 33])
-def test_longrope_takes_its_short_table_only_if_max_context_allows_no_more(tmp_path, max_context):
-    """transformers goes by the length of the pass."""
+@pytest.mark.parametrize("length", [9, 32, 33])
+def test_longrope_takes_its_table_by_the_length_of_the_text(tmp_path, length):
     model = make_model("phi3", **longrope(8))
-    ids = IDS[: max_context or 100]
-    llm = load(saved(tmp_path, model), max_context=max_context)
-    assert_implied(llm.logits(ids), model, ids=ids)
-    assert (llm.logits(ids[:9]) == llm.logits(ids)[:9]).all()
+    assert_implied(load(saved(tmp_path, model)).logits(IDS[:length]), model, ids=IDS[:length])
+
+
+@pytest.mark.parametrize("length", [20, 32])
+def test_a_reply_that_outgrows_the_short_table_goes_on_with_the_long_one(tmp_path, length):
+    model = make_model("phi3", **longrope(8))
+    folder, text = saved(tmp_path, model), IDS[:length]
+    for _ in range(24):
+        text.append(int(reference(model, ids=text)[-1].argmax()))
+    llm = load(folder, draft=folder)
+    for options in ({"speculate": False}, {"rows": 8}, {}):
+        for start in (length, 40):  # the cache has the same tokens under each table
+            reply = llm.generate(
+                text[:start], max_tokens=len(text) - start, ignore_eos=True, **options
+            )
+            assert reply.tokens == text[start:]
 
 
 def test_an_attn_factor_multiplies_yarns_amplitude(tmp_path):

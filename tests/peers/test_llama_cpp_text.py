@@ -36,7 +36,9 @@ def vocabulary(llama_cpp, name):
 @pytest.mark.parametrize("name", VOCABULARIES)
 def test_the_tokenizer_vectors(llama_cpp, name):
     path = vocabulary(llama_cpp, name)
-    tokenizer = read_tokenizer(read_container(path)[0], LLAMA, Conventions())
+    # llama.cpp does not compose accents, where some of the originals do.
+    metadata = read_container(path)[0].merged({"tokenizer.ggml.normalizer.nfc": False})
+    tokenizer = read_tokenizer(metadata, LLAMA, Conventions())
     separator = "\n__ggml_vocab_test__\n"
     inputs = path.with_suffix(".gguf.inp").read_bytes().decode()
     texts = inputs.removesuffix(separator).split(separator)

@@ -96,11 +96,10 @@ class LLM:
         branches = None if tree is None else native_tree(tree)
         if not tokens and branches is None:
             raise KapitsaError("ids is empty")
-        self._runtime.check_length(
-            len(tokens) + (0 if branches is None else 1 + max(branches.depths))
-        )
+        length = len(tokens) + (0 if branches is None else 1 + max(branches.depths))
+        self._runtime.check_length(length)
 
-        scorer = _core.Scorer(self._runtime.model, self._runtime.backend)
+        scorer = _core.Scorer(self._runtime.model, self._runtime.backend, length)
         rows = len(tokens) if branches is None else 0
         logits = np.empty((rows, self._runtime.model.vocabulary), np.float32)
         done = 0

@@ -108,7 +108,6 @@ def load_runtime(
         target = load_target(name, quantize, backend, lora)
         if template is not None:
             target = replace(target, settings=replace(target.settings, chat_template=template))
-        short_rope = max_context is not None and target.builder.choose_rope(max_context)
         drafting = Drafting(target, exact=quantize == "none")
         for item in wanted:
             drafting.add(item)
@@ -125,7 +124,7 @@ def load_runtime(
             target.weights_digest,
         )
         if disk is not None:
-            weights = (runtime.weights_digest, short_rope, keys)
+            weights = (runtime.weights_digest, keys)
             runtime.worker.call(disk.attach, runtime.worker.engine, backend, *weights)
         return runtime
 

@@ -105,7 +105,7 @@ class Runtime:
         return self._scores(tokens, checks.integer("logprobs", alternatives, _ALTERNATIVES))
 
     def _scores(self, tokens: list[int], alternatives: int) -> Iterator[Logprob]:
-        scorer, done = _core.Scorer(self.model, self.backend), 0
+        scorer, done = _core.Scorer(self.model, self.backend, len(tokens) - 1), 0
         while len(chunk := tokens[done : done + scorer.chunk_size() + 1]) > 1:
             entries = self.worker.call(scorer.score, chunk, alternatives)
             for token, entry in zip(chunk[1:], entries, strict=True):

@@ -102,7 +102,6 @@ def _divided(frequencies: NDArray[np.float32], rope: Config, key: str) -> NDArra
 
 
 def _longrope(frequencies: NDArray[np.float32], rope: Config) -> Rope:
-    """A table cannot change in mid-reply, or a row would depend on the pass that it is in."""
     short, long = (_divided(frequencies, rope, f"{key}_factor") for key in ("short", "long"))
     original, context = original_context(rope), rope.size("max_position_embeddings")
     stretch = max(rope.positive("factor", context / original), 1)

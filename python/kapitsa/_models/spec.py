@@ -38,7 +38,7 @@ class Attention:
     bias: bool = False  # on the queries, keys and values
     out_bias: bool = False
     rope_amplitude: float = 1  # on the cosines and sines
-    short_rope: tuple[float, ...] = ()  # for `rope`, if max_context is within the original context
+    short_rope: tuple[float, ...] = ()  # for `rope`, while a text is within the original context
     query_growth: float = 0  # see RopeTable in csrc/model/model.h
     window: int = 0  # of a sliding layer
     sinks: bool = False

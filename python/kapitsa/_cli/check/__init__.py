@@ -62,7 +62,7 @@ def _findings(
     }
     cold = runtime.fresh()
     reply = cold.generate(prompt, greedy | {"speculate": False}).tokens
-    plain = _in_chains(_core.Scorer(model, backend), prompt, reply, one_by_one=True)
+    plain = _in_chains(_core.Scorer(model, backend, len(prompt)), prompt, reply, one_by_one=True)
     yield "plain decoding", compare_tokens(plain.argmax(-1).tolist(), reply, plain)
 
     for rows in (None, *_PINNED_ROWS) if runtime.drafters else ():
@@ -77,9 +77,9 @@ def _findings(
         label = f"the prefix cache, {other.stats.cached_tokens} tokens reused"
         yield label, compare_tokens(reply, other.tokens, plain)
 
-    trees = _in_trees(_core.Scorer(model, backend), prompt, reply, model.vocabulary)
+    trees = _in_trees(_core.Scorer(model, backend, len(prompt)), prompt, reply, model.vocabulary)
     yield "random trees of 2 to 64 rows", compare_logits(plain, trees, exact=True)
-    chains = _in_chains(_core.Scorer(model, backend), prompt, reply)
+    chains = _in_chains(_core.Scorer(model, backend, len(prompt)), prompt, reply)
     yield "the reply read as a prompt", compare_logits(plain, chains, exact=True)
 
     if on_metal:
@@ -92,7 +92,7 @@ def _findings(
             arguments.threads,
             adapter=arguments.adapter,
         )
-        logits = _in_chains(_core.Scorer(cpu.model, cpu.backend), prompt, reply)
+        logits = _in_chains(_core.Scorer(cpu.model, cpu.backend, len(prompt)), prompt, reply)
         yield f"{cpu.backend.name} against {backend.name}", compare_logits(plain, logits, False)
         return
 
@@ -103,7 +103,7 @@ def _findings(
     ]
     for count, isa in others:
         peer = _core.cpu_backend(count, isa)
-        logits = _in_chains(_core.Scorer(model, peer), prompt, reply)
+        logits = _in_chains(_core.Scorer(model, peer, len(prompt)), prompt, reply)
         yield f"{peer.name} against {backend.name}", compare_logits(plain, logits, isa == own_isa)
 
 

@@ -37,7 +37,7 @@ _HARMLESS = re.compile(
     r"|rope\.scaling\.(type|factor|(yarn_)?beta_(fast|slow))"
     r"|rope\.scaling\.yarn_(truncate|(ext|attn)_factor|log_multiplier)"
     r"|(vision|audio|mm)[._].*|\w+_token_(id|index)|(n_)?deepstack_\w+|spatial_merge_size"
-    r"|tensor_data_layout"
+    r"|tensor_data_layout|ssm\.(conv_kernel|state_size|group_count|inner_size|time_step_rank)"
 )
 _SEES_OR_HEARS = ("v.", "a.", "mm.")
 _BY_LAYER = (".attention.head_count", ".attention.head_count_kv")
