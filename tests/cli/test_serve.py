@@ -61,7 +61,7 @@ def test_what_prevents_a_start_is_one_line(kapitsa_command, tiny, monkeypatch):
     assert_fails_with("API key", 0, "--api-key", "")
     assert_fails_with("contradicts", 0, "--api-key", "a", "--no-api-key")
     with monkeypatch.context() as patch:  # so that no test listens on another address
-        patch.setattr("kapitsa._server.access.is_loopback", lambda host: False)
+        patch.setattr("kapitsa._http.access.is_loopback", lambda host: False)
         assert_fails_with("--no-api-key", 0)
         for flags in (["--no-api-key"], ["--api-key", "a"]):
             assert_fails_with("top_p", 0, "--top-p", 2, *flags)

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from kapitsa._base import forks
-from kapitsa._text import tokenizer
+from kapitsa._chat.prompt import tokenizer
 from support.gate import PATIENCE, wait_until
 from support.llms import PROMPT, load
 

@@ -4,9 +4,9 @@ import gguf
 import pytest
 import tokenizers
 
+from kapitsa._chat.prompt.token_bytes import token_bytes
 from kapitsa._models.checkpoint import read_folder
 from kapitsa._models.gguf import read_gguf
-from kapitsa._text.token_bytes import token_bytes
 from support.checkpoints import edit_json
 from support.gguf_files import contents_of
 from support.llms import load

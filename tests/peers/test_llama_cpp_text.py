@@ -3,14 +3,14 @@
 import pytest
 import transformers
 
+from kapitsa._chat.prompt.token_bytes import token_bytes
+from kapitsa._chat.prompt.tokenizer import Tokenizer
+from kapitsa._chat.reply.reasoning import ReasoningSplitter
 from kapitsa._formats.conventions import Conventions
 from kapitsa._formats.gguf.container import read_container
 from kapitsa._formats.gguf.vocabulary import read_settings
 from kapitsa._models.gguf import read_tokenizer
 from kapitsa._models.registry import gguf_family
-from kapitsa._text.reasoning import ReasoningSplitter
-from kapitsa._text.token_bytes import token_bytes
-from kapitsa._text.tokenizer import Tokenizer
 
 LLAMA, QWEN = gguf_family("llama")[1], gguf_family("qwen35")[1]
 VOCABULARIES = (

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kapitsa._text import tool_calls
-from kapitsa._text.reasoning import ReasoningStart, splitter_for
-from kapitsa._text.reply_format import ReplyFormat
-from kapitsa._text.tool_calls import (
+from kapitsa._chat.reply import tool_calls
+from kapitsa._chat.reply.formats import ReplyFormat
+from kapitsa._chat.reply.reasoning import ReasoningStart, splitter_for
+from kapitsa._chat.reply.tool_calls import (
     ArgumentsPiece,
     CallBegun,
     CallDropped,

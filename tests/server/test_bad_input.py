@@ -7,8 +7,8 @@ import anthropic
 import openai
 import pytest
 
-from kapitsa._server.bodies import MOST_BODY_BYTES
-from kapitsa._server.fields import MOST_NESTING
+from kapitsa._http.bodies import MOST_BODY_BYTES
+from kapitsa._protocol.fields import MOST_NESTING
 from support.agent import text_of_length, turns
 from support.schemas import chain
 from support.serving import ASK, CHAT, GOOD, MESSAGES, RESPONSES, TEXT, assert_refused
@@ -170,7 +170,7 @@ def test_a_large_body_is_refused_before_its_end(server, path):
 
 
 def test_a_body_that_never_ends_gives_up_its_place(server, monkeypatch):
-    monkeypatch.setattr("kapitsa._server.bodies.BODY_SECONDS", 0.01)
+    monkeypatch.setattr("kapitsa._http.bodies.BODY_SECONDS", 0.01)
     response = server.ask(CHAT, b"{", Content_Length="2")
     monkeypatch.undo()
     assert_refused(server, response, CHAT, 408, "did not come")

@@ -6,7 +6,7 @@ import re
 import pytest
 
 import kapitsa
-from kapitsa._text import token_bytes
+from kapitsa._chat.prompt import token_bytes
 from support.agent import turns
 from support.call_forms import FORMS
 from support.llms import VOCABULARY, load

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import scipy.special
 
-from kapitsa._server.exchange import Usage
-from kapitsa._server.service import Service
+from kapitsa._protocol.endpoint import Usage
+from kapitsa._protocol.service import Service
 from support.agent import agent_tokenizer, text_of_length, turns, xml_call
 from support.distributions import SOFTMAX_ROUNDING
 from support.llms import load

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from kapitsa._base.errors import SchemaError
-from kapitsa._text import matcher, schema_limits
+from kapitsa._chat.grammar import matcher, schema_limits
 from support.gate import wait_until
 from support.serving import ASK, CHAT, GOOD, RESPONSES, assert_refused
 

@@ -143,7 +143,7 @@ def test_a_full_queue_is_refused_without_waiting_for_the_engine(agent):
 
 @pytest.mark.parametrize("path", [CHAT, MESSAGES])
 def test_a_stream_that_waits_sends_real_events(server, monkeypatch, path):
-    monkeypatch.setattr("kapitsa._server.app.KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr("kapitsa._http.app.KEEP_ALIVE_SECONDS", 0.01)
     server.gate.hold_after(0)
     response = server.send(path, {"messages": ASK, "max_tokens": 1, "stream": True}).getresponse()
     lines = (line for line in response if line.startswith(b"data: "))

@@ -9,8 +9,10 @@ import threading
 
 import pytest
 
-from kapitsa._server import bodies, chat_api, encoding
-from kapitsa._text.sandbox import Sandbox
+from kapitsa._chat.prompt.sandbox import Sandbox
+from kapitsa._http import bodies
+from kapitsa._protocol import encoding
+from kapitsa._protocol import openai_chat as chat_api
 from support.gate import PATIENCE, wait_until
 from support.llms import load
 from support.serving import ASK, CHAT, GOOD, TEXT, serving
@@ -54,7 +56,7 @@ def test_slow_work_for_one_route_leaves_the_others_free(server, monkeypatch, own
 def test_a_log_that_nobody_reads_holds_up_no_caller():
     script = """if True:
         from kapitsa._base.errors import notice
-        from kapitsa._server.log import logging_requests
+        from kapitsa._http.log import logging_requests
         with logging_requests():
             for _ in range(20_000):
                 notice("a line" * 20, 20)
@@ -72,7 +74,7 @@ def test_a_reply_is_encoded_in_small_pieces_and_equals_json():
 
 
 def test_a_reader_that_has_stalled_does_not_spoil_the_exit(agent, caplog, monkeypatch):
-    monkeypatch.setattr("kapitsa._server.runner._CLOSING_SECONDS", 0.5)
+    monkeypatch.setattr("kapitsa._http.runner._CLOSING_SECONDS", 0.5)
     monkeypatch.setattr(logging.getLogger("uvicorn"), "propagate", True)
     body = {"messages": ASK, "max_tokens": 1500, "ignore_eos": True, "stream": True}
     with serving(load(agent())) as server:

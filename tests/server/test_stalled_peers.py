@@ -8,7 +8,7 @@ import socket
 
 import pytest
 
-from kapitsa._server import connections
+from kapitsa._http import connections
 from support.gate import PATIENCE, wait_until
 from support.llms import load
 from support.serving import ASK, CHAT, GOOD, serving
@@ -19,7 +19,7 @@ HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
 @pytest.fixture
 def hasty(agent, monkeypatch):
-    monkeypatch.setattr("kapitsa._server.runner._TICKS_PER_SWEEP", 1)
+    monkeypatch.setattr("kapitsa._http.runner._TICKS_PER_SWEEP", 1)
     with serving(load(agent())) as server:
         monkeypatch.setattr(connections, "STALL_SECONDS", 0.2)
         yield server

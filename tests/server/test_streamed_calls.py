@@ -6,7 +6,7 @@ import pydantic
 import pytest
 from openai.types.responses import ResponseStreamEvent
 
-from kapitsa._server.custom_tools import InputReader
+from kapitsa._protocol.custom_tools import InputReader
 from support.agent import xml_call
 from support.serving import ASK, CHAT, MESSAGES, RESPONSES
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from kapitsa._server.tools import ToolUse
-from kapitsa._text.tool_calls import Tool
+from kapitsa._chat.reply.tool_calls import Tool
+from kapitsa._protocol.tools import ToolUse
 from support.agent import agent_tokenizer, turns
 from support.llms import load
 from support.serving import serving

@@ -10,9 +10,9 @@ import openai
 import openai.lib.streaming.chat
 
 from kapitsa import _core
-from kapitsa._server.access import Access
-from kapitsa._server.runner import Server, listen, url_of
-from kapitsa._server.service import Service
+from kapitsa._http.access import Access
+from kapitsa._http.runner import Server, listen, url_of
+from kapitsa._protocol.service import Service
 from support.gate import PATIENCE, gated, wait_until
 from support.tiny import END_TOKEN
 

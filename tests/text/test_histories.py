@@ -6,9 +6,9 @@ import json
 import pytest
 from hypothesis import example, given, settings
 
-from kapitsa._text.chat import ChatTemplate, with_tool_template
-from kapitsa._text.history import _AFTER_RESULTS
-from kapitsa._text.tool_calls import Tool
+from kapitsa._chat.prompt.history import _AFTER_RESULTS
+from kapitsa._chat.prompt.template import ChatTemplate, with_tool_template
+from kapitsa._chat.reply.tool_calls import Tool
 from support.call_forms import FORMS
 from support.checkpoints import edit_json
 from support.histories import ANY_ROLES, conversation, lost_words

@@ -7,8 +7,9 @@ import pydantic
 import pytest
 import tokenizers
 
-from kapitsa._text import sandbox, schema_limits
-from kapitsa._text.tokenizer import Tokenizer
+from kapitsa._chat.grammar import schema_limits
+from kapitsa._chat.prompt import sandbox
+from kapitsa._chat.prompt.tokenizer import Tokenizer
 from support.agent import save_agent, text_of_length, turns
 from support.checkpoints import refusal_of
 from support.llms import load

@@ -3,7 +3,7 @@
 import pytest
 
 from kapitsa import KapitsaError
-from kapitsa._text.chat import ChatTemplate
+from kapitsa._chat.prompt.template import ChatTemplate
 from support.agent import turns
 
 LISTING = "{% for m in messages %}RULE[{{ m.role }}:{{ m.content }}]{% endfor %}"

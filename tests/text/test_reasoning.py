@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kapitsa
-from kapitsa._text.reasoning import ReasoningSplitter, ReasoningStart
-from kapitsa._text.reply_format import ReplyFormat
+from kapitsa._chat.reply.formats import ReplyFormat
+from kapitsa._chat.reply.reasoning import ReasoningSplitter, ReasoningStart
 from support.gguf_files import contents_of
 from support.llms import load
 from support.tiny import END, TEMPLATE, make_reciter, make_tokenizer, save_model

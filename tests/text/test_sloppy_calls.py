@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from kapitsa._text.reasoning import ReasoningStart, splitter_for
-from kapitsa._text.reply_format import ReplyFormat
-from kapitsa._text.tool_calls import (
+from kapitsa._chat.reply.formats import ReplyFormat
+from kapitsa._chat.reply.reasoning import ReasoningStart, splitter_for
+from kapitsa._chat.reply.tool_calls import (
     ArgumentsPiece,
     CallBegun,
     CallDropped,

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, normalizers, pre_tokenizers
 
+from kapitsa._chat.prompt.token_bytes import strips_first_space, token_bytes
 from kapitsa._loading.hub import fetch
-from kapitsa._text.token_bytes import strips_first_space, token_bytes
 from support.tiny import SMOL, make_tokenizer
 
 ADDED = ["<think>", " two words", "日本", "\n\n", "<é▁ü>"]

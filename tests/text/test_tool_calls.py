@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kapitsa._text.calls.tagged import XmlCalls
-from kapitsa._text.tool_calls import ToolCall, ToolCallParser
+from kapitsa._chat.reply.forms.hermes import XmlCalls
+from kapitsa._chat.reply.tool_calls import ToolCall, ToolCallParser
 
 FILE = "a </parameter> b\nx = '</tool_call>'\n</parameter>\nc </parameter>\n</function>\n\n"
 

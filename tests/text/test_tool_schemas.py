@@ -12,13 +12,13 @@ import numpy as np
 import pydantic
 import pytest
 
-from kapitsa._server.fields import ApiError
-from kapitsa._server.tools import ToolUse
-from kapitsa._text.grammar import grammars_for
-from kapitsa._text.lark import json_grammar
-from kapitsa._text.reply_format import ReplyFormat
-from kapitsa._text.tokenizer import Tokenizer
-from kapitsa._text.tool_calls import Tool
+from kapitsa._chat.grammar.lark import json_grammar
+from kapitsa._chat.prompt.tokenizer import Tokenizer
+from kapitsa._chat.reply.formats import ReplyFormat
+from kapitsa._chat.reply.grammar import grammars_for
+from kapitsa._chat.reply.tool_calls import Tool
+from kapitsa._protocol.fields import ApiError
+from kapitsa._protocol.tools import ToolUse
 from support.call_forms import FORMS
 from support.tiny import END_TOKEN, make_tokenizer
 

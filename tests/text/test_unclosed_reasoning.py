@@ -2,9 +2,9 @@
 
 import pytest
 
-from kapitsa._server.tools import ToolUse
-from kapitsa._text.thinking import Thinking
-from kapitsa._text.tool_calls import Tool
+from kapitsa._chat.reply.thinking import Thinking
+from kapitsa._chat.reply.tool_calls import Tool
+from kapitsa._protocol.tools import ToolUse
 from support.agent import save_agent, turns
 from support.llms import load
 from support.tiny import END_TOKEN, START

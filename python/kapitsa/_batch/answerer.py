@@ -13,7 +13,7 @@ from kapitsa._batch.rows import Row
 from kapitsa._batch.stamp import stamp_of
 from kapitsa._engine.batch_generator import seed_from
 from kapitsa._engine.runtime import Runtime
-from kapitsa._server.service import Service, as_api_error
+from kapitsa._protocol.service import Service, as_api_error
 
 _IN_FLIGHT = 64  # twice what the engine runs at once, so that a free place is filled at once
 # Rows come sorted, so only the latest snapshots serve. The memory of the others is better reused.

@@ -35,10 +35,10 @@ def main(arguments: argparse.Namespace) -> int:
         raise KapitsaError(
             "the server needs FastAPI, uvicorn and prometheus_client: install kapitsa[serve]"
         )
-    from kapitsa._server.access import Access, is_loopback
-    from kapitsa._server.log import logging_requests
-    from kapitsa._server.runner import Server, listen, url_of
-    from kapitsa._server.service import Service
+    from kapitsa._http.access import Access, is_loopback
+    from kapitsa._http.log import logging_requests
+    from kapitsa._http.runner import Server, listen, url_of
+    from kapitsa._protocol.service import Service
 
     port = checks.integer("--port", arguments.port, range(2**16))
     max_requests = checks.integer("--max-requests", arguments.max_requests, range(1, 4097))

@@ -4,11 +4,11 @@ import codecs
 from collections.abc import Iterable, Sequence
 
 from kapitsa import _core
+from kapitsa._chat.reply.reasoning import splitter_for
 from kapitsa._engine.kflash import Tree
 from kapitsa._engine.reply import Chunk, Logprob, Reply, Round, Stats
 from kapitsa._engine.requests import Job
 from kapitsa._engine.worker import Delivery, Task
-from kapitsa._text.reasoning import splitter_for
 
 _TESTS_BEFORE_WARNING = 8
 _NEAR_ZERO = 0.05

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kapitsa._base.errors import KapitsaError
-from kapitsa._text.tokenizer import Tokenizer
+from kapitsa._chat.prompt.tokenizer import Tokenizer
 
 
 def draft_prompts(

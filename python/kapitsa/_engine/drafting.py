@@ -8,6 +8,7 @@ from functools import partial
 from kapitsa import _core
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError, UnfitError, notice, one_line
+from kapitsa._chat.prompt.tokenizer import Tokenizer
 from kapitsa._engine.drafter import Drafter, Session
 from kapitsa._engine.target import Target
 from kapitsa._formats.settings import Settings
@@ -15,7 +16,6 @@ from kapitsa._loading.loader import open_model
 from kapitsa._loading.mtp_file import find_mtp_file
 from kapitsa._loading.native import unpack_tokenizer
 from kapitsa._models.pairs import small_models, trained_drafter
-from kapitsa._text.tokenizer import Tokenizer
 
 Location = str | os.PathLike[str]
 Draft = Location | Drafter | Sequence[Location | Drafter]

@@ -9,9 +9,9 @@ from typing import Any, TypedDict
 from kapitsa import _core
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError
+from kapitsa._chat.prompt.tokenizer import Tokenizer
 from kapitsa._engine.constraint import Constraint, PackedConstraint
 from kapitsa._formats.settings import Settings
-from kapitsa._text.tokenizer import Tokenizer
 
 
 class Options(TypedDict, total=False):

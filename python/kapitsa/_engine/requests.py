@@ -9,17 +9,17 @@ from kapitsa import _core
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError, PromptTooLongError, notice
 from kapitsa._base.forks import without_forks
+from kapitsa._chat.grammar.lark import json_grammar
+from kapitsa._chat.grammar.matcher import Grammar
+from kapitsa._chat.prompt.tokenizer import Encoded, Tokenizer
+from kapitsa._chat.reply.grammar import Packed, grammars_for
+from kapitsa._chat.reply.reasoning import ReasoningStart
+from kapitsa._chat.reply.single_call import EndAfterCall
+from kapitsa._chat.reply.thinking import Thinking
+from kapitsa._chat.reply.tool_calls import Schemas, ToolCallParser
 from kapitsa._engine.draft_prompts import draft_prompts
 from kapitsa._engine.options import make_request, template_options
 from kapitsa._formats.settings import Settings
-from kapitsa._text.grammar import Packed, grammars_for
-from kapitsa._text.lark import json_grammar
-from kapitsa._text.matcher import Grammar
-from kapitsa._text.reasoning import ReasoningStart
-from kapitsa._text.single_call import EndAfterCall
-from kapitsa._text.thinking import Thinking
-from kapitsa._text.tokenizer import Encoded, Tokenizer
-from kapitsa._text.tool_calls import Schemas, ToolCallParser
 
 Prompt = str | Iterable[int] | Sequence[Mapping[str, Any]]
 

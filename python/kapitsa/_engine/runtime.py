@@ -12,13 +12,13 @@ from typing import Any
 from kapitsa import _core
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError
+from kapitsa._chat.prompt.tokenizer import Tokenizer
 from kapitsa._engine.budget_store import BudgetStore
 from kapitsa._engine.chunks import ChunkMaker, join
 from kapitsa._engine.reply import Chunk, Logprob, Reply
 from kapitsa._engine.requests import Job, Prompt, Requests
 from kapitsa._engine.worker import Delivery, Task, Worker, closed_error
 from kapitsa._formats.settings import Settings
-from kapitsa._text.tokenizer import Tokenizer
 
 _ALTERNATIVES = range(101)
 

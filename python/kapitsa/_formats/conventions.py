@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, processors
 
-from kapitsa._text.reply_format import ReplyFormat
+from kapitsa._chat.reply.formats import ReplyFormat
 
 _CHATML = ("<|im_start|>", "<|im_sep|>", "<|im_end|>", "<|endoftext|>")  # tuned into any family
 _SAMPLING = {"temperature", "top_k", "top_p", "min_p"}

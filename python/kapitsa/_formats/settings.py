@@ -10,11 +10,11 @@ import tokenizers
 
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError, one_line
+from kapitsa._chat.prompt.sandbox import Sandbox
+from kapitsa._chat.prompt.template import with_tool_template
+from kapitsa._chat.prompt.token_bytes import strips_first_space
 from kapitsa._formats.conventions import Conventions
 from kapitsa._formats.folder import TOOL_TEMPLATE, read_json, read_text
-from kapitsa._text.chat import with_tool_template
-from kapitsa._text.sandbox import Sandbox
-from kapitsa._text.token_bytes import strips_first_space
 
 _SPECIAL_ROLES = tuple(
     f"{role}_token" for role in ("bos", "eos", "pad", "unk", "sep", "cls", "mask")

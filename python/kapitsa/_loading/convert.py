@@ -11,10 +11,10 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from kapitsa import _core
 from kapitsa._base.errors import KapitsaError
+from kapitsa._chat.prompt.token_bytes import token_bytes
 from kapitsa._formats.settings import Settings
 from kapitsa._formats.tensors import Tensor
 from kapitsa._models.checkpoint import Checkpoint
-from kapitsa._text.token_bytes import token_bytes
 
 # Part of every fingerprint. Raise it whenever the same checkpoint would give another file.
 CONVERTER_VERSION = 4

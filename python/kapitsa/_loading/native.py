@@ -10,8 +10,8 @@ from pathlib import Path
 
 from kapitsa import _core
 from kapitsa._base.errors import DamagedError, KapitsaError, one_line
+from kapitsa._chat.prompt.tokenizer import Tokenizer
 from kapitsa._formats.settings import Settings
-from kapitsa._text.tokenizer import Tokenizer
 
 _MAGIC = b"KAPITSA\0"
 _MOST_EXPANSION = 64  # a real tokenizer.json shrinks to about a quarter

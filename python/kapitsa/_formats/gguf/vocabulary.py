@@ -10,12 +10,12 @@ from tokenizers.models import BPE
 
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError, one_line
+from kapitsa._chat.prompt.template import with_tool_template
+from kapitsa._chat.prompt.token_bytes import strips_first_space
+from kapitsa._chat.reply.formats import markers
 from kapitsa._formats.config import Config
 from kapitsa._formats.conventions import Conventions, start_with
 from kapitsa._formats.settings import Settings, suppressing
-from kapitsa._text.chat import with_tool_template
-from kapitsa._text.reply_format import markers
-from kapitsa._text.token_bytes import strips_first_space
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 _ROLES = {"bos": "bos", "eos": "eos", "padding": "pad", "unknown": "unk"}

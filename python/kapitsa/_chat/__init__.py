@@ -1,0 +1,1 @@
+"""Between conversations and tokens: prompts, replies and grammars."""

@@ -1,0 +1,1 @@
+"""Writing grammars, and following them with llguidance."""

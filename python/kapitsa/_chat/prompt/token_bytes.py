@@ -1,0 +1,68 @@
+"""The bytes that each token adds to a text.
+
+With these, C++ matches stop strings inside a round, and a stream's text costs the same for each
+token however long it has become.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+import tokenizers
+
+from kapitsa._chat.reply.formats import markers
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def token_bytes(tokenizer: tokenizers.Tokenizer) -> list[bytes]:
+    """By id. Special tokens add nothing, except those that mark reasoning and tool calls."""
+    names = {token: name for name, token in tokenizer.get_vocab().items()}
+    added = tokenizer.get_added_tokens_decoder()
+    kept = markers({entry.content for entry in added.values()})
+    special = {t for t, entry in added.items() if entry.special and entry.content not in kept}
+    spell = _speller(tokenizer, min(names.keys() - special, default=0))
+    return [
+        spell(token, names[token]) if token in names and token not in special else b""
+        for token in range(max(names, default=-1) + 1)
+    ]
+
+
+def strips_first_space(tokenizer: tokenizers.Tokenizer) -> bool:
+    """Whether decoding drops a space at the start, which encoding put there."""
+    steps = _decoder_steps(tokenizer)
+    if "Metaspace" in steps:
+        return bool(steps["Metaspace"].get("prepend_scheme") != "never")
+    return not steps or bool(steps.get("Strip", {}).get("start"))
+
+
+def _decoder_steps(tokenizer: tokenizers.Tokenizer) -> dict[str, Any]:
+    decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else None
+    steps = [] if decoder is None else decoder.get("decoders", [decoder])
+    return {step["type"]: step for step in steps}
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """GPT-2's: a printable byte stands for itself, and the others take the letters from 256 up."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(b): b for b in printable} | {chr(256 + n): b for n, b in enumerate(others)}
+
+
+def _speller(tokenizer: tokenizers.Tokenizer, ordinary: int) -> Callable[[int, str], bytes]:
+    """Tokens that are part of a character cannot go through `decode`, which would replace them."""
+    steps = _decoder_steps(tokenizer)
+    alphabet = _byte_alphabet()
+    lead = len(tokenizer.decode([ordinary]))
+
+    def spell(token: int, name: str) -> bytes:
+        if "ByteLevel" in steps and all(letter in alphabet for letter in name):
+            return bytes(alphabet[letter] for letter in name)
+        if "ByteFallback" in steps and (match := _BYTE_TOKEN.fullmatch(name)):
+            return bytes.fromhex(match[1])
+        # After another token, because the first one in a text may lose its space.
+        text: str = tokenizer.decode([ordinary, token])
+        return text[lead:].encode()
+
+    return spell

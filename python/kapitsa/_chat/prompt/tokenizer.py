@@ -1,0 +1,216 @@
+"""From prompts to token ids."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import tokenizers
+
+from kapitsa._base import checks
+from kapitsa._base.errors import KapitsaError, PromptTooLongError, one_line
+from kapitsa._chat.prompt.special_tokens import SpecialTokens
+from kapitsa._chat.prompt.template import ChatTemplate
+from kapitsa._chat.prompt.token_bytes import token_bytes
+from kapitsa._chat.reply.formats import ReplyFormat, markers
+from kapitsa._chat.reply.forms.harmony import START
+from kapitsa._chat.reply.reasoning import ReasoningStart
+from kapitsa._chat.reply.tool_calls import CallFormat, Schemas, declared
+
+_LONG_TEXT = 1 << 15
+_COUNTED_EXACTLY = 1 << 18  # characters; agents shorten their history by the count in the error
+_TOKENS_PER_CUT = 32  # more than cutting a text in two can add to its count
+
+
+@dataclass(frozen=True)
+class Encoded:
+    ids: list[int]
+    is_chat: bool = False
+    reasoning: ReasoningStart | None = None  # if the model may reason after it
+    lasting_turns: int | None = None  # those that a further question would leave as they are
+    continued: bool = False  # the reply goes on with an assistant's message
+    # By drafter: the same prompt for one that has another vocabulary.
+    draft_prompts: Mapping[int, list[int]] = field(default_factory=dict)
+
+
+class Tokenizer:
+    """A model may lack a tokenizer or a template. It then fails only where one is needed."""
+
+    def __init__(
+        self, definition: str | None, chat_template: str | None, special_tokens: Mapping[str, str]
+    ) -> None:
+        self._loaded = None if definition is None else tokenizers.Tokenizer.from_str(definition)
+        self.template = ChatTemplate(chat_template, special_tokens) if chat_template else None
+        self.reply_format = self.template.reply_format if self.template else ReplyFormat()
+
+    def _needed_for(self, purpose: str) -> tokenizers.Tokenizer:
+        if self._loaded is None:
+            raise KapitsaError(f"the model came without a tokenizer.json, which {purpose} need")
+        return self._loaded
+
+    @cached_property
+    def _special(self) -> SpecialTokens:
+        tags = markers(self.added_tokens()) | (self.template.tags if self.template else set())
+        return SpecialTokens(self._needed_for("text prompts"), tags, self.reply_format.own_tags)
+
+    def _ids(self, text: str, add_special_tokens: bool = False, plain: bool = False) -> list[int]:
+        tokenizer = self._needed_for("text prompts")
+        try:
+            if plain:
+                return self._special.encode_plain(text)
+            if len(text) > _LONG_TEXT:  # only a batch lets other threads run meanwhile
+                return list(tokenizer.encode_batch_fast([text], False, add_special_tokens)[0].ids)
+            return list(tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        except Exception as error:  # it raises nothing more specific
+            raise KapitsaError(f"cannot tokenize the prompt: {one_line(error)}") from None
+
+    def _counts(self, text: str, plain: bool) -> Iterator[int]:
+        """The tokens in each slice of a text, which takes little time and memory for each."""
+        added = self._needed_for("text prompts").get_added_tokens_decoder().values()
+        if names := [re.escape(entry.content) for entry in added if entry.lstrip or entry.rstrip]:
+            swallowing = "|".join([*names, self._special.alias_pattern])  # white space beside them
+            text = "".join(piece.strip() for piece in re.split(f"({swallowing})", text))
+        for at in range(0, len(text), _LONG_TEXT):
+            piece = text[at : at + _LONG_TEXT + 1]  # one more, which makes it a long text
+            yield len(self._ids(piece, plain=plain))
+
+    def _refuse_beyond(self, context: int | None, text: str, plain: bool = False) -> None:
+        """Tokenizing takes hundreds of bytes for a character. So a text that is certainly too long
+        is refused as soon as that is known."""
+        if context is None or len(text) <= max(context, _COUNTED_EXACTLY):
+            return
+        counts, total = self._counts(text, plain), 0
+        for slices, count in enumerate(counts, 1):
+            if (least := (total := total + count) - slices * _TOKENS_PER_CUT) >= context:
+                raise PromptTooLongError(least, context, chain([total], counts))
+
+    def encode(self, text: str, context: int | None = None) -> list[int]:
+        """With a start token, if the model uses one. Empty text has no tokens at all."""
+        self._refuse_beyond(context, text)
+        return self._ids(text, add_special_tokens=True) if text else []
+
+    def encode_reply(self, text: str, context: int, plain: bool = False) -> list[int]:
+        """As the model would write it: without a start token. If it is `plain`, the names of
+        special tokens stay text."""
+        self._refuse_beyond(context, text, plain)
+        return self._ids(text, plain=plain)
+
+    def added_tokens(self) -> dict[str, int]:
+        """By name, special or not."""
+        added = self._needed_for("text prompts").get_added_tokens_decoder()
+        return {entry.content: token for token, entry in added.items()}
+
+    def encode_chat(
+        self,
+        messages: Sequence[Any],
+        options: Mapping[str, object],
+        opening: str = "",
+        parse_special: bool = False,
+        context: int | None = None,
+    ) -> Encoded:
+        """`opening` is the start of the assistant's answer, for the model to continue."""
+        if self.template is None:
+            raise KapitsaError("the model has no chat template: give it a string or token ids")
+        special = None if parse_special else self._special
+        rendered = self.template.render(messages, options, special)
+        tags, around = self.reply_format.reasoning, self.reply_format.answer
+        reasoning = tags and ReasoningStart.after(rendered, tags, self._offered(options), around)
+        if opening and reasoning and reasoning.opened:
+            raise KapitsaError("an assistant's message cannot be continued while thinking is on")
+        opening = checks.text("the opening", opening)
+        header = self.reply_format.calls.answer_opening.removeprefix(START) if opening else ""
+        text, plain = self._special.resolve(
+            rendered + header + (special.escape(opening, own_tags=True) if special else opening)
+        )
+        self._refuse_beyond(context, text, plain)
+        reasoning = None if opening else reasoning
+        in_chain = reasoning is not None and messages[-1]["role"] == "tool"
+        lasting = self._lasting_turns(rendered, messages, options, special) if in_chain else None
+        return Encoded(self._ids(text, plain=plain), True, reasoning, lasting, bool(opening))
+
+    def _offered(self, options: Mapping[str, object]) -> tuple[CallFormat, Schemas] | None:
+        schemas = {tool.name: tool.schema for tool in declared(options.get("tools"))}
+        return (self.reply_format.calls, schemas) if schemas else None
+
+    def _lasting_turns(
+        self,
+        text: str,
+        messages: Sequence[object],
+        options: Mapping[str, object],
+        special: SpecialTokens | None,
+    ) -> int | None:
+        """A new question makes some templates drop the reasoning of all turns since the last."""
+        if self.template is None or self._turn_token is None:
+            return None
+        more = [{"role": "assistant", "content": "."}, {"role": "user", "content": "."}]
+        try:
+            later = self.template.render([*messages, *more], options, special)
+        except KapitsaError:
+            return None
+        common, name = os.path.commonprefix([text, later]), self.piece(self._turn_token)  # noqa: RUF071
+        return common.count(name) - common.count(self._special.mark + name) - 1
+
+    def turn_boundaries(self, prompt: Encoded) -> list[int]:
+        """Where later prompts are likely to part from this one: after a system prompt, and before
+        the turns that may be edited or rendered anew."""
+        starts = [at for at, token in enumerate(prompt.ids) if token == self._turn_token]
+        changing = starts[prompt.lasting_turns :][:1] if prompt.lasting_turns else []
+        return sorted({*starts[1:2], *changing, *starts[-3:]})
+
+    @cached_property
+    def _turn_token(self) -> int | None:
+        """The special token that opens a turn, as the assistant's opening shows."""
+        if self.template is None or self._loaded is None:
+            return None
+        messages = [{"role": "user", "content": "."}]
+        try:
+            closed = self.template.render(messages, {"add_generation_prompt": False})
+            opening = self.template.render(messages, {}).removeprefix(closed)
+        except KapitsaError:
+            return None
+        added = self._loaded.get_added_tokens_decoder()
+        return next((token for token in self._ids(opening, False) if token in added), None)
+
+    def special_stops(self, stops: Sequence[str]) -> dict[int, str]:
+        """The stop strings that start with a special token, as "<|im_start|>user" does, by it."""
+        if stops:
+            self._needed_for("stop strings")
+        return {
+            token: text
+            for text in reversed(stops)
+            for name, token in self._special.marked.items()
+            if text.lstrip().startswith(name)
+        }
+
+    @cached_property
+    def spellings(self) -> list[bytes]:
+        """What each token adds to a text."""
+        return token_bytes(self._needed_for("grammars and spelled logprobs"))
+
+    def spell_out(self, text: bytes) -> list[int]:
+        """Tokens that add exactly these bytes in the middle of a text, if there are any."""
+        ids = self._ids(text.decode(errors="ignore"), add_special_tokens=False)
+        if b"".join(self.spellings[token] for token in ids) == text:
+            return ids
+        return [self._byte_tokens[byte] for byte in text if byte in self._byte_tokens]
+
+    @cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        return {text[0]: token for token, text in enumerate(self.spellings) if len(text) == 1}
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """With the names of special tokens."""
+        text: str = self._needed_for("decoded ids").decode(ids, skip_special_tokens=False)
+        return text
+
+    def piece(self, token: int) -> str:
+        """A token's text, which for a special one is its name."""
+        return self._loaded.decode([token], skip_special_tokens=False) if self._loaded else ""
+
+    def name_of(self, token: int) -> str:
+        """A token as a person can read it."""
+        text = self.piece(token)
+        return repr(text) if text else f"#{token}"

@@ -1,0 +1,195 @@
+"""The routes, and a request's way from its bytes to its reply."""
+
+import asyncio
+import json
+import time
+from collections.abc import Awaitable
+from datetime import UTC, datetime
+from functools import partial
+
+from fastapi import Depends, FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from kapitsa import KapitsaError
+from kapitsa._http import bodies
+from kapitsa._http.access import Access
+from kapitsa._http.monitor import Monitor, Record
+from kapitsa._protocol import tokens as tokens_api
+from kapitsa._protocol.endpoint import Event, Exchange, Json
+from kapitsa._protocol.fields import ApiError, parse_body, shown
+from kapitsa._protocol.run import Run
+from kapitsa._protocol.service import APIS, Service, as_api_error, error_body
+
+KEEP_ALIVE_SECONDS = 5.0
+
+_CONVERSIONS = {"/tokenize": tokens_api.tokenize, "/detokenize": tokens_api.detokenize}
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+def _json(body: Json, status: int = 200) -> Response:
+    headers = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}.get(status)
+    return Response(json.dumps(body), status, headers, "application/json")
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, HTTPException):
+        error = ApiError(
+            f"there is no route {shown(f'{request.method} {path}')}", error.status_code
+        )
+    error = as_api_error(error)
+    api = "/v1/messages" if "anthropic-version" in request.headers else path
+    return _json(error_body(api, error), error.status)
+
+
+async def _while_connected(work: Awaitable[None], receive: Receive) -> None:
+    async def disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, watching = asyncio.ensure_future(work), asyncio.ensure_future(disconnect())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        working.cancel()
+        watching.cancel()
+        await asyncio.wait([working, watching])
+    if not working.cancelled():
+        working.result()
+
+
+class _Generated(Response):
+    """Does all of its work while it is sent, so that the work cannot outlive the connection."""
+
+    def __init__(self, service: Service, uploads: bodies.Uploads) -> None:
+        super().__init__()
+        self._uploads = uploads
+        self._service = service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = await self._uploads.read(Request(scope, receive))
+        with self._service.admitted():
+            await _while_connected(self._answer(body, scope, receive, send), receive)
+
+    async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+        record: Record = scope["record"]
+        prepared = await self._service.prepare(scope["path"], body)
+        if prepared.exchange.request.stream:
+            async with self._service.running(prepared, record.usage) as run:
+                await _stream(self._service, prepared.exchange, run, record, send)
+        else:
+            reply = await self._service.whole(prepared, record.usage)
+            await Response(reply, media_type="application/json")(scope, receive, send)
+
+
+async def _stream(
+    service: Service, exchange: Exchange, run: Run, record: Record, send: Send
+) -> None:
+    def told(choice: int, events: list[Event]) -> str:
+        return "".join(exchange.tell(choice, event, record.usage) for event in events)
+
+    # Their events may hold the logprobs of a whole prompt or message.
+    heavy = "logprobs" in exchange.request.options and (exchange.request.echo or exchange.repeats)
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    text, more, due = exchange.begin(record.usage), True, time.monotonic() + KEEP_ALIVE_SECONDS
+    while True:
+        if text:
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+            due = time.monotonic() + KEEP_ALIVE_SECONDS
+        if not more:
+            return
+        try:
+            choice, events = await run.next_events(due - time.monotonic())
+        except ApiError as error:
+            text, more, record.failure = exchange.fail(error), False, error.status
+            continue
+        more = run.unfinished > 0
+        work = partial(told, choice, events)
+        text = await service.in_thread("events", work) if heavy else work()
+        if not text and time.monotonic() >= due:  # in a long prompt, a queue or a tool call
+            text = exchange.keep_alive()
+
+
+def make_app(service: Service, access: Access) -> ASGIApp:
+    async def check_access(request: Request) -> None:
+        access.check(request.headers, needs_key=request.scope["path"] != "/health")
+
+    app = FastAPI(openapi_url=None, redirect_slashes=False, dependencies=[Depends(check_access)])
+    for kind in (ApiError, KapitsaError, HTTPException, Exception):
+        app.add_exception_handler(kind, _error_response)
+    if access.origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=access.origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+        )
+    uploads, monitor = bodies.Uploads(), Monitor(service)
+    name, started = service.served.name, datetime.now(UTC).replace(microsecond=0)
+    model = {"id": name, "context_length": service.context}
+    model |= {"object": "model", "created": int(started.timestamp()), "owned_by": "kapitsa"}
+    model |= {"type": "model", "created_at": started.isoformat(), "display_name": name}
+    model |= {"lifecycle": "active", "max_input_tokens": service.context - 1}
+    model |= {"max_tokens": service.context - 1, "max_model_len": service.context}
+
+    @app.get("/health")
+    async def health() -> Response:
+        report = service.health()
+        return _json(report, 200 if report["status"] == "ok" else 503)
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        """lm-eval uses /tokenize only on a server that has this route of vLLM's."""
+        settings = service.runtime.settings
+        return _json(settings.special_tokens | {"chat_template": settings.chat_template})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        text, kind = monitor.metrics()
+        return Response(text, media_type=kind)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        page = {"has_more": False, "first_id": name, "last_id": name}
+        return _json({"object": "list", "data": [model], **page})
+
+    @app.get("/v1/models/{asked:path}")
+    async def one_model(asked: str) -> Response:
+        if asked != name:
+            raise ApiError(f"this server has only {name}", 404, code="model_not_found")
+        return _json(model)
+
+    async def generate() -> Response:
+        return _Generated(service, uploads)
+
+    async def count(request: Request) -> Response:
+        body, tokens = await uploads.read(request), 0
+        with service.admitted():
+            fields = await service.in_thread("counts", partial(parse_body, body, service.tolerance))
+            # Slice by slice, so that a huge prompt takes turns with others.
+            one_more = partial(
+                next, tokens_api.counts(service, request.scope["path"], fields), None
+            )
+            while (counted := await service.in_thread("counts", one_more)) is not None:
+                tokens += counted
+        is_openai = request.scope["path"].startswith("/v1/responses")
+        kind = {"object": "response.input_tokens"} if is_openai else {}
+        return _json({**kind, "input_tokens": tokens})
+
+    async def convert(request: Request) -> Response:
+        body, work = await uploads.read(request), _CONVERSIONS[request.scope["path"]]
+        with service.admitted():
+            return await service.in_thread(
+                "counts", lambda: _json(work(service, parse_body(body, service.tolerance)))
+            )
+
+    for paths, handler in ((APIS, generate), (tokens_api.COUNTED, count), (_CONVERSIONS, convert)):
+        for path in paths:
+            app.post(path)(handler)
+    return monitor.watching(app)

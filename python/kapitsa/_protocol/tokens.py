@@ -1,0 +1,71 @@
+"""Counting, tokenizing and detokenizing, in the fields of both vLLM and llama.cpp."""
+
+from collections.abc import Iterator
+
+from kapitsa._base import checks
+from kapitsa._base.errors import PromptTooLongError
+from kapitsa._base.forks import without_forks
+from kapitsa._protocol.anthropic import Messages
+from kapitsa._protocol.endpoint import Exchange, Json
+from kapitsa._protocol.fields import Fields, refuse, too_long
+from kapitsa._protocol.openai_chat import Chat
+from kapitsa._protocol.openai_responses import Responses
+from kapitsa._protocol.service import Service
+
+COUNTED: dict[str, type[Exchange]] = {
+    "/v1/messages/count_tokens": Messages,
+    "/v1/responses/input_tokens": Responses,
+}
+MOST_DETOKENIZED = 1 << 18
+
+
+def counts(service: Service, url: str, body: Fields) -> Iterator[int]:
+    """Whose sum is the prompt's length. A huge prompt is counted slice by slice."""
+    request = COUNTED[url](service.served, body).request
+    try:
+        yield len(service.preparer.encode(request, request.prompts[0]).ids)
+    except PromptTooLongError as error:
+        yield from error.counts
+
+
+def tokenize(service: Service, body: Fields) -> Json:
+    field = next((key for key in ("messages", "content") if key in body), "prompt")
+    try:
+        ids = _chat_ids(service, body) if field == "messages" else _text_ids(service, body, field)
+    except PromptTooLongError as error:
+        raise too_long(error, service.context, field) from None
+    return {"tokens": ids, "count": len(ids), "max_model_len": service.context}
+
+
+def _chat_ids(service: Service, body: Fields) -> list[int]:
+    body.ignore("add_special_tokens")  # the template writes them
+    request = Chat(service.served, body).request
+    try:
+        return service.preparer.encode(request, request.prompts[0]).ids
+    except PromptTooLongError as error:
+        if not error.exact:
+            raise
+    return service.preparer.encode(request, request.prompts[0], bounded=False).ids
+
+
+def _text_ids(service: Service, body: Fields, field: str) -> list[int]:
+    """llama.cpp calls the text `content`, and by default adds no start token."""
+    text = checks.text(field, body.need(field, str))
+    flags = [body.get(key, bool) for key in ("add_special_tokens", "add_special")]
+    with_start = next((flag for flag in flags if flag is not None), field == "prompt")
+    body.ignore("model")
+    body.only("parse_special", True)
+    body.only("with_pieces", False)
+    body.finish()
+    tokenizer = service.served.tokenizer
+    with without_forks():
+        return (tokenizer.encode if with_start else tokenizer.encode_reply)(text, service.context)
+
+
+def detokenize(service: Service, body: Fields) -> Json:
+    ids = body.need("tokens", list)
+    body.ignore("model")
+    body.finish()
+    if len(ids) > (most := max(MOST_DETOKENIZED, service.context)):
+        refuse("tokens", f"may have at most {most} ids")
+    return dict.fromkeys(("prompt", "content"), service.runtime.detokenize(ids))

@@ -1,1 +1,0 @@
-"""The HTTP server: OpenAI's and Anthropic's APIs over one model."""
