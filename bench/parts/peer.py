@@ -42,10 +42,17 @@ class Timing(NamedTuple):
 
 class LlamaServer(Server):
     def decode(self, ids: Sequence[int], max_tokens: int, keep_prompt: bool = False) -> Timing:
+        return self.complete(ids, max_tokens, keep_prompt)[1]
+
+    def complete(
+        self, ids: Sequence[int], max_tokens: int, keep_prompt: bool
+    ) -> tuple[str, Timing]:
         body = GREEDY | {"prompt": ids, "n_predict": max_tokens, "cache_prompt": keep_prompt}
-        took = self.call("/completion", body)["timings"]
+        reply = self.call("/completion", body)
+        took = reply["timings"]
         decode_s, prompt_s = took["predicted_ms"] / 1000, took["prompt_ms"] / 1000
-        return Timing(took["predicted_n"] - 1, decode_s, took["prompt_n"], prompt_s)
+        timing = Timing(took["predicted_n"] - 1, decode_s, took["prompt_n"], prompt_s)
+        return reply["content"], timing
 
 
 @dataclass(frozen=True)
