@@ -7,13 +7,14 @@ import sys
 import gguf
 import pytest
 
+from support.assistant import assistant_contents, make_assistant
 from support.checkpoints import IDS, read_tensors, refusal
 from support.draft_scores import drafted, mtp_reference
 from support.gguf_files import Contents, contents_of
 from support.llms import VOCABULARY, load
 from support.mock_hub import REPO, MockHub
 from support.mtp_files import mtp_contents
-from support.tiny import HYBRID
+from support.tiny import GEMMA4, HYBRID, make_model, save_model
 from support.trained import WINDOW, save_drafter, settings_for
 
 KEYS = {
@@ -117,3 +118,12 @@ def test_the_hub_is_asked_for_a_head_once(split, tmp_path, expected):
     finally:
         hub.stop()
     assert len(requests) == 1
+
+
+def test_gemma_4s_assistant_drafts_as_its_checkpoint_does(tmp_path):
+    model = make_model(GEMMA4)
+    target, assistant = save_model(tmp_path / "target", model), make_assistant(model)
+    folder = save_model(tmp_path / "assistant", assistant, tokenizer=False)
+    path = assistant_contents(assistant).write(tmp_path / "mtp-gemma.gguf")
+    assert drafted(target, path) == drafted(target, folder)
+    assert "is a drafter" in refusal(path)

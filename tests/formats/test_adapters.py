@@ -18,7 +18,7 @@ from support.llms import load
 from support.mlx_files import converted_tensors, save_mlx
 from support.mock_hub import REPO
 from support.reference import IDS, assert_implied, errors, median_margin, reference, rounded
-from support.tiny import HYBRID, MOE, make_model, make_tokenizer, save_model
+from support.tiny import GEMMA4, HYBRID, MOE, make_model, make_tokenizer, save_model
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -119,6 +119,17 @@ def assert_within_requantising(ours, model, quantized):
             values.copy_(rounded(values, 8))
     noise = np.median(errors(reference(model, quantized), exact))
     assert np.median(errors(ours, exact)) < noise * median_margin(len(IDS))
+
+
+def test_it_may_have_keys_for_layers_that_share_anothers(tmp_path):
+    model = make_model(GEMMA4)
+    base = save_model(tmp_path / "base", model, tokenizer=False)
+    adapter = save_peft(tmp_path / "tuned", model, target_modules=["k_proj", "v_proj"])
+    tensors = read_tensors(adapter / WEIGHTS)
+    shared = {n.replace("layers.0.", "layers.3."): t for n, t in tensors.items()}
+    assert shared.keys() - tensors.keys()
+    write_tensors(adapter / WEIGHTS, tensors | shared)
+    assert_implied(load(base, adapter=adapter).logits(IDS), model)
 
 
 def test_an_adapter_alone_loads_its_base_and_a_change_to_it_shows(tiny, adapter, expected):

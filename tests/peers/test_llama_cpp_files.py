@@ -4,11 +4,15 @@ import sys
 
 import gguf
 import pytest
+import torch
 
 from kapitsa._loading import hub
+from support.assistant import make_assistant
 from support.building import run
+from support.checkpoints import edit_json
 from support.draft_scores import drafted
 from support.gguf_layout import adopt
+from support.integer_files import save_integers
 from support.llms import load
 from support.published import pack_experts, wrap_as_multimodal
 from support.reference import IDS, assert_implied
@@ -18,6 +22,7 @@ from support.tiny import (
     GEMMA4_MOE,
     GPT_OSS,
     GRANITE,
+    GRANITE_4,
     GRANITE_MOE,
     HYBRID,
     HYBRID_MOE,
@@ -146,6 +151,25 @@ def test_families_with_windows_or_stretched_rope(llama_cpp, tmp_path, family, co
         assert_implied(load(path).logits(IDS), model, adopt(model, path))
 
 
+def test_granite_4_without_mamba(llama_cpp, tmp_path):
+    model = make_model(GRANITE_4, **SIZES | {"mamba_d_head": 128})
+    save_model(tmp_path, model)
+    edit_json(tmp_path / "config.json", layer_types=["attention"] * 2)  # as it is published
+    assert_implied(load(converted(llama_cpp, tmp_path)).logits(IDS), model)
+
+
+@pytest.mark.parametrize(
+    ("method", "bits", "shuffled"),
+    [("gptq", 4, True), ("gptq_v2", 8, False), ("pack-quantized", 4, False)],
+)
+def test_it_reads_integer_checkpoints_as_the_tests_write_them(
+    llama_cpp, tmp_path, method, bits, shuffled
+):
+    model = make_model(**SIZES)
+    save_integers(tmp_path, model, method, bits, 32, False, torch.float32, shuffled)
+    assert_implied(load(converted(llama_cpp, tmp_path)).logits(IDS), model)
+
+
 def test_gpt_oss_with_mxfp4_experts(llama_cpp, tmp_path):
     model = make_model(GPT_OSS, swiglu_limit=7.0, **SIZES)
     path = converted(llama_cpp, pack_experts(save_model(tmp_path, model), model))
@@ -188,3 +212,12 @@ def test_an_mtp_head_beside_its_model(llama_cpp, tmp_path, family):
     [model] = convert(llama_cpp, folder, both, "--no-mtp").iterdir()
     convert(llama_cpp, folder, both, "--mtp")
     assert drafted(model, "mtp") == drafted(whole, "mtp")
+
+
+def test_gemma_4s_assistant_beside_its_model(llama_cpp, tmp_path):
+    model = make_model(GEMMA4, vocab_size=322, vocab_size_per_layer_input=322)
+    target = save_model(tmp_path / "target", model)
+    folder = save_model(tmp_path / "assistant", make_assistant(model, {"vocab_size": 322}))
+    path = convert(llama_cpp, target, tmp_path / "gemma-4-tiny-F32.gguf")
+    convert(llama_cpp, folder, tmp_path / "mtp-gemma-4-tiny-assistant.gguf")
+    assert drafted(path, "mtp") == drafted(path, folder)

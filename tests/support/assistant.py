@@ -1,8 +1,10 @@
 """A tiny assistant for Gemma 4, written by transformers."""
 
+import gguf
 import torch
 import transformers
 
+from support.gguf_files import Contents
 from support.llms import VOCABULARY
 from support.trained import random_tensor
 
@@ -39,3 +41,30 @@ def make_assistant(target, text_changes=None, **changes):
             if name.endswith("q_norm.weight"):
                 tensor *= 0.2  # scores are not scaled, and a sharp softmax magnifies rounding
     return model
+
+
+def assistant_contents(assistant):
+    """As llama.cpp's converter writes it, to which `make test-peers` holds the reader too."""
+    text, contents = assistant.config.text_config, Contents("gemma4-assistant", {}, {})
+    for key, value in {
+        "block_count": 3,
+        "nextn_predict_layers": 3,
+        "context_length": 2048,
+        "embedding_length": 32,
+        "embedding_length_out": 64,
+        "feed_forward_length": 48,
+        "attention.head_count": 6,
+        "attention.head_count_kv": 2,
+        "attention.key_length": 48,
+        "attention.key_length_swa": 24,
+        "attention.shared_kv_layers": 3,
+        "attention.sliding_window": text.sliding_window,
+        "attention.sliding_window_pattern": [True, True, False],
+    }.items():
+        contents.set(key, value)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GEMMA4, 3)
+    for name, tensor in assistant.state_dict().items():
+        own = names.get_name(name + ".weight" * name.endswith("scalar"), (".weight",))
+        if name != "lm_head.weight":
+            contents.tensors[own or f"nextn.{name}"] = tensor.numpy(), None
+    return contents

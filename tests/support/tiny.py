@@ -65,6 +65,7 @@ _GRANITE = {
     "logits_scaling": 1.7,
 }
 _GRANITE_MOE = _GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 2}
+GRANITE_4 = "granitemoehybrid"
 GEMMA3, GEMMA4, GPT_OSS = "gemma3_text", "gemma4_text", "gpt_oss"
 # Windows are shorter than most trees are deep, and every table and limit is reached in 100 tokens.
 _SLIDING, _FULL = "sliding_attention", "full_attention"
@@ -135,6 +136,15 @@ _FAMILY_SIZES = {
     GRANITE: _GRANITE,
     GRANITE_MOE: _GRANITE_MOE,
     "granitemoeshared": _GRANITE_MOE | {"shared_intermediate_size": 64},
+    GRANITE_4: _GRANITE
+    | {
+        "layer_types": ["attention"] * 2,
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "shared_intermediate_size": 96,
+        "position_embedding_type": "rope",
+        "mamba_n_heads": 4,
+    },
     MOE: _EXPERTS,
     HYBRID: _HYBRID,
     HYBRID_MOE: _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 48},

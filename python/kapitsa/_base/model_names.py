@@ -39,19 +39,23 @@ def is_named(name: str, model: str) -> bool:
 def mtp_files(model_file: str, names: list[str]) -> list[str]:
     """Those of these files that hold the model's MTP head, the best first. llama.cpp's converter
     puts mtp- before the name, and may leave out the size."""
+
+    def words_of(name: str) -> list[str]:
+        return [word for word in model_words(name) if word != "assistant"]  # Gemma 4's head
+
     words = model_words(model_file)
     own = model_file.rpartition("/")[2]
     found = [
         name
         for name in filter(is_mtp_file, names)
-        if model_words(_SIZE.sub("", name)) == model_words(_SIZE.sub("", model_file))
+        if words_of(_SIZE.sub("", name)) == words_of(_SIZE.sub("", model_file))
         and set(_SIZE.findall(name.lower())) <= set(_SIZE.findall(model_file.lower()))
     ]
     return sorted(
         found,
         key=lambda name: (
             not name.endswith(own),
-            model_words(name) != words,
+            words_of(name) != words,
             "q" not in name.lower().rpartition("-")[2],
             name,
         ),

@@ -13,10 +13,12 @@ from kapitsa._base.text_input import decode
 
 INDEX = "model.safetensors.index.json"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+TEKKEN = "tekken.json"
 SMALL_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
+    TEKKEN,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",

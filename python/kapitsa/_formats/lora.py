@@ -107,8 +107,9 @@ class Adapter:
         revision = checks.text(f"revision in {ADAPTER_CONFIG}", values.get("revision", ""))
         return checks.text(f"the base model in {ADAPTER_CONFIG}", base), revision or None
 
-    def merged_into(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Nothing is worked out until a tensor's rows are read."""
+    def merged_into(self, stored: dict[str, Tensor], unused: tuple[str, ...]) -> dict[str, Tensor]:
+        """Nothing is worked out until a tensor's rows are read. `unused` has the starts of names
+        that the model never reads, and that a checkpoint may therefore lack."""
         tensors, names = dict(stored), {usual_name(name): name for name in stored}
         pairs: dict[str, dict[str, Tensor]] = defaultdict(dict)
         whole: dict[str, Tensor] = {}  # PEFT's modules_to_save, biases and resized tables
@@ -118,6 +119,8 @@ class Adapter:
             if len(name) > _LONGEST_NAME or 0 in tensor.shape:
                 raise KapitsaError(f"tensor {name[:80]} in {self.file} is empty or misnamed")
             name = name.removeprefix("base_model.model.").replace(".base_layer.", ".")
+            if usual_name(name).startswith(unused):
+                continue
             if match := _PART.fullmatch(name):
                 pairs[match[1]][match[2]] = tensor
             else:

@@ -1,4 +1,4 @@
-"""Safetensors whose matrices have their scales in a second tensor: MXFP4 and FP8."""
+"""Safetensors whose matrices have their scales in a second tensor: MXFP4, FP8 and integers."""
 
 import re
 from dataclasses import replace
@@ -9,9 +9,16 @@ from numpy.typing import NDArray
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError
 from kapitsa._formats.config import Config
+from kapitsa._formats.packed_integers import check_scheme, with_integers_unpacked
 from kapitsa._formats.tensors import Block, Tensor, nibbles
 
-_FP8 = "f8_e4m3"
+_FP8, _COMPRESSED = "f8_e4m3", "compressed-tensors"
+_SCALED_METHODS = ("affine", "mxfp4", "fp8", "fbgemm_fp8", f"{_COMPRESSED} (float-quantized)")
+_INTEGER_METHODS = (
+    "gptq",
+    "awq",
+    *(f"{_COMPRESSED} ({x}-quantized)" for x in ("pack", "int", "naive")),
+)
 # Other engines round activations, keys and values to FP8 with these. Kapitsa does not.
 _ACTIVATION_SCALE = re.compile(r"[._](input|activation|q|k|v|kv|prob)_scale(_ub)?$")
 
@@ -24,24 +31,29 @@ def _scheme(config: Config) -> Config:
     return Config(next(filter(None, sections), {}), "the quantisation in config.json")
 
 
+def _method(scheme: Config) -> str:
+    method = str(scheme.values.get("quant_method") or scheme.get("mode", "affine"))
+    return f"{method} ({scheme.get('format', 'dense')})" if method == _COMPRESSED else method
+
+
 def check_quantization(config: Config) -> None:
-    """Refuses a way of storing weights that is not read here or in mlx.py."""
+    """Refuses a way of storing weights that this folder has no reader for."""
     scheme = _scheme(config)
-    method = scheme.values.get("quant_method") or scheme.get("mode", "affine")
-    if method == "compressed-tensors":
-        method = f"{method} ({scheme.get('format', 'dense')})"
-    readable = ("affine", "mxfp4", "fp8", "fbgemm_fp8", "compressed-tensors (float-quantized)")
-    if method not in readable:
+    if (method := _method(scheme)) not in (*_SCALED_METHODS, *_INTEGER_METHODS):
         raise KapitsaError(
             f"checkpoints quantised with {method} are not supported: use the original with "
             "quantize set to q4 or q8, a GGUF file, or an affine MLX checkpoint"
         )
+    if method in _INTEGER_METHODS:
+        check_scheme(method, scheme)
     if scheme.values.get("transform_config"):  # rotations, which the activations would need too
         raise KapitsaError(f"transform_config in {scheme.source} is not supported")
 
 
 def with_scales_applied(stored: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
-    """Each pair as one tensor, under the matrix's name. MXFP4 keeps its codes; FP8 becomes f32."""
+    """Each pair as one tensor, under the matrix's name. FP8 becomes f32; the others keep codes."""
+    if integers := (method := _method(_scheme(config))) in _INTEGER_METHODS:
+        stored = with_integers_unpacked(stored, method, _scheme(config))
     left = dict(stored)
     for name, tensor in stored.items():
         stem = name.removesuffix("_blocks")
@@ -52,7 +64,7 @@ def with_scales_applied(stored: dict[str, Tensor], config: Config) -> dict[str, 
             if scales is None and _scheme(config).values:
                 raise KapitsaError(f"tensor {name} in {tensor.file} is FP8, but has no scale")
             left[name] = _fp8(tensor, scales, _tile(config)) if scales else tensor
-    if any(tensor.dtype == _FP8 for tensor in stored.values()):
+    if integers or any(tensor.dtype == _FP8 for tensor in stored.values()):
         return {name: tensor for name, tensor in left.items() if not _ACTIVATION_SCALE.search(name)}
     return left
 

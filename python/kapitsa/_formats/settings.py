@@ -14,7 +14,8 @@ from kapitsa._chat.prompt.sandbox import Sandbox
 from kapitsa._chat.prompt.template import with_tool_template
 from kapitsa._chat.prompt.token_bytes import strips_first_space
 from kapitsa._formats.conventions import Conventions
-from kapitsa._formats.folder import TOOL_TEMPLATE, read_json, read_text
+from kapitsa._formats.folder import TEKKEN, TOOL_TEMPLATE, read_json, read_text
+from kapitsa._formats.tekken import ROLES
 
 _SPECIAL_ROLES = tuple(
     f"{role}_token" for role in ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
@@ -81,7 +82,8 @@ def _is_well_formed(settings: Settings) -> bool:
 def read_settings(
     folder: Path, tokenizer: tokenizers.Tokenizer | None, conventions: Conventions
 ) -> Settings:
-    mapped = special_tokens(folder / "special_tokens_map.json")
+    mapped = ROLES if (folder / TEKKEN).is_file() else {}
+    mapped = mapped | special_tokens(folder / "special_tokens_map.json")
     configured = special_tokens(folder / "tokenizer_config.json")
 
     # Fine-tunes often update only one of these places, so a token in any of them ends a reply.

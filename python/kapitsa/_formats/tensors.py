@@ -50,6 +50,7 @@ class Tensor:
     reader: Callable[[slice], Block]
     quantized_bits: int = 0  # of the codes as they were published
     requantize: str = ""  # for floats that were worked out from codes: the type to round them to
+    spare: bool = False  # the model may have no place for it
 
     @property
     def rows(self) -> int:
@@ -75,6 +76,13 @@ class Tensor:
                 f"tensor {self.name} is {self.dtype}, not one of {', '.join(FLOATS)}"
             )
         return as_floats(self.read(slice(0, self.rows)).values, self.dtype).reshape(self.shape)
+
+    def integers(self) -> NDArray[np.int64]:
+        """All of a small tensor."""
+        if self.dtype not in ("i32", "i64"):
+            raise KapitsaError(f"tensor {self.name} is {self.dtype}, not one of i32, i64")
+        values = self.read(slice(0, self.rows)).values.view("<i4" if self.dtype == "i32" else "<i8")
+        return values.astype(np.int64).reshape(self.shape)
 
     def with_values(self, values: NDArray[np.floating]) -> "Tensor":
         """A vector that was computed from this tensor, and that errors still blame on it."""

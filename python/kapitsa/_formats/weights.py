@@ -79,16 +79,18 @@ class Weights:
         tensor = self._left.pop(name, None)
         if tensor is None or tensor.dtype not in ("i32", "i64") or tensor.shape != (count,):
             raise KapitsaError(f"{self._source} needs a tensor {name} of {count} integers")
-        values = tensor.read(slice(0, 1)).values
-        return values.view("<i4" if tensor.dtype == "i32" else "<i8").ravel().astype(np.int64)
+        return tensor.integers()
 
     def drop(self, *names: str) -> None:
         for name in names:
             self._left.pop(name, None)
 
+    def drop_under(self, starts: tuple[str, ...]) -> None:
+        self.drop(*[name for name in self._left if name.startswith(starts)])
+
     def check_none_left(self) -> None:
         for name, tensor in self._left.items():
-            if not (_SPARE.search(name) or NOT_TEXT.search(name)):
+            if not (tensor.spare or _SPARE.search(name) or NOT_TEXT.search(name)):
                 raise KapitsaError(
                     f"tensor {tensor.name} in {tensor.file} has no place under {self._config}"
                 )

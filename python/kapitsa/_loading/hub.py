@@ -26,6 +26,7 @@ from kapitsa._formats.folder import (
     ADAPTER_CONFIG,
     INDEX,
     SMALL_FILES,
+    TEKKEN,
     choose_weights,
     model_safetensors,
     read_json,
@@ -36,6 +37,7 @@ from kapitsa._formats.settings import read_chat_template
 from kapitsa._loading import hub_names, preflight
 from kapitsa._loading.hub_names import HubName
 from kapitsa._loading.remote import RemoteReadError, Repository
+from kapitsa._models.block.kinds import is_trained_drafter
 from kapitsa._models.checkpoint import check_config
 
 _USUAL_FILES = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
@@ -45,15 +47,18 @@ _ANNOUNCED_BYTES = 10**9
 Finder = Callable[[Path], Path | None]  # what is wanted, if this snapshot has all of it
 
 
-def fetch(name: str, precision: Callable[[Path], str] = lambda _: "q4") -> Path:
+def fetch(
+    name: str, precision: Callable[[Path], str] = lambda _: "q4", needs_text: bool = False
+) -> Path:
     """The model's folder, its first GGUF file, or the folder of an adapter that is on its own.
 
     `precision` says what the model in a folder will be converted to, given its config alone.
+    With `needs_text`, one that has no usable tokenizer is refused before its weights are fetched.
     """
     wanted = _parsed(name)
     if wanted.quant:
         return _fetch(wanted, partial(_gguf_in, wanted.quant), _download_gguf)
-    download = partial(_download_model, precision=precision)
+    download = partial(_download_model, precision=precision, needs_text=needs_text)
     return _fetch(wanted, _model_in, download, partial(_unsettled, wanted.repo))
 
 
@@ -193,7 +198,9 @@ def _unsettled(repo: str, folder: Path) -> list[str]:
     """Files that are neither here nor known to be absent. Another program may have skipped them."""
     if not (folder / "config.json").exists():  # an adapter
         return []
-    wanted = _USUAL_FILES if read_chat_template(folder) else (*_USUAL_FILES, _TEMPLATE)
+    wanted = [*_USUAL_FILES] if read_chat_template(folder) else [*_USUAL_FILES, _TEMPLATE]
+    if "stral" in str(read_json(folder / "config.json").get("model_type")):  # Mistral's families
+        wanted.append(TEKKEN)
     return [name for name in wanted if not try_to_load_from_cache(repo, name, revision=folder.name)]
 
 
@@ -207,7 +214,9 @@ def _model_in(snapshot: Path) -> Path | None:
     return snapshot
 
 
-def _download_model(repository: Repository, precision: Callable[[Path], str]) -> Path:
+def _download_model(
+    repository: Repository, precision: Callable[[Path], str], needs_text: bool
+) -> Path:
     repo, names = repository.name.repo, repository.files
     if not model_safetensors(names):
         if choices := _gguf_choices(repository):
@@ -227,6 +236,8 @@ def _download_model(repository: Repository, precision: Callable[[Path], str]) ->
     for name in _unsettled(repo, folder):
         with contextlib.suppress(RemoteEntryNotFoundError):  # the cache notes that it is absent
             repository.download(name)
+    if absent and needs_text and not is_trained_drafter(config):
+        preflight.check_tokenizer(repository, folder)
     _download_weights(repository, absent)  # last, so that having them means having the rest
     return folder
 

@@ -3,21 +3,24 @@
 import contextlib
 import math
 import re
+from pathlib import Path
 from typing import Any
 
 from kapitsa import _core
 from kapitsa._base.errors import KapitsaError
 from kapitsa._formats.config import Config
-from kapitsa._formats.folder import NOT_TEXT
+from kapitsa._formats.conventions import Conventions
+from kapitsa._formats.folder import NOT_TEXT, TEKKEN
 from kapitsa._formats.gguf.container import part_names, read_parts
 from kapitsa._formats.safetensors_file import read_header
 from kapitsa._formats.tensors import Tensor
+from kapitsa._formats.tokenizer_files import read_tokenizer
 from kapitsa._loading.hub_names import gguf_models, short_name
 from kapitsa._loading.remote import NoRangesError, Repository
 from kapitsa._models.gguf import check_gguf
 
 _MOST_TRIED, _MOST_NAMED = 6, 3  # of other files, whose headers take up to 15 MB each
-_HOPELESS = re.compile(r"IQ[12]_|TQ\d", re.IGNORECASE)
+_HOPELESS = re.compile(r"TQ\d", re.IGNORECASE)
 
 
 def _check_fits(name: object, weight_bytes: int) -> None:
@@ -38,8 +41,19 @@ def check_safetensors(
     _check_fits(repository.name, size)
 
 
+def check_tokenizer(repository: Repository, folder: Path) -> None:
+    """`folder` has the repository's small files."""
+    if read_tokenizer(folder, Conventions()) is None:
+        raise KapitsaError(
+            f"{repository.name} has neither tokenizer.json nor {TEKKEN}, so it could read no text: "
+            f"to use it with token ids, run `hf download {repository.name.repo}` first"
+        )
+
+
 def _least_bytes(entries: dict[str, Any], config: Config, precision: str) -> int:
-    kept = precision == "none" or any(e["dtype"] in ("U8", "U32") for e in entries.values())
+    kept = precision == "none" or any(
+        e["dtype"] in ("U8", "U32", "I8", "I32") for e in entries.values()
+    )
     has_embedding = any("embed_tokens." in name for name in entries)
     tied = has_embedding and config.values.get("tie_word_embeddings")
     total = 0

@@ -112,7 +112,8 @@ class Source:
         self._state = self._read_state()
 
     def _locate_model(self, name: str) -> tuple[Path, str]:
-        return _locate(name, lambda hub_id: hub.fetch(hub_id, self._precision), "model")
+        needs_text = not self._drafting and self._adapter is None  # which may bring a tokenizer
+        return _locate(name, lambda hub_id: hub.fetch(hub_id, self._precision, needs_text), "model")
 
     def _precision(self, path: Path) -> str:
         if self._quantize != "auto":

@@ -20,7 +20,7 @@ from kapitsa._formats.tokenizer_files import read_tokenizer
 from kapitsa._formats.weights import Weights
 from kapitsa._models.block.kinds import check_drafter, is_trained_drafter, place_drafter
 from kapitsa._models.block.parts import Parts
-from kapitsa._models.placement import place_tensors
+from kapitsa._models.placement import place_tensors, unused_modules
 from kapitsa._models.registry import family_of
 from kapitsa._models.spec import Spec
 
@@ -62,15 +62,16 @@ def read_folder(folder: Path, adapter: Adapter | None = None) -> Checkpoint:
     files = weight_files(folder)
     homes = read_json(folder / INDEX).get("weight_map", {}) if len(files) > 1 else {}
     stored = with_scales_applied(list_tensors(files, homes), Config(config))
-    if adapter is not None:
-        stored = adapter.merged_into(stored)
     if is_trained_drafter(config):
         weights = Weights(stored.items(), folder, "config.json")
         return Checkpoint.of_drafter(place_drafter(config, weights))
 
     family = family_of(Config(config))
+    spec = family.spec(Config(config))
+    if adapter is not None:
+        stored = adapter.merged_into(stored, unused_modules(spec))
     weights = _renamed(stored, family.names, folder)
-    spec = family.adjust(family.spec(Config(config)), weights)
+    spec = family.adjust(spec, weights)
     table = weights.peek("model.embed_tokens.weight")
     if adapter is not None and table is not None and table.file == adapter.file:
         spec = replace(spec, vocabulary=table.rows)  # it may have been resized for new tokens

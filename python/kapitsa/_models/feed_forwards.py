@@ -19,6 +19,8 @@ class FeedForwards:
 
     def dense(self, at: str, dense: Dense) -> Placed:
         hidden, width, bias = self._hidden, dense.width, dense.bias
+        if self._weights.peek(f"{at}.shared_expert.gate_up_proj.weight"):  # and no other experts
+            at = f"{at}.shared_expert"
         fused = self._weights.peek(f"{at}.gate_up_proj.weight")
         if not fused and not self._weights.peek(f"{at}.gate_proj.weight"):
             raise self._weights.missing(f"{at}.gate_proj.weight", f"{at}.gate_up_proj.weight")

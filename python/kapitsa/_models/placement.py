@@ -26,6 +26,16 @@ _SIDE_BY_SIDE_NORMS = {
 }
 
 
+def unused_modules(spec: Spec) -> tuple[str, ...]:
+    """The starts of their names. Some checkpoints keep them, in layers that share keys."""
+    return tuple(
+        f"model.layers.{index}.self_attn.{module}."
+        for index, layer in enumerate(spec.layers)
+        if isinstance(layer.mixer, Attention) and layer.mixer.kv_source is not None
+        for module in ("k_proj", "v_proj", "k_norm")
+    )
+
+
 def place_tensors(spec: Spec, weights: Weights) -> Placed:
     placement = Placement(spec, weights)
     placed = placement.everything()
@@ -48,6 +58,7 @@ class Placement:
         self._feed_forwards = FeedForwards(weights, spec.hidden)
 
     def everything(self) -> Placed:
+        self._weights.drop_under(unused_modules(self._spec))
         placed = self._tables() | self._per_layer_tables()
         for index, layer in enumerate(self._spec.layers):
             placed |= under(f"layers.{index}", self.layer(f"model.layers.{index}", layer))
@@ -142,9 +153,7 @@ class Placement:
             placed["query_norm"] = self._norm(f"{at}.q_norm", size)
         if attention.sinks:
             placed["sinks"] = self._weights.take(f"{at}.sinks", attention.heads)
-        if attention.kv_source is not None:  # some checkpoints keep what is never used
-            modules, kinds = ("k_proj", "v_proj", "k_norm"), ("weight", "bias", "scales", "biases")
-            self._weights.drop(*(f"{at}.{module}.{kind}" for module in modules for kind in kinds))
+        if attention.kv_source is not None:
             return placed
         if attention.head_norms:
             placed["key_norm"] = self._norm(f"{at}.k_norm", size)

@@ -43,7 +43,7 @@ def _decoder_steps(tokenizer: tokenizers.Tokenizer) -> dict[str, Any]:
     return {step["type"]: step for step in steps}
 
 
-def _byte_alphabet() -> dict[str, int]:
+def byte_alphabet() -> dict[str, int]:
     """GPT-2's: a printable byte stands for itself, and the others take the letters from 256 up."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = sorted(set(range(256)) - set(printable))
@@ -53,7 +53,7 @@ def _byte_alphabet() -> dict[str, int]:
 def _speller(tokenizer: tokenizers.Tokenizer, ordinary: int) -> Callable[[int, str], bytes]:
     """Tokens that are part of a character cannot go through `decode`, which would replace them."""
     steps = _decoder_steps(tokenizer)
-    alphabet = _byte_alphabet()
+    alphabet = byte_alphabet()
     lead = len(tokenizer.decode([ordinary]))
 
     def spell(token: int, name: str) -> bytes:

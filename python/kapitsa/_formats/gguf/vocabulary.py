@@ -15,6 +15,7 @@ from kapitsa._chat.prompt.token_bytes import strips_first_space
 from kapitsa._chat.reply.formats import markers
 from kapitsa._formats.config import Config
 from kapitsa._formats.conventions import Conventions, start_with
+from kapitsa._formats.merges import merges_by_rank
 from kapitsa._formats.settings import Settings, suppressing
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
@@ -180,19 +181,13 @@ def _byte_level(
 
 
 def _scored_merges(metadata: Config, tokens: list[tuple[str, int]]) -> list[tuple[str, str]]:
-    """SentencePiece joins the pair that makes the best-scored token, so any split is a merge."""
     scores = metadata.get("tokenizer.ggml.scores")
     # Text never merges into a control token.
     ids = {name: n for n, (name, role) in enumerate(tokens) if role in (_NORMAL, _USER_DEFINED)}
     # Scores fall along a vocabulary. Where they rise, the converter has written ranks instead.
     steps = [scores[later] - scores[earlier] for earlier, later in pairwise(ids.values())]
     sign = 1 if sum(step > 0 for step in steps) > 0.9 * len(steps) else -1
-    return [
-        (name[:cut], name[cut:])
-        for name in sorted(ids, key=lambda name: sign * scores[ids[name]])
-        for cut in range(1, len(name))
-        if name[:cut] in ids and name[cut:] in ids
-    ]
+    return merges_by_rank(sorted(ids, key=lambda name: sign * scores[ids[name]]))
 
 
 def _with_byte_fallback(

@@ -23,6 +23,16 @@ def _moe(config: Config) -> Spec:
     return _granite(config, replace(experts, shared_width=shared))
 
 
+def _without_mamba(config: Config) -> Spec:
+    """Granite 4. Without experts, what would be the shared one is the feed-forward."""
+    config.layer_types(len(common.layer_indices(config)), "attention", "full_attention")
+    has_rope = config.values.get("position_embedding_type") == "rope"
+    config = config.merged({"has_rope": has_rope}).with_defaults({"shared_intermediate_size": 1024})
+    if config.get("num_local_experts", 8):
+        return _moe(config)
+    return _granite(config, Dense(config.size("shared_intermediate_size")))
+
+
 def _granite(config: Config, feed_forward: Dense | Experts) -> Spec:
     scale = config.positive("attention_multiplier", 1)  # in place of 1 / sqrt(head size)
     attention = replace(common.attention(config), score_scale=scale)
@@ -39,7 +49,10 @@ def _granite(config: Config, feed_forward: Dense | Experts) -> Spec:
 def _gguf_config(metadata: Config, _: Mapping[str, object]) -> dict[str, Any]:
     head = metadata.size("embedding_length") // metadata.size("attention.head_count")
     usual_scale = metadata.size("attention.key_length", head) ** -0.5
-    return {"attention_multiplier": metadata.positive("attention.scale", usual_scale)}
+    config = {"attention_multiplier": metadata.positive("attention.scale", usual_scale)}
+    shared = metadata.values.get("expert_shared_feed_forward_length")
+    dense = shared and not metadata.values.get("expert_count")
+    return config | ({"intermediate_size": shared} if dense else {})
 
 
 _gguf = partial(
@@ -72,4 +85,5 @@ FAMILIES = [
     Family("granite", "Granite", _dense, _gguf("granite"), text=_TEXT),
     Family("granitemoe", "GraniteMoe", _moe, _gguf("granitemoe"), _NAMES, text=_TEXT),
     Family("granitemoeshared", "GraniteMoeShared", _moe, None, _NAMES, text=_TEXT),
+    Family("granitemoehybrid", "GraniteMoeHybrid", _without_mamba, None, _NAMES, text=_TEXT),
 ]

@@ -16,7 +16,6 @@ from kapitsa._formats.gguf.metadata import OwnMetadata, check_general, in_usual_
 from kapitsa._formats.gguf.pre_tokenizers import COMMON
 from kapitsa._formats.tensors import Tensor
 from kapitsa._formats.weights import Weights
-from kapitsa._models.block.kinds import check_drafter
 from kapitsa._models.checkpoint import Checkpoint
 from kapitsa._models.family import Gguf
 from kapitsa._models.gguf import drafters
@@ -32,9 +31,7 @@ IGNORED_KEYS_ENTRY = "ignored_keys"
 def check_gguf(metadata: Config, stored: dict[str, Tensor]) -> None:
     """Refuses what cannot be loaded, from its header alone."""
     metadata, stored = in_usual_form(metadata, stored)
-    if block := drafters.block_config(metadata, stored):
-        check_drafter(block.config)
-    else:
+    if drafters.describe_drafter(metadata, stored) is None:
         metadata, stored, _ = drafters.without_absent_layers(metadata, stored)
         model = _describe(metadata, stored)
         read_tokenizer(model.metadata, model.gguf, model.text)
@@ -62,9 +59,9 @@ def _describe(metadata: Config, stored: dict[str, Tensor]) -> _Description:
 
 def read_gguf(path: Path) -> Checkpoint:
     metadata, stored = in_usual_form(*read_container(path))
-    if block := drafters.block_config(metadata, stored):
-        parts = drafters.read_block_drafter(path, block.config, stored)
-        return _noting(block.ignored_keys, Checkpoint.of_drafter(parts))
+    if drafter := drafters.describe_drafter(metadata, stored):
+        parts = drafters.read_drafter(path, drafter, stored)
+        return _noting(drafter.ignored_keys, Checkpoint.of_drafter(parts))
     metadata, stored, absent_layers = drafters.without_absent_layers(metadata, stored)
     metadata, gguf, text, spec, blocks, ignored_keys = _describe(metadata, stored)
     renamed = translate_tensors(stored, spec, gguf, blocks)
