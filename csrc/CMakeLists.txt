@@ -16,6 +16,7 @@ add_library(kapitsa STATIC
   kflash/step_value.cpp
   kflash/tree.cpp
   kflash/tree_builder.cpp
+  backend/cpu/attention_ops.cpp
   backend/cpu/cpu_backend.cpp
   backend/cpu/delta_ops.cpp
   backend/cpu/draft_ops.cpp
@@ -80,6 +81,7 @@ add_library(kapitsa STATIC
   api/c_api.cpp
   api/device.cpp
   api/engine_builder.cpp
+  api/kv_loss.cpp
   api/llm.cpp
 )
 add_library(kapitsa::kapitsa ALIAS kapitsa)
@@ -100,6 +102,7 @@ target_link_libraries(kapitsa PUBLIC Threads::Threads)
 function(kapitsa_add_isa name)
   add_library(kapitsa_${name} OBJECT
     backend/cpu/kernels/attention.cpp
+    backend/cpu/kernels/attention_q8.cpp
     backend/cpu/kernels/delta.cpp
     backend/cpu/kernels/elementwise.cpp
     backend/cpu/kernels/float_product.cpp

@@ -13,7 +13,7 @@ from support.llms import PROMPT, load
 
 CALLS = {
     "load": "model draft quantize device threads max_context cache_mb chat_template adapter "
-    "cache_dir cache_dir_mb",
+    "cache_dir cache_dir_mb kv",
     "kf_accept": "tree choices",
     "Tree": "tokens parents",
     "BatchGenerator": "model options loading",

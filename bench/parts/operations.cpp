@@ -62,15 +62,18 @@ class Timer {
     }
   }
 
-  void attention(int heads, int kv_heads, int size, int history) {
+  void attention(int heads, int kv_heads, int size, int history, KvType type) {
     Probe probe(backend_);
-    const double bytes = 4.0 * kv_heads * size * history;
-    const KvShape shape = {std::min(copies_of(bytes), 64), kv_heads, size};
+    const auto block_bytes =
+        static_cast<double>(backend_.kv_block_bytes({1, kv_heads, size, type}));
+    const double bytes = block_bytes * history / kBlockTokens;
+    const KvShape shape = {std::min(copies_of(bytes), 64), kv_heads, size, type};
     std::vector<std::byte*> blocks(ceil_div(history + 256, kBlockTokens));
     for (std::byte*& block : blocks) block = probe.zeros<std::byte>(backend_.kv_block_bytes(shape));
     const std::string name = "attention, heads of " + std::to_string(size) + ", " +
-                             std::to_string(history) + " positions";
-    for (const int count : {1, 8, 256}) {
+                             std::to_string(history) + " positions, " +
+                             (type == KvType::kQ8 ? "q8" : "f16");
+    for (const int count : {1, 4, 16, 256}) {
       const Segment segment = {.blocks = blocks, .history = history, .count = count};
       const Rows stored = probe.rows(count, kv_heads * size);
       const Rotary rotary = {nullptr, 0, probe.turns(count, 32)};
@@ -174,8 +177,10 @@ int main(int count, char** arguments) try {
   }
   timer.experts();
   for (const int history : {1000, 8000}) {
-    timer.attention(32, 8, 128, history);
-    timer.attention(16, 2, 256, history);
+    for (const KvType type : {KvType::kF16, KvType::kQ8}) {
+      timer.attention(32, 8, 128, history, type);
+      timer.attention(16, 2, 256, history, type);
+    }
   }
   timer.delta();
   timer.small_operations(1);

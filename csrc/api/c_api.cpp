@@ -82,7 +82,8 @@ LoadOptions converted(const kapitsa_load_options& options) {
           .device = options.device != nullptr ? options.device : "auto",
           .threads = options.threads,
           .max_context = options.max_context,
-          .cache_bytes = options.cache_bytes};
+          .cache_bytes = options.cache_bytes,
+          .kv = options.kv != nullptr ? options.kv : "auto"};
 }
 
 ReplyOptions converted(const kapitsa_reply_options& options) {
@@ -134,7 +135,8 @@ kapitsa_status kapitsa_open(const char* path, const kapitsa_load_options* option
                             kapitsa_llm** llm) {
   return guarded([&] {
     *given(llm, "llm") = nullptr;
-    *llm = new kapitsa_llm{kapitsa::Llm(given(path, "path"), converted(or_defaults(options)))};
+    const auto known = or_defaults(options, {offsetof(kapitsa_load_options, kv)});
+    *llm = new kapitsa_llm{kapitsa::Llm(given(path, "path"), converted(known))};
     return KAPITSA_OK;
   });
 }
@@ -181,6 +183,10 @@ kapitsa_status kapitsa_tokenizer_zlib(const kapitsa_llm* llm, const char** data,
 
 kapitsa_status kapitsa_settings_json(const kapitsa_llm* llm, const char** data, size_t* size) {
   return guarded([&] { return hand_out(given(llm, "llm")->llm.settings_json(), data, size); });
+}
+
+kapitsa_status kapitsa_kv(const kapitsa_llm* llm, const char** data, size_t* size) {
+  return guarded([&] { return hand_out(given(llm, "llm")->llm.kv(), data, size); });
 }
 
 void kapitsa_close(kapitsa_llm* llm) { delete llm; }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "api/kv_loss.h"
 #include "base/limits.h"
 #include "draft/assistant_drafter.h"
 #include "draft/block/block_drafter.h"
@@ -15,6 +16,28 @@
 #include "model/builder.h"
 
 namespace kapitsa::api {
+namespace {
+
+constexpr double kMostKvLoss = 0.003;
+
+bool has_quantized_attention(const Model& model) {
+  return std::ranges::any_of(model.layers, [](const Layer& layer) {
+    const auto* attention = std::get_if<Attention>(&layer.mixer);
+    return attention != nullptr && is_quantized(attention->query.matrix->shape().type);
+  });
+}
+
+Model& layers_of(BlockModel& drafter) { return drafter.backbone; }
+Model& layers_of(auto& drafter) { return drafter.model; }
+
+}  // namespace
+
+std::vector<Token> read_tokens(const NativeFile& file, std::string_view entry) {
+  const std::string stored = file.has(entry) ? file.read(entry) : "";
+  std::vector<Token> tokens;
+  for (ByteReader in(stored); !in.done();) tokens.push_back(in.get<Token>());
+  return tokens;
+}
 
 EngineBuilder::EngineBuilder(const NativeFile& file, std::shared_ptr<Backend> backend,
                              int64_t memory, const Poll& poll)
@@ -22,6 +45,7 @@ EngineBuilder::EngineBuilder(const NativeFile& file, std::shared_ptr<Backend> ba
   check_fits(file.path(), file.weight_bytes(), memory_);
   model_ = load_model(file, *backend_, poll);
   weight_bytes_ = model_->weight_bytes;
+  start_tokens_ = read_tokens(file, "start_tokens");
 }
 
 int64_t EngineBuilder::bytes_per_token() const {
@@ -41,18 +65,34 @@ int64_t EngineBuilder::bytes_per_token() const {
   return bytes;
 }
 
+void EngineBuilder::choose_kv(std::string_view name, const Poll& poll) {
+  require(name == "auto" || name == "f16" || name == "q8",
+          "kv must be 'auto', 'f16' or 'q8', not '", name, "'");
+  const bool rounds = name == "auto"
+                          ? has_quantized_attention(*model_) && kv_loss(poll) < kMostKvLoss
+                          : name == "q8";
+  kv_ = rounds ? KvType::kQ8 : KvType::kF16;
+  model_->set_kv_type(kv_);
+}
+
+double EngineBuilder::kv_loss(const Poll& poll) const {
+  return measure_kv_loss(*model_, backend_, start_tokens_, poll);
+}
+
 void EngineBuilder::add_context_drafter() { drafters_.emplace_back(make_context_drafter); }
 
 void EngineBuilder::add_mtp_head(const NativeFile& target_file, bool exact, const Poll& poll) {
   const auto head = load_mtp_head(target_file, model_, *backend_, poll);
+  head->model.set_kv_type(kv_);
   drafters_.emplace_back(std::bind_front(make_mtp_drafter, head, backend_, !exact));
   weight_bytes_ += head->model.weight_bytes;
 }
 
 void EngineBuilder::add_trained_drafter(const NativeFile& file, bool exact, const Poll& poll) {
   const auto add = [&](auto load, auto make) {
-    drafters_.emplace_back(
-        std::bind_front(make, load(file, model_, *backend_, poll), backend_, !exact));
+    const auto drafter = load(file, model_, *backend_, poll);
+    layers_of(*drafter).set_kv_type(kv_);
+    drafters_.emplace_back(std::bind_front(make, drafter, backend_, !exact));
   };
   const std::string kind = file.has(kDrafterKindEntry) ? file.read(kDrafterKindEntry) : "block";
   if (kind == "block") return add(load_block_model, make_block_drafter);
@@ -80,6 +120,7 @@ bool EngineBuilder::load_drafter(const NativeFile& file, bool exact, const Poll&
     return false;
   }
   const auto draft = load_model(file, *backend_, poll);
+  draft->set_kv_type(kv_);
   if (same_vocabulary(*model_, *draft)) {
     drafters_.emplace_back(
         std::bind_front(make_model_drafter, std::cref(*model_), draft, backend_, !exact));

@@ -3,12 +3,16 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "engine/engine.h"
 #include "model/native_file.h"
 
 namespace kapitsa::api {
+
+// The tokens in an entry of the file, or none if it lacks that.
+std::vector<Token> read_tokens(const NativeFile& file, std::string_view entry);
 
 // Loads a target and its drafters, and sizes engines for the memory that they leave. The engines
 // share the weights and the backend, so they must run one at a time.
@@ -25,6 +29,12 @@ class EngineBuilder {
 
   // The weights that the target reads for one token, which decide how long that takes.
   int64_t bytes_per_token() const;
+
+  // Sets how keys and values are kept, by the target and by the drafters that are added later:
+  // "f16", "q8", or "auto". That is "q8" if the weights are quantised and kv_loss() is small.
+  void choose_kv(std::string_view name, const Poll& poll = {});
+  std::string_view kv() const { return kv_ == KvType::kQ8 ? "q8" : "f16"; }
+  double kv_loss(const Poll& poll = {}) const;  // see api/kv_loss.h
 
   // Unless they are `exact`, drafters score only the frequent tokens. An add that throws changes
   // nothing.
@@ -46,6 +56,8 @@ class EngineBuilder {
   int64_t memory_;
   int64_t weight_bytes_ = 0;  // the target's and the drafters'
   std::shared_ptr<Model> model_;
+  std::vector<Token> start_tokens_;
+  KvType kv_ = KvType::kF16;
   std::vector<std::function<std::shared_ptr<Drafter>()>> drafters_;
 };
 

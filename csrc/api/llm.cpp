@@ -2,14 +2,15 @@
 
 #include <bit>
 #include <map>
+#include <mutex>
 #include <utility>
 
 #include "api/device.h"
 #include "api/engine_builder.h"
 #include "backend/metal/metal_backend.h"
-#include "base/bytes.h"
 #include "base/check.h"
 #include "base/limits.h"
+#include "base/mix.h"
 #include "draft/mtp_drafter.h"
 #include "draft/text/text_encoder.h"
 
@@ -66,11 +67,17 @@ std::string read_optional(const NativeFile& file, std::string_view name) {
   return file.has(name) ? file.read(name) : "";
 }
 
-std::vector<Token> read_end_tokens(const NativeFile& file) {
-  const std::string stored = read_optional(file, "end_tokens");
-  std::vector<Token> tokens;
-  for (ByteReader in(stored); !in.done();) tokens.push_back(in.get<Token>());
-  return tokens;
+// "auto" takes a while, and the library writes no files, so the process remembers its outcome.
+void choose_kv(api::EngineBuilder& builder, const NativeFile& file, const std::string& name) {
+  if (name != "auto") return builder.choose_kv(name);
+  uint64_t weights = 0;
+  for (const auto& [entry_name, entry] : file.entries()) weights = mix(weights, entry.checksum);
+  static std::mutex mutex;
+  static std::map<std::pair<uint64_t, std::string>, std::string> chosen;
+  const std::scoped_lock lock(mutex);
+  std::string& known = chosen.try_emplace({weights, builder.backend()->name()}, name).first->second;
+  builder.choose_kv(known);
+  known = builder.kv();
 }
 
 FinishReason reason_of(Finish finish) {
@@ -83,10 +90,12 @@ FinishReason reason_of(Finish finish) {
 struct Llm::State {
   State(const NativeFile& file, const api::Device& device, const LoadOptions& options)
       : backend(device.backend()),
-        end_tokens(read_end_tokens(file)),
+        end_tokens(api::read_tokens(file, "end_tokens")),
         tokenizer(read_optional(file, "tokenizer")),
         settings(read_optional(file, "settings")) {
     api::EngineBuilder builder(file, backend, usable_memory());
+    choose_kv(builder, file, options.kv);
+    kv = builder.kv();
     add_drafters(builder, file, options);
     model = builder.model();
     const int context = options.max_context;
@@ -131,6 +140,7 @@ struct Llm::State {
   std::vector<Token> end_tokens;
   std::string tokenizer;
   std::string settings;
+  std::string kv;
   std::unique_ptr<Engine> engine;
   std::optional<TextEncoder> encoder;
   std::map<ReplyId, std::string> replies;  // each with the start of a character that it holds back
@@ -197,6 +207,8 @@ std::string_view Llm::token_bytes(Token token) const {
 std::string_view Llm::tokenizer_zlib() const { return state_->tokenizer; }
 
 std::string_view Llm::settings_json() const { return state_->settings; }
+
+std::string_view Llm::kv() const { return state_->kv; }
 
 std::string Llm::device() const { return state_->backend->name(); }
 

@@ -285,7 +285,7 @@ class Backend {
   virtual void delta(const DeltaLayer& layer, const DeltaWeights& weights, const DeltaInputs& in,
                      Rows out) = 0;
 
-  // Norms and turns the keys, and stores keys and values as halves.
+  // Norms and turns the keys, and stores keys and values as the shape's type says.
   virtual void store_kv(const KvLayer& cache, Rows keys, Rows values, const Rotary& rotary) = 0;
 
   // Norms and turns the queries. Each row then attends to its history, its ancestors and itself,
@@ -296,6 +296,7 @@ class Backend {
                           const CompactionPlan& plan) = 0;
 
   // One slot's halves: layer by layer and head by head, the key and then the value. It waits.
+  // With 8 bits they are no halves, but only numbers that are equal for equal slots.
   virtual void read_kv(KvShape shape, std::span<std::byte* const> blocks, int slot,
                        uint16_t* out) = 0;
 

@@ -16,10 +16,14 @@ struct Rows {
 // The cache grows in blocks of this many positions, each holding all layers of one shape.
 inline constexpr int kBlockTokens = 64;
 
+// How keys and values are kept: as halves, or as bytes with a scale for each head and position.
+enum class KvType : uint8_t { kF16, kQ8 };
+
 struct KvShape {
   int layers;
   int heads;
   int head_size;
+  KvType type = KvType::kF16;
 };
 
 // A gated activation: (u + shift) * g * sigmoid(g * (slope + cubic * g * g)). With a limit, the

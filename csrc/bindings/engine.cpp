@@ -153,6 +153,16 @@ void bind_builder(py::module_& module) {
       .def_property_readonly("model", &EngineBuilder::model)
       .def_property_readonly("backend", &EngineBuilder::backend)
       .def_property_readonly("bytes_per_token", &EngineBuilder::bytes_per_token)
+      .def(
+          "choose_kv",
+          [](EngineBuilder& builder, const std::string& name) {
+            builder.choose_kv(name, signal_poller());
+          },
+          ReleaseGil())
+      .def(
+          "kv_loss", [](const EngineBuilder& builder) { return builder.kv_loss(signal_poller()); },
+          ReleaseGil())
+      .def_property_readonly("kv", &EngineBuilder::kv)
       .def("add_context_drafter", &EngineBuilder::add_context_drafter)
       .def(
           "add_mtp_head",

@@ -138,6 +138,10 @@ struct Model {
             spec.tiled_heads != 0};
   }
 
+  void set_kv_type(KvType type) {
+    for (KvGroup& group : kv_groups) group.shape.type = type;
+  }
+
   // Whether its cache can always be cut short; see SequenceCache::rewinds.
   bool rewinds() const {
     return delta_layers == 0 &&

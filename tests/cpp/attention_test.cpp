@@ -1,10 +1,16 @@
 // Attention and the KV cache.
 #include <cstring>
 
+#include "backend/cpu/cpu_backend.h"
 #include "operands.h"
 
 namespace kapitsa::testing {
 namespace {
+
+// The deviation of rounding to 127 steps: as a part of the largest value, and of the RMS if the
+// largest is four times that.
+constexpr double kWeightNoise = 0.29 / 127;
+constexpr double kByteNoise = 4 * kWeightNoise;
 
 struct HeadLayout {
   int heads;
@@ -18,14 +24,14 @@ struct HeadLayout {
 // One sequence's cache in a backend, beside a list of the same keys and values in doubles.
 class AttentionCheck {
  public:
-  AttentionCheck(Backend& backend, HeadLayout layout, int seed)
+  AttentionCheck(Backend& backend, KvType type, HeadLayout layout, int seed)
       : backend_(backend),
         layout_(layout),
-        shape_{2, layout.kv_heads, layout.size},
+        shape_{2, layout.kv_heads, layout.size, type},
         random_(seed),
         gain_(random_.floats(layout.size, 1.5F)),
         sinks_(random_.floats(layout.heads, 3)) {
-    for (int block = 0; block < 6; ++block) {
+    for (int block = 0; block < 10; ++block) {
       blocks_.push_back(
           buffers_.emplace_back(backend.allocate(backend.kv_block_bytes(shape_))).get());
       std::memset(blocks_.back(), 0xFF, backend.kv_block_bytes(shape_));  // stale slots are NaNs
@@ -146,6 +152,7 @@ class AttentionCheck {
   // Rounding a key to halves moves its score by at most kHalfRounding * |query| * |key|, and the
   // norms, turns and products in floats add a little. Scores within d move a softmax weight by a
   // factor of at most exp(2d). Values are halves too, and both sums round once per position.
+  // The worst case of bytes would let anything pass, so they get six standard deviations.
   void compare(const Vector& actual, const Vector& query, const std::vector<const Head*>& heads,
                double sink) const {
     const int size = layout_.size;
@@ -154,10 +161,15 @@ class AttentionCheck {
     Vector magnitudes(size);
     double total = sink;
     double longest = 0;
+    double spread = 0;  // the sum of the squares of the weighted values
+    double heaviest = 0;
     for (const Head* head : heads) {
       const double weight = std::exp(dot(query, head->key) * scale);
       total += weight;
       longest = std::max(longest, head->key_length);
+      const double squares = weight * weight * dot(head->value, head->value) / size;
+      spread += squares;
+      heaviest = std::max(heaviest, squares);
       for (int i = 0; i < size; ++i) {
         sums[i] += weight * head->value[i];
         magnitudes[i] += weight * std::abs(head->value[i]);
@@ -167,8 +179,13 @@ class AttentionCheck {
                          std::sqrt(dot(query, query));
     const double error =
         std::expm1(2 * drift) + kHalfRounding + 2 * (count_of(heads) + kExpRoundings) * kRounding;
+    const double score_noise =
+        kByteNoise * scale * longest * std::sqrt(2 * dot(query, query) / size);
+    const double variance = spread * (score_noise * score_noise + kByteNoise * kByteNoise) +
+                            heaviest * count_of(heads) * kWeightNoise * kWeightNoise;
+    const double noise = shape_.type == KvType::kQ8 ? 6 * std::sqrt(variance) : 0;
     for (int i = 0; i < size; ++i) {
-      CHECK_NEAR(actual[i], sums[i] / total, error * magnitudes[i] / total + kRounding,
+      CHECK_NEAR(actual[i], sums[i] / total, (error * magnitudes[i] + noise) / total + kRounding,
                  "head size ", size, " history ", history_, " positions ", heads.size());
     }
   }
@@ -186,12 +203,18 @@ class AttentionCheck {
   Visibility visibility_;
 };
 
+void for_each_cache(const std::function<void(Backend&, KvType)>& body) {
+  for (const KvType type : {KvType::kF16, KvType::kQ8}) {
+    for_each_backend([&](Backend& backend) { body(backend, type); });
+  }
+}
+
 TEST(attention_over_chains_trees_and_compacted_paths_matches_the_reference) {
   constexpr HeadLayout kLayouts[] = {
       {1, 1, 2, 2, false}, {6, 2, 10, 6, true}, {2, 2, 16, 16, false}, {1, 1, 116, 100, true}};
-  for_each_backend([&](Backend& backend) {
+  for_each_cache([&](Backend& backend, KvType type) {
     for (const HeadLayout& layout : kLayouts) {
-      AttentionCheck sequence(backend, layout, layout.size);
+      AttentionCheck sequence(backend, type, layout, layout.size);
       sequence.tree(9);  // without any history
       sequence.chain(1);
       sequence.chain(35);
@@ -204,23 +227,27 @@ TEST(attention_over_chains_trees_and_compacted_paths_matches_the_reference) {
 }
 
 TEST(attention_over_long_histories_and_within_windows_matches_the_reference) {
-  for_each_backend([](Backend& backend) {
-    AttentionCheck sequence(backend, {3, 1, 6, 4, true}, 1);
+  for_each_cache([](Backend& backend, KvType type) {
+    AttentionCheck sequence(backend, type, {3, 1, 6, 4, true}, 1);
     sequence.chain(250);
     sequence.tree(30);  // across the edge of Metal's first split
     sequence.chain(9, {.bidirectional = true});
     sequence.chain(21, {.window = 4});
     sequence.chain(7, {.window = 3, .bidirectional = true});
     sequence.chain(5, {.window = 70});
-    AttentionCheck wide(backend, {2, 1, 250, 64, true}, 2);
+    sequence.chain(210);
+    sequence.tree(40);  // across the edge of the CPU's first split
+    sequence.chain(30);
+    sequence.tree(3, 20);
+    AttentionCheck wide(backend, type, {2, 1, 250, 64, true}, 2);
     wide.chain(17);
     wide.tree(6);
   });
 }
 
 TEST(attention_with_sinks_slides_by_position_and_reads_no_dropped_block) {
-  for_each_backend([](Backend& backend) {
-    AttentionCheck sequence(backend, {2, 1, 6, 4, false, true}, 1);
+  for_each_cache([](Backend& backend, KvType type) {
+    AttentionCheck sequence(backend, type, {2, 1, 6, 4, false, true}, 1);
     sequence.tree(20, 2);  // deeper than the window
     sequence.chain(230, {.window = 70});
     sequence.drop_unseen_blocks(70);
@@ -228,7 +255,7 @@ TEST(attention_with_sinks_slides_by_position_and_reads_no_dropped_block) {
     sequence.chain(40, {.window = 70});
     sequence.drop_unseen_blocks(3);
     sequence.tree(20, 3);
-    AttentionCheck widest(backend, {2, 1, 512, 128, true, true}, 2);
+    AttentionCheck widest(backend, type, {2, 1, 512, 128, true, true}, 2);
     widest.chain(18, {.window = 9});
     widest.tree(5);
   });
@@ -236,20 +263,20 @@ TEST(attention_with_sinks_slides_by_position_and_reads_no_dropped_block) {
 
 // Many sequences verify the same tree in one pass, each with a history one longer than the last.
 // Then each decodes one path plainly.
-void check_batch_of_trees(Backend& backend, int window) {
-  constexpr KvShape kShape = {1, 1, 8};
+void check_batch_of_trees(Backend& backend, KvType type, int window) {
+  const KvShape shape = {1, 1, 8, type};
   constexpr int kSequences = 18;
   constexpr int kRows = 12;
-  constexpr int kShortest = 241;
+  constexpr int kShortest = 497;
   Random random(3);
   const KfTree tree = random.tree(kRows, 1);
-  const auto table = [&](int width) { return random_table(random, 260, width, 2); };
+  const auto table = [&](int width) { return random_table(random, 516, width, 2); };
   Table keys = table(8), values = table(8), queries = table(24), turns = table(4);
   Table together = table(24), alone = table(24);
   const auto run = [&](std::span<const Segment> segments, int first, int count, Table* out) {
     const Rotary rotary = {nullptr, 0, turns.rows(first, count)};
     const KvLayer layer = {
-        kShape, 0, segments, {window}, std::nullopt, window > 0 ? keys.rows().data : nullptr};
+        shape, 0, segments, {window}, std::nullopt, window > 0 ? keys.rows().data : nullptr};
     backend.store_kv(layer, keys.rows(first, count), values.rows(first, count), rotary);
     if (out != nullptr) {
       backend.attend(layer, queries.rows(first, count), rotary, out->rows(first, count));
@@ -260,8 +287,8 @@ void check_batch_of_trees(Backend& backend, int window) {
   std::vector<std::vector<std::byte*>> blocks(kSequences);
   std::vector<Segment> segments;
   for (int index = 0; index < kSequences; ++index) {
-    while (blocks[index].size() < 5) {
-      buffers.push_back(backend.allocate(backend.kv_block_bytes(kShape)));
+    while (blocks[index].size() < 9) {
+      buffers.push_back(backend.allocate(backend.kv_block_bytes(shape)));
       blocks[index].push_back(buffers.back().get());
     }
     const Segment prompt = {.blocks = blocks[index], .count = kShortest + index};
@@ -284,9 +311,45 @@ void check_batch_of_trees(Backend& backend, int window) {
 }
 
 TEST(attention_gives_a_row_the_same_bits_in_a_batch_of_trees_as_alone) {
-  for_each_backend([](Backend& backend) {
-    for (const int window : {0, 3}) check_batch_of_trees(backend, window);
+  for_each_cache([](Backend& backend, KvType type) {
+    for (const int window : {0, 3}) check_batch_of_trees(backend, type, window);
   });
+}
+
+// Threads divide a few queries by split, and many by run.
+TEST(attention_gives_the_same_bits_on_any_threads_and_instruction_set) {
+  for (const KvType type : {KvType::kF16, KvType::kQ8}) {
+    const KvShape shape = {1, 2, 32, type};
+    constexpr int kHistory = 1530;
+    constexpr int kRows = 40;
+    Random random(5);
+    std::vector<float> stored = random.floats((kHistory + kRows) * 64, 2);
+    std::vector<float> queries = random.floats(kRows * 128, 2);
+    const auto attend = [&](std::string_view isa, int threads, int chunk) {
+      const auto backend = cpu::make_backend(threads, isa);
+      std::vector<Buffer> buffers(ceil_div(kHistory + kRows, kBlockTokens));
+      std::vector<std::byte*> blocks;
+      for (Buffer& buffer : buffers)
+        blocks.push_back((buffer = backend->allocate_kv_block(shape)).get());
+      const Segment all = {.blocks = blocks, .count = kHistory + kRows};
+      const Rows rows = {stored.data(), all.count, 64};
+      backend->store_kv({shape, 0, {&all, 1}}, rows, rows, {});
+      std::vector<float> out(queries.size());
+      for (int row = 0; row < kRows; row += chunk) {
+        const Segment segment = {.blocks = blocks, .history = kHistory + row, .count = chunk};
+        backend->attend({shape, 0, {&segment, 1}}, {&queries[row * 128L], chunk, 128}, {},
+                        {&out[row * 128L], chunk, 128});
+      }
+      return out;
+    };
+    std::vector<float> fused;
+    for_each_isa([&](std::string_view isa) {
+      const std::vector<float> plain = attend(isa, 1, 1);
+      CHECK(attend(isa, 5, 4) == plain && attend(isa, 3, kRows) == plain, "by threads");
+      if (fused.empty()) fused = plain;
+      CHECK(isa == "portable" || plain == fused, "by instruction set");
+    });
+  }
 }
 
 }  // namespace

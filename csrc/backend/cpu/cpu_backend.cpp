@@ -4,6 +4,7 @@
 #include <cmath>
 #include <functional>
 
+#include "backend/cpu/attention_ops.h"
 #include "backend/cpu/delta_ops.h"
 #include "backend/cpu/draft_ops.h"
 #include "backend/cpu/expert_ops.h"
@@ -29,6 +30,7 @@ class CpuBackend final : public Backend {
         isa_(isa),
         kernels_(*isa.kernels),
         kv_(kernels_, pool_),
+        attention_(kernels_, pool_),
         delta_(kernels_, pool_),
         products_(kernels_, pool_),
         experts_(kernels_, pool_, products_),
@@ -128,7 +130,7 @@ class CpuBackend final : public Backend {
   }
 
   void attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Rows out) override {
-    kv_.attend(cache, queries, rotary, out);
+    attention_.attend(cache, queries, rotary, out);
   }
 
   void compact_kv(KvShape shape, std::span<std::byte* const> blocks,
@@ -203,6 +205,7 @@ class CpuBackend final : public Backend {
   Isa isa_;
   const Kernels& kernels_;
   KvOps kv_;
+  AttentionOps attention_;
   DeltaOps delta_;
   Products products_;
   ExpertOps experts_;

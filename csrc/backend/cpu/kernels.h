@@ -54,8 +54,12 @@ struct PanelProduct {
   bool accumulate = false;
 };
 
-// In a KV block, each layer's head has its keys, as tiles of [head value][16 positions], and then
-// its values, as [position][head value]. Heads are padded to whole vectors.
+// A KV block has each layer's heads one after another, padded to whole vectors.
+//
+//   halves   the keys, as tiles of [head value][16 positions]; the values, as [position][head
+//   value] bytes    the keys, as [head value / 4][position][4]; a float for each key's scale; a
+//   float for
+//            the log2 of each value's scale; the values, as [position / 4][head value][4]
 struct KvHead {
   std::byte* const* blocks;
   size_t offset;  // bytes into each block
@@ -81,6 +85,42 @@ struct AttentionTask {
   float* sums;                     // scratch of the same shape
   float* scores;                   // scratch, [count][score_stride]
   int score_stride;                // at least the slots in use, rounded up to whole blocks
+};
+
+// With 8 bits, the history is split at multiples of so many blocks. A query's result for some
+// splits is a part: a padded head of sums, and then a vector that starts with the highest score and
+// the total weight.
+inline constexpr int kSplitBlocks = 8;
+inline constexpr int kMaxQ8Queries = 64;
+
+struct Q8Query {
+  int row;    // in the tree or chain
+  int first;  // the positions that it sees
+  int end;
+};
+
+struct alignas(64) Q8Scratch {
+  float scores[kMaxQ8Queries][2 * kBlockTokens];  // a tree may reach into a second block
+  float levels[kMaxQ8Queries][kLanes];            // one for each block of a split
+  float totals[kSplitBlocks][kMaxQ8Queries][kLanes];
+  int8_t weights[kSplitBlocks + 1][kMaxQ8Queries][kBlockTokens];  // the last is for that block
+  float query_scale[kMaxQ8Queries];
+  int32_t query_start[kMaxQ8Queries];
+  Q8Query queries[kMaxQ8Queries];
+};
+
+// As AttentionTask, for 8 bits.
+struct Q8Task {
+  KvHead head;
+  int history;
+  const KfTree* tree;
+  int slots;  // no query reads a later one
+  int first;  // the positions that any query sees
+  int end;
+  int count;
+  const Q8Query* queries;
+  int8_t* codes;  // [count][padded_size], from round_query
+  Q8Scratch* work;
 };
 
 // The slot of a delta step that is the sequence's own state. Others are scratch.
@@ -125,6 +165,12 @@ struct Kernels {
   void (*rotate_head)(const float* in, int size, const Rotary& rotary, int row, float* out);
   void (*store_kv)(const KvHead& head, int slot, const float* key, const float* value);
   void (*attend)(const AttentionTask& task);
+  // These two overwrite their floats, which must have room for a padded head, as `codes` must.
+  void (*store_kv_q8)(const KvHead& head, int slot, float* key, float* value, int8_t* codes);
+  void (*round_query)(const Q8Task& task, int query, float* values, float scale);
+  void (*attend_split)(const Q8Task& task, int split, float* parts);  // one for each query
+  void (*fold_part)(const float* later, int padded_size, float* part);
+  void (*finish_part)(const KvHead& head, float* part, const float* sink, float* out);
   void (*delta_head)(const DeltaTask& task);
   void (*rank)(const float* logits, int width, int choices, const Ranking& out);  // of one row
   float (*dot)(const float* a, const float* b, int width);

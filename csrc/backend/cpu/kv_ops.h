@@ -1,7 +1,5 @@
 #pragma once
 
-#include <vector>
-
 #include "backend/backend.h"
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/thread_pool.h"
@@ -9,7 +7,7 @@
 
 namespace kapitsa::cpu {
 
-// The Backend operations on the KV cache. Threads divide them by head and by query.
+// The Backend operations that write, move and read keys and values.
 class KvOps {
  public:
   KvOps(const Kernels& kernels, ThreadPool& pool)
@@ -20,25 +18,11 @@ class KvOps {
   static void read(KvShape shape, std::span<std::byte* const> blocks, int slot, uint16_t* out);
 
   void store(const KvLayer& cache, Rows keys, Rows values, const Rotary& rotary);
-  void attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Rows out);
   void compact(KvShape shape, std::span<std::byte* const> blocks, const CompactionPlan& plan);
 
  private:
-  // Consecutive queries of one segment and KV head, counted row by row and within a row head by
-  // head.
-  struct QueryRun {
-    const Segment* segment;
-    int input_row;  // where the segment starts in the pass
-    int kv_head;
-    int first;
-    int count;
-  };
-
-  void plan_runs(const KvLayer& cache, int group);
-
   const Kernels& kernels_;
   ThreadPool& pool_;
-  std::vector<QueryRun> runs_;
   ThreadScratch scratch_;
 };
 

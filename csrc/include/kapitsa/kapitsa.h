@@ -44,6 +44,7 @@ typedef struct kapitsa_load_options {
   int32_t threads;     /* by default, the physical cores that the process may use */
   int32_t max_context; /* by default, the model's limit or as many tokens as fit in memory */
   size_t cache_bytes;  /* for keeping what was read of earlier prompts */
+  const char* kv;      /* how keys and values are kept: "auto", "f16" or "q8" */
 } kapitsa_load_options;
 
 typedef struct kapitsa_reply_options {
@@ -107,6 +108,10 @@ KAPITSA_API kapitsa_status kapitsa_tokenizer_zlib(const kapitsa_llm* llm, const 
  * its sampling `defaults`. The text is valid until kapitsa_close. */
 KAPITSA_API kapitsa_status kapitsa_settings_json(const kapitsa_llm* llm, const char** data,
                                                  size_t* size);
+
+/* "f16" or "q8". As the option `kv`, it saves a later run the measurement behind "auto". The text
+ * is valid until kapitsa_close. */
+KAPITSA_API kapitsa_status kapitsa_kv(const kapitsa_llm* llm, const char** data, size_t* size);
 
 /* Frees the model and its replies. `llm` may be NULL. */
 KAPITSA_API void kapitsa_close(kapitsa_llm* llm);

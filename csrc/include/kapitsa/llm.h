@@ -25,6 +25,7 @@ struct LoadOptions {
   int threads = 0;              // 0 for the physical cores that the process may use
   int max_context = 0;          // most tokens in a prompt and its reply; 0 for all that fit
   size_t cache_bytes = 0;       // for keeping what was read of earlier prompts
+  std::string kv = "auto";  // "f16" or "q8"; "auto" measures whether the model suffers from "q8"
 };
 
 // Applied in this order: the penalties, the temperature, top_k, top_p, min_p.
@@ -101,6 +102,9 @@ class Llm {
 
   // For logs, such as "cpu-avx2-8t".
   std::string device() const;
+
+  // "f16" or "q8". As LoadOptions::kv, it saves a later run the measurement.
+  std::string_view kv() const;
 
  private:
   struct State;

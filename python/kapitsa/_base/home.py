@@ -16,6 +16,7 @@ OWN_NAMES = {
         r"(?P<whole>(?P<label>.*)-(?P<precision>none|q\d|kept)-[0-9a-f]{12}\.kap)(\.lock|\.partial)?"
     ),
     "budgets": re.compile(r"[0-9a-f]{24}\.(budget|\d+-\d+\.partial)"),
+    "kv": re.compile(r"[0-9a-f]{24}\.(f16|q8)"),
     "devices": re.compile(r"[0-9a-f]{24}\.txt"),
     "revisions": re.compile(r"[0-9a-f]{24}\.main"),
 }
@@ -52,6 +53,11 @@ def budget_file(*setup: object) -> Path:
 def main_marker(repo: str, commit: str) -> Path:
     """An empty file, if this commit was once the head of the repository's main branch."""
     return home() / "revisions" / f"{digest(repo, commit)}.main"
+
+
+def kv_note(*setup: object) -> Path:
+    """Without its suffix, which is the type that was chosen."""
+    return home() / "kv" / digest(*setup, _core.VERSION)
 
 
 def self_test_file() -> bytes:

@@ -1,7 +1,6 @@
 """What decides a job's results, and whether the results of two runs belong in one file."""
 
 import hashlib
-import re
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import kapitsa
 from kapitsa import _core
 from kapitsa._base.home import digest
+from kapitsa._engine.kv import arithmetic_of
 from kapitsa._engine.runtime import Runtime
 
 _UNRECORDED = "unrecorded"
@@ -24,7 +24,7 @@ class JobStamp:
     precision: str
     model: str
     build: str = _UNRECORDED  # as in the outputs of version 0.1.0
-    backend: str = _UNRECORDED  # with its instruction set
+    backend: str = _UNRECORDED  # with its instruction set and KV type
 
     def other_job(self, new: "JobStamp", same_name: bool) -> str | None:
         """What this came from, if `new` asks for something else. Builds may convert a model
@@ -49,7 +49,7 @@ def stamp_of(runtime: Runtime, started: str, input_digest: str, options_digest: 
     """The model's digest is of its contents, so a copy or a new download is the same model."""
     settings = runtime.settings
     model = digest(runtime.weights_digest, asdict(settings) | {"fingerprint": ""})[:16]
-    backend = re.sub(r"-\d+t$", "", runtime.backend.name)  # threads change no result
+    backend = arithmetic_of(runtime.builder)
     return JobStamp(
         started, input_digest, options_digest, settings.precision, model, _build(), backend
     )

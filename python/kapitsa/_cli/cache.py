@@ -71,7 +71,7 @@ def _models() -> Iterator[_Item]:
 
 
 def _notes() -> Iterator[_Item]:
-    for folder in ("budgets", "devices", "revisions"):
+    for folder in ("budgets", "devices", "kv", "revisions"):
         if files := list(_own_files(folder)):
             yield _Item(folder, f"{len(files)} remembered", files)
 

@@ -6,6 +6,7 @@ from typing import cast
 
 from kapitsa import KapitsaError
 from kapitsa._cli.prompts import argument_text, read_text
+from kapitsa._engine.kv import KV_TYPES
 from kapitsa._engine.load import DEVICES, QUANTIZATIONS, load_runtime
 from kapitsa._engine.options import ACCEPT_RULES, OPTION_NAMES, Options
 from kapitsa._engine.runtime import Runtime
@@ -18,6 +19,12 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         "--draft", action="append", help="auto (default), none, context, mtp or a model; may repeat"
     )
     add("--quantize", default="auto", choices=QUANTIZATIONS, help="auto (default) is q8")
+    add(
+        "--kv",
+        default="auto",
+        choices=KV_TYPES,
+        help="of keys and values; auto is q8 if that is safe",
+    )
     add("--adapter", metavar="FOLDER", help="a LoRA adapter to merge in; may be a hub id")
     add("--device", default="auto", choices=DEVICES)
     add("--threads", type=int, metavar="N", help="default: the usable physical cores")
@@ -116,6 +123,7 @@ def load(arguments: argparse.Namespace) -> Runtime:
         adapter=arguments.adapter,
         cache_dir=arguments.cache_dir,
         cache_dir_mb=arguments.cache_dir_mb,
+        kv=arguments.kv,
     )
 
 

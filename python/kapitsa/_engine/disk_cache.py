@@ -1,7 +1,6 @@
 """Opens the folder in which prefix snapshots outlive the process. csrc/engine/ reads and writes."""
 
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from kapitsa import _core
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError
 from kapitsa._base.home import digest, expand
+from kapitsa._engine.kv import arithmetic_of
 
 _USUAL_MB = 16384
 _LAYOUT = 2  # raise it when a snapshot's bytes change, by a new layout or by a kernel's rounding
@@ -19,10 +19,9 @@ class DiskCache:
     folder: Path
     capacity: int
 
-    def attach(self, engine: _core.Engine, backend: _core.Backend, *weights: object) -> None:
-        """`weights` are all else that keys and values depend on. The thread count is not."""
-        kernels = re.sub(r"-\d+t$", "", backend.name)
-        identity = digest(_LAYOUT, _core.VERSION, kernels, *weights)
+    def attach(self, engine: _core.Engine, builder: _core.EngineBuilder, *weights: object) -> None:
+        """`weights` are all else that keys and values depend on."""
+        identity = digest(_LAYOUT, _core.VERSION, arithmetic_of(builder), *weights)
         engine.use_disk(os.fsencode(self.folder), identity, self.capacity)
 
 

@@ -8,6 +8,7 @@ from kapitsa._base.errors import UnfitError, notice
 from kapitsa._base.home import budget_file, expand, self_test_file
 from kapitsa._engine.disk_cache import open_disk_cache
 from kapitsa._engine.drafting import Draft, Drafting, Location, wanted_drafters
+from kapitsa._engine.kv import KV_TYPES, choose_kv
 from kapitsa._engine.llm import LLM
 from kapitsa._engine.runtime import Runtime
 from kapitsa._engine.target import load_target
@@ -34,6 +35,7 @@ def load(
     adapter: Location | None = None,
     cache_dir: Location | None = None,
     cache_dir_mb: int | None = None,
+    kv: str = "auto",
 ) -> LLM:
     """Loads a model. The first time, that downloads and converts it.
 
@@ -57,6 +59,9 @@ def load(
         cache_dir: A folder that keeps what was read of prompts from one run to the next. It then
             holds their text, readable by its owner alone.
         cache_dir_mb: The most that this folder may hold, in MiB; by default 16384.
+        kv: How keys and values are kept: "f16", or "q8", which is faster on long texts and half as
+            large. "auto" is "q8" if the weights are quantised and a short measurement shows that
+            this model loses next to nothing by it.
     """
     return LLM(
         load_runtime(
@@ -71,6 +76,7 @@ def load(
             adapter,
             cache_dir,
             cache_dir_mb,
+            kv,
         )
     )
 
@@ -88,10 +94,13 @@ def load_runtime(
     adapter: Location | None = None,
     cache_dir: Location | None = None,
     cache_dir_mb: int | None = None,
+    kv: str = "auto",
 ) -> Runtime:
     """`load`, for the command line and the server."""
     name = checks.location("model", model)
     quantize = checks.choice("quantize", quantize, QUANTIZATIONS)
+    if checks.choice("kv", kv, KV_TYPES) == "auto" and quantize == "none":
+        kv = "f16"
     lora = None if adapter is None else checks.location("adapter", adapter)
     wanted = wanted_drafters(draft)
     if max_context is not None:
@@ -108,6 +117,7 @@ def load_runtime(
         target = load_target(name, quantize, backend, lora)
         if template is not None:
             target = replace(target, settings=replace(target.settings, chat_template=template))
+        choose_kv(target.builder, kv, target.weights_digest)
         drafting = Drafting(target, exact=quantize == "none")
         for item in wanted:
             drafting.add(item)
@@ -119,13 +129,15 @@ def load_runtime(
             drafting.labels,
             max_context,
             cache_bytes,
-            None if None in keys else budget_file(settings.fingerprint, keys, backend.name),
+            None
+            if None in keys
+            else budget_file(settings.fingerprint, keys, backend.name, target.builder.kv),
             drafting.tokenizers,
             target.weights_digest,
         )
         if disk is not None:
             weights = (runtime.weights_digest, keys)
-            runtime.worker.call(disk.attach, runtime.worker.engine, backend, *weights)
+            runtime.worker.call(disk.attach, runtime.worker.engine, target.builder, *weights)
         return runtime
 
     count = 0 if threads is None else checks.integer("threads", threads, range(1, 1025))

@@ -58,6 +58,9 @@ def convert(checkpoint: Checkpoint, out: Path, settings: Settings, label: str) -
         writer.add_bytes(name, data)
     if checkpoint.tokenizer is not None:
         writer.add_bytes("tokenizer", zlib.compress(checkpoint.tokenizer.to_str().encode()))
+        writer.add_bytes(
+            "start_tokens", np.array(checkpoint.tokenizer.encode("").ids[:1], "<i4").tobytes()
+        )
         writer.add_vocabulary(token_bytes(checkpoint.tokenizer))
     for name, values in checkpoint.spec.constants().items():
         number = writer.add_tensor(name, "f32", 1, len(values))

@@ -48,4 +48,9 @@ KAPITSA_INLINE Integers look_up(const int8_t* levels, Integers codes) {
   return {_mm256_shuffle_epi8(table, codes.low), _mm256_shuffle_epi8(table, codes.high)};
 }
 
+KAPITSA_INLINE Words add_products(Words sums, Words a, Words b) {
+  return pinned({_mm256_add_epi32(sums.low, add_pairs(_mm256_maddubs_epi16(a.low, b.low))),
+                 _mm256_add_epi32(sums.high, add_pairs(_mm256_maddubs_epi16(a.high, b.high)))});
+}
+
 }  // namespace kapitsa::cpu::avx2

@@ -35,4 +35,9 @@ KAPITSA_INLINE __m512i look_up(const int8_t* levels, __m512i codes) {
   return _mm512_shuffle_epi8(broadcast_levels(levels) ^ _mm512_set1_epi8(-128), codes);
 }
 
+KAPITSA_INLINE Words add_products(Words sums, Words a, Words b) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+
 }  // namespace kapitsa::cpu::avx512

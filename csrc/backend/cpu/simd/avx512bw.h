@@ -43,4 +43,10 @@ KAPITSA_INLINE __m512i look_up(const int8_t* levels, __m512i codes) {
   return _mm512_shuffle_epi8(broadcast_levels(levels), codes);
 }
 
+KAPITSA_INLINE Words add_products(Words sums, Words a, Words b) {
+  sums = _mm512_add_epi32(sums, add_pairs(_mm512_maddubs_epi16(a, b)));
+  asm volatile("" : "+v"(sums));
+  return sums;
+}
+
 }  // namespace kapitsa::cpu::avx512bw

@@ -39,4 +39,9 @@ KAPITSA_INLINE Integers look_up(const int8_t* levels, Integers codes) {
   return {_mm256_shuffle_epi8(table, codes.low), _mm256_shuffle_epi8(table, codes.high)};
 }
 
+KAPITSA_INLINE Words add_products(Words sums, Words a, Words b) {
+  return pinned({_mm256_dpbusd_avx_epi32(sums.low, a.low, b.low),
+                 _mm256_dpbusd_avx_epi32(sums.high, a.high, b.high)});
+}
+
 }  // namespace kapitsa::cpu::avxvnni

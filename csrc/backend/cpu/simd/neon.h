@@ -154,4 +154,29 @@ KAPITSA_INLINE Quad<int8x16_t> look_up(const int8_t* levels, Quad<int8x16_t> cod
       [&](int q) { return vqtbl1q_s8(table, vreinterpretq_u8_s8(codes.quarter[q])); });
 }
 
+using Words = Quad<int32x4_t>;
+inline constexpr int kUnsignedOffset = 0;
+
+KAPITSA_INLINE Words splat_word(int32_t word) {
+  return each_quarter([=](int) { return vdupq_n_s32(word); });
+}
+KAPITSA_INLINE Words load_words(const int8_t* from) {
+  return each_quarter([=](int q) { return vreinterpretq_s32_s8(vld1q_s8(from + 16 * q)); });
+}
+KAPITSA_INLINE Floats to_floats(Words x) {
+  return each_quarter([&](int q) { return vcvtq_f32_s32(x.quarter[q]); });
+}
+
+KAPITSA_INLINE void store_bytes(int8_t* to, const Floats* x) {
+  KAPITSA_UNROLL
+  for (int v = 0; v < 4; ++v) store_codes(to + v * kLanes, x[v]);
+}
+
+KAPITSA_INLINE Words add_products(Words sums, Words a, Words b) {
+  return each_quarter([&](int q) {
+    return vdotq_s32(sums.quarter[q], vreinterpretq_s8_s32(a.quarter[q]),
+                     vreinterpretq_s8_s32(b.quarter[q]));
+  });
+}
+
 }  // namespace kapitsa::cpu::KAPITSA_ISA

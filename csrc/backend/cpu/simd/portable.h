@@ -113,6 +113,44 @@ KAPITSA_INLINE int32_t store_codes(int8_t* to, const Floats& x) {
   return sum;
 }
 
+// A 32-bit word in each lane, which holds a sum or four bytes.
+struct Words {
+  int32_t lane[kLanes];
+};
+
+KAPITSA_INLINE Words splat_word(int32_t word) {
+  Words x;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  for (int32_t& lane : x.lane) lane = word;
+  return x;
+}
+KAPITSA_INLINE Words load_words(const int8_t* from) {
+  Words x;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  std::memcpy(x.lane, from, sizeof x.lane);
+  return x;
+}
+KAPITSA_INLINE Floats to_floats(const Words& x) {
+  return each_lane([&](int i) { return static_cast<float>(x.lane[i]); });
+}
+
+// Rounds four vectors within [0, 127] to bytes, ties to even.
+KAPITSA_INLINE void store_bytes(int8_t* to, const Floats* x) {
+  for (int v = 0; v < 4; ++v) store_codes(to + v * kLanes, x[v]);
+}
+
+// Adds to each lane the products of its four bytes in `a` and `b`. Those of `b` are signed. Those
+// of `a` are from 0 to 127, or else signed ones plus kUnsignedOffset, which is 128 where the
+// instructions need an unsigned side. The products of each two neighbours must add up in 16 bits.
+inline constexpr int kUnsignedOffset = 0;
+KAPITSA_INLINE Words add_products(Words sums, const Words& a, const Words& b) {
+  for (int shift = 0; shift < 32; shift += 8) {
+    for (int i = 0; i < kLanes; ++i) {
+      sums.lane[i] +=
+          static_cast<int8_t>(a.lane[i] >> shift) * static_cast<int8_t>(b.lane[i] >> shift);
+    }
+  }
+  return sums;
+}
+
 // The exact integer dot products of some activations with the centred codes of 16 outputs: start,
 // then add each part (kernels.h) times its four activations, then finish. Both ends are given the
 // negated sum of those activations, for instructions that leave the codes uncentred.

@@ -21,6 +21,9 @@ enum class Half : uint16_t {};
 enum class BFloat : uint16_t {};
 
 constexpr int lesser(int a, int b) { return a < b ? a : b; }
+constexpr int greater(int a, int b) { return a > b ? a : b; }
+
+inline constexpr int kWordsBytes = 4 * kLanes;
 
 }  // namespace kapitsa::cpu::KAPITSA_ISA
 

@@ -110,6 +110,32 @@ KAPITSA_INLINE int32_t store_codes(int8_t* to, Floats x) {
   return static_cast<int32_t>(sums[0] + sums[1]) - 128 * kLanes;
 }
 
+using Words = Integers;
+inline constexpr int kUnsignedOffset = 128;
+
+KAPITSA_INLINE Words splat_word(int32_t word) {
+  return {_mm256_set1_epi32(word), _mm256_set1_epi32(word)};
+}
+KAPITSA_INLINE Words load_words(const int8_t* from) {
+  return load_integers(reinterpret_cast<const std::byte*>(from));
+}
+KAPITSA_INLINE Floats to_floats(Words x) {
+  return {_mm256_cvtepi32_ps(x.low), _mm256_cvtepi32_ps(x.high)};
+}
+
+KAPITSA_INLINE void store_bytes(int8_t* to, const Floats* x) {
+  const auto narrow = [x](int v) {
+    return _mm256_packs_epi32(_mm256_cvtps_epi32(x[v].low), _mm256_cvtps_epi32(x[v].high));
+  };
+  const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+  KAPITSA_UNROLL
+  for (int v = 0; v < 4; v += 2) {
+    const __m256i bytes = _mm256_packus_epi16(narrow(v), narrow(v + 1));
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + v * kLanes),
+                        _mm256_permutevar8x32_epi32(bytes, order));
+  }
+}
+
 KAPITSA_INLINE __m256i broadcast_four(const int8_t* four) {
   int32_t word = 0;
   std::memcpy(&word, four, sizeof word);

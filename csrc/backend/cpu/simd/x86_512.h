@@ -74,6 +74,22 @@ KAPITSA_INLINE int32_t store_codes(int8_t* to, Floats x) {
   return _mm512_reduce_add_epi32(whole);
 }
 
+using Words = __m512i;
+inline constexpr int kUnsignedOffset = 128;
+
+KAPITSA_INLINE Words splat_word(int32_t word) { return _mm512_set1_epi32(word); }
+KAPITSA_INLINE Words load_words(const int8_t* from) { return _mm512_loadu_si512(from); }
+KAPITSA_INLINE Floats to_floats(Words x) { return {_mm512_cvtepi32_ps(x)}; }
+
+KAPITSA_INLINE void store_bytes(int8_t* to, const Floats* x) {
+  const auto narrow = [x](int v) {
+    return _mm512_packs_epi32(_mm512_cvtps_epi32(x[v].all), _mm512_cvtps_epi32(x[v + 1].all));
+  };
+  const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+  _mm512_storeu_si512(to,
+                      _mm512_permutexvar_epi32(order, _mm512_packus_epi16(narrow(0), narrow(2))));
+}
+
 // One part of the codes of 16 outputs, as they are stored: signed at 8 bits, and else unsigned.
 template <int Bits>
 KAPITSA_INLINE __m512i unpack_codes(const std::byte* codes, int part) {

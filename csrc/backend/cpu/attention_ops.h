@@ -1,0 +1,47 @@
+#pragma once
+
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/cpu/kernels.h"
+#include "backend/cpu/thread_pool.h"
+#include "backend/cpu/thread_scratch.h"
+
+namespace kapitsa::cpu {
+
+// Backend::attend. Threads divide it by head and by query, and with 8 bits also by split.
+class AttentionOps {
+ public:
+  AttentionOps(const Kernels& kernels, ThreadPool& pool)
+      : kernels_(kernels), pool_(pool), scratch_(pool.threads()) {}
+
+  void attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Rows out);
+
+ private:
+  struct Call;
+
+  // Consecutive queries of one segment and KV head, counted row by row and within a row head by
+  // head.
+  struct QueryRun {
+    const Segment* segment;
+    int input_row;  // where the segment starts in the pass
+    int kv_head;
+    int first;
+    int count;
+  };
+
+  void plan_runs(const Call& call, int most_queries, int pieces);
+  void attend_in_floats(const Call& call);
+  void attend_in_integers(const Call& call);
+  Q8Task begin_task(const Call& call, const QueryRun& run, int thread) const;
+  void attend_whole(const Call& call, const QueryRun& run, int thread) const;
+  void attend_in_pieces(const Call& call, int splits, int pieces);
+
+  const Kernels& kernels_;
+  ThreadPool& pool_;
+  std::vector<QueryRun> runs_;
+  ThreadScratch scratch_;
+  ThreadScratch parts_{1};  // of all runs, while threads divide their splits
+};
+
+}  // namespace kapitsa::cpu

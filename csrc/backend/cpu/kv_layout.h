@@ -1,0 +1,28 @@
+// Where a KV block keeps each head. kernels.h gives the layouts within one.
+#pragma once
+
+#include <span>
+
+#include "backend/cpu/kernels.h"
+#include "base/numbers.h"
+
+namespace kapitsa::cpu {
+
+inline int padded_size(KvShape shape) {
+  return static_cast<int>(round_up(shape.head_size, kLanes));
+}
+
+inline size_t head_bytes(KvShape shape) {
+  const size_t size = padded_size(shape);
+  return 2 * kBlockTokens *
+         (shape.type == KvType::kQ8 ? size + sizeof(float) : size * sizeof(uint16_t));
+}
+
+inline KvHead head_of(KvShape shape, std::span<std::byte* const> blocks, int layer, int head) {
+  return {.blocks = blocks.data(),
+          .offset = head_bytes(shape) * (layer * shape.heads + head),
+          .size = shape.head_size,
+          .padded_size = padded_size(shape)};
+}
+
+}  // namespace kapitsa::cpu
