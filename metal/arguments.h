@@ -225,6 +225,8 @@ struct AttentionArguments {
   int heads;
   int size;
   int padded_size;
+  int slot_halves;
+  int in_bytes;  // whether keys and values have 8 bits
   int window;
   int bidirectional;
   float score_scale;

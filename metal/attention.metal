@@ -133,8 +133,8 @@ INLINE void score_step(constant AttentionArguments& args, const thread Step<Quad
     UNROLL for (int own = 0; own < scored_chunks(Chunks); ++own) {
       const int chunk = query.first_scored + own;
       if (chunk * kLanes >= args.padded_size) continue;
-      const float4 left = float4(step.keys[2 * tile][8 * chunk + tile_row(lane)]);
-      const float4 right = float4(step.keys[2 * tile + 1][8 * chunk + tile_row(lane)]);
+      const float4 left = float4(quad(step.keys[2 * tile], 8 * chunk + tile_row(lane)));
+      const float4 right = float4(quad(step.keys[2 * tile + 1], 8 * chunk + tile_row(lane)));
       UNROLL for (int i = 0; i < 4; ++i) {
         scores[tile] =
             multiply_tiles(query.values[own][i], float2(left[i], right[i]), scores[tile]);
@@ -180,8 +180,8 @@ INLINE void take_step(constant AttentionArguments& args, const thread Step<Quads
     if (chunk * kLanes >= args.padded_size) continue;
     float2 sums[4];
     UNROLL for (int tile = 0; tile < 2; ++tile) {
-      const float4 left = float4(step.values[tile][8 * chunk + tile_column(lane)]);
-      const float4 right = float4(step.values[tile][8 * chunk + tile_column(lane) + 1]);
+      const float4 left = float4(quad(step.values[tile], 8 * chunk + tile_column(lane)));
+      const float4 right = float4(quad(step.values[tile], 8 * chunk + tile_column(lane) + 1));
       UNROLL for (int i = 0; i < 4; ++i) {
         sums[i] = multiply_tiles(scores[tile], float2(left[i], right[i]),
                                  tile == 0 ? float2(0.0f) : sums[i]);
@@ -196,6 +196,7 @@ INLINE void take_step(constant AttentionArguments& args, const thread Step<Quads
 
 // Called by the whole threadgroup. Slots that were never stored may hold anything, and even a
 // weight of zero would not silence a NaN, so the last stored one stands in for them.
+template <typename Quads>
 INLINE void stage_step(constant AttentionArguments& args, constant Piece& piece,
                        const thread Slots& slots, int first, int simd, int lane,
                        threadgroup half4* stage, thread Step<threadgroup const half4*>& step) {
@@ -203,8 +204,9 @@ INLINE void stage_step(constant AttentionArguments& args, constant Piece& piece,
   const int stride = quads + kStagePadding / 4;
   threadgroup_barrier(mem_flags::mem_threadgroup);  // the last step is no longer needed
   for (int place = simd; place < kStep; place += args.simdgroups) {
-    device const half4* slot = find_slot(args, piece, slots, min(first + place, piece.slots - 1));
-    for (int at = lane; at < quads; at += kLanes) stage[place * stride + at] = slot[at];
+    Quads slot;
+    point_at(args, find_slot(args, piece, slots, min(first + place, piece.slots - 1)), 0, slot);
+    for (int at = lane; at < quads; at += kLanes) stage[place * stride + at] = quad(slot, at);
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);  // this one is complete
   UNROLL for (int at = 0; at < 4; ++at) step.keys[at] = stage + key_place(at, lane) * stride;
@@ -213,16 +215,17 @@ INLINE void stage_step(constant AttentionArguments& args, constant Piece& piece,
   }
 }
 
+template <typename Quads>
 INLINE void gather_step(constant AttentionArguments& args, constant Piece& piece,
                         const thread Slots& slots, int row, int first, int lane,
-                        thread Step<device const half4*>& step) {
+                        thread Step<Quads>& step) {
   UNROLL for (int at = 0; at < 4; ++at) {
     const int slot = slot_on_path(piece, row, first + key_place(at, lane));
-    step.keys[at] = find_slot(args, piece, slots, slot);
+    point_at(args, find_slot(args, piece, slots, slot), 0, step.keys[at]);
   }
   UNROLL for (int at = 0; at < 2; ++at) {
     const int slot = slot_on_path(piece, row, first + value_place(at, lane));
-    step.values[at] = find_slot(args, piece, slots, slot) + args.padded_size / 4;
+    point_at(args, find_slot(args, piece, slots, slot), args.padded_size, step.values[at]);
   }
 }
 
@@ -281,7 +284,7 @@ INLINE void store_rows(constant AttentionArguments& args, constant Piece& piece,
   const int reader =
       (int(group.z) * kCopyingSplits + int(group.y) % kCopyingSplits) * args.grid_width +
       int(group.x);
-  const int halves = 2 * args.padded_size;
+  const int halves = args.slot_halves;
   slots.first_copied = piece.history + piece.first;
   slots.copies = args.copies + int64_t(reader) * args.copied_rows * halves;
   for (int row = simd; row < piece.count; row += args.simdgroups) {
@@ -292,7 +295,7 @@ INLINE void store_rows(constant AttentionArguments& args, constant Piece& piece,
 
 // The grid is queries (x), splits (y), and the KV heads of each piece (z). With a simdgroup for
 // each step there is one tile of queries, and x runs over the steps of a split.
-template <int Chunks>
+template <int Chunks, typename Quads>
 INLINE void attend(constant AttentionArguments& args, uint3 group, int simd, int lane,
                    threadgroup half4* stage) {
   constant Piece& piece = args.pieces[int(group.z) / args.kv_heads];
@@ -334,10 +337,10 @@ INLINE void attend(constant AttentionArguments& args, uint3 group, int simd, int
   for (; first < end && (in_order || first + kStep <= piece.history + 1); first += kStep) {
     if (!is_wide(Chunks) && !by_step) {
       Step<threadgroup const half4*> step;
-      stage_step(args, piece, slots, first, simd, lane, stage, step);
+      stage_step<Quads>(args, piece, slots, first, simd, lane, stage, step);
       if (active) take_step(args, step, first, true, lane, stage, query);
     } else if (active) {
-      Step<device const half4*> step;
+      Step<Quads> step;
       gather_step(args, piece, slots, kNone, first, lane, step);
       take_step(args, step, first, true, lane, stage, query);
     }
@@ -348,7 +351,7 @@ INLINE void attend(constant AttentionArguments& args, uint3 group, int simd, int
   for (; first < end; first += kStep) {
     for (int taker = tile_start / sharing; taker <= last_in_tile; ++taker) {
       if (position_of(piece, piece.first + taker) < first) continue;
-      Step<device const half4*> step;
+      Step<Quads> step;
       gather_step(args, piece, slots, piece.first + taker, first, lane, step);
       take_step(args, step, first, taker == row, lane, stage, query);
     }
@@ -365,19 +368,23 @@ constexpr int stage_size(int size) {
                                 : kStep * (2 * size + kStagePadding) / 4;
 }
 
-#define ATTEND(size)                                                                         \
-  KERNEL(attend_##size, AttentionArguments) {                                                \
+#define ATTEND(name, size, Quads)                                                            \
+  KERNEL(name, AttentionArguments) {                                                         \
     threadgroup half4 stage[stage_size(size)];                                               \
-    attend<size / kLanes>(args, group, simd, lane, stage);                                   \
+    attend<size / kLanes, Quads>(args, group, simd, lane, stage);                            \
   }                                                                                          \
   static_assert(sizeof(Query<size / kLanes>::values) + sizeof(Query<size / kLanes>::sums) <= \
                     96 * sizeof(float),                                                      \
                 "a lane's floats must leave room among 128 registers");
 
-ATTEND(64)
-ATTEND(128)
-ATTEND(256)
-ATTEND(512)
+ATTEND(attend_64, 64, HalfQuads)
+ATTEND(attend_128, 128, HalfQuads)
+ATTEND(attend_256, 256, HalfQuads)
+ATTEND(attend_512, 512, HalfQuads)
+ATTEND(attend_q8_64, 64, ByteQuads)
+ATTEND(attend_q8_128, 128, ByteQuads)
+ATTEND(attend_q8_256, 256, ByteQuads)
+ATTEND(attend_q8_512, 512, ByteQuads)
 
 // A thread for each value (x) of each row (y) of each piece (z). It adds the splits in order.
 KERNEL(merge_splits, AttentionArguments) {

@@ -3,11 +3,12 @@
 
 #include "metal/common.h"
 
-// The slot's key, which its value follows.
+// The slot's key, which its value follows. With 8 bits, each 32 codes have a half for their scale,
+// and those come last.
 inline device half* slot_of(constant AttentionArguments& args, constant Piece& piece, int kv_head,
                             int slot) {
   const int record = (args.layer * args.kv_heads + kv_head) * kBlockSlots + slot % kBlockSlots;
-  return piece.blocks[slot / kBlockSlots].halves + int64_t(record) * 2 * args.padded_size;
+  return piece.blocks[slot / kBlockSlots].halves + int64_t(record) * args.slot_halves;
 }
 
 inline float normed(constant Rotation& rotation, device const float* head, float scale, int at) {
@@ -33,6 +34,20 @@ inline half to_half(float value) {
   return half(value > largest ? largest : value < -largest ? -largest : value);
 }
 
+// Called by all lanes of a simdgroup, with 32 consecutive values of a slot.
+inline void write_value(constant AttentionArguments& args, device half* slot, int at, float value) {
+  if (args.in_bytes == 0) {
+    slot[at] = to_half(value);
+    return;
+  }
+  const float largest_scale = 515.0f;  // whose largest code still makes a half
+  const float least = -max(-simd_max(fabs(value)) / 127.0f, -largest_scale);
+  const half scale = half(max(least, 0x1p-24f) + simd_sum(value * 0.0f));  // a NaN stays one
+  const float code = -max(-max(rint(value / float(scale)), -127.0f), -127.0f);
+  reinterpret_cast<device int8_t*>(slot)[at] = int8_t(code);
+  if (at % kLanes == 0) slot[args.padded_size + at / kLanes] = scale;
+}
+
 // Called by all lanes of a simdgroup.
 inline void write_head(constant AttentionArguments& args, constant Piece& piece, int head, int row,
                        int lane, device half* slot) {
@@ -43,8 +58,8 @@ inline void write_head(constant AttentionArguments& args, constant Piece& piece,
       inverse_rms(sum_of_squares(key, args.size, lane), args.size, args.key_rotation.epsilon);
   for (int at = lane; at < args.padded_size; at += kLanes) {
     const bool real = at < args.size;
-    slot[at] = to_half(real ? turned(args.key_rotation, input, key, scale, at) : 0.0f);
-    slot[args.padded_size + at] = to_half(real ? value[at] : 0.0f);
+    write_value(args, slot, at, real ? turned(args.key_rotation, input, key, scale, at) : 0.0f);
+    write_value(args, slot, args.padded_size + at, real ? value[at] : 0.0f);
   }
 }
 
@@ -61,10 +76,36 @@ struct Slots {
   device half* copies;
 };
 
-inline device const half4* find_slot(constant AttentionArguments& args, constant Piece& piece,
-                                     const thread Slots& slots, int slot) {
+inline device const half* find_slot(constant AttentionArguments& args, constant Piece& piece,
+                                    const thread Slots& slots, int slot) {
   const int copy = slot - slots.first_copied;
-  return reinterpret_cast<device const half4*>(copy < 0
-                                                   ? slot_of(args, piece, slots.kv_head, slot)
-                                                   : slots.copies + copy * 2 * args.padded_size);
+  return copy < 0 ? slot_of(args, piece, slots.kv_head, slot)
+                  : slots.copies + copy * args.slot_halves;
+}
+
+// A slot from some point on, which is read four halves at a time, however it is stored.
+struct HalfQuads {
+  device const half4* halves;
+};
+
+struct ByteQuads {
+  device const char4* codes;
+  device const half* scales;
+};
+
+inline void point_at(constant AttentionArguments& /*args*/, device const half* slot, int first,
+                     thread HalfQuads& quads) {
+  quads.halves = reinterpret_cast<device const half4*>(slot + first);
+}
+
+inline void point_at(constant AttentionArguments& args, device const half* slot, int first,
+                     thread ByteQuads& quads) {
+  quads.codes = reinterpret_cast<device const char4*>(slot + first / 2);
+  quads.scales = slot + args.padded_size + first / kLanes;
+}
+
+inline half4 quad(threadgroup const half4* staged, int at) { return staged[at]; }
+inline half4 quad(const thread HalfQuads& quads, int at) { return quads.halves[at]; }
+inline half4 quad(const thread ByteQuads& quads, int at) {
+  return half4(float4(quads.codes[at]) * float(quads.scales[at / (kLanes / 4)]));
 }

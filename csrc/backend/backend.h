@@ -296,7 +296,7 @@ class Backend {
                           const CompactionPlan& plan) = 0;
 
   // One slot's halves: layer by layer and head by head, the key and then the value. It waits.
-  // With 8 bits they are no halves, but only numbers that are equal for equal slots.
+  // With 8 bits they need only be numbers that are equal for equal slots.
   virtual void read_kv(KvShape shape, std::span<std::byte* const> blocks, int slot,
                        uint16_t* out) = 0;
 

@@ -29,7 +29,7 @@ def test_an_empty_cache_is_no_error_and_is_not_created(kapitsa_command, home):
 
 def test_it_lists_each_item_with_its_size(kapitsa_command, home, llm):
     lines = kapitsa_command("cache").out.splitlines()
-    assert [line.split()[0] for line in lines[2:-1]] == ["first", "second", "budgets"]
+    assert [line.split()[0] for line in lines[2:-1]] == ["first", "second", "budgets", "kv"]
     assert "q4" in lines[2]
     assert lines[2].endswith(format_size(next(home.rglob("first-*")).stat().st_size))
     total = sum(path.stat().st_size for path in home.rglob("*") if path.is_file())

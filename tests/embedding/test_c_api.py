@@ -46,8 +46,9 @@ def strings(items):
 class Host:
     def __init__(self, api, path, drafters=(), **options):
         self.api, self.handle = api, c_void_p()
-        options = c_api.LoadOptions(
-            sizeof(c_api.LoadOptions), strings(drafters), len(drafters), **{"threads": 1} | options
+        layout = c_api.KvOptions if "kv" in options else c_api.LoadOptions
+        options = layout(
+            sizeof(layout), strings(drafters), len(drafters), **{"threads": 1} | options
         )
         self.check(api.kapitsa_open(os.fsencode(path), options, byref(self.handle)))
 
@@ -302,6 +303,15 @@ def test_only_replies_with_one_salt_draft_from_each_other(api, model_file):
     first = rounds(cache_salt=b"a")
     assert rounds(cache_salt=b"b") >= first - 2 > 1.5 * rounds(cache_salt=b"a")
     assert rounds(cache_salt=b"a", no_prompt_cache=True) >= first - 2
+
+
+@pytest.mark.parametrize("kv", ["auto", "f16", "q8"])
+def test_keys_and_values_are_kept_as_in_python(api, model_file, kv):
+    host, llm = Host(api, model_file, kv=kv.encode()), load(model_file, quantize="auto", kv=kv)
+    assert host.read(api.kapitsa_kv).decode() == llm._runtime.builder.kv == kv.replace("auto", "q8")
+    assert tokens_of(host.generate(max_tokens=30)) == llm.generate(IDS, max_tokens=30).tokens
+    with pytest.raises(RefusedError, match="kv must be"):
+        Host(api, model_file, kv=b"q4")
 
 
 def test_null_pointers_and_unsized_options_are_errors(api, model_file):

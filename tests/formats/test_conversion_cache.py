@@ -34,7 +34,7 @@ def conversions(monkeypatch):
 
 
 def suffixes_in(home):
-    return sorted(path.suffix for path in home.rglob("*") if path.is_file())
+    return sorted(path.suffix for path in home.glob("models/*"))
 
 
 def test_each_precision_is_converted_once(folder, home, conversions):

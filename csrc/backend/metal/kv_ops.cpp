@@ -1,8 +1,11 @@
 #include "backend/metal/kv_ops.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <utility>
+
+#include "base/half.h"
 
 namespace kapitsa::metal {
 namespace {
@@ -23,7 +26,11 @@ int padded_size(KvShape shape) {
   return static_cast<int>(round_up(shape.head_size, shader::kLanes));
 }
 
-size_t slot_halves(KvShape shape) { return size_t{2} * padded_size(shape); }
+// A whole number of the 16 bytes that compaction moves at once. metal/kv.h has the layout.
+size_t slot_halves(KvShape shape) {
+  const int size = padded_size(shape);
+  return shape.type == KvType::kQ8 ? round_up(size + 2 * size / shader::kLanes, 8) : 2 * size;
+}
 
 // In the first layer and head.
 uint16_t* slot_of(KvShape shape, std::span<std::byte* const> blocks, int slot) {
@@ -52,11 +59,13 @@ struct KvOps::Batch {
   int64_t work = 0;
 };
 
-const char* KvOps::kernel_for(int head_size) {
-  return head_size <= 64    ? "attend_64"
-         : head_size <= 128 ? "attend_128"
-         : head_size <= 256 ? "attend_256"
-                            : "attend_512";
+const char* KvOps::kernel_for(int head_size, bool in_bytes) {
+  constexpr std::array kOfHalves = {"attend_64", "attend_128", "attend_256", "attend_512"};
+  constexpr std::array kOfBytes = {"attend_q8_64", "attend_q8_128", "attend_q8_256",
+                                   "attend_q8_512"};
+  const int width =
+      std::bit_width(static_cast<unsigned>(std::min(head_size, kLargestHead) - 1) / 64);
+  return (in_bytes ? kOfBytes : kOfHalves)[width];
 }
 
 size_t KvOps::block_bytes(KvShape shape) {
@@ -68,8 +77,14 @@ size_t KvOps::block_bytes(KvShape shape) {
 void KvOps::read(KvShape shape, std::span<std::byte* const> blocks, int slot, uint16_t* out) {
   for (int index = 0; index < shape.layers * shape.heads; ++index) {
     const uint16_t* key = slot_of(shape, blocks, slot) + index * slot_halves(shape) * kBlockTokens;
-    out = std::copy_n(key, shape.head_size, out);
-    out = std::copy_n(key + padded_size(shape), shape.head_size, out);
+    const auto half_at = [&](int at) {
+      if (shape.type == KvType::kF16) return key[at];
+      const float scale = half_to_float(key[padded_size(shape) + at / shader::kLanes]);
+      return float_to_half(scale * static_cast<float>(reinterpret_cast<const int8_t*>(key)[at]));
+    };
+    for (const int first : {0, padded_size(shape)}) {
+      for (int at = 0; at < shape.head_size; ++at) *out++ = half_at(first + at);
+    }
   }
 }
 
@@ -138,6 +153,8 @@ shader::AttentionArguments KvOps::begin(const KvLayer& cache, const AttentionInp
   args.size = cache.shape.head_size;
   args.heads = in.queries.width / args.size;
   args.padded_size = padded_size(cache.shape);
+  args.slot_halves = static_cast<int>(slot_halves(cache.shape));
+  args.in_bytes = cache.shape.type == KvType::kQ8 ? 1 : 0;
   args.window = cache.visibility.window;
   args.bidirectional = cache.visibility.bidirectional ? 1 : 0;
   args.score_scale = cache.scale();
@@ -232,9 +249,9 @@ void KvOps::dispatch_attention(shader::AttentionArguments& args, Batch& batch) {
   if (args.keys.count > 0) {
     args.copied_rows = batch.most_rows;
     const size_t readers = size_t{shader::kCopyingSplits} * kv_heads * args.grid_width;
-    args.copies = stream_.scratch<shader::Half>(readers * args.copied_rows * 2 * args.padded_size);
+    args.copies = stream_.scratch<shader::Half>(readers * args.copied_rows * args.slot_halves);
   }
-  stream_.dispatch(kernel_for(args.size), args,
+  stream_.dispatch(kernel_for(args.size, args.in_bytes != 0), args,
                    {args.grid_width, batch.most_splits, kv_heads, args.simdgroups}, batch.work);
   if (batch.most_splits > 1) {
     stream_.dispatch("merge_splits", args,

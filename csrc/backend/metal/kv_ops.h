@@ -12,7 +12,7 @@ class KvOps {
   explicit KvOps(Stream& stream) : stream_(stream) {}
 
   static size_t block_bytes(KvShape shape);
-  static const char* kernel_for(int head_size);
+  static const char* kernel_for(int head_size, bool in_bytes);
   // On the host, so the stream must be finished.
   static void read(KvShape shape, std::span<std::byte* const> blocks, int slot, uint16_t* out);
 

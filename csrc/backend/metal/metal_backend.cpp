@@ -59,7 +59,7 @@ class MetalBackend final : public Backend {
 
   size_t kv_block_bytes(KvShape shape) const override {
     const size_t bytes = KvOps::block_bytes(shape);
-    stream_.device().kernel(KvOps::kernel_for(shape.head_size));
+    stream_.device().kernel(KvOps::kernel_for(shape.head_size, shape.type == KvType::kQ8));
     return bytes;
   }
   RecurrentBytes recurrent_bytes(DeltaShape shape) const override {

@@ -23,6 +23,8 @@ namespace {
 constexpr float kFloatTolerance = 0x1p-11F;
 // A key or value may round to the next half, 2^-10 away, and a score's terms add up to under 2^3.
 constexpr float kHalfTolerance = 0x1p-7F;
+// The two backends round to bytes in different ways, each by up to 2^-8 of the largest value.
+constexpr float kByteTolerance = 0x1p-4F;
 
 struct Outcome {
   std::vector<float> values;
@@ -175,9 +177,9 @@ void try_cache(Probe& probe, Outcome& outcome, bool compact) {
 }
 
 // The tree's last row is then stored and decoded plainly, after the rest of its path is committed.
-void try_attention(Probe& probe, Outcome& outcome, int size, int history, int heads) {
+void try_attention(Probe& probe, Outcome& outcome, int size, int history, int heads, KvType type) {
   Backend& backend = probe.backend();
-  const KvShape shape = {1, 1, size};
+  const KvShape shape = {1, 1, size, type};
   const KfTree tree = forked_tree();
   const std::vector<std::byte*> blocks = probe.blocks(shape, history + 5);
   const Rows turns = probe.turns(history + 5, 4);
@@ -422,10 +424,13 @@ std::vector<Trial> all_trials() {
   add("store_kv", kHalfTolerance, try_cache, false);
   add("compact_kv", kHalfTolerance, try_cache, true);
   for (const int size : {64, 128, 256, 512}) {
-    add("attend_" + std::to_string(size), kHalfTolerance, try_attention, size, 46,
-        size >= 256 ? 7 : 2);  // 7 heads fill a threadgroup
+    const int heads = size >= 256 ? 7 : 2;  // 7 heads fill a threadgroup
+    add("attend_" + std::to_string(size), kHalfTolerance, try_attention, size, 46, heads,
+        KvType::kF16);
+    add("attend_q8_" + std::to_string(size), kByteTolerance, try_attention, size, 46, heads,
+        KvType::kQ8);
   }
-  add("merge_splits", kHalfTolerance, try_attention, 24, 255, 2);
+  add("merge_splits", kHalfTolerance, try_attention, 24, 255, 2, KvType::kF16);
   add("delta_prepare, delta_advance_128 or delta_finish", kFloatTolerance, try_delta, 128);
   add("delta_advance_256", kFloatTolerance, try_delta, 130);
   add("rank_slices or merge_ranks", kFloatTolerance, try_ranking);
