@@ -91,7 +91,7 @@ BlockOfHead block_of(const KvHead& head, int block) {
 // The two factors of a query's scores, and the sum that cancels the keys' offset.
 struct Scoring {
   const Q8Scratch* work;
-  const BlockOfHead* block;
+  const float* key_scales;  // which the values' exponents follow
   float* scores;
 
   KAPITSA_INLINE Words start(int query) const { return splat_word(work->query_start[query]); }
@@ -101,8 +101,8 @@ struct Scoring {
   KAPITSA_INLINE void finish(int query, int vector, Floats sums) const {
     const int at = vector * kLanes;
     store(scores + query * 2 * kBlockTokens + at,
-          fma(sums * load(block->key_scales + at), splat(work->query_scale[query]),
-              load(block->value_exponents + at)));
+          fma(sums * load(key_scales + at), splat(work->query_scale[query]),
+              load(key_scales + kBlockTokens + at)));
   }
 };
 
@@ -121,6 +121,27 @@ struct Summing {
   }
 };
 
+// These two take a query's scores in position order, for the block at this place in its split.
+KAPITSA_INLINE void find_level(Q8Scratch& work, int at, int query) {
+  const float* scores = work.scores[query];
+  work.levels[query][at] =
+      max_of_lanes(max(max(load(scores), load(scores + kLanes)),
+                       max(load(scores + 2 * kLanes), load(scores + 3 * kLanes))));
+}
+
+KAPITSA_INLINE void round_weights(Q8Scratch& work, int at, int query, const float* inverses) {
+  const Floats level = splat(work.levels[query][at]);
+  Floats weights[kBlockVectors];
+  Floats total = splat(0);
+  KAPITSA_UNROLL
+  for (int v = 0; v < kBlockVectors; ++v) {
+    weights[v] = power_of_two(load(work.scores[query] + v * kLanes) - level, kLargestWeight);
+    total = fma(weights[v], load(inverses + v * kLanes), total);
+  }
+  store(work.totals[at][query], total);
+  store_bytes(work.weights[at][query], weights);
+}
+
 // One task's way through a split.
 class Split {
  public:
@@ -131,7 +152,11 @@ class Split {
         end_(lesser((task.end + kBlockTokens - 1) / kBlockTokens, (split + 1) * kSplitBlocks)) {}
 
   void attend(float* parts) {
-    for (int query = 0; query < task_.count; ++query) store(work_.levels[query], splat(kLowest));
+    for (int query = 0; query < task_.count; ++query) {
+      store(work_.levels[query], splat(kLowest));
+      shared_first_ = greater(shared_first_, task_.queries[query].first);
+      shared_end_ = lesser(shared_end_, task_.queries[query].end);
+    }
     for (int block = first_; block < end_; ++block) weigh(block);
     for (int query = 0; query < task_.count; ++query) level(query, parts + query * stride());
     for (int block = first_; block < end_; ++block) add_values(block, parts);
@@ -154,56 +179,58 @@ class Split {
   }
 
   // Scores the block's slots, and gives the inverse of their values' scales.
-  void score(int block, int half, const int8_t* upcoming, float* inverses) const {
+  void score(int block, int half, float* inverses) const {
+    const int turn = block - first_;
+    const int8_t* far = read_in(turn + far_turns());
     const BlockOfHead stored = block_of(task_.head, block + half);
+    for (int at = 0; at < 2 * kBlockTokens; at += kLanes) {
+      __builtin_prefetch(far + kBlockTokens * task_.head.padded_size + sizeof(float) * at);
+    }
     byte_product({.rows = task_.count,
                   .vectors = kBlockVectors,
                   .left_stride = task_.head.padded_size,
                   .stretches = {{task_.codes, stored.keys, task_.head.padded_size / 4},
                                 {task_.codes, stored.keys, 0}},
-                  .upcoming = upcoming},
-                 Scoring{&work_, &stored, work_.scores[0] + half * kBlockTokens});
+                  .near = read_in(turn + 1),
+                  .far = far},
+                 Scoring{&work_, stored.key_scales, work_.scores[0] + half * kBlockTokens});
     for (int at = 0; at < kBlockTokens; at += kLanes) {
       store(inverses + half * kBlockTokens + at,
             power_of_two(splat(0) - load(stored.value_exponents + at)));
     }
   }
 
-  void weigh(int block) const {
-    const bool last = block + 1 == end_;
-    const BlockOfHead next = block_of(task_.head, last ? first_ : block + 1);
-    for (int at = 0; at < 2 * kBlockTokens; at += kLanes) __builtin_prefetch(next.key_scales + at);
-    float inverses[2 * kBlockTokens];
-    score(block, 0, last ? next.values : next.keys, inverses);
-    if (spill(block) > 0) score(block, 1, next.keys, inverses);
-
-    const int start = block * kBlockTokens;
-    const bool ordered = in_order(block);
-    for (int query = 0; query < task_.count; ++query) {
-      const Q8Query& own = task_.queries[query];
-      if (ordered && own.first <= start && own.end >= start + kBlockTokens) {
-        round_weights(block, query, inverses);
-      } else {
-        weigh_edge(block, query, inverses);
-      }
-    }
+  // What is read so many turns after the first block's keys: the split's keys, then its values, and
+  // then the keys of the next split or else of the next head.
+  const int8_t* read_in(int turn) const {
+    const int blocks = end_ - first_;
+    if (turn < blocks) return block_of(task_.head, first_ + turn).keys;
+    if (turn < 2 * blocks) return block_of(task_.head, first_ + turn - blocks).values;
+    const int next = first_ + turn - blocks;
+    if (next * kBlockTokens < task_.end) return block_of(task_.head, next).keys;
+    const int again = lesser(task_.first / kBlockTokens + next - end_, end_ - 1);
+    return block_of(task_.head, again).values + kBlockTokens * task_.head.padded_size;
   }
 
-  // From scores and inverses in position order.
-  KAPITSA_INLINE void round_weights(int block, int query, const float* inverses) const {
-    Floats x[kBlockVectors];
-    KAPITSA_UNROLL
-    for (int v = 0; v < kBlockVectors; ++v) x[v] = load(work_.scores[query] + v * kLanes);
-    const float highest = max_of_lanes(max(max(x[0], x[1]), max(x[2], x[3])));
-    Floats total = splat(0);
-    KAPITSA_UNROLL
-    for (int v = 0; v < kBlockVectors; ++v) {
-      x[v] = power_of_two(x[v] - splat(highest), kLargestWeight);
-      total = fma(x[v], load(inverses + v * kLanes), total);
+  // One band of queries is through a block so soon that more requests would only queue.
+  int far_turns() const { return task_.count > kTileRows ? 2 : 1; }
+
+  // Each of the two loops has a short chain of dependent steps, so that many queries overlap.
+  void weigh(int block) const {
+    float inverses[2 * kBlockTokens];
+    score(block, 0, inverses);
+    if (spill(block) > 0) score(block, 1, inverses);
+
+    const int start = block * kBlockTokens;
+    if (!in_order(block) || start < shared_first_ || start + kBlockTokens > shared_end_) {
+      for (int query = 0; query < task_.count; ++query) weigh_edge(block, query, inverses);
+      return;
     }
-    work_.levels[query][block - first_] = highest;
-    store(work_.totals[block - first_][query], total);
-    store_bytes(work_.weights[block - first_][query], x);
+    const int count = task_.count;
+    Q8Scratch& work = work_;
+    const int at = block - first_;
+    for (int query = 0; query < count; ++query) find_level(work, at, query);
+    for (int query = 0; query < count; ++query) round_weights(work, at, query, inverses);
   }
 
   // Calls visit(place, slot) for the query's ancestors in this block, both counted from its start.
@@ -244,7 +271,8 @@ class Split {
     };
     hide(0, first);
     hide(end, kBlockTokens);
-    round_weights(block, query, inverses);
+    find_level(work_, block - first_, query);
+    round_weights(work_, block - first_, query, inverses);
     if (in_order(block)) return;
 
     int8_t by_place[kBlockTokens];
@@ -271,17 +299,10 @@ class Split {
     part[size + 1] = sum_of_lanes(total);
   }
 
-  // What the task reads after this block's values, or else what the next head starts with.
-  const int8_t* after_values(int block) const {
-    if (block + 1 < end_) return block_of(task_.head, block + 1).values;
-    if (end_ * kBlockTokens < task_.end) return block_of(task_.head, end_).keys;
-    return block_of(task_.head, task_.first / kBlockTokens).values +
-           kBlockTokens * task_.head.padded_size;
-  }
-
   void add_values(int block, float* parts) const {
     const int used = lesser(task_.slots - block * kBlockTokens, kBlockTokens);
     const int spilled = spill(block);
+    const int turn = (end_ - first_) + (block - first_);
     byte_product({.rows = task_.count,
                   .vectors = task_.head.padded_size / kLanes,
                   .left_stride = kBlockTokens,
@@ -290,7 +311,8 @@ class Split {
                                 {work_.weights[kSpill][0],
                                  block_of(task_.head, spilled > 0 ? block + 1 : block).values,
                                  (spilled + 3) / 4}},
-                  .upcoming = after_values(block)},
+                  .near = read_in(turn + 1),
+                  .far = read_in(turn + far_turns())},
                  Summing{work_.levels[0] + (block - first_), parts, stride()});
   }
 
@@ -298,6 +320,8 @@ class Split {
   Q8Scratch& work_;
   int first_;  // these two are blocks
   int end_;
+  int shared_first_ = 0;  // the positions that every query sees
+  int shared_end_ = task_.end;
 };
 
 }  // namespace

@@ -21,7 +21,10 @@ struct ByteProduct {
   int vectors;  // of columns
   ptrdiff_t left_stride;
   Stretch stretches[2];
-  const int8_t* upcoming;  // as many bytes as the first `right` has, to prefetch meanwhile
+  // As many bytes as the first `right` has, to prefetch meanwhile into the first-level cache and
+  // into the second.
+  const int8_t* near;
+  const int8_t* far;
 };
 
 inline constexpr int kTileRows = lesser(kFloatSums, 6);
@@ -36,6 +39,7 @@ KAPITSA_TILE void byte_tile(const ByteProduct& job, const Side& side, int first_
     KAPITSA_UNROLL
     for (int v = 0; v < Vectors; ++v) sums[row][v] = side.start(first_row + row);
   }
+  const ptrdiff_t to_far = job.far - job.near;
   const ptrdiff_t right_step = job.vectors * kWordsBytes;
   for (const ByteProduct::Stretch& stretch : job.stretches) {
     const int8_t* left = stretch.left + first_row * job.left_stride;
@@ -45,6 +49,7 @@ KAPITSA_TILE void byte_tile(const ByteProduct& job, const Side& side, int first_
       KAPITSA_UNROLL
       for (int v = 0; v < Vectors; ++v, upcoming += share) {
         __builtin_prefetch(upcoming);
+        if (to_far != 0) __builtin_prefetch(upcoming + to_far, 0, 2);
         columns[v] = load_words(right + v * kWordsBytes);
       }
       KAPITSA_UNROLL
@@ -91,7 +96,7 @@ void byte_bands(const ByteProduct job, const Side side, int row, const int8_t* u
 template <typename Side>
 KAPITSA_INLINE void byte_product(const ByteProduct& job, const Side& side) {
   const int bands = (job.rows + kTileRows - 1) / kTileRows;
-  byte_bands<kTileRows>(job, side, 0, job.upcoming, (kWordsBytes + bands - 1) / bands);
+  byte_bands<kTileRows>(job, side, 0, job.near, (kWordsBytes + bands - 1) / bands);
 }
 
 }  // namespace kapitsa::cpu::KAPITSA_ISA
