@@ -10,7 +10,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from kapitsa._cli.table import format_table
-from kapitsa._engine.options import Options
+from kapitsa._engine.request import Options
 from kapitsa._engine.runtime import Runtime
 from parts import random_drafter, random_models
 from parts.acceptance import converted, fresh_model

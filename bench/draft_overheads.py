@@ -11,7 +11,7 @@ from kapitsa._cli.bench.comparison import warmed_up
 from kapitsa._cli.bench.prompt_set import read_prompt_set
 from kapitsa._cli.prompts import as_prompt
 from kapitsa._engine.load import load_runtime
-from kapitsa._engine.options import Options
+from kapitsa._engine.request import Options
 from kapitsa._engine.runtime import Runtime
 from parts.flags import parser
 

@@ -13,7 +13,7 @@ import kapitsa
 from kapitsa._cli.bench.prompt_set import read_prompt_set
 from kapitsa._cli.prompts import as_prompt
 from kapitsa._cli.table import format_table
-from kapitsa._engine.options import Options
+from kapitsa._engine.request import Options
 from parts.acceptance import fresh_model, temporary_folder, tokens_per_round
 from parts.flags import SMALL_MODEL, parser
 
@@ -32,7 +32,7 @@ def _replies(
         arguments.model, home, draft=arguments.draft, threads=arguments.threads
     ) as runtime:
         for seed, prompt in enumerate(read_prompt_set(None)):
-            job = runtime.requests.prepare(
+            job = runtime.prepare(
                 as_prompt(runtime, prompt.text), options | {"seed": seed}
             )
             job.request.sampling.keyed_drafts = keyed

@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from kapitsa._cli.table import format_table
-from kapitsa._engine.options import Options
+from kapitsa._engine.request import Options
 from parts import authors, training
 from parts.acceptance import converted, fresh_model, temporary_folder, tokens_per_round
 from parts.synthetic import Language

@@ -8,7 +8,7 @@ import pkgutil
 import pytest
 
 import kapitsa
-from kapitsa._engine.options import OPTION_NAMES
+from kapitsa._engine.request import OPTION_NAMES
 from support.llms import PROMPT, load
 
 CALLS = {
@@ -39,12 +39,13 @@ CALLS = {
     "Constraint.mask": "",
     "Constraint.advance": "token",
 }
-REPLY = "text reasoning tokens logprobs rounds finish_reason stats stop"
+REPLY = "text reasoning tokens logprobs rounds finish_reason stats stop tool_calls"
 ATTRIBUTES = {
     "Tree": "tokens parents depths masks",
     "KfBudget": "allowed_rows rate",
     "Drafter": "name",
-    "Reply": REPLY,
+    "Reply": f"{REPLY} message",
+    "ToolCall": "name arguments id",
     "Chunk": REPLY,
     "Logprob": "token logprob top",
     "Round": "tree draft_probs path seconds calibrated_probs proposers expected cost_ms",
@@ -56,7 +57,7 @@ OPTIONS = (
     "max_tokens temperature top_k top_p min_p seed repetition_penalty presence_penalty "
     "frequency_penalty stop logprobs ignore_eos speculate rows chain accept json_schema constraint "
     "trace enable_thinking template_options parse_special logit_bias min_tokens stop_token_ids "
-    "prediction cache_salt cache_prompt"
+    "prediction cache_salt cache_prompt tools tool_choice parallel_tool_calls"
 )
 
 
@@ -82,7 +83,10 @@ def test_each_name_has_these_members(name):
 
 @pytest.mark.parametrize("name", ["Reply", "Chunk", "Logprob", "Round", "Stats"])
 def test_the_fields_of_a_result_keep_their_positions(name):
-    assert list(getattr(kapitsa, name).__match_args__) == ATTRIBUTES[name].split()
+    assert (
+        list(getattr(kapitsa, name).__match_args__)
+        == ATTRIBUTES[name].removesuffix(" message").split()
+    )
 
 
 @pytest.mark.parametrize("call", CALLS)

@@ -24,6 +24,7 @@ void bind_engine(py::module_& module);
 std::shared_ptr<Drafter> make_python_drafter(py::object open_session, int vocabulary);
 
 // `object.mask()` gives None or the words as bytes, and `object.advance(token)` takes a token.
+// It may have `look_ahead(paths)`, which gives a list.
 std::shared_ptr<Constraint> make_python_constraint(py::object object);
 
 // A reference that may be dropped by a thread that does not hold the GIL.

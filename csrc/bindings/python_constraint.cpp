@@ -3,6 +3,7 @@
 #include <cstring>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "bindings/bindings.h"
 
@@ -11,7 +12,8 @@ namespace {
 
 class PythonConstraint final : public Constraint {
  public:
-  explicit PythonConstraint(py::object object) : object_(share(std::move(object))) {}
+  explicit PythonConstraint(py::object object)
+      : looks_ahead_(py::hasattr(object, "look_ahead")), object_(share(std::move(object))) {}
 
   bool mask(std::span<uint32_t> allowed) override {
     const WithGil gil;
@@ -27,7 +29,14 @@ class PythonConstraint final : public Constraint {
     object_->attr("advance")(token);
   }
 
+  std::vector<Continuation> look_ahead(const std::vector<std::vector<Token>>& paths) override {
+    if (!looks_ahead_) return {};
+    const WithGil gil;
+    return object_->attr("look_ahead")(paths).cast<std::vector<Continuation>>();
+  }
+
  private:
+  bool looks_ahead_;
   std::shared_ptr<py::object> object_;
 };
 

@@ -23,8 +23,10 @@ int Planner::grow(const PlanRequest& request, const Batch& others) {
   steps_.clear();
   declined_ = 0;
   catch_up_ms_ = 0;
+  constraint_ = request.constraint;
   rebuild(request);
   rate_ = budget_.early_rate().value_or(best_.expected / best_.cost_ms);
+  apply_constraint(request);
 
   std::array<int, kMaxDrafters> numbers = {};
   std::iota(numbers.begin(), numbers.end(), 0);
@@ -48,15 +50,52 @@ void Planner::rebuild(const PlanRequest& request) {
   best_ = budget_.best({builder_.weights(), context_of(request)}, others_);
 }
 
-// Collects the nodes whose children this drafter might still get into the tree: those in it, and a
-// few beyond. Returns the chance that the target reaches one of them and finds no guess there.
-double Planner::find_frontier(const PlanRequest& request, int drafter) {
+// The rows whose children might still get into the tree: those in it, and a few beyond.
+int Planner::horizon(const PlanRequest& request) const {
   const int reach = budget_.next_allowed(best_.rows + best_rows() / 4) - others_.load.rows;
-  const int horizon =
-      request.rows ? *request.rows - 1 : std::min(reach, budget_.allowed_rows().back() - 1);
+  return request.rows ? *request.rows - 1 : std::min(reach, budget_.allowed_rows().back() - 1);
+}
+
+// Asks about the rows that might be verified, and again about those that then move up.
+void Planner::apply_constraint(const PlanRequest& request) {
+  while (constraint_ != nullptr) {
+    unchecked_.clear();
+    for (int row = 0; row < std::min(horizon(request) + 1, builder_.size()); ++row) {
+      const int node = builder_.node(row);
+      if (candidates_[node].verdict == Verdict::kUnchecked) unchecked_.push_back(node);
+    }
+    if (unchecked_.empty()) return;
+    paths_.resize(unchecked_.size());
+    for (size_t at = 0; at < paths_.size(); ++at) candidates_.path_to(unchecked_[at], paths_[at]);
+    const std::vector<Constraint::Continuation> answers = constraint_->look_ahead(paths_);
+    if (answers.size() != paths_.size()) {
+      constraint_ = nullptr;
+      return;
+    }
+    for (size_t at = 0; at < answers.size(); ++at) {
+      int node = unchecked_[at];
+      const Constraint::Continuation& forced = answers[at];
+      if (candidates_[node].verdict != Verdict::kUnchecked) continue;  // by an ancestor's answer
+      if (!forced) {
+        candidates_.forbid(node);
+        continue;
+      }
+      candidates_[node].verdict = Verdict::kAllowed;
+      for (const Token token : *forced) {
+        if (candidates_[node].depth >= std::min(request.max_depth, kMaxTreeRows)) break;
+        node = candidates_.force(node, token);
+      }
+    }
+    rebuild(request);
+  }
+}
+
+// Collects the nodes whose children this drafter might still get into the tree. Returns the chance
+// that the target reaches one of them and finds no guess there.
+double Planner::find_frontier(const PlanRequest& request, int drafter) {
   frontier_.clear();
   double need = 0;
-  for (int row = 0; row < std::min(horizon, builder_.size()); ++row) {
+  for (int row = 0, rows = std::min(horizon(request), builder_.size()); row < rows; ++row) {
     const int node = builder_.node(row);
     const double weight = builder_.weights()[row];
     if (contains(candidates_[node].asked, drafter)) continue;
@@ -101,7 +140,7 @@ void Planner::expand(const PlanRequest& request, const DraftStep& step) {
   }
   session.expand({request.tokens, frontier_, candidates_, step.drafter, request.steering,
                   request.chain ? request.rows : std::nullopt});
-  const double ms = clock_() - started;
+  double ms = clock_() - started;
 
   for (const int node : frontier_) {
     candidates_.mark_asked(node, step.drafter);
@@ -110,6 +149,11 @@ void Planner::expand(const PlanRequest& request, const DraftStep& step) {
   for (const int node : candidates_.take_revised()) budget_.acceptance().weigh(candidates_, node);
   const TreeOption before = best_;
   rebuild(request);
+  if (constraint_ != nullptr) {
+    started = clock_();
+    apply_constraint(request);
+    ms += clock_() - started;
+  }
   const double gain = best_.expected - before.expected - rate_ * (best_.cost_ms - before.cost_ms);
   steps_.push_back({step, gain, ms, !budget_.pays(step, rate_)});
 }

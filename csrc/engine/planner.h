@@ -7,6 +7,7 @@
 
 #include "base/clock.h"
 #include "draft/drafter.h"
+#include "engine/constraint.h"
 #include "kflash/budget.h"
 #include "kflash/tree_builder.h"
 
@@ -20,10 +21,12 @@ struct PlanRequest {
   int max_depth;            // deeper tokens would fall beyond the length limit
   bool first_round;
   bool chain = false;
+  Constraint* constraint = nullptr;
 };
 
 // The drafting half of a round. It asks the drafters for the children of the most promising nodes,
 // the cheapest drafter first, for as long as the budget expects a step to pay for its time.
+// A constraint adds the text that it forces, and removes the guesses that it forbids.
 class Planner {
  public:
   Planner(KfBudget& budget, const Clock& clock) : budget_(budget), clock_(clock) {}
@@ -48,6 +51,8 @@ class Planner {
 
   int best_rows() const { return best_.rows - others_.load.rows; }
   void rebuild(const PlanRequest& request);
+  int horizon(const PlanRequest& request) const;
+  void apply_constraint(const PlanRequest& request);
   double find_frontier(const PlanRequest& request, int drafter);
   bool try_step(const PlanRequest& request, int drafter);
   void expand(const PlanRequest& request, const DraftStep& step);
@@ -63,6 +68,9 @@ class Planner {
   double rate_ = 0;
   double catch_up_ms_ = 0;
   DrafterSet declined_ = 0;
+  Constraint* constraint_ = nullptr;  // until it has nothing to say in this round
+  std::vector<int> unchecked_;
+  std::vector<std::vector<Token>> paths_;  // to those
   std::vector<int> frontier_;
   std::vector<TakenStep> steps_;
 };

@@ -156,7 +156,8 @@ void Round::draft_slot(Slot& slot, const Batch& others) {
                             .rows = request.rows,
                             .max_depth = sequence.tokens_left() - 1,
                             .first_round = sequence.output.progress.rounds == 0,
-                            .chain = request.chain};
+                            .chain = request.chain,
+                            .constraint = request.constraint.get()};
   if (sequence.sampled_chain) {
     slot.tree =
         sequence.sampled_chain->draft(plan, budget_, others, request.sampling.seed, work_clock_);

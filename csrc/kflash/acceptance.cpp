@@ -18,12 +18,12 @@ void Acceptance::for_each_opinion(const Candidates& candidates, int parent, Visi
   };
   float first = 0;
   float second = 0;
-  candidates.for_each_child(parent, [&](int child) {
+  candidates.for_each_uncertain_child(parent, [&](int child) {
     const float rate = std::ranges::max(opinions_of(child).rate);
     second = std::max(second, std::min(first, rate));
     first = std::max(first, rate);
   });
-  candidates.for_each_child(parent, [&](int child) {
+  candidates.for_each_uncertain_child(parent, [&](int child) {
     Opinions opinions = opinions_of(child);
     opinions.rival = std::ranges::max(opinions.rate) == first ? second : first;
     visit(child, opinions);
@@ -38,7 +38,8 @@ void Acceptance::weigh(Candidates& candidates, int parent) const {
     total += candidates[child].probability;
   });
   if (total > 1) {  // at most one of them can be right
-    candidates.for_each_child(parent, [&](int child) { candidates[child].probability /= total; });
+    candidates.for_each_uncertain_child(parent,
+                                        [&](int child) { candidates[child].probability /= total; });
   }
 }
 
@@ -53,7 +54,7 @@ DrafterSet Acceptance::learn_children(const Candidates& candidates, int parent, 
   for (int drafter = 0; drafter < kMaxDrafters; ++drafter) {
     if (!contains(asked, drafter)) continue;
     Calibration& calibration = calibrations_[drafter];
-    candidates.for_each_child(parent, [&](int child) {
+    candidates.for_each_uncertain_child(parent, [&](int child) {
       const Candidate& node = candidates[child];
       if (!contains(node.offered, drafter)) return;
       calibration.record(node.claim[drafter], node.depth, node.token == choice);

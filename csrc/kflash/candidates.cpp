@@ -10,7 +10,7 @@ void Candidates::reset(Token anchor) {
   nodes_.push_back({.token = anchor, .probability = 1});
 }
 
-int Candidates::offer(int parent, Token token, int drafter, float raw, float trust) {
+int Candidates::child_for(int parent, Token token) {
   int child = find_child(parent, token);
   if (child < 0) {
     child = size();
@@ -19,7 +19,27 @@ int Candidates::offer(int parent, Token token, int drafter, float raw, float tru
                       .depth = nodes_[parent].depth + 1,
                       .next_sibling = nodes_[parent].first_child});
     nodes_[parent].first_child = child;
+    if (nodes_[parent].has_forced_child) forbid(child);
   }
+  return child;
+}
+
+void Candidates::forbid(int node) {
+  nodes_[node].verdict = Verdict::kForbidden;
+  nodes_[node].probability = 0;
+}
+
+int Candidates::force(int parent, Token token) {
+  const int forced = child_for(parent, token);
+  for_each_child(parent, [&](int child) { forbid(child); });
+  nodes_[parent].has_forced_child = true;
+  nodes_[forced].verdict = Verdict::kForced;
+  nodes_[forced].probability = 1;
+  return forced;
+}
+
+int Candidates::offer(int parent, Token token, int drafter, float raw, float trust) {
+  const int child = child_for(parent, token);
   Candidate& node = nodes_[child];
   node.offered |= 1U << drafter;
   node.raw[drafter] = std::max(node.raw[drafter], raw);
@@ -45,7 +65,7 @@ int Candidates::find_child(int parent, Token token) const {
 
 int Candidates::favourite(int parent, int drafter) const {
   int best = -1;
-  for_each_child(parent, [&](int child) {
+  for_each_uncertain_child(parent, [&](int child) {
     if (!contains(nodes_[child].offered, drafter)) return;
     if (best < 0 || nodes_[child].raw[drafter] >= nodes_[best].raw[drafter]) best = child;
   });
@@ -58,7 +78,8 @@ void Candidates::path_to(int node, std::vector<Token>& path) const {
 }
 
 float Candidates::best_raw(int node) const {
-  return node == 0 ? 1.0F : std::ranges::max(nodes_[node].raw);
+  const bool certain = node == 0 || nodes_[node].verdict == Verdict::kForced;
+  return certain ? 1.0F : std::ranges::max(nodes_[node].raw);
 }
 
 }  // namespace kapitsa

@@ -17,6 +17,9 @@ using DrafterSet = uint8_t;
 
 constexpr bool contains(DrafterSet set, int drafter) { return ((set >> drafter) & 1) != 0; }
 
+// What a grammar says of a guess. The siblings of a forced one count as forbidden.
+enum class Verdict : uint8_t { kUnchecked, kAllowed, kForbidden, kForced };
+
 struct Candidate {
   Token token = kNoToken;
   int parent = -1;
@@ -28,6 +31,8 @@ struct Candidate {
   std::array<float, kMaxDrafters> raw = {};    // each drafter's own probability, given the parent
   std::array<float, kMaxDrafters> claim = {};  // the same, times its trust in itself at that parent
   float probability = 0;                       // the calibrated one; see Acceptance::weigh
+  Verdict verdict = Verdict::kUnchecked;
+  bool has_forced_child = false;
 };
 
 // Every guess of one round, from all drafters, with equal children merged. Node 0 is the anchor.
@@ -40,6 +45,11 @@ class Candidates {
   // Records that `drafter` expects `token` after `parent`. Returns the child.
   int offer(int parent, Token token, int drafter, float raw, float trust = 1);
   void mark_asked(int node, int drafter);
+
+  // A forbidden node never enters a tree, and a forced one is certain. The budget learns from
+  // neither. `force` returns the child.
+  void forbid(int node);
+  int force(int parent, Token token);
 
   // Sets a drafter's probabilities for the children of `parent` to zero, before it offers them
   // anew.
@@ -66,6 +76,14 @@ class Candidates {
     }
   }
 
+  template <typename Visit>
+  void for_each_uncertain_child(int parent, Visit visit) const {
+    if (nodes_[parent].has_forced_child) return;
+    for_each_child(parent, [&](int child) {
+      if (nodes_[child].verdict != Verdict::kForbidden) visit(child);
+    });
+  }
+
   // Follows the target's choices from the anchor. Calls visit(node, choice) for each node that they
   // reach, whose children were therefore put to the test.
   template <typename Visit>
@@ -83,6 +101,8 @@ class Candidates {
   Candidate& operator[](int node) { return nodes_[node]; }
 
  private:
+  int child_for(int parent, Token token);
+
   std::vector<Candidate> nodes_;
   std::vector<int> revised_;
 };

@@ -24,6 +24,7 @@ void TreeBuilder::build(const Candidates& candidates, int max_rows, bool chain) 
     nodes_[row] = best.node;
     weights_[row] = best.weight;
     candidates.for_each_child(best.node, [&](int child) {
+      if (candidates[child].verdict == Verdict::kForbidden) return;
       heap_.push_back({best.weight * candidates[child].probability, child, row});
       std::ranges::push_heap(heap_, lighter);
     });

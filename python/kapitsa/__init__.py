@@ -4,6 +4,7 @@ The names exported here are the whole public interface.
 """
 
 from kapitsa._base.errors import KapitsaError
+from kapitsa._chat.tools import ToolCall
 from kapitsa._core import VERSION as _VERSION
 from kapitsa._engine.batch_generator import BatchGenerator
 from kapitsa._engine.constraint import Constraint
@@ -27,6 +28,7 @@ __all__ = [
     "Reply",
     "Round",
     "Stats",
+    "ToolCall",
     "Tree",
     "kf_accept",
     "load",

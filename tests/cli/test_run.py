@@ -141,11 +141,13 @@ def test_raw_and_system_shape_the_prompt(kapitsa_command, tiny):
     assert result.out == expected(tiny, messages)
 
 
-def test_a_reply_can_be_held_to_json(kapitsa_command, tiny):
+def test_a_reply_can_be_held_to_json(kapitsa_command, tiny, tmp_path):
     schema = json.dumps({"enum": ["north", "south"]})
     answer = kapitsa_command("run", tiny, "Where?", "--json-schema", schema).out
     assert json.loads(answer) in ("north", "south")
     assert kapitsa_command("run", tiny, "Where?", "--json", "--max-tokens", 3).out.startswith("{")
+    (path := tmp_path / "schema.json").write_text(schema, "utf-8-sig")
+    assert kapitsa_command("run", tiny, "Where?", "--json-schema", path).out == answer
     kapitsa_command("run", tiny, "a", "--json-schema", '{"type": 1}').assert_fails_with("schema")
 
 

@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 import transformers
 
-from kapitsa._engine.chunks import round_of
+from kapitsa._engine.job import round_of
 from support.checkpoints import IDS
 from support.draft_scores import GREEDY, LONG
 from support.drafters import Scripted

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import kapitsa
-from kapitsa._engine.chunks import join
 from kapitsa._engine.drafter import Session
+from kapitsa._engine.job import join
 from kapitsa._engine.worker import Task
 from support.drafters import Scripted
 from support.gate import gated, wait_for_tasks

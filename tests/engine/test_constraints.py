@@ -85,12 +85,11 @@ def model_that_says(folder, *texts):
     return save_model(folder, make_reciter(tokenizer, *texts), tokenizer=tokenizer)
 
 
-@pytest.mark.parametrize("closing", [["</think>"], [*"</think", ">`"]], ids=["a token", "spelled"])
-def test_a_fence_that_is_drafted_after_the_reasoning_is_rejected(tmp_path, closing):
+def test_a_fence_that_is_drafted_after_the_reasoning_is_rejected(tmp_path):
     drafter = Scripted()
-    folder = model_that_says(tmp_path, ["\n", "a", "b", *closing, "```", END], ["k", ">"])
+    folder = model_that_says(tmp_path, ["\n", "a", "b", "</think>", "```", END])
     llm = load(folder, drafter)
-    free = llm.generate(ASK, speculate=False, max_tokens=len(closing) + 4)
+    free = llm.generate(ASK, speculate=False, max_tokens=5)
     assert (free.reasoning, free.text[:3]) == ("ab", "```")
     drafter.follow(llm.tokenize(ASK) + free.tokens)
 

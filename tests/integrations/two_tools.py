@@ -1,35 +1,50 @@
-"""A task of two tool calls, for the library that the argument names, with its defaults."""
+"""A task whose second call needs the first's result, for the library that the argument names."""
 
 import json
 import sys
 
-TASK = "What is the balance of the customer Ada, and how many lamps are in stock?"
+INSTRUCTIONS = (
+    "First call find_customer to get the customer's id. Then call get_balance with that id. "
+    "Then answer."
+)
+TASK = "What is the balance of the customer Ada?"
 calls = []
 
 
-def get_balance(customer: str) -> str:
-    """Returns the balance of the customer with this name."""
-    calls.append(["get_balance", customer])
-    return "918 euros"
+def find_customer(name: str) -> int:
+    """Returns the id of the customer with this name."""
+    calls.append(["find_customer", name])
+    return 5821
 
 
-def get_stock(product: str) -> int:
-    """Returns how many of this product are in stock."""
-    calls.append(["get_stock", product])
-    return 473
+def get_balance(customer_id: int) -> str:
+    """Returns the balance of the customer with this id."""
+    calls.append(["get_balance", customer_id])
+    return "918 euros" if customer_id == 5821 else "There is no such customer."
 
 
 def with_agents():
-    from agents import Agent, Runner, function_tool
+    from agents import Agent, ModelSettings, Runner, function_tool
 
-    tools = [function_tool(get_balance), function_tool(get_stock)]
-    return Runner.run_sync(Agent(name="clerk", tools=tools), TASK).final_output
+    agent = Agent(
+        name="clerk",
+        instructions=INSTRUCTIONS,
+        tools=[function_tool(find_customer), function_tool(get_balance)],
+        model_settings=ModelSettings(parallel_tool_calls=False),
+    )
+    return Runner.run_sync(agent, TASK).final_output
 
 
 def with_pydantic_ai():
     from pydantic_ai import Agent
 
-    return Agent("openai:local", tools=[get_balance, get_stock]).run_sync(TASK).output
+    agent = Agent(
+        "openai:local",
+        instructions=INSTRUCTIONS,
+        tools=[find_customer, get_balance],
+        model_settings={"parallel_tool_calls": False},
+    )
+    return agent.run_sync(TASK).output
 
 
 if __name__ == "__main__":

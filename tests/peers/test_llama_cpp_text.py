@@ -2,10 +2,10 @@
 
 import pytest
 import transformers
+from kapitsa._chat.reply.reasoning import ReasoningSplitter
 
 from kapitsa._chat.prompt.token_bytes import token_bytes
 from kapitsa._chat.prompt.tokenizer import Tokenizer
-from kapitsa._chat.reply.reasoning import ReasoningSplitter
 from kapitsa._formats.conventions import Conventions
 from kapitsa._formats.gguf.container import read_container
 from kapitsa._formats.gguf.vocabulary import read_settings

@@ -6,18 +6,18 @@ import json
 
 import pytest
 from hypothesis import example, given
-from transformers.utils.chat_template_utils import render_jinja_template
-
-from kapitsa._chat.prompt.template import ChatTemplate
-from kapitsa._chat.prompt.tokenizer import Tokenizer
 from kapitsa._chat.reply.grammar import grammars_for
 from kapitsa._chat.reply.reasoning import ReasoningStart, splitter_for
 from kapitsa._chat.reply.thinking import Thinking
 from kapitsa._chat.reply.tool_calls import Tool, ToolCall, ToolCallParser
+from kapitsa._protocol.tools import ToolUse
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from kapitsa._chat.prompt.template import ChatTemplate
+from kapitsa._chat.prompt.tokenizer import Tokenizer
 from kapitsa._formats.gguf.container import read_container
 from kapitsa._models.gguf import read_tokenizer
 from kapitsa._models.registry import gguf_family
-from kapitsa._protocol.tools import ToolUse
 from support.call_forms import FORMS
 from support.histories import ANY_ROLES, conversation, lost_words
 

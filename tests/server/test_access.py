@@ -46,3 +46,11 @@ def test_a_key_is_needed_for_all_but_health(agent):
         assert server.ask(CHAT, GOOD).status == 401
         assert server.ask(CHAT, GOOD, Authorization="Bearer é").status == 401
         assert server.ask("/health", method="GET").json["status"] == "ok"
+
+
+@pytest.mark.parametrize("access", [{}, {"origins": ("https://page.example",)}, {"api_key": "a"}])
+def test_a_preflight_from_another_origin_is_told_the_flag(agent, access):
+    headers = {"Origin": "https://other.example", "Access_Control_Request_Method": "POST"}
+    with serving(load(agent()), **access) as server:
+        response = server.ask(CHAT, None, "OPTIONS", **headers)
+    assert (response.status, "--allow-origin" in response.json["error"]["message"]) == (403, True)

@@ -7,7 +7,7 @@ import anthropic
 import openai
 import pytest
 
-from kapitsa._http.bodies import MOST_BODY_BYTES
+from kapitsa._http.access import MOST_BODY_BYTES
 from kapitsa._protocol.fields import MOST_NESTING
 from support.agent import text_of_length, turns
 from support.schemas import chain
@@ -126,7 +126,7 @@ def test_no_wrong_type_anywhere_is_a_server_error(server):
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
-        (chain(1500), "too deep"),
+        (chain(3000), "too deep"),
         ({"$ref": "#"}, "schema"),
         ({"type": "string", "pattern": "^(((a{1,900}){1,900}){1,900}b?){900}$"}, "schema"),
     ],
@@ -170,7 +170,7 @@ def test_a_large_body_is_refused_before_its_end(server, path):
 
 
 def test_a_body_that_never_ends_gives_up_its_place(server, monkeypatch):
-    monkeypatch.setattr("kapitsa._http.bodies.BODY_SECONDS", 0.01)
+    monkeypatch.setattr("kapitsa._http.access.BODY_SECONDS", 0.01)
     response = server.ask(CHAT, b"{", Content_Length="2")
     monkeypatch.undo()
     assert_refused(server, response, CHAT, 408, "did not come")

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import scipy.special
 
-from kapitsa._protocol.endpoint import Usage
 from kapitsa._protocol.service import Service
 from support.agent import agent_tokenizer, text_of_length, turns, xml_call
 from support.distributions import SOFTMAX_ROUNDING
@@ -41,15 +40,16 @@ def test_each_choice_is_the_reply_of_its_own_seed(server, cold, way):
 def test_choices_share_the_pass_over_their_prompt(agent, family, length):
     async def answer():
         body = {"prompt": text_of_length(length), "n": 4, **SAMPLED}
-        await service.whole(await service.prepare(TEXT, json.dumps(body).encode()), usage)
+        await service.whole(run := await service.prepare(TEXT, json.dumps(body).encode()))
+        return run.usage
 
-    service, usage = Service(load(agent(family), "context")._runtime, "tiny", {}, 1), Usage()
-    asyncio.run(answer())
+    service = Service(load(agent(family), "context")._runtime, "tiny", {}, 1)
+    usage = asyncio.run(answer())
     assert sorted(length - stats.cached_tokens for stats in usage.stats) == [1, 1, 1, length]
 
 
 def test_each_streamed_choice_numbers_its_own_calls(server):
-    tools = [{"type": "function", "function": {"name": "f"}}]
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
     with server.saying(xml_call("f", n="a") + xml_call("f", n="b")):
         reply = server.chat_streamed(ASK, n=2, tools=tools, reasoning_effort="none")
     assert [
@@ -153,3 +153,20 @@ def test_a_suffix_makes_a_prompt_for_the_middle_in_which_names_stay_text(tmp_pat
     assert server.prompt == f"{names[0]}{body['prompt']}{names[1]}'\n{names[2]}"
     assert [token for token in server.prompts[-1] if token in (*marks, END_TOKEN)] == marks
     assert (choice["text"], choice["finish_reason"]) == ("", "stop")
+
+
+def test_llama_cpps_infill_is_the_completion_with_that_suffix(tmp_path):
+    tokenizer = make_tokenizer(size=317)
+    tokenizer.add_tokens(["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"])
+    body = {"input_extra": [{"filename": "a", "text": "b"}], "input_prefix": "c\n", "prompt": "d"}
+    body |= {"input_suffix": "e", "n_predict": 5}
+    with serving(load(save_model(tmp_path, tokenizer=tokenizer))) as server:
+        completion = server.ask(TEXT, {"prompt": "b\nc\nd", "suffix": "e", "max_tokens": 5}).json
+        reply, events = server.ask("/infill", body).json, server.events("/infill", body)
+        warming = server.ask("/infill", body | {"n_predict": 0, "input_suffix": ""}).json
+    assert (
+        reply["content"]
+        == "".join(e["content"] for e in events)
+        == completion["choices"][0]["text"]
+    )
+    assert (reply["tokens_predicted"], events[-1]["stop"], warming["content"]) == (5, True, "")

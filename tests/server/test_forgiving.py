@@ -278,3 +278,10 @@ def test_a_picture_in_the_newest_question_is_refused(server, path, key, image, t
     asked = [*earlier, *turns(("user", [text("What is this?"), image]), ("system", "Be brief."))]
     response = server.ask(path, BODIES[path] | {key: asked, "tools": tools})
     assert_refused(server, response, path, 400, f"{key}[{len(earlier)}].content[1].type must be")
+
+
+def test_a_thinking_part_is_earlier_reasoning(server):
+    thought = {"type": "thinking", "thinking": [text("A plan.")], "closed": True}
+    for turn in ({"content": [thought, text("So.")]}, {"content": "So.", "reasoning": "A plan."}):
+        server.ask(CHAT, GOOD | {"messages": [*ASK, {"role": "assistant", **turn}]})
+        assert "<think>\nA plan.\n</think>\n\nSo." in server.prompt

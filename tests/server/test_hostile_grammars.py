@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from kapitsa._base.errors import SchemaError
-from kapitsa._chat.grammar import matcher, schema_limits
+from kapitsa._chat.grammar import matcher, strict
 from support.gate import wait_until
 from support.serving import ASK, CHAT, GOOD, RESPONSES, assert_refused
 
@@ -71,7 +71,7 @@ def test_equal_grammars_are_compiled_once(server, asked):
 
 def test_compiling_ends_when_the_client_leaves(server, asked, monkeypatch):
     monkeypatch.setattr(matcher, "COMPILE_SECONDS", 600)
-    monkeypatch.setattr(schema_limits, "fit", lambda _: None)
+    monkeypatch.setattr(strict, "_check_entries", lambda _: None)
     connection = server.send(CHAT, GOOD | {"json_schema": PATTERNS})
     wait_until(lambda: asked and asked[0][0]._process)
     connection.close()
@@ -86,7 +86,7 @@ def test_compiling_ends_when_the_client_leaves(server, asked, monkeypatch):
 
 
 def test_a_process_that_ends_while_masking_fails_only_the_reply_that_asked(cold):
-    grammar = cold._runtime.requests.json_grammar({"enum": ["north"]}, False)
+    grammar = cold._runtime.preparer.grammars.json({"enum": ["north"]}, False)
     first, second = grammar.matcher(), grammar.matcher()
     second.advance(*cold.tokenize('"'))
     expected = second.mask()

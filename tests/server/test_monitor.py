@@ -47,7 +47,7 @@ def test_refusals_failures_and_disconnects_have_their_statuses(server, log, monk
     connection.close()
     wait_until(lambda: len(log()) == 3)
     server.gate.open()
-    monkeypatch.setattr("kapitsa._engine.chunks.ChunkMaker.make", lambda *_: 1 / 0)
+    monkeypatch.setattr("kapitsa._engine.job.Job.read", lambda *_: 1 / 0)
     server.events(CHAT, GOOD)
     expected = [[CHAT, "400"], [r"/a\nb", "404"], [CHAT, "499"], [CHAT, "500"]]
     assert [line.split()[2:4] for line in log()] == expected

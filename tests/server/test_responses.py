@@ -127,9 +127,33 @@ def test_what_needs_stored_state_or_a_hosted_tool_is_refused(server, fields, cau
 
 
 def test_a_failure_in_a_stream_reaches_the_client(server, monkeypatch):
-    monkeypatch.setattr("kapitsa._engine.chunks.ChunkMaker.make", lambda *_: 1 / 0)
+    monkeypatch.setattr("kapitsa._engine.job.Job.read", lambda *_: 1 / 0)
     with pytest.raises(openai.APIError, match="division by zero"):
         server.respond_streamed(ASK)
     events = server.events(RESPONSES, {"input": "hi"})
     pydantic.TypeAdapter(list[ResponseStreamEvent]).validate_python(events)
     assert events[-1]["response"]["status"] == "failed"
+
+
+def test_a_full_context_is_a_failed_response_in_a_stream(server):
+    body = {"input": "1" * 9000}
+    assert_refused(server, server.ask(RESPONSES, body), RESPONSES, 400, "too long")
+    failed = server.events(RESPONSES, body)[-1]
+    assert failed["type"] == "response.failed"
+    assert failed["response"]["error"]["code"] == "context_length_exceeded"
+
+
+def test_a_tool_that_the_clients_own_search_has_found_can_be_called(server):
+    tools = [{"type": "tool_search", "execution": "client", "parameters": NOTE}]
+    with server.saying(xml_call("tool_search", text="notes")):
+        events = server.events(RESPONSES, {"input": ASK, "tools": tools, **QUICK})
+    (search,) = events[-1]["response"]["output"]
+    assert (search["type"], search["arguments"]) == ("tool_search_call", {"text": "notes"})
+    assert [event["item"] for event in events if "item" in event] == [search] * 2
+
+    found = [{"type": "namespace", "name": "lists", "tools": TOOLS}]
+    output = {"type": "tool_search_output", "call_id": search["call_id"], "tools": found}
+    with server.saying(xml_call("lists.note", text="milk")):
+        (call,) = server.respond([*ASK, search, output], tools=tools, **QUICK).output
+    assert (call.namespace, call.name) == ("lists", "note")
+    assert xml_call("tool_search", text="notes") in server.prompt

@@ -10,8 +10,8 @@ import threading
 import pytest
 
 from kapitsa._chat.prompt.sandbox import Sandbox
-from kapitsa._http import bodies
-from kapitsa._protocol import encoding
+from kapitsa._http import access
+from kapitsa._protocol import endpoint
 from kapitsa._protocol import openai_chat as chat_api
 from support.gate import PATIENCE, wait_until
 from support.llms import load
@@ -27,8 +27,8 @@ def test_stalled_uploads_take_no_place_among_the_requests(agent):
 
 
 def test_large_uploads_are_limited_together_and_small_ones_go_on(server, monkeypatch):
-    monkeypatch.setattr(bodies, "MOST_BYTES_IN_UPLOADS", 0)
-    assert server.ask(CHAT, GOOD | {"user": "a" * bodies.SMALL_BODY_BYTES}).status == 429
+    monkeypatch.setattr(access, "MOST_BYTES_IN_UPLOADS", 0)
+    assert server.ask(CHAT, GOOD | {"user": "a" * access.SMALL_BODY_BYTES}).status == 429
     assert server.ask(CHAT, GOOD).status == 200
 
 
@@ -68,7 +68,7 @@ def test_a_log_that_nobody_reads_holds_up_no_caller():
 
 def test_a_reply_is_encoded_in_small_pieces_and_equals_json():
     entries = [{"token": "é", "top": [n, None]} for n in range(100)]
-    pieces = list(encoding.encode({"choices": [{"content": iter(entries)}, []], "usage": {}}))
+    pieces = list(endpoint.encode({"choices": [{"content": iter(entries)}, []], "usage": {}}))
     assert json.loads("".join(pieces)) == {"choices": [{"content": entries}, []], "usage": {}}
     assert max(map(len, pieces)) < 50
 

@@ -13,7 +13,6 @@ from support.serving import ASK, CHAT, MESSAGES, RESPONSES
 SCHEMA = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
 ARGUMENTS = {"text": 'a "line" of 日本語\n' * 20}
 CALL = xml_call("write", **ARGUMENTS)
-BROKEN = CALL.replace("</function>", "<parameter=text>\nagain\n</parameter>\n</function>")
 BODIES = {
     CHAT: {"messages": ASK, "tools": [{"function": {"name": "write", "parameters": SCHEMA}}]},
     MESSAGES: {"messages": ASK, "tools": [{"name": "write", "input_schema": SCHEMA}]},
@@ -52,15 +51,13 @@ def test_a_long_call_comes_in_pieces(server, path):
 
 
 @each_api
-@pytest.mark.parametrize(("said", "limit"), [(CALL, 250), (BROKEN, 1000)], ids=["cut", "malformed"])
-def test_a_call_that_comes_to_nothing_is_marked_and_returned_as_text(server, path, said, limit):
-    pieces, text, ending = stream(server, path, said, speculate=False, max_tokens=limit)
+def test_a_call_that_is_cut_off_is_marked_and_leaves_no_text(server, path):
+    pieces, text, ending = stream(server, path, CALL, speculate=False, max_tokens=250)
     assert len(pieces) > 1
     with pytest.raises(json.JSONDecodeError):
         json.loads("".join(pieces))
     assert ending == {CHAT: "length", MESSAGES: "max_tokens", RESPONSES: "incomplete"}[path]
-    assert len(text) > 200
-    assert said.startswith(text.rstrip("\ufffd"))
+    assert text == ""
 
 
 def custom_events(server, said, **fields):
@@ -93,12 +90,14 @@ def test_a_custom_call_that_comes_to_nothing_is_never_done(server, said, limit):
     assert len(pieces) > 1
     done = [event["item"] for event in events if event["type"] == "response.output_item.done"]
     assert done == events[-1]["response"]["output"]
-    assert [item["type"] for item in done] == ["message"]
+    assert [item["type"] for item in done] == ["message"] * ("!" in said)
     assert events[-1]["type"] == "response.incomplete"
     with server.saying(said):
         fields = {"tools": [CUSTOM], "reasoning": {"effort": "none"}, "max_output_tokens": limit}
         replies = [way(ASK, **fields) for way in (server.respond, server.respond_streamed)]
-    assert {reply.output_text for reply in replies} == {done[0]["content"][0]["text"]}
+    assert {reply.output_text for reply in replies} == {
+        "".join(i["content"][0]["text"] for i in done)
+    }
 
 
 def test_a_custom_calls_input_may_be_cut_inside_an_escape():

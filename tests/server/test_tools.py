@@ -4,8 +4,6 @@ import json
 
 import pytest
 
-from kapitsa._chat.reply.tool_calls import Tool
-from kapitsa._protocol.tools import ToolUse
 from support.agent import agent_tokenizer, turns
 from support.llms import load
 from support.serving import serving
@@ -92,15 +90,6 @@ def test_a_call_sent_back_with_its_result_continues_the_cache(server):
     assert second.usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1
 
 
-@pytest.mark.parametrize("way", ["chat", "chat_streamed"])
-def test_a_malformed_call_comes_back_as_text(server, way):
-    said = '<tool_call>\n{"name": "save", "arguments": {"day": }\n</tool_call>'
-    with server.saying(said):
-        (choice,) = getattr(server, way)(ASK, tools=TOOLS, reasoning_effort="none").choices
-    assert (choice.message.content, choice.message.tool_calls) == (said, None)
-    assert choice.finish_reason == "stop"
-
-
 def test_a_demanded_call_fits_its_schema_whatever_the_model_would_say(server):
     named = {"type": "function", "function": {"name": "switch"}}
     common = {"reasoning_effort": "none", "temperature": 1, "parallel_tool_calls": False}
@@ -114,31 +103,6 @@ def test_a_demanded_call_fits_its_schema_whatever_the_model_would_say(server):
     for ((name, arguments),) in [*map(calls_of, replies), [(use.name, use.input)]]:
         assert name == "switch"
         assert arguments in [{"on": o, "room": r} for o in (True, False) for r in ("hall", "attic")]
-
-
-@pytest.mark.parametrize(
-    ("before", "name", "arguments", "fits"),
-    [
-        ("Sure.\n", "switch", {"on": True, "room": "hall"}, True),
-        ("", "save", ARGUMENTS, True),
-        ("Sure.\n", "switch", {"on": True, "room": "roof"}, False),
-        ("", "switch", {"on": True}, False),
-        ("", "other", {}, False),
-    ],
-)
-def test_a_strict_tool_leaves_text_free_and_holds_calls(server, before, name, arguments, fits):
-    tools = ToolUse((Tool("save", None, SCHEMA, False), Tool("switch", None, SWITCH, True)))
-    runtime = server.llm._runtime
-    grammar = tools.grammar(
-        runtime.requests.grammars, runtime.tokenizer.reply_format.calls, None
-    ).matcher()
-
-    def allowed(token):
-        free = int.from_bytes(grammar.mask(), "little") >> token & 1
-        return bool(free) and grammar.advance(token) is None
-
-    text = before + written(server.form, name, arguments) + "<|im_end|>"
-    assert all(map(allowed, server.llm.tokenize(text))) == fits
 
 
 def test_tool_choice_none_hides_the_tools_and_one_call_can_be_the_limit(server):

@@ -34,7 +34,7 @@ def engine_of(llm):
 
 def request_of(llm, prompt, options):
     """For a test that steps the engine itself."""
-    return llm._runtime.requests.prepare(prompt, options).request
+    return llm._runtime.prepare(prompt, options).request
 
 
 def set_clock(llm, clock=None):

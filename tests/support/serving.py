@@ -23,14 +23,21 @@ GOOD = {"messages": ASK, "max_tokens": 1}
 
 
 class _Dictation:
-    def __init__(self, tokens):
-        self.tokens = tokens
+    """Gives the reply's own constraint each token, and ends the reply at one that it forbids."""
+
+    def __init__(self, tokens, inner):
+        self.tokens, self.inner = tokens, inner
 
     def mask(self):
+        own = self.inner and self.inner.mask()
+        if own is not None and not int.from_bytes(own, "little") >> self.tokens[0] & 1:
+            self.tokens = [END_TOKEN]
         return (1 << self.tokens[0]).to_bytes(64, "little")
 
     def advance(self, token):
         del self.tokens[0]
+        if self.inner:
+            self.inner.advance(token)
 
 
 class Serving:
@@ -51,17 +58,18 @@ class Serving:
         )
         self.prompts = []
         self._script = None
-        constrain = llm._runtime.requests._constrain
+        make_job = llm._runtime.preparer.job
 
-        def constrain_or_dictate(request, *rest):
-            self.prompts.append(request.prompt)
-            constrain(request, *rest)
+        def dictated_job(*arguments):
+            job = make_job(*arguments)
+            self.prompts.append(job.request.prompt)
             if self._script is not None:
                 text = self._script(self.prompt) if callable(self._script) else self._script
-                tokens = [*llm.tokenize(text), END_TOKEN]
-                request.constraint = _core.python_constraint(_Dictation(tokens))
+                dictation = _Dictation([*llm.tokenize(text), END_TOKEN], job.constraint)
+                job.request.constraint = _core.python_constraint(dictation)
+            return job
 
-        llm._runtime.requests._constrain = constrain_or_dictate
+        llm._runtime.preparer.job = dictated_job
 
     @contextmanager
     def saying(self, text):

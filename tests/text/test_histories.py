@@ -8,14 +8,14 @@ from hypothesis import example, given, settings
 
 from kapitsa._chat.prompt.history import _AFTER_RESULTS
 from kapitsa._chat.prompt.template import ChatTemplate, with_tool_template
-from kapitsa._chat.reply.tool_calls import Tool
+from kapitsa._chat.tools import Tool
 from support.call_forms import FORMS
 from support.checkpoints import edit_json
 from support.histories import ANY_ROLES, conversation, lost_words
 from support.llms import load
 
 NOTE = Tool("note", None, {"type": "object", "properties": {"text": {"type": "string"}}}, False)
-TOOLS = {"tools": [NOTE.for_template()]}
+TOOLS = [NOTE]
 
 
 @functools.cache
@@ -25,7 +25,7 @@ def template(name):
 
 def turns_of(name, roles):
     """The prompt from the first question on, with its words numbered."""
-    prompt = template(name).render(conversation(roles), TOOLS)
+    prompt = template(name).render(conversation(roles), {}, TOOLS)
     return prompt[prompt.index("[user]") :].replace("WORD", "").removesuffix("[assistant]")
 
 
@@ -35,8 +35,8 @@ def turns_of(name, roles):
 @example("su2rrautr")
 def test_no_text_is_lost(name, roles):
     messages = conversation(roles)
-    for options in ({}, TOOLS):
-        assert lost_words(messages, template(name).render(messages, options)) == []
+    for tools in ([], TOOLS):
+        assert lost_words(messages, template(name).render(messages, {}, tools)) == []
 
 
 CALL = '{"name": "note", "arguments": {"text": "call_1_0."}}'
@@ -87,36 +87,37 @@ def test_a_template_that_words_a_schema_gets_a_plain_one_and_loses_nothing():
     schema = {"properties": {"where": where}, "$defs": {"place": place}}
 
     def shown(schema):
-        tools = [Tool("go", None, schema, False).for_template()]
-        return template("gemma").render(conversation("u"), {"tools": tools})
+        tools = [Tool("go", None, schema)]
+        return template("gemma").render(conversation("u"), {}, tools)
 
     assert shown(schema).startswith("go(where: object ['city'])")
     schema["properties"]["days"] = {"type": "integer", "default": 3}
     assert json.dumps(schema) in shown(schema)
 
 
-def test_a_form_that_cannot_be_read_is_replaced_only_for_a_caller_that_reads_calls():
+def test_a_form_that_cannot_be_read_is_replaced():
     unknown = ChatTemplate("{{ tools | length if tools }}{{ messages[0].content }}", {})
-    assert "<tool_call>" in unknown.render(conversation("u"), TOOLS)
-    assert unknown.render(conversation("u"), {"tools": [dict(TOOLS["tools"][0])]}) == "1WORD0."
+    assert "<tool_call>" in unknown.render(conversation("u"), {}, TOOLS)
 
 
 def test_tools_go_into_the_system_message_of_a_template_that_looks_there():
-    assert '[system]<|tool|>[{"name": "note"' in template("phi").render(conversation("u"), TOOLS)
+    assert '[system]<|tool|>[{"name": "note"' in template("phi").render(
+        conversation("u"), {}, TOOLS
+    )
 
 
 def test_a_system_message_does_not_hide_how_to_call():
     source = "{{ tools }}{{ messages }}{{ '<|tool_call|>' if messages | length == 1 }}"
-    prompt = ChatTemplate(source, {}).render(conversation("su"), TOOLS)
+    prompt = ChatTemplate(source, {}).render(conversation("su"), {}, TOOLS)
     assert '<|tool_call|>[{"name": "NAME"' in prompt.partition("WORD0.")[2]
 
 
 def test_two_named_templates_each_render_as_they_would_alone():
-    sources = ["\n  {% macro f() %}a{% endmacro %}{{ f() }}\n  \n", "\n{{ tools | length }} \n"]
+    sources = ["\n  {% macro f() %}a{% endmacro %}{{ f() }}\n  \n", "\n{{ tools }} <tool_call> \n"]
     both = ChatTemplate(with_tool_template(*sources), {})
-    for source, options in zip(sources, ({}, {"tools": [{}]}), strict=True):
-        alone = ChatTemplate(source, {}).render(conversation("u"), options)
-        assert both.render(conversation("u"), options) == alone
+    for source, tools in zip(sources, ([], TOOLS), strict=True):
+        alone = ChatTemplate(source, {}).render(conversation("u"), {}, tools)
+        assert both.render(conversation("u"), {}, tools) == alone
 
 
 @pytest.mark.parametrize("place", ["config", "file"])
@@ -124,13 +125,21 @@ def test_a_checkpoints_template_for_tools_is_found(folder, place):
     usual = folder / "chat_template.jinja"
     if place == "config":
         usual.unlink()
-        edit_json(folder / "tokenizer_config.json", chat_template={"default": "a", "tool_use": "b"})
+        edit_json(
+            folder / "tokenizer_config.json",
+            chat_template={
+                "default": "a",
+                "tool_use": "b{{ tools[0].function.name }}{# <tool_call> #}",
+            },
+        )
     else:
         usual.write_text("a")
         (folder / "additional_chat_templates").mkdir()
-        (folder / "additional_chat_templates" / "tool_use.jinja").write_text("b")
+        (folder / "additional_chat_templates" / "tool_use.jinja").write_text(
+            "b{{ tools[0].function.name }}{# <tool_call> #}"
+        )
     llm, ask = load(folder), conversation("u")
-    assert llm.tokenize(ask) + llm.tokenize(ask, **TOOLS | {"tools": [{}]}) == llm.tokenize("ab")
+    assert llm.tokenize(ask) + llm.tokenize(ask, tools=[{"name": "f"}]) == llm.tokenize("abf")
 
 
 def test_a_template_with_another_syntax_between_the_tags_gets_the_generic_form():
@@ -141,7 +150,7 @@ def test_a_template_with_another_syntax_between_the_tags_gets_the_generic_form()
         "<arg_key>{{ k }}</arg_key><arg_value>{{ v }}</arg_value>{% endfor %}</tool_call>"
         "{% endfor %}{% endfor %}"
     )
-    prompt = ChatTemplate(source, {}).render(conversation("ucr"), TOOLS).replace("WORD", "")
+    prompt = ChatTemplate(source, {}).render(conversation("ucr"), {}, TOOLS).replace("WORD", "")
     assert ("<arg_key>" in prompt, CALL in prompt, '"name": "NAME"' in prompt) == (
         False,
         True,

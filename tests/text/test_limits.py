@@ -7,7 +7,7 @@ import pydantic
 import pytest
 import tokenizers
 
-from kapitsa._chat.grammar import schema_limits
+from kapitsa._chat.grammar import strict
 from kapitsa._chat.prompt import sandbox
 from kapitsa._chat.prompt.tokenizer import Tokenizer
 from support.agent import save_agent, text_of_length, turns
@@ -29,12 +29,12 @@ def answer(llm, schema, max_tokens=40):
 
 
 @pytest.mark.parametrize("link", ["ref", "anyOf", "allOf", "items", "properties"])
-def test_references_may_nest_up_to_the_limit(llm, link):
-    assert answer(llm, chain(schema_limits.MOST_DEPTH // 2 - 2, link), 2)
+def test_references_may_nest_as_deep_as_llguidance_can_follow(llm, link):
+    assert answer(llm, chain(200, link), 2)
     assert "too deep" in refusal_of(answer, llm, chain(3000, link))
 
 
-def test_a_chain_is_found_through_anchors_and_cycles(llm):
+def test_a_chain_is_refused_through_anchors_and_cycles(llm):
     anchored = {f"d{n}": {"$anchor": f"a{n}", "$ref": f"#a{n + 1}"} for n in range(3000)}
     assert "too deep" in refusal_of(answer, llm, {"$ref": "#a0", "$defs": anchored})
     ring = chain(3000, "items")
@@ -42,9 +42,9 @@ def test_a_chain_is_found_through_anchors_and_cycles(llm):
     assert "too deep" in refusal_of(answer, llm, ring)
 
 
-@pytest.mark.parametrize("place", ["default", "examples", "const", "other"])
+@pytest.mark.parametrize("place", ["default", "examples", "other"])
 @pytest.mark.parametrize("extra", [{}, {"$defs": {"x": {"$id": "urn:x"}}}], ids=["plain", "id"])
-def test_a_chain_is_found_wherever_it_is_kept(llm, place, extra):
+def test_a_chain_is_refused_wherever_it_is_kept(llm, place, extra):
     links = {f"d{n}": {"$ref": f"#/{place}/d{n + 1}"} for n in range(3000)}
     schema = {"anyOf": [{"$ref": f"#/{place}/d0"}], place: links} | extra
     assert "too deep" in refusal_of(answer, llm, schema)
@@ -70,8 +70,8 @@ def test_what_pydantic_writes_for_many_models_is_within_the_limits(llm):
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
-        ({"description": "a" * schema_limits.MOST_CHARACTERS}, "larger than"),
-        (optional_properties(schema_limits.MOST_PROPERTIES + 1), "properties"),
+        ({"description": "a" * strict.MOST_CHARACTERS}, "larger than"),
+        (optional_properties(strict.MOST_PROPERTIES + 1), "properties"),
         ({"type": "integer", "multipleOf": 10**9}, "multipleOf"),
         ({"$ref": "#"}, "schema"),
         ({"allOf": [{"multipleOf": 9973}, {"multipleOf": 9967}]}, "multipleOf"),
@@ -84,15 +84,15 @@ def test_a_schema_beyond_a_limit_is_named(llm, schema, cause):
     assert cause in refusal_of(answer, llm, schema)
 
 
-@pytest.mark.parametrize("low", [-(2**63), 1 - 2**63, -(2.0**63)])
+@pytest.mark.parametrize("low", [-(2**63), 1 - 2**63])
 def test_the_lowest_64_bit_integer_cannot_be_demanded(llm, low):
     for schema in ({"const": low}, {"enum": [{"a": [low]}]}, {"type": "number", "maximum": low}):
-        assert "number below" in refusal_of(answer, llm, schema)
+        assert "schema cannot be used" in refusal_of(answer, llm, schema)
 
 
 def test_a_schema_at_a_limit_works(llm):
-    assert answer(llm, optional_properties(schema_limits.MOST_PROPERTIES), 8).startswith("{")
-    multiple = {"type": "integer", "multipleOf": schema_limits.MOST_MULTIPLE}
+    assert answer(llm, optional_properties(strict.MOST_PROPERTIES), 8).startswith("{")
+    multiple = {"type": "integer", "multipleOf": strict.MOST_MULTIPLE}
     assert answer(llm, multiple, 4).lstrip("-").isdigit()
 
 
@@ -132,7 +132,7 @@ def test_little_of_a_huge_prompt_is_tokenized(stripping, monkeypatch, wrap, unit
 
 def test_a_prompt_that_just_fits_is_not_refused_however_many_characters_it_has(llm):
     text = "<tool_call>" * 8191
-    assert len(llm._runtime.requests.encode(text, {}).ids) == 8191
+    assert len(llm._runtime.prepare(text, {}).request.prompt) == 8191
     assert "8192 tokens" in refusal_of(llm.generate, text + text_of_length(1))
 
 

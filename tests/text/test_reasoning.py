@@ -1,14 +1,12 @@
 """Template options pass through, and reasoning is kept apart from the answer."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import kapitsa
-from kapitsa._chat.reply.formats import ReplyFormat
-from kapitsa._chat.reply.reasoning import ReasoningSplitter, ReasoningStart
+from support.call_forms import FORMS
 from support.gguf_files import contents_of
 from support.llms import load
+from support.replies import SPELLED, model_of
 from support.tiny import END, TEMPLATE, make_reciter, make_tokenizer, save_model
 
 THINKING = TEMPLATE + (
@@ -20,41 +18,51 @@ MESSAGES = [{"role": "user", "content": "Why?"}]
 SCRIPT = ["<think>", "a", "b", "</think>", " ", "c", END]
 
 
-def start_after(prompt):
-    return prompt and ReasoningStart.after(prompt, ReplyFormat.of(THINKING).reasoning)
-
-
-def split(prompt, pieces):
-    splitter = ReasoningSplitter(start_after(prompt))
-    parts = [splitter.feed(piece) for piece in pieces] + [splitter.feed("", final=True)]
-    return tuple("".join(side) for side in zip(*parts, strict=True))
+def split(start, text, tokens=False, template=THINKING, name="smollm3"):
+    reply = model_of(name, tokens, template).read(text, start=start)
+    return reply.reasoning, "".join(reply.items)
 
 
 @pytest.mark.parametrize(
-    ("prompt", "text", "expected"),
+    ("start", "text", "expected"),
     [
-        ("x<think>\n", "so\n\nthus\n</think>\n\nyes\n", ("so\n\nthus", "yes\n")),
-        ("x<think>\n", "cut off </thi", ("cut off </thi", "")),
-        ("x<think>\n", "a</think>b</think>", ("a", "b</think>")),
-        ("x<think>\n", "</think>\n\n    indented", ("", "    indented")),
-        ("x", "\n<think>\nso\n</think>\n\nyes", ("so", "yes")),
-        ("x", " write <think>a</think>", ("", " write <think>a</think>")),
-        ("x", "<thin", ("", "<thin")),
-        ("x<think>\n\n</think>\n\n", "yes</think>", ("", "yes</think>")),
-        (None, "<think>a</think>b", ("", "<think>a</think>b")),
+        ("reasoning", "so\n\nthus\n</think>\n\nyes\n", ("so\n\nthus", "yes\n")),
+        ("reasoning", "cut off </thi", ("cut off </thi", "")),
+        ("reasoning", "a</think>b</think>", ("a", "b</think>")),
+        ("reasoning", "</think>\n\n    indented", ("", "    indented")),
+        ("turn", "\n<think>\nso\n</think>\n\nyes", ("so", "yes")),
+        ("turn", " write <think>a</think>", ("", " write <think>a</think>")),
+        ("turn", "<thin", ("", "<thin")),
+        ("no reasoning", "yes</think>", ("", "yes</think>")),
+        ("text", "<think>a</think>b", ("", "<think>a</think>b")),
     ],
 )
-def test_a_reply_is_split_at_the_tags(prompt, text, expected):
-    assert split(prompt, [text]) == split(prompt, text) == expected
+def test_a_reply_is_split_at_the_tags(start, text, expected):
+    assert split(start, text) == expected
 
 
-@given(
-    st.sampled_from(["x", "x<think>\n"]),
-    st.lists(st.sampled_from(["<think>", "</think>", "<", "</", "think>", " ", "\n", "a"])),
-)
-def test_the_cuts_between_pieces_change_nothing(prompt, pieces):
-    text = "".join(pieces)
-    assert split(prompt, pieces) == split(prompt, [text]) == split(prompt, text)
+def test_a_control_token_is_never_content_and_its_name_is_never_a_control():
+    text = f"<think>a</{SPELLED}think>b</think>c</think> <{SPELLED}think>d"
+    assert split("turn", text, tokens=True) == ("a</think>b", "c <think>d")
+
+
+@pytest.mark.parametrize("tokens", [False, True])
+def test_a_model_may_reason_in_tags_that_its_template_does_not_name(tokens):
+    assert split("turn", "<think>a</think>b", tokens, TEMPLATE) == ("a", "b")
+
+
+def test_what_a_token_holds_beyond_a_spelled_closing_tag_is_held_to_the_schema():
+    model = model_of("smollm3", False)
+    parser, _ = model.start(start="reasoning", schema={"const": 7})
+    tokens = [*model.tokens("a</think"), *model.tokens("7")]
+    parser._token_bytes = lambda token: b">`" if token < 0 else model.tokenizer.spellings[token]
+    events = [e for token in [*tokens[:-1], -1, tokens[-1]] for e in parser.feed(token)]
+    assert events[1:] == ["7"]
+
+
+def test_gemma_4_may_write_several_blocks():
+    text = "".join(FORMS["gemma"].think.format(n) + said for n, said in ("1a", "2b"))
+    assert split("turn", text, True, None, "gemma") == ("1\n\n2", "ab")
 
 
 WRAPPING = TEMPLATE + "{{ 'Use <think></think> and <response></response>.' if thinking }}"
@@ -73,12 +81,8 @@ WRAPPING = TEMPLATE + "{{ 'Use <think></think> and <response></response>.' if th
     ],
 )
 def test_tags_that_the_template_asks_for_around_an_answer_are_taken_off(text, answer):
-    form = ReplyFormat.of(WRAPPING)
-    for pieces in ([text], text):
-        splitter = ReasoningSplitter(ReasoningStart.after("x", form.reasoning, None, form.answer))
-        parts = [*map(splitter.feed, pieces), splitter.feed("", final=True)]
-        assert "".join(part[1] for part in parts) == answer
-    assert split("x", text)[1].count("<response>") == text.count("<response>")
+    assert split("turn", text, template=WRAPPING)[1] == answer
+    assert split("turn", text)[1].count("<response>") == text.count("<response>")
 
 
 def test_a_switch_named_thinking_is_enable_thinking_too(tmp_path):
@@ -95,7 +99,8 @@ def test_a_switch_named_thinking_is_enable_thinking_too(tmp_path):
 
 
 def test_reasoning_streams_before_its_block_is_closed():
-    assert ReasoningSplitter(start_after("<think>")).feed("so far <") == ("so far", "")
+    parser, _ = (model := model_of("smollm3", False)).start(start="reasoning")
+    assert "".join(e.text for t in model.tokens("so far <") for e in parser.feed(t)) == "so far"
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +136,7 @@ def test_options_reach_the_template_as_in_transformers(llm, tokenizer, options):
         ({"enable_thinking": True}, "ab", " c"),
         ({"enable_thinking": True, "max_tokens": 2}, "ab", ""),
         ({"ending": ":"}, "ab", " c"),  # the model opens the block itself
-        ({"enable_thinking": False}, "", "ab</think> c"),
+        ({"enable_thinking": False}, "", "ab c"),
     ],
 )
 def test_replies_and_streams_keep_reasoning_apart(llm, options, reasoning, text):

@@ -31,7 +31,7 @@ PLACES = {
     "a call's name": lambda text: (call(text, {}), {}),
     "an argument": lambda text: (call("f", {"a": [text]}), {}),
     "an argument's name": lambda text: (call("f", {text: 1}), {}),
-    "a tool": lambda text: (ASK, {"template_options": {"tools": [{"description": text}]}}),
+    "a tool": lambda text: (ASK, {"tools": [{"name": "f", "description": text}]}),
 }
 
 

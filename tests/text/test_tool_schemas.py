@@ -12,15 +12,11 @@ import numpy as np
 import pydantic
 import pytest
 
-from kapitsa._chat.grammar.lark import json_grammar
-from kapitsa._chat.prompt.tokenizer import Tokenizer
-from kapitsa._chat.reply.formats import ReplyFormat
-from kapitsa._chat.reply.grammar import grammars_for
-from kapitsa._chat.reply.tool_calls import Tool
-from kapitsa._protocol.fields import ApiError
-from kapitsa._protocol.tools import ToolUse
+from kapitsa._base.errors import SchemaError
+from kapitsa._chat.tools import Tool
 from support.call_forms import FORMS
-from support.tiny import END_TOKEN, make_tokenizer
+from support.replies import model_of
+from support.tiny import END_TOKEN
 
 each_syntax = pytest.mark.parametrize("name", ["hermes", "xml", "gemma"])
 
@@ -85,26 +81,20 @@ ODD = [
 ]
 
 
-TOKENIZER = Tokenizer(make_tokenizer().backend_tokenizer.to_str(), None, {})
-GRAMMARS = grammars_for(TOKENIZER, [END_TOKEN])
-
-
-@pytest.fixture(scope="module")
-def allows():
-    def allows(grammar, text, whole=True):
-        matcher = grammar.matcher()
-        for token in TOKENIZER.spell_out(text.encode()) + [END_TOKEN] * whole:
-            if not int.from_bytes(matcher.mask(), "little") >> token & 1:
-                return False
-            matcher.advance(token)
-        return True
-
-    return allows
-
-
 def grammar_of(name, schema, strict, required=True):
-    tools = ToolUse((Tool("f", None, schema, strict),), required)
-    return tools.grammar(GRAMMARS, ReplyFormat.of(FORMS[name].template).calls, None)
+    """The request, which has been checked."""
+    request = {"tools": [Tool("f", None, schema, strict)], "required": required}
+    model_of(name).start(**request, start="no reasoning")
+    return name, request | {"start": "no reasoning" if required else "turn"}
+
+
+def allows(grammar, text, whole=True):
+    name, request = grammar
+    return model_of(name).allows(text, **request, cut=not whole)
+
+
+def json_grammar(schema):
+    return "generic", {"schema": schema}
 
 
 def written(name, arguments):
@@ -112,7 +102,7 @@ def written(name, arguments):
 
 
 @each_syntax
-def test_a_pydantic_model_is_enforced(allows, name):
+def test_a_pydantic_model_is_enforced(name):
     grammar = grammar_of(name, Order.model_json_schema(), strict=True)
     # What the unescaped form cannot say in its own syntax, it says as JSON.
     as_json = {'<|"|>2026-01-31<|"|>': '"2026-01-31"'}
@@ -126,7 +116,7 @@ def test_a_pydantic_model_is_enforced(allows, name):
 
 
 @each_syntax
-def test_zods_references_and_empty_keywords_are_enforced(allows, name):
+def test_zods_references_and_empty_keywords_are_enforced(name):
     grammar = grammar_of(name, ZOD, strict=True)
     assert allows(grammar, written(name, {"b": [1], "c": True, "d": {}}))
     assert allows(grammar, written(name, {}))
@@ -137,13 +127,15 @@ def test_zods_references_and_empty_keywords_are_enforced(allows, name):
 @pytest.mark.parametrize("odd", ODD, ids=str)
 def test_a_tool_that_is_not_strict_never_fails(name, odd):
     for schema in ({"properties": {"v": odd}}, {"properties": {"v": odd}, "required": ["v"]}):
-        grammar, choose = grammar_of(name, schema, False).matcher(), random.Random(0).choice
-        for _ in range(50):
-            mask = np.unpackbits(np.frombuffer(grammar.mask(), np.uint8), bitorder="little")
-            assert mask.any()
-            if (token := int(choose(np.flatnonzero(mask)))) == END_TOKEN:
-                break
-            grammar.advance(token)
+        for required in (False, True):
+            model, choose = model_of(name), random.Random(0).choice
+            parser, held = model.start(**grammar_of(name, schema, False, required)[1])
+            for token in model.tokens(model.tokenizer.reply_format.calls.opening):
+                held.advance(token)
+            while parser.matcher and len(parser.tokens) < 60 and END_TOKEN not in parser.tokens:
+                mask = np.unpackbits(np.frombuffer(held.mask(), np.uint8), bitorder="little")
+                held.advance(int(choose(np.flatnonzero(mask))))
+            assert not parser.cut_short
 
 
 @each_syntax
@@ -158,12 +150,12 @@ def test_a_tool_that_is_not_strict_never_fails(name, odd):
     ],
 )
 def test_a_strict_tool_is_refused_with_its_name_and_the_keyword(name, odd, keyword):
-    with pytest.raises(ApiError, match=f"tool f .*{keyword}"):
+    with pytest.raises(SchemaError, match=f"tool f .*{keyword}"):
         grammar_of(name, {"properties": {"v": odd}}, strict=True)
 
 
 @each_syntax
-def test_a_tool_whose_schema_is_broken_or_open_can_still_be_given_arguments(allows, name):
+def test_a_tool_whose_schema_is_broken_or_open_can_still_be_given_arguments(name):
     broken = {"properties": {"v": {"$ref": "#/nowhere"}}, "required": ["v"]}
     for schema in (broken, {"additionalProperties": {"type": "integer"}}):
         text = written(name, {"v": 1})
@@ -189,7 +181,7 @@ def test_a_tool_whose_schema_is_broken_or_open_can_still_be_given_arguments(allo
         ({"format": "duration"}, ["P1DT2H", "PT5M", "P2W"], ["P", "PT", "5M"]),
     ],
 )
-def test_a_strict_string_is_held_to_its_pattern_and_length(allows, name, keywords, good, bad):
+def test_a_strict_string_is_held_to_its_pattern_and_length(name, keywords, good, bad):
     schema = {"properties": {"v": {"type": "string", **keywords}, "w": {"type": "integer"}}}
     grammar = grammar_of(name, schema, strict=True)
     assert [v for v in good + bad if allows(grammar, written(name, {"v": v, "w": 1}))] == good
@@ -206,35 +198,30 @@ def test_a_strict_string_is_held_to_its_pattern_and_length(allows, name, keyword
 )
 def test_a_strict_string_that_the_xml_form_cannot_hold_is_refused(value, keyword):
     schema = {"properties": {"v": value, "w": {"type": "string"}}}
-    with pytest.raises(ApiError, match=f"tool f .*{keyword}"):
+    with pytest.raises(SchemaError, match=f"tool f .*{keyword}"):
         grammar_of("xml", schema, strict=True)
 
 
-def test_the_limits_hold_while_a_keyword_is_looked_for():
-    unused = {"$defs": {"a": {"maximum": -(2**63)}}}
-    assert grammar_of("hermes", {"properties": {"v": EMAIL}} | unused, strict=False)
-
-
-def test_a_union_is_narrowed_to_what_can_be_enforced(allows):
+def test_a_union_is_narrowed_to_what_can_be_enforced():
     schema = pydantic.TypeAdapter(decimal.Decimal).json_schema()
     schema["anyOf"][1]["pattern"] = r"^(?!\.$)\d*\.?\d*$"
-    assert [allows(json_grammar(GRAMMARS, schema), text) for text in ("1.5", '"."')] == [
+    assert [allows(json_grammar(schema), text) for text in ("1.5", '"."')] == [
         True,
         False,
     ]
 
 
-def test_no_comma_is_allowed_that_no_key_could_follow(allows):
+def test_no_comma_is_allowed_that_no_key_could_follow():
     schema = {"properties": {"on": {}}, "additionalProperties": False, "type": "object"}
-    grammar = json_grammar(GRAMMARS, schema | {"patternProperties": {"^on$": {"type": "boolean"}}})
+    grammar = json_grammar(schema | {"patternProperties": {"^on$": {"type": "boolean"}}})
     texts = ('{"on":true}', '{"on":1', '{"on":true,')
     assert [allows(grammar, text, whole=False) for text in texts] == [True, False, False]
-    wider = json_grammar(GRAMMARS, schema | {"patternProperties": {"^o.*$": {"type": "boolean"}}})
+    wider = json_grammar(schema | {"patternProperties": {"^o.*$": {"type": "boolean"}}})
     assert allows(wider, '{"on":true,"off":true}')
 
 
 @pytest.mark.parametrize("name", FORMS)
-def test_a_strict_tool_leaves_text_free_in_every_form(allows, name):
+def test_a_strict_tool_leaves_text_free_in_every_form(name):
     schema = {"type": "object", "properties": {"v": {"type": "integer"}}}
     grammar = grammar_of(name, schema, strict=True, required=False)
     assert allows(grammar, FORMS[name].say.format("If a < b, <b> or <|> {then} [this]."))
@@ -243,12 +230,14 @@ def test_a_strict_tool_leaves_text_free_in_every_form(allows, name):
 
 
 @pytest.mark.parametrize("name", FORMS)
-def test_with_a_schema_for_the_reply_it_is_json_or_a_call(allows, name):
+def test_with_a_schema_for_the_reply_it_is_json_or_a_call(name):
     schema = {"type": "object", "properties": {"v": {"type": "integer"}}}
     answer = {"type": "object", "additionalProperties": {"$ref": "#/$defs/a"}}
     answer["$defs"] = {"a": {"type": "string"}}
-    tools = ToolUse((Tool("f", None, schema, True),))
-    grammar = tools.grammar(GRAMMARS, ReplyFormat.of(FORMS[name].template).calls, answer)
+    grammar = (
+        name,
+        {"tools": [Tool("f", None, schema, True)], "schema": answer, "start": "no reasoning"},
+    )
     texts = ('{"age": "7"}', '{"name": "Ada"}', '{"age": 7}')
     assert [allows(grammar, FORMS[name].say.format(t)) for t in texts] == [True, True, False]
     assert [allows(grammar, written(name, {"v": v})) for v in (1, True)] == [True, False]

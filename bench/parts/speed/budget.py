@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import kapitsa
 from kapitsa._cli.bench.comparison import warmed_up
-from kapitsa._engine.options import Options
+from kapitsa._engine.request import Options
 from parts.speed.setting import GREEDY, Result, Setting, Sides, fastest, ratio
 
 _SIZES = (3, 4, 6, 8)

@@ -5,7 +5,7 @@ import statistics
 from kapitsa._cli.bench.comparison import WARM_UP_PROMPTS, warmed_up
 from kapitsa._cli.prompts import as_prompt
 from kapitsa._cli.table import format_table
-from kapitsa._engine.options import Options
+from kapitsa._engine.request import Options
 from kapitsa._engine.runtime import Runtime
 from parts.memory import MB, resident_bytes
 from parts.speed.passes import token_ms

@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 from kapitsa._cli.bench.comparison import WARM_UP_PROMPTS, warmed_up
 from kapitsa._cli.bench.prompt_set import BenchPrompt
 from kapitsa._cli.prompts import as_prompt
-from kapitsa._engine.options import Options
+from kapitsa._engine.request import Options
 from kapitsa._engine.runtime import Runtime
 from parts.speed import peers
 from parts.speed.setting import GREEDY, Result, Setting, Sides, mean_speed, ratio

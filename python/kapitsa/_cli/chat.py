@@ -14,7 +14,8 @@ from kapitsa._base.text_input import decode_lines
 from kapitsa._cli import flags
 from kapitsa._cli.prompts import has_template, opening_messages
 from kapitsa._cli.reply import stream_reply
-from kapitsa._engine.options import Options
+from kapitsa._engine.reply import message_of
+from kapitsa._engine.request import Options
 from kapitsa._engine.runtime import Runtime
 
 Messages = list[dict[str, str]]
@@ -40,7 +41,7 @@ def main(arguments: argparse.Namespace) -> int:
     if not has_template(runtime):
         raise KapitsaError(f"{arguments.model} has no chat template: use `kapitsa run`")
     options = flags.options(arguments)
-    runtime.requests.check_options(options)  # a bad option should fail before anything is typed
+    runtime.preparer.checked(options)  # a bad option should fail before anything is typed
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
@@ -108,7 +109,5 @@ def _turn(runtime: Runtime, messages: Messages, options: Options) -> Messages:
         say("\n[stopped]", file=sys.stderr)
         if not chunks:
             return messages[:-1]
-    turn = {"role": "assistant", "content": "".join(chunk.text for chunk in chunks)}
-    if reasoning := "".join(chunk.reasoning for chunk in chunks):
-        turn["reasoning_content"] = reasoning  # the template decides whether the model sees it
-    return [*messages, turn]
+    text, reasoning = "".join(c.text for c in chunks), "".join(c.reasoning for c in chunks)
+    return [*messages, message_of(text, reasoning, [])]

@@ -2,13 +2,14 @@
 
 import argparse
 import json
+import os
 from typing import cast
 
 from kapitsa import KapitsaError
 from kapitsa._cli.prompts import argument_text, read_text
 from kapitsa._engine.kv import KV_TYPES
 from kapitsa._engine.load import DEVICES, QUANTIZATIONS, load_runtime
-from kapitsa._engine.options import ACCEPT_RULES, OPTION_NAMES, Options
+from kapitsa._engine.request import ACCEPT_RULES, OPTION_NAMES, Options
 from kapitsa._engine.runtime import Runtime
 
 
@@ -66,13 +67,13 @@ def add_sampling_flags(parser: argparse.ArgumentParser, max_tokens: int | None =
     add("--template-options", type=_json_object, metavar="JSON", help="its other variables")
 
 
-def _json_object(text: str) -> dict[str, object]:
+def _json_object(text: str, complaint: str = "") -> dict[str, object]:
     try:
         value = json.loads(argument_text(text))
     except (ValueError, RecursionError, KapitsaError):
         value = None
     if not isinstance(value, dict):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
+        raise argparse.ArgumentTypeError(complaint or f"{text!r} is not a JSON object")
     return value
 
 
@@ -81,6 +82,12 @@ def _file_text(name: str) -> str:
         return read_text(name)
     except KapitsaError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _schema(text: str) -> dict[str, object]:
+    if not os.path.lexists(text):
+        return _json_object(text, f"{text!r} is neither a JSON object nor a file")
+    return _json_object(_file_text(text), f"{text} does not hold a JSON object")
 
 
 def add_prediction_flag(parser: argparse.ArgumentParser) -> None:
@@ -95,7 +102,7 @@ def add_prediction_flag(parser: argparse.ArgumentParser) -> None:
 def add_reply_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the reply").add_argument
     add("--system", metavar="TEXT", help="a system message")
-    add("--json-schema", type=_json_object, metavar="JSON", help="answer in JSON that fits this")
+    add("--json-schema", type=_schema, metavar="JSON|FILE", help="answer in JSON that fits this")
     add(
         "--json",
         action="store_const",

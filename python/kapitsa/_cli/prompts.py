@@ -8,7 +8,7 @@ from pathlib import Path
 from kapitsa import KapitsaError
 from kapitsa._base.text_input import decode
 from kapitsa._cli import piped
-from kapitsa._engine.requests import Prompt
+from kapitsa._engine.request import Prompt
 from kapitsa._engine.runtime import Runtime
 
 

@@ -5,16 +5,15 @@ from contextlib import closing
 
 from kapitsa import Chunk, Reply
 from kapitsa._base.terminal import say
-from kapitsa._engine.chunks import join
-from kapitsa._engine.options import Options
-from kapitsa._engine.requests import Prompt
+from kapitsa._engine.job import join
+from kapitsa._engine.request import Options, Prompt
 from kapitsa._engine.runtime import Runtime
 
 
 def stream_reply(runtime: Runtime, prompt: Prompt, options: Options, chunks: list[Chunk]) -> Reply:
     """Fills `chunks` as it goes, so that an interrupted caller knows what was shown."""
     thinking = False
-    with closing(runtime.stream(runtime.requests.prepare(prompt, options))) as stream:
+    with closing(runtime.stream(runtime.prepare(prompt, options))) as stream:
         for chunk in stream:
             chunks.append(chunk)
             thinking = thinking or bool(chunk.reasoning)

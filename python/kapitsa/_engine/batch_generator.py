@@ -1,6 +1,7 @@
 """Generation as a step of a pipeline over columns, such as Ray Data's `map_batches`."""
 
 from collections.abc import Mapping
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,11 @@ import numpy as np
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError
 from kapitsa._base.home import digest
+from kapitsa._chat.tools import as_json
 from kapitsa._engine.drafting import Location
+from kapitsa._engine.job import Job
 from kapitsa._engine.load import load_runtime
-from kapitsa._engine.options import Options
-from kapitsa._engine.requests import Job
+from kapitsa._engine.request import Options
 
 _REPLY_COLUMNS = ("text", "reasoning", "finish_reason")
 
@@ -33,18 +35,17 @@ class BatchGenerator:
     def __init__(self, model: Location, options: Options | None = None, **loading: Any) -> None:
         if not isinstance(options, Mapping | None):
             raise checks.wrong_type("options", "a dict", options)
-        self._options: dict[str, Any] = dict(options or {})
-        if self._options.get("constraint") is not None:
-            raise KapitsaError("a constraint follows one reply, so a batch cannot share it")
         self._runtime = load_runtime(model, **loading)
-        self._runtime.requests.check_options(self._options)
+        self._request = self._runtime.preparer.checked(options or {})
+        self._columns = [*_REPLY_COLUMNS, *["tool_calls"] * bool(self._request.tools.tools)]
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """Reads the column `prompt` or `messages`, and adds `text`, `reasoning`, `finish_reason`
-        and `error`. A bad row has only the last, and the others have it empty."""
+        and `error`. A bad row has only the last, and the others have it empty. With tools, it adds
+        `tool_calls` as JSON."""
         if ("prompt" in batch) == ("messages" in batch):
             raise KapitsaError("a batch must have one of the columns prompt and messages")
-        for name in (*_REPLY_COLUMNS, "error"):
+        for name in (*self._columns, "error"):
             if name in batch:
                 raise KapitsaError(f"the batch has a column {name}, which the reply would replace")
         prompts = _column(batch, "prompt" if "prompt" in batch else "messages")
@@ -52,16 +53,19 @@ class BatchGenerator:
         if len(ids) != len(prompts):
             raise KapitsaError(f"the column custom_id has {len(ids)} rows, not {len(prompts)}")
         jobs: dict[int, Job] = {}
-        added = {name: [""] * len(prompts) for name in (*_REPLY_COLUMNS, "error")}
+        added = {name: [""] * len(prompts) for name in (*self._columns, "error")}
         for at, (prompt, row_id) in enumerate(zip(prompts, ids, strict=True)):
-            seed = seed_from(str(row_id), self._options.get("seed"))
+            seed = seed_from(str(row_id), self._request.seed)
             try:
-                jobs[at] = self._runtime.requests.prepare(prompt, self._options | {"seed": seed})
+                request = replace(self._request, prompt=prompt, seed=seed)
+                jobs[at] = self._runtime.preparer.prepare(request)
             except KapitsaError as error:
                 added["error"][at] = str(error)
         for at, reply in zip(jobs, self._runtime.run(list(jobs.values())), strict=True):
             for name in _REPLY_COLUMNS:
                 added[name][at] = getattr(reply, name)
+            if "tool_calls" in added:
+                added["tool_calls"][at] = as_json(list(map(asdict, reply.tool_calls)))
         return dict(batch) | {name: np.array(values, object) for name, values in added.items()}
 
 

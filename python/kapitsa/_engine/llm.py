@@ -1,6 +1,7 @@
 """A loaded model."""
 
-from collections.abc import AsyncGenerator, Generator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Generator, Iterable
+from dataclasses import replace
 from typing import Self, Unpack
 
 import numpy as np
@@ -10,11 +11,10 @@ from kapitsa import _core
 from kapitsa._base import checks
 from kapitsa._base.cancellation import in_thread
 from kapitsa._base.errors import KapitsaError
-from kapitsa._engine.chunks import join
+from kapitsa._engine.job import join
 from kapitsa._engine.kflash import Tree, native_tree
-from kapitsa._engine.options import Options
 from kapitsa._engine.reply import Chunk, Reply
-from kapitsa._engine.requests import Prompt
+from kapitsa._engine.request import Options, Prompt
 from kapitsa._engine.runtime import Runtime
 from kapitsa._engine.worker import closed_error
 
@@ -54,38 +54,31 @@ class LLM:
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Chunk, None, None]:
         """The reply as it is made. Closing or dropping the stream cancels the rest."""
-        return self._runtime.stream(self._runtime.requests.prepare(prompt, options))
+        return self._runtime.stream(self._runtime.prepare(prompt, options))
 
     async def agenerate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
         """`generate` for asyncio. Cancelling the task ends the work after the pass in progress."""
-        job = await in_thread(lambda: self._runtime.requests.prepare(prompt, options))
-        with self._runtime.stream_async(job) as stream:
-            return join([chunk async for chunk in stream])
+        job = await in_thread(lambda: self._runtime.prepare(prompt, options))
+        async with self._runtime.stream_async(job) as stream:
+            return join([chunk async for chunk, _ in stream])
 
     async def astream(
         self, prompt: Prompt, **options: Unpack[Options]
     ) -> AsyncGenerator[Chunk, None]:
         """`stream` for asyncio. The prompt and the options are checked when it is first read."""
-        job = await in_thread(lambda: self._runtime.requests.prepare(prompt, options))
-        with self._runtime.stream_async(job, lazy=True) as stream:
-            async for chunk in stream:
+        job = await in_thread(lambda: self._runtime.prepare(prompt, options))
+        async with self._runtime.stream_async(job, lazy=True) as stream:
+            async for chunk, _ in stream:
                 yield chunk
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Reply]:
         """A reply for each prompt, made in shared passes. All are checked before any starts."""
-        shared = {
-            name: list(value) if isinstance(value, Iterator) else value
-            for name, value in options.items()
-        }
-        self._runtime.requests.check_options(
-            shared
-        )  # so that a bad option is not blamed on a prompt
-        if shared.get("constraint") is not None:
-            raise KapitsaError("a constraint follows one reply, so a batch cannot share it")
+        preparer = self._runtime.preparer
+        shared = preparer.checked(options)  # first, so that a bad option is not blamed on a prompt
         jobs = []
         for index, prompt in enumerate(checks.items("prompts", prompts)):
             try:
-                jobs.append(self._runtime.requests.prepare(prompt, shared))
+                jobs.append(preparer.prepare(replace(shared, prompt=prompt)))
             except KapitsaError as error:
                 raise KapitsaError(f"prompts[{index}]: {error}") from None
         return self._runtime.run(jobs)
@@ -123,5 +116,6 @@ class LLM:
     def score(self, prompt: Prompt, **options: Unpack[Options]) -> list[float]:
         """The logprob of each of the prompt's tokens after the first. The options are for the chat
         template, as in `tokenize`."""
-        ids = self._runtime.requests.encode_for_scoring(prompt, options).ids
+        preparer = self._runtime.preparer
+        ids = preparer.encode_for_scoring(preparer.request(prompt, options)).ids
         return [entry.logprob for entry in self._runtime.score(ids)]

@@ -1,8 +1,9 @@
 """What generation returns. Callers may make these, so a new field goes last, with a default."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
+from kapitsa._chat.tools import ToolCall
 from kapitsa._engine.kflash import Tree
 
 FinishReason = Literal["stop", "length"]
@@ -81,6 +82,8 @@ class Chunk:
     """Set in the last chunk only, as are the two below."""
     stats: Stats | None
     stop: str | None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    """Those that have become whole."""
 
 
 @dataclass(frozen=True)
@@ -98,3 +101,17 @@ class Reply:
     stats: Stats
     stop: str | None
     """The stop string that ended it, if one did."""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    """For the caller to run. They are not in the text."""
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's message, ready to append to the conversation."""
+        return message_of(self.text, self.reasoning, self.tool_calls)
+
+
+def message_of(text: str, reasoning: str, calls: list[ToolCall]) -> dict[str, Any]:
+    functions = ((call.id, {"name": call.name, "arguments": call.arguments}) for call in calls)
+    listed = [{"id": name, "type": "function", "function": body} for name, body in functions]
+    others = {"reasoning_content": reasoning, "tool_calls": listed}
+    return {"role": "assistant", "content": text} | {k: v for k, v in others.items() if v}

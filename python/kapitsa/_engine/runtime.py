@@ -3,21 +3,23 @@
 import asyncio
 import contextlib
 import weakref
-from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
 from kapitsa import _core
 from kapitsa._base import checks
+from kapitsa._base.cancellation import in_thread
 from kapitsa._base.errors import KapitsaError
 from kapitsa._chat.prompt.tokenizer import Tokenizer
+from kapitsa._chat.reply.parser import Event
 from kapitsa._engine.budget_store import BudgetStore
-from kapitsa._engine.chunks import ChunkMaker, join
+from kapitsa._engine.job import Job, join
 from kapitsa._engine.reply import Chunk, Logprob, Reply
-from kapitsa._engine.requests import Job, Prompt, Requests
-from kapitsa._engine.worker import Delivery, Task, Worker, closed_error
+from kapitsa._engine.request import Preparer, Prompt
+from kapitsa._engine.worker import Delivery, Worker, closed_error
 from kapitsa._formats.settings import Settings
 
 _ALTERNATIVES = range(101)
@@ -33,7 +35,7 @@ class Runtime:
         max_context: int | None,
         cache_bytes: int,
         budget_file: Path | None = None,
-        draft_tokenizers: Mapping[int, Tokenizer] | None = None,  # see draft_prompts.py
+        draft_tokenizers: Mapping[int, Tokenizer] | None = None,  # by drafter
         weights_digest: str = "",
     ) -> None:
         self._builder: _core.EngineBuilder | None = builder
@@ -43,8 +45,16 @@ class Runtime:
         engine, budgets = builder.build(max_context, cache_bytes), BudgetStore(budget_file)
         budgets.restore(engine.budget)
         self.context = engine.context
-        self.requests = Requests(
-            self.model, settings, tokenizer, self.context, bool(drafters), self._draft_tokenizers
+        weak = weakref.proxy(self)  # so that a reply keeps no model in memory
+        token_bytes = cache(lambda token: weak.model.token_bytes(token))
+        self.preparer = Preparer(
+            self.model.vocabulary,
+            token_bytes,
+            settings,
+            tokenizer,
+            self.context,
+            drafters,
+            self._draft_tokenizers,
         )
 
         def on_end(engine: _core.Engine, request: _core.Request) -> None:
@@ -73,6 +83,7 @@ class Runtime:
         """Frees the weights and the caches, even if a stream or a traceback still refers to it."""
         self.worker.close()
         self._builder = None
+        self.preparer.grammars.close()
 
     def fresh(self, cache_bytes: int = 0) -> "Runtime":
         """A new engine on the same weights, which knows no earlier prompt and saves nothing. The
@@ -88,7 +99,7 @@ class Runtime:
         )
 
     def tokenize(self, prompt: Prompt, options: Mapping[str, Any]) -> list[int]:
-        return self.requests.encode(prompt, options, bounded=False).ids
+        return self.preparer.encode(self.preparer.request(prompt, options), bounded=False).ids
 
     def detokenize(self, ids: Iterable[int]) -> str:
         """Special tokens appear by name."""
@@ -125,75 +136,71 @@ class Runtime:
                 f"the input is too long: {length} tokens in a context of {self.context}"
             )
 
+    def prepare(self, prompt: Prompt, options: Mapping[str, Any]) -> Job:
+        return self.preparer.prepare(self.preparer.request(prompt, options))
+
     def generate(self, prompt: Prompt, options: Mapping[str, Any]) -> Reply:
-        return self.run([self.requests.prepare(prompt, options)])[0]
+        return self.run([self.prepare(prompt, options)])[0]
 
     def run(self, jobs: Sequence[Job]) -> list[Reply]:
         """Whole replies, in shared passes."""
-        inboxes: list[SimpleQueue[Delivery]] = [SimpleQueue() for _ in jobs]
-        tasks = [Task(job.request, inbox.put) for job, inbox in zip(jobs, inboxes, strict=True)]
+        inboxes = list(map(_inbox_of, jobs))
         try:
-            self.worker.submit(tasks)
-            return [join(chunks) for chunks in map(self._chunks, jobs, tasks, inboxes)]
+            self.worker.submit(jobs)
+            return [join(chunks) for chunks in map(self._chunks, jobs, inboxes)]
         finally:
-            for task in tasks:
-                self.worker.cancel(task)
+            for job in jobs:
+                self.worker.cancel(job)
 
     def stream(self, job: Job) -> Generator[Chunk, None, None]:
         """It advances only while it is read, or while others are."""
-        inbox: SimpleQueue[Delivery] = SimpleQueue()
-        task = Task(job.request, inbox.put, lazy=True)
+        inbox, job.lazy = _inbox_of(job), True
         try:
-            self.worker.submit([task])
-            yield from self._chunks(job, task, inbox)
+            self.worker.submit([job])
+            yield from self._chunks(job, inbox)
         finally:
-            self.worker.cancel(task)
+            self.worker.cancel(job)
 
-    def _chunks(self, job: Job, task: Task, inbox: SimpleQueue[Delivery]) -> Iterator[Chunk]:
-        maker = ChunkMaker(job, task, self.drafters)
+    def _chunks(self, job: Job, inbox: SimpleQueue[Delivery]) -> Iterator[Chunk]:
         while True:
-            yield (chunk := maker.make(inbox.get()))
+            yield (chunk := job.read(inbox.get())[0])
             if chunk.finish_reason is not None:
                 return
-            if task.lazy and inbox.empty():
-                self.worker.resume(task)
+            if job.lazy and inbox.empty():
+                self.worker.resume(job)
 
-    @contextlib.contextmanager
-    def stream_async(self, job: Job, lazy: bool = False) -> Iterator["AsyncStream"]:
-        """For a running event loop. Leaving it ends the work after the step in progress. A
-        `lazy` one advances as `stream` does."""
-        stream = AsyncStream(job, self.drafters, self.worker, lazy)
+    def stream_async(
+        self, job: Job, lazy: bool = False
+    ) -> "contextlib.aclosing[AsyncGenerator[tuple[Chunk, list[Event]], None]]":
+        """Leaving it ends the work after the step in progress. A `lazy` one advances as `stream`
+        does."""
+        return contextlib.aclosing(self._updates(job, lazy))
+
+    async def _updates(
+        self, job: Job, lazy: bool
+    ) -> AsyncGenerator[tuple[Chunk, list[Event]], None]:
+        inbox: asyncio.Queue[Delivery] = asyncio.Queue()
+        job.deliver, job.lazy = partial(_post, asyncio.get_running_loop(), inbox), lazy
         try:
-            self.worker.submit([stream.task])
-            yield stream
+            self.worker.submit([job])
+            while True:
+                output = await inbox.get()
+                final = isinstance(output, _core.Output) and output.finish_reason is not None
+                read = partial(job.read, output)
+                yield await in_thread(read) if final and job.constraint else read()
+                if final:
+                    return
+                await asyncio.sleep(0)  # a reader that is behind must not keep the loop to itself
+                if lazy and inbox.empty():
+                    self.worker.resume(job)
         finally:
-            self.worker.cancel(stream.task)
+            self.worker.cancel(job)
 
 
-class AsyncStream:
-    def __init__(self, job: Job, drafters: Sequence[str], worker: Worker, lazy: bool) -> None:
-        self._worker = worker
-        self._started = False
-        self._inbox: asyncio.Queue[Delivery] = asyncio.Queue()
-        self.task = Task(job.request, partial(_post, asyncio.get_running_loop(), self._inbox), lazy)
-        self._maker = ChunkMaker(job, self.task, drafters)
-
-    async def next_chunk(self) -> Chunk:
-        await asyncio.sleep(0)  # a reader that is behind must not keep the event loop to itself
-        if self.task.lazy and self._started and self._inbox.empty():
-            self._worker.resume(self.task)
-        self._started = True
-        return self._maker.make(await self._inbox.get())
-
-    async def __aiter__(self) -> AsyncIterator[Chunk]:
-        while True:
-            yield (chunk := await self.next_chunk())
-            if chunk.finish_reason is not None:
-                return
-
-    def fail(self, error: Exception) -> None:
-        """Raised by `next_chunk`, after the chunks that have come already."""
-        self._inbox.put_nowait(error)
+def _inbox_of(job: Job) -> SimpleQueue[Delivery]:
+    inbox: SimpleQueue[Delivery] = SimpleQueue()
+    job.deliver = inbox.put
+    return inbox
 
 
 def _post(loop: asyncio.AbstractEventLoop, inbox: asyncio.Queue[Delivery], item: Delivery) -> None:

@@ -41,7 +41,7 @@ class Task:
     """One request, from `submit` to its last output, its error or `cancel`."""
 
     request: _core.Request
-    deliver: Callable[[Delivery], object]  # called on the worker's thread
+    deliver: Callable[[Delivery], object] = id  # called on the worker's thread
     # A lazy task asks for no step between an output and `resume`. It still joins others' passes.
     lazy: bool = False
     wants_step: bool = True

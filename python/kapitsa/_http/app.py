@@ -13,18 +13,16 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kapitsa import KapitsaError
-from kapitsa._http import bodies
-from kapitsa._http.access import Access
+from kapitsa._http.access import Access, Uploads
 from kapitsa._http.monitor import Monitor, Record
-from kapitsa._protocol import tokens as tokens_api
-from kapitsa._protocol.endpoint import Event, Exchange, Json
-from kapitsa._protocol.fields import ApiError, parse_body, shown
-from kapitsa._protocol.run import Run
-from kapitsa._protocol.service import APIS, Service, as_api_error, error_body
+from kapitsa._protocol import tokens as token_routes
+from kapitsa._protocol.endpoint import Event
+from kapitsa._protocol.fields import ApiError, Json, shown
+from kapitsa._protocol.service import APIS, Run, Service, as_api_error, error_body
 
 KEEP_ALIVE_SECONDS = 5.0
 
-_CONVERSIONS = {"/tokenize": tokens_api.tokenize, "/detokenize": tokens_api.detokenize}
+_CONVERSIONS = {"/tokenize": token_routes.tokenize, "/detokenize": token_routes.detokenize}
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -67,7 +65,7 @@ async def _while_connected(work: Awaitable[None], receive: Receive) -> None:
 class _Generated(Response):
     """Does all of its work while it is sent, so that the work cannot outlive the connection."""
 
-    def __init__(self, service: Service, uploads: bodies.Uploads) -> None:
+    def __init__(self, service: Service, uploads: Uploads) -> None:
         super().__init__()
         self._uploads = uploads
         self._service = service
@@ -79,25 +77,25 @@ class _Generated(Response):
 
     async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         record: Record = scope["record"]
-        prepared = await self._service.prepare(scope["path"], body)
-        if prepared.exchange.request.stream:
-            async with self._service.running(prepared, record.usage) as run:
-                await _stream(self._service, prepared.exchange, run, record, send)
+        run = await self._service.prepare(scope["path"], body)
+        record.usage = run.usage
+        if run.endpoint.stream:
+            async with self._service.running(run):
+                await _stream(self._service, run, record, send)
         else:
-            reply = await self._service.whole(prepared, record.usage)
+            reply = await self._service.whole(run)
             await Response(reply, media_type="application/json")(scope, receive, send)
 
 
-async def _stream(
-    service: Service, exchange: Exchange, run: Run, record: Record, send: Send
-) -> None:
-    def told(choice: int, events: list[Event]) -> str:
-        return "".join(exchange.tell(choice, event, record.usage) for event in events)
+async def _stream(service: Service, run: Run, record: Record, send: Send) -> None:
+    def worded(choice: int, events: list[Event]) -> str:
+        return "".join(endpoint.stream_event(choice, event, run.usage) for event in events)
 
+    endpoint = run.endpoint
     # Their events may hold the logprobs of a whole prompt or message.
-    heavy = "logprobs" in exchange.request.options and (exchange.request.echo or exchange.repeats)
+    heavy = endpoint.request.logprobs is not None and (endpoint.echo or endpoint.repeats)
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    text, more, due = exchange.begin(record.usage), True, time.monotonic() + KEEP_ALIVE_SECONDS
+    text, more, due = endpoint.begin(record.usage), True, time.monotonic() + KEEP_ALIVE_SECONDS
     while True:
         if text:
             await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
@@ -107,13 +105,13 @@ async def _stream(
         try:
             choice, events = await run.next_events(due - time.monotonic())
         except ApiError as error:
-            text, more, record.failure = exchange.fail(error), False, error.status
+            text, more, record.failure = endpoint.fail(error), False, error.status
             continue
         more = run.unfinished > 0
-        work = partial(told, choice, events)
+        work = partial(worded, choice, events)
         text = await service.in_thread("events", work) if heavy else work()
         if not text and time.monotonic() >= due:  # in a long prompt, a queue or a tool call
-            text = exchange.keep_alive()
+            text = endpoint.keep_alive()
 
 
 def make_app(service: Service, access: Access) -> ASGIApp:
@@ -130,7 +128,7 @@ def make_app(service: Service, access: Access) -> ASGIApp:
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
         )
-    uploads, monitor = bodies.Uploads(), Monitor(service)
+    uploads, monitor = Uploads(), Monitor(service)
     name, started = service.served.name, datetime.now(UTC).replace(microsecond=0)
     model = {"id": name, "context_length": service.context}
     model |= {"object": "model", "created": int(started.timestamp()), "owned_by": "kapitsa"}
@@ -171,10 +169,10 @@ def make_app(service: Service, access: Access) -> ASGIApp:
     async def count(request: Request) -> Response:
         body, tokens = await uploads.read(request), 0
         with service.admitted():
-            fields = await service.in_thread("counts", partial(parse_body, body, service.tolerance))
+            fields = await service.in_thread("counts", partial(service.parse, body))
             # Slice by slice, so that a huge prompt takes turns with others.
             one_more = partial(
-                next, tokens_api.counts(service, request.scope["path"], fields), None
+                next, token_routes.counts(service, request.scope["path"], fields), None
             )
             while (counted := await service.in_thread("counts", one_more)) is not None:
                 tokens += counted
@@ -186,10 +184,25 @@ def make_app(service: Service, access: Access) -> ASGIApp:
         body, work = await uploads.read(request), _CONVERSIONS[request.scope["path"]]
         with service.admitted():
             return await service.in_thread(
-                "counts", lambda: _json(work(service, parse_body(body, service.tolerance)))
+                "counts", lambda: _json(work(service, service.parse(body)))
             )
 
-    for paths, handler in ((APIS, generate), (tokens_api.COUNTED, count), (_CONVERSIONS, convert)):
+    for paths, handler in (
+        (APIS, generate),
+        (token_routes.COUNTED, count),
+        (_CONVERSIONS, convert),
+    ):
         for path in paths:
             app.post(path)(handler)
-    return monitor.watching(app)
+
+    async def with_preflight(scope: Scope, receive: Receive, send: Send) -> None:
+        """A browser's preflight reaches no route, so its origin is checked here."""
+        request = Request(scope)
+        try:
+            if scope["method"] == "OPTIONS":
+                access.check_origin(request.headers)
+        except ApiError as error:
+            return await (await _error_response(request, error))(scope, receive, send)
+        return await app(scope, receive, send)
+
+    return monitor.watching(with_preflight)

@@ -1,1 +1,1 @@
-"""OpenAI's, Anthropic's and llama.cpp's APIs as JSON in and JSON out, for the server and for batches."""
+"""The JSON APIs of OpenAI, Anthropic and llama.cpp, for the server and for batches."""

@@ -5,23 +5,19 @@ import binascii
 import itertools
 from collections.abc import Sequence
 
-from kapitsa._chat.reply.tool_calls import ArgumentsPiece, CallBegun, ToolCall
-from kapitsa._protocol import options
-from kapitsa._protocol.conversation import History, parts, tool_call
-from kapitsa._protocol.encoding import named_event
+from kapitsa._chat.reply.parser import ArgumentsPiece, CallBegun, Reasoning
+from kapitsa._chat.tools import ToolCall
+from kapitsa._protocol.conversation import History, Tools, parts, tool_call
 from kapitsa._protocol.endpoint import (
-    ApiRequest,
     End,
+    Endpoint,
     Event,
-    Exchange,
-    Json,
-    Reasoning,
     Served,
     Usage,
+    named_event,
     new_id,
 )
-from kapitsa._protocol.fields import ApiError, Fields, refuse
-from kapitsa._protocol.toolbox import Toolbox
+from kapitsa._protocol.fields import ApiError, Fields, Json, refuse
 
 _HARMLESS = (
     "metadata",
@@ -60,7 +56,7 @@ def _usage(usage: Usage) -> Json:
 
 
 def _ending(end: End) -> Json:
-    if end.cut_short:
+    if end.reason == "length":
         reason = "model_context_window_exceeded" if end.context_full else "max_tokens"
         return {"stop_reason": reason, "stop_sequence": None}
     if end.called:
@@ -87,46 +83,44 @@ def _tool_use(name: str, arguments: Json) -> Json:
     return {"type": "tool_use", "id": new_id("toolu_"), "name": name, "input": arguments}
 
 
-class Messages(Exchange):
-    def __init__(self, served: Served, body: Fields) -> None:
-        super().__init__(served, body)
+class Messages(Endpoint):
+    default_thinking = False
+
+    def __init__(self, served: Served, body: Fields, seed: int | None = None) -> None:
+        super().__init__(served, body, seed)
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant"}
         self._head["model"] = served.name
         self._blocks = 0
         self._open: str | None = None  # the type of the last block
         self._hidden: list[str] = []  # its reasoning, if that is not displayed
 
-    def read(self, body: Fields) -> ApiRequest:
+    def read(self, body: Fields) -> None:
         body.ignore(*_HARMLESS)
-        body.only("n", 1)
-        body.only("compaction")
+        body.refuse_unless("n", 1)
+        body.refuse_unless("compaction")
         if body.child("thread").peek("previous_message_id"):
             refuse("thread", "cannot be continued: this server keeps no conversations")
-        history, toolbox = History(), Toolbox()
+        history = History()
         for fields in body.children("tools"):
-            toolbox.add_anthropic(fields)
+            self.tools.add_anthropic(fields)
         for fields in body.children("messages"):
-            _read_message(fields, history, toolbox)
-        opening, system = history.take_opening(), _system(body, history)
-        messages = system + history.finished("messages")
-
-        request = options.start_request(body, [messages], "stop_sequences")
-        options.allow_no_tokens(request)
-        request.opening, request.usual_thinking = opening, False
+            _read_message(fields, history, self.tools)
+        self.request.opening = history.take_opening()
+        self.prompts = [_system(body, history) + history.finished("messages")]
+        self.read_options(body, "stop_sequences", zero_reads=True)
         choice = body.child("tool_choice")
         mode = choice.choice("type", "auto", "any", "tool", "none", default="auto")
         named = choice.need("name", str) if mode == "tool" else None
-        toolbox.choose(request, mode, not choice.get("disable_parallel_tool_use", bool), named)
+        parallel = not choice.get("disable_parallel_tool_use", bool)
+        self.request.tools = self.tools.choose(mode, parallel, named)
         choice.finish()
         output = body.child("output_config")
-        if effort := output.get("effort", str):
-            request.optional_variables["reasoning_effort"] = effort
+        self.set_effort(output.get("effort", str), switches=False)
         for wanted in (body.child("response_format"), body.child("output_format")):
-            options.read_format(wanted, request)
-        options.read_format(output.child("format"), request)
+            self.read_format(wanted)
+        self.read_format(output.child("format"))
         output.finish()
-        self._hides = options.read_thinking(body, request) == "omitted"
-        return request
+        self._hides = self.read_thinking(body) == "omitted"
 
     def whole(self, choices: Sequence[tuple[Sequence[Event], End]], usage: Usage) -> Json:
         [(events, end)] = choices
@@ -147,7 +141,7 @@ class Messages(Exchange):
         counts = {"input_tokens": usage.prompt_tokens, "output_tokens": 0}
         return named_event("message_start", message={**self._head, **unknown, "usage": counts})
 
-    def tell(self, choice: int, event: Event, usage: Usage) -> str:
+    def stream_event(self, choice: int, event: Event, usage: Usage) -> str:
         match event:
             case str():
                 return self._start({"type": "text", "text": ""}) + self._delta("text", text=event)
@@ -201,10 +195,10 @@ def _system(body: Fields, history: History) -> list[Json]:
     return [{"role": "system", "content": content}] if content else []
 
 
-def _read_message(fields: Fields, history: History, toolbox: Toolbox) -> None:
+def _read_message(fields: Fields, history: History, tools: Tools) -> None:
     """Templates want each tool result as a message of its own."""
     role = fields.choice("role", "user", "assistant", "system")
-    if "content" not in fields and fields.tolerance.strict:
+    if "content" not in fields and fields.strict:
         refuse(fields.path("content"), "is required")
     texts, thoughts, calls = [], [], []
     has_results = False
@@ -227,13 +221,13 @@ def _read_message(fields: Fields, history: History, toolbox: Toolbox) -> None:
             case "tool_addition", _:
                 if "definition" in (tool := part.child("tool")):
                     tool = tool.child("definition")
-                    toolbox.withdrawn.discard(str(tool.peek("name")))
-                    toolbox.add_anthropic(tool)
-                    toolbox.repeats = True
+                    tools.withdrawn.discard(str(tool.peek("name")))
+                    tools.add_anthropic(tool)
+                    tools.repeats = True
                 else:
-                    toolbox.withdrawn.discard(str(tool.peek("name")))
+                    tools.withdrawn.discard(str(tool.peek("name")))
             case "tool_removal", _:
-                toolbox.withdrawn.add(str(part.child("tool").peek("name")))
+                tools.withdrawn.add(str(part.child("tool").peek("name")))
             case _:
                 if (text := history.text_of(part)) is not None:
                     texts.append(text)

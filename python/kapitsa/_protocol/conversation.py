@@ -1,4 +1,4 @@
-"""Turns whatever a client holds in its history into text and calls that a template can show.
+"""Reads a request's messages and tools, in whatever shape a client holds them.
 
 An agent sends its whole history with each request, so one refusal would end its work for good.
 """
@@ -7,9 +7,12 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kapitsa._protocol.endpoint import Json
-from kapitsa._protocol.fields import ApiError, Fields, checked, parse_json, refuse, shown
+from kapitsa import KapitsaError
+from kapitsa._chat.tools import NAME, Tool, ToolSet
+from kapitsa._protocol import custom_tools
+from kapitsa._protocol.fields import ApiError, Fields, Json, checked, parse_json, refuse, shown
 
+_TOOL_KINDS = ("function", "custom")
 _TEXT_KEYS = dict.fromkeys(("text", "input_text", "output_text"), "text") | {"refusal": "refusal"}
 _MEDIA = {
     "An image": ("image", "image_url", "input_image", "computer_screenshot"),
@@ -47,10 +50,10 @@ class History:
         kind = part.get("type", str) or "text"
         if isinstance(text := part.peek(_TEXT_KEYS.get(kind, "text")), str):
             return text
-        if kind in _TEXT_KEYS and part.tolerance.strict:
+        if kind in _TEXT_KEYS and part.strict:
             part.need(_TEXT_KEYS[kind], str)
         complaint = f"is {shown(kind)}, which the model cannot take as it is"
-        part.tolerance.overlook(part.path("type"), complaint, "reduced to text")
+        part.warn(part.path("type"), complaint, "reduced to text")
         return "\n".join(self._texts(part.rest() | {"type": kind}, part.path("type"))) or None
 
     def _texts(self, value: Any, path: str) -> Iterator[str]:
@@ -98,14 +101,13 @@ def parts(fields: Fields, key: str) -> list[Fields]:
     """Content is a list of parts, or a string that stands for one. A tool's result may also be the
     value that the tool returned, which becomes its JSON."""
     content = fields.take(key)
-    if isinstance(content, dict) and not fields.tolerance.strict and _are_parts([content]):
-        content = [content]
-    elif not isinstance(content, str | None) and not _are_parts(content):
-        if fields.tolerance.strict:
-            refuse(fields.path(key), "must be a string or a list of parts")
-        content = json.dumps(content, ensure_ascii=False)
+    if not isinstance(content, str | None) and not _are_parts(content):
+        fields.warn(fields.path(key), "is not a string or a list of parts", "read as one")
+        content = [content] if _are_parts([content]) else json.dumps(content, ensure_ascii=False)
     listed = [content] if isinstance(content, str) else content or []
-    fields.offer(key, [{"type": "text", "text": p} if isinstance(p, str) else p for p in listed])
+    fields.setdefault(
+        key, [{"type": "text", "text": p} if isinstance(p, str) else p for p in listed]
+    )
     return fields.children(key)
 
 
@@ -119,14 +121,14 @@ def _are_parts(content: object) -> bool:
 
 def tool_call(fields: Fields, call_id: str | None, key: str, namespace: str | None = None) -> Json:
     """`fields` has its name, and its arguments under `key`."""
-    name = fields.need("name", str) if fields.tolerance.strict else fields.get("name", str)
-    name = f"{namespace}.{name}" if namespace else name or "unnamed"
+    name = fields.need("name", str) if fields.strict else fields.get("name", str)
+    name = _qualified(namespace, name or "unnamed")
     function = {"name": name, "arguments": _arguments(fields, key)}
     return {"id": call_id, "type": "function", "function": function}
 
 
 def custom_call(fields: Fields, call_id: str | None, namespace: str | None = None) -> Json:
-    fields.offer("text", {"input": fields.get("input", str) or ""})
+    fields.setdefault("text", {"input": fields.get("input", str) or ""})
     return tool_call(fields, call_id, "text", namespace)
 
 
@@ -139,5 +141,115 @@ def _arguments(fields: Fields, key: str) -> Json:
                 value = parse_json(value.encode(errors="replace").strip() or b"{}", mend=True)
         return checked(key, {} if value is None else value, dict)
     except ApiError:
-        fields.tolerance.overlook(fields.path(key), "is not a JSON object", "shown as a string")
+        fields.warn(fields.path(key), "is not a JSON object", "shown as a string")
         return {"invalid_arguments": given}
+
+
+class Tools:
+    """Collects the tools that a request offers, and applies its choice among them."""
+
+    def __init__(self) -> None:
+        self.namespaces: dict[str, str] = {}  # by the name that the model sees
+        self.custom: dict[str, custom_tools.CustomTool] = {}  # likewise
+        self.searches = False  # the client runs a search for further tools
+        self.withdrawn: set[str] = set()  # by the history
+        self.repeats = False  # the history may define a tool again, and then the latest stands
+        self._tools: list[Tool] = []
+
+    def add_openai(self, fields: Fields, namespace: str = "") -> list[str]:
+        """Returns the names. Chat nests a tool under the name of its type, and responses do not."""
+        kind, before = fields.get("type", str) or "function", len(self._tools)
+        if kind == "namespace":
+            name = fields.need("name", str)
+            for inner in fields.children("tools"):
+                self.add_openai(inner, name)
+        elif kind == "tool_search" and fields.peek("execution") == "client":
+            fields.setdefault("name", kind)
+            self._add(fields, "parameters")
+            self.searches = True
+        elif kind in _TOOL_KINDS:
+            fields = fields.child(kind) if kind in fields else fields
+            custom = custom_tools.CustomTool(fields) if kind == "custom" else None
+            self._add(fields, "parameters", namespace, custom)
+        else:
+            _leave_out(fields, kind)
+        return [tool.name for tool in self._tools[before:]]
+
+    def add_anthropic(self, fields: Fields) -> None:
+        """Their own types run on their servers, or have a schema that only their models know."""
+        if (kind := fields.get("type", str) or "custom") == "custom" or "input_schema" in fields:
+            self._add(fields, "input_schema")
+        else:
+            _leave_out(fields, kind)
+
+    def _add(
+        self,
+        fields: Fields,
+        key: str,
+        namespace: str = "",
+        custom: custom_tools.CustomTool | None = None,
+    ) -> None:
+        name = _qualified(namespace, fields.need("name", str))
+        if not all(map(NAME.fullmatch, (name.removeprefix(f"{namespace}."), namespace or "_"))):
+            refuse(fields.path("name"), f"must be letters, digits and _.:/-, not {shown(name)}")
+        if namespace:
+            self.namespaces[name] = namespace
+        if custom is not None:
+            self.custom[name] = custom
+            return self._tools.append(
+                Tool(name, custom.description.strip() or None, custom_tools.SCHEMA)
+            )
+        strict = bool(fields.get("strict", bool))
+        if not strict and not isinstance(fields.peek(key), dict | None):  # as PHP writes {}
+            fields.warn(fields.path(key), "is not an object")
+            fields.ignore(key)
+        schema = fields.get(key, dict) or Tool(name).schema
+        return self._tools.append(Tool(name, fields.get("description", str), schema, strict))
+
+    def choose_openai(self, body: Fields) -> ToolSet:
+        parallel = body.get("parallel_tool_calls", bool) is not False
+        if not isinstance(body.peek("tool_choice"), dict):
+            mode = body.take("tool_choice") or "auto"
+            if mode not in ("auto", "required", "any", "none"):
+                refuse("tool_choice", "must be auto, required, none or a function")
+            return self.choose(mode, parallel)
+        choice = body.child("tool_choice")
+        if choice.peek("type") != "allowed_tools":
+            return self.choose("required", False, named=_name_of(choice))
+        allowed = choice.child("allowed_tools") if "allowed_tools" in choice else choice
+        mode = allowed.choice("mode", "auto", "required", default="auto")
+        own = (f for f in allowed.children("tools") if f.peek("type") in (None, *_TOOL_KINDS))
+        return self.choose(mode, parallel, allowed=set(map(_name_of, own)))
+
+    def choose(
+        self, mode: str, parallel: bool, named: str | None = None, allowed: set[str] | None = None
+    ) -> ToolSet:
+        latest = {tool.name: tool for tool in self._tools}.values() if self.repeats else self._tools
+        tools = [tool for tool in latest if tool.name not in self.withdrawn]
+        for name in sorted((allowed or set()) - {tool.name for tool in tools}):
+            refuse("tool_choice", f"allows {shown(name)}, which is not among the tools")
+        tools = [tool for tool in tools if allowed is None or tool.name in allowed]
+        try:
+            return (
+                ToolSet()
+                if mode == "none"
+                else ToolSet(tuple(tools), mode != "auto", named, parallel)
+            )
+        except KapitsaError as error:  # whose message starts with the field
+            raise ApiError(str(error), field=str(error).partition(" ")[0]) from None
+
+
+def _qualified(namespace: str | None, name: str) -> str:
+    return f"{namespace}.{name}" if namespace else name
+
+
+def _name_of(choice: Fields) -> str:
+    kind = choice.choice("type", *_TOOL_KINDS, default="function")
+    named = choice.child(kind) if kind in choice else choice
+    return _qualified(named.get("namespace", str), named.need("name", str))
+
+
+def _leave_out(tool: Fields, kind: str) -> None:
+    tool.warn(
+        tool.path("type"), f"is {shown(kind)}, a hosted tool that this server lacks", "left out"
+    )

@@ -2,15 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from llguidance import regex_to_lark
 
 from kapitsa._base import checks
 from kapitsa._base.errors import SchemaError
+from kapitsa._base.forks import without_forks
 from kapitsa._chat.grammar.matcher import OVER_BYTES, Grammar
-from kapitsa._chat.reply.tool_calls import STREAMED_FROM, ToolCall, as_json
+from kapitsa._chat.reply.parser import STREAMED_FROM, ArgumentsPiece, CallBegun, CallDropped, Event
+from kapitsa._chat.tools import ToolCall, as_json
 from kapitsa._protocol.fields import Fields, refuse
 
 SCHEMA = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -38,7 +40,7 @@ class InputReader:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._json = ""  # what has not been told
+        self._json = ""  # what has not been given out
         self.begun = False
 
     def feed(self, piece: str) -> list[InputPiece]:
@@ -88,3 +90,33 @@ def check_grammars(tools: Iterable[CustomTool]) -> None:
             checker.accepts(lark, "")
         except SchemaError as error:
             refuse(field, f"cannot be used: {error}")
+
+
+class CustomCalls:
+    """Turns the events of one reply's calls of custom tools into their own."""
+
+    def __init__(self, tools: Mapping[str, CustomTool], streams_input: bool) -> None:
+        self._tools, self._streams_input = tools, streams_input
+        self._input: InputReader | None = None  # of the call in progress
+
+    def events(self, events: list[Event]) -> list[Event | CustomCall | InputPiece]:
+        """It may wait for llguidance."""
+        with without_forks():
+            return [changed for event in events for changed in self._changed(event)]
+
+    def _changed(self, event: Event) -> Iterator[Event | CustomCall | InputPiece]:
+        match event:
+            case CallBegun(name) if name in self._tools:
+                self._input = InputReader(name)
+            case ArgumentsPiece(text) if self._input:
+                yield from self._input.feed(text) if self._streams_input else ()
+            case ToolCall() | CallDropped() if self._input:
+                result = (
+                    self._tools[event.name].deliver(event) if isinstance(event, ToolCall) else ""
+                )
+                if self._input.begun and isinstance(result, str):
+                    yield CallDropped()
+                yield from [result] if result else ()
+                self._input = None
+            case _:
+                yield event

@@ -4,7 +4,6 @@ import json
 import re
 import reprlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar, cast
 
 from kapitsa._base.errors import PromptTooLongError
@@ -13,6 +12,8 @@ MOST_NESTING = 64
 MOST_CONTAINERS = 100_000  # objects and lists, each of which takes time and memory to read
 
 T = TypeVar("T")
+Json = dict[str, Any]
+Log = Callable[[str], object]
 
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]|\xed[\xa0-\xbf]")
 _KINDS = {
@@ -60,28 +61,21 @@ def checked(name: str, value: Any, kind: type[T]) -> T:
     return cast(T, value)
 
 
-@dataclass(frozen=True)
-class Tolerance:
-    """What becomes of input that can be done without."""
-
-    strict: bool = False
-    note: Callable[[str], object] = str  # takes a line for the log
-
-    def overlook(self, field: str, complaint: str, outcome: str = "ignored") -> None:
-        if self.strict:
-            refuse(field, complaint)
-        place = re.sub(r"\[\d+\]", "[]", field)  # so that one line stands for a whole list
-        self.note(f"{place} {complaint}, and is {outcome}")
-
-
 class Fields:
     """A JSON object whose fields are taken one by one. A null is the same as no field."""
 
-    def __init__(self, values: object, name: str = "", tolerance: Tolerance | None = None) -> None:
+    def __init__(self, values: object, name: str = "", log: Log | None = None) -> None:
+        """Without a `log` it is strict: what it would warn of, it refuses."""
         given = checked(name or "the body", values, dict)
         self._left = {key: value for key, value in given.items() if value is not None}
-        self.name = name
-        self.tolerance = tolerance or Tolerance()
+        self.name, self._log, self.strict = name, log, log is None
+
+    def warn(self, field: str, complaint: str, outcome: str = "ignored") -> None:
+        """Of input that can be mended or done without."""
+        if self._log is None:
+            refuse(field, complaint)
+        place = re.sub(r"\[\d+\]", "[]", field)  # so that one line stands for a whole list
+        self._log(f"{place} {complaint}, and is {outcome}")
 
     def path(self, key: str) -> str:
         return f"{self.name}.{key}" if self.name else key
@@ -110,25 +104,19 @@ class Fields:
 
     def child(self, key: str) -> "Fields":
         value = self.take(key)
-        return Fields({} if value is None else value, self.path(key), self.tolerance)
+        return Fields({} if value is None else value, self.path(key), self._log)
 
     def children(self, key: str) -> list["Fields"]:
         items = enumerate(self.get(key, list) or [])
-        return [Fields(item, f"{self.path(key)}[{at}]", self.tolerance) for at, item in items]
+        return [Fields(item, f"{self.path(key)}[{at}]", self._log) for at, item in items]
 
     def rest(self) -> dict[str, Any]:
         """All that has not been taken."""
         return dict(self._left)
 
-    def offer(self, key: str, value: object) -> None:
-        """Adds a field, unless it is there already."""
+    def setdefault(self, key: str, value: object) -> None:
         if value is not None:
             self._left.setdefault(key, value)
-
-    def respell(self, key: str, *others: str) -> None:
-        """Takes other servers' names for a field."""
-        for other in () if self.tolerance.strict else others:
-            self.offer(key, self.take(other))
 
     def __contains__(self, key: str) -> bool:
         return key in self._left
@@ -138,21 +126,21 @@ class Fields:
         for key in keys:
             self.take(key)
 
-    def only(self, key: str, *neutral: object) -> None:
+    def refuse_unless(self, key: str, *neutral: object) -> None:
         """For a feature that we lack, and without which the reply would mislead. Clients often
         send it switched off."""
         if (value := self.take(key)) is not None and value not in neutral:
             hint = f": it can only be {json.dumps(neutral[0])}" if neutral else ""
             refuse(self.path(key), f"is not supported{hint}")
 
-    def lacking(self, key: str, *neutral: object) -> None:
+    def ignore_if(self, key: str, *neutral: object) -> None:
         """For a feature that we lack, and that the reply can do without."""
         if self.peek(key) in neutral:
             self.take(key)
 
     def finish(self) -> None:
         for key in self._left:
-            self.tolerance.overlook(self.path(key[:80]), "is not supported")
+            self.warn(self.path(key[:80]), "is not supported")
 
 
 def _no_constant(name: str) -> NoReturn:
@@ -195,5 +183,5 @@ def _check_size(value: object) -> None:
         raise _too_deep()
 
 
-def parse_body(body: bytes, tolerance: Tolerance) -> Fields:
-    return Fields(parse_json(body, mend=not tolerance.strict), tolerance=tolerance)
+def parse_body(body: bytes, log: Log | None) -> Fields:
+    return Fields(parse_json(body, mend=log is not None), log=log)

@@ -5,35 +5,36 @@ from collections.abc import Sequence
 from typing import Any
 
 from kapitsa import Logprob
-from kapitsa._protocol import options
-from kapitsa._protocol.endpoint import ApiRequest, Echo, Event, Json, Scores
-from kapitsa._protocol.fields import Fields, checked, refuse
-from kapitsa._protocol.openai_api import Completion
+from kapitsa._protocol.endpoint import (
+    Echo,
+    Event,
+    Scores,
+)
+from kapitsa._protocol.fields import Fields, Json, checked, refuse
+from kapitsa._protocol.openai_chat import Completion
 
 MOST_COMPLETIONS = 1024  # prompts times n
-
-_USUAL_TOKENS = 16  # the API's default
 
 
 class Text(Completion):
     _ID_PREFIX, _WHOLE, _CHUNK = "cmpl-", "text_completion", "text_completion"
+    is_chat, default_max_tokens = False, 16
 
-    def read(self, body: Fields) -> ApiRequest:
+    def read(self, body: Fields) -> None:
         self._offsets: Counter[int] = Counter()  # characters in each choice so far
-        request = options.start_request(body, _prompts(body.take("prompt")))
-        options.allow_no_tokens(request)
-        options.read_choices(body, request)
-        if len(request.prompts) * request.n > MOST_COMPLETIONS:
+        self.prompts = _prompts(body.take("prompt"))
+        self.read_options(body, zero_reads=True)
+        self.read_choices(body)
+        if len(self.prompts) * self.n > MOST_COMPLETIONS:
             refuse("prompt", f"may ask for at most {MOST_COMPLETIONS} completions, counting n")
-        options.read_format(body.child("response_format"), request)
-        request.chat, request.usual_max_tokens = False, _USUAL_TOKENS
-        options.read_logprobs(body, request)
-        request.echo = bool(body.get("echo", bool))
-        request.suffix = body.get("suffix", str) or ""
-        if request.suffix and (request.echo or not isinstance(request.prompts[0], str)):
+        self.read_format(body.child("response_format"))
+        self.echo, self.request.suffix = (
+            bool(body.get("echo", bool)),
+            body.get("suffix", str) or None,
+        )
+        if self.request.suffix and (self.echo or not isinstance(self.prompts[0], str)):
             refuse("suffix", "needs a prompt that is a string, and no echo")
-        body.only("tools", [])
-        return request
+        body.refuse_unless("tools", [])
 
     def _piece(self, index: int, event: Event) -> Json:
         return self._all(index, [event])

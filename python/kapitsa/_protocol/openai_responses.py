@@ -5,26 +5,23 @@ import time
 from collections.abc import Iterator, Sequence
 
 from kapitsa import Logprob
-from kapitsa._chat.reply.tool_calls import ArgumentsPiece, CallBegun, CallDropped, ToolCall, as_json
-from kapitsa._protocol import options
+from kapitsa._chat.reply.parser import ArgumentsPiece, CallBegun, CallDropped, Reasoning
+from kapitsa._chat.tools import ToolCall
+from kapitsa._protocol.conversation import Tools
 from kapitsa._protocol.custom_tools import CustomCall, InputPiece
-from kapitsa._protocol.encoding import named_event
 from kapitsa._protocol.endpoint import (
-    ApiRequest,
     End,
+    Endpoint,
     Event,
-    Exchange,
-    Json,
-    Reasoning,
     Scores,
     Served,
     Usage,
+    named_event,
     new_id,
 )
-from kapitsa._protocol.fields import ApiError, Fields, refuse
-from kapitsa._protocol.openai_api import HARMLESS, error_body
+from kapitsa._protocol.fields import ApiError, Fields, Json, refuse
+from kapitsa._protocol.openai_chat import HARMLESS, error_body
 from kapitsa._protocol.responses_input import STATELESS, read_input
-from kapitsa._protocol.toolbox import Toolbox
 
 # What a response repeats of its request, with the values that stand for none.
 _REPEATED: Json = dict.fromkeys(
@@ -54,16 +51,16 @@ def _usage(usage: Usage, end: End) -> Json:
 
 
 class _Output:
-    """Builds a response's items from events, and tells each change as a stream does."""
+    """Builds a response's items from events, and gives each change as a stream does."""
 
-    def __init__(self, served: Served, namespaces: dict[str, str]) -> None:
+    def __init__(self, served: Served, tools: Tools) -> None:
         self.items: list[Json] = []  # those that are done
-        self._served, self._namespaces = served, namespaces
+        self._served, self._tools = served, tools
         self._open: Json | None = None
         self._index = -1  # of the open item, among all that were begun
         self._texts: list[str] = []  # of the open item
         self._scores: list[Logprob] = []  # since the last message
-        self._told = 0  # how many of those have been in a delta
+        self._streamed = 0  # how many of those have been in a delta
 
     @property
     def has_withdrawn(self) -> bool:
@@ -80,15 +77,14 @@ class _Output:
                 yield self._delta(text)
             case Scores(entries):
                 self._scores += entries
+            case CallBegun("tool_search") if self._tools.searches:  # whose item comes whole
+                yield from self._close()
             case CallBegun(name):
                 yield from self._start("function_call", name)
-            case ArgumentsPiece(text):
+            case ArgumentsPiece(text) if self._open:
                 yield self._delta(text)
-            case ToolCall(name, arguments):
-                if self._open is None or self._open["type"] != "function_call":  # not in a stream
-                    yield from self._start("function_call", name)
-                    yield self._delta(as_json(arguments))
-                yield from self._close()
+            case ToolCall(_, arguments):
+                yield from self._close() if self._open else self._search(arguments)
             case InputPiece(name, text):
                 yield from self._start("custom_tool_call", name)
                 yield self._delta(text)
@@ -105,6 +101,14 @@ class _Output:
             case End():
                 yield from self._close("incomplete" if event.reason == "length" else "completed")
 
+    def _search(self, arguments: Json) -> Iterator[Update]:
+        item: Json = {"id": new_id("tsc_"), "type": "tool_search_call", "call_id": new_id("call_")}
+        item |= {"execution": "client", "arguments": arguments, "status": "completed"}
+        self._index += 1
+        yield "output_item.added", {"output_index": self._index, "item": item}
+        yield "output_item.done", {"output_index": self._index, "item": item}
+        self.items.append(item)
+
     def _start(self, kind: str, name: str = "") -> Iterator[Update]:
         if self._open is not None and self._open["type"] == kind:
             return
@@ -112,7 +116,7 @@ class _Output:
         item: Json = {"id": new_id(_ITEMS[kind][0]), "type": kind, "status": "in_progress"}
         if kind in _CALL_KEYS:
             item |= {"call_id": new_id("call_"), "name": name, _CALL_KEYS[kind]: ""}
-            if namespace := self._namespaces.get(name):
+            if namespace := self._tools.namespaces.get(name):
                 item |= {"name": name.removeprefix(f"{namespace}."), "namespace": namespace}
         elif kind == "message":
             item |= {"role": "assistant", "content": []}
@@ -140,8 +144,8 @@ class _Output:
         self._texts.append(text)
         fields = self._place() | {"delta": text}
         if (kind := self._open["type"]) == "message":
-            fields["logprobs"] = self._served.scored(self._scores[self._told :])
-            self._told = len(self._scores)
+            fields["logprobs"] = self._served.scored(self._scores[self._streamed :])
+            self._streamed = len(self._scores)
         return f"{_ITEMS[kind][1]}.delta", fields
 
     def _close(self, status: str = "completed") -> Iterator[Update]:
@@ -155,7 +159,7 @@ class _Output:
         else:
             item["content"] = [part := self._part(text, self._scores)]
             if kind == "message":
-                self._scores, self._told = [], 0
+                self._scores, self._streamed = [], 0
             yield done, self._place() | {k: part[k] for k in ("text", "logprobs") if k in part}
             yield "content_part.done", self._place() | {"part": part}
         yield "output_item.done", {"output_index": self._index, "item": item}
@@ -173,10 +177,10 @@ class _Scored:
         return iter(self._served.scored(self._entries))
 
 
-class Responses(Exchange):
-    repeats = True
+class Responses(Endpoint):
+    repeats = streams_custom_input = streams_overflow = True
 
-    def read(self, body: Fields) -> ApiRequest:
+    def read(self, body: Fields) -> None:
         for key in ("previous_response_id", "conversation", "prompt"):
             if body.take(key):
                 refuse(key, f"is not supported: {STATELESS}")
@@ -184,30 +188,29 @@ class Responses(Exchange):
             key: body.peek(key) if key in body else usual for key, usual in _REPEATED.items()
         }
         body.ignore(*HARMLESS, "client_metadata", "stream_options", "max_tool_calls")
-        body.only("background", False)
-        body.only("n", 1)
-        body.lacking("truncation", "disabled")
+        body.refuse_unless("background", False)
+        body.refuse_unless("n", 1)
+        body.ignore_if("truncation", "disabled")
 
-        toolbox = Toolbox()
         offered = body.peek("tools")
         for fields in body.children("tools"):
-            toolbox.add_openai(fields)
-        body.offer("max_tokens", body.get("max_output_tokens", int))
-        request = options.start_request(body, [read_input(body, toolbox)])
-        request.counts_reasoning = request.streams_custom_input = True
-        toolbox.choose_openai(body, request)
+            self.tools.add_openai(fields)
+        body.setdefault("max_tokens", body.get("max_output_tokens", int))
+        self.prompts = [read_input(body, self.tools)]
+        self.read_options(body)
+        self.request.tools = self.tools.choose_openai(body)
         alternatives = body.get("top_logprobs", int)
         if "message.output_text.logprobs" in (body.get("include", list) or []) or alternatives:
-            request.options["logprobs"] = alternatives or 0
+            self.request.set("logprobs", alternatives or 0)
         text = body.child("text")
-        options.read_format(body.child("response_format"), request)
-        options.read_format(text.child("format"), request)
-        text.lacking("verbosity", "medium")
+        self.read_format(body.child("response_format"))
+        self.read_format(text.child("format"))
+        text.ignore_if("verbosity", "medium")
         text.finish()
-        options.read_reasoning(body, request)
-        options.read_thinking(body, request)
+        self.read_reasoning(body)
+        self.read_thinking(body)
 
-        own = (None, "function", "custom", "namespace")
+        own = (None, "function", "custom", "namespace", "tool_search")
         self._head = repeated | {
             "id": new_id("resp_"),
             "object": "response",
@@ -216,9 +219,8 @@ class Responses(Exchange):
             "tools": [tool for tool in offered or [] if tool.get("type") in own],
             "store": False,
         }
-        self._output = _Output(self.served, toolbox.namespaces)
+        self._output = _Output(self.served, self.tools)
         self._numbers = itertools.count()
-        return request
 
     def _response(self, status: str, **fields: object) -> Json:
         unknown = dict.fromkeys(("error", "incomplete_details", "usage"))
@@ -245,12 +247,12 @@ class Responses(Exchange):
         created = self._event("created", {"response": self._response("in_progress")})
         return created + self.keep_alive()
 
-    def tell(self, choice: int, event: Event, usage: Usage) -> str:
-        told = "".join(itertools.starmap(self._event, self._output.add(event)))
+    def stream_event(self, choice: int, event: Event, usage: Usage) -> str:
+        text = "".join(itertools.starmap(self._event, self._output.add(event)))
         if isinstance(event, End):
             response = self._ended(event, usage)
-            told += self._event(response["status"], {"response": response})
-        return told
+            text += self._event(response["status"], {"response": response})
+        return text
 
     def keep_alive(self) -> str:
         return self._event("in_progress", {"response": self._response("in_progress")})
@@ -258,7 +260,7 @@ class Responses(Exchange):
     def fail(self, error: ApiError) -> str:
         """The SDKs raise on the first event, and Codex reads the second."""
         details = {"code": "server_error" if error.status >= 500 else "invalid_prompt"}
-        details["message"] = str(error)
+        details |= {"message": str(error)} | ({"code": error.code} if error.code else {})
         number = next(self._numbers)
-        told = named_event("error", sequence_number=number, **details, **error_body(error))
-        return told + self._event("failed", {"response": self._response("failed", error=details)})
+        text = named_event("error", sequence_number=number, **details, **error_body(error))
+        return text + self._event("failed", {"response": self._response("failed", error=details)})

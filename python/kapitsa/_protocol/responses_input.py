@@ -1,9 +1,7 @@
 """The items that a request to OpenAI's responses holds, as messages."""
 
-from kapitsa._protocol.conversation import History, custom_call, tool_call
-from kapitsa._protocol.endpoint import Json
-from kapitsa._protocol.fields import Fields, checked, refuse
-from kapitsa._protocol.toolbox import Toolbox
+from kapitsa._protocol.conversation import History, Tools, custom_call, tool_call
+from kapitsa._protocol.fields import Fields, Json, checked, refuse
 
 STATELESS = "this server keeps no responses, so send the whole history as input"
 
@@ -11,7 +9,7 @@ _NOT_STORED = "refers to a stored item, which a client sends whole if its store 
 _LOST_ITEM = "[An earlier message or call was left out here: it is no longer available.]"
 
 
-def read_input(body: Fields, toolbox: Toolbox) -> list[Json]:
+def read_input(body: Fields, tools: Tools) -> list[Json]:
     history = History()
     if instructions := history.text(body, "instructions"):
         history.add("system", instructions)
@@ -23,7 +21,7 @@ def read_input(body: Fields, toolbox: Toolbox) -> list[Json]:
     if items and _type_of(items[-1]) == "item_reference":  # the reply would be to nothing
         refuse(items[-1].name, f"refers to a stored item: {STATELESS}")
     for item in items:
-        _read_item(item, history, toolbox)
+        _read_item(item, history, tools)
     for message in history.messages:
         for key in ("content", "reasoning_content"):
             if isinstance(message.get(key), list):
@@ -36,7 +34,7 @@ def _type_of(item: Fields) -> str:
     return checked(item.path("type"), item.peek("type") or usual, str)
 
 
-def _read_item(item: Fields, history: History, toolbox: Toolbox) -> None:
+def _read_item(item: Fields, history: History, tools: Tools) -> None:
     match kind := _type_of(item):
         case "message":
             role = item.choice("role", "user", "assistant", "system", "developer")
@@ -57,20 +55,28 @@ def _read_item(item: Fields, history: History, toolbox: Toolbox) -> None:
             _turn(history).setdefault("tool_calls", []).append(call)
         case "function_call_output" | "custom_tool_call_output":
             history.add("tool", history.text(item, "output"), tool_call_id=item.get("call_id", str))
-        case "additional_tools":
-            toolbox.repeats = True
-            for tool in item.children("tools"):
-                toolbox.add_openai(tool)
+        case "tool_search_call":
+            item.setdefault("name", "tool_search")
+            call = tool_call(item, item.get("call_id", str), "arguments")
+            _turn(history).setdefault("tool_calls", []).append(call)
+        case "additional_tools" | "tool_search_output":
+            tools.repeats = True
+            names = [name for tool in item.children("tools") for name in tools.add_openai(tool)]
+            if kind == "tool_search_output":
+                found = (
+                    f"These tools can now be called: {', '.join(names)}" if names else "None found."
+                )
+                history.add("tool", found, tool_call_id=item.get("call_id", str))
         case "item_reference":
-            item.tolerance.overlook(item.name, _NOT_STORED, "replaced by a note")
+            item.warn(item.name, _NOT_STORED, "replaced by a note")
             if not (item.get("id", str) or "").startswith("rs_"):  # reasoning can be done without
                 _add_to_turn(history, "content", _LOST_ITEM)
         case _:  # such as the work of another server's hosted tools
             item.ignore("status", "role", *["result"] * (kind == "image_generation_call"))
-            if (found := history.text_of(item)) and kind.endswith("_call"):
-                _add_to_turn(history, "content", found)
-            elif found:
-                history.add("user", found)
+            if (said := history.text_of(item)) and kind.endswith("_call"):
+                _add_to_turn(history, "content", said)
+            elif said:
+                history.add("user", said)
 
 
 def _turn(history: History) -> Json:

@@ -1,37 +1,56 @@
 """Runs requests on the model, for an event loop. It needs no port: see `Service.answer`."""
 
 import asyncio
+import itertools
+import logging
 import random
+import threading
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
-from kapitsa import KapitsaError, _core
+from kapitsa import Chunk, KapitsaError, Logprob, ToolCall, _core
 from kapitsa._base.cancellation import in_thread
-from kapitsa._base.errors import notice, one_line
+from kapitsa._base.errors import PromptTooLongError, SchemaError, notice, one_line
+from kapitsa._base.forks import without_forks
 from kapitsa._base.terminal import visible
+from kapitsa._chat.prompt.tokenizer import Encoded
+from kapitsa._chat.reply.parser import ArgumentsPiece, CallDropped, Reasoning
+from kapitsa._engine.job import Job
 from kapitsa._engine.runtime import Runtime
-from kapitsa._protocol import anthropic as anthropic_api
-from kapitsa._protocol import openai_api
-from kapitsa._protocol.encoding import encode
-from kapitsa._protocol.endpoint import End, Event, Exchange, Json, Served, Usage, id_source
-from kapitsa._protocol.fields import ApiError, Tolerance, parse_body, shown
-from kapitsa._protocol.openai_chat import Chat
+from kapitsa._protocol import anthropic, openai_chat
+from kapitsa._protocol.custom_tools import CustomCall, CustomCalls, check_grammars
+from kapitsa._protocol.endpoint import (
+    Echo,
+    End,
+    Endpoint,
+    Event,
+    Scores,
+    Served,
+    Usage,
+    encode,
+    id_source,
+)
+from kapitsa._protocol.fields import ApiError, Fields, Json, parse_body, shown, too_long
+from kapitsa._protocol.llama_infill import LlamaInfill
 from kapitsa._protocol.openai_completions import Text
 from kapitsa._protocol.openai_responses import Responses
-from kapitsa._protocol.preparer import Choice, Preparer
-from kapitsa._protocol.run import Run
 
-APIS: dict[str, type[Exchange]] = {
-    "/v1/chat/completions": Chat,
+APIS: dict[str, type[Endpoint]] = {
+    "/v1/chat/completions": openai_chat.Chat,
     "/v1/completions": Text,
     "/v1/responses": Responses,
-    "/v1/messages": anthropic_api.Messages,
+    "/v1/messages": anthropic.Messages,
+    "/infill": LlamaInfill,
 }
 
+_CHOICES_AT_ONCE = 32  # so that other requests need not wait for all of a long list
+_SEED_STEP = 0x9E3779B97F4A7C15  # between choices, so that nearby seeds share none
 _THREADS = 2  # of each pool: one slow request holds up nobody, and many cannot fill the memory
 _MOST_NOTES = 1000
 
@@ -47,20 +66,13 @@ def as_api_error(error: Exception) -> ApiError:
 
 
 def error_body(url: str, error: ApiError) -> Json:
-    api = anthropic_api if url.startswith("/v1/messages") else openai_api
+    api = anthropic if url.startswith("/v1/messages") else openai_chat
     body: Json = api.error_body(error)
     return body
 
 
 def _stopping() -> ApiError:
     return ApiError("the server is shutting down", 503)
-
-
-@dataclass(frozen=True)
-class Prepared:
-    url: str
-    exchange: Exchange
-    choices: list[Choice]
 
 
 class Service:
@@ -72,10 +84,11 @@ class Service:
         max_requests: int,
         strict: bool = False,
     ) -> None:
-        self.served = Served(name, runtime.tokenizer)
-        self.context = runtime.context
-        self.tolerance = Tolerance(strict, self._note_once)
-        self.preparer = Preparer(runtime, defaults, self.tolerance)
+        """`defaults` are options of LLM.generate, which a request's own replace."""
+        self.served = Served(name, runtime.tokenizer, runtime.preparer.checked(defaults))
+        if variables := self.served.defaults.variables:
+            runtime.tokenize([{"role": "user", "content": "."}], {"template_options": variables})
+        self.context, self._log = runtime.context, None if strict else self._note_once
         self.runtime = runtime
         self._pools: defaultdict[str, ThreadPoolExecutor] = defaultdict(
             lambda: ThreadPoolExecutor(_THREADS, "kapitsa-server")
@@ -93,43 +106,46 @@ class Service:
         `seed` makes the reply repeatable: it serves if the body has none, and gives the ids.
         """
         id_source.set(None if seed is None else random.Random(seed))
-        return await self.whole(await self.prepare(url, body, seed), Usage())
+        return await self.whole(await self.prepare(url, body, seed, may_stream=False))
 
-    async def prepare(self, url: str, body: bytes, seed: int | None = None) -> Prepared:
+    def parse(self, body: bytes) -> Fields:
+        return parse_body(body, self._log)
+
+    async def prepare(
+        self, url: str, body: bytes, seed: int | None = None, may_stream: bool = True
+    ) -> "Run":
         if url not in APIS:
             raise ApiError(f"there is no route {shown(url)}: use {', '.join(APIS)}", 404)
 
-        def work() -> Prepared:
-            exchange = APIS[url](self.served, parse_body(body, self.tolerance))
-            if seed is not None:
-                exchange.request.options.setdefault("seed", seed)
-            return Prepared(url, exchange, self.preparer.prepare(exchange.request))
+        def work() -> Run:
+            endpoint = APIS[url](self.served, self.parse(body), seed)
+            endpoint.stream &= may_stream
+            return Run(self, endpoint)
 
         return await self.in_thread(url, work)
 
-    async def whole(self, prepared: Prepared, usage: Usage) -> bytes:
-        prepared.exchange.request.stream = False
-        told: list[list[Event]] = [[] for _ in prepared.choices]
-        async with self.running(prepared, usage) as run:
+    async def whole(self, run: "Run") -> bytes:
+        gathered: defaultdict[int, list[Event]] = defaultdict(list)
+        async with self.running(run):
             while run.unfinished:
                 choice, events = await run.next_events(None)
-                told[choice] += events
-        choices = [(events, end) for *events, end in told if isinstance(end, End)]
+                gathered[choice] += events
+        ordered = (gathered[choice] for choice in sorted(gathered))
+        choices = [(events, end) for *events, end in ordered if isinstance(end, End)]
         return await self.in_thread(
-            f"replies to {prepared.url}",
-            lambda: "".join(encode(prepared.exchange.whole(choices, usage))).encode(),
+            f"replies of {type(run.endpoint).__name__}",
+            lambda: "".join(encode(run.endpoint.whole(choices, run.usage))).encode(),
         )
 
     @asynccontextmanager
-    async def running(self, prepared: Prepared, usage: Usage) -> AsyncIterator[Run]:
-        """It counts into `usage`. Leaving it ends the work after the current step."""
+    async def running(self, run: "Run") -> AsyncIterator[None]:
+        """Leaving it ends the work after the current step."""
         if self._stopped:
             raise _stopping()
-        run = Run(self.runtime, prepared.exchange.request, prepared.choices, usage, self.in_thread)
         work = asyncio.ensure_future(run.work())
         self._runs.add(run)
         try:
-            yield run
+            yield
         finally:
             self._runs.discard(run)
             work.cancel()
@@ -169,3 +185,172 @@ class Service:
         """Without waiting for the pools, since a call into a library cannot be interrupted."""
         for pool in list(self._pools.values()):
             pool.shutdown(wait=False, cancel_futures=True)
+
+
+class Run:
+    """All of a request's choices: those of its first prompt, then of its second, and so on. Making
+    it takes a while, so the event loop must not. They advance while `work` is awaited."""
+
+    def __init__(self, service: Service, endpoint: Endpoint) -> None:
+        self._service, self._runtime, self.endpoint = service, service.runtime, endpoint
+        self._queue: asyncio.Queue[tuple[int, list[Event]] | ApiError] = asyncio.Queue()
+        self._room = asyncio.Semaphore(_CHOICES_AT_ONCE)  # for batches of events, in the queue
+        self._echoes: dict[int, asyncio.Future[Echo]] = {}  # by prompt
+        self._read = [asyncio.Event() for _ in endpoint.prompts]  # by its first choice
+        self._over = threading.Event()
+        self._prompts: list[Encoded] = []
+        self._jobs: list[Job] = []  # none if the prompts are only scored
+        try:
+            self._prepare()
+        except PromptTooLongError as error:
+            overflow = too_long(
+                error, service.context, "messages" if endpoint.is_chat else "prompt"
+            )
+            if not (endpoint.stream and endpoint.streams_overflow):
+                raise overflow from None
+            self.fail(overflow)
+        self.usage = Usage(prompt_tokens=sum(len(prompt.ids) for prompt in self._prompts))
+        self.unfinished = len(self._prompts) * endpoint.n
+
+    def _prepare(self) -> None:
+        """The prompts go first, since refusing one is much cheaper than compiling a grammar."""
+        endpoint, preparer, submitted = self.endpoint, self._runtime.preparer, time.perf_counter()
+        request, seed = endpoint.request, endpoint.request.seed
+        scores_only = endpoint.prompt_only and not endpoint.is_chat and request.suffix is None
+        encode = preparer.encode_for_scoring if scores_only else preparer.encode
+        self._prompts = [encode(replace(request, prompt=prompt)) for prompt in endpoint.prompts]
+        with without_forks():
+            check_grammars(endpoint.tools.custom.values() if request.tools.tools else ())
+            if request.logprobs is not None:
+                _ = self._runtime.tokenizer.spellings  # made here, since the loop must not wait
+        if scores_only:
+            preparer.job(request, Encoded([0]))  # which checks the options
+            for prompt in self._prompts:
+                self._runtime.score(
+                    prompt.ids
+                )  # which checks it, and runs nothing until it is read
+            return
+        for prompt, at in itertools.product(self._prompts, range(endpoint.n)):
+            own = None if seed is None else (seed + at * _SEED_STEP) % 2**64
+            self._jobs.append(preparer.job(replace(request, seed=own), prompt, submitted))
+
+    async def work(self) -> None:
+        waiting = iter(range(self.unfinished))
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(min(self.unfinished, _CHOICES_AT_ONCE)):
+                    group.create_task(self._work_on(waiting))
+        finally:
+            self._over.set()
+
+    def fail(self, error: ApiError) -> None:
+        """Raised by `next_events`, after the events that have come already."""
+        self._queue.put_nowait(error)
+
+    async def next_events(self, patience: float | None) -> tuple[int, list[Event]]:
+        """A choice and its events: none, if none have come after `patience` seconds. Each choice's
+        last event is an End."""
+        try:
+            async with asyncio.timeout(patience):
+                item = await self._queue.get()
+        except TimeoutError:
+            return 0, []
+        if isinstance(item, ApiError):
+            raise item
+        self._room.release()
+        self.unfinished -= isinstance(item[1][-1], End)
+        return item
+
+    async def _work_on(self, waiting: Iterator[int]) -> None:
+        try:
+            for index in waiting:
+                await self._make(index)
+        except SchemaError as error:
+            self.fail(ApiError(str(error)))
+        except Exception as error:
+            notice(f"a reply failed: {one_line(error)}", logging.ERROR)
+            self.fail(ApiError(f"the reply failed: {one_line(error)}", 500))
+
+    async def _put(self, index: int, events: list[Event]) -> None:
+        if events:
+            await self._room.acquire()
+            self._queue.put_nowait((index, events))
+
+    async def _make(self, index: int) -> None:
+        endpoint, usage = self.endpoint, self.usage
+        prompt, rank = divmod(index, endpoint.n)
+        if endpoint.echo:
+            if prompt not in self._echoes:
+                work = self._service.in_thread("scores", partial(self._echo, prompt))
+                self._echoes[prompt] = asyncio.ensure_future(work)
+            await self._put(index, [await self._echoes[prompt]])
+        if not self._jobs:
+            return await self._put(index, [End("length")])
+        if rank > 0:  # so that it finds the prompt in the prefix cache
+            await self._read[prompt].wait()
+        job, end = self._jobs[index], End("stop")
+        custom = CustomCalls(
+            endpoint.tools.custom, endpoint.stream and endpoint.streams_custom_input
+        )
+        async with self._runtime.stream_async(job) as stream:
+            async for chunk, parsed in stream:
+                self._read[prompt].set()
+                if chunk.stats is not None:
+                    usage.stats.append(chunk.stats)
+                    usage.cached_tokens += chunk.stats.cached_tokens if rank == 0 else 0
+                if endpoint.prompt_only:
+                    await self._put(
+                        index, [End("length", stats=chunk.stats)] if chunk.stats else []
+                    )
+                    continue
+                usage.tokens += len(chunk.tokens)
+                events: list[Event] = [Scores(chunk.logprobs)] if chunk.logprobs else []
+                if endpoint.tools.custom:
+                    read = partial(custom.events, parsed)
+                    events += (
+                        await self._service.in_thread("calls", read) if chunk.tool_calls else read()
+                    )
+                else:
+                    events += parsed
+                end = self._end(end, job, chunk, events)
+                await self._put(index, [*_joined(events), *([end] if chunk.finish_reason else [])])
+        return None
+
+    def _end(self, before: End, job: Job, chunk: Chunk, events: list[Event]) -> End:
+        """As it stands after a chunk. Clients know that the calls of a reply that ends for its
+        length may be incomplete."""
+        tokens = before.tokens + len(chunk.tokens)
+        dropped = before.reason == "length" or CallDropped() in events
+        full = chunk.stats and chunk.stats.prompt_tokens + tokens >= self._runtime.context
+        return End(
+            "length" if dropped else chunk.finish_reason or "stop",
+            tokens,
+            chunk.stats,
+            chunk.stop,
+            called=before.called or any(isinstance(e, ToolCall | CustomCall) for e in events),
+            context_full=bool(full) and tokens != job.request.max_tokens,
+            reasoning_tokens=job.parser.reasoning_tokens,
+        )
+
+    def _echo(self, index: int) -> Echo:
+        """In one piece, so that the pool's size limits how many prompts hold memory."""
+        prompt, ids = self.endpoint.prompts[index], self._prompts[index].ids
+        scores: list[Logprob] | None = None
+        if (alternatives := self.endpoint.request.logprobs) is not None:
+            entries = self._runtime.score(ids, alternatives)
+            scores = list(itertools.takewhile(lambda _: not self._over.is_set(), entries))
+        return Echo(
+            prompt if isinstance(prompt, str) else self._runtime.detokenize(ids), ids[0], scores
+        )
+
+
+def _joined(events: list[Event]) -> Iterator[Event]:
+    """So that a round's tokens make one piece of a stream."""
+    for kind, run in itertools.groupby(events, type):
+        pieces: list[Any] = list(run)
+        if kind is str:
+            yield "".join(pieces)
+        elif kind in (Reasoning, ArgumentsPiece):
+            yield replace(pieces[0], text="".join(piece.text for piece in pieces))
+        else:
+            yield from pieces

@@ -1,29 +1,35 @@
 """Counting, tokenizing and detokenizing, in the fields of both vLLM and llama.cpp."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from kapitsa._base import checks
 from kapitsa._base.errors import PromptTooLongError
 from kapitsa._base.forks import without_forks
+from kapitsa._engine.request import Request
 from kapitsa._protocol.anthropic import Messages
-from kapitsa._protocol.endpoint import Exchange, Json
-from kapitsa._protocol.fields import Fields, refuse, too_long
+from kapitsa._protocol.endpoint import Endpoint
+from kapitsa._protocol.fields import Fields, Json, refuse, too_long
 from kapitsa._protocol.openai_chat import Chat
 from kapitsa._protocol.openai_responses import Responses
 from kapitsa._protocol.service import Service
 
-COUNTED: dict[str, type[Exchange]] = {
+COUNTED: dict[str, type[Endpoint]] = {
     "/v1/messages/count_tokens": Messages,
     "/v1/responses/input_tokens": Responses,
 }
 MOST_DETOKENIZED = 1 << 18
 
 
+def _request(endpoint: Endpoint) -> Request:
+    return replace(endpoint.request, prompt=endpoint.prompts[0], speculate=False)
+
+
 def counts(service: Service, url: str, body: Fields) -> Iterator[int]:
     """Whose sum is the prompt's length. A huge prompt is counted slice by slice."""
-    request = COUNTED[url](service.served, body).request
+    request = _request(COUNTED[url](service.served, body))
     try:
-        yield len(service.preparer.encode(request, request.prompts[0]).ids)
+        yield len(service.runtime.preparer.encode(request).ids)
     except PromptTooLongError as error:
         yield from error.counts
 
@@ -39,13 +45,13 @@ def tokenize(service: Service, body: Fields) -> Json:
 
 def _chat_ids(service: Service, body: Fields) -> list[int]:
     body.ignore("add_special_tokens")  # the template writes them
-    request = Chat(service.served, body).request
+    request = _request(Chat(service.served, body))
     try:
-        return service.preparer.encode(request, request.prompts[0]).ids
+        return service.runtime.preparer.encode(request).ids
     except PromptTooLongError as error:
         if not error.exact:
             raise
-    return service.preparer.encode(request, request.prompts[0], bounded=False).ids
+    return service.runtime.preparer.encode(request, bounded=False).ids
 
 
 def _text_ids(service: Service, body: Fields, field: str) -> list[int]:
@@ -54,8 +60,8 @@ def _text_ids(service: Service, body: Fields, field: str) -> list[int]:
     flags = [body.get(key, bool) for key in ("add_special_tokens", "add_special")]
     with_start = next((flag for flag in flags if flag is not None), field == "prompt")
     body.ignore("model")
-    body.only("parse_special", True)
-    body.only("with_pieces", False)
+    body.refuse_unless("parse_special", True)
+    body.refuse_unless("with_pieces", False)
     body.finish()
     tokenizer = service.served.tokenizer
     with without_forks():

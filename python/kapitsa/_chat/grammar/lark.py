@@ -1,185 +1,265 @@
 """Writes grammars in llguidance's dialect of Lark."""
 
 import json
-from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from llguidance import regex_to_lark
-
-from kapitsa._base import checks
 from kapitsa._base.errors import SchemaError
-from kapitsa._chat.grammar import schema_limits
-from kapitsa._chat.grammar.matcher import Grammar, Grammars
-from kapitsa._chat.grammar.narrowing import Narrowing, fault_of
-from kapitsa._chat.schemas import properties_of, required_of
+from kapitsa._chat.grammar import strict
+from kapitsa._chat.grammar.matcher import Grammar
+from kapitsa._chat.tools import (
+    Tool,
+    alternatives,
+    as_json,
+    constraints_of,
+    listed,
+    properties_of,
+    required_of,
+    types_of,
+    values_of,
+)
 
-# With no limit on white space, a model that would rather not write JSON fills its reply with it.
-_LAYOUT = {"whitespace_pattern": r"[\x20\x0A\x09]{1,40}"}
+TRACKED_KEYS = 64  # a rule's parameter has a bit for each key that has been given
+
 _MOST_CHARACTERS = 1 << 22  # of a grammar, in which many rules may repeat a schema's definitions
-_ONLY_AT_ROOT = {"$id", "id", "x-guidance"}
-
-
-class _Tool(Protocol):
-    @property
-    def name(self) -> str: ...
-    @property
-    def schema(self) -> dict[str, Any]: ...
-    @property
-    def strict(self) -> bool: ...
-
-
-def _within_limits(schema: object) -> dict[str, Any]:
-    """A copy."""
-    if not isinstance(schema, Mapping):
-        raise checks.wrong_type("json_schema", "a dict", schema)
-    try:
-        text = json.dumps(dict(schema), allow_nan=False, ensure_ascii=False)
-        text.encode()
-    except (TypeError, ValueError, RecursionError):
-        raise checks.wrong_type("json_schema", "made of JSON values", schema) from None
-    if len(text) > schema_limits.MOST_CHARACTERS:
-        raise SchemaError(f"the schema is larger than {schema_limits.MOST_CHARACTERS} characters")
-    copy: dict[str, Any] = json.loads(text)
-    schema_limits.fit(copy)
-    return copy
-
-
-def _settings(strict: bool) -> dict[str, Any]:
-    return {"x-guidance": _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}}
-
-
-def _enforceable(checker: Grammar, schema: dict[str, Any], strict: bool) -> dict[str, Any]:
-    """With llguidance's settings in it. The schema is a copy that is within the limits."""
-    settings, narrowing = _settings(strict), Narrowing(checker, strict)
-    narrowing.close_dead_ends(schema)
-    if fault_of(checker, schema | settings):
-        try:
-            schema = narrowing.of_keywords(schema)
-        except RecursionError:
-            raise SchemaError("it is too deep to find the keywords that can be enforced") from None
-        if fault := fault_of(checker, schema | settings):
-            raise SchemaError(fault)
-    return schema | settings
-
-
-def unenforceable(tool: str, cause: object) -> SchemaError:
-    return SchemaError(f"the schema of the strict tool {tool} cannot be used: {cause}")
-
-
-def enforceable_answer(checker: Grammar, schema: object) -> dict[str, Any]:
-    """What can be neither enforced nor narrowed is an error."""
-    copy = _within_limits(schema)
-    try:
-        return _enforceable(checker, copy, strict=True)
-    except SchemaError as error:
-        raise SchemaError(f"the schema cannot be used: {error}") from None
-
-
-def json_rule(checker: Grammar, schema: object) -> str:
-    """The body of a Lark rule."""
-    return "%json " + json.dumps(enforceable_answer(checker, schema))
-
-
-def json_grammar(grammars: Grammars, schema: object, opening: str = "") -> Grammar:
-    """`opening` is the text before the JSON."""
-    start = f"start: {quoted(opening) if opening else ''} answer\nanswer: "
-    key = (opening, json.dumps(_within_limits(schema)))
-    return grammars.compiled(key, lambda checker: start + json_rule(checker, schema))
+_MOST_DEPTH = 24
+_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
+_BOUNDS |= {"minLength", "maxLength", "pattern", "format"}
+_ESCAPE = r'["\\\/bfnrt]|u[0-9a-fA-F]{4}'
+_TERMINALS = rf"""
+TEXT: /(?s:.*)/
+SPACE: /[ \t\r\n]{{1,40}}/
+STRING: /"([^"\\\x00-\x1F]|\\({_ESCAPE}))*"/
+INTEGER: /-?(0|[1-9][0-9]{{0,199}})/
+NUMBER: INTEGER /(\.[0-9]+)?([eE](-[0-9]{{1,3}}|\+?[0-2]?[0-9]{{1,2}}))?/
+"""
 
 
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def searching(pattern: str) -> str:
-    """A terminal for texts in which a schema's pattern is found."""
-    inner = pattern.removeprefix("^")
-    ends = inner.endswith("$") and (len(inner) - len(inner[:-1].rstrip("\\"))) % 2 == 1
-    before, after = ("" if fixed else "(?s:.*)" for fixed in (inner != pattern, ends))
-    return f"/{before}(?:{regex_to_lark(inner[:-1] if ends else inner, 'dw')}){after}/"
-
-
-def _moved(schema: object, place: str = "root") -> str:
-    """As JSON, for when its root is one of $defs. Inside a string, a quote would be escaped."""
-    text = json.dumps(schema).replace('"$ref": "#/', f'"$ref": "#/$defs/{place}/')
-    return text.replace('"$ref": "#"', f'"$ref": "#/$defs/{place}"')
-
-
-def _referable(root: dict[str, Any]) -> dict[str, Any]:
-    """Those of its keywords that a reference may lead to."""
-    text = json.dumps(root)
-    everything = '"$ref": "#"' in text or '"$anchor"' in text
-    kept = {key for key in root if everything or f'"#/{key}' in text or key == "$defs"}
-    return {key: root[key] for key in root if key in kept - _ONLY_AT_ROOT}
+def unenforceable(tool: Tool, cause: object) -> SchemaError:
+    return SchemaError(f"the schema of the strict tool {tool.name} cannot be used: {cause}")
 
 
 class Rules:
-    """A grammar that is being written. TEXT matches anything."""
+    """A grammar that is being written."""
 
-    def __init__(self, checker: Grammar) -> None:
-        self.checker = checker
+    def __init__(
+        self, checker: Grammar, demanded: bool, tokens: Mapping[str, int] | None = None
+    ) -> None:
+        """A `demanded` text is one that the model has not begun by itself. It gets the usual layout
+        and the usual tokens. Text cannot stand for the tags in `tokens`."""
+        self.checker, self.demanded, self.tokens = checker, demanded, tokens or {}
         self._lines: list[str] = []
-        self._names: dict[tuple[str, bool], str] = {}
-        self._size = 0
+        self._names: dict[tuple[str, str], str] = {}
+        self._count = self._size = 0
 
-    def add(self, body: str, lazy: bool = False) -> str:
-        """Returns the rule's name."""
-        if (body, lazy) not in self._names:
-            self._size += len(body)
-            if self._size > _MOST_CHARACTERS:
-                raise SchemaError(
-                    f"the tools' grammar is larger than {_MOST_CHARACTERS} characters"
-                )
-            name = self._names[body, lazy] = f"rule{len(self._lines)}"
-            self._lines.append(f"{name}{'[lazy]' if lazy else ''}: {body}")
-        return self._names[body, lazy]
+    def spend(self, characters: int) -> None:
+        self._size += characters
+        if self._size > _MOST_CHARACTERS:
+            raise SchemaError(f"the tools' grammar is larger than {_MOST_CHARACTERS} characters")
 
-    def any_of(self, bodies: Iterable[str]) -> str:
-        return self.add(" | ".join(bodies))
+    def new_name(self, kind: str = "rule") -> str:
+        self._count += 1
+        return f"{kind}{self._count}"
 
-    def text_until(self, end: str) -> str:
-        return self.add(f"TEXT {quoted(end)}", lazy=True)
+    def define(self, head: str, choices: Iterable[str]) -> None:
+        self._lines.append(line := f"{head}: {' | '.join(choices)}")
+        self.spend(len(line))
 
-    def enforceable(self, tool: _Tool) -> dict[str, Any]:
-        """Its schema, as far as the grammar holds a call to it."""
+    def add(self, *choices: str, kind: str = "rule", attributes: str = "") -> str:
+        """Returns the name of a rule, or with the kind "TERMINAL" of a terminal."""
+        if (key := (" | ".join(choices), kind + attributes)) not in self._names:
+            self._names[key] = self.new_name(kind)
+            self.define(self._names[key] + attributes, choices)
+        return self._names[key]
+
+    def shortest(self, terminal: str) -> str:
+        return self.add(terminal, attributes="[lazy]")
+
+    def space(self, usual: str) -> str:
+        return "SPACE?" if not self.demanded else quoted(usual) if usual else ""
+
+    def json(self, schema: Mapping[str, Any]) -> str:
+        return self.add(f"%json {json.dumps(schema)}")
+
+    def answer(self, schema: Mapping[str, Any]) -> dict[str, Any]:
         try:
-            schema = _within_limits(tool.schema | {"type": "object"})
+            return strict.enforceable(self.checker, schema)
         except SchemaError as error:
-            raise SchemaError(f"in the tool {tool.name}, {error}") from None
-        try:
-            return _enforceable(self.checker, schema, tool.strict)
-        except SchemaError as error:
-            if tool.strict:
-                raise unenforceable(tool.name, error) from None
-        keys = {"properties": dict.fromkeys(properties_of(schema), True)}
-        return _enforceable(
-            self.checker, {"type": "object", "required": sorted(required_of(schema))} | keys, False
-        )
-
-    def arguments(self, tool: _Tool) -> str:
-        return self.add("%json " + json.dumps(self.enforceable(tool)))
-
-    def part(self, root: dict[str, Any], schema: Any) -> str | None:
-        """For a schema inside one that `enforceable` gave. None if no value fits it."""
-        if schema is root:
-            return self.add("%json " + json.dumps(root))
-        whole = {"allOf": [json.loads(text := _moved(schema))], "x-guidance": root["x-guidance"]}
-        if '"$ref"' in text:
-            whole["$defs"] = {"root": json.loads(_moved(_referable(root)))}
-        body = "%json " + json.dumps(whole)
-        return (
-            self.add(body)
-            if (body, False) in self._names or not fault_of(self.checker, whole)
-            else None
-        )
-
-    def json_with(self, outer: dict[str, Any], schemas: Mapping[str, dict[str, Any]]) -> str:
-        """`outer` refers to these enforceable schemas as #/$defs/NAME."""
-        inner = {
-            name: json.loads(_moved({k: schema[k] for k in schema if k not in _ONLY_AT_ROOT}, name))
-            for name, schema in schemas.items()
-        }
-        return self.add("%json " + json.dumps(outer | {"$defs": inner} | _settings(strict=False)))
+            raise SchemaError(f"the schema cannot be used: {error}") from None
 
     def grammar(self, start: str) -> str:
-        return "\n".join([f"start: {start}", "TEXT: /(?s:.*)/", *self._lines])
+        options = f"%llguidance {json.dumps({'no_forcing': not self.demanded})}"
+        return "\n".join([options, f"start: {start}", _TERMINALS, *self._lines])
+
+
+def once(at: int, rule: str) -> str:
+    """The end of a choice that gives the key with this number, and goes on with `rule`."""
+    return f"{rule}::set_bit({at}) %if bit_clear({at})" if at < TRACKED_KEYS else f"{rule}::_"
+
+
+def all_given(keys: int) -> str:
+    return f"is_ones([0:{min(keys, TRACKED_KEYS)}])" if keys else "true"
+
+
+class Arguments:
+    """The rules for one tool's arguments, as JSON. A form with another syntax overrides a part.
+
+    A strict tool is held to all of its schema. Any other is held to its keys, in any order, and to
+    their types and listed values, and in a demanded call to their bounds. What is unclear is free.
+    """
+
+    any_key = "STRING"
+
+    def __init__(self, rules: Rules, tool: Tool) -> None:
+        self.rules, self.tool, self.root = rules, tool, tool.schema | {"type": "object"}
+        if tool.strict:
+            try:
+                self.root = strict.enforceable(rules.checker, self.root)
+            except SchemaError as error:
+                raise unenforceable(tool, error) from None
+        self._known: dict[frozenset[int], str] = {}
+
+    def key(self, key: str) -> str:
+        return quoted(as_json(key))
+
+    def string(self) -> str:
+        return "STRING"
+
+    def words(self, words: list[str]) -> str:
+        return self._literals(words)
+
+    def can_write(self, schema: Any) -> bool:
+        """Whether these rules say all that a part of a strict schema does."""
+        return False
+
+    def whole(self) -> str:
+        if self.tool.strict:
+            return self.value([self.root]) or ""
+        return self._object(alternatives([self.root], self.root), 0)
+
+    def value(self, schemas: list[Any], depth: int = 0) -> str | None:
+        """For a value that fits one of them. None if there is none."""
+        if self.tool.strict and not (self.can_write(schemas[0]) and depth < _MOST_DEPTH):
+            if schemas[0] is self.root:
+                return self.rules.json(self.root)
+            whole = strict.standalone(self.root, schemas[0])
+            return None if self.rules.checker.schema_fault(whole) else self.rules.json(whole)
+        kinds = alternatives(schemas, self.root)
+        self.rules.spend(10 * len(kinds))
+        if depth >= _MOST_DEPTH or not all(map(types_of, kinds)):
+            kinds = []
+        if (key := frozenset(map(id, kinds))) not in self._known:
+            name = self._known[key] = self.rules.new_name()  # first, since it may refer to itself
+            self.rules.define(name, self._choices(kinds, depth + 1))
+        return self._known[key]
+
+    def _choices(self, kinds: list[dict[str, Any]], depth: int) -> list[str]:
+        values = [value for kind in kinds for value in values_of(kind)]
+        words = [value for value in values if isinstance(value, str)]
+        others = [value for value in values if not isinstance(value, str)]
+        choices = [self.words(words)] if words else []
+        choices += [self._literals(others)] if others else []
+        choices += ['"null"'] if not kinds or "null" in types_of(*kinds) else []
+
+        def of_type(name: str) -> list[dict[str, Any]]:
+            return [k for k in kinds if name in types_of(k) and not values_of(k)] if kinds else [{}]
+
+        choices += [self._scalar(kind, "string") for kind in of_type("string")]
+        for kind in of_type("number"):
+            choices.append(self._scalar(kind, "integer" if _is_whole(kind) else "number"))
+        choices += ['"true"', '"false"'] if of_type("boolean") else []
+        choices += [self._array(of_type("array"), depth)] if of_type("array") else []
+        choices += [self._object(of_type("object"), depth)] if of_type("object") else []
+        return list(dict.fromkeys(choices))
+
+    def _literals(self, values: Sequence[object]) -> str:
+        return self.rules.add(*(quoted(as_json(value)) for value in values), kind="TERMINAL")
+
+    def _scalar(self, kind: dict[str, Any], name: str) -> str:
+        usual = self.string() if name == "string" else name.upper()
+        bounded = {key: kind[key] for key in sorted(kind.keys() & _BOUNDS)} | {"type": name}
+        is_json = usual in ("STRING", "INTEGER", "NUMBER")
+        if not (self.rules.demanded and is_json and len(bounded) > 1):
+            return usual
+        return usual if self.rules.checker.schema_fault(bounded) else self.rules.json(bounded)
+
+    def _array(self, kinds: list[dict[str, Any]], depth: int) -> str:
+        items = [item for k in kinds for key in ("items", "prefixItems") for item in listed(k, key)]
+        known = all(isinstance(k.get("items"), dict) or self.tool.strict for k in kinds)
+        if (item := self.value(items if known else [{}], depth)) is None:
+            return '"[" "]"'
+        least, most = 0, ""
+        if self.rules.demanded and len(kinds) == 1:
+            low, high = (kinds[0].get(key) for key in ("minItems", "maxItems"))
+            least = low if type(low) is int and 0 <= low <= 100 else 0
+            most = str(high - 1) if type(high) is int and max(least, 1) <= high <= 100 else ""
+        more = "" if most == "0" else f'("," SPACE? {item} SPACE?){{{max(least - 1, 0)},{most}}}'
+        return f'"[" SPACE? ({item} SPACE? {more}){"" if least else "?"} "]"'
+
+    def keys(
+        self, kinds: list[dict[str, Any]], depth: int
+    ) -> tuple[dict[str, list[Any]], int, Any]:
+        """For an object of these kinds: the schemas of its keys, how many of the first keys are
+        required, and the schema of any other key, which is False if there may be none."""
+        shapes = [kind for kind in kinds if "properties" in kind] or kinds
+        required = set.intersection(*map(required_of, shapes))
+        schemas: dict[str, list[Any]] = {key: [] for key in sorted(required)}
+        for shape in shapes:
+            for key, schema in properties_of(shape).items():
+                if schema is not False:
+                    schemas.setdefault(key, []).append(schema)
+        # A tool may take no arguments, but an object with no properties is meant to have some.
+        is_open = not (schemas.keys() - required or any(map(properties_of, shapes)))
+        is_open &= depth > 0 or not any("properties" in shape for shape in shapes)
+        others = [shape.get("additionalProperties", is_open) for shape in shapes]
+        others += [True for shape in shapes if "patternProperties" in shape]
+        others = [other for other in others if other is not False]
+        other = others[0] if len(others) == 1 else bool(others)
+        return {key: found or [True] for key, found in schemas.items()}, len(required), other
+
+    def _object(self, kinds: list[dict[str, Any]], depth: int) -> str:
+        schemas, required, other = self.keys(kinds, depth)
+        some, rest = self.rules.new_name(), self.rules.new_name()
+        choices = []
+        for at, (key, own) in enumerate(schemas.items()):
+            if (value := self.value(own, depth)) is not None:
+                choices.append(f'{self.key(key)} SPACE? ":" SPACE? {value} SPACE? {once(at, rest)}')
+            elif at < required:
+                raise unenforceable(self.tool, f"no value fits {key}")
+        more = (
+            f"not({all_given(len(schemas))})"
+            if len(choices) == len(schemas) <= TRACKED_KEYS
+            else "true"
+        )
+        if other is not False and (value := self.value([other], depth)):
+            listed_keys = " | ".join(map(self.key, schemas))
+            key = f"({self.any_key}) & ~({listed_keys})" if schemas else self.any_key
+            entry = f'{self.rules.add(key, kind="TERMINAL")} SPACE? ":" SPACE? {value} SPACE?'
+            if not choices:
+                return f'"{{" SPACE? ({entry} ("," SPACE? {entry})*)? "}}"'
+            choices, more = [*choices, f"{entry} {rest}::_"], "true"
+        if not choices:
+            return '"{" SPACE? "}"'
+        self.rules.define(f"{some}::_", choices)
+        ending = f'"}}" %if {all_given(required)}'
+        self.rules.define(f"{rest}::_", [f'"," SPACE? {some}::_ %if {more}', ending])
+        empty = "" if required else ' | "}"'
+        return f'"{{" SPACE? ({some}::0x0{empty})'
+
+
+def _is_whole(kind: Mapping[str, Any]) -> bool:
+    return "integer" in listed(kind, "type") and "number" not in listed(kind, "type")
+
+
+def is_plain_object(schema: Any) -> bool:
+    """Whether it says only which keys there are, and which of them are required."""
+    said = constraints_of(schema)
+    return (
+        not said.keys() - {"type", "properties", "required", "additionalProperties"}
+        and said.get("type", "object") == "object"
+        and len(required_of(said)) <= TRACKED_KEYS
+    )

@@ -6,6 +6,7 @@ Whatever a grammar does there, only its own request fails. matcher_server.py is 
 import contextlib
 import importlib.util
 import itertools
+import json
 import os
 import signal
 import socket
@@ -55,6 +56,7 @@ class Launcher:
         self._vocabulary, self.tokenize = vocabulary, tokenize
         self._lock = threading.Lock()
         self._control: socket.socket | None = None
+        self.close: Callable[[], object] = lambda: None
 
     def connect(self) -> Connection:
         """To a new process."""
@@ -87,7 +89,7 @@ class Launcher:
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,  # where Ctrl-C does not reach
             )
-        weakref.finalize(self, _stop, process, ours, os.getpid())
+        self.close = weakref.finalize(self, _stop, process, ours, os.getpid())
         ours.setblocking(True)
         with Connection(os.dup(ours.fileno())) as connection:
             connection.send(settings)
@@ -118,13 +120,16 @@ class Grammar:
         self._owner = self._process = 0
         self._seconds_left = COMPILE_SECONDS
         self._lark: str | None = None
+        self._faults: dict[str, str] = {}
         self._numbers = itertools.count()
         self._followed: dict[int, int] = {}  # by matcher: the tokens that the process has read
         self.ended: list[int] = []  # matchers that the process may forget
 
-    def fault(self, lark: str) -> str:
-        """Why llguidance refuses another grammar, or nothing."""
-        return first_line(self._check("fault", lark))
+    def schema_fault(self, schema: dict[str, Any]) -> str:
+        """Why llguidance refuses a JSON schema, or nothing."""
+        if (lark := f"start: %json {json.dumps(schema)}") not in self._faults:
+            self._faults[lark] = first_line(self._check("fault", lark))
+        return self._faults[lark]
 
     def can_match(self, lark: str) -> bool:
         """Whether llguidance takes another grammar, and any text fits it."""
@@ -144,7 +149,7 @@ class Grammar:
             error = str(limit)
         if error:
             raise SchemaError(f"the schema cannot be used: {first_line(error)}")
-        self._lark = lark
+        self._lark, self._faults = lark, {}
 
     def matcher(self) -> "Matcher":
         return Matcher(self, next(self._numbers))
@@ -238,9 +243,13 @@ class Matcher:
         """Bit t % 8 of byte t // 8 is set if token t may come next."""
         return bytes(self._ask("mask"))
 
-    def ends_with(self, tokens: list[int]) -> bool:
-        """Whether the reply could go on with these and then end."""
-        return bool(self._ask("ends_with", tokens))
+    def look_ahead(self, paths: list[list[int]]) -> list[list[int] | None]:
+        """For each way to go on: the tokens that it forces next, or None if it is forbidden."""
+        return list(self._ask("look_ahead", paths))
+
+    def count_allowed(self, tokens: list[int]) -> int:
+        """How many of these could come next."""
+        return int(self._ask("count_allowed", tokens))
 
 
 class Grammars:

@@ -64,7 +64,7 @@ class _Server:
             return connection.recv()
 
         if self._index is not self._bytes:
-            self._tokens.tokenize = tokenize
+            self._tokens.tokenize = functools.lru_cache(1024)(tokenize)
         connection.send(os.getpid())
         while True:
             seconds, request, arguments = connection.recv()
@@ -107,14 +107,21 @@ class _Server:
         return _QUESTIONS[question](matcher, *arguments), matcher.get_error()
 
 
-def _ends_with(matcher: Any, tokens: list[int]) -> bool:
-    trial = matcher.deep_copy()
-    return bool(trial.try_consume_tokens(tokens) == len(tokens) and trial.is_accepting())
+def _look_ahead(matcher: Any, paths: list[list[int]]) -> list[list[int] | None]:
+    """On copies, so that no guess can change the masks of the reply itself."""
+    trial, answers = matcher.deep_copy(), list[list[int] | None]()
+    for path in paths:
+        taken = trial.try_consume_tokens(path)
+        answers.append(trial.compute_ff_tokens() if taken == len(path) else None)
+        if not trial.rollback(taken) or trial.is_error():
+            trial = matcher.deep_copy()
+    return answers
 
 
 _QUESTIONS: dict[str, Callable[..., Any]] = {
     "mask": lambda matcher: matcher.compute_bitmask(),
-    "ends_with": _ends_with,
+    "look_ahead": _look_ahead,
+    "count_allowed": lambda matcher, tokens: matcher.validate_tokens(tokens),
 }
 
 

@@ -15,10 +15,10 @@ from kapitsa._base.errors import KapitsaError, PromptTooLongError, one_line
 from kapitsa._chat.prompt.special_tokens import SpecialTokens
 from kapitsa._chat.prompt.template import ChatTemplate
 from kapitsa._chat.prompt.token_bytes import token_bytes
-from kapitsa._chat.reply.formats import ReplyFormat, markers
-from kapitsa._chat.reply.forms.harmony import START
-from kapitsa._chat.reply.reasoning import ReasoningStart
-from kapitsa._chat.reply.tool_calls import CallFormat, Schemas, declared
+from kapitsa._chat.reply.formats import THINKING_MARKERS, ReplyFormat, markers
+from kapitsa._chat.reply.forms.harmony import ASSISTANT
+from kapitsa._chat.reply.parser import Start
+from kapitsa._chat.tools import Tool
 
 _LONG_TEXT = 1 << 15
 _COUNTED_EXACTLY = 1 << 18  # characters; agents shorten their history by the count in the error
@@ -28,10 +28,9 @@ _TOKENS_PER_CUT = 32  # more than cutting a text in two can add to its count
 @dataclass(frozen=True)
 class Encoded:
     ids: list[int]
-    is_chat: bool = False
-    reasoning: ReasoningStart | None = None  # if the model may reason after it
+    start: Start = "text"
     lasting_turns: int | None = None  # those that a further question would leave as they are
-    continued: bool = False  # the reply goes on with an assistant's message
+    end_tokens: Sequence[int] = ()  # beyond the model's own
     # By drafter: the same prompt for one that has another vocabulary.
     draft_prompts: Mapping[int, list[int]] = field(default_factory=dict)
 
@@ -45,6 +44,7 @@ class Tokenizer:
         self._loaded = None if definition is None else tokenizers.Tokenizer.from_str(definition)
         self.template = ChatTemplate(chat_template, special_tokens) if chat_template else None
         self.reply_format = self.template.reply_format if self.template else ReplyFormat()
+        self._controls: dict[bool, dict[int, str]] = {}
 
     def _needed_for(self, purpose: str) -> tokenizers.Tokenizer:
         if self._loaded is None:
@@ -103,10 +103,23 @@ class Tokenizer:
         added = self._needed_for("text prompts").get_added_tokens_decoder()
         return {entry.content: token for token, entry in added.items()}
 
+    def controls(self, with_tools: bool) -> dict[int, str]:
+        """The tokens that mark the parts of a reply, with their names. Without tools, the tags of
+        a call are words like any other, unless the tokenizer calls them special."""
+        if with_tools not in self._controls:
+            form, wrapper = self.reply_format.calls, self.reply_format.wrapper or ()
+            always = {*THINKING_MARKERS, *wrapper[:2], *self._special.marked}
+            names = {*markers(self.added_tokens()), *form.markers, *form.openings, *wrapper[:2]}
+            names = names if with_tools or form.answer_opening else names & always
+            ids = ((self._needed_for("chat").token_to_id(name), name) for name in sorted(names))
+            self._controls[with_tools] = {token: name for token, name in ids if token is not None}
+        return self._controls[with_tools]
+
     def encode_chat(
         self,
         messages: Sequence[Any],
         options: Mapping[str, object],
+        tools: Sequence[Tool] = (),
         opening: str = "",
         parse_special: bool = False,
         context: int | None = None,
@@ -115,31 +128,35 @@ class Tokenizer:
         if self.template is None:
             raise KapitsaError("the model has no chat template: give it a string or token ids")
         special = None if parse_special else self._special
-        rendered = self.template.render(messages, options, special)
-        tags, around = self.reply_format.reasoning, self.reply_format.answer
-        reasoning = tags and ReasoningStart.after(rendered, tags, self._offered(options), around)
-        if opening and reasoning and reasoning.opened:
-            raise KapitsaError("an assistant's message cannot be continued while thinking is on")
+        rendered = self.template.render(messages, options, tools, special)
+        tags, end = self.reply_format.reasoning, rendered.rstrip()
+        start: Start = "answer" if opening else "turn"
+        if tags and end.endswith(tags.open + tags.label):
+            if opening:
+                raise KapitsaError(
+                    "an assistant's message cannot be continued while thinking is on"
+                )
+            start = "reasoning"
+        elif tags and not opening and end.endswith(tags.close):
+            start = "no reasoning"
         opening = checks.text("the opening", opening)
-        header = self.reply_format.calls.answer_opening.removeprefix(START) if opening else ""
+        header = self.reply_format.calls.answer_opening.removeprefix(ASSISTANT) if opening else ""
         text, plain = self._special.resolve(
             rendered + header + (special.escape(opening, own_tags=True) if special else opening)
         )
         self._refuse_beyond(context, text, plain)
-        reasoning = None if opening else reasoning
-        in_chain = reasoning is not None and messages[-1]["role"] == "tool"
-        lasting = self._lasting_turns(rendered, messages, options, special) if in_chain else None
-        return Encoded(self._ids(text, plain=plain), True, reasoning, lasting, bool(opening))
-
-    def _offered(self, options: Mapping[str, object]) -> tuple[CallFormat, Schemas] | None:
-        schemas = {tool.name: tool.schema for tool in declared(options.get("tools"))}
-        return (self.reply_format.calls, schemas) if schemas else None
+        in_chain = tags and not opening and messages[-1]["role"] == "tool"
+        lasting = (
+            self._lasting_turns(rendered, messages, options, tools, special) if in_chain else None
+        )
+        return Encoded(self._ids(text, plain=plain), start, lasting)
 
     def _lasting_turns(
         self,
         text: str,
         messages: Sequence[object],
         options: Mapping[str, object],
+        tools: Sequence[Tool],
         special: SpecialTokens | None,
     ) -> int | None:
         """A new question makes some templates drop the reasoning of all turns since the last."""
@@ -147,7 +164,7 @@ class Tokenizer:
             return None
         more = [{"role": "assistant", "content": "."}, {"role": "user", "content": "."}]
         try:
-            later = self.template.render([*messages, *more], options, special)
+            later = self.template.render([*messages, *more], options, tools, special)
         except KapitsaError:
             return None
         common, name = os.path.commonprefix([text, later]), self.piece(self._turn_token)  # noqa: RUF071

@@ -49,7 +49,7 @@ def main(arguments: argparse.Namespace) -> int:
     options.setdefault("seed", 0)
     options["ignore_eos"] = arguments.fixed_length
 
-    runtime.requests.check_options(options)
+    runtime.preparer.checked(options)
     reply_tokens = arguments.max_tokens if arguments.fixed_length else 1
     for number, item in enumerate(prompts, 1):
         length = len(runtime.tokenize(as_prompt(runtime, item.text), options))

@@ -12,7 +12,7 @@ from typing import Any
 from kapitsa import Reply
 from kapitsa._cli.bench.prompt_set import BenchPrompt
 from kapitsa._cli.prompts import as_prompt
-from kapitsa._engine.options import Options
+from kapitsa._engine.request import Options
 from kapitsa._engine.runtime import Runtime
 
 WARM_UP_TOKENS = 96

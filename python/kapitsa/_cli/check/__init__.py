@@ -13,7 +13,7 @@ from kapitsa._cli import flags
 from kapitsa._cli.check.differences import Finding, Logits, compare_logits, compare_tokens
 from kapitsa._cli.prompts import argument_text, as_prompt
 from kapitsa._engine.load import load_runtime
-from kapitsa._engine.options import Options
+from kapitsa._engine.request import Options
 from kapitsa._engine.runtime import Runtime
 
 _PROMPT = "List the days of the week, and give each one a short sentence about the weather."

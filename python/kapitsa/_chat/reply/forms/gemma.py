@@ -1,4 +1,4 @@
-"""Calls whose keys are bare, and whose strings stand unescaped between two markers.
+"""Calls whose keys are bare, and whose strings stand unescaped between two control tokens.
 
 <|tool_call>call:f{key:1,text:<|"|>a "word"<|"|>}<tool_call|>
 """
@@ -7,121 +7,85 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from kapitsa._chat.grammar.lark import Rules, quoted
-from kapitsa._chat.reply.cursor import MalformedError, Reader
-from kapitsa._chat.reply.forms.llama import read_untagged
-from kapitsa._chat.reply.forms.values import read_arguments
-from kapitsa._chat.reply.tool_calls import NAME, Answer, CallFormat, Tool
-from kapitsa._chat.schemas import constraints_of, properties_of, referred, required_of, values_of
+from kapitsa._chat.grammar.lark import Arguments, Rules, is_plain_object, quoted
+from kapitsa._chat.reply.form import BARE_KEY, NAME, CallForm, Calls, JsonReader, Reader
+from kapitsa._chat.tools import Tool, alternatives, constraints_of, properties_of, values_of
 
-_CLOSE, _QUOTE = "<tool_call|>", '<|"|>'
-_BARE_KEY = re.compile(r"[\w.$@-]+")
-_MOST_DEPTH = 8
-_SHAPE = {
-    "$ref",
-    "anyOf",
-    "type",
-    "enum",
-    "const",
-    "items",
-    "prefixItems",
-    "properties",
-    "required",
-}
-_SHAPE |= {"additionalProperties"}
+_OPEN, _CLOSE, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 
 
-class UnescapedCalls(CallFormat):
-    opening = "<|tool_call>"
-    markers = (opening, _CLOSE, _QUOTE)
+class Gemma(CallForm):
+    opening, openings, quote = _OPEN, (_OPEN,), _QUOTE
+    markers = (_OPEN, _CLOSE, _QUOTE)
 
     def is_in(self, template: str) -> bool:
-        return self.opening in template
-
-    def read(self, answer: Answer) -> Reader[None]:
-        cursor = answer.cursor
-        if not (yield from cursor.take(self.opening)):
-            return (yield from read_untagged(answer))
-        start, has_body = cursor.at, (yield from cursor.sees("call:"))
-        try:
-            yield from self._read_body(answer)
-        except MalformedError:
-            if has_body:  # if this is text, then so are the calls that its values quote
-                yield from cursor.pass_block(start, self.opening, _CLOSE)
-            raise
-
-    def _read_body(self, answer: Answer) -> Reader[None]:
-        cursor = answer.cursor
-        call = answer.begin(not (yield from cursor.take_after_spaces("call:")))
-        call.set_name((yield from cursor.run(NAME)))
-        yield from read_arguments(cursor, call, _QUOTE)
-        yield from cursor.spaces()
-        if not (yield from cursor.finished()):
-            yield from cursor.need(_CLOSE)
-        answer.deliver([call])
+        return _OPEN in template
 
     def grammar(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:
-        def body(tool: Tool) -> str:
-            schema = rules.enforceable(tool)
-            arguments = _Grammar(rules, schema, tool.strict).rule(schema, 0)
-            return f"{quoted(f'call:{tool.name}')} {arguments}"
+        bodies = (f"{quoted(f'call:{t.name}')} {_Arguments(rules, t).whole()}" for t in tools)
+        return f"{rules.add(*bodies)} {rules.space('')} {quoted(_CLOSE)}"
 
-        call = rules.add(f"{rules.any_of(map(body, tools))} {quoted(_CLOSE)}")
-        return f"{call} ({quoted(self.opening)} {call})*" if parallel else call
+    def read(self, calls: Calls) -> Reader[None]:
+        cursor = calls.cursor
+        yield from cursor.need("call:")
+        calls.begin_call((yield from cursor.run(NAME)))
+        arguments = yield from JsonReader(cursor, calls.write_arguments, _QUOTE).object()
+        yield from cursor.close_with(_CLOSE)
+        calls.end_call(arguments)
 
 
-class _Grammar:
-    """A schema in this syntax. In a strict one, a part that says more than its shape is held to the
-    schema as plain JSON, which the parser also reads."""
+class _Arguments(Arguments):
+    """A part of a strict schema that says more than its shape is held to it as plain JSON."""
 
-    def __init__(self, rules: Rules, root: dict[str, Any], strict: bool) -> None:
-        self._rules, self._root, self._strict = rules, root, strict
-        self._known: dict[tuple[int, int], str | None] = {}
+    any_key = f"/{BARE_KEY}/"
 
-    def rule(self, schema: Any, depth: int) -> str | None:
-        """None if no value fits."""
-        if (key := (id(schema), depth)) not in self._known:
-            own = self._own(schema, depth + 1) if depth < _MOST_DEPTH else None
-            self._known[key] = self._rules.add(own) if own else self._rules.part(self._root, schema)
-        return self._known[key]
+    def __init__(self, rules: Rules, tool: Tool) -> None:
+        super().__init__(rules, tool)
+        self._token = rules.tokens.get(_QUOTE)
+        self._quote = quoted(_QUOTE) if self._token is None else f"<[{self._token}]>"
 
-    def _own(self, schema: Any, depth: int) -> str | None:
-        match {k: v for k, v in constraints_of(schema).items() if self._strict or k in _SHAPE}:
-            case {"$ref": str(reference), **others} if not others:
-                target = referred(self._root, reference)
-                return None if target is None else self.rule(target, depth)
-            case {"anyOf": list(kinds), **others} if not others:
-                return " | ".join(filter(None, (self.rule(kind, depth) for kind in kinds)))
-            case {"type": "string", **others} if not others:
-                return f"{quoted(_QUOTE)} {self._rules.text_until(_QUOTE)}"
-            case {"type": "string", **others} if others.keys() in ({"enum"}, {"const"}):
-                words = (word for word in values_of(others) if isinstance(word, str))
-                return " | ".join(quoted(_QUOTE + word + _QUOTE) for word in words)
-            case {"type": "array", "items": dict(items), **others} if not others:
-                item = self.rule(items, depth)
-                return item and f'"[" ({item} ("," {item})*)? "]"'
-            case {"type": "object", "properties": _, **others}:
-                return self._object(schema, others, depth)
-        return None
+    def key(self, key: str) -> str:
+        return quoted(key) if re.fullmatch(BARE_KEY, key) else super().key(key)
 
-    def _object(self, schema: dict[str, Any], others: dict[str, Any], depth: int) -> str | None:
-        properties, required = properties_of(schema), required_of(schema)
-        if (
-            others.keys() - {"required", "additionalProperties"}
-            or others.get("additionalProperties")
-            or required - properties.keys()
-            or not all(map(_BARE_KEY.fullmatch, properties))
-        ):
-            return None
-        first = later = ""  # the entries from here on, without and with a comma before them
-        for key in sorted(properties, key=str.lower, reverse=True):  # the template's order
-            if (value := self.rule(properties[key], depth)) is None:
-                return None
-            entry = f"{quoted(key + ':')} {value}"
-            if key in required:
-                first, later = f"{entry} {later}", f'"," {entry} {later}'
-            else:
-                first = f"{entry} {later} | {first}" if first else f"({entry})?"
-                later = f'("," {entry})? {later}'
-            first, later = self._rules.add(first), self._rules.add(later)
-        return f'"{{" {first} "}}"'
+    def string(self) -> str:
+        if self._token is None:
+            return self.rules.add(f"{self._quote} {self.rules.shortest(f'TEXT {self._quote}')}")
+        return self.rules.add(f"{self._quote} TEXT {self._quote}")
+
+    def words(self, words: list[str]) -> str:
+        texts = [quoted(word) for word in words if word]
+        inner = self.rules.add(*texts, kind="TERMINAL") + "?" * ("" in words) if texts else ""
+        return f"{self._quote} {inner} {self._quote}"
+
+    def can_write(self, schema: Any) -> bool:
+        """It looks through references and unions, as the rules do."""
+        kinds = alternatives([schema], self.root)
+        passed = [schema, *(schema.get("anyOf", []) if isinstance(schema, dict) else [])]
+        links = (
+            constraints_of(part).keys() for part in passed if not any(part is k for k in kinds)
+        )
+        return (
+            all(keys in ({"$ref"}, {"anyOf"}) for keys in links)
+            and all(map(_is_plain, kinds))
+            and sum(kind["type"] in ("object", "array") for kind in kinds) <= 1
+            and bool(kinds)
+        )
+
+
+def _is_plain(kind: dict[str, Any]) -> bool:
+    match constraints_of(kind):
+        case {"type": "string", **others}:
+            words = all(isinstance(value, str) for value in values_of(others))
+            return words and (not others or others.keys() in ({"enum"}, {"const"}))
+        case {"type": "array", "items": dict(), **others}:
+            return not others
+        case {"type": "object"}:
+            closed = not kind.get("additionalProperties") and bool(properties_of(kind))
+            return (
+                closed
+                and is_plain_object(kind)
+                and set(kind.get("required", ())) <= properties_of(kind).keys()
+            )
+        case {"type": "null" | "boolean" | "integer" | "number", **others}:
+            return not others
+    return False

@@ -8,92 +8,89 @@
 import re
 from collections.abc import Sequence
 
-from kapitsa._chat.grammar.lark import Rules, quoted
-from kapitsa._chat.reply.cursor import MalformedError, Reader
-from kapitsa._chat.reply.forms.values import read_arguments
-from kapitsa._chat.reply.tags import Tags, begun
-from kapitsa._chat.reply.tool_calls import NAME, Answer, CallFormat, Tool
+from kapitsa._chat.grammar.lark import Arguments, Rules, quoted
+from kapitsa._chat.reply.form import NAME, CallForm, Calls, JsonReader, Reader, Tags
+from kapitsa._chat.reply.parser import ReplyParser
+from kapitsa._chat.tools import Tool
 
-START, _CHANNEL, _MESSAGE, _END = "<|start|>assistant", "<|channel|>", "<|message|>", "<|end|>"
+_START, _CHANNEL, _MESSAGE, _END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
+ASSISTANT = f"{_START}assistant"
 ANALYSIS = Tags(f"{_CHANNEL}analysis{_MESSAGE}", _END)
-_CALL = f"{_CHANNEL}commentary to="
-_HEADER_STARTS = ("<|start|>", _CHANNEL, "to=")
-_RECIPIENT = re.compile(rf"\bto=({NAME.pattern})")
+_AFTER_NAME = (
+    r"/( ?<\|channel\|>(commentary|analysis))? ?(<\|constrain\|> ?)?(json|code)?<\|message\|>/"
+)
+_IN_HEADER = re.compile("[^<t]*")
+_IN_BODY = re.compile("[^<[]*")
 
 
-class ChannelSplitter:
-    """As ReasoningSplitter. The answer has no headers, except that a message to a tool keeps one,
-    always in the form that HarmonyCalls reads."""
+class Harmony(CallForm):
+    """A call opens with the "to=" of a header."""
 
-    def __init__(self) -> None:
-        self._held = ""
-        self._in_body = False
-        self._side = 1  # where the body goes: 0 is the reasoning and 1 the answer
-        self._begun = [False, False]
-        self._separator = ""  # from the last message on that side
-
-    def feed(self, text: str, final: bool = False, cut: bool = False) -> tuple[str, str]:
-        self._held += text
-        parts = ["", ""]
-        while self._in_body or self._read_header(final, cut):
-            body, ended, rest = self._held.partition(_END)
-            if not ended and not final:
-                body = body[: len(body) - begun(_END, body)]
-            self._held = rest if ended else self._held[len(body) :]
-            if body:
-                parts[self._side] += self._separator + body
-                self._begun[self._side], self._separator = True, ""
-            if not ended:
-                break
-            self._in_body = False
-        return parts[0], parts[1]
-
-    def _read_header(self, final: bool, cut: bool) -> bool:
-        """Whether a body has begun. Text that has no header is the answer."""
-        start = self._held.lstrip()
-        header, found, body = start.partition(_MESSAGE)
-        if not start.startswith(_HEADER_STARTS):
-            if not final and any(word.startswith(start) for word in _HEADER_STARTS):
-                return False
-            header, body = "", self._held
-        elif not found:
-            if not final or cut:
-                return False
-            header, body = "", self._held
-        recipient = _RECIPIENT.search(header)
-        self._side = int(bool(recipient) or f"{_CHANNEL}analysis" not in header)
-        self._held = f"{_CALL}{recipient[1]}{_MESSAGE}{body}" if recipient else body
-        self._in_body, self._separator = True, "\n\n" if self._begun[self._side] else ""
-        return True
-
-
-class HarmonyCalls(CallFormat):
-    """A call is the last message of its reply."""
-
-    opening = f"{START}{_CALL}functions."
-    markers = (_CHANNEL, "<|start|>", _MESSAGE, _END, "<|constrain|>")
-    answer_opening = f"{START}{_CHANNEL}final{_MESSAGE}"
+    opening, separator = f"{ASSISTANT}{_CHANNEL}commentary to=", None
+    markers = (_CHANNEL, _START, _MESSAGE, _END, "<|constrain|>")
+    answer_opening = f"{ASSISTANT}{_CHANNEL}final{_MESSAGE}"
 
     def is_in(self, template: str) -> bool:
         return _CHANNEL in template and _MESSAGE in template
 
-    def read(self, answer: Answer) -> Reader[None]:
-        cursor = answer.cursor
-        yield from cursor.need(_CALL)
-        call = answer.begin(not (yield from cursor.take("functions.")))
-        call.set_name((yield from cursor.run(NAME)))
-        yield from cursor.need(_MESSAGE)
-        yield from read_arguments(cursor, call)
-        spaces = yield from cursor.spaces()
-        if not ((yield from cursor.finished()) or spaces.startswith("\n\n")):  # another message
-            raise MalformedError
-        answer.deliver([call])
-
     def grammar(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:
-        rest = quoted(f" <|constrain|>json{_MESSAGE}")
-        return rules.any_of(f"{quoted(t.name)} {rest} {rules.arguments(t)}" for t in tools)
+        rest = (
+            quoted(f" <|constrain|>json{_MESSAGE}") if rules.demanded else f"{_AFTER_NAME} SPACE?"
+        )
+        calls = (
+            f"{quoted(f'functions.{t.name}')} {rest} {Arguments(rules, t).whole()}" for t in tools
+        )
+        return rules.add(*calls, *([] if rules.demanded else ['"assistant" TEXT']))
 
-    def text_or_calls(self, rules: Rules, calls: str) -> str:
-        preamble = f"{quoted(f'{START}{_CHANNEL}commentary{_MESSAGE}')} {rules.text_until(_END)}"
-        text = r"/([^<]|<+[^<|]|<+\|[^e<])*<*/"  # which cannot open a further message
-        return f"({preamble})? ({quoted(self.answer_opening)} {text} | {self.only_calls(calls)})"
+    def read(self, calls: Calls) -> Reader[None]:
+        cursor = calls.cursor
+        if (yield from cursor.need("functions.", "assistant")) == "functions.":
+            name = yield from cursor.run(NAME)
+            calls.begin_call(name)
+            yield from cursor.until([_MESSAGE], str)
+            calls.end_call((yield from JsonReader(cursor, calls.write_arguments).object()))
+
+
+class HarmonyParser(ReplyParser):
+    def read_free(self) -> Reader[None]:
+        """Text that has no header is the answer."""
+        cursor = self.cursor
+        if self.state == "answer":  # the prompt has written the header
+            yield from self._read_body(reasoning=False)
+        while (yield from cursor.more()):
+            space = yield from self.skip_to_tag()
+            if (yield from cursor.sees("to=")) or cursor.control or (yield from self._sees_tag()):
+                if (header := (yield from self._read_header())) is not None:
+                    yield from self._read_body(f"{_CHANNEL}analysis" in header)
+            else:
+                self.add_text(space)
+                yield from self._read_body(reasoning=False)
+
+    def _sees_tag(self) -> Reader[bool]:
+        tags = (tag for tag in (_START, _CHANNEL, _END) if self.cursor.is_text(tag))
+        return bool((yield from self.cursor.sees(*tags)))
+
+    def _read_header(self) -> Reader[str | None]:
+        """None if no body follows, or a call's has been read."""
+        cursor, start = self.cursor, self.cursor.position
+        while (yield from cursor.more()):
+            if tag := (yield from cursor.take_tag(_MESSAGE, _END)):
+                return cursor.since(start) if tag == _MESSAGE else None
+            if self.calls and (yield from cursor.take("to=")):
+                if (yield from self.read_call()):
+                    return None
+            elif not (yield from cursor.some(_IN_HEADER)):
+                cursor.skip(len(cursor.control) or 1)
+        return None
+
+    def _read_body(self, reasoning: bool) -> Reader[None]:
+        cursor = self.cursor
+        self.state, self.close_tag = "reasoning" if reasoning else "answer", _END
+        self.begin_paragraph(reasoning)
+        add = self.add_reasoning if reasoning else self.add_text
+        while (yield from cursor.more()):
+            if cursor.control in (_START, _CHANNEL, _END) or (yield from self._sees_tag()):
+                break
+            if not cursor.skip(len(cursor.control)):
+                add((yield from cursor.some(_IN_BODY)) or cursor.skip(1))
+        self.state = "answer"

@@ -1,55 +1,63 @@
-"""The body of a call in the XML form.
+"""Calls in XML between tags, as Qwen3.5 and Qwen3-Coder write them.
 
+    <tool_call>
     <function=f>
     <parameter=key>
     1
     </parameter>
     </function>
+    </tool_call>
 
-It escapes nothing. So a closing tag ends a value only if it starts a line, the call's next tag
-follows it, and it does not belong to an opening tag that the value quotes. If the call then has no
-end, a closing tag is missing or misplaced, and `_recovered` looks for the one way to read it.
+It escapes nothing. So a closing tag ends a value only if it is a line of its own and the next line
+starts with a tag. A model that forgets it also ends the value by opening a required argument.
 """
 
-import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from kapitsa._chat.grammar.lark import Rules, quoted, searching, unenforceable
-from kapitsa._chat.reply.cursor import Cursor, MalformedError, Reader
-from kapitsa._chat.reply.forms.values import whole_value
-from kapitsa._chat.reply.tool_calls import PendingCall, Tool, as_json
-from kapitsa._chat.schemas import (
+from llguidance import regex_to_lark
+
+from kapitsa._chat.grammar.lark import (
+    TRACKED_KEYS,
+    Arguments,
+    Rules,
+    all_given,
+    is_plain_object,
+    once,
+    quoted,
+    unenforceable,
+)
+from kapitsa._chat.reply.form import NAME, Calls, MalformedError, Reader, whole_value
+from kapitsa._chat.reply.forms.hermes import CLOSE, OPEN, Hermes
+from kapitsa._chat.tools import (
     TYPE_NAMES,
+    Tool,
     alternatives,
+    as_json,
     constraints_of,
-    fits,
     properties_of,
     required_of,
     types_of,
     values_of,
 )
 
-_OPEN, _CLOSE, _END, _LAST = "<parameter=", "</parameter>", "</function>", "</tool_call>"
-_AFTER_VALUE = f"\n{_CLOSE}\n"
-_IN_TAG = re.compile(r"[^<>\n]*")
-_NO_TAG = re.compile(r"[^<]*")
-_PARAMETER = re.compile(r"<parameter=([^<>\n]+)>")
-_CALL_END = re.compile(rf"{_END}\s*({_LAST}|\Z|(?=<tool_call>))|(?<={_CLOSE})\s*({_LAST}|\Z)")
+_END = "\n</parameter>\n<"  # with the start of the next tag
+_ANY_LINES = r"/(\n(?s:.*))?/ "
 _STRING_KEYWORDS = {"pattern", "minLength", "maxLength"}
 _WITH_TAG = r"/(?s:.*)<\/?parameter(?s:.*)/"
-_MOST_QUOTED = 8  # open tags; else each of many unclosed calls would be read to the reply's end
-_LONGEST_WORD = len("false")
 _DATE = r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
 _TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]{1,9})?(Z|[+-][01][0-9]:[0-5][0-9])"
 _UUID = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
-_FORMATS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}", "uuid": _UUID}
 _HOST = r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,38}[a-zA-Z0-9])?"
 _OCTET = r"(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 _IN_URI = r"([a-zA-Z0-9._~!$&'()*+,;=:@\/?-]|%[0-9a-fA-F]{2})*"
 _CLOCK = r"T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
 _DAYS = r"([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)"
-_STRICT_FORMATS = _FORMATS | {  # narrowed to their usual spellings
+_FORMATS = {  # narrowed to their usual spellings
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "uuid": _UUID,
     "duration": f"P({_DAYS}({_CLOCK})?|{_CLOCK}|[0-9]+W)",
     "email": rf"[a-zA-Z0-9_%+-]+(\.[a-zA-Z0-9_%+-]+)*@{_HOST}(\.{_HOST}){{1,5}}",
     "hostname": rf"{_HOST}(\.{_HOST}){{0,5}}",
@@ -59,249 +67,189 @@ _STRICT_FORMATS = _FORMATS | {  # narrowed to their usual spellings
 }
 
 
-def read(cursor: Cursor, call: PendingCall) -> Reader[None]:
-    """Up to and with the tag that closes the call, which a model may leave out at its end."""
-    yield from cursor.need("<function=")
-    call.set_name((yield from _rest_of_tag(cursor)))
-    start = cursor.at
-    try:
-        yield from _Arguments(cursor, call).read()
-    except MalformedError:
-        yield from cursor.wait_for_end()
-        # If this is text, then so are the calls that its values quote.
-        last = cursor.text.rfind(_CLOSE, start)
-        cursor.at = len(cursor.text) if cursor.cut else max(start, last)
-        end = _CALL_END.search(cursor.text, start)
-        cursor.at = max(cursor.at, end.start()) if end else len(cursor.text)
-        if end is None or (cursor.cut and not end[0].endswith(_LAST)):
-            raise
-        if _CLOSE in cursor.text[end.end() :].partition("<function=")[0]:  # the end was quoted
-            raise
-        call.arguments = _recovered(cursor.text[start : end.start()], call.schema)
-        call.sloppy = True
-        call.checked()
-        cursor.at = end.end()
+class QwenXml(Hermes):
+    def is_in(self, template: str) -> bool:
+        return OPEN in template and "<function=" in template
+
+    def bare_openings(self, names: Iterable[str], has_text: bool) -> Iterable[str]:
+        return (f"<function={name}>" for name in names)
+
+    def grammar(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:
+        line = rules.space("\n")
+        heads = (f'{quoted(f"<function={tool.name}>")} {line} "<"' for tool in tools)
+        bodies = (f"{h} {_Parameters(rules, t).whole()}" for h, t in zip(heads, tools, strict=True))
+        return f"{line} {rules.add(*bodies)} {line} {quoted(CLOSE)}"
+
+    def read(self, calls: Calls) -> Reader[None]:
+        cursor, arguments = calls.cursor, dict[str, Any]()
+        yield from cursor.need("<function=")
+        schema = calls.begin_call((yield from cursor.run(NAME))).schema
+        yield from cursor.need(">")
+        yield from cursor.need("<")
+        calls.write_arguments("{")
+        shapes, awaited, key = alternatives([schema], schema), _awaited(schema), None
+        while (
+            key is not None or (yield from cursor.need("parameter=", "/function>")) == "parameter="
+        ):
+            if key is None:
+                yield from cursor.until([">"], (letters := list[str]()).append)
+                key = "".join(letters)
+            calls.write_arguments(f"{', ' if arguments else ''}{as_json(key)}: ")
+            others = (shape.get("additionalProperties") for shape in shapes)
+            own = [properties_of(shape)[key] for shape in shapes if key in properties_of(shape)]
+            awaited = [name for name in awaited if name != key]
+            kinds = alternatives(own or list(others), schema)
+            arguments[key], key = yield from _read_value(calls, kinds, awaited)
+        calls.write_arguments("}")
+        yield from cursor.close_with(CLOSE)
+        calls.end_call(arguments)
 
 
-def _rest_of_tag(cursor: Cursor) -> Reader[str]:
-    name = yield from cursor.run(_IN_TAG)
-    yield from cursor.need(">")
-    return name.strip()
+def _awaited(schema: dict[str, Any]) -> list[str]:
+    """The arguments whose opening tag ends an open value."""
+    required = sorted(required_of(schema))[:TRACKED_KEYS]
+    return required if len(alternatives([schema], schema)) == 1 else []
 
 
-def _unquoted(key: str, schema: Mapping[str, Any]) -> str:
-    return key if key in properties_of(schema) else key.strip("\"'")
+def _read_value(
+    calls: Calls, kinds: list[dict[str, Any]], awaited: list[str]
+) -> Reader[tuple[Any, str | None]]:
+    """And the next key, if its tag has ended the value."""
+    pieces: list[str] = []
+    is_text = types_of(*kinds) == {"string"} and all(map(types_of, kinds))
 
+    def add(piece: str) -> None:
+        pieces.append(piece if pieces else piece.removeprefix("\n"))
+        if is_text:
+            calls.write_arguments(as_json(pieces[-1])[1:-1])
 
-class _Arguments:
-    def __init__(self, cursor: Cursor, call: PendingCall) -> None:
-        self._cursor, self._call = cursor, call
-        self._certain = True  # no tag has stood inside a value, so there is no other reading
-
-    def read(self) -> Reader[None]:
-        cursor, call = self._cursor, self._call
-        call.write("{")
-        while (yield from cursor.take_after_spaces(_OPEN)):
-            if not (key := (yield from _rest_of_tag(cursor))) or key in call.arguments:
-                raise MalformedError
-            if key != _unquoted(key, call.schema) or (yield from cursor.sees("\r\n")):
-                raise MalformedError  # and left to `_recovered`
-            self._write(f"{', ' if call.arguments else ''}{as_json(key)}: ")
-            call.arguments[key] = None
-            call.arguments[key] = yield from self._value(_kinds(call.schema, key))
-        if not call.arguments and (yield from cursor.take(_LAST)):
-            call.sloppy = True
-        elif not (yield from self._takes_end()):
-            raise MalformedError
-
-    def _write(self, piece: str) -> None:
-        if self._certain:
-            self._call.write(piece)
-
-    def _takes_end(self) -> Reader[bool]:
-        cursor = self._cursor
-        return bool(
-            (yield from cursor.take(_END))
-            and ((yield from cursor.take_after_spaces(_LAST)) or (yield from cursor.finished()))
-        )
-
-    def _value(self, kinds: list[dict[str, Any]]) -> Reader[Any]:
-        cursor, types = self._cursor, types_of(kinds)
-        tidy = bool((yield from cursor.take("\n")))
-        start, quoted_tags, written = cursor.at, 0, 0
-        while True:
-            if (yield from cursor.some(_NO_TAG)):
-                end = cursor.at - (cursor.text[cursor.at - 1] == "\n")
-                if self._certain and (written or _is_text(cursor.text[start:end], types)):
-                    self._write(as_json(cursor.text[start + written : end])[bool(written) : -1])
-                    written = end - start
-                continue
-            at, in_place = cursor.at, cursor.starts_line or not tidy
-            tag = yield from cursor.need(_CLOSE, _OPEN, _END, "<")
-            if tag == _CLOSE and quoted_tags:
-                quoted_tags -= 1
-            elif tag == _CLOSE and in_place:
-                if (yield from self._next_tag_follows()):
-                    break
-                yield from self._doubt_closing_tag()
-            elif tag == _OPEN:
-                key = yield from cursor.run(_IN_TAG)
-                quoted_tags += in_place or self._is_awaited(key.strip())
-                if quoted_tags > _MOST_QUOTED:
-                    raise MalformedError
-            self._certain &= tag == "<"
-        value = _typed(cursor.text[start:at].removesuffix("\n"), kinds)
-        self._write(as_json(value[written:])[1:] if written else as_json(value))
-        return value
-
-    def _is_awaited(self, key: str) -> bool:
-        return key in properties_of(self._call.schema) and key not in self._call.arguments
-
-    def _doubt_closing_tag(self) -> Reader[None]:
-        """One that no tag of the call follows. The value may quote it, or the next argument's tag
-        may be misspelt or missing, and then two arguments would be merged."""
-        cursor, at = self._cursor, self._cursor.at
-        self._call.sloppy = True
-        if (yield from cursor.take_after_spaces("<")):
-            words = re.split(r"[\s=\"']+", (yield from cursor.run(_IN_TAG)))
-            if words[0].lower().startswith(("param", "/param")) or any(
-                map(self._is_awaited, words)
-            ):
-                raise MalformedError
-        cursor.at = at
-
-    def _next_tag_follows(self) -> Reader[bool]:
-        cursor, at = self._cursor, self._cursor.at
-        follows = (yield from cursor.take_after_spaces(_OPEN)) or (yield from self._takes_end())
-        cursor.at = at
-        return bool(follows)
-
-
-def _recovered(body: str, schema: Mapping[str, Any]) -> dict[str, Any]:
-    """Takes every opening tag for the start of an argument. Where one follows an open value, that
-    value could quote it instead; so only the tag of a required argument counts there."""
-    before, *pieces = _PARAMETER.split(body)
-    arguments: dict[str, Any] = {}
-    closed = True
-    keys = (_unquoted(key.strip(), schema) for key in pieces[::2])
-    for key, text in zip(keys, pieces[1::2], strict=True):
-        if before.strip() or key in arguments or not (closed or key in required_of(schema)):
-            raise MalformedError
-        if closed := text.rstrip().endswith(_CLOSE):
-            text = text.rstrip().removesuffix(_CLOSE)
-        if re.search(rf"</?(param|function|tool_call)|</{re.escape(key)}>\s*\Z", text):
-            raise MalformedError  # a misspelt tag would become part of the value
-        line = "\r\n" if text.startswith("\r\n") else "\n"
-        arguments[key] = _typed(text.removeprefix(line).removesuffix(line), _kinds(schema, key))
-    if before.strip() or not fits(arguments, schema):
-        raise MalformedError
-    return arguments
-
-
-def _kinds(schema: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
-    objects = [schema, *alternatives(schema, schema)]
-    listed = [properties_of(item).get(key) for item in objects]
-    return alternatives({"anyOf": listed}, schema)
-
-
-def _is_text(start: str, types: set[str]) -> bool:
-    """Whether a value that starts so is certain to stay a string."""
-    word = start.strip()
-    return (not types or "string" in types) and (
-        len(word) > _LONGEST_WORD and (types == {"string"} or word[0] not in "{[")
-    )
+    ends: dict[str, str | None] = {_END: None}
+    ends |= {f"{tag}\n<parameter={key}>": key for key in awaited for tag in ("", "</parameter>")}
+    calls.write_arguments('"' if is_text else "")
+    end = yield from calls.cursor.until(list(ends), add)
+    value = "".join(pieces) if is_text else _typed("".join(pieces), kinds)
+    calls.write_arguments('"' if is_text else as_json(value))
+    return value, ends[end]
 
 
 def _typed(text: str, kinds: list[dict[str, Any]]) -> Any:
     """Whatever does not plainly have another of its schema's types stays the text that it is."""
-    types = types_of(kinds)
-    if not types or any("string" in types_of([kind]) and fits(text, kind) for kind in kinds):
-        types = (types or {"object", "array"}) - {"number", "boolean"}
-    types -= {"string"}
+    types = types_of(*kinds) or {"object", "array"}
+    for kind in kinds:
+        is_free = not (values_of(kind) or kind.keys() & {"format", *_STRING_KEYWORDS})
+        if text in values_of(kind) or ("string" in types_of(kind) and is_free):
+            types -= {"number", "boolean"}
     try:
-        value = whole_value(text) if types else text
+        value = whole_value("null" if text == "None" else text)  # as its template writes it
     except MalformedError:
         return text
-    return value if TYPE_NAMES[type(value)] in types else text
+    return value if TYPE_NAMES[type(value)] in types - {"string"} else text
 
 
-def grammar(rules: Rules, tool: Tool) -> str:
-    root = rules.enforceable(tool)
-    head = quoted(f"<function={tool.name}>\n")
-    shapes = alternatives(root, root) if "properties" not in root else [root]
-    if "allOf" in root or not shapes:
-        shapes = [root]
-    shapes = [shape for shape in shapes if shape is not root] or shapes  # a union's choices
-    bodies = (_parameters(rules, tool, root, shape) for shape in shapes)
-    return f"{head} {rules.any_of(bodies)}"
+class _Parameters(Arguments):
+    """Its rules start after the "<" of the tag that follows the function's."""
+
+    def whole(self) -> str:
+        root = self.root
+        if not self.tool.strict:
+            return self._parameters(alternatives([root], root))
+        shapes = [root] if root.keys() & {"properties", "allOf"} else alternatives([root], root)
+        shapes = [shape for shape in shapes if shape is not root] or shapes  # a union's choices
+        for shape in shapes:
+            if not is_plain_object(shape):
+                others = constraints_of(shape).keys() - {
+                    "type",
+                    "properties",
+                    "additionalProperties",
+                }
+                self._refuse(min(others - {"required"} or others))
+        return self.rules.add(*(self._parameters([shape]) for shape in shapes))
+
+    def _refuse(self, keyword: str) -> None:
+        raise unenforceable(self.tool, f"{keyword} cannot be enforced in this model's calls")
+
+    def _parameters(self, kinds: list[dict[str, Any]]) -> str:
+        rules = self.rules
+        schemas, required, other = self.keys(kinds, 0)
+        following, text = rules.new_name(), rules.new_name()
+        values = {}
+        for at, (key, own) in enumerate(schemas.items()):
+            if ">" not in key and (value := self._value(own, following, text)):
+                rules.define(f"{(name := rules.new_name())}::_", [value])
+                values[key] = once(at, name)
+            elif at < required:
+                self._refuse(key)
+        choices = [f"{quoted(f'parameter={key}>')} {value}" for key, value in values.items()]
+        if other is not False and (value := self._value([other], following, text)):
+            listed = "".join(f" & ~{quoted(f'parameter={key}>')}" for key in schemas)
+            head = rules.add(rf"/parameter=[^<>\n]{{1,128}}>/{listed}", kind="TERMINAL")
+            choices.append(f"{head} {value}")
+        if not choices:
+            return '"/function>"'
+        rules.define(f"{following}::_", [*choices, f'"/function>" %if {all_given(required)}'])
+        ends = {_END: f"{following}::_"}
+        ends |= {f"\n<parameter={key}>": values[key] for key in _awaited(self.tool.schema)}
+        texts = (f"{rules.shortest(_ANY_LINES + quoted(end))} {ends[end]}" for end in ends)
+        rules.define(f"{text}::_", texts)
+        return f"{following}::0x0"
+
+    def _value(self, schemas: list[Any], following: str, text: str) -> str | None:
+        """With the rule that goes on after it. None if no value fits."""
+        kinds, end = alternatives(schemas, self.root), quoted(_END)
+        if kinds and all(map(types_of, kinds)) and "string" not in types_of(*kinds):
+            value = self.value(schemas, 1)
+            return value and f'"\\n" {value} {end} {following}::_'
+        for part in (*schemas, *kinds) if self.tool.strict else ():
+            self._check_only_choices(constraints_of(part))
+        choices = []
+        for kind in kinds or [{}]:
+            if values := values_of(kind):
+                words = (
+                    v if isinstance(v, str) else as_json(v) for v in values if self._fits(v, kind)
+                )
+                choices += [self.rules.add(quoted(f"\n{word}{_END}")) for word in words]
+            elif types_of(kind) and "string" not in types_of(kind):
+                choices += [f'"\\n" {value} {end}'] if (value := self.value([kind], 1)) else []
+            elif string := self._string(kind):
+                choices.append(string)
+            else:
+                return f"{text}::_"
+        return f"{self.rules.add(*choices)} {following}::_" if choices else None
+
+    def _fits(self, value: Any, kind: dict[str, Any]) -> bool:
+        """Whether a listed value fits the keywords beside the list."""
+        others = {key: said for key, said in constraints_of(kind).items() if key != "enum"}
+        is_plain = not self.tool.strict or (others == {"type": "string"} and isinstance(value, str))
+        return is_plain or not self.rules.checker.schema_fault(others | {"const": value})
+
+    def _string(self, kind: dict[str, Any]) -> str | None:
+        """With its closing tag. None if any text will do."""
+        form, keywords = _FORMATS.get(str(kind.get("format"))), kind.keys() & _STRING_KEYWORDS
+        if not ((form or keywords) and (self.tool.strict or self.rules.demanded)):
+            return None
+        parts = [f"/{form}/"] if form else []
+        parts += [_searching(str(kind["pattern"]))] if "pattern" in kind else []
+        lengths = (kind[k] if type(kind.get(k)) is int else "" for k in ("minLength", "maxLength"))
+        parts.append(f"/(?s:.{{{next(lengths) or 0},{next(lengths)}}})/")
+        body = f'"\\n" ({" & ".join(parts)} & ~{_WITH_TAG}) {quoted(_END)}'
+        if self.rules.checker.can_match(f"start: VALUE\nVALUE: {body}"):
+            return self.rules.shortest(body)
+        if self.tool.strict:
+            self._refuse(" with ".join(sorted(keywords)))
+        return None
+
+    def _check_only_choices(self, schema: dict[str, Any]) -> None:
+        """A value that may be a string is held to one of its alternatives, never to two at once."""
+        for keyword in schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
+            others = schema.keys() & {"type", "enum", "const", "format", *_STRING_KEYWORDS}
+            several = keyword == "allOf" and len(schema[keyword]) > 1
+            if several or (others and "string" in (types_of(schema) or {"string"})):
+                self._refuse(f"{keyword} beside another constraint")
 
 
-def _parameters(rules: Rules, tool: Tool, root: dict[str, Any], shape: dict[str, Any]) -> str:
-    _check_strict(tool, shape, {"type", "properties", "required", "additionalProperties"})
-    properties, required, parts = properties_of(shape), required_of(shape), []
-    unlisted = sorted(required - properties.keys())
-    for key, schema in (properties | dict.fromkeys(unlisted, True)).items():
-        if value := _value_rule(rules, tool, root, schema):
-            head = quoted(f"{_OPEN}{key}>\n")
-            parts.append(f"({head} {value}){'' if key in required else '?'}")
-    others = shape.get("additionalProperties", "properties" not in shape)
-    if not parts and others is not False and (value := _value_rule(rules, tool, root, others)):
-        parts.append(f'({quoted(_OPEN)} /[\\w.-]{{1,64}}/ ">\\n" {value})*')
-    return " ".join([*parts, quoted(f"{_END}\n")])
-
-
-def _value_rule(rules: Rules, tool: Tool, root: dict[str, Any], schema: Any) -> str | None:
-    """None if no value fits."""
-
-    def as_json_rule(part: Any) -> list[str]:
-        return [f"{rule} {quoted(_AFTER_VALUE)}"] if (rule := rules.part(root, part)) else []
-
-    kinds = alternatives(schema, root)
-    if schema is False or ((types := types_of(kinds)) and "string" not in types):
-        return "".join(as_json_rule(schema)) or None
-    for part in (schema, *kinds) if tool.strict else ():
-        _check_only_choices(tool, constraints_of(part))
-    choices = []
-    for kind in kinds or [{}]:
-        own = types_of([kind])
-        if values := [None] if own == {"null"} else values_of(kind):
-            words = (v if isinstance(v, str) else as_json(v) for v in values if fits(v, kind))
-            choices += [quoted(word + _AFTER_VALUE) for word in words]
-        elif own and "string" not in own:
-            choices += as_json_rule(kind)
-        else:
-            if not (rule := _string_rule(rules, tool, kind)):
-                return rules.text_until(_AFTER_VALUE)
-            choices.append(rule)
-    return rules.any_of(choices) if choices else None
-
-
-def _string_rule(rules: Rules, tool: Tool, schema: dict[str, Any]) -> str | None:
-    """With the closing tag. None if any text will do."""
-    form = (_STRICT_FORMATS if tool.strict else _FORMATS).get(str(schema.get("format")))
-    parts = [f"/{form}/"] if form else []
-    if not (keywords := sorted(schema.keys() & _STRING_KEYWORDS) if tool.strict else []):
-        return f"{parts[0]} {quoted(_AFTER_VALUE)}" if parts else None
-    if "pattern" in schema:
-        parts.append(searching(str(schema["pattern"])))
-    parts.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
-    body = f"({' & '.join(parts)} & ~{_WITH_TAG}) {quoted(_AFTER_VALUE)}"
-    if not rules.checker.can_match(f"start: VALUE\nVALUE: {body}"):
-        cause = f"{' with '.join(keywords)} cannot be enforced in this model's calls"
-        raise unenforceable(tool.name, cause)
-    return rules.add(body, lazy=True)
-
-
-def _check_only_choices(tool: Tool, schema: dict[str, Any]) -> None:
-    """A value that may be a string is held to one of its alternatives, never to two at once."""
-    for keyword in schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
-        others = schema.keys() & {"type", "enum", "const", "format", *_STRING_KEYWORDS}
-        several = keyword == "allOf" and len(schema[keyword]) > 1
-        if several or (others and "string" in (types_of([schema]) or {"string"})):
-            cause = f"{keyword} beside another constraint cannot be enforced in this model's calls"
-            raise unenforceable(tool.name, cause)
-
-
-def _check_strict(tool: Tool, schema: dict[str, Any], enforced: set[str]) -> None:
-    if tool.strict and (others := constraints_of(schema).keys() - enforced):
-        raise unenforceable(tool.name, f"{min(others)} cannot be enforced in this model's calls")
+def _searching(pattern: str) -> str:
+    """A terminal for texts in which a schema's pattern is found."""
+    inner = pattern.removeprefix("^")
+    ends = inner.endswith("$") and (len(inner) - len(inner[:-1].rstrip("\\"))) % 2 == 1
+    before, after = ("" if fixed else "(?s:.*)" for fixed in (inner != pattern, ends))
+    return f"/{before}(?:{regex_to_lark(inner[:-1] if ends else inner, 'dw')}){after}/"

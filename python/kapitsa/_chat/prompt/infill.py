@@ -4,10 +4,8 @@ import re
 from dataclasses import dataclass
 
 from kapitsa._base import checks
-from kapitsa._base.errors import PromptTooLongError
-from kapitsa._base.forks import without_forks
+from kapitsa._base.errors import KapitsaError
 from kapitsa._chat.prompt.tokenizer import Encoded, Tokenizer
-from kapitsa._protocol.fields import refuse
 
 
 @dataclass(frozen=True)
@@ -34,21 +32,19 @@ class Infill:
         self._ids = tokenizer.added_tokens()
         form = next((form for form in _FORMS if self._ids.keys() >= set(form.marks)), None)
         if form is None:
-            refuse("suffix", "needs a model with fill-in-the-middle tokens, and this one has none")
+            raise KapitsaError(
+                "a suffix needs a model with fill-in-the-middle tokens, and this one has none"
+            )
         self._form = form
         self._names = [name for name in (*form.marks, *_ENDS, *_ENDS_OF_FILES) if name in self._ids]
-        self.end_tokens = [self._ids[name] for name in self._names]
 
     def encode(self, prefix: object, suffix: str) -> Encoded:
         texts = [checks.text("the prompt", prefix), checks.text("suffix", suffix)]
         first, second = reversed(texts) if self._form.suffix_first else texts
         opening, between, *closing = self._form.marks
-        with without_forks():
-            ids = [*self._tokenizer.encode(opening), *self._as_text(first), self._ids[between]]
-            ids += [*self._as_text(second), *(self._ids[name] for name in closing)]
-        if len(ids) >= self._context:
-            raise PromptTooLongError(len(ids), self._context)
-        return Encoded(ids)
+        ids = [*self._tokenizer.encode(opening), *self._as_text(first), self._ids[between]]
+        ids += [*self._as_text(second), *(self._ids[name] for name in closing)]
+        return Encoded(ids, end_tokens=[self._ids[name] for name in self._names])
 
     def _as_text(self, text: str) -> list[int]:
         """Publishers do not always call these tokens special, so the text is cut inside them."""
