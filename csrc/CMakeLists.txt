@@ -25,17 +25,20 @@ add_library(kapitsa STATIC
   backend/cpu/kv_ops.cpp
   backend/cpu/packed_matrix.cpp
   backend/cpu/products.cpp
+  backend/cpu/short_convolution.cpp
   backend/cpu/thread_pool.cpp
   cache/kv_cache.cpp
   cache/kv_pool.cpp
   cache/recurrent_state.cpp
   model/builder.cpp
   model/decoder.cpp
+  model/delta_net.cpp
   model/named_integers.cpp
   model/native_file.cpp
   model/native_format.cpp
   model/native_writer.cpp
   model/quantize.cpp
+  model/short_convolution.cpp
   model/spec.cpp
   model/sublayers.cpp
   model/tensor_source.cpp

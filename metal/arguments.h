@@ -297,6 +297,25 @@ struct DeltaArguments {
   int segment_count;
 };
 
+// The short convolution, for one segment.
+
+KF_CONSTANT int kMostConvolutionTaps = 8;
+
+struct ShortConvolutionArguments {
+  RowsView in;
+  RowsView out;
+  Pointer<const float> weights;
+  Pointer<const float> bias;
+  Pointer<float> history;
+  Pointer<float> stash;
+  Pointer<const int> pending;
+  Pointer<const int> parents;  // none for a chain
+  int pending_count;
+  int first_row;
+  int channels;
+  int taps;
+};
+
 // Experts.
 
 struct ExpertArguments {
@@ -306,6 +325,8 @@ struct ExpertArguments {
   Pointer<ExpertTile> tiles;
   Pointer<int> tile_count;
   Pointer<const float> scales;
+  Pointer<const float> choice_bias;
+  Pointer<float> ranked;  // with that bias: scratch like the scores
   int used;
   int renormalize;
 };

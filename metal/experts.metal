@@ -1,24 +1,42 @@
 // Routing. The experts' products are in product.metal, and their sum is in rows.metal.
 #include "metal/best.h"
 
+constant constexpr float kSigmoidSumEpsilon = 1e-6f;
+
+inline float expert_weight(constant ExpertArguments& args, float score, float highest) {
+  return args.choice_bias != nullptr ? times_sigmoid(1.0f, score) : softmax_weight(score, highest);
+}
+
 // Called by all lanes of a simdgroup.
 inline void route_row(constant ExpertArguments& args, int row, int lane) {
   device const float* scores = row_of(args.scores, row);
   device Use* uses = args.uses + row * args.used;
+
+  const bool by_sigmoid = args.choice_bias != nullptr;
+  device const float* ranked = scores;
+  if (by_sigmoid) {
+    device float* biased = args.ranked + row * args.scores.width;
+    for (int at = lane; at < args.scores.width; at += kLanes) {  // each lane ranks what it wrote
+      biased[at] = times_sigmoid(1.0f, scores[at]) + args.choice_bias[at];
+    }
+    ranked = biased;
+  }
 
   Candidate best;
   clear(best);
   float highest = 0.0f;
   float total = 0.0f;
   for (int place = 0; place < args.used; ++place) {
-    find_next(scores, 0, args.scores.width, place, lane, best);
+    find_next(ranked, 0, args.scores.width, place, lane, best);
     // Scores that are not numbers must still name an expert. Their weights spoil the row.
     const int expert = best.token != kNoToken ? best.token : place;
     if (place == 0) highest = scores[expert];
-    total += softmax_weight(scores[expert], highest);
+    total += expert_weight(args, scores[expert], highest);
     if (lane == place % kLanes) uses[place].expert = expert;
   }
-  if (args.renormalize == 0) {
+  if (by_sigmoid) {
+    total = args.renormalize != 0 ? total + kSigmoidSumEpsilon : 1.0f;
+  } else if (args.renormalize == 0) {
     total = 0.0f;
     for (int at = lane; at < args.scores.width; at += kLanes) {
       total += softmax_weight(scores[at], highest);
@@ -27,7 +45,7 @@ inline void route_row(constant ExpertArguments& args, int row, int lane) {
   }
   for (int place = lane; place < args.used; place += kLanes) {
     const int expert = uses[place].expert;
-    const float weight = softmax_weight(scores[expert], highest) / total;
+    const float weight = expert_weight(args, scores[expert], highest) / total;
     uses[place].weight = args.scales != nullptr ? weight * args.scales[expert] : weight;
   }
 }

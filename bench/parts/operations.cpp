@@ -87,15 +87,20 @@ class Timer {
   void delta() {
     Probe probe(backend_);
     const double bytes = 2 * 4.0 * 32 * 128 * 128;  // the state, read and written
-    const DeltaShape shape = {std::min(copies_of(bytes), 30), 16, 32, 128, 128, 4, false};
+    const DeltaShape shape = {16, 32, 128, 128, 4, false};
+    const int layers = std::min(copies_of(bytes), 30);
+    const auto first = [own = backend_.delta_bytes(shape)](int count) {
+      return RecurrentBytes{count * own.state, count * own.record};
+    };
     const DeltaWeights weights = probe.delta_weights(shape);
-    const Recurrent recurrent = probe.recurrent(shape);
+    const Recurrent recurrent = probe.recurrent(first(layers));
     for (const int count : {1, 8, 256}) {
       const Segment segment = {.blocks = {}, .count = count, .recurrent = recurrent};
       const DeltaInputs in = probe.delta_inputs(shape, count);
       const Rows out = probe.zeros(count, kHidden);
-      time("delta rule", count, bytes, shape.layers,
-           [&](int call) { backend_.delta({shape, call, {&segment, 1}}, weights, in, out); });
+      time("delta rule", count, bytes, layers, [&](int call) {
+        backend_.delta({{first(call), first(layers), {&segment, 1}}, shape}, weights, in, out);
+      });
     }
   }
 

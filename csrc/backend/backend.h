@@ -83,18 +83,25 @@ struct Experts {
   const float* up_bias = nullptr;
   const float* down_bias = nullptr;
   const float* scales = nullptr;  // for each expert, a factor on its weight
+  // If there is one, an expert weighs the sigmoid of its score, and is chosen by that plus this
+  // bias. Renormalising then divides by the chosen weights' sum plus kSigmoidEpsilon.
+  const float* choice_bias = nullptr;
 };
 
-// A sequence's memory for its delta layers; see cache/recurrent_state.h.
+// A sequence's memory for all of its recurrent layers; see cache/recurrent_state.h.
 struct Recurrent {
   std::byte* state = nullptr;
-  std::byte* stash = nullptr;    // the inputs of the rows of its latest tree
-  std::span<const int> pending;  // those of them that this pass applies to the state first
+  std::byte* stash = nullptr;    // a record for each layer and each row of its latest tree
+  std::span<const int> pending;  // the rows that this pass applies to the state first
 };
 
+// What one or more recurrent layers keep for a sequence.
 struct RecurrentBytes {
   size_t state = 0;
-  size_t stash = 0;
+  size_t record = 0;  // of one row in the stash
+
+  size_t stash() const { return record * kMaxTreeRows; }
+  size_t footprint() const { return state + stash(); }
 };
 
 // The rows of one sequence in a pass. Row r keeps its keys and values in slot history + r.
@@ -152,10 +159,39 @@ struct AttentionInputs {
   Rows gate = {};  // for the output, if it has one
 };
 
-struct DeltaLayer {
-  DeltaShape shape;
-  int layer = 0;
+// One recurrent layer's share of each segment's memory. Input rows are as in KvLayer.
+struct RecurrentLayer {
+  RecurrentBytes before;  // what earlier layers take
+  RecurrentBytes all;
   std::span<const Segment> segments;
+
+  float* state(const Segment& segment) const {
+    return reinterpret_cast<float*>(segment.recurrent.state + before.state);
+  }
+  // A backend lays out the stash in one of two ways: so that a small tree touches only its start,
+  // or so that a layer's records lie together.
+  float* record_by_row(const Segment& segment, int row) const {
+    return reinterpret_cast<float*>(segment.recurrent.stash + row * all.record + before.record);
+  }
+  float* records_by_layer(const Segment& segment) const {
+    return reinterpret_cast<float*>(segment.recurrent.stash + before.stash());
+  }
+};
+
+struct DeltaLayer : RecurrentLayer {
+  DeltaShape shape;
+};
+
+// Its state is the last taps - 1 products, oldest first, and a row's record is its own.
+struct ShortConvolution {
+  const float* weights = nullptr;  // [taps][channels], oldest first
+  const float* bias = nullptr;
+  int channels = 0;
+  int taps = 0;  // from 2 to kMostTaps
+
+  RecurrentBytes bytes() const {
+    return {.state = sizeof(float) * channels * (taps - 1), .record = sizeof(float) * channels};
+  }
 };
 
 struct DeltaInputs {
@@ -250,7 +286,7 @@ class Backend {
   }
   virtual size_t kv_block_bytes(KvShape shape) const = 0;
   virtual Buffer allocate_kv_block(KvShape shape) { return allocate(kv_block_bytes(shape)); }
-  virtual RecurrentBytes recurrent_bytes(DeltaShape shape) const = 0;
+  virtual RecurrentBytes delta_bytes(DeltaShape shape) const = 0;
 
   // The tokens may also be an operation's unfinished result. kNoToken reads as token 0.
   virtual void embed(const Matrix& table, std::span<const Token> tokens, Rows out) = 0;
@@ -284,6 +320,11 @@ class Backend {
   // continues from its parent and convolves over its ancestors, and its inputs are stashed.
   virtual void delta(const DeltaLayer& layer, const DeltaWeights& weights, const DeltaInputs& in,
                      Rows out) = 0;
+
+  // A row of `in` is b, c and z. out = c * (bias + the convolution of b * z over time, summed from
+  // the oldest tap on). Pending paths, chains and trees are as in delta().
+  virtual void short_convolution(const RecurrentLayer& layer, const ShortConvolution& convolution,
+                                 Rows in, Rows out) = 0;
 
   // Norms and turns the keys, and stores keys and values as the shape's type says.
   virtual void store_kv(const KvLayer& cache, Rows keys, Rows values, const Rotary& rotary) = 0;

@@ -44,11 +44,12 @@ struct Rotary {
   Rows turns;  // for each row of the pass, the cosines and then the sines
 };
 
+inline constexpr float kSigmoidEpsilon = 1e-6F;  // see Experts::choice_bias
+
 inline constexpr int kMostTaps = 8;
 
-// The gated delta net layers of a model. Each value head has a state of [key_size, value_size].
+// A gated delta net layer. Each value head has a state of [key_size, value_size].
 struct DeltaShape {
-  int layers;
   int key_heads;
   int value_heads;
   int key_size;

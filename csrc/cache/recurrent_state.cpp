@@ -5,13 +5,8 @@
 
 namespace kapitsa {
 
-RecurrentState::RecurrentState(Backend& backend, DeltaShape shape)
-    : backend_(&backend),
-      shape_(shape),
-      bytes_(shape.layers > 0 ? backend.recurrent_bytes(shape) : RecurrentBytes{}) {}
-
 RecurrentState RecurrentState::fork() const {
-  RecurrentState copy(*backend_, shape_);
+  RecurrentState copy(*backend_, bytes_);
   if (state_) {
     copy.state_ = backend_->allocate(bytes_.state);
     std::memcpy(copy.state_.get(), state_.get(), bytes_.state);
@@ -32,7 +27,7 @@ void RecurrentState::load(ArchiveReader& archive) {
 
 Recurrent RecurrentState::begin_pass() {
   if (exists() && !state_) state_ = backend_->allocate(bytes_.state);
-  if (exists() && !stash_) stash_ = backend_->allocate(bytes_.stash);
+  if (exists() && !stash_) stash_ = backend_->allocate(bytes_.stash());
   replaying_ = std::exchange(pending_, {});
   return {state_.get(), stash_.get(), std::span(replaying_.row).first(replaying_.length)};
 }

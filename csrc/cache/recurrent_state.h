@@ -7,17 +7,16 @@
 
 namespace kapitsa {
 
-// One sequence's state in all of its recurrent layers.
+// One sequence's state in all of its recurrent layers, as bytes that only those layers can read.
 //
 // That state cannot be wound back, and is too large to keep for each row of a tree. So a tree's
 // pass leaves it alone and stashes each row's small inputs. The accepted path is then pending, and
 // the sequence's next pass replays exactly those rows before its own.
 class RecurrentState {
  public:
-  RecurrentState(Backend& backend, DeltaShape shape);
+  RecurrentState(Backend& backend, RecurrentBytes bytes) : backend_(&backend), bytes_(bytes) {}
 
-  bool exists() const { return shape_.layers > 0; }
-  size_t footprint() const { return bytes_.state + bytes_.stash; }  // once it has had a pass
+  bool exists() const { return bytes_.state > 0; }
 
   // A copy of a state that has nothing pending or unfinished.
   RecurrentState fork() const;
@@ -35,7 +34,6 @@ class RecurrentState {
 
  private:
   Backend* backend_;
-  DeltaShape shape_;
   RecurrentBytes bytes_;
   Buffer state_;  // these two are allocated by the first pass
   Buffer stash_;

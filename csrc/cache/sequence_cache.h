@@ -12,7 +12,8 @@ namespace kapitsa {
 // next call here.
 class SequenceCache {
  public:
-  SequenceCache(KvPool& pool, DeltaShape shape) : kv_(pool), recurrent_(pool.backend(), shape) {}
+  SequenceCache(KvPool& pool, RecurrentBytes recurrent)
+      : kv_(pool), recurrent_(pool.backend(), recurrent) {}
 
   int length() const { return kv_.length(); }
 
@@ -71,9 +72,9 @@ class SequenceCache {
 };
 
 // What a SequenceCache of this many tokens takes.
-inline int64_t sequence_bytes(const KvPool& pool, DeltaShape shape, int64_t tokens) {
+inline int64_t sequence_bytes(const KvPool& pool, RecurrentBytes recurrent, int64_t tokens) {
   return kv_bytes(pool.backend(), pool.groups(), tokens) +
-         static_cast<int64_t>(RecurrentState(pool.backend(), shape).footprint());
+         static_cast<int64_t>(recurrent.footprint());
 }
 
 }  // namespace kapitsa

@@ -174,7 +174,8 @@ class FeatureSession final : public DraftSession {
 };
 
 std::unique_ptr<DraftSession> FeatureDrafter::open() {
-  return std::make_unique<FeatureSession>(*this, SequenceCache(pool_, model_->model.delta_shape()));
+  return std::make_unique<FeatureSession>(*this,
+                                          SequenceCache(pool_, model_->model.recurrent_bytes));
 }
 
 }  // namespace

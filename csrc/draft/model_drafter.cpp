@@ -29,7 +29,7 @@ class ModelDrafter final : public Drafter {
 
   std::unique_ptr<DraftSession> open() override;
   int64_t session_bytes(int64_t tokens) const override {
-    return sequence_bytes(pool_, decoder_.model().delta_shape(), tokens);
+    return sequence_bytes(pool_, decoder_.model().recurrent_bytes, tokens);
   }
 
   Memory memory() const override {
@@ -126,7 +126,7 @@ class ModelSession final : public DraftSession {
 
 std::unique_ptr<DraftSession> ModelDrafter::open() {
   return std::make_unique<ModelSession>(*this,
-                                        SequenceCache(pool_, decoder_.model().delta_shape()));
+                                        SequenceCache(pool_, decoder_.model().recurrent_bytes));
 }
 
 }  // namespace

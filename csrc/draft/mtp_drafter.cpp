@@ -69,7 +69,8 @@ std::shared_ptr<MtpHead> load_mtp_head(const NativeFile& file, std::shared_ptr<c
   head->hidden_gain = source.vector(named("hidden_norm"), hidden);
   head->join = source.linear(named("join"), hidden, 2 * hidden);
   load_layer(source, model, named("layer."));
-  require(model.delta_layers == 0, file.path(), ": the MTP head must be an attention layer");
+  require(model.recurrent_bytes.state == 0, file.path(),
+          ": the MTP head must be an attention layer");
   model.final_gain = source.vector(named("final_norm"), hidden);
   source.check_all_used([](const std::string& name) { return !name.starts_with(kMtpPrefix); });
   return head;

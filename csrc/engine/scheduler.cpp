@@ -41,7 +41,7 @@ int64_t running_bytes(const Model& model, Backend& backend,
                       std::span<const std::shared_ptr<Drafter>> drafters, int tokens) {
   const int64_t slots = round_up(tokens, kBlockTokens);
   int64_t bytes = kv_bytes(backend, model.kv_groups, slots) +
-                  static_cast<int64_t>(RecurrentState(backend, model.delta_shape()).footprint());
+                  static_cast<int64_t>(model.recurrent_bytes.footprint());
   for (const auto& drafter : drafters) bytes += drafter->session_bytes(slots);
   return bytes;
 }

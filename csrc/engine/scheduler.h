@@ -59,7 +59,7 @@ class Scheduler {
     int64_t bytes = 0;
   };
 
-  SequenceCache empty_cache() { return {pool_, decoder_.model().delta_shape()}; }
+  SequenceCache empty_cache() { return {pool_, decoder_.model().recurrent_bytes}; }
   ChunkSizer& chunk_sizer() { return decoding_.empty() ? sizer_alone_ : sizer_in_batch_; }
   int64_t bytes_of(const Sequence& sequence) const;
   Usage usage() const;

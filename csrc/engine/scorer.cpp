@@ -13,7 +13,7 @@ Scorer::Scorer(std::shared_ptr<const Model> model, const std::shared_ptr<Backend
                int length)
     : pool_(backend, model->kv_groups),
       decoder_(std::move(model), backend),
-      cache_(pool_, decoder_.model().delta_shape()),
+      cache_(pool_, decoder_.model().recurrent_bytes),
       long_rope_(length > decoder_.model().short_context()) {}
 
 Segment Scorer::with_rope(Segment segment) const {

@@ -9,9 +9,6 @@
 namespace kapitsa {
 namespace {
 
-// The recurrent state grows with key size times values, and the weights with hidden times values.
-constexpr int kMostKeySizePerHidden = 8;
-
 RopeTable load_rope(TensorSource& source, const std::string& prefix, int rotary_size) {
   if (rotary_size == 0) return {};
   return {.frequencies = source.floats(prefix + "rope_frequencies", rotary_size / 2),
@@ -34,11 +31,7 @@ class LayerBuilder {
   Layer layer(const std::string& prefix) {
     Layer layer;
     layer.mixer_gain = source_.vector(prefix + "mixer_norm", spec().hidden);
-    if (source_.has(prefix + "delta.mixed")) {
-      layer.mixer = delta_net(prefix + "delta.");
-    } else {
-      layer.mixer = attention(prefix + "attention.");
-    }
+    layer.mixer = mixer(prefix);
     layer.feed_forward_gain = source_.vector(prefix + "feed_forward_norm", spec().hidden);
     activation_ = activation(prefix + "activation");
     if (source_.has(prefix + "experts_norm")) {
@@ -59,6 +52,18 @@ class LayerBuilder {
   }
 
  private:
+  std::variant<Attention, Recurrence> mixer(const std::string& prefix) {
+    for (MixerLoader* load : kMixerLoaders) {
+      std::shared_ptr<const RecurrentMixer> mixer = load(source_, prefix, model_, sizes_);
+      if (!mixer) continue;
+      const RecurrentBytes own = mixer->bytes(source_.backend());
+      const RecurrentBytes before = model_.recurrent_bytes;
+      model_.recurrent_bytes = {before.state + own.state, before.record + own.record};
+      return Recurrence{std::move(mixer), before};
+    }
+    return attention(prefix + "attention.");
+  }
+
   Attention attention(const std::string& prefix) {
     const int hidden = spec().hidden;
     const int queries = sizes_.heads * sizes_.head_size;
@@ -67,6 +72,8 @@ class LayerBuilder {
     if (kind_ != LayerKind::kQueriesOnly) add_cache(prefix, attention);
     if (source_.has(prefix + "gate"))
       attention.gate = source_.linear(prefix + "gate", queries, attention_inputs());
+    else if (source_.has(prefix + "head_gate"))
+      attention.gate = source_.linear(prefix + "head_gate", sizes_.heads, attention_inputs());
     attention.out = source_.linear(prefix + "out", hidden, queries);
     attention.query_gain = source_.optional(prefix + "query_norm", sizes_.head_size);
     attention.sinks = source_.optional(prefix + "sinks", sizes_.heads);
@@ -157,29 +164,6 @@ class LayerBuilder {
             .post_gain = source_.vector(prefix + "post_norm", spec().hidden)};
   }
 
-  DeltaNet delta_net(const std::string& prefix) {
-    const DeltaShape shape = model_.delta_shape();
-    require(shape.key_heads > 0 && shape.key_size > 0, source_.file().path(), " has no sizes for ",
-            prefix);
-    const int hidden = spec().hidden;
-    require(shape.key_size <= kMostKeySizePerHidden * hidden, source_.file().path(), ": keys of ",
-            shape.key_size, " for a hidden size of ", hidden,
-            " would make the recurrent state far larger than the weights");
-    const int values = shape.value_heads * shape.value_size;
-    return {.mixed = source_.linear(prefix + "mixed", channels_of(shape), hidden),
-            .gate = source_.linear(prefix + "gate", values, hidden),
-            .time = source_.linear(prefix + "time", shape.value_heads, hidden),
-            .strength = source_.linear(prefix + "strength", shape.value_heads, hidden),
-            .out = source_.linear(prefix + "out", hidden, values),
-            .weights = {.convolution =
-                            source_.vector(prefix + "convolution", shape.taps * channels_of(shape)),
-                        .log_decay = source_.vector(prefix + "log_decay", shape.value_heads),
-                        .time_bias = source_.vector(prefix + "time_bias", shape.value_heads),
-                        .gain = source_.vector(prefix + "norm", shape.value_size),
-                        .epsilon = model_.norm_epsilon},
-            .cache_layer = model_.delta_layers++};
-  }
-
   FeedForward feed_forward(const std::string& prefix, int width) {
     return {.gate = source_.linear(prefix + "gate", width, spec().hidden),
             .up = source_.linear(prefix + "up", width, spec().hidden),
@@ -222,6 +206,7 @@ class LayerBuilder {
                        .down = stack("down", hidden, sizes_.expert_size),
                        .activation = activation_};
     mixture.expert_scales = source_.optional(prefix + "experts.scales", sizes_.experts);
+    mixture.choice_bias = source_.optional(prefix + "experts.choice_bias", sizes_.experts);
     return mixture;
   }
 
@@ -271,9 +256,8 @@ std::shared_ptr<Model> load_model(const NativeFile& file, Backend& backend,
   model->logit_cap = source.scale("logit_cap");
   if (!model->head.matrix) model->head.matrix = model->embedding;
   source.check_all_used([](const std::string& name) { return name.starts_with(kMtpPrefix); });
-  // These throw if the backend has no kernel for the sizes, which should not wait for a pass.
+  // This throws if the backend has no kernel for the sizes, which should not wait for a pass.
   kv_bytes(backend, model->kv_groups, 1);
-  if (model->delta_shape().layers > 0) backend.recurrent_bytes(model->delta_shape());
   return model;
 }
 

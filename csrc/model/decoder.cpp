@@ -133,9 +133,8 @@ void Decoder::flush(SequenceCache& cache) {
   if (cache.pending()) {
     const Segment no_rows = cache.chain(0);
     for (const Layer& layer : model_->layers) {
-      if (const auto* net = std::get_if<DeltaNet>(&layer.mixer)) {
-        backend_->delta({model_->delta_shape(), net->cache_layer, {&no_rows, 1}}, net->weights, {},
-                        {});
+      if (const auto* own = std::get_if<Recurrence>(&layer.mixer)) {
+        own->mixer->replay(model_->share_of(*own, {&no_rows, 1}), *backend_);
       }
     }
   }

@@ -9,6 +9,7 @@
 
 #include "backend/backend.h"
 #include "cache/kv_group.h"
+#include "model/recurrent_mixer.h"
 #include "model/spec.h"
 #include "model/vocabulary.h"
 
@@ -23,7 +24,7 @@ struct Attention {
   Linear query;
   Linear key;    // none in a layer that reads an earlier one's cache
   Linear value;  // without it, the values are the keys as projected, under their own norm
-  Linear gate;   // of the output, if the model has one
+  Linear gate;   // of each output value or of each head, if the model has one
   Linear out;
   const float* query_gain = nullptr;  // for an RMS norm of each head, if the model has one
   const float* key_gain = nullptr;
@@ -37,10 +38,9 @@ struct Attention {
   Visibility visibility = {};
 };
 
-struct DeltaNet {
-  Linear mixed, gate, time, strength, out;
-  DeltaWeights weights = {};
-  int cache_layer = 0;  // counts delta layers only
+struct Recurrence {
+  std::shared_ptr<const RecurrentMixer> mixer;
+  RecurrentBytes before;  // what earlier layers take of a sequence's memory
 };
 
 struct FeedForward {
@@ -54,6 +54,7 @@ struct Mixture {
   Linear shared_gate;   // without it, that expert has a weight of 1
   FeedForward experts;  // stacks
   const float* expert_scales = nullptr;
+  const float* choice_bias = nullptr;  // see Experts
   int used = 0;
   bool renormalize = false;
 };
@@ -80,7 +81,7 @@ struct LayerEmbedding {
 // layer's own embedding comes third, and last the whole of x is scaled.
 struct Layer {
   const float* mixer_gain = nullptr;
-  std::variant<Attention, DeltaNet> mixer;
+  std::variant<Attention, Recurrence> mixer;
   const float* feed_forward_gain = nullptr;
   std::variant<FeedForward, Mixture, DenseAndExperts> feed_forward;
   float residual_scale = 1;
@@ -130,12 +131,10 @@ struct Model {
   int64_t weight_bytes = 0;
 
   std::vector<KvGroup> kv_groups;
-  int delta_layers = 0;
+  RecurrentBytes recurrent_bytes;  // of all layers
 
-  DeltaShape delta_shape() const {
-    return {delta_layers,         spec.delta_key_heads,  spec.delta_value_heads,
-            spec.delta_key_size,  spec.delta_value_size, spec.delta_taps,
-            spec.tiled_heads != 0};
+  RecurrentLayer share_of(const Recurrence& layer, std::span<const Segment> segments) const {
+    return {layer.before, recurrent_bytes, segments};
   }
 
   void set_kv_type(KvType type) {
@@ -144,7 +143,7 @@ struct Model {
 
   // Whether its cache can always be cut short; see SequenceCache::rewinds.
   bool rewinds() const {
-    return delta_layers == 0 &&
+    return recurrent_bytes.state == 0 &&
            std::ranges::all_of(kv_groups, [](const KvGroup& group) { return group.window == 0; });
   }
 

@@ -24,12 +24,6 @@ constexpr Field<Spec> kModelFields[] = {
     {"context", &Spec::context, 1 << 24, 1},
     {"original_context", &Spec::original_context, 1 << 24},
     {"per_layer_size", &Spec::per_layer_size, 1 << 14},
-    {"delta_key_heads", &Spec::delta_key_heads, 1 << 10},
-    {"delta_value_heads", &Spec::delta_value_heads, 1 << 10},
-    {"delta_key_size", &Spec::delta_key_size, 1 << 10},
-    {"delta_value_size", &Spec::delta_value_size, 1 << 10},
-    {"delta_taps", &Spec::delta_taps, kMostTaps},
-    {"tiled_heads", &Spec::tiled_heads, 1},
 };
 
 constexpr Field<LayerSpec> kLayerFields[] = {
@@ -39,6 +33,13 @@ constexpr Field<LayerSpec> kLayerFields[] = {
     {"rotary_size", &LayerSpec::rotary_size, 1 << 11},
     {"window", &LayerSpec::window, 1 << 24},
     {"kv_source", &LayerSpec::kv_source, 1 << 10},
+    {"delta_key_heads", &LayerSpec::delta_key_heads, 1 << 10},
+    {"delta_value_heads", &LayerSpec::delta_value_heads, 1 << 10},
+    {"delta_key_size", &LayerSpec::delta_key_size, 1 << 10},
+    {"delta_value_size", &LayerSpec::delta_value_size, 1 << 10},
+    {"delta_taps", &LayerSpec::delta_taps, kMostTaps},
+    {"tiled_heads", &LayerSpec::tiled_heads, 1},
+    {"convolution_taps", &LayerSpec::convolution_taps, kMostTaps},
     {"feed_forward", &LayerSpec::feed_forward, 1 << 20},
     {"experts", &LayerSpec::experts, 1 << 12},
     {"experts_used", &LayerSpec::experts_used, 1 << 12},
@@ -57,6 +58,9 @@ LayerSpec take_layer(NamedIntegers& settings, const std::string& prefix, LayerSp
           layer.rotary_size, " values of a head of ", layer.head_size);
   require(layer.experts_used <= layer.experts, "the model cannot use ", layer.experts_used,
           " of its ", layer.experts, " experts");
+  require(layer.delta_value_heads % std::max(1, layer.delta_key_heads) == 0, "the model's ",
+          layer.delta_value_heads, " delta value heads cannot share its ", layer.delta_key_heads,
+          " key heads evenly");
   return layer;
 }
 
@@ -75,9 +79,6 @@ Spec Spec::parse(std::string_view text) {
     spec.layers.push_back(take_layer(settings, prefix, spec.default_layer));
   }
   settings.check_none_left();
-  require(spec.delta_value_heads % std::max(1, spec.delta_key_heads) == 0, "the model's ",
-          spec.delta_value_heads, " delta value heads cannot share its ", spec.delta_key_heads,
-          " key heads evenly");
   return spec;
 }
 

@@ -15,6 +15,14 @@ struct LayerSpec {
   int window = 0;       // of a sliding layer
   int kv_source = 0;  // if not 0, it has no keys of its own, and reads those of layer kv_source - 1
 
+  int delta_key_heads = 0;  // see DeltaShape
+  int delta_value_heads = 0;
+  int delta_key_size = 0;
+  int delta_value_size = 0;
+  int delta_taps = 0;
+  int tiled_heads = 0;
+  int convolution_taps = 0;
+
   int feed_forward = 0;
   int experts = 0;
   int experts_used = 0;
@@ -29,15 +37,6 @@ struct Spec {
   int context = 0;
   int original_context = 0;  // before it was extended; for short RoPE tables and growing queries
   int per_layer_size = 0;    // of each layer's own embedding of a token
-
-  // All delta layers share these, because a sequence's recurrent state is one block; see
-  // DeltaShape.
-  int delta_key_heads = 0;
-  int delta_value_heads = 0;
-  int delta_key_size = 0;
-  int delta_value_size = 0;
-  int delta_taps = 0;
-  int tiled_heads = 0;
 
   LayerSpec default_layer;  // for an MTP head, and for what a layer does not set itself
   std::vector<LayerSpec> layers;

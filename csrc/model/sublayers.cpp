@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 namespace kapitsa {
 
@@ -84,7 +85,8 @@ void Sublayers::run(const Attention& attention, Rows in, const Pass& pass, Sink 
 
   const KvLayer cache = cache_of(attention, pass);
   const float epsilon = model_.norm_epsilon;
-  AttentionInputs inputs = {.queries = queries.out, .gate = gate.out};
+  const bool by_head = gate.out.count > 0 && gate.out.width < queries.out.width;
+  AttentionInputs inputs = {.queries = queries.out, .gate = by_head ? Rows{} : gate.out};
   if (keys.matrix != nullptr) {
     inputs.keys = keys.out;
     inputs.values = projected_[2].rows(in.count, keys.out.width);
@@ -97,23 +99,19 @@ void Sublayers::run(const Attention& attention, Rows in, const Pass& pass, Sink 
   }
   if (!wanted) return backend_.store_kv(cache, inputs.keys, inputs.values, inputs.key_rotary);
 
-  const Rows mixed = mixed_.rows(in.count, queries.out.width);
+  Rows mixed = mixed_.rows(in.count, queries.out.width);
   inputs.query_rotary = {attention.query_gain, epsilon, turns_of(pass, attention.query_rope)};
   backend_.store_and_attend(cache, inputs, mixed);
+  if (by_head) {  // into the queries' memory
+    const Rows heads = in_pieces(std::exchange(mixed, queries.out), cache.shape.head_size);
+    backend_.scale(heads, 0, in_pieces(mixed, heads.width), false);
+    backend_.add_gated(heads, in_pieces(gate.out, 1), in_pieces(mixed, heads.width));
+  }
   project(backend_, attention.out, mixed, sink.rows, sink.accumulate);
 }
 
-void Sublayers::run(const DeltaNet& net, Rows in, const Pass& pass, Sink sink) {
-  const std::array projections = {
-      projected_[0].holding(net.mixed, in.count), projected_[1].holding(net.gate, in.count),
-      projected_[2].holding(net.time, in.count), projected_[3].holding(net.strength, in.count)};
-  const auto& [channels, gate, time, strength] = projections;
-  backend_.project(in, projections);
-
-  const Rows mixed = mixed_.rows(in.count, gate.out.width);
-  backend_.delta({model_.delta_shape(), net.cache_layer, pass.segments}, net.weights,
-                 {channels.out, gate.out, time.out, strength.out}, mixed);
-  if (sink.rows.count > 0) project(backend_, net.out, mixed, sink.rows, sink.accumulate);
+void Sublayers::run(const Recurrence& layer, Rows in, const Pass& pass, Sink sink) {
+  layer.mixer->run(model_.share_of(layer, pass.segments), in, sink, {backend_, projected_, mixed_});
 }
 
 void Sublayers::run(const FeedForward& weights, Rows in, Sink sink) {
@@ -147,7 +145,8 @@ void Sublayers::mix(const Mixture& mixture, Rows state, const float* router_gain
                         .gate_bias = mixture.experts.gate.bias,
                         .up_bias = mixture.experts.up.bias,
                         .down_bias = mixture.experts.down.bias,
-                        .scales = mixture.expert_scales},
+                        .scales = mixture.expert_scales,
+                        .choice_bias = mixture.choice_bias},
                        in, scores.out, sink.rows);
   if (gated) {
     backend_.glu(mixture.shared.activation, gate.out, up.out);

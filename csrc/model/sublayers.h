@@ -16,12 +16,6 @@ struct Pass {
   int rows;
 };
 
-// Where a sublayer's output goes. With no rows, a mixer only updates its cache.
-struct Sink {
-  Rows rows = {};
-  bool accumulate = true;
-};
-
 // The mixers and feed-forwards of one model, as backend operations. The decoder and the block
 // drafters' backbone are both made of these.
 class Sublayers {
@@ -32,7 +26,7 @@ class Sublayers {
   Pass begin(std::span<const Segment> segments, Scratch& turns) const;
 
   void run(const Attention& attention, Rows in, const Pass& pass, Sink sink);
-  void run(const DeltaNet& net, Rows in, const Pass& pass, Sink sink);
+  void run(const Recurrence& layer, Rows in, const Pass& pass, Sink sink);
   void run(const FeedForward& weights, Rows in, Sink sink);
   // In these two, `state` is the input before the layer's norm.
   void run(const Mixture& mixture, Rows state, const float* gain, Sink sink) {

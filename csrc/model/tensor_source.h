@@ -20,6 +20,7 @@ class TensorSource {
   TensorSource(const NativeFile& file, Backend& backend, Model& owner, std::function<void()> poll);
 
   const NativeFile& file() const { return file_; }
+  const Backend& backend() const { return backend_; }
   bool has(const std::string& name) const { return file_.has(name); }
 
   std::shared_ptr<const Matrix> matrix(const std::string& name, int rows, int cols, int parts = 1);

@@ -14,6 +14,7 @@ add_executable(kapitsa_tests EXCLUDE_FROM_ALL
   product_test.cpp
   random_model.cpp
   rounding_test.cpp
+  short_convolution_test.cpp
   top_choices_test.cpp
   weights.cpp
 )

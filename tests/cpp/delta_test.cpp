@@ -73,8 +73,9 @@ class DeltaCheck {
         log_decay_(shape.value_heads),
         time_bias_(random_.floats(shape.value_heads)),
         gain_(random_.floats(shape.value_size, 2)),
-        memory_(backend.allocate(backend.recurrent_bytes(shape).state)),
-        stash_(backend.allocate(backend.recurrent_bytes(shape).stash)),
+        bytes_(backend.delta_bytes(shape)),
+        memory_(backend.allocate(2 * bytes_.state)),
+        stash_(backend.allocate(2 * bytes_.stash())),
         state_{std::vector(values_, Values(shape.key_size)),
                std::vector(shape.taps, Vector(channels_of(shape)))} {
     for (int head = 0; head < shape.value_heads; ++head)
@@ -112,7 +113,10 @@ class DeltaCheck {
                                   gain_.data(), kEpsilon};
     for (const int layer : {0, 1}) {
       const Rows mixed = layer == 0 ? decoy.rows() : in.mixed.rows();
-      backend_.delta({shape_, layer, {&segment, 1}}, weights,
+      const RecurrentLayer share = {layer == 0 ? RecurrentBytes{} : bytes_,
+                                    {2 * bytes_.state, 2 * bytes_.record},
+                                    {&segment, 1}};
+      backend_.delta({share, shape_}, weights,
                      {mixed, in.gate.rows(), in.time.rows(), in.strength.rows()}, out.rows());
     }
     backend_.finish();
@@ -194,6 +198,7 @@ class DeltaCheck {
   int values_;
   Random random_;
   Operand<float> convolution_, log_decay_, time_bias_, gain_;
+  RecurrentBytes bytes_;  // of each of the two layers
   Buffer memory_, stash_;
   std::vector<int> pending_;
   State state_;
@@ -202,10 +207,10 @@ class DeltaCheck {
 };
 
 TEST(the_delta_rule_over_chains_trees_and_pending_paths_matches_the_reference) {
-  constexpr DeltaShape kShapes[] = {{2, 2, 6, 5, 3, 4, false},
-                                    {2, 2, 4, 7, 18, 4, true},
-                                    {2, 1, 1, 33, 16, 2, false},
-                                    {2, 1, 2, 16, 2, kMostTaps, false}};
+  constexpr DeltaShape kShapes[] = {{2, 6, 5, 3, 4, false},
+                                    {2, 4, 7, 18, 4, true},
+                                    {1, 1, 33, 16, 2, false},
+                                    {1, 2, 16, 2, kMostTaps, false}};
   for_each_backend([&](Backend& backend) {
     for (const DeltaShape& shape : kShapes) {
       DeltaCheck sequence(backend, shape);

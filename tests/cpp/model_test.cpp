@@ -26,7 +26,7 @@ struct Runner {
         pool(backend, decoder.model().kv_groups) {}
 
   SequenceCache read(std::span<const Token> tokens, int chunk) {
-    SequenceCache cache(pool, decoder.model().delta_shape());
+    SequenceCache cache(pool, decoder.model().recurrent_bytes);
     while (cache.length() < count_of(tokens)) {
       const int count = std::min(chunk, count_of(tokens) - cache.length());
       decoder.forward(cache.chain(count), tokens.subspan(cache.length(), count), 0);
@@ -64,7 +64,7 @@ class Plain {
   explicit Plain(Runner& runner)
       : decoder_(&runner.decoder),
         kv_(runner.pool),
-        state_(runner.backend->recurrent_bytes(decoder_->model().delta_shape()).state) {}
+        state_(decoder_->model().recurrent_bytes.state) {}
 
   Bits feed(Token token) {
     Segment segment = kv_.chain(1);

@@ -19,7 +19,7 @@ constexpr int kExperts = 5;
 int layers_of(const RandomModelFile::Recipe& recipe) { return recipe.hybrid ? 3 : 2; }
 
 DeltaShape delta_of(const RandomModelFile::Recipe& recipe) {
-  return {2, 2, 4, recipe.delta_key_size, 7, 4, false};
+  return {2, 4, recipe.delta_key_size, 7, 4, false};
 }
 
 std::string temporary_file() {

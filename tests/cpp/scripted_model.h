@@ -53,7 +53,7 @@ class ScriptedBackend final : public Backend {
     return {static_cast<std::byte*>(std::calloc(bytes, 1)), std::free};
   }
   size_t kv_block_bytes(KvShape) const override { return 1; }
-  RecurrentBytes recurrent_bytes(DeltaShape) const override { return {}; }
+  RecurrentBytes delta_bytes(DeltaShape) const override { return {}; }
   std::unique_ptr<Matrix> load_matrix(MatrixShape, int, const RowReader&) override { return {}; }
 
   void embed(const Matrix&, std::span<const Token>, Rows) override {}
@@ -65,6 +65,7 @@ class ScriptedBackend final : public Backend {
   void sigmoid_gate(Rows, Rows) override {}
   void add_gated(Rows, Rows, Rows) override {}
   void add_experts(const Experts&, Rows, Rows, Rows) override {}
+  void short_convolution(const RecurrentLayer&, const ShortConvolution&, Rows, Rows) override {}
   void delta(const DeltaLayer&, const DeltaWeights&, const DeltaInputs&, Rows) override {}
   void attend(const KvLayer&, Rows, const Rotary&, Rows) override {}
   void compact_kv(KvShape, std::span<std::byte* const>, const CompactionPlan&) override {}

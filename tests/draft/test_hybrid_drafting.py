@@ -50,3 +50,19 @@ def test_families_may_be_mixed(pair, tiny):
         reply = llm.generate(PROMPT, rows=6, **SEEDED)
         assert outcome(reply) == outcome(llm.generate(PROMPT, speculate=False, **SEEDED))
         assert reply.stats.accepted > 0
+
+
+@pytest.mark.parametrize("family", ["lfm2_moe", "lfm3"])
+def test_short_convolutions_in_the_target_its_drafter_and_their_snapshots(tmp_path, family):
+    target = save_model(tmp_path / "target", make_model(family))
+    llm = load(target, save_model(tmp_path / "cousin", make_cousin(family)), cache_mb=16)
+    plain, options = load(target, cache_mb=0), {"max_tokens": 24, "ignore_eos": True, "logprobs": 1}
+    prompts = [PROMPT * 6, PROMPT[::-1]]
+    for turn in range(2):
+        replies = llm.generate_batch(prompts, rows=8, **options)
+        assert list(map(outcome, replies)) == [
+            outcome(plain.generate(p, **options)) for p in prompts
+        ]
+        assert replies[0].stats.accepted > 0
+        assert (replies[0].stats.cached_tokens > 0) == (turn > 0)
+        prompts = [[*p, *reply.tokens, 7] for p, reply in zip(prompts, replies, strict=True)]

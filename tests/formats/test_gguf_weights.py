@@ -25,6 +25,7 @@ FAMILIES = {
     GRANITE: {},
     GRANITE_MOE: {},
     "granitemoeshared": {},
+    "lfm2": {"block_auto_adjust_ff_dim": False, "conv_L_cache": 4},
 }
 
 

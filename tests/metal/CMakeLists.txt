@@ -31,8 +31,8 @@ target_link_libraries(host PUBLIC emulation ${CORE}/csrc/libkapitsa.a)
 
 # The operation suite is the CPU's own, which takes in Metal wherever there is one.
 set(suite accept_test.cpp attention_test.cpp delta_test.cpp draft_ops_test.cpp elementwise_test.cpp
-  experts_test.cpp harness.cpp operands.cpp product_test.cpp random_model.cpp top_choices_test.cpp
-  weights.cpp)
+  experts_test.cpp harness.cpp operands.cpp product_test.cpp random_model.cpp
+  short_convolution_test.cpp top_choices_test.cpp weights.cpp)
 list(TRANSFORM suite REPLACE ".+" "${CORE}/tests/cpp/CMakeFiles/kapitsa_tests.dir/\\0.o")
 add_executable(metal_tests host_test.cpp ${suite})
 target_include_directories(metal_tests PRIVATE ${root}/tests/cpp)

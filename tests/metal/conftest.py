@@ -37,6 +37,8 @@ def targets(tmp_path_factory):
         "granite": "granitemoeshared",
         "gpt-oss": "gpt_oss",
         "ministral3": "ministral3",
+        "lfm2-moe": "lfm2_moe",
+        "lfm3": "lfm3",
     }
     folders = {
         name: save_model(tmp_path_factory.mktemp(name), make_model(family))
@@ -59,5 +61,5 @@ def block_drafters(tmp_path_factory, targets):
         (kind, name): save_drafter(tmp_path_factory.mktemp(kind), target, kind)
         for kind in KINDS
         for name, target in targets.items()
-        if name not in ("smollm3", "granite")
+        if name not in ("smollm3", "granite", "lfm2-moe", "lfm3")
     }

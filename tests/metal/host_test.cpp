@@ -106,7 +106,7 @@ TEST(a_kernel_that_cannot_be_built_refuses_only_the_models_that_need_it) {
   const Setting long_keys("broken_delta_advance_256", 1);
   const auto backend = metal::make_backend();
   CHECK(!metal::self_test(*backend), "");
-  check_fails([&] { backend->recurrent_bytes({1, 1, 1, 256, 8, 4, false}); }, "delta_advance_256");
+  check_fails([&] { backend->delta_bytes({1, 1, 256, 8, 4, false}); }, "delta_advance_256");
   check_fails([&] { backend->kv_block_bytes({1, 1, 512}); }, "cannot compile attend_512");
   check_fails([&] { Probe(*backend).weights({DType::kQ6, 1, 32}); },
               "cannot compile product_q6_32");

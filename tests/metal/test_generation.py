@@ -23,6 +23,8 @@ TARGETS = [
     "gemma4",
     "gpt-oss",
     "ministral3",
+    "lfm2-moe",
+    "lfm3",
 ]
 
 

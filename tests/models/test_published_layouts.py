@@ -136,3 +136,17 @@ def test_a_tokenizer_may_have_a_token_beyond_the_embedding(tmp_path):
     llm = load(save_model(tmp_path, model, tokenizer=tokenizer))
     assert_implied(llm.logits(IDS), model)
     assert len(llm.generate("a", max_tokens=3, min_tokens=3, temperature=1, seed=1).tokens) == 3
+
+
+@pytest.mark.parametrize(("family", "wrapper"), [("lfm2", "Lfm2Vl"), ("lfm3", "Lfm3Vl")])
+def test_lfm_inside_a_multimodal_checkpoint(tmp_path, family, wrapper):
+    model = make_model(family)
+    wrap_as_multimodal(saved(tmp_path, model), wrapper, "model.language_model.")
+
+    assert_implied(load(tmp_path).logits(IDS), model)
+
+
+def test_lfm2s_first_configs(tmp_path):
+    model = make_model("lfm2")
+    older = {"layer_types": ..., "full_attn_idxs": [2], "intermediate_size": 9, "block_ff_dim": 112}
+    assert_implied(load(saved(tmp_path, model, **older)).logits(IDS), model)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from dataclasses import dataclass
 
 import gguf
@@ -52,6 +53,7 @@ _KEYS = {
     "ssm.state_size": "linear_key_head_dim",
     "ssm.group_count": "linear_num_key_heads",
     "ssm.time_step_rank": "linear_num_value_heads",
+    "shortconv.l_cache": "conv_L_cache",
     "embedding_scale": "embedding_multiplier",
     "attention.scale": "attention_multiplier",
     "residual_scale": "residual_multiplier",
@@ -108,7 +110,7 @@ def contents_of(model, kinds=("F32",), joined=(), tokenizer=None):
     random, turns = np.random.default_rng(0), itertools.cycle(kinds)
     for name, parts in places(model, joined).items():
         values = gather(model, parts)
-        if values.ndim == 1 or "conv1d" in name or "gate_inp" in name:
+        if values.ndim == 1 or re.search(r"conv1d|conv\.conv", name) or "gate_inp" in name:
             contents.tensors[name] = values, None
             continue
         kind = next(turns)
@@ -129,6 +131,8 @@ def _add_sizes(contents, config):
         contents.set("expert_count", config.num_local_experts)
         shared = getattr(config, "shared_intermediate_size", 0)
         contents.set("expert_shared_feed_forward_length", shared)
+    if hasattr(config, "norm_eps"):
+        contents.set("attention.layer_norm_rms_epsilon", config.norm_eps)
     rope = config.rope_parameters
     if config.model_type == "gemma3_text":
         contents.set("attention.sliding_window", config.sliding_window)

@@ -24,6 +24,7 @@ ARCHITECTURES = {
     "mistral": gguf.MODEL_ARCH.LLAMA,
     "ministral3": gguf.MODEL_ARCH.MISTRAL3,
     "phi3": gguf.MODEL_ARCH.PHI3,
+    "lfm2": gguf.MODEL_ARCH.LFM2,
 }
 _PARTS = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
@@ -77,7 +78,7 @@ def places(model, joined=()):
 
 
 def _reordered(name, at, config):
-    interleaved = not config.model_type.startswith(("qwen", "gemma"))
+    interleaved = not config.model_type.startswith(("qwen", "gemma", "lfm"))
     if interleaved and (".q_proj" in name or ".k_proj" in name):
         return (
             at.reshape(-1, 2, config.head_dim // 2, *at.shape[1:]).swapaxes(1, 2).reshape(at.shape)

@@ -8,6 +8,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from support.checkpoints import edit_json, read_tensors, write_tensors
 
 _TOWERS = {
+    **dict.fromkeys(("Lfm2Vl", "Lfm3Vl"), ("model.vision_tower", "model.multi_modal_projector")),
     "Gemma3": ("vision_tower", "multi_modal_projector"),
     "Mistral3": ("vision_tower", "multi_modal_projector"),
     "Gemma4": (
@@ -26,7 +27,7 @@ def wrap_as_multimodal(folder, wrapper, prefix):
     del text["architectures"]
     outer = {
         "architectures": [f"{wrapper}ForConditionalGeneration"],
-        "model_type": wrapper.replace("Unified", "_unified").lower(),
+        "model_type": wrapper.replace("Unified", "_unified").replace("Vl", "_vl").lower(),
     }
     config.write_text(json.dumps(outer | {"text_config": text}))
     head = prefix.startswith("language_model") * "language_model."

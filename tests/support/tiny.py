@@ -67,6 +67,7 @@ _GRANITE = {
 _GRANITE_MOE = _GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 2}
 GRANITE_4 = "granitemoehybrid"
 GEMMA3, GEMMA4, GPT_OSS = "gemma3_text", "gemma4_text", "gpt_oss"
+LFM2, LFM2_MOE, LFM3 = "lfm2", "lfm2_moe", "lfm3"
 # Windows are shorter than most trees are deep, and every table and limit is reached in 100 tokens.
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 _GEMMA = {"sliding_window": 5, "final_logit_softcapping": 9.0, "pad_token_id": None}
@@ -75,6 +76,12 @@ _GEMMA4 = _GEMMA | {
     "layer_types": [_SLIDING, _FULL, _SLIDING, _SLIDING, _FULL],
     "global_head_dim": 48,
     "num_kv_shared_layers": 2,
+}
+_LFM2 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["conv", "conv", _FULL, "conv"],
+    "head_dim": 16,
+    "pad_token_id": None,
 }
 GEMMA4_MOE = {
     "enable_moe_block": True,
@@ -145,6 +152,10 @@ _FAMILY_SIZES = {
         "position_embedding_type": "rope",
         "mamba_n_heads": 4,
     },
+    LFM2: _LFM2 | {"block_multiple_of": 32, "block_ffn_dim_multiplier": 1.5},
+    LFM2_MOE: _LFM2 | _EXPERTS | {"num_dense_layers": 1},
+    LFM3: _LFM2
+    | {"layer_types": ["conv", _SLIDING, _FULL, "conv"], "head_dim": 24, "sliding_window": 5},
     MOE: _EXPERTS,
     HYBRID: _HYBRID,
     HYBRID_MOE: _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 48},
@@ -206,6 +217,8 @@ def _randomized(auto_class, settings, seed=0):
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.2)
+        elif name.endswith("expert_bias"):
+            buffer.normal_(0, 0.2)
     for name, parameter in model.named_parameters():
         if parameter.dim() > 1:
             parameter.normal_(0, 1.5 / parameter.shape[-1] ** 0.5)

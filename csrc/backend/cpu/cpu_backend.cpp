@@ -12,6 +12,7 @@
 #include "backend/cpu/isa.h"
 #include "backend/cpu/kv_ops.h"
 #include "backend/cpu/products.h"
+#include "backend/cpu/short_convolution.h"
 #include "base/check.h"
 #include "base/limits.h"
 #include "base/pages.h"
@@ -64,7 +65,7 @@ class CpuBackend final : public Backend {
 
   size_t kv_block_bytes(KvShape shape) const override { return KvOps::block_bytes(shape); }
   Buffer allocate_kv_block(KvShape shape) override { return kv_.allocate_block(shape); }
-  RecurrentBytes recurrent_bytes(DeltaShape shape) const override { return DeltaOps::bytes(shape); }
+  RecurrentBytes delta_bytes(DeltaShape shape) const override { return DeltaOps::bytes(shape); }
 
   void embed(const Matrix& table, std::span<const Token> tokens, Rows out) override {
     for_each_row(pool_, out, [&](int row) {
@@ -123,6 +124,11 @@ class CpuBackend final : public Backend {
   void delta(const DeltaLayer& layer, const DeltaWeights& weights, const DeltaInputs& in,
              Rows out) override {
     delta_.run(layer, weights, in, out);
+  }
+
+  void short_convolution(const RecurrentLayer& layer, const ShortConvolution& convolution, Rows in,
+                         Rows out) override {
+    run_short_convolution(pool_, layer, convolution, in, out);
   }
 
   void store_kv(const KvLayer& cache, Rows keys, Rows values, const Rotary& rotary) override {

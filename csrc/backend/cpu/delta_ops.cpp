@@ -19,26 +19,16 @@ size_t layer_floats(DeltaShape shape) {
 // A row's record in the stash: its convolution input, its time step and its strength.
 size_t record_floats(DeltaShape shape) { return channels_of(shape) + 2 * shape.value_heads; }
 
-float* state_of(const DeltaLayer& layer, const Segment& segment) {
-  return reinterpret_cast<float*>(segment.recurrent.state) +
-         layer.layer * layer_floats(layer.shape);
-}
-
 float* history_of(const DeltaLayer& layer, const Segment& segment, int tap) {
-  return state_of(layer, segment) + head_floats(layer.shape) * layer.shape.value_heads +
+  return layer.state(segment) + head_floats(layer.shape) * layer.shape.value_heads +
          tap * channels_of(layer.shape);
-}
-
-float* record_of(const DeltaLayer& layer, const Segment& segment, int row) {
-  return reinterpret_cast<float*>(segment.recurrent.stash) +
-         (row * layer.shape.layers + layer.layer) * record_floats(layer.shape);
 }
 
 }  // namespace
 
 RecurrentBytes DeltaOps::bytes(DeltaShape shape) {
-  return {.state = sizeof(float) * shape.layers * layer_floats(shape),
-          .stash = sizeof(float) * shape.layers * record_floats(shape) * kMaxTreeRows};
+  return {.state = sizeof(float) * layer_floats(shape),
+          .record = sizeof(float) * record_floats(shape)};
 }
 
 void DeltaOps::run(const DeltaLayer& layer, const DeltaWeights& weights, const DeltaInputs& in,
@@ -70,7 +60,7 @@ void DeltaOps::add_step(const DeltaLayer& layer, const Segment& segment, DeltaSt
 int DeltaOps::plan(const DeltaLayer& layer, const Segment& segment, const DeltaInputs& in,
                    Rows out) {
   const auto add_stashed = [&](int row, int parent, int from, int to) {
-    const float* input = record_of(layer, segment, row);
+    const float* input = layer.record_by_row(segment, row);
     const float* time = input + channels_of(layer.shape);
     add_step(layer, segment, {{}, time, time + layer.shape.value_heads, nullptr, nullptr, from, to},
              input, parent);
@@ -142,7 +132,7 @@ void DeltaOps::run_heads(const DeltaLayer& layer, const Segment& segment,
                          .key_head = shape.tiled_heads ? head % shape.key_heads : head / sharing,
                          .steps = steps_.data(),
                          .count = count_of(steps_),
-                         .state = state_of(layer, segment) + head * head_floats(shape),
+                         .state = layer.state(segment) + head * head_floats(shape),
                          .strips = scratch_[thread],
                          .step_values = scratch_[thread] + strip_floats});
   });
@@ -158,7 +148,7 @@ void DeltaOps::keep_inputs(const DeltaLayer& layer, const Segment& segment, int 
   if (segment.tree == nullptr) return;
   for (int at = 0; at < segment.count; ++at) {
     const DeltaStep& step = steps_[count_of(steps_) - segment.count + at];
-    float* record = record_of(layer, segment, segment.first + at);
+    float* record = layer.record_by_row(segment, segment.first + at);
     record = std::copy_n(step.taps[shape.taps - 1], channels, record);
     record = std::copy_n(step.time, shape.value_heads, record);
     std::copy_n(step.strength, shape.value_heads, record);

@@ -9,10 +9,9 @@
 
 namespace kapitsa::cpu {
 
-// The Backend operations on recurrent state. Threads divide them by value head.
+// The Backend operations of a delta layer. Threads divide them by value head.
 //
-// A layer's state is each head's strips and then the convolution's history, oldest first. The stash
-// is by tree row and then by layer, so a small tree touches only its start.
+// A layer's state is each head's strips and then the convolution's history, oldest first.
 class DeltaOps {
  public:
   DeltaOps(const Kernels& kernels, ThreadPool& pool)

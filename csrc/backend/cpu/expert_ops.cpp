@@ -43,8 +43,16 @@ void ExpertOps::run(const Experts& experts, Rows in, Rows scores, Rows out) {
 
 void ExpertOps::route(const Experts& experts, Rows scores) {
   uses_.resize(static_cast<size_t>(scores.count) * experts.used);
+  const bool by_sigmoid = experts.choice_bias != nullptr;
+  const Rows ranked = by_sigmoid ? rows_in(ranked_, scores.count, scores.width) : scores;
   for_each_row(pool_, scores, [&](int row) {
-    const float* score = row_of(scores, row);
+    const auto sigmoid = [&](int expert) {
+      return 1 / (1 + std::exp(-row_of(scores, row)[expert]));
+    };
+    float* score = row_of(ranked, row);
+    for (int expert = 0; by_sigmoid && expert < scores.width; ++expert) {
+      score[expert] = sigmoid(expert) + experts.choice_bias[expert];
+    }
     const std::span<Use> best = std::span(uses_).subspan(row * experts.used, experts.used);
     // An insertion sort. Only a greater score moves up, so a tie goes to the lower index.
     for (int expert = 0; expert < scores.width; ++expert) {
@@ -55,10 +63,15 @@ void ExpertOps::route(const Experts& experts, Rows scores) {
       if (place < experts.used) best[place].expert = expert;
     }
 
-    const auto weight = [&](int expert) { return std::exp(score[expert] - score[best[0].expert]); };
+    const auto weight = [&](int expert) {
+      return by_sigmoid ? sigmoid(expert) : std::exp(score[expert] - score[best[0].expert]);
+    };
     float total = 0;
     if (experts.renormalize) {
       for (const Use& use : best) total += weight(use.expert);
+      if (by_sigmoid) total += kSigmoidEpsilon;
+    } else if (by_sigmoid) {
+      total = 1;
     } else {
       for (int expert = 0; expert < scores.width; ++expert) total += weight(expert);
     }

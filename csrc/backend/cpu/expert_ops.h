@@ -32,7 +32,7 @@ class ExpertOps {
   std::vector<Use> uses_;    // row by row, each row's best expert first
   std::vector<int> starts_;  // each expert's first place, and then the end
   std::vector<Product> jobs_;
-  std::vector<float> wide_, gate_, up_;
+  std::vector<float> ranked_, wide_, gate_, up_;
 };
 
 }  // namespace kapitsa::cpu

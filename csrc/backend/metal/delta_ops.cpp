@@ -36,8 +36,8 @@ std::array<const char*, 3> DeltaOps::kernels_for(DeltaShape shape) {
 RecurrentBytes DeltaOps::bytes(DeltaShape shape) {
   require_fit(shape.key_size <= kLargestKey, "Metal runs delta keys of up to ", kLargestKey,
               " values, not ", shape.key_size, "; use device 'cpu'");
-  return {.state = sizeof(float) * shape.layers * (state_floats(shape) + history_floats(shape)),
-          .stash = sizeof(float) * shape.layers * record_floats(shape) * kMaxTreeRows};
+  return {.state = sizeof(float) * (state_floats(shape) + history_floats(shape)),
+          .record = sizeof(float) * record_floats(shape)};
 }
 
 void DeltaOps::run(const DeltaLayer& layer, const DeltaWeights& weights, const DeltaInputs& in,
@@ -107,9 +107,8 @@ void DeltaOps::plan(const DeltaLayer& layer, const Segment& segment, int input_r
 
   const DeltaShape shape = layer.shape;
   const size_t stash_floats = size_t{kMaxTreeRows} * record_floats(shape);
-  float* state = reinterpret_cast<float*>(segment.recurrent.state) +
-                 layer.layer * (state_floats(shape) + history_floats(shape));
-  float* stash = reinterpret_cast<float*>(segment.recurrent.stash) + layer.layer * stash_floats;
+  float* state = layer.state(segment);
+  float* stash = layer.records_by_layer(segment);
   segments_.push_back(
       {.state = stream_.pointer(state, state_floats(shape)),
        .history = stream_.pointer(state + state_floats(shape), history_floats(shape)),

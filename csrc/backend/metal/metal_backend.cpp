@@ -62,7 +62,7 @@ class MetalBackend final : public Backend {
     stream_.device().kernel(KvOps::kernel_for(shape.head_size, shape.type == KvType::kQ8));
     return bytes;
   }
-  RecurrentBytes recurrent_bytes(DeltaShape shape) const override {
+  RecurrentBytes delta_bytes(DeltaShape shape) const override {
     const RecurrentBytes bytes = DeltaOps::bytes(shape);
     for (const char* kernel : DeltaOps::kernels_for(shape)) stream_.device().kernel(kernel);
     return bytes;
@@ -125,6 +125,34 @@ class MetalBackend final : public Backend {
   void delta(const DeltaLayer& layer, const DeltaWeights& weights, const DeltaInputs& in,
              Rows out) override {
     delta_.run(layer, weights, in, out);
+  }
+
+  // Segments share no memory, so their dispatches share a wave.
+  void short_convolution(const RecurrentLayer& layer, const ShortConvolution& convolution, Rows in,
+                         Rows out) override {
+    static_assert(kMostTaps == shader::kMostConvolutionTaps);
+    const auto [weights, bias, channels, taps] = convolution;
+    int first = 0;
+    for (const Segment& segment : layer.segments) {
+      const std::span<const int> pending = segment.recurrent.pending;
+      stream_.begin();
+      const shader::ShortConvolutionArguments args = {
+          .in = stream_.input(slice(in, first, segment.count)),
+          .out = stream_.view(slice(out, first, segment.count)),
+          .weights = stream_.pointer(weights, taps * channels),
+          .bias = stream_.pointer(bias, channels),
+          .history = stream_.pointer(layer.state(segment), (taps - 1) * channels),
+          .stash = stream_.pointer(layer.records_by_layer(segment), kMaxTreeRows * channels),
+          .pending = pending.empty() ? Pointer<const int>{} : stream_.upload(pending),
+          .parents = segment.tree != nullptr ? stream_.upload<int>(segment.tree->parent)
+                                             : Pointer<const int>{},
+          .pending_count = count_of(pending),
+          .first_row = segment.first,
+          .channels = channels,
+          .taps = taps};
+      stream_.dispatch("short_convolution", args, {groups_for_threads(channels)});
+      first += segment.count;
+    }
   }
 
   void store_kv(const KvLayer& cache, Rows keys, Rows values, const Rotary& rotary) override {

@@ -97,10 +97,9 @@ std::vector<std::byte*> Probe::blocks(KvShape shape, int slots) {
   return blocks;
 }
 
-Recurrent Probe::recurrent(DeltaShape shape) {
-  const RecurrentBytes bytes = backend_.recurrent_bytes(shape);
+Recurrent Probe::recurrent(RecurrentBytes bytes) {
   return {.state = zeros<std::byte>(bytes.state),
-          .stash = zeros<std::byte>(bytes.stash),
+          .stash = zeros<std::byte>(bytes.stash()),
           .pending = {}};
 }
 

@@ -31,7 +31,7 @@ class Probe {
   std::vector<std::byte> weight_bytes(MatrixShape shape);
   // Filled with NaNs: a block from the pool may hold anything.
   std::vector<std::byte*> blocks(KvShape shape, int slots);
-  Recurrent recurrent(DeltaShape shape);
+  Recurrent recurrent(RecurrentBytes bytes);
   DeltaWeights delta_weights(DeltaShape shape);
   DeltaInputs delta_inputs(DeltaShape shape, int count);
 

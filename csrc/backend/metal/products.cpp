@@ -126,14 +126,19 @@ void add_experts_to_rows(Stream& stream, const Experts& experts, Rows in, Rows s
   const Rows results = {stream.scratch_memory<float>(static_cast<size_t>(uses) * out.width), uses,
                         out.width};
   auto* choices = stream.scratch_memory<shader::Use>(uses);
-  const shader::ExpertArguments args = {.scores = stream.input(scores),
-                                        .uses = stream.pointer(choices, uses),
-                                        .order = stream.scratch<int>(uses),
-                                        .tiles = stream.scratch<shader::ExpertTile>(uses),
-                                        .tile_count = stream.scratch<int>(1),
-                                        .scales = stream.pointer(experts.scales, scores.width),
-                                        .used = experts.used,
-                                        .renormalize = experts.renormalize ? 1 : 0};
+  const bool by_sigmoid = experts.choice_bias != nullptr;
+  const shader::ExpertArguments args = {
+      .scores = stream.input(scores),
+      .uses = stream.pointer(choices, uses),
+      .order = stream.scratch<int>(uses),
+      .tiles = stream.scratch<shader::ExpertTile>(uses),
+      .tile_count = stream.scratch<int>(1),
+      .scales = stream.pointer(experts.scales, scores.width),
+      .choice_bias = stream.pointer(experts.choice_bias, scores.width),
+      .ranked = by_sigmoid ? stream.scratch<float>(static_cast<size_t>(scores.count) * scores.width)
+                           : Pointer<float>{},
+      .used = experts.used,
+      .renormalize = experts.renormalize ? 1 : 0};
   if (in.count <= kRowsRoutedAtOnce) {
     stream.dispatch("route_and_sort", args, {.simdgroups = shader::kMostSimdgroups});
   } else {

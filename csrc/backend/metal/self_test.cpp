@@ -112,14 +112,15 @@ void try_product(Probe& probe, Outcome& outcome, DType type, int rows) {
   for (int row = 0; row < rows; ++row) outcome.expect_same(out[2], slice(out[1], row, 1));
 }
 
-void try_experts(Probe& probe, Outcome& outcome) {
+void try_experts(Probe& probe, Outcome& outcome, bool by_sigmoid) {
   const Experts experts = {.gate = probe.weights({DType::kF32, 3 * 10, 12}, 3),
                            .up = probe.weights({DType::kF32, 3 * 10, 12}, 3),
                            .down = probe.weights({DType::kF32, 3 * 12, 10}, 3),
                            .used = 2,
                            .gate_bias = probe.rows(3, 10).data,
                            .down_bias = probe.rows(3, 12).data,
-                           .scales = probe.rows(1, 3).data};
+                           .scales = probe.rows(1, 3).data,
+                           .choice_bias = by_sigmoid ? probe.rows(1, 3).data : nullptr};
   const std::array rows = {probe.rows(18, 12), probe.rows(18, 3), probe.zeros(19, 12)};
   probe.backend().add_experts(experts, rows[0], rows[1], slice(rows[2], 0, 18));
   probe.backend().add_experts(experts, slice(rows[0], 17, 1), slice(rows[1], 17, 1),
@@ -221,19 +222,15 @@ void try_attention(Probe& probe, Outcome& outcome, int size, int history, int he
 }
 
 // A chain, a tree, and then the tree's last row again, after the rest of its path is committed.
-void try_delta(Probe& probe, Outcome& outcome, int key_size) {
-  const DeltaShape shape = {1, 1, 2, key_size, 5, 4, false};
-  const DeltaWeights weights = probe.delta_weights(shape);
-  const DeltaInputs in = probe.delta_inputs(shape, 9);
+template <typename Layer>
+void try_recurrent(Probe& probe, Outcome& outcome, RecurrentBytes bytes, const Layer& run_layer) {
   const Rows out = probe.zeros(10, 10);
   const KfTree tree = forked_tree();
   const std::array path = {0, 2};
-  Segment segment = {.blocks = {}, .count = 4, .recurrent = probe.recurrent(shape)};
+  Segment segment = {.blocks = {}, .count = 4, .recurrent = probe.recurrent(bytes)};
   const auto run = [&](int first_in, int first_out) {
-    const auto own = [&](Rows rows) { return slice(rows, first_in, segment.count); };
-    probe.backend().delta({shape, 0, {&segment, 1}}, weights,
-                          {own(in.mixed), own(in.gate), own(in.time), own(in.strength)},
-                          slice(out, first_out, segment.count));
+    run_layer(RecurrentLayer{{}, bytes, {&segment, 1}}, first_in,
+              slice(out, first_out, segment.count));
   };
   run(0, 0);
   segment.tree = &tree;
@@ -246,6 +243,27 @@ void try_delta(Probe& probe, Outcome& outcome, int key_size) {
   probe.backend().finish();
   outcome.add(out);
   outcome.expect_same(slice(out, 8, 1), slice(out, 9, 1));
+}
+
+void try_delta(Probe& probe, Outcome& outcome, int key_size) {
+  const DeltaShape shape = {1, 2, key_size, 5, 4, false};
+  const DeltaWeights weights = probe.delta_weights(shape);
+  const DeltaInputs in = probe.delta_inputs(shape, 9);
+  const auto run = [&](const RecurrentLayer& layer, int first, Rows out) {
+    const auto own = [&](Rows rows) { return slice(rows, first, out.count); };
+    probe.backend().delta({layer, shape}, weights,
+                          {own(in.mixed), own(in.gate), own(in.time), own(in.strength)}, out);
+  };
+  try_recurrent(probe, outcome, probe.backend().delta_bytes(shape), run);
+}
+
+void try_short_convolution(Probe& probe, Outcome& outcome) {
+  const ShortConvolution convolution = {probe.rows(5, 10).data, probe.rows(1, 10).data, 10, 5};
+  const Rows in = probe.rows(9, 30);
+  const auto run = [&](const RecurrentLayer& layer, int first, Rows out) {
+    probe.backend().short_convolution(layer, convolution, slice(in, first, out.count), out);
+  };
+  try_recurrent(probe, outcome, convolution.bytes(), run);
 }
 
 Ranking rank_random_rows(Probe& probe) {
@@ -420,7 +438,9 @@ std::vector<Trial> all_trials() {
     }
   }
   add("product_f32, with a norm or a gate,", kFloatTolerance, try_fusing);
-  add("route, sort_uses, list_tiles or route_and_sort", kFloatTolerance, try_experts);
+  for (const bool by_sigmoid : {false, true}) {
+    add("route, sort_uses, list_tiles or route_and_sort", kFloatTolerance, try_experts, by_sigmoid);
+  }
   add("store_kv", kHalfTolerance, try_cache, false);
   add("compact_kv", kHalfTolerance, try_cache, true);
   for (const int size : {64, 128, 256, 512}) {
@@ -433,6 +453,7 @@ std::vector<Trial> all_trials() {
   add("merge_splits", kHalfTolerance, try_attention, 24, 255, 2, KvType::kF16);
   add("delta_prepare, delta_advance_128 or delta_finish", kFloatTolerance, try_delta, 128);
   add("delta_advance_256", kFloatTolerance, try_delta, 130);
+  add("short_convolution", kFloatTolerance, try_short_convolution);
   add("rank_slices or merge_ranks", kFloatTolerance, try_ranking);
   add("describe_ranks", kFloatTolerance, try_description);
   add("accept_path", kFloatTolerance, try_accepting, 0.0);

@@ -29,7 +29,7 @@ class TextDrafter final : public Drafter {
 
   std::unique_ptr<DraftSession> open() override;
   int64_t session_bytes(int64_t tokens) const override {
-    return sequence_bytes(pool_, decoder_.model().delta_shape(),
+    return sequence_bytes(pool_, decoder_.model().recurrent_bytes,
                           std::min<int64_t>(tokens, kLongestWindow));
   }
 
@@ -39,7 +39,7 @@ class TextDrafter final : public Drafter {
  private:
   friend class TextSession;
 
-  SequenceCache empty_cache() { return {pool_, decoder_.model().delta_shape()}; }
+  SequenceCache empty_cache() { return {pool_, decoder_.model().recurrent_bytes}; }
 
   std::shared_ptr<const VocabularyPair> vocabularies_;
   KvPool pool_;

@@ -1,7 +1,7 @@
 """A model from any format, ready to be written as a native file."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -82,14 +82,17 @@ def read_folder(folder: Path, adapter: Adapter | None = None) -> Checkpoint:
 
 
 def _renamed(stored: dict[str, Tensor], names: Mapping[str, str], folder: Path) -> Weights:
-    """The first of `names` that fits a tensor applies."""
+    """Each of `names` applies in turn."""
 
-    def replaced(name: str, pairs: Iterable[tuple[str, str]]) -> list[str]:
-        return [name.replace(old, new) for old, new in pairs if old in name][:1]
+    def usual(name: str) -> str:
+        for old, new in names.items():
+            name = name.replace(old, new)
+        return name
 
-    usual = [((replaced(name, names.items()) or [name])[0], t) for name, t in stored.items()]
-    back = [(new, old) for old, new in names.items()]
-    return Weights(usual, folder, "config.json", lambda name: replaced(name, back))
+    def own(name: str) -> list[str]:
+        return [name.replace(new, old) for old, new in names.items() if new in name][:1]
+
+    return Weights([(usual(name), t) for name, t in stored.items()], folder, "config.json", own)
 
 
 def _with_text_of(adapter: Adapter, checkpoint: Checkpoint, text: Conventions) -> Checkpoint:

@@ -46,6 +46,19 @@ def attention(
     )
 
 
+def attention_by_type(config: Config, window: int) -> Attention:
+    """Where sliding and full layers each have their own RoPE. Newer configs have settings for each
+    type of layer, and older ones flat keys."""
+    by_type = Config(config.section("rope_parameters"), config.source)
+    if window:
+        flat = {"rope_theta": config.get("rope_local_base_freq", 1e4)}
+    else:
+        flat = {"rope_theta": config.get("rope_theta", 1e6)} | config.section("rope_scaling")
+    rope = flat | by_type.section("sliding_attention" if window else "full_attention")
+    own = config.merged({"rope_parameters": rope, "rope_scaling": {}})
+    return replace(attention(own), window=window)
+
+
 def windows(config: Config, full_every: int = 0) -> list[int]:
     """Each layer's window, or 0. Without layer_types, all slide but every `full_every`-th."""
     indices = layer_indices(config)

@@ -35,6 +35,12 @@ class FeedForwards:
     def mixture(self, at: str, experts: Experts) -> Placed:
         count, width, hidden = experts.count, experts.width, self._hidden
         placed = self._linear("router", f"{at}.gate", count, hidden, experts.bias)
+        if experts.by_sigmoid:
+            bias = placed["router"].with_values(np.zeros(count))
+            if experts.choice_bias:
+                bias = self._weights.take(f"{at}.expert_bias", count)
+            placed["experts.choice_bias"] = bias
+            placed["experts.scales"] = bias.with_values(np.full(count, experts.scale))
         if experts.shared_gate:
             placed |= self._linear("shared_gate", f"{at}.shared_expert_gate", 1, hidden)
         if experts.shared_width:

@@ -9,7 +9,16 @@ from kapitsa._formats.tensors import Tensor
 from kapitsa._formats.weights import Weights
 from kapitsa._models.feed_forwards import FeedForwards
 from kapitsa._models.placed import Placed, linear, parted, scaled, under
-from kapitsa._models.spec import Attention, DeltaNet, Dense, DenseAndExperts, Experts, Layer, Spec
+from kapitsa._models.spec import (
+    Attention,
+    DeltaNet,
+    Dense,
+    DenseAndExperts,
+    Experts,
+    Layer,
+    ShortConvolution,
+    Spec,
+)
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # The same module is the norm before the feed-forward in one, and that after attention in the other.
@@ -108,9 +117,13 @@ class Placement:
         placed = {"mixer_norm": self._norm(f"{at}.input_layernorm", self._hidden)}
         if isinstance(layer.mixer, DeltaNet):
             placed |= under("delta", self._delta(f"{at}.linear_attn", layer.mixer))
+        elif isinstance(layer.mixer, ShortConvolution):
+            placed |= under("convolution", self._convolution(f"{at}.conv", layer.mixer))
         else:
             placed |= under("attention", self._attention(f"{at}.self_attn", layer.mixer))
         norms = _PRE_AND_POST_NORMS if layer.post_norms else _PRE_NORM
+        if not layer.post_norms and self._weights.peek(f"{at}.pre_feedforward_layernorm.weight"):
+            norms = {"feed_forward_norm": "pre_feedforward_layernorm"}
         placed |= self._norms(at, norms) | self._feed_forward(at, layer.feed_forward)
         if size := self._spec.per_layer_size:
             placed |= self._linear(
@@ -151,6 +164,8 @@ class Placement:
         placed |= self._linear("out", f"{at}.o_proj", self._hidden, queries, attention.out_bias)
         if attention.head_norms:
             placed["query_norm"] = self._norm(f"{at}.q_norm", size)
+        if attention.head_gates:
+            placed |= self._linear("head_gate", f"{at}.gate_proj", attention.heads, self._hidden)
         if attention.sinks:
             placed["sinks"] = self._weights.take(f"{at}.sinks", attention.heads)
         if attention.kv_source is not None:
@@ -180,12 +195,25 @@ class Placement:
                 placed |= self._linear("value", f"{at}.v_proj", keys, hidden, bias)
         return placed
 
+    def _taps(self, name: str, channels: int, taps: int) -> Tensor:
+        """Each format puts a convolution's axis of one in another place, or leaves it out."""
+        shapes = [(channels, *rest) for rest in ((1, taps), (taps, 1), (taps,))]
+        found = self._weights.peek(name)
+        shape = found.shape if found and found.shape in shapes else shapes[0]
+        kernel = self._weights.take(name, *shape)
+        return kernel.with_values(kernel.floats().reshape(channels, taps).T)
+
+    def _convolution(self, at: str, mixer: ShortConvolution) -> Placed:
+        hidden, bias = self._hidden, mixer.bias
+        return {
+            **self._linear("in", f"{at}.in_proj", 3 * hidden, hidden, bias),
+            **self._linear("out", f"{at}.out_proj", hidden, hidden, bias),
+            "taps": self._taps(f"{at}.conv.weight", hidden, mixer.taps),
+            **({"taps.bias": self._weights.take(f"{at}.conv.bias", hidden)} if bias else {}),
+        }
+
     def _delta(self, at: str, net: DeltaNet) -> Placed:
         hidden, heads, take = self._hidden, net.value_heads, self._weights.take
-        # Each format puts the convolution's axis of one in another place, or leaves it out.
-        shapes = [(net.channels, *rest) for rest in ((1, net.taps), (net.taps, 1), (net.taps,))]
-        found = self._weights.peek(name := f"{at}.conv1d.weight")
-        kernel = take(name, *(found.shape if found and found.shape in shapes else shapes[0]))
         if self._weights.peek(f"{at}.A"):
             log_decay = take(f"{at}.A", heads)
         else:
@@ -198,7 +226,7 @@ class Placement:
             **self._linear("time", f"{at}.in_proj_a", heads, hidden),
             **self._linear("strength", f"{at}.in_proj_b", heads, hidden),
             **self._linear("out", f"{at}.out_proj", hidden, net.values),
-            "convolution": kernel.with_values(kernel.floats().reshape(net.channels, net.taps).T),
+            "convolution": self._taps(f"{at}.conv1d.weight", net.channels, net.taps),
             "log_decay": log_decay,
             "time_bias": take(f"{at}.dt_bias", heads),
             "norm": take(f"{at}.norm.weight", net.value_size),  # never zero-centred

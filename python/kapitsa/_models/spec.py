@@ -35,6 +35,7 @@ class Attention:
     score_scale: float | None = None  # by default 1 / sqrt(head_size)
     head_norms: bool = False
     gated: bool = False  # each head of q_proj is a query and then a gate
+    head_gates: bool = False  # gate_proj has one for each head
     bias: bool = False  # on the queries, keys and values
     out_bias: bool = False
     rope_amplitude: float = 1  # on the cosines and sines
@@ -84,6 +85,20 @@ class DeltaNet:
 
 
 @dataclass(frozen=True)
+class ShortConvolution:
+    """See Backend::short_convolution in csrc/backend/backend.h."""
+
+    taps: int
+    bias: bool = False  # on the convolution and on both projections
+
+    def sizes(self) -> dict[str, int]:
+        return {"convolution_taps": self.taps}
+
+
+Mixer = Attention | DeltaNet | ShortConvolution
+
+
+@dataclass(frozen=True)
 class Dense:
     width: int
     bias: bool = False
@@ -102,6 +117,9 @@ class Experts:
     shared_gate: bool = False
     bias: bool = False  # on the router and on all three projections
     interleaved: bool = False  # fused gates and ups alternate, and floats are stored transposed
+    by_sigmoid: bool = False  # and not by a softmax
+    choice_bias: bool = False  # on the sigmoids, for choosing only
+    scale: float = 1  # on the weights of such experts
 
     def sizes(self) -> dict[str, int]:
         sizes = {"experts": self.count, "experts_used": self.used, "expert_size": self.width}
@@ -123,7 +141,7 @@ class DenseAndExperts:
 class Layer:
     """x += residual_scale * mixer(norm(x)), and then the same with the feed-forward."""
 
-    mixer: Attention | DeltaNet
+    mixer: Mixer
     feed_forward: Dense | Experts | DenseAndExperts
     residual_scale: float = 1
     activation: Activation = SILU

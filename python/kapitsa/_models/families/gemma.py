@@ -102,15 +102,7 @@ def _text_config(config: Config, **defaults: int) -> Config:
 
 
 def _attention(config: Config, window: int) -> Attention:
-    """Newer configs have RoPE settings for each type of layer, and older ones flat keys."""
-    by_type = Config(config.section("rope_parameters"), config.source)
-    if window:
-        flat = {"rope_theta": config.get("rope_local_base_freq", 1e4)}
-    else:
-        flat = {"rope_theta": config.get("rope_theta", 1e6)} | config.section("rope_scaling")
-    rope = flat | by_type.section("sliding_attention" if window else "full_attention")
-    own = config.merged({"rope_parameters": rope, "rope_scaling": {}})
-    return replace(common.attention(own), head_norms=True, window=window)
+    return replace(common.attention_by_type(config, window), head_norms=True)
 
 
 def _decoder(config: Config, layers: Iterable[Layer]) -> Spec:

@@ -9,7 +9,7 @@ import numpy as np
 from kapitsa._base.errors import KapitsaError
 from kapitsa._formats.tensors import Tensor
 from kapitsa._models.family import Gguf
-from kapitsa._models.spec import Attention, DeltaNet, Spec
+from kapitsa._models.spec import Attention, DeltaNet, Mixer, Spec
 
 _OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 # A key is a module, or the whole of a name within its layer.
@@ -72,9 +72,7 @@ def gguf_names(gguf: Gguf, name: str) -> list[str]:
     return [prefix + own for own in found]
 
 
-def _separated(
-    name: str, tensor: Tensor, mixer: Attention | DeltaNet | None
-) -> Iterator[tuple[str, Tensor]]:
+def _separated(name: str, tensor: Tensor, mixer: Mixer | None) -> Iterator[tuple[str, Tensor]]:
     """Projections that share an input may be joined. The parts keep GGUF's names."""
     module, _, kind = name.partition(".")
     heights = _heights(module, mixer)
@@ -92,20 +90,20 @@ def _separated(
         first += height
 
 
-def _heights(module: str, mixer: Attention | DeltaNet | None) -> dict[str, int]:
+def _heights(module: str, mixer: Mixer | None) -> dict[str, int]:
     """The rows of each part, in order; nothing for a tensor that is not joined."""
     if isinstance(mixer, DeltaNet):
         return {
             "attn_qkv_gate": {"attn_qkv": mixer.channels, "attn_gate": mixer.values},
             "ssm_beta_alpha": {"ssm_beta": mixer.value_heads, "ssm_alpha": mixer.value_heads},
         }.get(module, {})
-    if mixer is None or module != "attn_qkv":
+    if not isinstance(mixer, Attention) or module != "attn_qkv":
         return {}
     queries, keys = mixer.heads * mixer.head_size, mixer.kv_heads * mixer.head_size
     return {"attn_q": (2 if mixer.gated else 1) * queries, "attn_k": keys, "attn_v": keys}
 
 
-def _restored(name: str, tensor: Tensor, mixer: Attention | DeltaNet | None, gguf: Gguf) -> Tensor:
+def _restored(name: str, tensor: Tensor, mixer: Mixer | None, gguf: Gguf) -> Tensor:
     module = name.partition(".")[0]
     if module == "ffn_gate_inp_shexp" and len(tensor.shape) == 1:
         return replace(tensor, shape=(1, *tensor.shape))
