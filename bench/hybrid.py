@@ -2,6 +2,7 @@
 
 The weights are random, so this measures cost and says nothing of acceptance. Each pass gives logits
 for all of its rows. Ours also commits a path, which its next pass applies within the timing.
+A long prompt is timed too, against the faster of llama.cpp's two kinds of attention.
 """
 
 import random
@@ -64,11 +65,26 @@ def tree_memory(path: Path, threads: int) -> int:
     return resident_bytes() - before - 31 * 4 * random_models.VOCABULARY
 
 
+def prompt_speeds(runtime: Runtime, llama: peer.Peer, path: Path, tokens: int) -> list[float]:
+    """Ours and theirs, in tokens a second. Ours is the mean of a run before each of theirs."""
+    ids = random.Random(0).choices(range(random_models.VOCABULARY), k=tokens)
+    ours, theirs = [], []
+    with llama.followers(path, tokens, 1) as sides:
+        for side in sides:
+            reply = runtime.generate(ids, {"max_tokens": 1, "cache_prompt": False})
+            ours.append(tokens / reply.stats.prefill_s)
+            theirs.append(1000 * tokens / side.pass_ms(0, tokens, all_logits=False))
+    return [statistics.mean(ours), max(theirs)]
+
+
 def main() -> None:
-    arguments = parser(__doc__, peer=True).parse_args()
+    flags = parser(__doc__, peer=True)
+    flags.add_argument("--prompt", type=int, default=8000, help="the long prompt's tokens")
+    arguments = flags.parse_args()
     llama = peer.Peer(arguments.llama_cpp, arguments.threads)
     times = [["ms for a pass", "Kapitsa", "llama.cpp", "ratio", "lowest", "highest"]]
     memory = [["MB", "file", "extra for 32 rows", "two recurrent states"]]
+    prompts = [[f"tok/s in a prompt of {arguments.prompt}", "Kapitsa", "llama.cpp", "ratio", "kv"]]
     for shape in (random_models.DENSE, random_models.MOE):
         path = llama.models / f"random-{shape.name}.gguf"
         if not path.exists():
@@ -84,10 +100,14 @@ def main() -> None:
             spread = [statistics.median(ratios), min(ratios), max(ratios)]
             label = f"{shape.name}, {rows} row{'s' * (rows > 1)}"
             times.append([label, *(f"{x:.1f}" for x in medians), *(f"{x:.2f}" for x in spread)])
+        own, other = prompt_speeds(runtime, llama, path, arguments.prompt)
+        prompts.append(
+            [shape.name, f"{own:.0f}", f"{other:.0f}", f"{own / other:.2f}", runtime.builder.kv]
+        )
         extra = in_new_process(tree_memory, path, arguments.threads)
         sizes = (path.stat().st_size, extra, 2 * shape.recurrent_state_bytes)
         memory.append([shape.name, *(f"{size / MB:.0f}" for size in sizes)])
-    print(format_table(times), format_table(memory), sep="\n\n")
+    print(*map(format_table, (times, prompts, memory)), sep="\n\n")
 
 
 if __name__ == "__main__":
