@@ -118,8 +118,8 @@ void DeltaOps::run_heads(const DeltaLayer& layer, const Segment& segment,
   const DeltaShape shape = layer.shape;
   const int keys = padded(shape.key_size);
   const int values = padded(shape.value_size);
-  const size_t strip_floats =
-      static_cast<size_t>(keys) * kLanes * (1 + std::ranges::max(steps_, {}, &DeltaStep::to).to);
+  const size_t strip_floats = static_cast<size_t>(keys) * kLanes * kMostStrips *
+                              (1 + std::ranges::max(steps_, {}, &DeltaStep::to).to);
   scratch_.reserve(strip_floats + steps_.size() * (2 * keys + values + kLanes));
   pool_.run(shape.value_heads, [&](int head, int thread) {
     const int sharing = shape.value_heads / shape.key_heads;

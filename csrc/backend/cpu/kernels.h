@@ -125,6 +125,7 @@ struct Q8Task {
 
 // The slot of a delta step that is the sequence's own state. Others are scratch.
 inline constexpr int kCommitted = -1;
+inline constexpr int kMostStrips = 2;  // that go through the steps together
 
 // One token's turn in a delta layer. The pointers are to rows of all heads.
 struct DeltaStep {
@@ -149,7 +150,7 @@ struct DeltaTask {
   const DeltaStep* steps;
   int count;
   float* state;        // [strip][key value][16 columns]
-  float* strips;       // scratch, a strip for each slot
+  float* strips;       // scratch, kMostStrips for each slot
   float* step_values;  // scratch: for each step, two keys, a value and a vector more
 };
 

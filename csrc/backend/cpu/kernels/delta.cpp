@@ -73,32 +73,82 @@ KAPITSA_INLINE Floats total_of(const Floats (&sums)[kChains]) {
 }
 
 // to = decay * from + key * (beta * (value - decay * from . key)), and the output is to . query.
-template <bool Output>
-void advance(const StepValues& values, int column, int size, const float* from, float* to) {
+// Neighbouring strips share the loads of the key and the query, which would otherwise set the pace.
+template <int Strips, bool Output>
+void advance(const StepValues& values, int column, int size, const float* from, float* to,
+             bool prefetch) {
+  const int strip_size = size * kLanes;
+  const float* key = values.key;
+  const float* query = values.query;
   const Floats decay = splat(values.gates[0]);
-  Floats recalled[kChains] = {splat(0), splat(0), splat(0), splat(0)};
-  for (int first = 0; first < size; first += kChains) {
+  Floats sums[Strips][kChains];
+  Floats change[Strips];
+  const auto each_strip = [](auto work) __attribute__((always_inline)) {
     KAPITSA_UNROLL
-    for (int chain = 0; chain < kChains; ++chain) {
-      const int i = first + chain;
-      recalled[chain] = fma(splat(values.key[i]), load(from + i * kLanes), recalled[chain]);
-    }
-  }
-  const Floats change =
-      splat(values.gates[1]) * (load(values.value + column) - decay * total_of(recalled));
+    for (int strip = 0; strip < Strips; ++strip) work(strip);
+  };
+  const auto clear = [&](int strip) {
+    KAPITSA_UNROLL
+    for (Floats& sum : sums[strip]) sum = splat(0);
+  };
 
-  Floats read[kChains] = {splat(0), splat(0), splat(0), splat(0)};
+  each_strip(clear);
   for (int first = 0; first < size; first += kChains) {
     KAPITSA_UNROLL
     for (int chain = 0; chain < kChains; ++chain) {
       const int i = first + chain;
-      __builtin_prefetch(from + (size + i) * kLanes);  // the next strip, if this is the state
-      const Floats state = fma(splat(values.key[i]), change, decay * load(from + i * kLanes));
-      store(to + i * kLanes, state);
-      if (Output) read[chain] = fma(splat(values.query[i]), state, read[chain]);
+      each_strip([&](int strip) {
+        const Floats state = load(from + strip * strip_size + i * kLanes);
+        sums[strip][chain] = fma(splat(key[i]), state, sums[strip][chain]);
+      });
     }
   }
-  if (Output) store(values.value + column, total_of(read));
+  each_strip([&](int strip) {
+    const Floats value = load(values.value + column + strip * kLanes);
+    change[strip] = splat(values.gates[1]) * (value - decay * total_of(sums[strip]));
+  });
+
+  each_strip(clear);
+  for (int first = 0; first < size; first += kChains) {
+    for (int at = 0; prefetch && at < Strips * kChains; ++at) {
+      __builtin_prefetch(from + Strips * (strip_size + first * kLanes) + at * kLanes);
+    }
+    KAPITSA_UNROLL
+    for (int chain = 0; chain < kChains; ++chain) {
+      const int i = first + chain;
+      const Floats own_key = splat(key[i]);
+      const Floats own_query = splat(Output ? query[i] : 0);
+      Floats state[Strips];
+      each_strip([&](int strip) { state[strip] = load(from + strip * strip_size + i * kLanes); });
+      each_strip([&](int strip) {
+        const Floats next = fma(own_key, change[strip], decay * state[strip]);
+        store(to + strip * strip_size + i * kLanes, next);
+        if (Output) sums[strip][chain] = fma(own_query, next, sums[strip][chain]);
+      });
+    }
+  }
+  if (!Output) return;
+  each_strip(
+      [&](int strip) { store(values.value + column + strip * kLanes, total_of(sums[strip])); });
+}
+
+// Takes the strips from this column on through all steps, so many at a time.
+template <int Strips>
+void advance_strips(const DeltaTask& task, int column) {
+  const int size = task.padded_key_size;
+  for (; column + Strips * kLanes <= task.padded_value_size; column += Strips * kLanes) {
+    const auto strips = [&](int slot) {
+      return slot == kCommitted ? task.state + column * size
+                                : task.strips + slot * Strips * size * kLanes;
+    };
+    for (int index = 0; index < task.count; ++index) {
+      const DeltaStep& step = task.steps[index];
+      const auto run = step.out != nullptr ? advance<Strips, true> : advance<Strips, false>;
+      // The first step reads the sequence's state, and asks for the next strips of it.
+      run(values_of(task, index), column, size, strips(step.from), strips(step.to), index == 0);
+    }
+  }
+  if constexpr (Strips > 1) advance_strips<1>(task, column);
 }
 
 void write_output(const DeltaTask& task, int index) {
@@ -116,19 +166,7 @@ void write_output(const DeltaTask& task, int index) {
 
 void delta_head(const DeltaTask& task) {
   for (int index = 0; index < task.count; ++index) prepare(task, index);
-
-  const int size = task.padded_key_size;
-  for (int column = 0; column < task.padded_value_size; column += kLanes) {
-    const auto strip = [&](int slot) {
-      return slot == kCommitted ? task.state + column * size : task.strips + slot * size * kLanes;
-    };
-    for (int index = 0; index < task.count; ++index) {
-      const DeltaStep& step = task.steps[index];
-      const auto run = step.out != nullptr ? advance<true> : advance<false>;
-      run(values_of(task, index), column, size, strip(step.from), strip(step.to));
-    }
-  }
-
+  advance_strips<kFloatSums >= kMostStrips * kChains ? kMostStrips : 1>(task, 0);
   for (int index = 0; index < task.count; ++index) {
     if (task.steps[index].out != nullptr) write_output(task, index);
   }
