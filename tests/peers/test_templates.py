@@ -24,6 +24,7 @@ from support.histories import ANY_ROLES, conversation, lost_words
 WRITING_CALLS = [
     "Qwen3.5-4B",
     "Qwen3-Coder",
+    "LFM3",
     "Qwen-Qwen3-0.6B",
     "Qwen-Qwen2.5-7B-Instruct",
     "NousResearch-Hermes-3-Llama-3.1-8B-tool_use",
@@ -40,6 +41,9 @@ WRITING_CALLS = [
 OTHERS = [
     "HuggingFaceTB-SmolLM3-3B",
     "ibm-granite-granite-3.3-2B-Instruct",
+    "LFM2-8B-A1B",
+    "LFM2.5-Instruct",
+    "LFM2.5-8B-A1B",
     "google-gemma-2-2b-it",
     "microsoft-Phi-3.5-mini-instruct",
     "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",

@@ -42,6 +42,17 @@ def _gemma(calls):
     return "".join(f"<|tool_call>call:{n}{_gemma_value(a)}<tool_call|>" for n, a in calls)
 
 
+def _pythonic(calls):
+    def written(arguments):
+        keys = {
+            key: key if key.isascii() and key.isidentifier() else dumps(key) for key in arguments
+        }
+        return ", ".join(f"{keys[key]}={dumps(value)}" for key, value in arguments.items())
+
+    listed = ", ".join(f"{name}({written(arguments)})" for name, arguments in calls)
+    return f"<|tool_call_start|>[{listed}]<|tool_call_end|>"
+
+
 def _harmony(calls):
     header = "<|start|>assistant<|channel|>commentary to=functions.{} <|constrain|>json<|message|>"
     return "<|end|>".join(header.format(name) + dumps(arguments) for name, arguments in calls)
@@ -129,6 +140,11 @@ FORMS = {
         _turns(_SAID + "{% if m.tools %}<|tool|>{{ m.tools }}<|/tool|>{% endif %}<|end|>"),
         _listed("<|tool_call|>", "<|/tool_call|>"),
         ("<|tool_call|>", "<|/tool_call|>", "<|end|>"),
+    ),
+    "lfm2": Form(
+        _turns(_SAID, "{% if tools %}List of tools: [{{ tools | tojson }}]{% endif %}"),
+        _pythonic,
+        ("<|tool_call_start|>", "<|tool_call_end|>"),
     ),
     "nemo": Form(
         _turns(

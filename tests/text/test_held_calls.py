@@ -53,6 +53,15 @@ def test_keys_come_in_any_order(name, tokens):
     assert model_of(name, tokens).read(text, SCHEMAS).items == [ToolCall("note", arguments)]
 
 
+def test_python_calls_may_have_pythons_own_spellings():
+    more = {"a": [None, 1.5, "it's"], "b": False}
+    text = f"[note(path='a\\'\\n\"', text='1\n2', mode='w', on=True), files.list(more={more!r})]"
+    assert read("lfm2", f"<|tool_call_start|>{text}<|tool_call_end|>").items == [
+        ToolCall("note", {"path": "a'\n\"", "text": "1\n2", "mode": "w", "on": True}),
+        ToolCall("files.list", {"more": more}),
+    ]
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [

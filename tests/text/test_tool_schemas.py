@@ -18,7 +18,7 @@ from support.call_forms import FORMS
 from support.replies import model_of
 from support.tiny import END_TOKEN
 
-each_syntax = pytest.mark.parametrize("name", ["hermes", "xml", "gemma"])
+each_syntax = pytest.mark.parametrize("name", ["hermes", "xml", "gemma", "lfm2"])
 
 
 class Colour(enum.Enum):

@@ -1,8 +1,8 @@
 """Writes grammars in llguidance's dialect of Lark."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from kapitsa._base.errors import SchemaError
 from kapitsa._chat.grammar import strict
@@ -105,6 +105,16 @@ def all_given(keys: int) -> str:
     return f"is_ones([0:{min(keys, TRACKED_KEYS)}])" if keys else "true"
 
 
+class ObjectSyntax(NamedTuple):
+    """In Lark."""
+
+    open: str
+    colon: str
+    close: str
+    key: Callable[[str], str]
+    any_key: str
+
+
 class Arguments:
     """The rules for one tool's arguments, as JSON. A form with another syntax overrides a part.
 
@@ -125,6 +135,10 @@ class Arguments:
 
     def key(self, key: str) -> str:
         return quoted(as_json(key))
+
+    def syntax(self, depth: int) -> ObjectSyntax:
+        """Of an object at this depth. That of the arguments themselves is 0."""
+        return ObjectSyntax('"{"', '":"', '"}"', self.key, self.any_key)
 
     def string(self) -> str:
         return "STRING"
@@ -223,11 +237,14 @@ class Arguments:
 
     def _object(self, kinds: list[dict[str, Any]], depth: int) -> str:
         schemas, required, other = self.keys(kinds, depth)
+        opening, colon, closing, write_key, any_key = self.syntax(depth)
         some, rest = self.rules.new_name(), self.rules.new_name()
         choices = []
         for at, (key, own) in enumerate(schemas.items()):
             if (value := self.value(own, depth)) is not None:
-                choices.append(f'{self.key(key)} SPACE? ":" SPACE? {value} SPACE? {once(at, rest)}')
+                choices.append(
+                    f"{write_key(key)} SPACE? {colon} SPACE? {value} SPACE? {once(at, rest)}"
+                )
             elif at < required:
                 raise unenforceable(self.tool, f"no value fits {key}")
         more = (
@@ -236,19 +253,19 @@ class Arguments:
             else "true"
         )
         if other is not False and (value := self.value([other], depth)):
-            listed_keys = " | ".join(map(self.key, schemas))
-            key = f"({self.any_key}) & ~({listed_keys})" if schemas else self.any_key
-            entry = f'{self.rules.add(key, kind="TERMINAL")} SPACE? ":" SPACE? {value} SPACE?'
+            listed_keys = " | ".join(map(write_key, schemas))
+            key = f"({any_key}) & ~({listed_keys})" if schemas else any_key
+            entry = f"{self.rules.add(key, kind='TERMINAL')} SPACE? {colon} SPACE? {value} SPACE?"
             if not choices:
-                return f'"{{" SPACE? ({entry} ("," SPACE? {entry})*)? "}}"'
+                return f'{opening} SPACE? ({entry} ("," SPACE? {entry})*)? {closing}'
             choices, more = [*choices, f"{entry} {rest}::_"], "true"
         if not choices:
-            return '"{" SPACE? "}"'
+            return f"{opening} SPACE? {closing}"
         self.rules.define(f"{some}::_", choices)
-        ending = f'"}}" %if {all_given(required)}'
+        ending = f"{closing} %if {all_given(required)}"
         self.rules.define(f"{rest}::_", [f'"," SPACE? {some}::_ %if {more}', ending])
-        empty = "" if required else ' | "}"'
-        return f'"{{" SPACE? ({some}::0x0{empty})'
+        empty = "" if required else f" | {closing}"
+        return f"{opening} SPACE? ({some}::0x0{empty})"
 
 
 def _is_whole(kind: Mapping[str, Any]) -> bool:

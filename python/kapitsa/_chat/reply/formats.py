@@ -10,6 +10,7 @@ from kapitsa._chat.reply.forms.hermes import Hermes
 from kapitsa._chat.reply.forms.listed import Listed
 from kapitsa._chat.reply.forms.llama import Llama
 from kapitsa._chat.reply.forms.mistral import Mistral
+from kapitsa._chat.reply.forms.pythonic import Pythonic
 from kapitsa._chat.reply.forms.qwen_xml import QwenXml
 from kapitsa._chat.reply.parser import REASONING_TAGS, ReplyParser
 
@@ -24,6 +25,7 @@ _FORMS: tuple[CallForm, ...] = (
     PHI_FORM,
     Listed("<|tool_call|>", "<|tool_call|>"),
     QwenXml(),
+    Pythonic(),
     Hermes(),
     Llama(),
 )

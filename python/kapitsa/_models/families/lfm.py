@@ -148,7 +148,8 @@ _NAMES = {
     ".feed_forward.": ".mlp.",
     **{f".{own}.": f".{usual}." for own, usual in _PROJECTIONS.items()},  # of single experts
 }
-_TEXT = Conventions(("<|im_end|>",), ("<|startoftext|>", "<|pad|>"))
+_TOOL_TAGS = [f"<|tool_{x}_{y}|>" for x in ("list", "call", "response") for y in ("start", "end")]
+_TEXT = Conventions(("<|im_end|>",), ("<|startoftext|>", "<|pad|>", *_TOOL_TAGS))
 _family = partial(Family, names=_NAMES, text=_TEXT)
 FAMILIES = [
     _family("lfm2", "Lfm2", partial(_lfm2, feed_forward=_dense), _gguf("lfm2")),
