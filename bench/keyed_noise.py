@@ -32,9 +32,7 @@ def _replies(
         arguments.model, home, draft=arguments.draft, threads=arguments.threads
     ) as runtime:
         for seed, prompt in enumerate(read_prompt_set(None)):
-            job = runtime.prepare(
-                as_prompt(runtime, prompt.text), options | {"seed": seed}
-            )
+            job = runtime.prepare(as_prompt(runtime, prompt.text), options | {"seed": seed})
             job.request.sampling.keyed_drafts = keyed
             replies += runtime.run([job])
     return replies

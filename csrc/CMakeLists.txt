@@ -31,6 +31,10 @@ add_library(kapitsa STATIC
   cache/kv_pool.cpp
   cache/recurrent_state.cpp
   model/builder.cpp
+  model/calibration/calibrate.cpp
+  model/calibration/input_statistics.cpp
+  model/calibration/rounder.cpp
+  model/calibration/sensitivity.cpp
   model/decoder.cpp
   model/delta_net.cpp
   model/named_integers.cpp
@@ -109,9 +113,11 @@ function(kapitsa_add_isa name)
     backend/cpu/kernels/delta.cpp
     backend/cpu/kernels/elementwise.cpp
     backend/cpu/kernels/float_product.cpp
+    backend/cpu/kernels/quantized_input.cpp
     backend/cpu/kernels/quantized_product.cpp
     backend/cpu/kernels/table.cpp
     backend/cpu/kernels/rank.cpp
+    backend/cpu/kernels/rounding.cpp
   )
   target_compile_definitions(kapitsa_${name} PRIVATE
     KAPITSA_ISA=${name} KAPITSA_ISA_HEADER="backend/cpu/simd/${name}.h")

@@ -124,14 +124,14 @@ struct Use {
   int tile_rows;  // 0 unless it is the first of a tile
 };
 
-enum RowOperation : int { kNorm, kScale, kAddScaled, kAddGated, kAddExperts };
+enum RowOperation : int { kNorm, kScale, kAddScaled, kAddGated, kAddExperts, kRotate };
 
 struct RowStep {
   RowsView in;  // for experts, a row for each use
   RowsView out;
-  Pointer<const float> factors;  // a gain for each column, or a gate for each row
+  Pointer<const float> factors;  // a gain or a factor for each column, or a gate for each row
   Pointer<const Use> uses;
-  float number;  // an epsilon or a factor
+  float number;  // an epsilon, a factor or the length of a rotation's block
   int operation;
 };
 

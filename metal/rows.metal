@@ -1,5 +1,6 @@
 // Norms, gates and copies. The grid's y is the row.
 #include "metal/glu.h"
+#include "metal/hadamard.h"
 #include "metal/norm.h"
 
 inline float stepped(constant RowStep& step, int row, int at, float before) {
@@ -15,6 +16,26 @@ inline float stepped(constant RowStep& step, int row, int at, float before) {
   return fma(step.number, value, step.operation == kAddScaled ? before : 0.0f);
 }
 
+// As Rotation in backend/views.h. A simdgroup takes a block, and a lane reads back only what it
+// wrote.
+inline void rotate_row(device const float* in, device const float* factors, int block, int width,
+                       device float* out, int simd, int lane) {
+  for (int start = simd * block + lane; start < width; start += kSimdgroups * block) {
+    for (int at = start; at < start + block; at += kLanes) {
+      out[at] = hadamard_of_lanes(in[at] * factors[at], lane);
+    }
+    for (int distance = kLanes; distance < block; distance *= 2) {
+      for (int at = start; at < start + block; at += kLanes) {
+        if ((at & distance) != 0) continue;
+        const float low = out[at];
+        const float high = out[at + distance];
+        out[at] = low + high;
+        out[at + distance] = low - high;
+      }
+    }
+  }
+}
+
 // A threadgroup takes a row through operations that would each need a dispatch and a barrier.
 KERNEL(row_steps, RowArguments) {
   threadgroup float parts[kSimdgroups];
@@ -26,6 +47,11 @@ KERNEL(row_steps, RowArguments) {
     if (step.operation == kNorm) {
       norm_rows(row_of(step.in, row), step.factors, step.number, 1, step.in.width, out, simd, lane,
                 parts);
+      continue;
+    }
+    if (step.operation == kRotate) {
+      rotate_row(row_of(step.in, row), step.factors, int(step.number), step.in.width, out, simd,
+                 lane);
       continue;
     }
     for (int at = simd * kLanes + lane; at < step.out.width; at += kThreads) {

@@ -14,6 +14,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "backend/views.h"
@@ -50,12 +51,30 @@ using Buffer = std::shared_ptr<std::byte>;
 // any backend of that kind.
 class Matrix {
  public:
-  explicit Matrix(MatrixShape shape) : shape_(shape) {}
+  explicit Matrix(MatrixShape shape, int parts = 1) : shape_(shape), parts_(parts) {}
   virtual ~Matrix() = default;
   const MatrixShape& shape() const { return shape_; }
+  int parts() const { return parts_; }  // of a stack
+  int part_rows() const { return shape_.rows / parts_; }
+
+  // Quantised weights may expect their input rotated. `digest` stands for the factors' values, so
+  // that the matrices which share an input can share its rotation.
+  void rotate_input(Buffer factors, int block, uint64_t digest) {
+    factors_ = std::move(factors);
+    block_ = block;
+    digest_ = digest;
+  }
+  Rotation rotation() const { return {reinterpret_cast<const float*>(factors_.get()), block_}; }
+  bool rotates_like(const Matrix& other) const {
+    return block_ == other.block_ && digest_ == other.digest_;
+  }
 
  private:
   MatrixShape shape_;
+  int parts_;
+  Buffer factors_;
+  int block_ = 0;
+  uint64_t digest_ = 0;
 };
 
 // Fills in the two canonical planes (base/dtype.h) for a range of rows. A backend asks for each
@@ -292,8 +311,8 @@ class Backend {
   virtual void embed(const Matrix& table, std::span<const Token> tokens, Rows out) = 0;
   virtual void rms_norm(Rows in, const float* gain, float epsilon, Rows out) = 0;
 
-  // Several products of one input. Against quantised weights, the input is rounded to 8 bits in
-  // groups of 32 values within a row. Each output is summed in column order.
+  // Several products of one input, which is first rotated if a matrix asks for that. Against
+  // quantised weights, the CPU rounds it to 8 bits, with a scale for each input_span of a row.
   virtual void project(Rows in, std::span<const Projection> projections) = 0;
 
   // out = factor * in, or out += the same. The two may be the same rows.

@@ -13,6 +13,17 @@ struct Rows {
   int width;
 };
 
+// What happens to an input before a product: each value is multiplied by its factor, and then each
+// block goes through a Hadamard transform that is not normalised. The block is a power of two from
+// kShortestRotation to kLongestRotation, and divides the width.
+struct Rotation {
+  const float* factors;  // null for no rotation
+  int block;
+};
+
+inline constexpr int kShortestRotation = 64;
+inline constexpr int kLongestRotation = 1024;
+
 // The cache grows in blocks of this many positions, each holding all layers of one shape.
 inline constexpr int kBlockTokens = 64;
 

@@ -34,9 +34,11 @@ enum class DType : uint8_t {
   kIq3Small = 41,
   kIq3Smallest = 42,
   kMxfp4 = 43,
+  kQ4G64 = 44,
+  kQ6G64 = 45,
 };
 
-inline constexpr int kDTypeCount = 44;
+inline constexpr int kDTypeCount = 46;
 inline constexpr int kGroup = 32;
 
 // How a weight follows from its unsigned code. `centre` is 2^(bits - 1), and `level` is the code's
@@ -104,6 +106,8 @@ inline constexpr Format kFormatsAfterAffine[] = {
     {"iq3s", 4, Scaling::kTableSteps, 8 * kGroup, DType::kF16, 1, 8, &kIq3SmallLevels},
     {"iq3xxs", 4, Scaling::kTableSteps, 8 * kGroup, DType::kF16, 1, 8, &kIq3SmallestLevels},
     {"mxfp4", 4, Scaling::kTableExponent, kGroup, DType::kF16, 0, 1, &kE2M1Levels},
+    {"q4g64", 4, Scaling::kSymmetric, 2 * kGroup, DType::kF16, 1},
+    {"q6g64", 6, Scaling::kSymmetric, 2 * kGroup, DType::kF16, 1},
 };
 
 constexpr Format format_of(DType type) {
@@ -127,6 +131,11 @@ DType dtype_from_name(std::string_view name);
 
 constexpr bool is_quantized(DType type) { return type >= DType::kQ8; }
 constexpr int dtype_bits(DType type) { return format_of(type).bits; }
+
+// How many values of an input share a scale, where it is rounded to 8 bits for this type.
+constexpr int input_span(DType type) {
+  return format_of(type).scaling == Scaling::kSymmetric ? format_of(type).span : kGroup;
+}
 
 // A matrix has a row for each output. It is a plane of values or codes, row after row, and then a
 // plane of records. Rows are padded to whole spans.

@@ -15,7 +15,7 @@
 namespace kapitsa {
 
 File::File(std::string path, Mode mode) : path_(std::move(path)) {
-  const int flags = mode == Mode::kRead ? O_RDONLY : O_WRONLY | O_CREAT | O_TRUNC;
+  const int flags = mode == Mode::kRead ? O_RDONLY : O_RDWR | O_CREAT | O_TRUNC;
   descriptor_ =
       ::open(path_.c_str(), flags | O_CLOEXEC, mode == Mode::kCreatePrivate ? 0600 : 0666);
   if (descriptor_ < 0) fail_to("open");
@@ -71,6 +71,11 @@ void File::write(int64_t offset, std::span<const std::byte> bytes) {
     bytes = bytes.subspan(put);
     offset += put;
   }
+}
+
+// NOLINTNEXTLINE(readability-make-member-function-const): it changes the file
+void File::truncate(int64_t size) {
+  if (::ftruncate(descriptor_, size) != 0) fail_to("write");
 }
 
 // NOLINTNEXTLINE(readability-make-member-function-const): it changes the file

@@ -34,6 +34,7 @@ class File {
   // The mapping may outlive this object, and the file's name.
   Mapping map(int64_t offset, int64_t bytes) const;
   void write(int64_t offset, std::span<const std::byte> bytes);
+  void truncate(int64_t size);
   void sync();
 
  private:

@@ -20,7 +20,8 @@ void bind_device(py::module_& module) {
       .def_property_readonly("backend", &api::Device::backend)
       .def_property_readonly("refusal", &api::Device::refusal)
       .def("fall_back", &api::Device::fall_back);
-  module.def("cpu_backend", &cpu::make_backend);
+  module.def("cpu_backend",
+             [](int threads, std::string_view isa) { return cpu::make_backend(threads, isa); });
   module.def("usable_cores", [](const std::string& root) { return usable_cores(root); });
   module.def("usable_memory", [](const std::string& root) { return usable_memory(root); });
   module.def("check_fits", check_fits);

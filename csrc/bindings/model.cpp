@@ -6,6 +6,7 @@
 
 #include "bindings/bindings.h"
 #include "draft/mtp_drafter.h"
+#include "model/calibration/sensitivity.h"
 #include "model/native_writer.h"
 
 namespace kapitsa::bindings {
@@ -59,6 +60,43 @@ void bind_files(py::module_& module) {
       });
 }
 
+// `read(first, count)` gives the rows' bytes, and `progress(share)` may raise.
+void bind_calibration(py::module_& module) {
+  using calibration::Job;
+  using calibration::Original;
+  py::class_<Original>(module, "Original")
+      .def(py::init([](std::string name, std::string label, std::string_view type, int rows,
+                       int cols, py::object read) {
+        const MatrixShape shape = {dtype_from_name(type), rows, cols};
+        return Original{
+            std::move(name), std::move(label), shape,
+            [shape, held = share(std::move(read))](int first, int count, std::byte* values) {
+              const WithGil gil;
+              const auto bytes = (*held)(first, count).cast<Bytes>();
+              require(bytes.size() == count * shape.value_bytes_per_row(),
+                      "the rows do not match their shape");
+              std::ranges::copy(std::as_bytes(span_of(bytes)), values);
+            }};
+      }));
+  py::class_<Job>(module, "CalibrationJob")
+      .def(py::init([](std::vector<Original> originals, std::vector<std::vector<Token>> texts,
+                       int threads, std::string isa, py::object progress) {
+        return Job{std::move(originals), std::move(texts), threads, std::move(isa),
+                   [held = share(std::move(progress))](double done) {
+                     const WithGil gil;
+                     (*held)(done);
+                   }};
+      }));
+  module.def("round_to_four_bits", calibration::round_to_four_bits, ReleaseGil());
+  module.def(
+      "widen_most_sensitive",
+      [](NativeWriter& writer, const Job& job, const std::vector<std::vector<int>>& candidates,
+         int64_t spare_bytes) {
+        calibration::widen_most_sensitive(writer, job, candidates, spare_bytes);
+      },
+      ReleaseGil());
+}
+
 // For each type: its name, bits, span, and the type of an affine one's scale and bias.
 py::list weight_types() {
   py::list types;
@@ -76,6 +114,7 @@ py::list weight_types() {
 
 void bind_model(py::module_& module) {
   bind_files(module);
+  bind_calibration(module);
   py::classh<Model>(module, "Model")
       .def_property_readonly("vocabulary", [](const Model& model) { return model.spec.vocabulary; })
       .def_property_readonly("context", [](const Model& model) { return model.spec.context; })

@@ -237,11 +237,11 @@ void load_constants(TensorSource& source, Model& model) {
 }
 
 std::shared_ptr<Model> load_model(const NativeFile& file, Backend& backend,
-                                  const std::function<void()>& poll) {
+                                  const std::function<void()>& poll, const MatrixLoader& loader) {
   require(!file.has(kDrafterEntry), file.path(),
           " is a drafter, which cannot run without a target");
   auto model = std::make_shared<Model>();
-  TensorSource source(file, backend, *model, poll);
+  TensorSource source(file, backend, *model, poll, loader);
   load_constants(source, *model);
   const Spec& spec = model->spec;
   if (file.has("vocabulary")) model->vocabulary = Vocabulary(file.read("vocabulary"));

@@ -15,7 +15,8 @@ inline constexpr std::string_view kMtpPrefix = "mtp.";
 // Builds a model on a backend. Throws if a tensor is missing, misshapen, damaged or left over.
 // `poll` is called between tensors, and may throw to abandon the load.
 std::shared_ptr<Model> load_model(const NativeFile& file, Backend& backend,
-                                  const std::function<void()>& poll = {});
+                                  const std::function<void()>& poll = {},
+                                  const MatrixLoader& loader = {});
 
 // What a drafter's attention layer may have in place of the usual.
 enum class LayerKind : uint8_t {

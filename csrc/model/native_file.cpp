@@ -1,5 +1,6 @@
 #include "model/native_file.h"
 
+#include <algorithm>
 #include <atomic>
 #include <utility>
 
@@ -31,6 +32,9 @@ NativeFile::NativeFile(std::string path) : file_(std::move(path), File::Mode::kR
                    " is truncated or damaged: its directory does not end at its last byte");
   read_directory(header);
 }
+
+NativeFile::NativeFile(std::string path, Entries entries)
+    : file_(std::move(path), File::Mode::kRead), entries_(std::move(entries)) {}
 
 void NativeFile::read_directory(const NativeHeader& header) {
   std::string directory(header.directory_size, '\0');
@@ -90,6 +94,28 @@ std::string NativeFile::read(std::string_view name) const {
 
 std::unique_ptr<Matrix> NativeFile::load_matrix(std::string_view name, int parts,
                                                 Backend& backend) const {
+  std::unique_ptr<Matrix> matrix = load_weights(name, parts, backend);
+  load_rotation(name, *matrix, backend);
+  return matrix;
+}
+
+void NativeFile::load_rotation(std::string_view name, Matrix& matrix, Backend& backend) const {
+  const std::string rotation = std::string(name) + kRotationSuffix;
+  if (!has(rotation)) return;
+  const auto [type, rows, cols] = entry(rotation).shape;
+  require(type == DType::kF32 && rows == 1 && cols == matrix.shape().cols &&
+              cols % kShortestRotation == 0 && is_quantized(matrix.shape().type),
+          path(), ": ", rotation,
+          " must be one f32 for each column of a quantised matrix, and those a multiple of ",
+          kShortestRotation);
+  const std::string bytes = read(rotation);
+  Buffer factors = backend.allocate(bytes.size());
+  std::ranges::copy(std::as_bytes(std::span(bytes)), factors.get());
+  matrix.rotate_input(std::move(factors), rotation_block(cols), entry(rotation).checksum);
+}
+
+std::unique_ptr<Matrix> NativeFile::load_weights(std::string_view name, int parts,
+                                                 Backend& backend) const {
   const NativeEntry& stored = entry(name);
   const MatrixShape shape = stored.shape;
   require(shape.type != DType::kBytes && shape.cols > 0, path(), ": ", name, " is not a matrix");

@@ -18,6 +18,8 @@ class NativeFile {
   using Entries = std::map<std::string, NativeEntry, std::less<>>;
 
   explicit NativeFile(std::string path);
+  // One that is still being written, and has no directory yet.
+  NativeFile(std::string path, Entries entries);
 
   const std::string& path() const { return file_.path(); }
   int64_t size() const { return file_.size(); }
@@ -29,10 +31,14 @@ class NativeFile {
 
   // The stored bytes of an entry.
   std::string read(std::string_view name) const;
+  // With its rotation, if it has one.
   std::unique_ptr<Matrix> load_matrix(std::string_view name, int parts, Backend& backend) const;
+  // Gives a matrix the rotation of the one of this name.
+  void load_rotation(std::string_view name, Matrix& matrix, Backend& backend) const;
 
  private:
   void read_directory(const NativeHeader& header);
+  std::unique_ptr<Matrix> load_weights(std::string_view name, int parts, Backend& backend) const;
   void verify(std::string_view name, uint64_t sum) const;
 
   File file_;

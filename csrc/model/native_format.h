@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <numeric>
 #include <span>
 
 #include "base/dtype.h"
@@ -10,7 +11,14 @@
 namespace kapitsa {
 
 inline constexpr std::array<char, 8> kNativeMagic = {'K', 'A', 'P', 'I', 'T', 'S', 'A', '\0'};
-inline constexpr uint64_t kNativeVersion = 1;
+inline constexpr uint64_t kNativeVersion = 2;
+
+// A matrix with a Rotation has a tensor of this name after its own, with the factors.
+inline constexpr const char* kRotationSuffix = ".rotation";
+// Its block is the longest that divides its columns, up to this.
+inline constexpr int kStoredRotation = 256;
+
+constexpr int rotation_block(int columns) { return std::gcd(columns, kStoredRotation); }
 
 struct NativeHeader {
   std::array<char, 8> magic;

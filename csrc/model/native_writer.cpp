@@ -1,50 +1,30 @@
 #include "model/native_writer.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 #include <limits>
 
 #include "base/bytes.h"
 #include "base/checksum.h"
 #include "base/codes.h"
-#include "base/half.h"
 #include "model/quantize.h"
 
 namespace kapitsa {
 namespace {
 
 constexpr int64_t kVectorAlignment = 64;
+constexpr int64_t kCopyBytes = 1 << 20;
 
-void widen(DType type, const std::byte* from, std::span<float> to) {
-  const auto convert = [&](auto to_float) {
-    for (size_t i = 0; i < to.size(); ++i) {
-      uint16_t bits = 0;
-      std::memcpy(&bits, from + i * sizeof bits, sizeof bits);
-      to[i] = to_float(bits);
-    }
-  };
-  if (type == DType::kF32) {
-    std::memcpy(to.data(), from, to.size_bytes());
-  } else if (type == DType::kF16) {
-    convert([](uint16_t bits) { return half_to_float(bits); });
-  } else {
-    convert([](uint16_t bits) { return bfloat_to_float(bits); });
-  }
-}
-
-bool all_within(std::span<const float> values, float limit) {
-  int outside = 0;
-  for (const float value : values) outside += std::abs(value) <= limit ? 0 : 1;
-  return outside == 0;
+// A matrix starts a page, so that a GPU can map it.
+int64_t next_offset(int64_t end, MatrixShape shape) {
+  return round_up(end, shape.rows > 1 ? kSharedPageBytes : kVectorAlignment);
 }
 
 }  // namespace
 
 int NativeWriter::add_tensor(std::string name, MatrixShape shape) {
   require(shape.rows > 0 && shape.cols >= 0, "tensor ", name, " has an empty shape");
-  // A matrix starts a page, so that a GPU can map it.
-  const int64_t offset = round_up(end_, shape.rows > 1 ? kSharedPageBytes : kVectorAlignment);
+  const int64_t offset = next_offset(end_, shape);
   end_ = offset + shape.bytes();
   items_.push_back({.name = std::move(name), .entry = {.shape = shape, .offset = offset}});
   return count_of(items_) - 1;
@@ -53,14 +33,14 @@ int NativeWriter::add_tensor(std::string name, MatrixShape shape) {
 void NativeWriter::add_bytes(std::string name, std::string_view bytes) {
   require(bytes.size() <= std::numeric_limits<int>::max(), name, " is too large to store");
   const int index = add_tensor(std::move(name), {DType::kBytes, 1, count_of(bytes)});
-  store_rows(items_[index], 0, 1, reinterpret_cast<const std::byte*>(bytes.data()), nullptr);
+  write_planes(index, 0, 1, reinterpret_cast<const std::byte*>(bytes.data()), nullptr);
 }
 
 void NativeWriter::write_rows(int tensor, int first_row, DType source,
                               std::span<const std::byte> rows) {
-  Item& item = items_.at(tensor);
+  const Item& item = items_.at(tensor);
   const MatrixShape shape = item.entry.shape;
-  const bool quantized = format_of(shape.type).scaling == Scaling::kSymmetric;
+  const bool quantized = shape.type >= DType::kQ8 && shape.type <= DType::kQ6;
   require(source != DType::kBytes && !is_quantized(source) &&
               (quantized || shape.type == source || shape.type == DType::kF32),
           "cannot store ", dtype_name(source), " values as ", dtype_name(shape.type));
@@ -70,16 +50,13 @@ void NativeWriter::write_rows(int tensor, int first_row, DType source,
           "the data for tensor ", item.name, " does not match its shape");
 
   const auto count = static_cast<int>(std::ssize(rows) / source_bytes);
-  const float limit = quantized ? kHalfMax : std::numeric_limits<float>::max();
   std::vector<float> floats(shape.cols);
   std::vector<std::byte> values(count * shape.value_bytes_per_row());
   std::vector<std::byte> scales(count * shape.scale_bytes_per_row());
   for (int row = 0; row < count; ++row) {
     const std::byte* from = &rows[row * source_bytes];
     std::byte* to = &values[row * shape.value_bytes_per_row()];
-    widen(source, from, floats);
-    require(all_within(floats, limit), "row ", first_row + row,
-            " holds a value that is not finite, or too large to quantise");
+    read_weights(source, from, first_row + row, quantized, floats);
     if (quantized) {
       quantize_weights(floats, shape.type, to, &scales[row * shape.scale_bytes_per_row()]);
     } else {
@@ -87,12 +64,12 @@ void NativeWriter::write_rows(int tensor, int first_row, DType source,
                   shape.value_bytes_per_row());
     }
   }
-  store_rows(item, first_row, count, values.data(), scales.data());
+  write_planes(tensor, first_row, count, values.data(), scales.data());
 }
 
 void NativeWriter::write_codes(int tensor, int first_row, std::span<const uint8_t> codes,
                                std::span<const std::byte> records) {
-  Item& item = items_.at(tensor);
+  const Item& item = items_.at(tensor);
   const MatrixShape shape = item.entry.shape;
   const Format format = format_of(shape.type);
   require(is_quantized(shape.type) && shape.cols > 0 && shape.cols % format.span == 0, "tensor ",
@@ -115,11 +92,12 @@ void NativeWriter::write_codes(int tensor, int first_row, std::span<const uint8_
   for (size_t at = 0; at < codes.size(); at += kGroup) {
     pack_codes(format.bits, &codes[at], &values[at * format.bits / 8]);
   }
-  store_rows(item, first_row, count, values.data(), records.data());
+  write_planes(tensor, first_row, count, values.data(), records.data());
 }
 
-void NativeWriter::store_rows(Item& item, int first, int count, const std::byte* values,
-                              const std::byte* scales) {
+void NativeWriter::write_planes(int tensor, int first, int count, const std::byte* values,
+                                const std::byte* scales) {
+  Item& item = items_.at(tensor);
   NativeEntry& entry = item.entry;
   const auto rows = static_cast<size_t>(count);
   file_.write(entry.values_offset(first), {values, rows * entry.shape.value_bytes_per_row()});
@@ -130,9 +108,50 @@ void NativeWriter::store_rows(Item& item, int first, int count, const std::byte*
   item.rows_written += count;
 }
 
+int NativeWriter::number_of(std::string_view name) const {
+  const auto found = std::ranges::find_if(
+      items_, [&](const Item& item) { return item.name == name && !item.replaced; });
+  require(found != items_.end(), "there is no tensor ", name);
+  return static_cast<int>(found - items_.begin());
+}
+
+int NativeWriter::retype(int tensor, DType type) {
+  Item& old = items_.at(tensor);
+  old.replaced = true;
+  return add_tensor(old.name, {type, old.entry.shape.rows, old.entry.shape.cols});
+}
+
+NativeFile NativeWriter::written() const {
+  NativeFile::Entries entries;
+  for (const Item& item : items_) entries[item.name] = item.entry;
+  return {file_.path(), std::move(entries)};
+}
+
+// Entries only move towards the start, so none overwrites one that has yet to move.
+void NativeWriter::close_gaps() {
+  if (std::erase_if(items_, [](const Item& item) { return item.replaced; }) == 0) return;
+  std::vector<std::byte> buffer(kCopyBytes);
+  end_ = sizeof(NativeHeader);
+  for (Item& item : items_) {
+    NativeEntry& entry = item.entry;
+    const int64_t offset = next_offset(end_, entry.shape);
+    const int64_t bytes = entry.shape.bytes();
+    file_.write(end_, std::vector<std::byte>(offset - end_));
+    for (int64_t at = 0; offset != entry.offset && at < bytes; at += kCopyBytes) {
+      const auto piece = std::span(buffer).first(std::min(kCopyBytes, bytes - at));
+      file_.read(entry.offset + at, piece);
+      file_.write(offset + at, piece);
+    }
+    entry.offset = offset;
+    end_ = offset + bytes;
+  }
+  file_.truncate(end_);
+}
+
 void NativeWriter::finish() {
+  close_gaps();
   ByteWriter directory;
-  for (const auto& [name, entry, rows_written] : items_) {
+  for (const auto& [name, entry, rows_written, replaced] : items_) {
     require(rows_written == entry.shape.rows, "tensor ", name, " is incomplete");
     directory.put_text(name);
     directory.put(entry.shape.type);

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/file.h"
-#include "model/native_format.h"
+#include "model/native_file.h"
 
 namespace kapitsa {
 
@@ -30,6 +30,18 @@ class NativeWriter {
   void write_codes(int tensor, int first_row, std::span<const uint8_t> codes,
                    std::span<const std::byte> records);
 
+  // And for rows in the canonical layout.
+  void write_planes(int tensor, int first_row, int count, const std::byte* values,
+                    const std::byte* scales);
+
+  int number_of(std::string_view name) const;
+
+  // Lets go of a tensor's rows, for it to be written again in this type under the number returned.
+  int retype(int tensor, DType type);
+
+  // What has been written so far. A tensor that is incomplete fails its checksum.
+  NativeFile written() const;
+
   void finish();
 
  private:
@@ -37,10 +49,10 @@ class NativeWriter {
     std::string name;
     NativeEntry entry;
     int rows_written = 0;
+    bool replaced = false;
   };
 
-  void store_rows(Item& item, int first, int count, const std::byte* values,
-                  const std::byte* scales);
+  void close_gaps();
 
   File file_;
   std::vector<Item> items_;

@@ -4,7 +4,9 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <limits>
 
+#include "base/check.h"
 #include "base/codes.h"
 #include "base/half.h"
 
@@ -66,6 +68,36 @@ float best_scale(const Group& group, const Trials& trials, float limit) {
 }
 
 }  // namespace
+
+void widen(DType type, const std::byte* from, std::span<float> to) {
+  const auto convert = [&](auto to_float) {
+    for (size_t i = 0; i < to.size(); ++i) {
+      uint16_t bits = 0;
+      std::memcpy(&bits, from + i * sizeof bits, sizeof bits);
+      to[i] = to_float(bits);
+    }
+  };
+  if (type == DType::kF32) {
+    std::memcpy(to.data(), from, to.size_bytes());
+  } else if (type == DType::kF16) {
+    convert([](uint16_t bits) { return half_to_float(bits); });
+  } else {
+    convert([](uint16_t bits) { return bfloat_to_float(bits); });
+  }
+}
+
+bool all_within(std::span<const float> values, float limit) {
+  int outside = 0;
+  for (const float value : values) outside += std::abs(value) <= limit ? 0 : 1;
+  return outside == 0;
+}
+
+void read_weights(DType type, const std::byte* from, int row, bool to_quantize,
+                  std::span<float> to) {
+  widen(type, from, to);
+  require(all_within(to, to_quantize ? kHalfMax : std::numeric_limits<float>::max()), "row ", row,
+          " holds a value that is not finite, or too large to quantise");
+}
 
 void quantize_weights(std::span<const float> row, DType type, std::byte* values,
                       std::byte* scales) {

@@ -8,8 +8,12 @@
 namespace kapitsa {
 
 TensorSource::TensorSource(const NativeFile& file, Backend& backend, Model& owner,
-                           std::function<void()> poll)
-    : file_(file), backend_(backend), owner_(owner), poll_(std::move(poll)) {}
+                           std::function<void()> poll, MatrixLoader loader)
+    : file_(file),
+      backend_(backend),
+      owner_(owner),
+      poll_(std::move(poll)),
+      loader_(std::move(loader)) {}
 
 MatrixShape TensorSource::take(const std::string& name, int rows, int64_t cols) {
   if (poll_) poll_();
@@ -22,10 +26,15 @@ MatrixShape TensorSource::take(const std::string& name, int rows, int64_t cols) 
   return shape;
 }
 
+void TensorSource::take_matrix(const std::string& name, int rows, int cols) {
+  take(name, rows, cols);
+  if (has(name + kRotationSuffix)) take(name + kRotationSuffix, 1, cols);
+}
+
 std::shared_ptr<const Matrix> TensorSource::matrix(const std::string& name, int rows, int cols,
                                                    int parts) {
-  take(name, parts * rows, cols);
-  return file_.load_matrix(name, parts, backend_);
+  take_matrix(name, parts * rows, cols);
+  return loader_ ? loader_(name, parts) : file_.load_matrix(name, parts, backend_);
 }
 
 Linear TensorSource::linear(const std::string& name, int rows, int cols) {
@@ -33,7 +42,7 @@ Linear TensorSource::linear(const std::string& name, int rows, int cols) {
 }
 
 Linear TensorSource::host_linear(const std::string& name, int rows, int cols) {
-  take(name, rows, cols);
+  take_matrix(name, rows, cols);
   return {.matrix = file_.load_matrix(name, 1, backend_.host()),
           .bias = optional(name + ".bias", rows)};
 }

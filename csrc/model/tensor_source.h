@@ -12,12 +12,17 @@
 
 namespace kapitsa {
 
+// Stands in for NativeFile::load_matrix.
+using MatrixLoader =
+    std::function<std::shared_ptr<const Matrix>(const std::string& name, int parts)>;
+
 // The tensors of a native file, checked against the shapes that are asked for. Matrices should be
 // loaded in the order in which a pass reads them.
 class TensorSource {
  public:
   // `owner` is charged for the bytes, and keeps the vectors. `poll` may throw to abandon the load.
-  TensorSource(const NativeFile& file, Backend& backend, Model& owner, std::function<void()> poll);
+  TensorSource(const NativeFile& file, Backend& backend, Model& owner, std::function<void()> poll,
+               MatrixLoader loader = {});
 
   const NativeFile& file() const { return file_; }
   const Backend& backend() const { return backend_; }
@@ -37,11 +42,13 @@ class TensorSource {
 
  private:
   MatrixShape take(const std::string& name, int rows, int64_t cols);
+  void take_matrix(const std::string& name, int rows, int cols);
 
   const NativeFile& file_;
   Backend& backend_;
   Model& owner_;
   std::function<void()> poll_;
+  MatrixLoader loader_;
   std::set<std::string> used_;
 };
 

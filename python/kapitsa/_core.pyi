@@ -72,6 +72,38 @@ class NativeWriter:
     ) -> None: ...
     def finish(self) -> None: ...
 
+class Original:
+    def __init__(
+        self,
+        name: str,
+        label: str,
+        dtype: str,
+        rows: int,
+        cols: int,
+        read: Callable[[int, int], NDArray[np.uint8]],
+        /,
+    ) -> None: ...
+
+class CalibrationJob:
+    def __init__(
+        self,
+        originals: Sequence[Original],
+        texts: Sequence[Sequence[int]],
+        threads: int,
+        isa: str,
+        progress: Callable[[float], None],
+        /,
+    ) -> None: ...
+
+def round_to_four_bits(writer: NativeWriter, job: CalibrationJob, /) -> None: ...
+def widen_most_sensitive(
+    writer: NativeWriter,
+    job: CalibrationJob,
+    candidates: Sequence[Sequence[int]],
+    spare_bytes: int,
+    /,
+) -> None: ...
+
 class NativeFile:
     def __init__(self, path: bytes, /) -> None: ...
     weight_bytes: int

@@ -1,5 +1,7 @@
 // Matrix products and embeddings, for every type of weight.
+#include <algorithm>
 #include <array>
+#include <bit>
 
 #include "operands.h"
 #include "weights.h"
@@ -7,13 +9,16 @@
 namespace kapitsa::testing {
 namespace {
 
-// Activations whose rounding to 8 bits is known. Each group has a power of two for its step and a
-// value of 127 steps. The first two rows hold only extreme codes, and the third starts with zeros.
+// Activations whose rounding to 8 bits is known. Each pair of groups has a power of two for its
+// step, and each group a value of 127 steps. The first two rows hold only extreme codes, and the
+// third starts with zeros. With `own_steps`, each group has a step of its own.
 struct Activations {
-  Activations(Random& random, int rows, int width) {
+  Activations(Random& random, int rows, int width, bool own_steps) {
     for (int row = 0; row < rows; ++row) {
+      float step = 0;
       for (int first = 0; first < width; first += kGroup) {
-        const float step = row == 2 && first == 0 ? 0 : std::ldexp(1.0F, -random.below(10));
+        if (own_steps || first % (2 * kGroup) == 0)
+          step = row == 2 && first == 0 ? 0 : std::ldexp(1.0F, -random.below(10));
         const int size = std::min(kGroup, width - first);
         const int extreme = random.below(size);
         for (int i = 0; i < size; ++i) {
@@ -35,7 +40,9 @@ void check_projections(Backend& backend, const std::vector<MatrixShape>& shapes,
                        int variant) {
   Random random(rows);
   const int width = shapes[0].cols;
-  const Activations input(random, rows, width);
+  const Activations input(random, rows, width, std::ranges::all_of(shapes, [](MatrixShape shape) {
+                            return input_span(shape.type) == kGroup;
+                          }));
   std::vector<Weights> weights;
   std::vector<std::unique_ptr<Matrix>> matrices;
   std::vector<Operand<float>> biases;
@@ -90,6 +97,8 @@ TEST(products_match_the_reference_at_every_row_count) {
     for (const DType type : weight_types()) shapes.push_back({type, 35, 75});
     for (int rows = 1; rows <= 17; ++rows) check_projections(backend, shapes, rows, rows);
     check_projections(backend, shapes, 51, 0);
+    std::erase_if(shapes, [](MatrixShape shape) { return input_span(shape.type) != kGroup; });
+    check_projections(backend, shapes, 9, 0);
   });
 }
 
@@ -102,6 +111,71 @@ TEST(products_match_the_reference_at_awkward_shapes) {
         check_projections(backend, {{type, outputs, width}}, 5, variant++);
       }
       check_projections(backend, {{type, 3, 500}}, 18, variant++);  // threads share the rounding
+    }
+  });
+}
+
+std::unique_ptr<Matrix> with_rotation(std::unique_ptr<Matrix> matrix, Backend& backend,
+                                      const std::vector<float>& factors, int block,
+                                      uint64_t digest) {
+  Buffer memory = backend.allocate(factors.size() * sizeof(float));
+  std::ranges::copy(std::as_bytes(std::span(factors)), memory.get());
+  matrix->rotate_input(std::move(memory), block, digest);
+  return matrix;
+}
+
+// Small whole numbers, so that the rotation is exact whatever the order of its sums.
+TEST(a_matrix_with_a_rotation_gives_the_product_of_the_rotated_input) {
+  for_each_backend([](Backend& backend) {
+    Random random(3);
+    for (const auto& [block, width, rows] :
+         {std::array{64, 320, 1}, {256, 1280, 11}, {1024, 2048, 3}}) {
+      const auto whole_numbers = [&](int count) {
+        std::vector<float> values(count);
+        for (float& value : values) value = static_cast<float>(random.below(15) - 7);
+        return values;
+      };
+      const std::vector<float> in = whole_numbers(rows * width);
+      const std::array factors = {whole_numbers(width), whole_numbers(width), std::vector<float>()};
+      // The first three share a rotation, the fourth has another, and the last has none.
+      const std::array<std::pair<DType, int>, 5> kinds = {{{DType::kQ4G64, 0},
+                                                           {DType::kQ6G64, 0},
+                                                           {DType::kQ8, 0},
+                                                           {DType::kQ4G64, 1},
+                                                           {DType::kQ4G64, 2}}};
+      std::vector<std::unique_ptr<Matrix>> matrices;
+      std::vector<Table> expected;
+      for (const auto& [type, which] : kinds) {
+        std::vector<float> rotated = in;
+        for (int at = 0; which < 2 && at < rows * width; ++at) {
+          const int first = at - at % block;
+          rotated[at] = 0;
+          for (int from = first; from < first + block; ++from) {
+            const bool odd = std::popcount(static_cast<unsigned>(at & from & (block - 1))) % 2 == 1;
+            rotated[at] += (odd ? -in[from] : in[from]) * factors[which][from % width];
+          }
+        }
+        auto matrix = Weights(random, {type, 19, width}).load(backend);
+        expected.push_back(random_table(random, rows, 19));
+        Table input(rotated, width);
+        backend.project(input.rows(),
+                        std::array{Projection{matrix.get(), nullptr, expected.back().rows()}});
+        backend.finish();
+        matrices.push_back(
+            which < 2 ? with_rotation(std::move(matrix), backend, factors[which], block, which)
+                      : std::move(matrix));
+      }
+      std::vector<Table> actual(kinds.size(), random_table(random, rows, 19));
+      std::vector<Projection> projections;
+      for (size_t m = 0; m < kinds.size(); ++m)
+        projections.push_back({matrices[m].get(), nullptr, actual[m].rows()});
+      Table input(in, width);
+      backend.project(input.rows(), projections);
+      backend.finish();
+      for (size_t m = 0; m < kinds.size(); ++m) {
+        CHECK(actual[m].part(0, 0, rows * 19) == expected[m].part(0, 0, rows * 19), "block ", block,
+              " matrix ", m);
+      }
     }
   });
 }

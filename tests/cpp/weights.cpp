@@ -66,7 +66,7 @@ std::vector<DType> weight_types() {
        {"f32",      "f16",       "bf16",     "q8",        "q4",         "q6",        "k4",
         "k6",       "k6h",       "a4g32f16", "a4g64bf16", "a4g64f16",   "a4g128f32", "a6g32bf16",
         "a6g64f32", "a6g128f16", "a8g32f32", "a8g64f16",  "a8g128bf16", "k4h",       "k4hf",
-        "iq4",      "iq4xs",     "iq3s",     "iq3xxs",    "mxfp4"}) {
+        "iq4",      "iq4xs",     "iq3s",     "iq3xxs",    "mxfp4",      "q4g64",     "q6g64"}) {
     types.push_back(dtype_from_name(name));
   }
   return types;

@@ -67,6 +67,15 @@ def test_the_samples_of_version_1_still_open_and_say_the_same():
     assert (reply.finish_reason, reply.stats.drafted > 0) == ("stop", True)
 
 
+def test_the_sample_of_version_2_still_opens_and_says_the_same():
+    """It has rotations, and matrices of 4 and of 6 bits in groups of 64."""
+    expected = json.loads((SAMPLES / "version-2.json").read_text("utf-8"))
+    llm = load(SAMPLES / "version-2.kap", quantize="q4", kv="f16")
+    assert llm.tokenize(expected["messages"]) == expected["prompt"]
+    reply = llm.generate(expected["messages"], max_tokens=6, temperature=0)
+    assert (reply.tokens, reply.text) == (expected["tokens"], expected["text"])
+
+
 def test_a_newer_version_is_refused_with_both_versions_and_what_to_do(tmp_path):
     data = bytearray((SAMPLES / "version-1.kap").read_bytes())
     data[8] = 200

@@ -20,9 +20,9 @@ def counts(emulation, *arguments, **settings):
     return {name: float(count) for name, count in lines}
 
 
-def count_barriers(folder):
+def count_barriers(folder, quantize):
     """In a round whose attention has more than one split, by its rows."""
-    llm = load(folder, "context", device="metal", quantize="q4")
+    llm = load(folder, "context", device="metal", quantize=quantize)
     value("dry").value = 1  # every token is then 0, which the context drafter soon guesses
     found = {}
     for rows in (1, 8):
@@ -55,13 +55,13 @@ def test_attention_spreads_one_row_over_the_gpu(emulation):
 
 # The most other instructions for each weight, at 1 and 8 rows. The docs say why some exceed 2.5.
 INSTRUCTIONS = {
-    "f32|f16|bf16|q4|q8|a[48]g(64|128).*|iq.*|mxfp4": (2.5, 2.5),
+    "f32|f16|bf16|q4|q4g64|q8|a[48]g(64|128).*|iq.*|mxfp4": (2.5, 2.5),
     "a8g32.*": (2.5, 2.82),
     "a4g32.*": (2.5, 3.04),
     "k4": (2.5, 3.15),
     "k4h": (2.52, 3.0),
     "k4hf": (2.75, 4.39),
-    "q6": (2.95, 3.39),
+    "q6|q6g64": (2.95, 3.39),
     "a6g(64|128).*": (2.97, 3.43),
     "a6g32.*": (2.99, 3.98),
     "k6": (3.1, 4.09),
@@ -72,7 +72,7 @@ INSTRUCTIONS = {
 def test_unpacking_a_weight_takes_few_instructions(emulation):
     found = counts(emulation.counted(), "instructions")
     types = {name.split()[0] for name in found}
-    assert len(types) == 43
+    assert len(types) == 45
     for weights in types:
         [limits] = [most for names, most in INSTRUCTIONS.items() if re.fullmatch(names, weights)]
         for rows, limit in zip((1, 8), limits, strict=True):
@@ -104,5 +104,6 @@ def test_barriers_in_a_round_of_forty_hybrid_layers_with_experts(emulation, tmp_
     model = make_model(
         HYBRID_MOE, num_hidden_layers=40, layer_types=layers, max_position_embeddings=2048
     )
-    found = emulation.call(count_barriers, save_model(tmp_path, model))
-    assert found == {1: 397, 8: 397}
+    folder = save_model(tmp_path, model)
+    assert emulation.call(count_barriers, folder, "q8") == {1: 397, 8: 397}
+    assert emulation.call(count_barriers, folder, "q4") == {1: 0, 8: 0}  # with its rotations

@@ -12,8 +12,7 @@ from kapitsa._cli.prompts import as_prompt
 from kapitsa._cli.table import figure, format_table
 from kapitsa._engine.drafting import Draft
 from kapitsa._engine.load import load_runtime
-from kapitsa._engine.request import Options
-from kapitsa._engine.request import Prompt
+from kapitsa._engine.request import Options, Prompt
 from kapitsa._engine.runtime import Runtime
 from parts import peer
 

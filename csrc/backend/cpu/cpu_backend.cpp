@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <utility>
 
 #include "backend/cpu/attention_ops.h"
 #include "backend/cpu/delta_ops.h"
@@ -26,14 +27,14 @@ constexpr size_t kArenaBytes = kGuardedBuffers ? 0 : size_t{256} << 20;
 
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(int threads, Isa isa)
+  CpuBackend(int threads, Isa isa, InputHook hook)
       : pool_(threads),
         isa_(isa),
         kernels_(*isa.kernels),
         kv_(kernels_, pool_),
         attention_(kernels_, pool_),
         delta_(kernels_, pool_),
-        products_(kernels_, pool_),
+        products_(kernels_, pool_, std::move(hook)),
         experts_(kernels_, pool_, products_),
         draft_(kernels_, pool_) {}
 
@@ -223,10 +224,11 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-std::shared_ptr<Backend> make_backend(int threads, std::string_view isa) {
+std::shared_ptr<Backend> make_backend(int threads, std::string_view isa, InputHook hook) {
   require(threads >= 0 && threads <= kMaxThreads, "threads must be from 1 to ", kMaxThreads,
           ", not ", threads);
-  return std::make_shared<CpuBackend>(threads == 0 ? usable_cores() : threads, find_isa(isa));
+  return std::make_shared<CpuBackend>(threads == 0 ? usable_cores() : threads, find_isa(isa),
+                                      std::move(hook));
 }
 
 }  // namespace kapitsa::cpu

@@ -3,13 +3,14 @@
 #include <memory>
 #include <string_view>
 
-#include "backend/backend.h"
+#include "backend/cpu/products.h"
 
 namespace kapitsa::cpu {
 
 inline constexpr int kMaxThreads = 1024;
 
 // No threads means usable_cores(), and no name means the fastest instruction set.
-std::shared_ptr<Backend> make_backend(int threads = 0, std::string_view isa = {});
+std::shared_ptr<Backend> make_backend(int threads = 0, std::string_view isa = {},
+                                      InputHook hook = {});
 
 }  // namespace kapitsa::cpu

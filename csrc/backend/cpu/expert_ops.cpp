@@ -21,7 +21,7 @@ void ExpertOps::run(const Experts& experts, Rows in, Rows scores, Rows out) {
   route(experts, scores);
   sort_uses(scores.width);
   const Rows wide = rows_in(wide_, count_of(uses_), in.width);
-  const Rows gate = rows_in(gate_, wide.count, packed(*experts.gate).part_rows());
+  const Rows gate = rows_in(gate_, wide.count, experts.gate->part_rows());
   const Rows up = rows_in(up_, wide.count, gate.width);
   for_each_row(pool_, wide, [&](int use) {
     std::copy_n(row_of(in, use / experts.used), in.width, row_of(wide, uses_[use].place));

@@ -32,11 +32,25 @@ inline constexpr int kParts = 8;
 // Quantised activations lie in bands of up to 8 rows: band by band, group by group, row by row.
 inline constexpr int kBandRows = 8;
 
+// Where two groups share a scale, the first holds the sums of both.
 struct ActivationGroup {
   int8_t codes[kGroup];
   float scale;
   float total;              // the sum of the values that the codes stand for
   int32_t negated_sums[3];  // of the first 16 codes, the last 16, and all: to centre the weights
+  // For two groups and 16-bit sums: -8 times the sum of the codes at 0 and 1 modulo 4, and of the
+  // rest.
+  int16_t pair_offsets[2];
+};
+
+// One row of an input, to be rounded to 8 bits.
+struct InputRow {
+  const float* values;
+  int width;
+  Rotation rotation;
+  int span;  // one group or two
+  ActivationGroup* out;
+  int stride;  // from one group to the next
 };
 
 // One panel times all input rows.
@@ -154,8 +168,35 @@ struct DeltaTask {
   float* step_values;  // scratch: for each step, two keys, a value and a vector more
 };
 
+// Weights are rounded in strips of this many outputs, and groups of this many columns.
+inline constexpr int kStrip = 4 * kLanes;
+inline constexpr int kRoundedGroup = 2 * kGroup;
+
+// One strip, over some whole groups of columns. Arrays are [column][output].
+struct RoundingTask {
+  int bits;
+  int columns;
+  // [column][earlier column]: how much of the earlier one's error is added to the weight before it
+  // is rounded. Null for none.
+  const float* feedback;
+  const float* costs;  // with feedback: for each column, of the square of its rounding's error
+  float* weights;      // replaced by their errors
+  uint8_t* codes;
+  float* scales;  // [group][output]; each is a half exactly
+};
+
+// sums[i][j] += the sum over t of values[t][i] * values[t][j], for j >= i at least.
+struct GramTask {
+  int count;
+  int size;             // whole strips
+  const float* values;  // [count][size + kLanes]
+  float* transposed;    // scratch, [size][count]
+  float* sums;          // [size][size]
+};
+
 struct Kernels {
-  void (*quantize_row)(const float* in, int width, ActivationGroup* out, int stride);
+  void (*quantize_row)(const InputRow& row);
+  void (*rotate)(const float* in, int width, const Rotation& rotation, float* out);
   void (*quantized_product)(const PanelProduct& product);
   void (*float_product)(const PanelProduct& product);
   void (*rms_norm)(const float* in, const float* gain, float epsilon, int width, float* out);
@@ -175,6 +216,8 @@ struct Kernels {
   void (*delta_head)(const DeltaTask& task);
   void (*rank)(const float* logits, int width, int choices, const Ranking& out);  // of one row
   float (*dot)(const float* a, const float* b, int width);
+  void (*add_gram)(const GramTask& task);
+  void (*round_strip)(const RoundingTask& task);
 };
 
 }  // namespace kapitsa::cpu

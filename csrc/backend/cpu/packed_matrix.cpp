@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
-#include <exception>
 #include <utility>
 
 #include "base/codes.h"
@@ -123,39 +122,28 @@ size_t PackedMatrix::bytes_needed(MatrixShape shape, int parts) {
 
 PackedMatrix::PackedMatrix(MatrixShape shape, int parts, Buffer memory, const RowReader& read,
                            ThreadPool& pool)
-    : Matrix(shape),
-      memory_(std::move(memory)),
-      panel_bytes_(bytes_per_panel(shape)),
-      part_rows_(shape.rows / parts) {
+    : Matrix(shape, parts), memory_(std::move(memory)), panel_bytes_(bytes_per_panel(shape)) {
   const int64_t value_bytes = shape.value_bytes_per_row();
   const int64_t scale_bytes = shape.scale_bytes_per_row();
   const int slice_rows = static_cast<int>(round_up(ceil_div(kSliceBytes, value_bytes), kPanel));
   std::vector<std::vector<std::byte>> slices(pool.threads());
-  std::vector<std::exception_ptr> errors(pool.threads());
 
-  pool.run(static_cast<int>(ceil_div(shape.rows, slice_rows)), [&](int index, int thread) {
-    try {
-      const int first = index * slice_rows;
-      const int count = std::min(slice_rows, shape.rows - first);
-      slices[thread].resize(count * (value_bytes + scale_bytes));
-      std::byte* values = slices[thread].data();
-      std::byte* scales = values + count * value_bytes;
-      read(first, count, values, scales);
-      for (int row = 0; row < count; ++row) {
-        pack_row(first + row, values + row * value_bytes, scales + row * scale_bytes);
-      }
-    } catch (...) {
-      errors[thread] = std::current_exception();
+  pool.run_throwing(static_cast<int>(ceil_div(shape.rows, slice_rows)), [&](int index, int thread) {
+    const int first = index * slice_rows;
+    const int count = std::min(slice_rows, shape.rows - first);
+    slices[thread].resize(count * (value_bytes + scale_bytes));
+    std::byte* values = slices[thread].data();
+    std::byte* scales = values + count * value_bytes;
+    read(first, count, values, scales);
+    for (int row = 0; row < count; ++row) {
+      pack_row(first + row, values + row * value_bytes, scales + row * scale_bytes);
     }
   });
-  for (const std::exception_ptr& error : errors) {
-    if (error) std::rethrow_exception(error);
-  }
 }
 
 void PackedMatrix::pack_row(int row, const std::byte* values, const std::byte* scales) const {
-  std::byte* to = panel(row / part_rows_, row % part_rows_ / kPanel);
-  const int output = row % part_rows_ % kPanel;
+  std::byte* to = panel(row / part_rows(), row % part_rows() / kPanel);
+  const int output = row % part_rows() % kPanel;
   switch (dtype_bits(shape().type)) {
     case 4:
       return scatter_spans<4>(shape(), values, scales, output, to);

@@ -16,9 +16,8 @@ class PackedMatrix final : public Matrix {
   PackedMatrix(MatrixShape shape, int parts, Buffer memory, const RowReader& read,
                ThreadPool& pool);
 
-  int part_rows() const { return part_rows_; }
   size_t panel_bytes() const { return panel_bytes_; }
-  int panels_per_part() const { return static_cast<int>(ceil_div(part_rows_, kPanel)); }
+  int panels_per_part() const { return static_cast<int>(ceil_div(part_rows(), kPanel)); }
   std::byte* panel(int part, int index) const {
     return memory_.get() + (part * panels_per_part() + index) * panel_bytes_;
   }
@@ -31,7 +30,6 @@ class PackedMatrix final : public Matrix {
 
   Buffer memory_;
   size_t panel_bytes_;
-  int part_rows_;
 };
 
 inline const PackedMatrix& packed(const Matrix& matrix) {

@@ -6,18 +6,18 @@
 
 namespace kapitsa::cpu {
 
-void Products::run(Rows in, std::span<const Product> products) {
-  int panels = 0;
-  bool quantized = false;
+void Products::run(Rows in, std::span<Product> products) {
+  if (hook_) hook_(in, products);
+  find_bands(in, products);
+  inputs_used_ = 0;
   panel_ends_.clear();
+  first_panels_.clear();
+  int panels = 0;
   for (const Product& product : products) {
     panels += static_cast<int>(ceil_div(product.projection.out.width, kPanel));
     panel_ends_.push_back(panels);
-    quantized = quantized || is_quantized(product.projection.matrix->shape().type);
+    first_panels_.push_back(first_panel(in, product));
   }
-  if (quantized) quantize(in, products);
-  first_panels_.clear();
-  for (const Product& product : products) first_panels_.push_back(first_panel(in, product));
 
   pool_.run(panels, [&](int panel, int /*thread*/) {
     const auto index = std::ranges::upper_bound(panel_ends_, panel) - panel_ends_.begin();
@@ -32,7 +32,7 @@ void Products::run(Rows in, std::span<const Product> products) {
   });
 }
 
-void Products::quantize(Rows in, std::span<const Product> products) {
+void Products::find_bands(Rows in, std::span<const Product> products) {
   bands_.resize(std::max<size_t>(bands_.size(), in.count));
   for (const Product& product : products) {
     for (int row = 0; row < product.rows; ++row) {
@@ -41,26 +41,39 @@ void Products::quantize(Rows in, std::span<const Product> products) {
                                          std::min(kBandRows, product.rows - first)};
     }
   }
-  const int64_t groups = ceil_div(in.width, kGroup);
-  activations_.resize(std::max<size_t>(activations_.size(), in.count * groups));
-  for_each_row(pool_, in, [&](int row) {
-    const auto [first, rows] = bands_[row];
-    kernels_.quantize_row(row_of(in, row), in.width, &activations_[first * groups + row - first],
-                          rows);
-  });
 }
 
-PanelProduct Products::first_panel(Rows in, const Product& product) const {
+// Matrices that round and rotate their input alike share the work.
+const ActivationGroup* Products::quantized(Rows in, const Product& product) {
+  const Matrix& matrix = *product.projection.matrix;
+  const int span = input_span(matrix.shape().type);
+  const int64_t groups = round_up(in.width, span) / kGroup;
+  for (const Quantized& input : std::span(inputs_).first(inputs_used_)) {
+    if (input_span(input.matrix->shape().type) == span && input.matrix->rotates_like(matrix))
+      return &input.groups[product.first_row * groups];
+  }
+  if (inputs_used_ == count_of(inputs_)) inputs_.emplace_back();
+  Quantized& input = inputs_[inputs_used_++];
+  input.matrix = &matrix;
+  input.groups.resize(std::max<size_t>(input.groups.size(), in.count * groups));
+  for_each_row(pool_, in, [&](int row) {
+    const auto [first, rows] = bands_[row];
+    kernels_.quantize_row({row_of(in, row), in.width, matrix.rotation(), span,
+                           &input.groups[first * groups + row - first], rows});
+  });
+  return &input.groups[product.first_row * groups];
+}
+
+PanelProduct Products::first_panel(Rows in, const Product& product) {
   const Projection& projection = product.projection;
   const PackedMatrix& matrix = packed(*projection.matrix);
   const DType type = matrix.shape().type;
-  const int64_t first_group = product.first_row * ceil_div(in.width, kGroup);
   return {.panel = matrix.panel(product.part, 0),
           .panel_bytes = static_cast<ptrdiff_t>(matrix.panel_bytes()),
           .type = type,
           .format = format_of(type),
           .in = slice(in, product.first_row, product.rows),
-          .quantized = is_quantized(type) ? &activations_[first_group] : nullptr,
+          .quantized = is_quantized(type) ? quantized(in, product) : nullptr,
           .outputs = kPanel,
           .bias = projection.bias,
           .out = row_of(projection.out, product.first_row),

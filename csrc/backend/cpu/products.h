@@ -1,6 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "backend/cpu/packed_matrix.h"
@@ -15,26 +17,39 @@ struct Product {
   int rows = 0;
 };
 
+// Sees each input before it is multiplied, and may give its products other matrices.
+using InputHook = std::function<void(Rows in, std::span<Product> products)>;
+
 // Runs any number of products of one input as one job, which threads divide by panel.
 class Products {
  public:
-  Products(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
+  Products(const Kernels& kernels, ThreadPool& pool, InputHook hook)
+      : kernels_(kernels), pool_(pool), hook_(std::move(hook)) {}
 
   // The row ranges cover the input, and any two are either the same or apart.
-  void run(Rows in, std::span<const Product> products);
+  void run(Rows in, std::span<Product> products);
 
  private:
-  void quantize(Rows in, std::span<const Product> products);
-  PanelProduct first_panel(Rows in, const Product& product) const;
+  // The input as some of the matrices need it.
+  struct Quantized {
+    const Matrix* matrix = nullptr;  // the first of them
+    std::vector<ActivationGroup> groups;
+  };
 
   struct Band {
     int first_row;
     int rows;
   };
 
+  void find_bands(Rows in, std::span<const Product> products);
+  const ActivationGroup* quantized(Rows in, const Product& product);
+  PanelProduct first_panel(Rows in, const Product& product);
+
   const Kernels& kernels_;
   ThreadPool& pool_;
-  std::vector<ActivationGroup> activations_;
+  InputHook hook_;
+  std::vector<Quantized> inputs_;
+  int inputs_used_ = 0;
   std::vector<Band> bands_;      // for each row
   std::vector<int> panel_ends_;  // these two for each product
   std::vector<PanelProduct> first_panels_;

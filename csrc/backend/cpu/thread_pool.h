@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <exception>
 #include <memory>
 #include <thread>
 #include <vector>
@@ -30,6 +31,22 @@ class ThreadPool {
     dispatch(count, &task, [](const void* context, int index, int thread) {
       (*static_cast<const Task*>(context))(index, thread);
     });
+  }
+
+  // The same for tasks that may throw. A thread that has failed skips its further tasks.
+  template <typename Task>
+  void run_throwing(int count, const Task& task) {
+    std::vector<std::exception_ptr> errors(threads());
+    run(count, [&](int index, int thread) {
+      try {
+        if (!errors[thread]) task(index, thread);
+      } catch (...) {
+        errors[thread] = std::current_exception();
+      }
+    });
+    for (const std::exception_ptr& error : errors) {
+      if (error) std::rethrow_exception(error);
+    }
   }
 
  private:

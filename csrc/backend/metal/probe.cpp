@@ -74,6 +74,14 @@ std::vector<std::byte> Probe::weight_bytes(MatrixShape shape) {
   return bytes;
 }
 
+const Matrix* Probe::rotating_weights(MatrixShape shape, int block) {
+  rows(1, shape.cols);
+  Buffer factors = buffers_.back();
+  weights(shape);
+  matrices_.back()->rotate_input(std::move(factors), block, drawn_);
+  return matrices_.back().get();
+}
+
 const Matrix* Probe::weights(MatrixShape shape, int parts) {
   const std::vector<std::byte> bytes = weight_bytes(shape);
   const int64_t value_bytes = shape.value_bytes_per_row();

@@ -28,6 +28,7 @@ class Probe {
   Rows turns(int count, int pairs);
   // No weight's magnitude is much above 1.
   const Matrix* weights(MatrixShape shape, int parts = 1);
+  const Matrix* rotating_weights(MatrixShape shape, int block);
   std::vector<std::byte> weight_bytes(MatrixShape shape);
   // Filled with NaNs: a block from the pool may hold anything.
   std::vector<std::byte*> blocks(KvShape shape, int slots);

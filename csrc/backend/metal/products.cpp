@@ -35,9 +35,12 @@ shader::Storage storage_of(DType type) {
   return bits == 4 ? shader::kFourBits : bits == 6 ? shader::kSixBits : shader::kEightBits;
 }
 
-// A dispatch has one kernel, and a threadgroup one table of levels.
-bool share_a_dispatch(DType a, DType b) {
-  return kernel_type(a) == kernel_type(b) && format_of(a).table == format_of(b).table;
+// A dispatch has one kernel and one input, and a threadgroup one table of levels.
+bool share_a_dispatch(const Matrix& a, const Matrix& b) {
+  const DType first = a.shape().type;
+  const DType second = b.shape().type;
+  return kernel_type(first) == kernel_type(second) &&
+         format_of(first).table == format_of(second).table && a.rotates_like(b);
 }
 
 const MetalMatrix& own(const Matrix& matrix) {
@@ -53,8 +56,7 @@ shader::Glu glu_of(const Activation& activation) {
 // Gathers products of one input into as few dispatches as their types allow.
 class Products {
  public:
-  Products(Stream& stream, shader::RowsView in) : stream_(stream) {
-    args_.in = in;
+  Products(Stream& stream, shader::RowsView in) : stream_(stream), in_(in) {
     args_.uses_per_input = 1;
   }
   Products(Stream& stream, shader::RowsView in, const shader::ExpertArguments& routed,
@@ -68,12 +70,16 @@ class Products {
   }
 
   bool joins(const Matrix& matrix) const {
-    return args_.count < shader::kMostProducts && share_a_dispatch(type_, matrix.shape().type);
+    return args_.count < shader::kMostProducts && share_a_dispatch(*last_, matrix);
+  }
+  bool has_rotated_for(const Matrix& matrix) const {
+    return matrix.rotation().factors != nullptr && matrix.rotates_like(*last_);
   }
 
   void add(const Matrix& matrix, const float* bias, shader::RowsView out, bool accumulate) {
-    if (!joins(matrix)) dispatch();
-    type_ = matrix.shape().type;
+    if (last_ != nullptr && !joins(matrix)) dispatch();
+    if (last_ == nullptr || !matrix.rotates_like(*last_)) args_.in = rotated(matrix.rotation());
+    last_ = &matrix;
     args_.products[args_.count++] = {
         .weights = own(matrix).view(stream_),
         .bias = stream_.pointer(bias, experts_ > 0 ? matrix.shape().rows : out.width),
@@ -107,22 +113,35 @@ class Products {
     // Uses that spread over the experts make at least this many tiles, or nearly.
     args_.grid_width =
         std::max(std::min(rows, experts_), static_cast<int>(ceil_div(rows, kTile << size)));
-    stream_.dispatch(product_kernels(type_)[size], args_, {args_.grid_width, panels},
+    stream_.dispatch(product_kernels(last_->shape().type)[size], args_, {args_.grid_width, panels},
                      round_up(rows, kTile) * panels * kPanel * first.weights.columns);
     args_.count = 0;
   }
 
  private:
+  shader::RowsView rotated(Rotation rotation) {
+    if (rotation.factors == nullptr) return in_;
+    const shader::RowsView out = stream_.scratch_rows(in_.count, in_.width);
+    stream_.add_row_step({.in = in_,
+                          .out = out,
+                          .factors = stream_.pointer(rotation.factors, in_.width),
+                          .uses = {},
+                          .number = static_cast<float>(rotation.block),
+                          .operation = shader::kRotate});
+    return out;
+  }
+
   Stream& stream_;
+  shader::RowsView in_;
   shader::ProductArguments args_ = {};
-  DType type_ = DType::kBytes;
+  const Matrix* last_ = nullptr;
   int experts_ = 0;
 };
 
 void add_experts_to_rows(Stream& stream, const Experts& experts, Rows in, Rows scores, Rows out) {
   stream.begin();
   const int uses = in.count * experts.used;
-  const int size = own(*experts.gate).part_rows();
+  const int size = experts.gate->part_rows();
   const Rows results = {stream.scratch_memory<float>(static_cast<size_t>(uses) * out.width), uses,
                         out.width};
   auto* choices = stream.scratch_memory<shader::Use>(uses);
@@ -240,14 +259,16 @@ void project(Stream& stream, Rows in, std::span<const Projection> projections) {
   const int most = rows_at_once(stream, outputs * in.width, in.count);
   for (int first = 0; first < in.count; first += most) {
     const int count = std::min(most, in.count - first);
-    // Each kind of weights is an operation of its own, so that they may run side by side.
+    // Each kind of weights is an operation of its own, so that they may run side by side, unless
+    // it can use a rotation that has been done.
     for (size_t next = 0; next < projections.size();) {
       stream.begin();
       Products products(stream, stream.input(slice(in, first, count)));
       do {
         const auto& [matrix, bias, out, accumulate] = projections[next++];
         products.add(*matrix, bias, stream.view(slice(out, first, count)), accumulate);
-      } while (next < projections.size() && products.joins(*projections[next].matrix));
+      } while (next < projections.size() && (products.joins(*projections[next].matrix) ||
+                                             products.has_rotated_for(*projections[next].matrix)));
       products.dispatch();
     }
   }
@@ -257,7 +278,8 @@ bool norm_and_project(Stream& stream, Rows in, const float* gain, float epsilon,
                       const Projection& projection) {
   const auto& [matrix, bias, out, accumulate] = projection;
   const auto panels = static_cast<int>(ceil_div(out.width, kPanel));
-  if (in.count > kTile || panels > kMostNormingPanels) return false;
+  if (in.count > kTile || panels > kMostNormingPanels || matrix->rotation().factors != nullptr)
+    return false;
   stream.begin();
   const shader::RowsView copies = stream.scratch_rows(panels * in.count, in.width);
   Products products(stream, {copies.data, in.count, in.width});
@@ -271,8 +293,7 @@ bool project_and_glu(Stream& stream, Rows in, std::span<const Projection, 2> gat
                      const Activation& activation) {
   const Projection& gate = gate_and_up[0];
   const Projection& up = gate_and_up[1];
-  if (gate.accumulate || up.accumulate ||
-      !share_a_dispatch(gate.matrix->shape().type, up.matrix->shape().type)) {
+  if (gate.accumulate || up.accumulate || !share_a_dispatch(*gate.matrix, *up.matrix)) {
     return false;
   }
   const int most = rows_at_once(stream, int64_t{2} * gate.out.width * in.width, in.count);
@@ -295,7 +316,7 @@ void glu(Stream& stream, const Activation& activation, shader::RowsView gate, sh
 }
 
 void add_experts(Stream& stream, const Experts& experts, Rows in, Rows scores, Rows out) {
-  const int64_t outputs = int64_t{2} * experts.used * own(*experts.gate).part_rows();
+  const int64_t outputs = int64_t{2} * experts.used * experts.gate->part_rows();
   const int most = rows_at_once(stream, outputs * in.width, in.count);
   for (int first = 0; first < in.count; first += most) {
     const int count = std::min(most, in.count - first);

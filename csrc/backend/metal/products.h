@@ -12,13 +12,11 @@ namespace kapitsa::metal {
 class MetalMatrix final : public Matrix {
  public:
   MetalMatrix(MatrixShape shape, int parts, Buffer memory, int thin_rows)
-      : Matrix(shape), parts_(parts), thin_rows_(thin_rows), memory_(std::move(memory)) {}
+      : Matrix(shape, parts), thin_rows_(thin_rows), memory_(std::move(memory)) {}
 
-  int part_rows() const { return shape().rows / parts_; }
   shader::Weights view(Stream& stream) const;
 
  private:
-  int parts_;
   int thin_rows_;  // see crossover.h
   Buffer memory_;
 };

@@ -112,6 +112,16 @@ void try_product(Probe& probe, Outcome& outcome, DType type, int rows) {
   for (int row = 0; row < rows; ++row) outcome.expect_same(out[2], slice(out[1], row, 1));
 }
 
+// One value in a block becomes many of one magnitude, which the CPU's rounding to 8 bits keeps.
+void try_rotation(Probe& probe, Outcome& outcome) {
+  const Matrix* matrix = probe.rotating_weights({DType::kQ4G64, 9, 640}, 128);
+  const std::array rows = {probe.zeros(3, 640), probe.zeros(3, 9)};
+  for (int block = 0; block < 3 * 5; ++block) rows[0].data[128 * block + 43 * block % 128] = 1;
+  probe.backend().project(rows[0], std::array{Projection{matrix, nullptr, rows[1]}});
+  probe.backend().finish();
+  outcome.add(rows[1]);
+}
+
 void try_experts(Probe& probe, Outcome& outcome, bool by_sigmoid) {
   const Experts experts = {.gate = probe.weights({DType::kF32, 3 * 10, 12}, 3),
                            .up = probe.weights({DType::kF32, 3 * 10, 12}, 3),
@@ -437,6 +447,7 @@ std::vector<Trial> all_trials() {
       add(product_kernels(type)[size], kFloatTolerance, try_product, type, 8 << size);
     }
   }
+  add("product_q4g64, after a rotation,", kFloatTolerance, try_rotation);
   add("product_f32, with a norm or a gate,", kFloatTolerance, try_fusing);
   for (const bool by_sigmoid : {false, true}) {
     add("route, sort_uses, list_tiles or route_and_sort", kFloatTolerance, try_experts, by_sigmoid);

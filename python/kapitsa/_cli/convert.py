@@ -8,9 +8,11 @@ from pathlib import Path
 from kapitsa import KapitsaError
 from kapitsa._base.home import expand
 from kapitsa._base.terminal import say
+from kapitsa._cli.prompts import read_text
 from kapitsa._core import format_size
 from kapitsa._engine.load import QUANTIZATIONS
 from kapitsa._loading.native import is_native
+from kapitsa._loading.precision import CALIBRATED, native_types
 from kapitsa._loading.source import DRAFT_MODEL_PRECISION, Source, native_path
 from kapitsa._loading.writing import locked
 
@@ -26,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="auto (default) is q8, or q4 for a block drafter; q6 suits a draft model",
     )
     add("--adapter", metavar="FOLDER", help="a LoRA adapter to merge in; may be a hub id")
+    add("--calibration", metavar="FILE", help="text like that which q4 will meet; - is stdin")
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -36,18 +39,33 @@ def main(arguments: argparse.Namespace) -> int:
             f"{arguments.model} is not a GGUF file; a native file needs no converting"
         )
     out = _destination(arguments.out)
+    own_text = _own_text(arguments)
     source = Source(arguments.model, arguments.quantize, adapter=arguments.adapter)
     checkpoint, settings = source.read()
+    if own_text and CALIBRATED not in native_types(checkpoint, settings.quantize).values():
+        raise KapitsaError(
+            f"{arguments.model} has no weights to calibrate: leave out --calibration"
+        )
     try:
         with locked(out):
             _refuse_foreign(out)  # again, since a download may have taken long
-            source.write(checkpoint, settings, out)
+            source.write(checkpoint, settings, out, own_text)
             size = out.stat().st_size
     except OSError as error:
         raise KapitsaError(f"cannot write {out}: {error.strerror}") from None
     weights = "its own weights" if settings.precision == "none" else settings.precision
     say(f"wrote {out}: {format_size(size)}, {weights}", file=sys.stderr)
     return 0
+
+
+def _own_text(arguments: argparse.Namespace) -> str:
+    if arguments.calibration is None:
+        return ""
+    if arguments.quantize != "q4":
+        raise KapitsaError("--calibration does nothing without --quantize q4")
+    if not (text := read_text(arguments.calibration).strip()):
+        raise KapitsaError(f"{arguments.calibration} holds no text to calibrate on")
+    return text
 
 
 def _destination(name: str) -> Path:

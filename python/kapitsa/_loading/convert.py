@@ -1,7 +1,9 @@
 """Writes a checkpoint as a native file, a slice at a time."""
 
+import contextlib
 import os
 import zlib
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,42 +16,20 @@ from kapitsa._base.errors import KapitsaError
 from kapitsa._chat.prompt.token_bytes import token_bytes
 from kapitsa._formats.settings import Settings
 from kapitsa._formats.tensors import Tensor
+from kapitsa._loading.calibration import calibrate
+from kapitsa._loading.precision import CALIBRATED, ROTATION, native_types
 from kapitsa._models.checkpoint import Checkpoint
 
 # Part of every fingerprint. Raise it whenever the same checkpoint would give another file.
-CONVERTER_VERSION = 4
+CONVERTER_VERSION = 5
 
 _MOST_WORKERS = 8  # each holds a slice, and the disk is the limit before this
-# Tiny matrices whose errors would tip a choice of expert, or pile up in the recurrent state.
-_NEVER_QUANTIZED = (
-    ".router",
-    ".shared_gate",
-    ".delta.time",
-    ".delta.strength",
-    "confidence",
-    ".feature_up",
-)
-# A drafter's read-out is small, and its errors reorder the children directly.
-_AT_LEAST_8_BITS = ("selector.", "markov.", "lattice.")
 
 
-def _native_type(name: str, tensor: Tensor, quantize: str) -> str:
-    if len(tensor.shape) == 1:
-        return "f32"
-    if quantize == "none" or name.endswith(_NEVER_QUANTIZED):
-        return tensor.requantize or tensor.dtype
-    return "q8" if name.startswith(_AT_LEAST_8_BITS) else quantize
-
-
-def weight_bytes(checkpoint: Checkpoint, quantize: str) -> int:
-    """What NativeFile.weight_bytes will be."""
-    return sum(4 * len(values) for values in checkpoint.spec.constants().values()) + sum(
-        _core.tensor_bytes(_native_type(name, tensor, quantize), tensor.rows, tensor.shape[-1])
-        for name, tensor in checkpoint.tensors.items()
-    )
-
-
-def convert(checkpoint: Checkpoint, out: Path, settings: Settings, label: str) -> None:
+def convert(
+    checkpoint: Checkpoint, out: Path, settings: Settings, label: str, own_text: str = ""
+) -> None:
+    """`own_text` joins the text on which q4 is calibrated."""
     writer = _core.NativeWriter(os.fsencode(out))
     writer.add_bytes("spec", checkpoint.spec.to_text().encode())
     writer.add_bytes("settings", settings.to_json())
@@ -65,18 +45,43 @@ def convert(checkpoint: Checkpoint, out: Path, settings: Settings, label: str) -
     for name, values in checkpoint.spec.constants().items():
         number = writer.add_tensor(name, "f32", 1, len(values))
         writer.write_rows(number, 0, "f32", np.array(values, np.float32).view(np.uint8))
-    _write_tensors(writer, checkpoint.tensors, settings.quantize, label)
+    types = native_types(checkpoint, settings.quantize)
+    with _progress(f"Converting {label}") as progress:
+        _write_tensors(writer, checkpoint.tensors, types, progress)
+    if CALIBRATED in types.values():
+        with _progress(f"Calibrating {label}") as progress:
+            calibrate(writer, checkpoint, types, own_text, progress)
     writer.finish()
 
 
+@contextlib.contextmanager
+def _progress(description: str) -> Iterator[Callable[[float], None]]:
+    """Gives a function that takes the share that is done."""
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+    )
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
+        task = progress.add_task(description, total=1)
+        yield lambda done: progress.update(task, completed=done)
+
+
 def _write_tensors(
-    writer: _core.NativeWriter, tensors: dict[str, Tensor], quantize: str, label: str
+    writer: _core.NativeWriter,
+    tensors: dict[str, Tensor],
+    types: dict[str, str],
+    progress: Callable[[float], None],
 ) -> None:
+    """Those that are to be calibrated only get their places."""
     pieces = []
     for name, tensor in tensors.items():
-        dtype = _native_type(name, tensor, quantize)
-        number = writer.add_tensor(name, dtype, tensor.rows, tensor.shape[-1])
-        pieces += [(number, tensor, rows) for rows in tensor.slices()]
+        number = writer.add_tensor(name, types[name], tensor.rows, tensor.shape[-1])
+        if types[name] == CALIBRATED:
+            writer.add_tensor(name + ROTATION, "f32", 1, tensor.shape[-1])
+        else:
+            pieces += [(number, tensor, rows) for rows in tensor.slices()]
 
     def write(piece: tuple[int, Tensor, slice]) -> None:
         number, tensor, rows = piece
@@ -89,17 +94,9 @@ def _write_tensors(
         except KapitsaError as error:
             raise KapitsaError(f"cannot convert tensor {tensor.name}: {error}") from None
 
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TaskProgressColumn(),
-        TimeElapsedColumn(),
-    )
     pool = ThreadPoolExecutor(min(_core.usable_cores("/"), _MOST_WORKERS))
     try:
-        with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
-            task = progress.add_task(f"Converting {label}", total=len(pieces))
-            for _ in pool.map(write, pieces):
-                progress.advance(task)
+        for done, _ in enumerate(pool.map(write, pieces), 1):
+            progress(done / len(pieces))
     finally:
         pool.shutdown(cancel_futures=True)

@@ -12,8 +12,8 @@ from kapitsa._base.errors import DamagedError, KapitsaError, notice
 from kapitsa._base.home import model_file
 from kapitsa._formats.gguf.metadata import refuse_unknown
 from kapitsa._formats.settings import Settings
-from kapitsa._loading.convert import weight_bytes
 from kapitsa._loading.native import open_native
+from kapitsa._loading.precision import weight_bytes
 from kapitsa._loading.source import KEPT, NO_ADAPTER, Source, native_path
 from kapitsa._loading.stored import stored_model
 from kapitsa._loading.writing import locked

@@ -16,6 +16,7 @@ from kapitsa._formats.safetensors_file import read_header
 from kapitsa._formats.tensors import Tensor
 from kapitsa._formats.tokenizer_files import read_tokenizer
 from kapitsa._loading.hub_names import gguf_models, short_name
+from kapitsa._loading.precision import CALIBRATED
 from kapitsa._loading.remote import NoRangesError, Repository
 from kapitsa._models.gguf import check_gguf
 
@@ -56,13 +57,14 @@ def _least_bytes(entries: dict[str, Any], config: Config, precision: str) -> int
     )
     has_embedding = any("embed_tokens." in name for name in entries)
     tied = has_embedding and config.values.get("tie_word_embeddings")
+    smallest = CALIBRATED if precision == "q4" else precision
     total = 0
     for name, entry in entries.items():
         if NOT_TEXT.search(name) or (tied and "lm_head." in name):
             continue
         count, (begin, end) = math.prod(entry["shape"]), entry["data_offsets"]
         if len(entry["shape"]) > 1 and not kept:
-            total += count // 32 * _core.tensor_bytes(precision, 1, 32)
+            total += count // 64 * _core.tensor_bytes(smallest, 1, 64)
         else:
             total += 4 * count if entry["dtype"] == "F8_E4M3" else end - begin
     return min(int(total), 2**62)

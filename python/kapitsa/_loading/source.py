@@ -163,9 +163,11 @@ class Source:
             published_bits=bits,
         )
 
-    def write(self, checkpoint: Checkpoint, settings: Settings, out: Path) -> None:
-        """The caller holds the lock for `out`."""
+    def write(
+        self, checkpoint: Checkpoint, settings: Settings, out: Path, own_text: str = ""
+    ) -> None:
+        """The caller holds the lock for `out`. `own_text` is for calibration."""
         with replacing(out) as partial:
-            convert.convert(checkpoint, partial, settings, label_of(self.name))
+            convert.convert(checkpoint, partial, settings, label_of(self.name), own_text)
             if self._read_state() != self._state:
                 raise KapitsaError(f"{self.path} changed while it was being converted")

@@ -5,7 +5,8 @@
 
 namespace kapitsa::cpu::KAPITSA_ISA {
 
-void quantize_row(const float* in, int width, ActivationGroup* out, int stride);
+void quantize_row(const InputRow& row);
+void rotate(const float* in, int width, const Rotation& rotation, float* out);
 void quantized_product(const PanelProduct& product);
 void float_product(const PanelProduct& product);
 void rms_norm(const float* in, const float* gain, float epsilon, int width, float* out);
@@ -24,6 +25,8 @@ void finish_part(const KvHead& head, float* part, const float* sink, float* out)
 void delta_head(const DeltaTask& task);
 void rank(const float* logits, int width, int choices, const Ranking& out);
 float dot(const float* a, const float* b, int width);
+void add_gram(const GramTask& task);
+void round_strip(const RoundingTask& task);
 
 // In place of minus infinity, so that the difference of two is still a number.
 inline constexpr float kLowest = -3e38F;

@@ -2,6 +2,7 @@
 //
 // Each output is built group by group in column order: the exact integer dot product of the
 // centred codes, times the product of the two scales, is added by one FMA, and a bias by another.
+// Two groups that share their scales count as one, which halves the work outside the dot products.
 // The row count only decides how much of that is in registers at once.
 //
 // The types with a table share one kernel, under Scaling::kTable. It turns each code into its level
@@ -95,19 +96,24 @@ struct Unpacker {
   }
 };
 
-// One group, or one half of it, for `Rows` rows and kDotVectors vectors of outputs. Codes are
-// unpacked once for all of the rows. Meanwhile it asks for `lines` upcoming cache lines.
-template <int Bits, Scaling Kind, int Rows>
+// One group, one half of it or two groups, for `Rows` rows and kDotVectors vectors of outputs.
+// Codes are unpacked once for all of the rows. Meanwhile it asks for `lines` upcoming cache lines.
+template <int Bits, Scaling Kind, int Groups, int Rows>
 KAPITSA_TILE void add_tile(const Group& group, int half, int first_vector,
-                           const ActivationGroup* in, Floats (*totals)[kVectors], Upcoming upcoming,
-                           int lines) {
+                           const ActivationGroup* in, int band_rows, Floats (*totals)[kVectors],
+                           Upcoming upcoming, int lines) {
   using Ops = Dot<Kind == Scaling::kTable ? 8 : Bits>;
-  using Unpack = Unpacker<Bits, Kind>;
   constexpr bool kHalves = kInHalves<Kind>;
+  constexpr bool kNarrow = Groups == 2 && requires { Ops::start_in_pairs(nullptr); };
   asm volatile("" : "+r"(in));  // so that tiles do not share activations through the stack
-  const std::byte* const first_codes = group.codes + first_vector * kCodeBytes<Bits>;
-  const auto negated_sum = [&](int row) { return in[row].negated_sums[kHalves ? half : 2]; };
-  constexpr int kSteps = kHalves ? kParts / 2 : kParts;
+  const auto unpacker = [&](int index, int v) {
+    const int vector = index * kVectors + first_vector + v;
+    return Unpacker<Bits, Kind>{group.codes + vector * kCodeBytes<Bits>, group.levels};
+  };
+  const auto negated_sum = [&](int row) {
+    return kNarrow ? 0 : in[row].negated_sums[kHalves ? half : 2];
+  };
+  constexpr int kSteps = kHalves ? kParts / 2 : Groups * kParts;
   const auto prefetch = [&](int turn) __attribute__((always_inline)) {
     constexpr int kTurns = kSteps + kDotVectors;
     for (int line = turn * lines / kTurns; line < (turn + 1) * lines / kTurns; ++line) {
@@ -119,13 +125,22 @@ KAPITSA_TILE void add_tile(const Group& group, int half, int first_vector,
   KAPITSA_UNROLL
   for (int row = 0; row < Rows; ++row) {
     KAPITSA_UNROLL
-    for (int v = 0; v < kDotVectors; ++v) sums[row][v] = Ops::start(negated_sum(row));
+    for (int v = 0; v < kDotVectors; ++v) {
+      if constexpr (kNarrow) {
+        sums[row][v] = Ops::start_in_pairs(in[row].pair_offsets);
+      } else {
+        sums[row][v] = Ops::start(negated_sum(row));
+      }
+    }
   }
 #ifdef KAPITSA_PAIRS_ROWS
   constexpr int kPaired = Rows / 2 * 2;
   if constexpr (kPaired > 0) {
-    add_row_pairs<Rows / 2>(Unpack{first_codes, group.levels}, kHalves ? 2 * half : 0,
-                            kHalves ? 2 * half + 1 : 3, in, sums);
+    KAPITSA_UNROLL
+    for (int index = 0; index < Groups; ++index) {
+      add_row_pairs<Rows / 2>(unpacker(index, 0), kHalves ? 2 * half : 0,
+                              kHalves ? 2 * half + 1 : 3, in + index * band_rows, sums);
+    }
   }
 #else
   constexpr int kPaired = 0;
@@ -133,15 +148,14 @@ KAPITSA_TILE void add_tile(const Group& group, int half, int first_vector,
   KAPITSA_UNROLL
   for (int step = 0; step < kSteps; ++step) {
     prefetch(step);
-    const int part = kHalves ? 2 * step + half : step;
+    const int index = step / kParts;
+    const int part = kHalves ? 2 * step + half : step % kParts;
     typename Ops::Codes codes[kDotVectors];
     KAPITSA_UNROLL
-    for (int v = 0; v < kDotVectors; ++v) {
-      codes[v] = Unpack{first_codes + v * kCodeBytes<Bits>, group.levels}(part);
-    }
+    for (int v = 0; v < kDotVectors; ++v) codes[v] = unpacker(index, v)(part);
     KAPITSA_UNROLL
     for (int row = kPaired; row < Rows; ++row) {
-      const int8_t* four = in[row].codes + 4 * (part / 2) + 16 * (part % 2);
+      const int8_t* four = in[index * band_rows + row].codes + 4 * (part / 2) + 16 * (part % 2);
       KAPITSA_UNROLL
       for (int v = 0; v < kDotVectors; ++v) sums[row][v] = Ops::add(sums[row][v], codes[v], four);
     }
@@ -165,7 +179,7 @@ KAPITSA_TILE void add_tile(const Group& group, int half, int first_vector,
   }
 }
 
-template <int Bits, Scaling Kind, int Rows>
+template <int Bits, Scaling Kind, int Groups, int Rows>
 KAPITSA_INLINE void add_group(const Group& group, int half, const ActivationGroup* in,
                               Floats (*totals)[kVectors], Upcoming upcoming) {
   // As few tiles as hold the rows, and all about as high.
@@ -174,24 +188,25 @@ KAPITSA_INLINE void add_group(const Group& group, int half, const ActivationGrou
   constexpr int kWhole = Rows / kHeight * kHeight;
   // They share out the asking.
   constexpr int kCalls = kTiles * kVectors / kDotVectors * (kInHalves<Kind> ? 2 : 1);
-  constexpr int kLines = (kVectors * kCodeBytes<Bits> / kCacheLine + kCalls - 1) / kCalls;
+  constexpr int kLines = (Groups * kVectors * kCodeBytes<Bits> / kCacheLine + kCalls - 1) / kCalls;
   for (int vector = 0; vector < kVectors; vector += kDotVectors) {
     for (int row = 0; row < kWhole; row += kHeight) {
-      add_tile<Bits, Kind, kHeight>(group, half, vector, in + row, totals + row, upcoming, kLines);
+      add_tile<Bits, Kind, Groups, kHeight>(group, half, vector, in + row, Rows, totals + row,
+                                            upcoming, kLines);
       upcoming = upcoming.after(kLines * kCacheLine);
     }
     if constexpr (Rows > kWhole) {
-      add_tile<Bits, Kind, Rows - kWhole>(group, half, vector, in + kWhole, totals + kWhole,
-                                          upcoming, kLines);
+      add_tile<Bits, Kind, Groups, Rows - kWhole>(group, half, vector, in + kWhole, Rows,
+                                                  totals + kWhole, upcoming, kLines);
       upcoming = upcoming.after(kLines * kCacheLine);
     }
   }
 }
 
 // Takes all rows through a group before the next, so that reading memory and multiplying overlap.
-template <int Bits, Scaling Kind, int Rows>
+template <int Bits, Scaling Kind, int Groups, int Rows>
 void multiply_band(const PanelProduct& product, int first_row) {
-  const int groups = (product.in.width + kGroup - 1) / kGroup;
+  const int groups = (product.in.width + Groups * kGroup - 1) / (Groups * kGroup) * Groups;
   const int span_mask = Kind == Scaling::kSymmetric ? 0 : product.format.span / kGroup - 1;
   const int record_bytes = kPanel * (Kind == Scaling::kSymmetric ? 2 : product.format.record_size);
   const std::byte* weights = product.panel;
@@ -211,7 +226,7 @@ void multiply_band(const PanelProduct& product, int first_row) {
                  product.format.scaling,
                  Kind == Scaling::kTable ? table->levels : nullptr};
   Prefetcher prefetcher(product, first_row, Rows);
-  for (int index = 0; index < groups; ++index, in += Rows) {
+  for (int index = 0; index < groups; index += Groups, in += Groups * Rows) {
     group.index = index & span_mask;
     if (group.index == 0) {
       group.records = weights;
@@ -220,11 +235,11 @@ void multiply_band(const PanelProduct& product, int first_row) {
       weights += record_bytes;
     }
     group.codes = weights;
-    const Upcoming codes = prefetcher.pass(weights, kVectors * kCodeBytes<Bits>);
-    weights += kVectors * kCodeBytes<Bits>;
-    add_group<Bits, Kind, Rows>(group, 0, in, totals, codes);
+    const Upcoming codes = prefetcher.pass(weights, Groups * kVectors * kCodeBytes<Bits>);
+    weights += Groups * kVectors * kCodeBytes<Bits>;
+    add_group<Bits, Kind, Groups, Rows>(group, 0, in, totals, codes);
     if constexpr (kInHalves<Kind>) {
-      add_group<Bits, Kind, Rows>(group, 1, in, totals, codes.after(kCodeBytes<Bits>));
+      add_group<Bits, Kind, Groups, Rows>(group, 1, in, totals, codes.after(kCodeBytes<Bits>));
     }
   }
   for (int row = 0; row < Rows; ++row) {
@@ -237,11 +252,13 @@ void multiply_band(const PanelProduct& product, int first_row) {
   }
 }
 
-template <int Bits, Scaling Kind, int Rows = kBandRows>
+template <int Bits, Scaling Kind, int Groups = 1, int Rows = kBandRows>
 void multiply(const PanelProduct& product, int row = 0) {
-  for (; row + Rows <= product.in.count; row += Rows) multiply_band<Bits, Kind, Rows>(product, row);
+  for (; row + Rows <= product.in.count; row += Rows) {
+    multiply_band<Bits, Kind, Groups, Rows>(product, row);
+  }
   if constexpr (Rows > 1) {
-    if (row < product.in.count) multiply<Bits, Kind, Rows - 1>(product, row);
+    if (row < product.in.count) multiply<Bits, Kind, Groups, Rows - 1>(product, row);
   }
 }
 
@@ -252,24 +269,9 @@ void multiply_any_of(const PanelProduct& product) {
 
 }  // namespace
 
-void quantize_row(const float* in, int width, ActivationGroup* out, int stride) {
-  for (int at = 0; at < width; at += kGroup, out += stride) {
-    const int count = width - at;
-    const Floats low = load(in + at, count);
-    const Floats high = count > kLanes ? load(in + at + kLanes, count - kLanes) : splat(0);
-    const float largest = max_of_lanes(max(max(low, high), splat(0) - min(low, high)));
-    const Floats inverse = splat(largest > 1e-30F ? 127 / largest : 0);
-    const int32_t low_sum = store_codes(out->codes, low * inverse);
-    const int32_t high_sum = store_codes(out->codes + kLanes, high * inverse);
-    out->scale = largest / 127;
-    out->total = out->scale * static_cast<float>(low_sum + high_sum);
-    out->negated_sums[0] = -low_sum;
-    out->negated_sums[1] = -high_sum;
-    out->negated_sums[2] = -low_sum - high_sum;
-  }
-}
-
 void quantized_product(const PanelProduct& product) {
+  if (product.type == DType::kQ4G64) return multiply<4, Scaling::kSymmetric, 2>(product);
+  if (product.type == DType::kQ6G64) return multiply<6, Scaling::kSymmetric, 2>(product);
   const Scaling scaling = product.format.scaling;
   if (scaling == Scaling::kSymmetric) multiply_any_of<Scaling::kSymmetric, 4, 6, 8>(product);
   if (scaling == Scaling::kAffine) multiply_any_of<Scaling::kAffine, 4, 6, 8>(product);

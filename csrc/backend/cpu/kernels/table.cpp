@@ -4,6 +4,7 @@ namespace kapitsa::cpu::KAPITSA_ISA {
 
 extern constinit const Kernels kKernels = {
     .quantize_row = quantize_row,
+    .rotate = rotate,
     .quantized_product = quantized_product,
     .float_product = float_product,
     .rms_norm = rms_norm,
@@ -22,6 +23,8 @@ extern constinit const Kernels kKernels = {
     .delta_head = delta_head,
     .rank = rank,
     .dot = dot,
+    .add_gram = add_gram,
+    .round_strip = round_strip,
 };
 
 }  // namespace kapitsa::cpu::KAPITSA_ISA

@@ -16,6 +16,14 @@ struct Dot {
 
   static KAPITSA_INLINE Sums start(int32_t /*negated_sum*/) { return zeros(); }
 
+  // Two groups of 4-bit codes still fit 16-bit sums once they are centred, and may wrap meanwhile.
+  static KAPITSA_INLINE Sums start_in_pairs(const int16_t* offsets)
+    requires(Bits == 4)
+  {
+    const __m256i both = broadcast_four(reinterpret_cast<const int8_t*>(offsets));
+    return {both, both};
+  }
+
   static KAPITSA_INLINE Codes unpack(const std::byte* codes, int part) {
     return unpack_codes<Bits>(codes, part);
   }

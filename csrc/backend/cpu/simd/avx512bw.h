@@ -15,6 +15,12 @@ struct Dot {
 
   static KAPITSA_INLINE Sums start(int32_t /*negated_sum*/) { return _mm512_setzero_si512(); }
 
+  static KAPITSA_INLINE Sums start_in_pairs(const int16_t* offsets)
+    requires(Bits == 4)
+  {
+    return broadcast_four(reinterpret_cast<const int8_t*>(offsets));
+  }
+
   static KAPITSA_INLINE Codes unpack(const std::byte* codes, int part) {
     return unpack_codes<Bits>(codes, part);
   }

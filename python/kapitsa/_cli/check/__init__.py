@@ -1,4 +1,4 @@
-"""Check that trees, threads and backends agree with plain decoding, for this machine and model."""
+"""Check that speculation changes nothing on this machine, and what quantising costs a model."""
 
 import argparse
 import random
@@ -10,6 +10,7 @@ from kapitsa import KapitsaError, _core
 from kapitsa._base.home import self_test_file
 from kapitsa._base.terminal import say
 from kapitsa._cli import flags
+from kapitsa._cli.check import quality
 from kapitsa._cli.check.differences import Finding, Logits, compare_logits, compare_tokens
 from kapitsa._cli.prompts import argument_text, as_prompt
 from kapitsa._engine.load import load_runtime
@@ -25,9 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser)
     parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="default: a built-in one")
     parser.add_argument("--max-tokens", type=int, default=48, metavar="N", help="default: 48")
+    parser.add_argument("--file", metavar="FILE", help="text to measure --quantize on; - is stdin")
 
 
 def main(arguments: argparse.Namespace) -> int:
+    text = quality.own_text(arguments)
     runtime = flags.load(arguments)
     if arguments.prompt is not None and not arguments.prompt.strip():
         raise KapitsaError("the prompt is empty")
@@ -38,6 +41,12 @@ def main(arguments: argparse.Namespace) -> int:
         faults += finding.verdict == "FAULT"
     if faults:
         raise KapitsaError(f"{faults} of the checks found a fault")
+    verdict = "speculation changes nothing here"
+    if arguments.quantize in quality.MEASURED:
+        finding, advice = quality.measure(runtime, arguments, text)
+        say(f"{finding.verdict:<9} {arguments.quantize} against the original: {finding.detail}")
+        verdict += f", and {advice}"
+    say(f"Verdict: {verdict}.")
     return 0
 
 

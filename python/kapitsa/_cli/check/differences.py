@@ -16,7 +16,7 @@ BACKEND_KL = 0.02
 
 @dataclass(frozen=True)
 class Finding:
-    verdict: Literal["same", "close", "near-tie", "FAULT"]
+    verdict: Literal["same", "close", "near-tie", "FAULT", "measured", "skipped"]
     detail: str
 
 

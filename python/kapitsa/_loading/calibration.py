@@ -1,0 +1,59 @@
+"""Fills in a native file's calibrated matrices. csrc/model/calibration/ does the arithmetic."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+
+from kapitsa import _core
+from kapitsa._formats.tensors import Bytes, Tensor
+from kapitsa._loading.calibration_text import calibration_texts
+from kapitsa._loading.precision import CALIBRATED, spare_bytes
+from kapitsa._models.checkpoint import Checkpoint
+
+_ROUNDING_SHARE = 0.6  # of the time
+_BANDS = 3
+_TRIAL_START, _TRIAL_END = 4, 28  # tokens from each text
+
+
+def calibrate(
+    writer: _core.NativeWriter,
+    checkpoint: Checkpoint,
+    types: dict[str, str],
+    own_text: str,
+    progress: Callable[[float], None],
+) -> None:
+    """All other tensors must have been written."""
+    tensors = {name: t for name, t in checkpoint.tensors.items() if types[name] == CALIBRATED}
+    originals = [
+        _core.Original(name, t.name, t.dtype, t.rows, t.shape[-1], partial(_read, t))
+        for name, t in tensors.items()
+    ]
+    texts = calibration_texts(checkpoint, own_text)
+
+    threads, isa = _core.usable_cores("/"), os.environ.get("KAPITSA_ISA", "")
+
+    def job(texts: list[list[int]], start: float, end: float) -> _core.CalibrationJob:
+        return _core.CalibrationJob(
+            originals, texts, threads, isa, lambda done: progress(start + done * (end - start))
+        )
+
+    _core.round_to_four_bits(writer, job(texts, 0, _ROUNDING_SHARE))
+    samples = [text[:_TRIAL_START] + text[_TRIAL_START:][-_TRIAL_END:] for text in texts]
+    candidates = _candidates(list(tensors), len(checkpoint.spec.layers))
+    spare = spare_bytes(checkpoint, types)
+    _core.widen_most_sensitive(writer, job(samples, _ROUNDING_SHARE, 1), candidates, spare)
+
+
+def _read(tensor: Tensor, first: int, count: int) -> Bytes:
+    return tensor.read(slice(first, first + count)).values
+
+
+def _candidates(names: list[str], layers: int) -> list[list[int]]:
+    """A trial costs a pass, so matrices are tried together: those of one kind, in a band of
+    neighbouring layers."""
+    found = defaultdict(list)
+    for index, name in enumerate(names):
+        _, layer, kind = name.split(".", 2)
+        found[kind, int(layer) * _BANDS // layers].append(index)
+    return list(found.values())

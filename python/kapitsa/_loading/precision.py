@@ -1,0 +1,75 @@
+"""Which type each tensor of a checkpoint gets in the native file."""
+
+from kapitsa import _core
+from kapitsa._formats.tensors import Tensor
+from kapitsa._models.checkpoint import Checkpoint
+
+CALIBRATED = "q4g64"  # some of these then become q6g64
+ROTATION = ".rotation"
+
+# Tiny matrices whose errors would tip a choice of expert, or pile up in the recurrent state.
+_NEVER_QUANTIZED = (
+    ".router",
+    ".shared_gate",
+    ".delta.time",
+    ".delta.strength",
+    "confidence",
+    ".feature_up",
+)
+# A drafter's read-out is small, and its errors reorder the children directly.
+_AT_LEAST_8_BITS = ("selector.", "markov.", "lattice.")
+# A rare token, such as the one that opens a tool call, rests on a single row of these.
+_AT_LEAST_6_BITS = ("embedding", "head", "per_layer.embedding")
+
+# The bits for a weight in llama.cpp's usual Q4_0, and in its head. Our q4 is never larger.
+_Q4_0_BITS, _Q4_0_HEAD_BITS = 4.5, 6.5625
+# Decoding waits for memory, so of the bytes that this leaves, only these are spent.
+_MOST_SPARE_BITS = 0.2
+
+
+def native_types(checkpoint: Checkpoint, quantize: str) -> dict[str, str]:
+    is_model = "drafter" not in checkpoint.entries
+
+    def type_of(name: str, tensor: Tensor) -> str:
+        if len(tensor.shape) == 1:
+            return "f32"
+        if quantize == "none" or name.endswith(_NEVER_QUANTIZED):
+            return tensor.requantize or tensor.dtype
+        if name.startswith(_AT_LEAST_8_BITS):
+            return "q8"
+        if quantize == "q4" and is_model and name in _AT_LEAST_6_BITS:
+            return "q6"
+        # A trained drafter or an MTP head cannot read a text by itself, and a rotation without
+        # calibration does more harm than good.
+        in_a_pass = is_model and name.startswith("layers.")
+        fits = tensor.shape[-1] % 64 == 0
+        return CALIBRATED if quantize == "q4" and in_a_pass and fits else quantize
+
+    return {name: type_of(name, tensor) for name, tensor in checkpoint.tensors.items()}
+
+
+def _bytes(dtype: str, tensor: Tensor) -> int:
+    rotation = 4 * tensor.shape[-1] if dtype == CALIBRATED else 0
+    return _core.tensor_bytes(dtype, tensor.rows, tensor.shape[-1]) + rotation
+
+
+def spare_bytes(checkpoint: Checkpoint, types: dict[str, str]) -> int:
+    """What may go into giving some calibrated matrices 6 bits."""
+    head = "head" if "head" in types else "embedding"
+    room = most = 0.0
+    for name, tensor in checkpoint.tensors.items():
+        weights = tensor.rows * tensor.shape[-1]
+        if types[name] in (CALIBRATED, "q6"):
+            bits = _Q4_0_HEAD_BITS if name == head else _Q4_0_BITS
+            room += weights * bits / 8 - _bytes(types[name], tensor)
+        if types[name] == CALIBRATED:
+            most += weights * _MOST_SPARE_BITS / 8
+    return max(0, int(min(room, most)))
+
+
+def weight_bytes(checkpoint: Checkpoint, quantize: str) -> int:
+    """What NativeFile.weight_bytes will be; for q4, at most."""
+    types = native_types(checkpoint, quantize)
+    constants = sum(4 * len(values) for values in checkpoint.spec.constants().values())
+    tensors = sum(_bytes(types[name], tensor) for name, tensor in checkpoint.tensors.items())
+    return constants + tensors + spare_bytes(checkpoint, types)
