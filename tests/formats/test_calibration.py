@@ -3,6 +3,7 @@
 import copy
 import datetime
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -31,13 +32,14 @@ FAMILIES = {
 
 
 def with_large_channels(family="llama"):
-    """As in trained models, a few of each layer's inputs are far larger than the rest. Where all
-    are alike, calibration has nothing to find."""
+    """As in trained models, a few channels of the residual stream are far larger than the rest.
+    Where all are alike, calibration has nothing to find. Small branches keep errors in proportion.
+    """
     model = make_model(family, **FAMILIES[family])
-    for name, gains in model.named_parameters():
-        if name.endswith("layernorm.weight"):
-            gains.data[::16] *= 3
-            gains.data /= 4
+    model.model.embed_tokens.weight.data[:, ::16] *= 8
+    for name, values in model.named_parameters():
+        if re.search("(o|out|down)_proj", name):
+            values.data /= 4
     return model
 
 
