@@ -2,15 +2,16 @@
 
 import pytest
 import transformers
-from kapitsa._chat.reply.reasoning import ReasoningSplitter
 
 from kapitsa._chat.prompt.token_bytes import token_bytes
 from kapitsa._chat.prompt.tokenizer import Tokenizer
+from kapitsa._engine.python_tools import tool_set
 from kapitsa._formats.conventions import Conventions
 from kapitsa._formats.gguf.container import read_container
 from kapitsa._formats.gguf.vocabulary import read_settings
 from kapitsa._models.gguf import read_tokenizer
 from kapitsa._models.registry import gguf_family
+from support.replies import Model
 
 LLAMA, QWEN = gguf_family("llama")[1], gguf_family("qwen35")[1]
 VOCABULARIES = (
@@ -86,10 +87,18 @@ def test_both_of_qwens_end_tokens_end_a_reply(qwen):
     "options", [{}, {"enable_thinking": True, "tools": [TOOL]}, {"enable_thinking": False}]
 )
 def test_the_qwen3_5_template(qwen, options):
-    ours, theirs, _ = qwen
-    encoded = ours.encode_chat(MESSAGES, options)
+    ours, theirs, settings = qwen
+    variables = {name: value for name, value in options.items() if name != "tools"}
+    encoded = ours.encode_chat(
+        MESSAGES, variables, tool_set(options.get("tools"), None, None).tools
+    )
     expected = theirs.apply_chat_template(MESSAGES, add_generation_prompt=True, **options)
     assert encoded.ids == expected["input_ids"]
     reply = "So.\n</think>\n\nAt 06:15."
-    parts = ("So.", "At 06:15.") if options.get("enable_thinking", True) else ("", reply)
-    assert ReasoningSplitter(encoded.reasoning).feed(reply, final=True) == parts
+    parts = (
+        ("So.", "At 06:15.")
+        if options.get("enable_thinking", True)
+        else ("", reply.replace("</think>", ""))
+    )
+    read = Model(ours, settings.end_tokens[0]).read(reply, start=encoded.start)
+    assert (read.reasoning, *read.items) == parts

@@ -6,20 +6,17 @@ import json
 
 import pytest
 from hypothesis import example, given
-from kapitsa._chat.reply.grammar import grammars_for
-from kapitsa._chat.reply.reasoning import ReasoningStart, splitter_for
-from kapitsa._chat.reply.thinking import Thinking
-from kapitsa._chat.reply.tool_calls import Tool, ToolCall, ToolCallParser
-from kapitsa._protocol.tools import ToolUse
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from kapitsa._chat.prompt.template import ChatTemplate
 from kapitsa._chat.prompt.tokenizer import Tokenizer
+from kapitsa._chat.tools import Tool, ToolCall
 from kapitsa._formats.gguf.container import read_container
 from kapitsa._models.gguf import read_tokenizer
 from kapitsa._models.registry import gguf_family
 from support.call_forms import FORMS
 from support.histories import ANY_ROLES, conversation, lost_words
+from support.replies import Model, model_of
 
 WRITING_CALLS = [
     "Qwen3.5-4B",
@@ -52,7 +49,7 @@ TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 ENDS = ("</s>", "<|im_end|>", "<|eot_id|>", "<|end_of_text|>", "<|tool_response>", "<|call|>")
 KINDS = {"text": "string", "count": "integer", "more": "object"}
 SCHEMA = {"type": "object", "properties": {key: {"type": kind} for key, kind in KINDS.items()}}
-TOOL = Tool("note", "Notes it.", SCHEMA, False).for_template()
+TOOL = Tool("note", "Notes it.", SCHEMA)
 ARGUMENTS = {"text": 'a "b"\n\\ é', "count": 7, "more": {"list": [1.5, "c", True, None]}}
 
 
@@ -67,7 +64,9 @@ def published(llama_cpp):
 
 
 def theirs(source, messages, **options):
-    return render_jinja_template([messages], [dict(TOOL)], None, source, **TOKENS, **options)[0][0]
+    return render_jinja_template(
+        [messages], [TOOL.for_template()], None, source, **TOKENS, **options
+    )[0][0]
 
 
 @pytest.mark.parametrize("name", WRITING_CALLS)
@@ -79,15 +78,13 @@ def test_a_call_as_the_template_writes_it_is_read_back(published, name):
     prompt = theirs(source, messages[:1], add_generation_prompt=True, enable_thinking=True)
     reply = theirs(source, messages, enable_thinking=True).removeprefix(prompt)
     reply = min((reply.partition(end)[0] for end in ENDS), key=len)
-    form = template.reply_format
-    start = form.reasoning and ReasoningStart.after(prompt, form.reasoning)
-    answer = splitter_for(start).feed(reply, final=True)[1]
-    items = ToolCallParser(form.calls, {"note": SCHEMA}).feed(answer, final=True)
-    assert items == [ToolCall("note", ARGUMENTS)]
+    start = "reasoning" if prompt.rstrip().endswith("<think>") else "turn"
+    read = model_of("generic", False, source).read(reply, [TOOL], start)
+    assert read.items == [ToolCall("note", ARGUMENTS)]
 
     messages.append({"role": "tool", "tool_call_id": "123456789", "content": "done"})
     expected = theirs(source, messages, add_generation_prompt=True)
-    assert template.render(messages, {"tools": [dict(TOOL)]}) == expected
+    assert template.render(messages, {}, [TOOL]) == expected
 
 
 @pytest.mark.parametrize("name", WRITING_CALLS + OTHERS)
@@ -95,8 +92,8 @@ def test_a_call_as_the_template_writes_it_is_read_back(published, name):
 @example("su2rrautr")
 def test_no_text_is_lost(published, name, roles):
     messages = conversation(roles)
-    for options in ({}, {"tools": [TOOL]}):
-        assert lost_words(messages, published(name)[1].render(messages, options)) == []
+    for tools in ([], [TOOL]):
+        assert lost_words(messages, published(name)[1].render(messages, {}, tools)) == []
 
 
 @pytest.mark.parametrize("name", WRITING_CALLS + OTHERS)
@@ -112,8 +109,8 @@ def test_any_schema_is_shown(published, name):
     ]
     for key, value in itertools.product(("outermost", "description"), odd):
         schema = {"properties": {key: value}, "$defs": {"inner": inner}}
-        tools = [Tool("note", None, schema, False).for_template()]
-        prompt = published(name)[1].render(conversation("u"), {"tools": tools})
+        tools = [Tool("note", None, schema)]
+        prompt = published(name)[1].render(conversation("u"), {}, tools)
         assert key in prompt
         assert "innermost" in prompt or "inner" not in json.dumps(value)
 
@@ -130,7 +127,7 @@ def test_any_schema_is_shown(published, name):
 def test_earlier_reasoning_goes_back_as_the_template_reads_it(published, name, block):
     question, call, result = conversation("ucr")
     messages = [question, call | {"reasoning_content": "hm"}, result]
-    assert block in published(name)[1].render(messages, {"tools": [TOOL]})
+    assert block in published(name)[1].render(messages, {}, [TOOL])
 
 
 def test_gpt_oss_has_three_efforts(published):
@@ -143,19 +140,11 @@ def test_gemma_4s_own_tokens_carry_its_reasoning_and_calls(llama_cpp, published)
     family, gguf = gguf_family("gemma4")
     words = read_tokenizer(metadata, gguf, family.text)
     tokenizer = Tokenizer(words.to_str(), published("google-gemma-4-31B-it")[0], TOKENS)
-    prompt = tokenizer.encode_chat(conversation("u"), {"tools": [TOOL], "enable_thinking": True})
     form, end = FORMS["gemma"], words.token_to_id("<|tool_response>")
     call = ("note", {"text": ARGUMENTS["text"], "count": 7})
     ids = tokenizer.spell_out((form.think.format("hm") + form.write([call])).encode())
     assert {words.token_to_id(name) for name in form.special} <= set(ids)
 
-    calls = tokenizer.reply_format.calls
-    grammar = ToolUse((TOOL.tool,), True).grammar(grammars_for(tokenizer, [end]), calls, None)
-    held = Thinking(tokenizer, prompt.reasoning.tags, [end]).before(grammar, prompt.reasoning, None)
-    for token in [*ids, end]:
-        assert int.from_bytes(held.mask(), "little") >> token & 1, words.id_to_token(token)
-        held.advance(token)
-    text = b"".join(tokenizer.spellings[token] for token in ids).decode()
-    reasoning, answer = splitter_for(prompt.reasoning).feed(text, final=True)
-    items = ToolCallParser(calls, {"note": SCHEMA}).feed(answer, final=True)
-    assert (reasoning, items) == ("hm", [ToolCall(*call)])
+    for required in (False, True):
+        reply = Model(tokenizer, end).read(ids, [TOOL], required=required)
+        assert (reply.reasoning, reply.items) == ("hm", [ToolCall(*call)])

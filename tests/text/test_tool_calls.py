@@ -2,7 +2,7 @@
 
 import pytest
 
-from kapitsa._chat.tools import ToolCall
+from kapitsa._chat.tools import Tool, ToolCall
 from support.agent import xml_call
 from support.replies import model_of
 
@@ -61,3 +61,12 @@ def test_a_value_that_nests_without_end_cuts_the_reply_short():
 def test_escapes_are_read(escaped, text):
     call = f'<tool_call>{{"name": "f", "arguments": {{"v": "{escaped}"}}}}</tool_call>'
     assert model_of("hermes").read(call, {"f": {}}).items == [ToolCall("f", {"v": text})]
+
+
+@pytest.mark.parametrize(("text", "value"), [("[1]", [1]), ("[true]", "[true]")])
+def test_a_strict_xml_value_that_may_be_text_takes_another_type_only_if_it_fits(text, value):
+    union = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "integer"}}]}
+    tool = Tool("f", None, {"properties": {"v": union}}, strict=True)
+    assert model_of("xml").read(xml_call("f", v=text), [tool]).items == [
+        ToolCall("f", {"v": value})
+    ]

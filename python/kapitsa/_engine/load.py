@@ -1,6 +1,7 @@
 """From a model's name to an LLM."""
 
 from dataclasses import replace
+from typing import Any
 
 from kapitsa import _core
 from kapitsa._base import checks
@@ -23,6 +24,7 @@ _MB = 1 << 20
 _USUAL_CACHE_BYTES = 2048 * _MB
 
 
+@waiting_once()
 def load(
     model: Location,
     draft: Draft = "auto",
@@ -63,40 +65,6 @@ def load(
             large. "auto" is "q8" if the weights are quantised and a short measurement shows that
             this model loses next to nothing by it.
     """
-    return LLM(
-        load_runtime(
-            model,
-            draft,
-            quantize,
-            device,
-            threads,
-            max_context,
-            cache_mb,
-            chat_template,
-            adapter,
-            cache_dir,
-            cache_dir_mb,
-            kv,
-        )
-    )
-
-
-@waiting_once()
-def load_runtime(
-    model: Location,
-    draft: Draft = "auto",
-    quantize: str = "auto",
-    device: str = "auto",
-    threads: int | None = None,
-    max_context: int | None = None,
-    cache_mb: int | None = None,
-    chat_template: Location | None = None,
-    adapter: Location | None = None,
-    cache_dir: Location | None = None,
-    cache_dir_mb: int | None = None,
-    kv: str = "auto",
-) -> Runtime:
-    """`load`, for the command line and the server."""
     name = checks.location("model", model)
     quantize = checks.choice("quantize", quantize, QUANTIZATIONS)
     if checks.choice("kv", kv, KV_TYPES) == "auto" and quantize == "none":
@@ -145,10 +113,15 @@ def load_runtime(
     if chosen.refusal is not None:
         notice(f"running on the CPU, because Metal cannot be used: {chosen.refusal}")
     try:
-        return load_on(chosen.backend)
+        return LLM(load_on(chosen.backend))
     except UnfitError as error:
         if not chosen.fall_back():
             raise
         notice(f"running on the CPU, because Metal cannot run {name}: {error}")
     # Outside the handler, whose traceback holds what was loaded on the GPU.
-    return load_on(chosen.backend)
+    return LLM(load_on(chosen.backend))
+
+
+def load_runtime(*arguments: Any, **options: Any) -> Runtime:
+    """`load`, for the command line and the server."""
+    return load(*arguments, **options)._runtime  # noqa: SLF001

@@ -207,7 +207,7 @@ class Preparer:
         request = self.request("", options)
         if request.constraint is not None:
             raise KapitsaError("a constraint follows one reply, so a batch cannot share it")
-        self.job(request, Encoded([0], "answer"))
+        self.job(request, Encoded([0]))
         return request
 
     def prepare(self, request: Request) -> Job:

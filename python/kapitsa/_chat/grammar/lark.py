@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from kapitsa._base.errors import SchemaError
 from kapitsa._chat.grammar import strict
-from kapitsa._chat.grammar.matcher import Grammar
+from kapitsa._chat.grammar.matcher import OVER_BYTES, Grammar
 from kapitsa._chat.tools import (
     Tool,
     alternatives,
@@ -280,3 +280,13 @@ def is_plain_object(schema: Any) -> bool:
         and said.get("type", "object") == "object"
         and len(required_of(said)) <= TRACKED_KEYS
     )
+
+
+def fits(tool: Tool, arguments: dict[str, Any]) -> bool:
+    """Whether a demanded call could have had these arguments. It waits for llguidance."""
+    rules = Rules(Grammar(OVER_BYTES), demanded=True)
+    try:
+        text = as_json(strict.in_schema_order(arguments, [tool.schema], tool.schema))
+        return rules.checker.accepts(rules.grammar(Arguments(rules, tool).whole()), text)
+    except (SchemaError, RecursionError):
+        return False

@@ -8,12 +8,11 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from kapitsa._base.errors import SchemaError
-from kapitsa._chat.grammar.lark import Arguments, Rules, quoted
-from kapitsa._chat.grammar.matcher import OVER_BYTES, Grammar, Grammars, Launcher, Vocabulary
-from kapitsa._chat.grammar.strict import in_schema_order
+from kapitsa._chat.grammar.lark import Rules, quoted
+from kapitsa._chat.grammar.matcher import Grammar, Grammars, Launcher, Vocabulary
 from kapitsa._chat.prompt.tokenizer import Tokenizer
 from kapitsa._chat.reply.parser import Event, ReplyParser
-from kapitsa._chat.tools import Tool, ToolCall, ToolSet, as_json
+from kapitsa._chat.tools import Tool, ToolSet
 
 _MOST_BLANK_LINES = 2  # between the end of the reasoning and a demanded answer
 
@@ -135,17 +134,6 @@ class CallGrammar:
                 raise
         # A tool that is not strict is never refused for its schema.
         return compiled([tool if tool.strict else replace(tool, schema={}) for tool in tools])
-
-    def allows(self, call: ToolCall) -> bool:
-        """Whether a demanded call could have had these arguments."""
-        if (tool := self.tools.allowed.get(call.name)) is None:
-            return False
-        rules = Rules(Grammar(OVER_BYTES), demanded=True)
-        try:
-            text = as_json(in_schema_order(call.arguments, [tool.schema], tool.schema))
-            return rules.checker.accepts(rules.grammar(Arguments(rules, tool).whole()), text)
-        except (SchemaError, RecursionError):
-            return False
 
 
 class ReplyConstraint:

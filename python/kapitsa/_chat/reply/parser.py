@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
+from kapitsa._chat.grammar.lark import fits
 from kapitsa._chat.grammar.matcher import Grammar, Matcher
 from kapitsa._chat.reply import unopened
 from kapitsa._chat.reply.form import Cursor, MalformedError, Reader, Tags
@@ -309,7 +310,8 @@ class ReplyParser:
         candidate, self._unopened = self._unopened, None
         if candidate is not None and self.calls is not None:
             calls = candidate.calls(self.cursor.is_text) if ended else []
-            if calls and all(map(self.calls.allows, calls)):
+            tools = self.calls.tools.allowed
+            if calls and all(c.name in tools and fits(tools[c.name], c.arguments) for c in calls):
                 self._deliver(calls)
             else:
                 self.add_text(candidate.text)

@@ -9,7 +9,14 @@ from typing import Any
 
 from kapitsa._chat.grammar.lark import Arguments, Rules, is_plain_object, quoted
 from kapitsa._chat.reply.form import BARE_KEY, NAME, CallForm, Calls, JsonReader, Reader
-from kapitsa._chat.tools import Tool, alternatives, constraints_of, properties_of, values_of
+from kapitsa._chat.tools import (
+    Tool,
+    constraints_of,
+    properties_of,
+    referred,
+    required_of,
+    values_of,
+)
 
 _OPEN, _CLOSE, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 
@@ -59,32 +66,32 @@ class _Arguments(Arguments):
 
     def can_write(self, schema: Any) -> bool:
         """It looks through references and unions, as the rules do."""
-        kinds = alternatives([schema], self.root)
-        passed = [schema, *(schema.get("anyOf", []) if isinstance(schema, dict) else [])]
-        links = (
-            constraints_of(part).keys() for part in passed if not any(part is k for k in kinds)
-        )
-        return (
-            all(keys in ({"$ref"}, {"anyOf"}) for keys in links)
-            and all(map(_is_plain, kinds))
-            and sum(kind["type"] in ("object", "array") for kind in kinds) <= 1
-            and bool(kinds)
-        )
+        kinds, waiting, seen = [], [schema], set()
+        while waiting:
+            if id(part := waiting.pop()) not in seen:
+                seen.add(id(part))
+                match constraints_of(part):
+                    case {"$ref": str(reference), **others} if not others:
+                        waiting.append(referred(self.root, reference))
+                    case {"anyOf": list(choices), **others} if not others:
+                        waiting += choices
+                    case _:
+                        kinds.append(part)
+        plain = bool(kinds) and all(map(_is_plain, kinds))
+        return plain and sum(kind["type"] in ("object", "array") for kind in kinds) <= 1
 
 
 def _is_plain(kind: dict[str, Any]) -> bool:
     match constraints_of(kind):
         case {"type": "string", **others}:
-            words = all(isinstance(value, str) for value in values_of(others))
-            return words and (not others or others.keys() in ({"enum"}, {"const"}))
+            are_words = set(map(type, values_of(others))) == {str}
+            return not others or (are_words and others.keys() in ({"enum"}, {"const"}))
         case {"type": "array", "items": dict(), **others}:
             return not others
         case {"type": "object"}:
             closed = not kind.get("additionalProperties") and bool(properties_of(kind))
             return (
-                closed
-                and is_plain_object(kind)
-                and set(kind.get("required", ())) <= properties_of(kind).keys()
+                closed and is_plain_object(kind) and required_of(kind) <= properties_of(kind).keys()
             )
         case {"type": "null" | "boolean" | "integer" | "number", **others}:
             return not others

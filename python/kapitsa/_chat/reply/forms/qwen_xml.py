@@ -13,6 +13,7 @@ starts with a tag. A model that forgets it also ends the value by opening a requ
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -22,6 +23,7 @@ from kapitsa._chat.grammar.lark import (
     Arguments,
     Rules,
     all_given,
+    fits,
     is_plain_object,
     once,
     quoted,
@@ -83,7 +85,8 @@ class QwenXml(Hermes):
     def read(self, calls: Calls) -> Reader[None]:
         cursor, arguments = calls.cursor, dict[str, Any]()
         yield from cursor.need("<function=")
-        schema = calls.begin_call((yield from cursor.run(NAME))).schema
+        tool = calls.begin_call((yield from cursor.run(NAME)))
+        schema = tool.schema
         yield from cursor.need(">")
         yield from cursor.need("<")
         calls.write_arguments("{")
@@ -99,7 +102,7 @@ class QwenXml(Hermes):
             own = [properties_of(shape)[key] for shape in shapes if key in properties_of(shape)]
             awaited = [name for name in awaited if name != key]
             kinds = alternatives(own or list(others), schema)
-            arguments[key], key = yield from _read_value(calls, kinds, awaited)
+            arguments[key], key = yield from _read_value(calls, tool, key, kinds, awaited)
         calls.write_arguments("}")
         yield from cursor.close_with(CLOSE)
         calls.end_call(arguments)
@@ -112,7 +115,7 @@ def _awaited(schema: dict[str, Any]) -> list[str]:
 
 
 def _read_value(
-    calls: Calls, kinds: list[dict[str, Any]], awaited: list[str]
+    calls: Calls, tool: Tool, key: str, kinds: list[dict[str, Any]], awaited: list[str]
 ) -> Reader[tuple[Any, str | None]]:
     """And the next key, if its tag has ended the value."""
     pieces: list[str] = []
@@ -124,10 +127,16 @@ def _read_value(
             calls.write_arguments(as_json(pieces[-1])[1:-1])
 
     ends: dict[str, str | None] = {_END: None}
-    ends |= {f"{tag}\n<parameter={key}>": key for key in awaited for tag in ("", "</parameter>")}
+    ends |= {f"{tag}\n<parameter={own}>": own for own in awaited for tag in ("", "</parameter>")}
     calls.write_arguments('"' if is_text else "")
     end = yield from calls.cursor.until(list(ends), add)
-    value = "".join(pieces) if is_text else _typed("".join(pieces), kinds)
+    value = text = "".join(pieces)
+    if not is_text:
+        value = _typed(text, kinds)
+        may_be_text = "string" in (types_of(*kinds) or {"string"}) and value not in (None, text)
+        if tool.strict and may_be_text:  # and so the grammar may have held it only as that
+            optional = replace(tool, schema=tool.schema | {"required": []})
+            value = value if fits(optional, {key: value}) else text
     calls.write_arguments('"' if is_text else as_json(value))
     return value, ends[end]
 
