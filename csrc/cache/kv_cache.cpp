@@ -91,11 +91,11 @@ KvCache KvCache::fork(int length) const {
   return copy;
 }
 
-void KvCache::list(Holdings& holdings) const {
+void KvCache::list(MemoryRegions& regions) const {
   for (int group = 0; group < count_of(blocks_); ++group) {
     const size_t bytes = pool_->block_bytes(group);
     for (const Buffer& block : blocks_[group]) {
-      if (block) holdings.push_back({block.get(), bytes});
+      if (block) regions.push_back({block.get(), bytes});
     }
   }
 }

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "cache/archive.h"
-#include "cache/holding.h"
 #include "cache/kv_pool.h"
+#include "cache/memory_region.h"
 
 namespace kapitsa {
 
@@ -39,7 +39,7 @@ class KvCache {
   // A cache of the first `length` positions. It shares their blocks, and whichever of the two
   // writes to a shared block first takes a copy.
   KvCache fork(int length) const;
-  void list(Holdings& holdings) const;
+  void list(MemoryRegions& regions) const;
 
   // An empty cache loads what one with no pass under way has saved, up to `most` positions.
   void save(ArchiveWriter& archive) const;

@@ -43,10 +43,10 @@ class SequenceCache {
   // A copy of a flushed cache, of at least that length.
   SequenceCache fork(int length) const { return {kv_.fork(length), recurrent_.fork()}; }
 
-  void list(Holdings& holdings) const {
-    kv_.list(holdings);
+  void list(MemoryRegions& regions) const {
+    kv_.list(regions);
     if (recurrent_.exists())
-      holdings.push_back({recurrent_.bytes().data(), recurrent_.bytes().size()});
+      regions.push_back({recurrent_.bytes().data(), recurrent_.bytes().size()});
   }
 
   // As in KvCache.

@@ -9,7 +9,7 @@
 #include "backend/backend.h"
 #include "base/check.h"
 #include "cache/archive.h"
-#include "cache/holding.h"
+#include "cache/memory_region.h"
 #include "cache/scope.h"
 #include "cache/sequence_cache.h"
 #include "kflash/candidates.h"
@@ -122,7 +122,7 @@ class DraftSession {
   // For the prefix cache: a session that knows the first `length` positions, with nothing pending.
   // Null if a new session will do. `length` is all of them unless the drafter rewinds.
   virtual std::unique_ptr<DraftSession> fork(int /*length*/) { return nullptr; }
-  virtual void list(Holdings& /*holdings*/) const {}
+  virtual void list(MemoryRegions& /*regions*/) const {}
 
   // For the cache on disk: a fork saves itself, and a new session loads that. One that forks needs
   // both.

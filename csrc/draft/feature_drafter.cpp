@@ -10,7 +10,8 @@
 namespace kapitsa {
 namespace {
 
-constexpr int kRidingRows = 8;  // unread rows that cost less inside the first step than before it
+// Unread rows that cost less inside the first step than before it.
+constexpr int kMostDeferredRows = 8;
 
 class FeatureDrafter final : public Drafter {
  public:
@@ -62,7 +63,7 @@ class FeatureSession final : public DraftSession {
 
   void catch_up(std::span<const Token> /*tokens*/) override {
     rows_.clear();
-    if (queue_.size() > kRidingRows) read_queue();
+    if (queue_.size() > kMostDeferredRows) read_queue();
   }
 
   void expand(const Expansion& expansion) override {
@@ -137,9 +138,9 @@ class FeatureSession final : public DraftSession {
     return copy;
   }
 
-  void list(Holdings& holdings) const override {
-    cache_.list(holdings);
-    holdings.push_back({this, sizeof(float) * FeatureQueue::kCapacity * drafter_.feature_width()});
+  void list(MemoryRegions& regions) const override {
+    cache_.list(regions);
+    regions.push_back({this, sizeof(float) * FeatureQueue::kCapacity * drafter_.feature_width()});
   }
 
   void save(ArchiveWriter& archive) override {

@@ -14,8 +14,8 @@
 namespace kapitsa {
 namespace {
 
-constexpr int kRidingTokens =
-    6;  // unread tokens that cost less inside the first step than before it
+// Unread tokens that cost less inside the first step than before it.
+constexpr int kMostDeferredTokens = 6;
 constexpr int kChunkRows = 128;
 
 class ModelDrafter final : public Drafter {
@@ -55,7 +55,7 @@ class ModelSession final : public DraftSession {
 
   void catch_up(std::span<const Token> tokens) override {
     rows_.clear();
-    while (count_of(tokens) - cache_.length() > kRidingTokens) {
+    while (count_of(tokens) - cache_.length() > kMostDeferredTokens) {
       const int count = std::min(kChunkRows, count_of(tokens) - cache_.length() - 1);
       chunk_.clear();
       for (const Token token : tokens.subspan(cache_.length(), count)) {
@@ -111,7 +111,7 @@ class ModelSession final : public DraftSession {
     return std::make_unique<ModelSession>(drafter_, cache_.fork(std::min(length, cache_.length())));
   }
 
-  void list(Holdings& holdings) const override { cache_.list(holdings); }
+  void list(MemoryRegions& regions) const override { cache_.list(regions); }
   void save(ArchiveWriter& archive) override { cache_.save(archive); }
   void load(ArchiveReader& archive) override { cache_.load(archive); }
 

@@ -21,10 +21,10 @@ void PrefixCache::set_most_entries(size_t entries) {
 }
 
 int PrefixCache::kv_blocks() const {
-  Holdings blocks;
+  MemoryRegions blocks;
   for (const Entry& entry : entries_) entry.snapshot.cache.kv().list(blocks);
-  std::ranges::sort(blocks, {}, &Holding::address);
-  return static_cast<int>(std::ranges::unique(blocks, {}, &Holding::address).begin() -
+  std::ranges::sort(blocks, {}, &MemoryRegion::address);
+  return static_cast<int>(std::ranges::unique(blocks, {}, &MemoryRegion::address).begin() -
                           blocks.begin());
 }
 
@@ -44,7 +44,7 @@ bool PrefixCache::supersedes(const Coverage& newer, const Coverage& older) const
 PrefixCache::Match PrefixCache::find(std::span<const Token> prompt, Reader reader) {
   const std::span<const Token> wanted = prompt.first(prompt.size() - 1);
   Match match;
-  for (auto& [snapshot, holdings] : entries_) {
+  for (auto& [snapshot, regions] : entries_) {
     const Coverage coverage = snapshot.coverage();
     match.shared = std::max(match.shared, coverage.shared_with(wanted, reader));
     if (const int length = usable(coverage, wanted, reader); length > match.length) {
@@ -80,21 +80,21 @@ bool PrefixCache::covers(std::span<const Token> tokens, Reader reader) {
 }
 
 bool PrefixCache::store(Snapshot snapshot) {
-  Holdings holdings = {{snapshot.tokens.data(), snapshot.tokens.size() * sizeof(Token)}};
-  snapshot.cache.list(holdings);
+  MemoryRegions regions = {{snapshot.tokens.data(), snapshot.tokens.size() * sizeof(Token)}};
+  snapshot.cache.list(regions);
   for (const auto& session : snapshot.sessions) {
-    if (session) session->list(holdings);
+    if (session) session->list(regions);
   }
   size_t size = 0;
-  for (const Holding& holding : holdings) size += holding.bytes;
+  for (const MemoryRegion& region : regions) size += region.bytes;
   if (size > capacity_) return false;
 
   const Coverage coverage = snapshot.coverage();
   for (auto entry = entries_.begin(); entry != entries_.end();) {
     entry = supersedes(coverage, entry->snapshot.coverage()) ? erase(entry) : std::next(entry);
   }
-  entries_.push_front({std::move(snapshot), std::move(holdings)});
-  for (const auto [address, bytes] : entries_.front().holdings) {
+  entries_.push_front({std::move(snapshot), std::move(regions)});
+  for (const auto [address, bytes] : entries_.front().regions) {
     if (holders_[address]++ == 0) bytes_ += bytes;
   }
   set_capacity(capacity_);
@@ -102,7 +102,7 @@ bool PrefixCache::store(Snapshot snapshot) {
 }
 
 PrefixCache::Entries::iterator PrefixCache::erase(Entries::iterator entry) {
-  for (const auto [address, bytes] : entry->holdings) {
+  for (const auto [address, bytes] : entry->regions) {
     if (--holders_[address] > 0) continue;
     holders_.erase(address);
     bytes_ -= bytes;

@@ -96,7 +96,7 @@ class PrefixCache {
  private:
   struct Entry {
     Snapshot snapshot;
-    Holdings holdings;
+    MemoryRegions regions;
   };
   using Entries = std::list<Entry>;
 

@@ -228,9 +228,9 @@ void Scheduler::start_prefill(Sequence& sequence) {
   if (sequence.state == State::kWaiting) sequence.output.progress.cached = sequence.cache.length();
   const bool keeps = sequence.scope().shared && (cache_capacity_ > 0 || disk_);
   if (keeps && !prefixes_.rewinds(sequence.cache, sequence.drafting())) {
-    std::vector<int> partings = starts_shared_with_queue(sequence);
-    partings.push_back(match.shared);
-    sequence.plan_checkpoints(std::move(partings));
+    std::vector<int> branch_points = starts_shared_with_queue(sequence);
+    branch_points.push_back(match.shared);
+    sequence.plan_checkpoints(std::move(branch_points));
   }
   sequence.state = State::kPrefill;
 }

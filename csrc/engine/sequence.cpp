@@ -54,13 +54,13 @@ void Sequence::count_predicted() {
   output.progress.prediction_rejected = count_of(request_.prediction) - session.matched();
 }
 
-void Sequence::plan_checkpoints(std::vector<int> partings) {
+void Sequence::plan_checkpoints(std::vector<int> branch_points) {
   checkpoints_.clear();
-  partings.insert(partings.end(), request_.boundaries.begin(), request_.boundaries.end());
-  std::ranges::sort(partings);
+  branch_points.insert(branch_points.end(), request_.boundaries.begin(), request_.boundaries.end());
+  std::ranges::sort(branch_points);
   const int length = count_of(prefill_tokens());
   int last = cache.length();
-  for (const int position : partings) {
+  for (const int position : branch_points) {
     if (position >= last + kTokensWorthACheckpoint && position < length)
       checkpoints_.push_back(last = position);
   }

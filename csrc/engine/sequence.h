@@ -60,8 +60,8 @@ class Sequence {
   void begin_sessions();
 
   // Chooses where the prefill stops for a snapshot, for a cache that cannot be cut later.
-  // `partings` are where this prompt departs from others.
-  void plan_checkpoints(std::vector<int> partings);
+  // `branch_points` are where this prompt departs from others.
+  void plan_checkpoints(std::vector<int> branch_points);
   int next_checkpoint() const;  // or the end of the prefill
 
   std::optional<Draw> plain_draw(int choices) const {

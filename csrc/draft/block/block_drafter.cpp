@@ -74,7 +74,7 @@ class BlockSession final : public DraftSession {
     return std::make_unique<BlockSession>(drafter_, cache_.fork(length));
   }
 
-  void list(Holdings& holdings) const override { cache_.list(holdings); }
+  void list(MemoryRegions& regions) const override { cache_.list(regions); }
   void save(ArchiveWriter& archive) override { cache_.save(archive); }
   void load(ArchiveReader& archive) override { cache_.load(archive); }
 

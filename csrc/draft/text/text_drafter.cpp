@@ -119,7 +119,7 @@ class TextSession final : public DraftSession {
     return std::make_unique<TextSession>(drafter_, transcript_, cache_.fork(cache_.length()));
   }
 
-  void list(Holdings& holdings) const override { cache_.list(holdings); }
+  void list(MemoryRegions& regions) const override { cache_.list(regions); }
 
   void save(ArchiveWriter& archive) override {
     cache_.save(archive);

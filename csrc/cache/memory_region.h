@@ -6,11 +6,11 @@
 namespace kapitsa {
 
 // A piece of memory that a cache keeps alive. Shared pieces have one address, and so count once.
-struct Holding {
+struct MemoryRegion {
   const void* address;
   size_t bytes;
 };
 
-using Holdings = std::vector<Holding>;
+using MemoryRegions = std::vector<MemoryRegion>;
 
 }  // namespace kapitsa
