@@ -75,7 +75,10 @@ def main() -> None:
     runtime.close()
 
     llama = peer.Peer(arguments.llama_cpp, arguments.threads)
-    gguf, each = llama.gguf(arguments.model, "Q4_0"), max(map(len, prompts)) + arguments.max_tokens
+    gguf, each = (
+        llama.gguf(arguments.model, peer.FASTEST),
+        max(map(len, prompts)) + arguments.max_tokens,
+    )
 
     def run(setting: tuple[int, str], group: Group, **fields: object) -> Timed:
         slots, attention = setting

@@ -76,7 +76,7 @@ def main() -> None:
     arguments = parser(__doc__, MODEL, peer=True).parse_args()
     model, threads = arguments.model, arguments.threads
     llama = peer.Peer(arguments.llama_cpp, threads)
-    gguf = llama.gguf(model, "Q4_0")
+    gguf = llama.gguf(model, peer.FASTEST)
 
     with tempfile.TemporaryDirectory() as empty_home:
         os.environ["KAPITSA_HOME"] = empty_home

@@ -120,7 +120,7 @@ def main() -> None:
         flags.error(f"{max(_STREAMS)} streams need as many prompts")
 
     llama = peer.Peer(arguments.llama_cpp, arguments.threads)
-    gguf = llama.gguf(arguments.model, "Q4_0")
+    gguf = llama.gguf(arguments.model, peer.FASTEST)
     runtime = load_runtime(arguments.model, "none", "q4", threads=arguments.threads, cache_mb=0)
     candidates = [runtime.tokenize(as_prompt(runtime, text), {}) for text in texts]
     prompts = lasting(runtime, candidates, arguments.count, arguments.max_tokens + _HEAD_START)

@@ -149,7 +149,9 @@ def main() -> None:
     add("--sides", nargs="+", choices=_OURS + _OTHERS + _PEERS, help="default: all at hand")
     add("--other", type=Path, help="the Python of another installation of Kapitsa")
     add("--kind", help="of a GGUF file for all sides to read, such as Q4_K_M")
-    add("--gguf", type=Path, help="or such a file of the model; default: our q4 against Q4_0")
+    add(
+        "--gguf", type=Path, help="or such a file of the model; default: our q4 against a pure Q4_0"
+    )
     add("--flash-attention", choices=peer.FLASH_ATTENTION, default="on", help="with 16-bit KV")
     arguments = flags.parse_args()
     names = arguments.sides or [*_OURS, *(_OTHERS[:1] if arguments.other else ()), *_PEERS]
@@ -166,7 +168,9 @@ def main() -> None:
         sides = {}
         for name in names:
             sides[name] = side = stack.enter_context(
-                _llama_cpp(arguments, name, gguf or llama.gguf(arguments.model, "Q4_0"), tokenizer)
+                _llama_cpp(
+                    arguments, name, gguf or llama.gguf(arguments.model, peer.FASTEST), tokenizer
+                )
                 if name in _PEERS
                 else _kapitsa(arguments, name, gguf)
             )

@@ -30,6 +30,9 @@ def main() -> None:
     flags.add_argument("--ik-server", type=Path, help="a finished llama-server of ik_llama.cpp")
     flags.add_argument("--openvino", type=Path, help="a Python that has openvino-genai")
     flags.add_argument("--peer-modes", nargs="*", choices=peers.MODES, help="default: all at hand")
+    flags.add_argument(
+        "--peer-kinds", nargs="+", default=[peer.FASTEST, "Q4_K_M"], help="their files"
+    )
     flags.add_argument("--extras", nargs="*", choices=replies.EXTRAS, default=replies.EXTRAS)
     flags.add_argument("--kind", help="of a GGUF file for all sides to read, such as Q4_K_M")
     flags.add_argument("--context", type=int, default=0, help="tokens to put before each prompt")
@@ -51,6 +54,7 @@ def main() -> None:
         prompts=read_prompt_set(arguments.prompts),
         max_tokens=arguments.max_tokens,
         peer_modes=arguments.peer_modes,
+        peer_kinds=[arguments.kind] if arguments.kind else arguments.peer_kinds,
         chart=arguments.chart,
         template={"enable_thinking": arguments.enable_thinking},
     )

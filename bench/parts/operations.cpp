@@ -176,7 +176,7 @@ int main(int count, char** arguments) try {
   const auto backend = on_gpu ? metal::make_backend() : cpu::make_backend();
   Timer timer(*backend, std::stod(arguments[2]));
   std::puts("| Operation | Rows | Microseconds | GB/s |\n|---|--:|--:|--:|");
-  for (const char* type : {"a4g64bf16", "a6g64bf16", "a8g64bf16", "q4", "q6", "q8", "k4", "mxfp4",
+  for (const char* type : {"a4g64bf16", "a6g64bf16", "a8g64bf16", "q4g64", "q6g64", "q4", "q6", "q8", "k4", "mxfp4",
                            "bf16", "f16", "f32"}) {
     timer.products(type);
   }

@@ -23,6 +23,9 @@ from parts.servers import Server
 FLASH_ATTENTION = ("on", "off")  # which is faster depends on the processor
 GREEDY = {"temperature": 0, "samplers": ["top_k"], "top_k": 1, "cache_prompt": False}
 
+PURE = "-pure"
+FASTEST = f"Q4_0{PURE}"  # of the 4-bit files, and the least accurate
+
 _START_SECONDS = 120
 
 
@@ -91,8 +94,8 @@ class Peer:
         return folder
 
     def gguf(self, model: str, kind: str) -> Path:
-        """The model as the peer's own tools convert it, with every matrix of this kind, unless
-        the kind is a mixture."""
+        """The model as the peer's own tools convert it for people to download. With PURE after the
+        kind, every matrix has that type, the head too."""
         path = self.models / f"{model.replace('/', '--')}-{kind}.gguf"
         if not path.exists():
             partial = path.with_suffix(".partial")
@@ -104,8 +107,10 @@ class Peer:
                 )
             else:
                 source = self.gguf(model, "bf16")
-                pure = [] if kind.endswith("_M") else ["--pure"]
-                _run_quietly(self._bin / "llama-quantize", *pure, source, partial, kind)
+                pure = ["--pure"] if kind.endswith(PURE) else []
+                _run_quietly(
+                    self._bin / "llama-quantize", *pure, source, partial, kind.removesuffix(PURE)
+                )
             partial.replace(path)
         return path
 

@@ -157,7 +157,7 @@ def _deep(runtime: Runtime, sides: Sequence[peer.Follower]) -> Result:
 
 def measure(setting: Setting) -> list[Result]:
     gguf, runtime = setting.llama.gguf, setting.load()
-    with setting.llama.followers(gguf(setting.model, "Q4_0"), _DEEP + 96, _SHALLOW) as sides:
+    with setting.llama.followers(gguf(setting.model, peer.FASTEST), _DEEP + 96, _SHALLOW) as sides:
         results = [
             _decode(f"at {_SHALLOW} tokens", runtime, sides, _SHALLOW),
             _bandwidth(setting, runtime),
@@ -169,7 +169,7 @@ def measure(setting: Setting) -> list[Result]:
     others: list[tuple[str, str | Path, str, Path]] = [
         ("q8 against Q8_0", setting.model, "q8", gguf(setting.model, "Q8_0")),
         ("one Q4_K_M file", mixed, "auto", mixed),
-        ("the small model", setting.small_model, "q4", gguf(setting.small_model, "Q4_0")),
+        ("the small model", setting.small_model, "q4", gguf(setting.small_model, peer.FASTEST)),
     ]
     for label, model, quantize, file in others:
         runtime = setting.load("none", model, quantize)

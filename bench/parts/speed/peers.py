@@ -5,7 +5,9 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 
 from parts import peer
@@ -72,9 +74,9 @@ def _openvino(setting: Setting, mode: str) -> Iterator[Side]:
 def started(setting: Setting) -> Iterator[dict[str, Side]]:
     with ExitStack() as stack:
         sides = {}
-        for name in setting.peer_modes:
-            engine, mode = name.split(":")
-            sides[name] = stack.enter_context(
-                _openvino(setting, mode) if engine == "openvino" else _server(setting, engine, mode)
+        for kind, name in product(setting.peer_kinds, setting.peer_modes):
+            (engine, mode), own = name.split(":"), replace(setting, kind=kind)
+            sides[f"{name}, {kind}"] = stack.enter_context(
+                _openvino(own, mode) if engine == "openvino" else _server(own, engine, mode)
             )
         yield sides

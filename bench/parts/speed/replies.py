@@ -63,11 +63,12 @@ def measure(setting: Setting) -> list[Result]:
         ("default", "context alone"),
         ("plain", "plain, q4"),
     ]
-    engines: set[str] = set()
+    best_modes: set[tuple[str, str]] = set()  # of each engine, on each kind of file
     for name in sorted(others, key=lambda name: -mean_speed(speeds[name])):
-        if (engine := name.split(":")[0]) not in engines:
-            engines.add(engine)
-            pairs += [("default", name), ("plain", f"{engine}:plain")]
+        engine, kind = name.split(":")[0], name.split(", ")[1]
+        if (engine, kind) not in best_modes:
+            best_modes.add((engine, kind))
+            pairs += [("default", name), ("plain", f"{engine}:plain, {kind}")]
     results = [
         ratio(f"{top} over {bottom}", speeds, top, bottom)
         for top, bottom in pairs

@@ -45,13 +45,14 @@ class Setting:
     ik_server: Path | None
     openvino: Path | None  # a Python that has it
     model: str
-    kind: str | None  # of a GGUF file that all sides read; None for our q4 against their Q4_0
+    kind: str | None  # of a GGUF file that all sides read; None for our q4 against `peer_kinds`
     context: int  # tokens of one document before every prompt
     extras: Sequence[str]
     small_model: str
     prompts: list[BenchPrompt]
     max_tokens: int
     peer_modes: Sequence[str]
+    peer_kinds: Sequence[str]  # of the files that they read
     chart: Path | None
     template: Options  # the chat template's options
 
@@ -62,7 +63,7 @@ class Setting:
 
     @property
     def gguf(self) -> Path:
-        return self.llama.gguf(self.model, self.kind or "Q4_0")
+        return self.llama.gguf(self.model, self.kind or peer.FASTEST)
 
     def load_compared(self, draft: Draft) -> Runtime:
         return self.load(draft) if self.kind is None else self.load(draft, self.gguf, "auto")

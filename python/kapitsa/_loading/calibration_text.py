@@ -34,7 +34,7 @@ def calibration_texts(checkpoint: Checkpoint, own_text: str = "") -> list[list[i
         tokenizer.template.now = _DATE
     built_in = tomllib.loads(Path(__file__).with_name("calibration.toml").read_text("utf-8"))
     conversations = built_in["conversation"] + [{"turns": [piece]} for piece in pieces(own_text)]
-    texts = (_encoded(tokenizer, conversation) for conversation in conversations)
+    texts = (encoded(tokenizer, conversation) for conversation in conversations)
     return [[token for token in text if token < vocabulary][:_LONGEST] or [0] for text in texts]
 
 
@@ -44,7 +44,7 @@ def pieces(text: str) -> list[str]:
     return [text[at : at + _PIECE_CHARACTERS] for at in range(0, len(text), step)]
 
 
-def _encoded(tokenizer: Tokenizer, conversation: Conversation) -> list[int]:
+def encoded(tokenizer: Tokenizer, conversation: Conversation) -> list[int]:
     tools = [
         Tool(tool["name"], tool["description"], tool["parameters"], strict=False)
         for tool in conversation.get("tools", [])
