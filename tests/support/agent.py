@@ -74,7 +74,9 @@ def agent_tokenizer(form="xml"):
 
 def save_agent(folder, family="llama", form="xml", seed=0, **sizes):
     model = make_model(family, seed, max_position_embeddings=8192, **sizes)
-    return save_model(folder, model, tokenizer=agent_tokenizer(form))
+    save_model(folder, model, tokenizer=agent_tokenizer(form))
+    (folder / "generation_config.json").write_text('{"do_sample": false}')  # though it reasons
+    return folder
 
 
 def xml_call(name, **arguments):
