@@ -8,7 +8,7 @@ import socket
 
 import pytest
 
-from kapitsa._http import connections
+from kapitsa._http import runner
 from support.gate import PATIENCE, wait_until
 from support.llms import load
 from support.serving import ASK, CHAT, GOOD, serving
@@ -21,7 +21,7 @@ HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
 def hasty(agent, monkeypatch):
     monkeypatch.setattr("kapitsa._http.runner._TICKS_PER_SWEEP", 1)
     with serving(load(agent())) as server:
-        monkeypatch.setattr(connections, "STALL_SECONDS", 0.2)
+        monkeypatch.setattr(runner, "STALL_SECONDS", 0.2)
         yield server
 
 
@@ -78,7 +78,7 @@ def test_the_time_that_the_server_needs_does_not_count(hasty):
 
 
 def test_idle_peers_make_room_for_others(agent, monkeypatch):
-    monkeypatch.setattr(connections, "MOST_CONNECTIONS", 4)
+    monkeypatch.setattr(runner, "MOST_CONNECTIONS", 4)
     with serving(load(agent())) as server, contextlib.ExitStack() as peers:
         for _ in range(40):
             peers.enter_context(connect(server))

@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self, TypedDict
 
 from kapitsa import _core
@@ -314,8 +314,12 @@ class Preparer:
         if not self._settings.end_tokens:
             raise KapitsaError("a schema needs an end token, and the model names none")
 
+    @cached_property
+    def _usual(self) -> Request:
+        return self.request("", self._settings.defaults)
+
     def _native(self, given: Request, prompt: Encoded) -> _core.Request:
-        usual, native = self.request("", self._settings.defaults), _core.Request()
+        usual, native = self._usual, _core.Request()
         request = given.over(usual)
         if given.temperature is None and (given.top_k, given.top_p, given.min_p) != (None,) * 3:
             request.temperature = request.temperature or 1.0

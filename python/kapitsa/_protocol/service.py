@@ -220,7 +220,8 @@ class Run:
         encode = preparer.encode_for_scoring if scores_only else preparer.encode
         self._prompts = [encode(replace(request, prompt=prompt)) for prompt in endpoint.prompts]
         with without_forks():
-            check_grammars(endpoint.tools.custom.values() if request.tools.tools else ())
+            if endpoint.tools.custom and request.tools.tools:
+                check_grammars(endpoint.tools.custom.values())
             if request.logprobs is not None:
                 _ = self._runtime.tokenizer.spellings  # made here, since the loop must not wait
         if scores_only:
@@ -289,9 +290,8 @@ class Run:
         if rank > 0:  # so that it finds the prompt in the prefix cache
             await self._read[prompt].wait()
         job, end = self._jobs[index], End("stop")
-        custom = CustomCalls(
-            endpoint.tools.custom, endpoint.stream and endpoint.streams_custom_input
-        )
+        streams_input, tools = endpoint.stream and endpoint.streams_custom_input, endpoint.tools
+        custom = CustomCalls(tools.custom, streams_input) if tools.custom else None
         async with self._runtime.stream_async(job) as stream:
             async for chunk, parsed in stream:
                 self._read[prompt].set()
@@ -305,7 +305,7 @@ class Run:
                     continue
                 usage.tokens += len(chunk.tokens)
                 events: list[Event] = [Scores(chunk.logprobs)] if chunk.logprobs else []
-                if endpoint.tools.custom:
+                if custom:
                     read = partial(custom.events, parsed)
                     events += (
                         await self._service.in_thread("calls", read) if chunk.tool_calls else read()

@@ -129,7 +129,7 @@ def with_short_ids(messages: list[Message]) -> list[Message]:
     def short(given: object) -> str:
         if isinstance(given, str) and len(given) == _ID_LENGTH and given.isalnum():
             return given
-        unmarked = re.sub(r"\d{25}(?=[<\[])", "", ascii(given))  # see special_tokens.py
+        unmarked = re.sub(r"\d{25}(?=[<\[])", "", ascii(given))  # see SpecialTokens
         return hashlib.sha256(unmarked.encode()).hexdigest()[:_ID_LENGTH]
 
     def changed(message: Message) -> Message:

@@ -14,11 +14,10 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from kapitsa._chat.prompt import template_process
-from kapitsa._chat.prompt.template_process import NO_MARKING, Marking
 
 MOST_SECONDS: float = 2  # of processor time, so a busy machine does not count
 _MOST_PROCESSES = 4
@@ -128,6 +127,6 @@ class Sandbox:
     def variables(self) -> set[str]:
         return set(_pool.ask("variables", self._source))
 
-    def render(self, variables: Mapping[str, object], marking: Marking = NO_MARKING) -> str:
-        """With `marking`, the text before each word that the template removes is sealed."""
-        return str(_pool.ask("render", self._source, variables, marking))
+    def render(self, variables: Mapping[str, object], seal: Callable[[str], str] = str) -> str:
+        """`seal` is given the text before each word that the template removes. It is pickled."""
+        return str(_pool.ask("render", self._source, variables, seal))

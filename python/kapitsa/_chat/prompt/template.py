@@ -1,11 +1,11 @@
 """Renders a conversation and its tools with a chat template."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, replace
 from datetime import datetime
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError, one_line
@@ -18,8 +18,6 @@ from kapitsa._chat.prompt.history import (
     with_instructions,
 )
 from kapitsa._chat.prompt.sandbox import LimitError, Sandbox
-from kapitsa._chat.prompt.special_tokens import SpecialTokens
-from kapitsa._chat.prompt.template_process import NO_MARKING, Marking
 from kapitsa._chat.reply.formats import GENERIC_FORM, PHI_FORM, ReplyFormat
 from kapitsa._chat.reply.forms.harmony import ANALYSIS
 from kapitsa._chat.tools import (
@@ -31,6 +29,9 @@ from kapitsa._chat.tools import (
     required_of,
     values_of,
 )
+
+if TYPE_CHECKING:
+    from kapitsa._chat.prompt.tokenizer import SpecialTokens
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _HARMONY_EFFORTS = ("low", "medium", "high")  # its template prints any word
@@ -115,7 +116,7 @@ class ChatTemplate:
         messages: Sequence[object],
         options: Mapping[str, object],
         tools: Sequence[Tool] = (),
-        special: SpecialTokens | None = None,
+        special: "SpecialTokens | None" = None,
     ) -> str:
         """The conversation, ending where the assistant's next turn begins. With `special`, the
         names of special tokens are marked in all that comes from the caller."""
@@ -141,16 +142,16 @@ class ChatTemplate:
         messages: list[Message],
         options: Mapping[str, object],
         tools: Sequence[Tool],
-        special: SpecialTokens,
+        special: "SpecialTokens",
     ) -> str:
         """No part of a mark gets into an error, or into the prompt as text."""
         options = {"strftime_now": (self.now or datetime.now()).strftime, **options}
         given = [messages, options, {"": [list(astuple(tool)) for tool in tools]}]
 
-        def run(marker: SpecialTokens, marked: list[Any]) -> str:
+        def run(marker: "SpecialTokens", marked: list[Any]) -> str:
             """It is repaired once it is marked, since the tags that a repair adds are real."""
             prepared = self._prepared(marked[0], marked[1], [Tool(*tool) for tool in marked[2][""]])
-            return self._run(*prepared, marker.marking).replace(marker.mark, special.mark)
+            return self._run(*prepared, marker.seal).replace(marker.mark, special.mark)
 
         first, second = special.stand_ins()
         marked = list(map(first.escape, given))
@@ -209,18 +210,18 @@ class ChatTemplate:
         self,
         messages: list[Message],
         options: Mapping[str, object],
-        marking: Marking = NO_MARKING,
+        seal: Callable[[str], str] = str,
     ) -> str:
         usual: dict[str, object] = {"add_generation_prompt": True, "tools": None, "documents": None}
         usual["strftime_now"] = (self.now or datetime.now()).strftime
         variables = {**usual, **self._special_tokens, **options, "messages": messages}
         try:
             try:
-                return self._sandbox.render(variables, marking)
+                return self._sandbox.render(variables, seal)
             except TypeError:  # as from a loop over tools, in a template that counts on having some
                 if variables["tools"] is not None:
                     raise
-                return self._sandbox.render(variables | {"tools": []}, marking)
+                return self._sandbox.render(variables | {"tools": []}, seal)
         except Exception as error:
             raise _failure(error) from None
 

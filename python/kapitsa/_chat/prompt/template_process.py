@@ -11,7 +11,7 @@ import pickle
 import resource
 import signal
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any, ClassVar, NoReturn
 
@@ -26,20 +26,6 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 MOST_CHARACTERS = 1 << 26
 MOST_BYTES = 1 << 30
 _LONGEST_ERROR = 2000
-
-# The mark, the proper prefixes of special tokens' names, and the length of the longest name.
-Marking = tuple[str, Collection[str], int]
-NO_MARKING: Marking = ("", (), 0)
-
-
-def seal(text: str, marking: Marking) -> str:
-    """Marks the start of a name at the text's end, which what follows could complete."""
-    mark, beginnings, longest = marking
-    end = len(text.rstrip())
-    places = range(max(0, end - longest), end)
-    for at in reversed([at for at in places if text[at:end] in beginnings]):
-        text = text[:at] + mark + text[at:]
-    return text
 
 
 class _TooLargeError(Exception):
@@ -70,7 +56,7 @@ class _Environment(ImmutableSandboxedEnvironment):
         super().__init__(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
-        self.marking = NO_MARKING
+        self.seal: Callable[[str], str] = str
         self.filters["tojson"] = _to_json
         # Taking the context keeps Jinja from working it out once, while it compiles.
         self.filters["replace"] = jinja2.pass_context(
@@ -93,14 +79,16 @@ class _Environment(ImmutableSandboxedEnvironment):
         count = -1 if count is None else count
         if old and not new:
             *pieces, last = text.split(old, count)
-            return "".join(seal(piece, self.marking) for piece in pieces) + last
+            return "".join(map(self.seal, pieces)) + last
         return text.replace(old, new, count)
 
     def variables(self, source: str) -> set[str]:
         return jinja2.meta.find_undeclared_variables(self.parse(source)) - {"strftime_now"}
 
-    def render(self, source: str, variables: Mapping[str, object], marking: Marking) -> str:
-        self.marking = marking
+    def render(
+        self, source: str, variables: Mapping[str, object], seal: Callable[[str], str]
+    ) -> str:
+        self.seal = seal
         pieces, size = [], 0
         for piece in self.compiled(source).generate(variables):
             if (size := size + len(piece)) > MOST_CHARACTERS:

@@ -1,18 +1,20 @@
 """From prompts to token ids."""
 
+import itertools
+import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import secrets
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import chain
+from functools import cached_property, partial
 from typing import Any
 
 import tokenizers
 
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError, PromptTooLongError, one_line
-from kapitsa._chat.prompt.special_tokens import SpecialTokens
 from kapitsa._chat.prompt.template import ChatTemplate
 from kapitsa._chat.prompt.token_bytes import token_bytes
 from kapitsa._chat.reply.formats import THINKING_MARKERS, ReplyFormat, markers
@@ -52,7 +54,7 @@ class Tokenizer:
         return self._loaded
 
     @cached_property
-    def _special(self) -> SpecialTokens:
+    def _special(self) -> "SpecialTokens":
         tags = markers(self.added_tokens()) | (self.template.tags if self.template else set())
         return SpecialTokens(self._needed_for("text prompts"), tags, self.reply_format.own_tags)
 
@@ -85,7 +87,7 @@ class Tokenizer:
         counts, total = self._counts(text, plain), 0
         for slices, count in enumerate(counts, 1):
             if (least := (total := total + count) - slices * _TOKENS_PER_CUT) >= context:
-                raise PromptTooLongError(least, context, chain([total], counts))
+                raise PromptTooLongError(least, context, itertools.chain([total], counts))
 
     def encode(self, text: str, context: int | None = None) -> list[int]:
         """With a start token, if the model uses one. Empty text has no tokens at all."""
@@ -157,7 +159,7 @@ class Tokenizer:
         messages: Sequence[object],
         options: Mapping[str, object],
         tools: Sequence[Tool],
-        special: SpecialTokens | None,
+        special: "SpecialTokens | None",
     ) -> int | None:
         """A new question makes some templates drop the reasoning of all turns since the last."""
         if self.template is None or self._turn_token is None:
@@ -231,3 +233,136 @@ class Tokenizer:
         """A token as a person can read it."""
         text = self.piece(token)
         return repr(text) if text else f"#{token}"
+
+
+def _longest_of(words: Iterable[str]) -> str:
+    """A pattern in the shape of a trie, whose time does not grow with the number of words."""
+    words = sorted(words)
+    branches = "|".join(
+        re.escape(first) + _longest_of(word[1:] for word in group)
+        for first, group in itertools.groupby(filter(None, words), lambda word: word[0])
+    )
+    return branches and f"(?:{branches}){'?' if '' in words else ''}"
+
+
+def _new_mark() -> str:
+    return str(10**24 + secrets.randbelow(10**24))
+
+
+class SpecialTokens:
+    """Tells the special tokens that a template writes from their names in the text it was given.
+
+    Before the template runs, a mark is put in front of each name in the caller's text. The mark is
+    a secret number, so the text cannot forge or remove it, and it survives filters like `tojson`.
+    Afterwards the marks are taken out, and only names that had none become special tokens.
+    """
+
+    def __init__(
+        self, tokenizer: tokenizers.Tokenizer, tags: Container[str], own_tags: set[str]
+    ) -> None:
+        """`tags` count as special tokens, even if the tokenizer does not mark them so."""
+        self._tokenizer, self._own_tags = tokenizer, own_tags
+        added = tokenizer.get_added_tokens_decoder().items()
+        self._entries = {t: e for t, e in added if e.content and (e.special or e.content in tags)}
+        self.marked = {e.content: token for token, e in self._entries.items() if e.special}
+        self.ids = {entry.content: token for token, entry in self._entries.items()}
+        self.mark = _new_mark()
+        self.alias_pattern = rf"<{self.mark[::-1]}:\d+>"
+
+    @cached_property
+    def _names(self) -> re.Pattern[str]:
+        return re.compile(_longest_of(self.ids) or "(?!)")
+
+    @cached_property
+    def _name_starts(self) -> re.Pattern[str]:
+        return re.compile(f"(?={self._names.pattern})")
+
+    @cached_property
+    def _foreign_starts(self) -> re.Pattern[str]:
+        return re.compile(f"(?={_longest_of(self.ids.keys() - self._own_tags) or '(?!)'})")
+
+    @cached_property
+    def _open_ends(self) -> re.Pattern[str]:
+        beginnings = {name[:size] for name in self.ids for size in range(1, len(name))}
+        return re.compile(rf"(?={_longest_of(beginnings) or '(?!)'}\s*\Z)")
+
+    def escape(self, value: Any, own_tags: bool = False) -> Any:
+        """Marks the names in every string. A model's own tags, such as the one that opens its
+        reasoning, are left alone in its own messages, since its replies held them as text."""
+        return self._escape(value, own_tags, message=isinstance(value, list))
+
+    def _escape(self, value: Any, own_tags: bool, message: bool = False) -> Any:
+        if isinstance(value, str):
+            return self._escape_text(value, own_tags)
+        if isinstance(value, Mapping):
+            own = own_tags or (message and value.get("role") == "assistant")
+            return {self._escape(key, own): self._escape(item, own) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._escape(item, own_tags, message) for item in value]
+        return value
+
+    def _escape_text(self, text: str, own_tags: bool) -> str:
+        if self._names.search(text):
+            text = (self._foreign_starts if own_tags else self._name_starts).sub(self.mark, text)
+        return self.seal(text)
+
+    @property
+    def seal(self) -> Callable[[str], str]:
+        """Marks the start of a name at a text's end, which what follows could complete."""
+        return partial(self._open_ends.sub, self.mark)
+
+    def stand_ins(self) -> tuple["SpecialTokens", "SpecialTokens"]:
+        """Two copies for one rendering, whose new marks differ in every digit. A template that is
+        shown only these cannot give away the lasting mark."""
+        _ = self._name_starts, self._foreign_starts, self._open_ends  # so that copies share them
+        first, second = copy(self), copy(self)
+        first.mark = _new_mark()
+        second.mark = "".join(str((int(digit) + 1) % 10) for digit in first.mark)
+        return first, second
+
+    def resolve(self, escaped: str) -> tuple[str, bool]:
+        """The text to encode, and whether it needs `encode_plain`."""
+        text = escaped.replace(self.mark, "")
+        if self.mark not in escaped or self._names.findall(text) == self._real.findall(escaped):
+            return text, False
+        aliased = self._real.sub(lambda found: self._alias(self.ids[found[0]]), escaped)
+        return aliased.replace(self.mark, ""), True
+
+    @cached_property
+    def _real(self) -> re.Pattern[str]:
+        return re.compile(f"(?<!{self.mark}){self._names.pattern}")
+
+    def _alias(self, token: int) -> str:
+        return f"<{self.mark[::-1]}:{token}>"
+
+    @cached_property
+    def _plain_tokenizer(self) -> tokenizers.Tokenizer:
+        """A copy that reads every name as text, and has an alias for each special token. Cutting
+        the text at the special tokens would not do: tokenizers treat the start of a text apart."""
+        definition = json.loads(self._tokenizer.to_str())
+        for entry in definition["added_tokens"]:
+            entry["special"] |= entry["id"] in self._entries
+        plain = tokenizers.Tokenizer.from_str(json.dumps(definition))
+        plain.encode_special_tokens = True
+        plain.add_tokens(
+            [
+                tokenizers.AddedToken(
+                    self._alias(token), lstrip=e.lstrip, rstrip=e.rstrip, normalized=e.normalized
+                )
+                for token, e in self._entries.items()
+            ]
+        )
+        return plain
+
+    def encode_plain(self, text: str) -> list[int]:
+        tokenizer = self._plain_tokenizer
+        real = {tokenizer.token_to_id(self._alias(token)): token for token in self._entries}
+        encoding = tokenizer.encode_batch([text], add_special_tokens=False)[0]
+        ids = []
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            name = self._entries[token].content if token in self._entries else ""
+            if len(name) > 1 and name in text[start:end]:  # the vocabulary has it as a word, too
+                ids += [piece.id for char in name for piece in tokenizer.model.tokenize(char)]
+            else:
+                ids.append(real.get(token, token))
+        return ids
