@@ -79,7 +79,7 @@ std::shared_ptr<const Model> with_kv(const Model& model, KvType type, float nudg
 double measure_kv_loss(const Model& model, const std::shared_ptr<Backend>& backend,
                        std::span<const Token> start, const std::function<void()>& poll) {
   const std::vector<Token> tokens = measured_tokens(model, start);
-  const int unscored = count_of(tokens) / 2;
+  const int unscored = count_of(tokens) / 4;
   Scorer exact(with_kv(model, KvType::kF16), backend);
   Scorer rounded(with_kv(model, KvType::kQ8), backend);
   Scorer control(with_kv(model, KvType::kF16, kNudge), backend);

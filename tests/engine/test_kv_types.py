@@ -45,7 +45,7 @@ def test_auto_takes_8_bits_only_for_quantised_weights_that_do_not_suffer(tiny, s
 def test_the_measurement_is_repeatable_and_tells_the_loss_on_other_text(tiny, sensitive):
     for folder in (tiny, sensitive):
         losses = {load(folder, threads=n)._runtime.builder.kv_loss() for n in (1, 3)}
-        actual = mean_kl(*(load(folder, kv=kv).logits(IDS[:384])[192:] for kv in ("f16", "q8")))
+        actual = mean_kl(*(load(folder, kv=kv).logits(IDS[:384])[96:] for kv in ("f16", "q8")))
         assert len(losses) == 1
         assert actual / 3 < losses.pop() < actual * 3
 

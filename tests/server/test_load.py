@@ -31,7 +31,11 @@ def test_sixteen_staggered_requests_equal_their_solo_runs(agent, family):
     def request(n):
         messages = turns(("system", text_of_length(100)), ("user", text_of_length(1 + 9 * n, n)))
         options = {"max_tokens": 200 + n, "seed": n, "ignore_eos": True}
-        options |= [{}, {"temperature": 1}, {"temperature": 0.7, "top_k": 20, "top_p": 0.8}][n % 3]
+        options |= [
+            {"temperature": 0},
+            {"temperature": 1},
+            {"temperature": 0.7, "top_k": 20, "top_p": 0.8},
+        ][n % 3]
         options |= {"frequency_penalty": 0.7} if n % 4 == 0 else {}
         return messages, options
 
@@ -77,7 +81,7 @@ def test_later_turns_compute_only_what_is_new_after_4000_tokens(agent, family):
     with serving(load(agent(family), "context")) as server:
 
         def computed(messages):
-            reply = server.chat(messages, logprobs=True, max_tokens=12)
+            reply = server.chat(messages, logprobs=True, max_tokens=12, seed=0)
             seen.append((messages, scored(reply)))
             return reply.usage.prompt_tokens - reply.usage.prompt_tokens_details.cached_tokens
 
@@ -90,7 +94,7 @@ def test_later_turns_compute_only_what_is_new_after_4000_tokens(agent, family):
         assert computed([*second[:-1], *turns(("user", new[::-1]))]) <= 50 + 64  # edited
         assert computed(turns(("system", system), ("user", new))) <= 50 + 64  # a new chat
     for messages, tokens in seen:
-        assert tokens == solo(cold, messages, max_tokens=12)
+        assert tokens == solo(cold, messages, max_tokens=12, seed=0)
 
 
 @each_family
@@ -107,9 +111,9 @@ def test_a_disconnect_stops_the_prompt_and_a_retry_goes_on_from_there(agent, fam
         server.gate.open()
         wait_until(lambda: server.service.health()["cache_bytes"] > 0)
         assert server.gate.steps <= 6
-        retry = server.chat(messages, logprobs=True, max_tokens=8)
+        retry = server.chat(messages, logprobs=True, max_tokens=8, seed=0)
     assert 64 * (blocks - 1) < retry.usage.prompt_tokens_details.cached_tokens < 1500
-    assert scored(retry) == solo(load(agent(family), cache_mb=0), messages, max_tokens=8)
+    assert scored(retry) == solo(load(agent(family), cache_mb=0), messages, max_tokens=8, seed=0)
 
 
 def test_a_disconnect_stops_a_reply_within_a_round(server):
