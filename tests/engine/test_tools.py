@@ -1,7 +1,9 @@
 """Tools from Python, and the grammar as a drafter."""
 
 import dataclasses
+import datetime
 import enum
+import functools
 import json
 import pickle
 from typing import Annotated, Literal
@@ -178,3 +180,25 @@ def test_a_batch_generator_adds_the_calls(tmp_path):
     generator = kapitsa.BatchGenerator(save_agent(tmp_path), options, threads=1, quantize="none")
     (call,) = json.loads(generator({"messages": [ASK]})["tool_calls"][0])
     assert (call["name"], "on" in call["arguments"]) == ("switch", True)
+
+
+def test_what_a_function_says_of_itself_is_kept_and_what_is_bound_is_not_offered():
+    def read(
+        root: str, day: "datetime.date", size: int = pydantic.Field(description="Bytes.")
+    ) -> "Unknown":  # noqa: F821
+        """Reads.
+
+        Args:
+            day: When.
+
+        Note: it is slow.
+        """
+
+    (tool, model) = tool_set([functools.partial(read, root="/safe"), Lamp], None, None).tools
+    assert (tool.name, tool.description) == ("read", "Reads.\n\nNote: it is slow.")
+    assert tool.schema["required"] == ["day", "size"]
+    assert tool.schema["properties"] == {
+        "day": {"type": "string", "format": "date", "description": "When."},
+        "size": {"type": "integer", "description": "Bytes."},
+    }
+    assert (model.name, model.description, model.schema) == ("Lamp", None, Lamp.model_json_schema())

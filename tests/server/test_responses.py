@@ -157,3 +157,10 @@ def test_a_tool_that_the_clients_own_search_has_found_can_be_called(server):
         (call,) = server.respond([*ASK, search, output], tools=tools, **QUICK).output
     assert (call.namespace, call.name) == ("lists", "note")
     assert xml_call("tool_search", text="notes") in server.prompt
+
+
+def test_a_reply_that_is_only_a_call_that_was_cut_off_has_an_empty_message(server):
+    with server.saying(xml_call("note", text="milk")):
+        reply = server.respond(ASK, tools=TOOLS, max_output_tokens=9, **QUICK)
+    assert ([item.type for item in reply.output], reply.output_text) == (["message"], "")
+    assert reply.status == "incomplete"

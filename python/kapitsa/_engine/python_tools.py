@@ -1,13 +1,16 @@
 """Tools and schemas as Python callers give them: functions, classes and dicts."""
 
 import dataclasses
+import datetime
 import enum
 import inspect
 import json
+import pathlib
 import re
 import types
 import typing
-from collections.abc import Callable, Collection, Mapping
+import uuid
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from kapitsa._base import checks
@@ -16,7 +19,9 @@ from kapitsa._chat.grammar.strict import schema_text
 from kapitsa._chat.tools import NAME, Tool, ToolSet
 
 _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
-_SECTION = re.compile(r"^(Args|Arguments|Parameters|Returns|Raises|Yields|Examples?):$", re.M)
+_FORMATS = {datetime.date: "date", datetime.datetime: "date-time", uuid.UUID: "uuid"}
+_FORMATS |= {pathlib.Path: "path"}
+_ARGUMENTS = re.compile(r"^(?:Args|Arguments|Parameters):\n((?: .*\n?|\n)*)", re.M)
 _ARGUMENT = re.compile(r"^( +)(\w+)(?: \(.*?\))?: *(.*(?:\n\1 .*)*)", re.M)
 
 
@@ -59,23 +64,30 @@ def _tool(place: str, given: Any) -> Tool:
 def _declaration(place: str, function: Callable[..., object]) -> dict[str, Any]:
     """The docstring describes it, and a section "Args:" in that describes its arguments."""
     named = getattr(function, "func", function)  # of a functools.partial
-    summary, *sections = _SECTION.split(inspect.getdoc(named) or "")
-    description, notes = [summary.strip()], dict[str, str]()
-    for title, text in zip(sections[::2], sections[1::2], strict=True):
-        if title.startswith(("Arg", "Param")):
-            notes |= {key: " ".join(note.split()) for _, key, note in _ARGUMENT.findall(text)}
-        else:
-            description.append(f"{title}:{text.rstrip()}")
+    doc = inspect.cleandoc(named.__doc__ or "")
+    listed = "".join(_ARGUMENTS.findall(doc))
+    notes = {key: " ".join(note.split()) for _, key, note in _ARGUMENT.findall(listed)}
     try:
         writer = _SchemaWriter()
-        schema = writer.of_signature(function, notes)
+        is_model = hasattr(function, "model_json_schema")
+        schema = writer.of_type(function) if is_model else writer.of_signature(function, notes)
     except (NameError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise KapitsaError(f"cannot describe the arguments of {place}: {one_line(error)}") from None
     return {
         "name": getattr(named, "__name__", type(named).__name__),
-        "description": "\n\n".join(filter(None, description)) or None,
+        "description": _ARGUMENTS.sub("", doc).strip() or None,
         "parameters": schema | ({"$defs": writer.definitions} if writer.definitions else {}),
     }
+
+
+def _is_field(value: object) -> bool:
+    """Whether it is what pydantic's Field gives."""
+    return hasattr(value, "is_required") and hasattr(value, "description")
+
+
+def _described(*notes: Any) -> dict[str, str]:
+    texts = (note.description if _is_field(note) else note for note in notes)
+    return next(({"description": text} for text in texts if isinstance(text, str)), {})
 
 
 class _SchemaWriter:
@@ -83,12 +95,20 @@ class _SchemaWriter:
         self.definitions: dict[str, Any] = {}
 
     def of_signature(self, function: Any, notes: Mapping[str, str]) -> dict[str, Any]:
+        """What a functools.partial has bound is the caller's choice, and not the model's."""
         properties, required = {}, []
-        for key, parameter in inspect.signature(function, eval_str=True).parameters.items():
-            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-                note = {"description": notes[key]} if key in notes else {}
-                properties[key] = self.of_type(parameter.annotation) | note
-                required += [key] if parameter.default is parameter.empty else []
+        bound, named = getattr(function, "keywords", {}), getattr(function, "func", function)
+        names = vars(inspect.getmodule(inspect.unwrap(named)) or types)
+        for key, parameter in inspect.signature(function).parameters.items():
+            if key in bound or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                continue
+            # One by one, since the return type may be a name that only a type checker knows.
+            holder = types.SimpleNamespace(__annotations__={key: parameter.annotation})
+            hint = typing.get_type_hints(holder, names, include_extras=True)[key]
+            field = parameter.default if _is_field(parameter.default) else None
+            properties[key] = self.of_type(hint) | _described(notes.get(key), field)
+            if parameter.default is parameter.empty or (field and field.is_required()):
+                required.append(key)
         return {"type": "object", "properties": properties, "required": required}
 
     def of_type(self, hint: Any) -> dict[str, Any]:
@@ -96,8 +116,11 @@ class _SchemaWriter:
         if hint in (Any, object, inspect.Parameter.empty):
             return {}
         if origin is typing.Annotated:
-            notes = [note for note in inner[1:] if isinstance(note, str)]
-            return self.of_type(inner[0]) | ({"description": notes[0]} if notes else {})
+            return self.of_type(inner[0]) | _described(*inner[1:])
+        if isinstance(hint, typing.NewType):
+            return self.of_type(hint.__supertype__)
+        if hint in _FORMATS:
+            return {"type": "string", "format": _FORMATS[hint]}
         if origin in (typing.Union, types.UnionType):
             return {"anyOf": list(map(self.of_type, inner))}
         if origin is typing.Literal or isinstance(hint, enum.EnumMeta):
@@ -122,6 +145,6 @@ class _SchemaWriter:
         if isinstance(origin, type) and issubclass(origin, Mapping):
             others = {"additionalProperties": self.of_type(inner[1])} if inner else {}
             return {"type": "object"} | others
-        if isinstance(origin, type) and issubclass(origin, Collection) and origin is not bytes:
+        if isinstance(origin, type) and issubclass(origin, Iterable) and origin is not bytes:
             return {"type": "array"} | ({"items": self.of_type(inner[0])} if inner else {})
         raise TypeError(f"JSON has no type for {hint!r}")

@@ -99,6 +99,8 @@ class _Output:
             case CallDropped():
                 yield from self._close("incomplete")
             case End():
+                if self._index < 0:  # clients count on an item, even if all was cut off
+                    yield from self._start("message")
                 yield from self._close("incomplete" if event.reason == "length" else "completed")
 
     def _search(self, arguments: Json) -> Iterator[Update]:
