@@ -163,7 +163,7 @@ def main() -> None:
     tokenizer = runtime.tokenizer
     runtime.close()
 
-    turns = defaultdict(list)
+    turns: dict[str, list[Turn]] = defaultdict(list)
     with ExitStack() as stack:
         sides = {}
         for name in names:

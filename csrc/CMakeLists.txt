@@ -57,12 +57,14 @@ add_library(kapitsa STATIC
   draft/block/read_out.cpp
   draft/assistant_drafter.cpp
   draft/context_drafter.cpp
+  draft/draft_history.cpp
   draft/drafter.cpp
   draft/eagle_drafter.cpp
   draft/feature_drafter.cpp
   draft/frequent_tokens.cpp
   draft/model_drafter.cpp
   draft/mtp_drafter.cpp
+  draft/past_replies.cpp
   draft/prediction.cpp
   draft/suffix_index.cpp
   draft/text/pre_tokenizer.cpp

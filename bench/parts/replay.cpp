@@ -1,7 +1,9 @@
 // Replays real replies through the real engine, against measured times. See bench/replay.py.
 //
 //   replay time MODEL ISA THREADS > COSTS
-//   replay run TARGET DRAFT PROMPTS FOLDER TARGET_COSTS DRAFT_COSTS record|default|context TOKENS
+//   replay run TARGET DRAFT PROMPTS FOLDER TARGET_COSTS DRAFT_COSTS MODE TOKENS
+//
+// MODE is record, default, context, or a number of rows to which both drafters are pinned.
 //
 // What each model chose after each run of tokens is kept in FOLDER. The draft model is run for what
 // is not there yet. The target is run only by "record", with large trees; in a replay, a row that
@@ -183,6 +185,7 @@ void replay(std::span<const std::string> words) {
   Request request;
   request.max_tokens = std::stoi(words[7]);
   if (mode == "record") request.rows = kRecordedRows;
+  if (std::isdigit(mode[0]) != 0) request.rows = std::stoi(mode);
   for (std::string line; std::getline(prompts, line);) {
     std::istringstream ids(line);
     request.prompt.assign(std::istream_iterator<Token>(ids), {});

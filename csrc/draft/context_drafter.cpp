@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/numbers.h"
+#include "draft/past_replies.h"
 #include "draft/suffix_index.h"
 
 namespace kapitsa {
@@ -81,9 +82,20 @@ class RecycledChoices {
 
 class ContextSession final : public DraftSession {
  public:
-  explicit ContextSession(RecycledChoices& recycled) : recycled_(recycled) {}
+  ContextSession(RecycledChoices& recycled, PastReplies& past) : recycled_(recycled), past_(past) {}
+  ContextSession(const ContextSession&) = delete;
+  ContextSession& operator=(const ContextSession&) = delete;
+  ~ContextSession() override {
+    if (count_of(kept_) > kept_prompt_) past_.add(scope_, kept_, kept_prompt_);
+  }
 
-  void begin(const DraftPrompt& prompt) override { scope_ = prompt.scope.key; }
+  void begin(const DraftPrompt& prompt) override {
+    scope_ = prompt.scope.key;
+    keeps_ = prompt.may_keep_text;
+    kept_prompt_ = std::min(count_of(prompt.tokens), SuffixIndex::kLongestMatch);
+    kept_from_ = count_of(prompt.tokens) - kept_prompt_;
+  }
+
   void catch_up(std::span<const Token> tokens) override { index_.extend(tokens); }
 
   void expand(const Expansion& expansion) override {
@@ -110,6 +122,9 @@ class ContextSession final : public DraftSession {
     for (int row = commit.tree.rows - 1; row > 0; --row) recycle(commit, row);
     for (int depth = 0; depth < commit.path.length; ++depth)
       recycle(commit, commit.path.row[depth]);
+    if (!keeps_) return;
+    const auto fresh = commit.tokens.subspan(kept_from_ + kept_.size());
+    kept_.insert(kept_.end(), fresh.begin(), fresh.end());
   }
 
  private:
@@ -120,6 +135,7 @@ class ContextSession final : public DraftSession {
 
   Findings guess_from_matches(std::span<const Token> tokens) {
     index_.find(tokens, ending_, matches_);
+    if (keeps_) past_.find(scope_, ending_, matches_);
     Findings findings;
     for (const auto [next, length] : matches_) {
       const float evidence = std::pow(static_cast<float>(length), kMatchPower);
@@ -155,7 +171,12 @@ class ContextSession final : public DraftSession {
   }
 
   RecycledChoices& recycled_;
+  PastReplies& past_;
   uint64_t scope_ = 0;
+  bool keeps_ = false;
+  std::vector<Token> kept_;  // for past_: the end of the prompt, and the reply
+  int kept_from_ = 0;
+  int kept_prompt_ = 0;
   SuffixIndex index_;
   std::vector<Token> ending_;
   std::vector<SuffixIndex::Match> matches_;
@@ -165,11 +186,12 @@ class ContextSession final : public DraftSession {
 class ContextDrafter final : public Drafter {
  public:
   std::unique_ptr<DraftSession> open() override {
-    return std::make_unique<ContextSession>(recycled_);
+    return std::make_unique<ContextSession>(recycled_, past_);
   }
 
  private:
   RecycledChoices recycled_;
+  PastReplies past_;
 };
 
 }  // namespace

@@ -7,6 +7,9 @@
 
 namespace kapitsa {
 
+// Up to so many unread tokens cost less inside a round's first pass than in one before it.
+inline constexpr int kLongestTrunk = 8;
+
 // The rows that a drafter which works token by token has run in this round. The tokens that it had
 // not read yet are a trunk, and the candidates grow from its end.
 class DraftTree {

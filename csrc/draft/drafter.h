@@ -91,6 +91,7 @@ struct DraftPrompt {
   std::span<const Token> own;  // the same by the drafter's tokenizer and template; may be empty
   const SequenceCache* cache = nullptr;  // the target's, for as long as the session lasts
   CacheScope scope = {};  // of all that the drafter remembers from other sequences, or for them
+  bool may_keep_text = false;  // beyond this sequence; so only where the prefix cache may
 };
 
 // A finished round.

@@ -10,9 +10,6 @@
 namespace kapitsa {
 namespace {
 
-// Unread rows that cost less inside the first step than before it.
-constexpr int kMostDeferredRows = 8;
-
 class FeatureDrafter final : public Drafter {
  public:
   FeatureDrafter(std::shared_ptr<const FeatureModel> model, std::unique_ptr<FeatureNetwork> network,
@@ -63,7 +60,7 @@ class FeatureSession final : public DraftSession {
 
   void catch_up(std::span<const Token> /*tokens*/) override {
     rows_.clear();
-    if (queue_.size() > kMostDeferredRows) read_queue();
+    if (queue_.size() > kLongestTrunk) read_queue();
   }
 
   void expand(const Expansion& expansion) override {

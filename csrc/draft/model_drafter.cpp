@@ -1,11 +1,9 @@
 #include "draft/model_drafter.h"
 
-#include <algorithm>
 #include <utility>
-#include <vector>
 
 #include "base/check.h"
-#include "cache/sequence_cache.h"
+#include "draft/draft_history.h"
 #include "draft/draft_tree.h"
 #include "draft/frequent_tokens.h"
 #include "draft/run_ahead.h"
@@ -13,10 +11,6 @@
 
 namespace kapitsa {
 namespace {
-
-// Unread tokens that cost less inside the first step than before it.
-constexpr int kMostDeferredTokens = 6;
-constexpr int kChunkRows = 128;
 
 class ModelDrafter final : public Drafter {
  public:
@@ -29,12 +23,11 @@ class ModelDrafter final : public Drafter {
 
   std::unique_ptr<DraftSession> open() override;
   int64_t session_bytes(int64_t tokens) const override {
-    return sequence_bytes(pool_, decoder_.model().recurrent_bytes, tokens);
+    return DraftHistory::bytes(decoder_.model(), pool_, tokens);
   }
 
-  Memory memory() const override {
-    return decoder_.model().rewinds() ? Memory::kRewinds : Memory::kFixed;
-  }
+  // A session compares its own tokens with a new prompt's, so it serves at any length.
+  Memory memory() const override { return Memory::kRewinds; }
 
  private:
   friend class ModelSession;
@@ -47,41 +40,39 @@ class ModelDrafter final : public Drafter {
 
 class ModelSession final : public DraftSession {
  public:
-  ModelSession(ModelDrafter& drafter, SequenceCache cache)
+  ModelSession(ModelDrafter& drafter, DraftHistory history)
       : drafter_(drafter),
         decoder_(drafter.decoder_),
-        cache_(std::move(cache)),
+        history_(std::move(history)),
         rows_(decoder_.model().spec.vocabulary) {}
+
+  void begin(const DraftPrompt& prompt) override {
+    prompt_length_ = count_of(prompt.tokens);
+    history_.show(prompt.tokens);
+  }
 
   void catch_up(std::span<const Token> tokens) override {
     rows_.clear();
-    while (count_of(tokens) - cache_.length() > kMostDeferredTokens) {
-      const int count = std::min(kChunkRows, count_of(tokens) - cache_.length() - 1);
-      chunk_.clear();
-      for (const Token token : tokens.subspan(cache_.length(), count)) {
-        chunk_.push_back(rows_.own(token));
-      }
-      decoder_.forward(cache_.chain(count), chunk_, 0);
-      cache_.commit_chain(count);
-    }
+    if (count_of(tokens) > prompt_length_) history_.show(tokens);
+    history_.catch_up(count_of(tokens), prompt_length_);
   }
 
   void expand(const Expansion& expansion) override {
     const std::span<const Token> tokens = expansion.tokens;
+    const std::span<const Token> unread = history_.unread();
     const int first_new = rows_.rows();
-    const int first_node =
-        rows_.grow(tokens.first(tokens.size() - 1).subspan(cache_.length()), expansion);
+    const int first_node = rows_.grow(unread.first(unread.size() - 1), expansion);
     const int nodes = rows_.rows() - first_node;
     if (nodes == 0) return;
 
-    const Segment segment = cache_.tree(rows_.tree(), first_new);
+    const Segment segment = history_.pass(rows_.tree(), first_new);
     const Vocabulary& vocabulary = decoder_.model().vocabulary;
     const int scored = drafter_.frequent_only_ ? frequent_tokens(tokens, vocabulary) : 0;
     const Logits logits = decoder_.start({&segment, 1}, segment.tree_tokens(), {nodes, scored});
     if (first_new == 0) {
       ahead_.issue(rows_, first_node, logits.part(0, 1), expansion,
                    [&](int row, std::span<const Token> token, int unfinished) {
-                     const Segment next = cache_.tree(rows_.tree(), row);
+                     const Segment next = history_.pass(rows_.tree(), row);
                      return decoder_.start({&next, 1}, token,
                                            {.rows = 1, .tokens = scored, .unfinished = unfinished});
                    });
@@ -94,39 +85,31 @@ class ModelSession final : public DraftSession {
     if (first_new == 0) ahead_.offer(rows_, expansion, drafter_.target_tokens_);
   }
 
-  // Keeps the rows that the target's tokens lead through, short of the new anchor.
   void commit(const Commit& commit) override {
     ahead_.learn(commit.tokens);
-    if (rows_.rows() == 0) return;
-    cache_.commit_path(kf_accept(rows_.tree(), [&](int row) {
-      const int next = cache_.length() + rows_.tree().depth[row] + 1;
-      return next + 1 < count_of(commit.tokens) ? rows_.own(commit.tokens[next]) : kNoToken;
-    }));
+    history_.commit(commit.tokens, rows_.tree());
     rows_.clear();
   }
 
-  std::unique_ptr<DraftSession> fork(int length) override {
-    if (length < cache_.length() && !cache_.rewinds()) return nullptr;
-    decoder_.flush(cache_);
-    return std::make_unique<ModelSession>(drafter_, cache_.fork(std::min(length, cache_.length())));
+  std::unique_ptr<DraftSession> fork(int /*length*/) override {
+    return std::make_unique<ModelSession>(drafter_, history_.fork());
   }
 
-  void list(MemoryRegions& regions) const override { cache_.list(regions); }
-  void save(ArchiveWriter& archive) override { cache_.save(archive); }
-  void load(ArchiveReader& archive) override { cache_.load(archive); }
+  void list(MemoryRegions& regions) const override { history_.list(regions); }
+  void save(ArchiveWriter& archive) override { history_.save(archive); }
+  void load(ArchiveReader& archive) override { history_.load(archive); }
 
  private:
   ModelDrafter& drafter_;
   Decoder& decoder_;
-  SequenceCache cache_;
+  DraftHistory history_;
+  int prompt_length_ = 1;
   DraftTree rows_;
   RunAhead ahead_{decoder_.backend()};
-  std::vector<Token> chunk_;
 };
 
 std::unique_ptr<DraftSession> ModelDrafter::open() {
-  return std::make_unique<ModelSession>(*this,
-                                        SequenceCache(pool_, decoder_.model().recurrent_bytes));
+  return std::make_unique<ModelSession>(*this, DraftHistory(decoder_, pool_));
 }
 
 }  // namespace

@@ -10,10 +10,15 @@
 namespace kapitsa {
 namespace {
 
-constexpr double kLeastWeight = 0.03;  // the children of a lighter node never earn a row
-constexpr int kStepsBeforeCosts = 6;   // in the very first round, when no time is known yet
+constexpr double kLeastWeight = 0.03;
+constexpr int kStepsBeforeCosts = 6;  // in the very first round, when no time is known yet
 
 int context_of(const PlanRequest& request) { return count_of(request.tokens) - 1; }
+
+int unread(const PlanRequest& request, int drafter) {
+  const int length = request.backlogs[drafter].length;
+  return length == 0 ? 0 : count_of(request.tokens) - length;
+}
 
 }  // namespace
 
@@ -111,6 +116,14 @@ double Planner::find_frontier(const PlanRequest& request, int drafter) {
   return need;
 }
 
+// Reading pays only if the drafter goes on being needed, which nobody knows. So as in renting skis,
+// it waits until doing without has cost as much. In a long copy it never has, and is not read.
+bool Planner::worth_catching_up(const PlanRequest& request, const DraftStep& step) {
+  Backlog& backlog = request.backlogs[step.drafter];
+  backlog.need += step.need;
+  return backlog.need >= rate_ * budget_.reading_ms(step.drafter, unread(request, step.drafter));
+}
+
 bool Planner::try_step(const PlanRequest& request, int drafter) {
   if (contains(declined_, drafter)) return false;
   const double need = find_frontier(request, drafter);
@@ -119,8 +132,10 @@ bool Planner::try_step(const PlanRequest& request, int drafter) {
 
   // A new text is a new chance for a drafter that did badly on the last one.
   const bool obliged = request.rows || (request.first_round && step.first);
-  const bool worthwhile = budget_.cost().measured() ? budget_.worth_taking(step, rate_)
-                                                    : count_of(steps_) < kStepsBeforeCosts;
+  const bool worthwhile =
+      budget_.cost().measured()
+          ? (!step.first || worth_catching_up(request, step)) && budget_.worth_taking(step, rate_)
+          : count_of(steps_) < kStepsBeforeCosts;
   if (!obliged && !worthwhile) {
     declined_ |= 1U << drafter;
     return false;
@@ -131,11 +146,12 @@ bool Planner::try_step(const PlanRequest& request, int drafter) {
 
 void Planner::expand(const PlanRequest& request, const DraftStep& step) {
   DraftSession& session = *request.sessions[step.drafter];
-  // Not part of the step's time: a backlog has to be read sooner or later, whatever is decided.
   double started = clock_();
   if (step.first) {
     session.catch_up(request.tokens);
     const double caught_up = clock_();
+    budget_.observe_reading(step.drafter, unread(request, step.drafter), caught_up - started);
+    request.backlogs[step.drafter] = {.length = count_of(request.tokens)};
     catch_up_ms_ += caught_up - std::exchange(started, caught_up);
   }
   session.expand({request.tokens, frontier_, candidates_, step.drafter, request.steering,

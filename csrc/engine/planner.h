@@ -22,6 +22,7 @@ struct PlanRequest {
   bool first_round;
   bool chain = false;
   Constraint* constraint = nullptr;
+  std::span<Backlog> backlogs = {};  // by drafter
 };
 
 // The drafting half of a round. It asks the drafters for the children of the most promising nodes,
@@ -54,6 +55,7 @@ class Planner {
   int horizon(const PlanRequest& request) const;
   void apply_constraint(const PlanRequest& request);
   double find_frontier(const PlanRequest& request, int drafter);
+  bool worth_catching_up(const PlanRequest& request, const DraftStep& step);
   bool try_step(const PlanRequest& request, int drafter);
   void expand(const PlanRequest& request, const DraftStep& step);
   void report_steps();

@@ -157,7 +157,8 @@ void Round::draft_slot(Slot& slot, const Batch& others) {
                             .max_depth = sequence.tokens_left() - 1,
                             .first_round = sequence.output.progress.rounds == 0,
                             .chain = request.chain,
-                            .constraint = request.constraint.get()};
+                            .constraint = request.constraint.get(),
+                            .backlogs = sequence.backlogs};
   if (sequence.sampled_chain) {
     slot.tree =
         sequence.sampled_chain->draft(plan, budget_, others, request.sampling.seed, work_clock_);

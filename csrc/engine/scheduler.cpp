@@ -221,12 +221,12 @@ void Scheduler::start_prefill(Sequence& sequence) {
 
   const PrefixCache::Match match = prefixes_.find(prompt, reader_of(sequence));
   prefixes_.touch(prompt, sequence.request().boundaries, reader_of(sequence));
+  const bool keeps = sequence.scope().shared && (cache_capacity_ > 0 || disk_);
   on_behalf_of(sequence, [&] {
     restore_prefix(sequence, match);
-    sequence.begin_sessions();
+    sequence.begin_sessions(keeps);
   });
   if (sequence.state == State::kWaiting) sequence.output.progress.cached = sequence.cache.length();
-  const bool keeps = sequence.scope().shared && (cache_capacity_ > 0 || disk_);
   if (keeps && !prefixes_.rewinds(sequence.cache, sequence.drafting())) {
     std::vector<int> branch_points = starts_shared_with_queue(sequence);
     branch_points.push_back(match.shared);

@@ -40,9 +40,10 @@ void Sequence::open_sessions(std::span<const std::shared_ptr<Drafter>> drafters)
   sessions.push_back(std::make_unique<PredictionSession>(request_.prediction));
 }
 
-void Sequence::begin_sessions() {
+void Sequence::begin_sessions(bool may_keep_text) {
   for (int drafter = 0; drafter < count_of(sessions); ++drafter) {
-    sessions[drafter]->begin({request_.prompt, request_.draft_prompts[drafter], &cache, scope_});
+    sessions[drafter]->begin(
+        {request_.prompt, request_.draft_prompts[drafter], &cache, scope_, may_keep_text});
   }
 }
 

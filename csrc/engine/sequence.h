@@ -57,7 +57,7 @@ class Sequence {
   // One for each drafter, and then one for the prediction, unless it does not speculate. The prefix
   // cache may replace them before they begin.
   void open_sessions(std::span<const std::shared_ptr<Drafter>> drafters);
-  void begin_sessions();
+  void begin_sessions(bool may_keep_text);
 
   // Chooses where the prefill stops for a snapshot, for a cache that cannot be cut later.
   // `branch_points` are where this prompt departs from others.
@@ -77,6 +77,7 @@ class Sequence {
 
   State state = State::kWaiting;
   SequenceCache cache;
+  std::array<Backlog, kMaxDrafters> backlogs = {};
   std::vector<std::unique_ptr<DraftSession>> sessions;  // none if it does not speculate
   std::optional<SampledChain> sampled_chain;
   TreeOption usual;  // its latest tree, which the others of a batch plan around

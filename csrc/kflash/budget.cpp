@@ -15,7 +15,7 @@ constexpr int kNarrowRows = 8;
 constexpr int kRoundsBeforeRate = 8;
 constexpr double kRateDecay = 1 - 1.0 / 24;
 constexpr int kChoicesPerProbe = 24;
-constexpr uint64_t kFormat = 2;  // the checksum's key, so that another format reads as damage
+constexpr uint64_t kFormat = 3;  // the checksum's key, so that another format reads as damage
 
 uint64_t seal(std::string_view bytes) { return checksum(std::as_bytes(std::span(bytes)), kFormat); }
 

@@ -76,6 +76,10 @@ class KfBudget {
   }
   bool worth_taking(const DraftStep& step, double rate);
   void observe_step(const DraftStep& step, double gain, double ms);
+  double reading_ms(int drafter, int tokens) const { return steps_[0][drafter].reading_ms(tokens); }
+  void observe_reading(int drafter, int tokens, double ms) {
+    steps_[0][drafter].record_reading(tokens, ms);
+  }
   double first_step_ms(int drafter) const { return steps_[batched()][drafter].usual_ms(true); }
 
   // Learns from a round of one tree.

@@ -13,6 +13,12 @@ struct DraftStep {
   double need = 1;    // the chance that the target reaches one of the nodes and finds no guess
 };
 
+// What a drafter has missed of one sequence, and must read before its next step.
+struct Backlog {
+  int length = 0;   // of the sequence when it was last asked; 0 if it never was
+  double need = 0;  // summed over the rounds since then
+};
+
 // Learns what one drafter's steps cost and what they add, so that drafting stops when it no longer
 // pays. A kind of step that does not pay is still tried now and then.
 class StepValue {
@@ -24,6 +30,10 @@ class StepValue {
 
   // `gain` is how far the step raised the best tree's score, in tokens.
   void record(const DraftStep& step, double gain, double ms);
+
+  // The time to catch up with so many tokens.
+  double reading_ms(int tokens) const;
+  void record_reading(int tokens, double ms);
 
   void forget_gains();
   double usual_ms(bool first) const { return ms_[first ? 1 : 0]; }
@@ -45,6 +55,7 @@ class StepValue {
   // Both are indexed by DraftStep::first.
   std::array<std::array<Gain, kNeeds>, 2> gains_ = {};
   std::array<double, 2> ms_ = {};
+  double token_ms_ = 0;
 };
 
 }  // namespace kapitsa

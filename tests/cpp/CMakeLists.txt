@@ -10,6 +10,7 @@ add_executable(kapitsa_tests EXCLUDE_FROM_ALL
   harness.cpp
   model_test.cpp
   operands.cpp
+  past_replies_test.cpp
   planner_test.cpp
   product_test.cpp
   random_model.cpp

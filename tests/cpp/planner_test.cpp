@@ -33,15 +33,22 @@ struct ScriptedDrafter final : Drafter {
   Script script;
   float claim = 0;
   int siblings = 0;
+  double step_ms = kStepMs;
+  double token_ms = 0;  // to read one, of the last thousand
+  int tokens_read = 0;
   double* now = nullptr;
   const Candidates* candidates = nullptr;  // of the latest round that asked it
 
   struct Session final : DraftSession {
     explicit Session(ScriptedDrafter& owner) : drafter(owner) {}
-    void catch_up(std::span<const Token> /*tokens*/) override {}
+    void catch_up(std::span<const Token> tokens) override {
+      const int unread = count_of(tokens) - std::exchange(known, count_of(tokens));
+      *drafter.now += drafter.token_ms * std::min(unread, 1000);
+      drafter.tokens_read += std::min(unread, 1000);
+    }
     void commit(const Commit& /*commit*/) override {}
     void expand(const Expansion& expansion) override {
-      *drafter.now += kStepMs;
+      *drafter.now += drafter.step_ms;
       drafter.candidates = &expansion.candidates;
       for (const int node : expansion.nodes) {
         expansion.offer(node, drafter.script(expansion.child_position(node)), drafter.claim);
@@ -51,6 +58,7 @@ struct ScriptedDrafter final : Drafter {
       }
     }
     ScriptedDrafter& drafter;
+    int known = 0;
   };
   std::unique_ptr<DraftSession> open() override { return std::make_unique<Session>(*this); }
 };
@@ -86,6 +94,7 @@ class Simulation {
     return emitted * kPassMs / (now_ - started);
   }
 
+  ScriptedDrafter& drafter(int index) { return *drafters_[index]; }
   int position() const { return position_; }
   KfBudget& budget() { return engine().budget(); }
   const Candidates& candidates() const { return *drafters_[0]->candidates; }
@@ -267,6 +276,24 @@ struct SlowReader final : Drafter {
   };
   std::unique_ptr<DraftSession> open() override { return std::make_unique<Session>(*this); }
 };
+
+// Beside a drafter that copies, one that is as good but must read every token first.
+TEST(a_drafter_is_not_read_during_a_copy_and_is_back_soon_after_it) {
+  constexpr int kCopyEnds = 20'000;
+  Simulation both;
+  both.add_drafter([](int at) { return at < kCopyEnds ? truth(at) : wrong(0); }, 0.99F);
+  both.drafter(0).step_ms = 0;
+  Simulation reader;
+  for (Simulation* simulation : {&reader, &both}) simulation->add_drafter(right_with(0.9, 1), 0.9F);
+  reader.drafter(0).token_ms = both.drafter(1).token_ms = 0.5;
+  both.run(kCopyEnds - 100);
+  CHECK(both.drafter(1).tokens_read < kCopyEnds / 5, both.drafter(1).tokens_read);
+  for (Simulation* simulation : {&reader, &both}) {
+    simulation->run(kCopyEnds + 128 - simulation->position());
+  }
+  const double later = both.run(1024) / reader.run(1024);
+  CHECK(later >= 0.9, later);
+}
 
 TEST(drafters_that_fell_behind_catch_up_over_several_rounds) {
   const auto drafter = std::make_shared<SlowReader>();

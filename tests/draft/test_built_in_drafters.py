@@ -1,5 +1,7 @@
 """The context drafter and model drafters, alone and together."""
 
+import random
+
 import pytest
 import scipy.special
 import torch
@@ -9,6 +11,7 @@ from support.drafters import Scripted
 from support.llms import PROMPT, load, outcome, path_lengths, path_to, set_clock
 from support.tiny import make_cousin, make_model, save_model
 
+WINDOW, OPENING = 1024, 32  # of a draft model
 GREEDY = {"max_tokens": 1000, "ignore_eos": True}
 SEEDED = GREEDY | {"temperature": 0.4, "top_k": 8, "seed": 7}
 each_sampling = pytest.mark.parametrize("options", [GREEDY, SEEDED], ids=["greedy", "seeded"])
@@ -40,6 +43,7 @@ def test_replies_equal_plain_decoding(tiny, cousin, options, rows, names):
 @each_sampling
 def test_the_target_as_its_own_drafter_is_right_round_after_round(tiny, options):
     """With two rows only its first choice is tried, so it must add the target's own noise."""
+    options = options | {"max_tokens": WINDOW - 20 * len(PROMPT)}
     reply = load(tiny, tiny).generate(PROMPT * 20, rows=2, trace=True, **options)
     assert set(path_lengths(reply)[:-1]) == {2}
 
@@ -92,3 +96,24 @@ def test_drafters_in_a_list_feed_one_tree_and_equal_guesses_merge(tiny):
     reply = llm.generate(PROMPT, rows=16, trace=True, **options)
     assert PROMPT + reply.tokens == script
     assert {(len(item.tree), len(item.path)) for item in reply.rounds[:-1]} == {(8, 4)}
+
+
+@pytest.mark.parametrize("cache_mb", [0, 64])
+def test_a_draft_model_reads_the_opening_and_the_end_of_a_long_text(tmp_path, cache_mb):
+    """The window moves within the first reply, and back for the last prompt."""
+    folder = save_model(tmp_path, make_model(max_position_embeddings=4096))
+    llm, text = (
+        load(folder, folder, cache_mb=cache_mb),
+        random.Random(0).choices(range(2, 300), k=1500),
+    )
+    for prompt in (text[: WINDOW - 9], text[:300], text, text[:1400]):
+        reply = llm.generate(prompt, rows=2, trace=True, **GREEDY | {"max_tokens": 20})
+        done = 1
+        for item in reply.rounds:
+            tokens = prompt + reply.tokens[:done]
+            dropped = next(n for n in (0, WINDOW // 2) if len(tokens) - n <= WINDOW)
+            seen = tokens[:OPENING] + tokens[OPENING + dropped :] if dropped else tokens
+            logits = llm.logits(seen[:-1], item.tree)
+            expected = scipy.special.softmax(logits[0])[item.tree.tokens[1]]
+            assert item.draft_probs[1] == pytest.approx(expected, abs=SOFTMAX_ROUNDING)
+            done += len(item.path)

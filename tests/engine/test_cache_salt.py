@@ -76,6 +76,19 @@ def test_the_context_drafter_recycles_only_its_own_salts_choices(tiny):
         assert (guesses(llm, IDS, second) != fresh) == shares, (first, second)
 
 
+@pytest.mark.parametrize("cache_mb", [0, 64])
+def test_past_replies_serve_only_their_own_salt_and_only_with_the_prefix_cache(tiny, cache_mb):
+    for first, second, shares in PAIRS:
+        llm = load(tiny, "context", cache_mb=cache_mb)
+        guesses(llm, IDS, first)
+        _, probabilities = guesses(llm, IDS, second)
+        # Recycled choices alone are never claimed to be this likely.
+        assert (max(probabilities[1:], default=0) > 0.9) == (shares and cache_mb > 0), (
+            first,
+            second,
+        )
+
+
 def test_a_drafter_of_another_vocabulary_learns_only_its_own_salts_words(tmp_path):
     text = mixed_text(random.Random(0), 300)
     target, draft = (

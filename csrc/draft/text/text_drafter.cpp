@@ -4,15 +4,13 @@
 #include <limits>
 #include <utility>
 
+#include "draft/draft_history.h"
 #include "draft/frequent_tokens.h"
 #include "draft/text/transcript.h"
 
 namespace kapitsa {
 namespace {
 
-constexpr int kLongestWindow = 4096;  // beyond this, attention is most of a small model's step
-constexpr int kLongestTrunk = 8;  // unread tokens that cost less inside the first step than before
-constexpr int kRowsPerRead = 128;
 constexpr int kRevisedLevels = 3;  // a character may take four steps
 constexpr int kCountedPromptTokens = 1024;
 constexpr size_t kMostScopes = 16;
@@ -29,8 +27,7 @@ class TextDrafter final : public Drafter {
 
   std::unique_ptr<DraftSession> open() override;
   int64_t session_bytes(int64_t tokens) const override {
-    return sequence_bytes(pool_, decoder_.model().recurrent_bytes,
-                          std::min<int64_t>(tokens, kLongestWindow));
+    return DraftHistory::bytes(decoder_.model(), pool_, tokens);
   }
 
   // A session compares its own tokens with a new prompt's, so it serves at any length.
@@ -38,8 +35,6 @@ class TextDrafter final : public Drafter {
 
  private:
   friend class TextSession;
-
-  SequenceCache empty_cache() { return {pool_, decoder_.model().recurrent_bytes}; }
 
   std::shared_ptr<const VocabularyPair> vocabularies_;
   KvPool pool_;
@@ -49,17 +44,17 @@ class TextDrafter final : public Drafter {
   PerScope<Translator> translators_{kMostScopes};  // each learns from the texts that it sees
 };
 
-// Its cache holds the transcript's tokens but the last, at most. That one is run again in each
-// round, because its logits say how else the last word could go on.
+// The transcript's last token is run again in each round, because its logits say how else the last
+// word could go on.
 class TextSession final : public DraftSession {
  public:
-  TextSession(TextDrafter& drafter, Transcript transcript, SequenceCache cache)
+  TextSession(TextDrafter& drafter, DraftHistory history)
       : drafter_(drafter),
         vocabularies_(*drafter.vocabularies_),
         decoder_(drafter.decoder_),
         rows_(drafter.rows_),
-        transcript_(std::move(transcript)),
-        cache_(std::move(cache)) {}
+        transcript_(vocabularies_.own),
+        history_(std::move(history)) {}
 
   void begin(const DraftPrompt& prompt) override {
     translator_ = drafter_.translators_.of(prompt.scope, vocabularies_, rows_);
@@ -67,29 +62,24 @@ class TextSession final : public DraftSession {
     tokens_.assign(prompt.own.begin(), prompt.own.end());
     check_tokens(tokens_, decoder_.model().spec.vocabulary);
     if (tokens_.empty()) vocabularies_.own.encode(text_of(prompt.tokens), tokens_);
-    rewind(transcript_.restart(tokens_));
+    transcript_.restart(tokens_);
+    history_.show(transcript_.tokens());
     for (const Token token : prompt.tokens.last(std::min(kCountedPromptTokens, followed_))) {
       translator_->count(token);
     }
   }
 
-  // While the target reads its prompt, this reads the same part of its own.
   void catch_up(std::span<const Token> tokens) override {
     ran_.rows = 0;
     follow(tokens);
-    const int64_t length = count_of(transcript_.tokens());
-    const int64_t share = length * std::min(count_of(tokens), prompt_length_) / prompt_length_;
-    while (share - cache_.length() > kLongestTrunk) {
-      const int count = std::min(kRowsPerRead, static_cast<int>(share) - cache_.length() - 1);
-      decoder_.forward(cache_.chain(count), unread().first(count), 0);
-      cache_.commit_chain(count);
-    }
+    history_.show(transcript_.tokens());
+    history_.catch_up(count_of(tokens), prompt_length_);
   }
 
   void expand(const Expansion& expansion) override {
-    if (unread().empty()) return;  // the text has only special tokens so far
+    if (history_.unread().empty()) return;  // the text has only special tokens so far
     if (ran_.rows == 0) {
-      rows_.restart(unread());
+      rows_.restart(history_.unread());
       ends_.clear();
     }
     ends_.resize(expansion.candidates.size());
@@ -101,39 +91,21 @@ class TextSession final : public DraftSession {
     for (const int node : with_ancestors(expansion)) offer_children(expansion, node);
   }
 
-  // Keeps the rows that the final tokens lead through.
   void commit(const Commit& commit) override {
     follow(commit.tokens);
-    if (ran_.rows > 0 && unread().size() > 1) {
-      const std::span<const Token> tokens = unread();
-      cache_.commit_path(kf_accept(ran_, [&](int row) {
-        const int next = ran_.depth[row] + 1;
-        return next + 1 < count_of(tokens) ? tokens[next] : kNoToken;
-      }));
-    }
+    history_.commit(transcript_.tokens(), ran_);
     ran_.rows = 0;
   }
 
   std::unique_ptr<DraftSession> fork(int /*length*/) override {
-    decoder_.flush(cache_);
-    return std::make_unique<TextSession>(drafter_, transcript_, cache_.fork(cache_.length()));
+    return std::make_unique<TextSession>(drafter_, history_.fork());
   }
 
-  void list(MemoryRegions& regions) const override { cache_.list(regions); }
-
-  void save(ArchiveWriter& archive) override {
-    cache_.save(archive);
-    transcript_.save(archive);
-  }
-
-  void load(ArchiveReader& archive) override {
-    cache_.load(archive);
-    transcript_.load(archive);
-  }
+  void list(MemoryRegions& regions) const override { history_.list(regions); }
+  void save(ArchiveWriter& archive) override { history_.save(archive); }
+  void load(ArchiveReader& archive) override { history_.load(archive); }
 
  private:
-  std::span<const Token> unread() const { return transcript_.tokens().subspan(cache_.length()); }
-
   std::string text_of(std::span<const Token> target_tokens) const {
     std::string text;
     for (const Token token : target_tokens) text += vocabularies_.target.bytes(token);
@@ -144,16 +116,7 @@ class TextSession final : public DraftSession {
     if (count_of(tokens) <= followed_) return;
     const auto fresh = tokens.subspan(std::exchange(followed_, count_of(tokens)));
     for (const Token token : fresh) translator_->count(token);
-    const int before = count_of(transcript_.tokens());
-    if (const int kept = transcript_.append(text_of(fresh)); kept < before) rewind(kept);
-  }
-
-  void rewind(int kept) {
-    ran_.rows = 0;
-    kept = std::clamp(count_of(transcript_.tokens()) - 1, 0, kept);
-    if (kept >= cache_.length()) return;
-    decoder_.flush(cache_);
-    cache_ = kept >= cache_.shortest_fork() ? cache_.fork(kept) : drafter_.empty_cache();
+    transcript_.append(text_of(fresh));
   }
 
   Translator::Ends insert(const std::string& text) {
@@ -171,7 +134,7 @@ class TextSession final : public DraftSession {
 
   void run_new_rows() {
     if (rows_.unscored() == 0) return;
-    const Segment segment = cache_.tree(rows_.tree(), ran_.rows);
+    const Segment segment = history_.pass(rows_.tree(), ran_.rows);
     const Vocabulary& own = decoder_.model().vocabulary;
     const int scored = drafter_.frequent_only_ ? frequent_tokens(transcript_.tokens(), own) : 0;
     const Logits logits =
@@ -206,7 +169,7 @@ class TextSession final : public DraftSession {
   ScoredTree& rows_;
   std::shared_ptr<Translator> translator_;
   Transcript transcript_;
-  SequenceCache cache_;
+  DraftHistory history_;
   int prompt_length_ = 1;  // these two in the target's tokens
   int followed_ = 0;
   KfTree ran_ = {};  // this round's rows, which outlast the drafter's shared tree
@@ -215,10 +178,7 @@ class TextSession final : public DraftSession {
 };
 
 std::unique_ptr<DraftSession> TextDrafter::open() {
-  const int context = decoder_.model().spec.context;
-  const int window = std::clamp(std::max(context - kMaxTreeRows, context / 2), 1, kLongestWindow);
-  return std::make_unique<TextSession>(*this, Transcript(vocabularies_->own, window),
-                                       empty_cache());
+  return std::make_unique<TextSession>(*this, DraftHistory(decoder_, pool_));
 }
 
 }  // namespace

@@ -11,7 +11,7 @@ from kapitsa._base.home import digest, expand
 from kapitsa._engine.kv import arithmetic_of
 
 _USUAL_MB = 16384
-_LAYOUT = 2  # raise it when a snapshot's bytes change, by a new layout or by a kernel's rounding
+_LAYOUT = 3  # raise it when a snapshot's bytes change, by a new layout or by a kernel's rounding
 
 
 @dataclass(frozen=True)
