@@ -159,6 +159,7 @@ def test_a_folder_with_weights_and_an_adapter_must_say_which(folder, adapter, ex
         ["((a{99}){99}){99}"],
         ["(?x)a{9 9 9 9 9 9 9 9 9}"],
         ["(" * 250 + ")" * 250],
+        ["(?:" * 40 + "ab" + "){1,}" * 40],
         ["("],
         [f"{n}.*" for n in range(10_000)],
         [f"layers.{n}.unused" for n in range(10_000)],

@@ -24,9 +24,11 @@ class ModulePatterns:
         self._expressions = {each: self._compiled(each) for each in expressions}
 
     def _compiled(self, pattern: str) -> "regex.Pattern[str]":
-        """Compiling unrolls counted repeats, and cannot be given a time limit."""
-        counts = regex.findall(r"\{([0-9]+)", pattern[:_LONGEST])
-        repeats = math.prod(max(1, int(count)) for count in counts) * 2 ** pattern.count(")+")
+        """Compiling unrolls counted repeats, and cannot be given a time limit. It makes a copy for
+        each repeat that is required, and one for those that are not."""
+        counts = regex.findall(r"\{([0-9]+)(,?)", pattern[:_LONGEST])
+        copies = (max(1, int(least) + bool(more)) for least, more in counts)
+        repeats = math.prod(copies) * 2 ** pattern.count(")+")
         if len(pattern) > _LONGEST or repeats > _MOST_REPEATS or "(?" in pattern.replace("(?:", ""):
             raise KapitsaError(
                 f"{self._source} has {pattern[:40]!r}, which is not supported: a pattern has at "
