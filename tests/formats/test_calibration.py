@@ -111,6 +111,17 @@ def test_spare_bytes_go_where_they_help_and_stay_within_those_of_q4_0(deep, tmp_
     assert better < 0.8 * worse
 
 
+def test_a_model_that_exceeds_the_memory_is_converted_without_being_loaded(
+    tiny, tmp_path, monkeypatch, caplog
+):
+    with monkeypatch.context() as small:
+        small.setattr(_core, "usable_memory", lambda _: 10_000)
+        small.delattr(_core, "widen_most_sensitive")
+        out = converted(tiny, tmp_path / "a.kap")
+    assert "no layer gets 6 bits" in caplog.text
+    assert np.isfinite(load(out, quantize="auto").logits(IDS)).all()
+
+
 @pytest.mark.parametrize("family", ["llama", HYBRID_MOE])
 def test_the_bytes_depend_on_neither_the_threads_nor_the_vector_width(
     family, deep, tmp_path, monkeypatch

@@ -6,13 +6,15 @@ from collections.abc import Callable
 from functools import partial
 
 from kapitsa import _core
+from kapitsa._base.errors import notice
 from kapitsa._formats.tensors import Bytes, Tensor
 from kapitsa._loading.calibration_text import calibration_texts
-from kapitsa._loading.precision import CALIBRATED, spare_bytes
+from kapitsa._loading.precision import CALIBRATED, spare_bytes, weight_bytes
 from kapitsa._models.checkpoint import Checkpoint
 
 _ROUNDING_SHARE = 0.6  # of the time
 _BANDS = 3
+_TRIAL_MEMORY = 0.8  # a trial holds the model, and some of its matrices again at 6 bits
 _TRIAL_START, _TRIAL_END = 4, 28  # tokens from each text
 
 
@@ -39,6 +41,10 @@ def calibrate(
         )
 
     _core.round_to_four_bits(writer, job(texts, 0, _ROUNDING_SHARE))
+    if weight_bytes(checkpoint, "q4") > _TRIAL_MEMORY * _core.usable_memory("/"):
+        notice("no layer gets 6 bits, since choosing those needs the whole model in memory")
+        progress(1)
+        return
     samples = [text[:_TRIAL_START] + text[_TRIAL_START:][-_TRIAL_END:] for text in texts]
     candidates = _candidates(list(tensors), len(checkpoint.spec.layers))
     spare = spare_bytes(checkpoint, types)
