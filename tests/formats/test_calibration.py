@@ -13,6 +13,7 @@ import transformers
 from kapitsa import _core
 from kapitsa._cli.check.differences import mean_kl
 from kapitsa._cli.main import main
+from kapitsa._formats.tensors import Tensor
 from kapitsa._loading import calibration, calibration_text
 from kapitsa._loading.precision import native_types
 from kapitsa._models.checkpoint import read_folder
@@ -20,7 +21,7 @@ from support.checkpoints import logits, refusal
 from support.llms import load
 from support.reference import IDS, errors, is_matrix, reference, rounded
 from support.texts import MIXED_TEXT
-from support.tiny import HYBRID_MOE, SMOL, TEMPLATE, make_model, save_model
+from support.tiny import GPT_OSS, HYBRID_MOE, SMOL, TEMPLATE, make_model, save_model
 
 WIDE = {"hidden_size": 128, "intermediate_size": 320}
 FAMILIES = {
@@ -151,6 +152,23 @@ def test_an_expert_that_no_token_chose_is_as_accurate_as_plain_rounding(tmp_path
     error = functools.partial(errors, theirs=reference(model))
     # Groups of 64 and factors from a single token cost a little. A wrong expert would cost all.
     assert np.median(error(ours)) < 1.5 * np.median(error(reference(plainly_rounded(model))))
+
+
+def test_an_expert_that_is_stored_transposed_is_not_read_for_each_strip(tmp_path, monkeypatch):
+    model = make_model(GPT_OSS, intermediate_size=1024, num_hidden_layers=1, num_local_experts=2)
+    stored, read, reads = model.model.layers[0].mlp.experts.gate_up_proj.shape, Tensor.read, []
+
+    def counted(tensor, rows):
+        reads.append(tensor.shape)
+        return read(tensor, rows)
+
+    monkeypatch.setattr(Tensor, "read", counted)
+    monkeypatch.setattr(_core, "usable_cores", lambda _: 1)
+    monkeypatch.setattr(calibration, "calibration_texts", lambda *_: [[5]])
+    monkeypatch.setattr(calibration, "spare_bytes", lambda *_: 0)
+    converted(save_model(tmp_path / "model", model), tmp_path / "a.kap")
+    # To sample the gate's columns, to sample those of up, and to round both.
+    assert reads.count(stored) == 3 * 2
 
 
 def test_a_model_without_a_tokenizer_or_a_template_is_calibrated_too(tmp_path):

@@ -1,11 +1,11 @@
 """Finds the tensors of dense feed-forwards and of experts, in each layout that they come in."""
 
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
-from kapitsa._formats.tensors import Block, Tensor, stack
+from kapitsa._formats.tensors import Block, Bytes, Tensor, stack
 from kapitsa._formats.weights import Weights
 from kapitsa._models.placed import Placed, linear, parted, under
 from kapitsa._models.spec import Dense, Experts
@@ -79,13 +79,20 @@ class FeedForwards:
         return {native: matrices, f"{native}.bias": bias.with_values(bias.floats())}
 
 
+@lru_cache(maxsize=1)
+def _stored_matrix(stacked: Tensor, index: int) -> Bytes:
+    """Calibration asks for a few rows at a time, and each time would read all of it."""
+    height = stacked.shape[1]
+    return stacked.read(slice(index * height, (index + 1) * height)).values
+
+
 def _transposed(floats: Tensor) -> Tensor:
     """Each matrix of a stack. A row of the result is read from all rows of one matrix."""
     count, height, width = floats.shape
 
     def matrix(index: int) -> Tensor:
         def reader(rows: slice) -> Block:
-            stored = floats.read(slice(index * height, (index + 1) * height)).values
+            stored = _stored_matrix(floats, index)
             turned = stored.reshape(height, width, -1)[:, rows].swapaxes(0, 1)
             return Block.plain(np.ascontiguousarray(turned).reshape(len(turned), -1))
 
