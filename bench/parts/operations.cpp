@@ -1,6 +1,6 @@
 // Times each operation of a backend, at the shapes of an 8B dense model and of Qwen3.5-35B-A3B.
 //
-//   operations DEVICE MEGABYTES
+//   operations DEVICE MEGABYTES [attention]
 //
 // It prints Markdown rows. Weights and caches come in copies that fill so many megabytes and are
 // used in turn, so that they are read from memory. Each call writes the same rows as the last, and
@@ -69,7 +69,10 @@ class Timer {
     const double bytes = block_bytes * history / kBlockTokens;
     const KvShape shape = {std::min(copies_of(bytes), 64), kv_heads, size, type};
     std::vector<std::byte*> blocks(ceil_div(history + 256, kBlockTokens));
-    for (std::byte*& block : blocks) block = probe.zeros<std::byte>(backend_.kv_block_bytes(shape));
+    for (std::byte*& block : blocks) {
+      block = probe.zeros<std::byte>(backend_.kv_block_bytes(shape));
+      std::memset(block, 0x31, backend_.kv_block_bytes(shape));  // untouched pages are all one page
+    }
     const std::string name = "attention, heads of " + std::to_string(size) + ", " +
                              std::to_string(history) + " positions, " +
                              (type == KvType::kQ8 ? "q8" : "f16");
@@ -171,22 +174,23 @@ class Timer {
 }  // namespace
 
 int main(int count, char** arguments) try {
-  if (count != 3) throw Error("usage: operations DEVICE MEGABYTES");
+  if (count != 3 && count != 4) throw Error("usage: operations DEVICE MEGABYTES [attention]");
   const bool on_gpu = std::strcmp(arguments[1], "metal") == 0;
   const auto backend = on_gpu ? metal::make_backend() : cpu::make_backend();
   Timer timer(*backend, std::stod(arguments[2]));
   std::puts("| Operation | Rows | Microseconds | GB/s |\n|---|--:|--:|--:|");
-  for (const char* type : {"a4g64bf16", "a6g64bf16", "a8g64bf16", "q4g64", "q6g64", "q4", "q6", "q8", "k4", "mxfp4",
-                           "bf16", "f16", "f32"}) {
+  for (const int history : {1000, 8000}) {
+    for (const auto [heads, kv_heads, size] : {std::array{32, 8, 128}, std::array{16, 2, 256}}) {
+      timer.attention(heads, kv_heads, size, history, KvType::kF16);
+      timer.attention(heads, kv_heads, size, history, KvType::kQ8);
+    }
+  }
+  if (count == 4) return 0;
+  for (const char* type : {"a4g64bf16", "a6g64bf16", "a8g64bf16", "q4g64", "q6g64", "q4", "q6",
+                           "q8", "k4", "mxfp4", "bf16", "f16", "f32"}) {
     timer.products(type);
   }
   timer.experts();
-  for (const int history : {1000, 8000}) {
-    for (const KvType type : {KvType::kF16, KvType::kQ8}) {
-      timer.attention(32, 8, 128, history, type);
-      timer.attention(16, 2, 256, history, type);
-    }
-  }
   timer.delta();
   timer.small_operations(1);
   timer.small_operations(8);
