@@ -50,6 +50,10 @@ def test_a_filter_alone_implies_a_temperature(tiny, folder, option):
     assert tokens(folder, **option) == tokens(tiny, temperature=3, **option)
 
 
+def test_filters_that_are_off_imply_no_temperature(tiny):
+    assert tokens(tiny, top_k=0, top_p=1, min_p=0) == tokens(tiny)
+
+
 @pytest.mark.parametrize("end", [-1, 100_000, None])
 def test_an_end_token_that_can_never_come_is_harmless(folder, end):
     free = tokens(folder)

@@ -280,6 +280,27 @@ def test_a_picture_in_the_newest_question_is_refused(server, path, key, image, t
     assert_refused(server, response, path, 400, f"{key}[{len(earlier)}].content[1].type must be")
 
 
+ANSWERED = turns(("user", "a"), ("assistant", "b"))
+
+
+@pytest.mark.parametrize(
+    ("messages", "field"),
+    [
+        (turns(("system", [IMAGE_URL]), ("user", "What?")), "[0].content[0].type"),
+        ([*ANSWERED, {"role": "user", "content": "What?", "images": [PICTURE]}], "[2].images"),
+    ],
+)
+def test_a_picture_beside_the_newest_question_is_refused(server, messages, field):
+    response = server.ask(CHAT, GOOD | {"messages": messages})
+    assert_refused(server, response, CHAT, 400, f"messages{field} must be")
+
+
+def test_images_beside_an_earlier_question_leave_a_note(server):
+    messages = [ANSWERED[0] | {"images": [PICTURE]}, ANSWERED[1], *ASK]
+    assert server.ask(CHAT, GOOD | {"messages": messages}).status == 200
+    assert NO_IMAGE in server.prompt
+
+
 def test_a_thinking_part_is_earlier_reasoning(server):
     thought = {"type": "thinking", "thinking": [text("A plan.")], "closed": True}
     for turn in ({"content": [thought, text("So.")]}, {"content": "So.", "reasoning": "A plan."}):

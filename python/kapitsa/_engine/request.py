@@ -321,7 +321,8 @@ class Preparer:
     def _native(self, given: Request, prompt: Encoded) -> _core.Request:
         usual, native = self._usual, _core.Request()
         request = given.over(usual)
-        if given.temperature is None and (given.top_k, given.top_p, given.min_p) != (None,) * 3:
+        filters = given.top_k or given.min_p or given.top_p not in (None, 1)
+        if given.temperature is None and filters:
             request.temperature = request.temperature or 1.0
         for target, names in ((native.sampling, _SAMPLING), (native, _AS_THEY_ARE)):
             for name in names:

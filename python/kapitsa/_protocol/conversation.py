@@ -28,7 +28,7 @@ class History:
 
     def __init__(self) -> None:
         self.messages: list[Json] = []
-        self._media: list[str] = []  # where a note stands for them
+        self._media: dict[str, None] = {}  # where a note stands for them
         self._question: list[str] = []  # the places of the newest question's parts
 
     def add(self, role: str, content: str, **more: object) -> None:
@@ -44,6 +44,15 @@ class History:
 
     def set_question(self, listed: list[Fields]) -> None:
         self._question = [part.path("type") for part in listed]
+
+    def attach_images(self, place: str) -> str:
+        """To the newest question, beside its parts. Returns their note."""
+        self._question.append(place)
+        return self._note("An image", place)
+
+    def _note(self, medium: str, place: str) -> str:
+        self._media[place] = None
+        return f"[{medium} was left out here: this model reads only text.]"
 
     def text_of(self, part: Fields) -> str | None:
         """None if it holds nothing to read."""
@@ -67,8 +76,7 @@ class History:
             elif type(value) in (int, float):
                 yield str(value)
         elif medium := _medium(value):
-            self._media.append(path)
-            yield f"[{medium} was left out here: this model reads only text.]"
+            yield self._note(medium, path)
         elif "redacted" not in str(value.get("type")):
             for key, item in value.items():
                 if not (key in _UNREADABLE or key.endswith("_id") or key.startswith("encrypted")):
@@ -77,8 +85,9 @@ class History:
     def finished(self, field: str) -> list[Json]:
         if not self.messages:
             refuse(field, "must have at least one message")
-        media = set(self._media)
-        for place in filter(media.__contains__, self._question):  # whose answer would mislead
+        turns = [m["role"] for m in self.messages if m["role"] not in ("system", "developer")]
+        question = self._media if turns == ["user"] else self._question
+        for place in filter(self._media.__contains__, question):  # whose answer would mislead
             refuse(place, "must be text: the model cannot read images, audio or files")
         return self.messages
 

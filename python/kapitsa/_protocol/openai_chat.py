@@ -224,6 +224,8 @@ def _read_message(fields: Fields, history: History) -> None:
         reasoning.append("".join(thoughts))
         fields.setdefault("content", [p.rest() for p in listed if p.peek("type") != "thinking"])
     texts = [history.text(fields, "content", "\n", role), fields.get("refusal", str)]
+    if role == "user" and fields.take("images"):  # as Ollama's clients send them
+        texts.append(history.attach_images(fields.path("images")))
     history.add(
         "tool" if role == "function" else role,
         "\n".join(filter(None, texts)),
