@@ -4,8 +4,8 @@ import json
 import sys
 
 INSTRUCTIONS = (
-    "First call find_customer to get the customer's id. Then call get_balance with that id. "
-    "Then answer."
+    "You answer by calling tools, one at a time. Your first call is always find_customer, with the "
+    "customer's name. Never guess an id. Once you have the id, call get_balance with it."
 )
 TASK = "What is the balance of the customer Ada?"
 calls = []

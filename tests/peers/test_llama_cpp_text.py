@@ -19,6 +19,7 @@ VOCABULARIES = (
     *("deepseek-coder", "deepseek-llm", "starcoder", "command-r", "mpt"),
 )
 TOOL = {"type": "function", "function": {"name": "tide", "description": "<Ærø> & more"}}
+TOOL["function"]["parameters"] = {"type": "object", "properties": {}}
 CALL = {"type": "function", "function": {"name": "tide", "arguments": {"day": 2, "at": ["é"]}}}
 MESSAGES = [
     {"role": "system", "content": "Be brief."},
@@ -95,10 +96,6 @@ def test_the_qwen3_5_template(qwen, options):
     expected = theirs.apply_chat_template(MESSAGES, add_generation_prompt=True, **options)
     assert encoded.ids == expected["input_ids"]
     reply = "So.\n</think>\n\nAt 06:15."
-    parts = (
-        ("So.", "At 06:15.")
-        if options.get("enable_thinking", True)
-        else ("", reply.replace("</think>", ""))
-    )
+    parts = ("So.", "At 06:15.") if options.get("enable_thinking", True) else ("", reply)
     read = Model(ours, settings.end_tokens[0]).read(reply, start=encoded.start)
     assert (read.reasoning, *read.items) == parts

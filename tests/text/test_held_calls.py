@@ -103,6 +103,7 @@ def test_a_slip_in_the_syntax_is_prevented(name, text):
         ("hermes", f'{{"type": "function", "function": {BARE}}}'),
         ("hermes", JSON.replace(" ", "").replace("\n", "")),
         ("hermes", JSON.replace("<", f"<{SPELLED}")),
+        ("nemo", f'[TOOL_CALLS] [{BARE[:-1]}, "id": "123456789"}}]'),
         ("granite", f"<tool_call>[{BARE}]</tool_call>"),
         ("ministral", f"[TOOL_CALLS]note[CALL_ID]123456789[ARGS]{json.dumps(MILK)}"),
         ("gemma", GEMMA.replace("<", f"<{SPELLED}")),
@@ -223,7 +224,7 @@ def test_harmony_goes_on_after_a_stray_header():
 
 
 def test_a_schema_that_cannot_be_compiled_still_leaves_the_name_and_the_syntax(monkeypatch):
-    monkeypatch.setattr("kapitsa._chat.grammar.lark._MOST_CHARACTERS", 3000)
+    monkeypatch.setattr("kapitsa._chat.grammar.lark._MOST_IN_RULES", 3000)
     tools = [Tool("note", None, {"properties": {f"key{n}": TEXT for n in range(500)}})]
     assert model_of("hermes").read(JSON, tools).items == [CALL]
     assert not model_of("hermes").allows(JSON.replace("note", "other"), tools)

@@ -8,6 +8,7 @@ from tokenizers import decoders, normalizers, pre_tokenizers
 
 from kapitsa._chat.prompt.token_bytes import strips_first_space, token_bytes
 from kapitsa._loading.hub import fetch
+from support.memorising import train_tokenizer
 from support.tiny import SMOL, make_tokenizer
 
 ADDED = ["<think>", " two words", "日本", "\n\n", "<é▁ü>"]
@@ -94,3 +95,10 @@ def test_ids_without_a_token_add_nothing():
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 3}, []))
     tokenizer.decoder = decoders.ByteLevel()
     assert token_bytes(tokenizer) == [b"a", b"", b"", b"b"]
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "sentencepiece"])
+def test_a_marker_keeps_its_text_though_it_is_special(kind):
+    tokenizer = train_tokenizer(kind, ["a tree"], 300).backend_tokenizer
+    tokenizer.add_special_tokens(["<|tool_call>", "<|other>"])
+    assert token_bytes(tokenizer)[-2:] == [b"<|tool_call>", b""]

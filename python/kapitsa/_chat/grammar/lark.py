@@ -22,6 +22,7 @@ from kapitsa._chat.tools import (
 TRACKED_KEYS = 64  # a rule's parameter has a bit for each key that has been given
 
 _MOST_CHARACTERS = 1 << 22  # of a grammar, in which many rules may repeat a schema's definitions
+_MOST_IN_RULES = 600_000  # of those, outside schemas; compiling that many takes about half a second
 _MOST_DEPTH = 24
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _BOUNDS |= {"minLength", "maxLength", "pattern", "format"}
@@ -54,12 +55,14 @@ class Rules:
         self.checker, self.demanded, self.tokens = checker, demanded, tokens or {}
         self._lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
-        self._count = self._size = 0
+        self._count = self._size = self._in_rules = 0
 
-    def spend(self, characters: int) -> None:
+    def spend(self, characters: int, in_rules: bool = True) -> None:
         self._size += characters
-        if self._size > _MOST_CHARACTERS:
-            raise SchemaError(f"the tools' grammar is larger than {_MOST_CHARACTERS} characters")
+        self._in_rules += characters * in_rules
+        if self._size > _MOST_CHARACTERS or self._in_rules > _MOST_IN_RULES:
+            most = _MOST_CHARACTERS if self._size > _MOST_CHARACTERS else _MOST_IN_RULES
+            raise SchemaError(f"the tools' grammar is larger than {most} characters")
 
     def new_name(self, kind: str = "rule") -> str:
         self._count += 1
@@ -67,7 +70,7 @@ class Rules:
 
     def define(self, head: str, choices: Iterable[str]) -> None:
         self._lines.append(line := f"{head}: {' | '.join(choices)}")
-        self.spend(len(line))
+        self.spend(len(line), in_rules=": %json " not in line[:20])
 
     def add(self, *choices: str, kind: str = "rule", attributes: str = "") -> str:
         """Returns the name of a rule, or with the kind "TERMINAL" of a terminal."""
@@ -122,7 +125,7 @@ class Arguments:
     their types and listed values, and in a demanded call to their bounds. What is unclear is free.
     """
 
-    any_key = "STRING"
+    any_key, null = "STRING", '"null"'
 
     def __init__(self, rules: Rules, tool: Tool) -> None:
         self.rules, self.tool, self.root = rules, tool, tool.schema | {"type": "object"}
@@ -163,7 +166,7 @@ class Arguments:
             whole = strict.standalone(self.root, schemas[0])
             return None if self.rules.checker.schema_fault(whole) else self.rules.json(whole)
         kinds = alternatives(schemas, self.root)
-        self.rules.spend(10 * len(kinds))
+        self.rules.spend(len(kinds))
         if depth >= _MOST_DEPTH or not all(map(types_of, kinds)):
             kinds = []
         if (key := frozenset(map(id, kinds))) not in self._known:
@@ -177,7 +180,7 @@ class Arguments:
         others = [value for value in values if not isinstance(value, str)]
         choices = [self.words(words)] if words else []
         choices += [self._literals(others)] if others else []
-        choices += ['"null"'] if not kinds or "null" in types_of(*kinds) else []
+        choices += [self.null] if not kinds or "null" in types_of(*kinds) else []
 
         def of_type(name: str) -> list[dict[str, Any]]:
             return [k for k in kinds if name in types_of(k) and not values_of(k)] if kinds else [{}]

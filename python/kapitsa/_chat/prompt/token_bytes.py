@@ -62,7 +62,7 @@ def _speller(tokenizer: tokenizers.Tokenizer, ordinary: int) -> Callable[[int, s
         if "ByteFallback" in steps and (match := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(match[1])
         # After another token, because the first one in a text may lose its space.
-        text: str = tokenizer.decode([ordinary, token])
+        text: str = tokenizer.decode([ordinary, token], skip_special_tokens=False)
         return text[lead:].encode()
 
     return spell

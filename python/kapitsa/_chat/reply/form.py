@@ -208,11 +208,14 @@ class CallForm(ABC):
 
 
 def call_object(rules: Rules, tools: Sequence[Tool], key: str = "arguments") -> str:
-    """Lark for {"name": ..., "arguments": ...}."""
+    """Lark for {"name": ..., "arguments": ...}. Mistral Nemo adds an id, which is not kept."""
     none, one = rules.space(""), rules.space(" ")
     label = f'{none} "," {one} {quoted(as_json(key))} {none} ":" {one}'
+    ending = '"}"' if rules.demanded else r'/(, ?"id": ?"[a-zA-Z0-9]{9}")?\}/'
     bodies = (f"{quoted(as_json(t.name))} {label} {Arguments(rules, t).whole()}" for t in tools)
-    return rules.add(f'"{{" {none} "\\"name\\"" {none} ":" {one} {rules.add(*bodies)} {none} "}}"')
+    return rules.add(
+        f'"{{" {none} "\\"name\\"" {none} ":" {one} {rules.add(*bodies)} {none} {ending}'
+    )
 
 
 def read_call_object(calls: Calls) -> Reader[dict[str, Any]]:
@@ -225,7 +228,7 @@ def read_call_object(calls: Calls) -> Reader[dict[str, Any]]:
     yield from cursor.need(",")
     yield from head.key()
     arguments = yield from JsonReader(cursor, calls.write_arguments).object()
-    yield from cursor.need("}")
+    yield from cursor.until(["}"], str)
     return arguments
 
 
@@ -247,7 +250,8 @@ class JsonReader:
             return (yield from self._string(self._write))
         if opening := (yield from cursor.sees("{", "[")):
             return (yield from (self.object if opening == "{" else self._array)(depth + 1))
-        value = _loaded((yield from cursor.run(_WORD)))
+        word = yield from cursor.run(_WORD)
+        value = None if self._quote and word == "None" else _loaded(word)
         self._write(as_json(value))
         return value
 

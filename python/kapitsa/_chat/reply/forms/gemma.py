@@ -44,7 +44,7 @@ class Gemma(CallForm):
 class _Arguments(Arguments):
     """A part of a strict schema that says more than its shape is held to it as plain JSON."""
 
-    any_key = f"/{BARE_KEY}/"
+    any_key, null = f"/{BARE_KEY}/", '"null" | "None"'  # its template writes the latter
 
     def __init__(self, rules: Rules, tool: Tool) -> None:
         super().__init__(rules, tool)
