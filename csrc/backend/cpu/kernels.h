@@ -32,7 +32,7 @@ inline constexpr int kParts = 8;
 // Quantised activations lie in bands of up to 8 rows: band by band, group by group, row by row.
 inline constexpr int kBandRows = 8;
 
-// Where two groups share a scale, the first holds the sums of both.
+// Where two groups share a scale, the first holds it, their whole sum and the pair offsets.
 struct ActivationGroup {
   int8_t codes[kGroup];
   float scale;

@@ -4,13 +4,14 @@
 namespace kapitsa::cpu::KAPITSA_ISA {
 namespace {
 
-KAPITSA_INLINE void find_pair_offsets(ActivationGroup& first, const ActivationGroup& second) {
+// `sums` are those of two groups' codes, lane by lane.
+KAPITSA_INLINE void store_sums_of_two(ActivationGroup& first, Floats sums) {
   static constexpr float kFirstPairs[kLanes] = {1, 1, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0};
-  const Floats sums = load(first.codes) + load(first.codes + kLanes) + load(second.codes) +
-                      load(second.codes + kLanes);
+  const auto all = static_cast<int>(sum_of_lanes(sums));
   const auto some = static_cast<int>(sum_of_lanes(sums * load(kFirstPairs)));
+  first.negated_sums[2] = -all;
   first.pair_offsets[0] = static_cast<int16_t>(-8 * some);
-  first.pair_offsets[1] = static_cast<int16_t>(8 * (first.negated_sums[2] + some));
+  first.pair_offsets[1] = static_cast<int16_t>(-8 * (all - some));
 }
 
 // `Groups` groups that share a scale. Values from `count` on read as zero.
@@ -25,17 +26,25 @@ KAPITSA_INLINE void quantize_span(const float* in, int count, ActivationGroup* o
   }
   const float largest = max_of_lanes(magnitudes);
   const Floats inverse = splat(largest > 1e-30F ? 127 / largest : 0);
-  int32_t sums[2] = {};
-  KAPITSA_UNROLL
-  for (int v = 0; v < 2 * Groups; ++v) {
-    sums[v % 2] += store_codes(out[v / 2 * stride].codes + v % 2 * kLanes, values[v] * inverse);
-  }
   out->scale = largest / 127;
-  out->total = out->scale * static_cast<float>(sums[0] + sums[1]);
-  out->negated_sums[0] = -sums[0];
-  out->negated_sums[1] = -sums[1];
-  out->negated_sums[2] = -sums[0] - sums[1];
-  if constexpr (Groups == 2) find_pair_offsets(*out, out[stride]);
+  if constexpr (Groups == 2) {
+    const Floats rounder = splat(0x1.8p23F);
+    Floats sums = splat(0);
+    KAPITSA_UNROLL
+    for (int v = 0; v < 2 * Groups; ++v) {
+      const Floats codes = values[v] * inverse + rounder - rounder;
+      store_codes(out[v / 2 * stride].codes + v % 2 * kLanes, codes);
+      sums = sums + codes;
+    }
+    store_sums_of_two(*out, sums);
+  } else {
+    const int32_t low_sum = store_codes(out->codes, values[0] * inverse);
+    const int32_t high_sum = store_codes(out->codes + kLanes, values[1] * inverse);
+    out->total = out->scale * static_cast<float>(low_sum + high_sum);
+    out->negated_sums[0] = -low_sum;
+    out->negated_sums[1] = -high_sum;
+    out->negated_sums[2] = -low_sum - high_sum;
+  }
 }
 
 template <int Groups>
