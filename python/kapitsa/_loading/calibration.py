@@ -15,7 +15,7 @@ from kapitsa._models.checkpoint import Checkpoint
 _ROUNDING_SHARE = 0.6  # of the time
 _BANDS = 3
 _TRIAL_MEMORY = 0.8  # a trial holds the model, and some of its matrices again at 6 bits
-_TRIAL_START, _TRIAL_END = 4, 28  # tokens from each text
+_TRIAL_START, _TRIAL_END = 4, 24  # tokens from each text
 
 
 def calibrate(

@@ -49,8 +49,9 @@ def encoded(tokenizer: Tokenizer, conversation: Conversation) -> list[int]:
         Tool(tool["name"], tool["description"], tool["parameters"], strict=False)
         for tool in conversation.get("tools", [])
     ]
-    with contextlib.suppress(KapitsaError):  # a model may have no template, or a fussy one
-        return tokenizer.encode_chat(_messages(conversation), {}, tools).ids
+    if not conversation.get("plain"):
+        with contextlib.suppress(KapitsaError):  # a model may have no template, or a fussy one
+            return tokenizer.encode_chat(_messages(conversation), {}, tools).ids
     turns = conversation["turns"]
     return tokenizer.encode("\n\n".join(t if isinstance(t, str) else json.dumps(t) for t in turns))
 

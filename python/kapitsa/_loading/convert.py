@@ -21,7 +21,7 @@ from kapitsa._loading.precision import CALIBRATED, ROTATION, native_types
 from kapitsa._models.checkpoint import Checkpoint
 
 # Part of every fingerprint. Raise it whenever the same checkpoint would give another file.
-CONVERTER_VERSION = 5
+CONVERTER_VERSION = 6
 
 _MOST_WORKERS = 8  # each holds a slice, and the disk is the limit before this
 
