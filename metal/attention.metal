@@ -133,8 +133,8 @@ INLINE void score_step(constant AttentionArguments& args, const thread Step<Quad
     UNROLL for (int own = 0; own < scored_chunks(Chunks); ++own) {
       const int chunk = query.first_scored + own;
       if (chunk * kLanes >= args.padded_size) continue;
-      const float4 left = float4(quad(step.keys[2 * tile], 8 * chunk + tile_row(lane)));
-      const float4 right = float4(quad(step.keys[2 * tile + 1], 8 * chunk + tile_row(lane)));
+      const float4 left = float4(quad(args, step.keys[2 * tile], 8 * chunk + tile_row(lane)));
+      const float4 right = float4(quad(args, step.keys[2 * tile + 1], 8 * chunk + tile_row(lane)));
       UNROLL for (int i = 0; i < 4; ++i) {
         scores[tile] =
             multiply_tiles(query.values[own][i], float2(left[i], right[i]), scores[tile]);
@@ -178,10 +178,11 @@ INLINE void take_step(constant AttentionArguments& args, const thread Step<Quads
   UNROLL for (int own = 0; own < summed_chunks(Chunks); ++own) {
     const int chunk = query.first_summed + own;
     if (chunk * kLanes >= args.padded_size) continue;
+    const int at = args.padded_size / 4 + 8 * chunk + tile_column(lane);  // values follow keys
     float2 sums[4];
     UNROLL for (int tile = 0; tile < 2; ++tile) {
-      const float4 left = float4(quad(step.values[tile], 8 * chunk + tile_column(lane)));
-      const float4 right = float4(quad(step.values[tile], 8 * chunk + tile_column(lane) + 1));
+      const float4 left = float4(quad(args, step.values[tile], at));
+      const float4 right = float4(quad(args, step.values[tile], at + 1));
       UNROLL for (int i = 0; i < 4; ++i) {
         sums[i] = multiply_tiles(scores[tile], float2(left[i], right[i]),
                                  tile == 0 ? float2(0.0f) : sums[i]);
@@ -204,14 +205,14 @@ INLINE void stage_step(constant AttentionArguments& args, constant Piece& piece,
   const int stride = quads + kStagePadding / 4;
   threadgroup_barrier(mem_flags::mem_threadgroup);  // the last step is no longer needed
   for (int place = simd; place < kStep; place += args.simdgroups) {
-    Quads slot;
-    point_at(args, find_slot(args, piece, slots, min(first + place, piece.slots - 1)), 0, slot);
-    for (int at = lane; at < quads; at += kLanes) stage[place * stride + at] = quad(slot, at);
+    const Quads slot =
+        reinterpret_cast<Quads>(find_slot(args, piece, slots, min(first + place, piece.slots - 1)));
+    for (int at = lane; at < quads; at += kLanes) stage[place * stride + at] = quad(args, slot, at);
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);  // this one is complete
   UNROLL for (int at = 0; at < 4; ++at) step.keys[at] = stage + key_place(at, lane) * stride;
   UNROLL for (int at = 0; at < 2; ++at) {
-    step.values[at] = stage + value_place(at, lane) * stride + quads / 2;
+    step.values[at] = stage + value_place(at, lane) * stride;
   }
 }
 
@@ -221,11 +222,11 @@ INLINE void gather_step(constant AttentionArguments& args, constant Piece& piece
                         thread Step<Quads>& step) {
   UNROLL for (int at = 0; at < 4; ++at) {
     const int slot = slot_on_path(piece, row, first + key_place(at, lane));
-    point_at(args, find_slot(args, piece, slots, slot), 0, step.keys[at]);
+    step.keys[at] = reinterpret_cast<Quads>(find_slot(args, piece, slots, slot));
   }
   UNROLL for (int at = 0; at < 2; ++at) {
     const int slot = slot_on_path(piece, row, first + value_place(at, lane));
-    point_at(args, find_slot(args, piece, slots, slot), args.padded_size, step.values[at]);
+    step.values[at] = reinterpret_cast<Quads>(find_slot(args, piece, slots, slot));
   }
 }
 
@@ -377,14 +378,14 @@ constexpr int stage_size(int size) {
                     96 * sizeof(float),                                                      \
                 "a lane's floats must leave room among 128 registers");
 
-ATTEND(attend_64, 64, HalfQuads)
-ATTEND(attend_128, 128, HalfQuads)
-ATTEND(attend_256, 256, HalfQuads)
-ATTEND(attend_512, 512, HalfQuads)
-ATTEND(attend_q8_64, 64, ByteQuads)
-ATTEND(attend_q8_128, 128, ByteQuads)
-ATTEND(attend_q8_256, 256, ByteQuads)
-ATTEND(attend_q8_512, 512, ByteQuads)
+ATTEND(attend_64, 64, device const half4*)
+ATTEND(attend_128, 128, device const half4*)
+ATTEND(attend_256, 256, device const half4*)
+ATTEND(attend_512, 512, device const half4*)
+ATTEND(attend_q8_64, 64, device const char4*)
+ATTEND(attend_q8_128, 128, device const char4*)
+ATTEND(attend_q8_256, 256, device const char4*)
+ATTEND(attend_q8_512, 512, device const char4*)
 
 // A thread for each value (x) of each row (y) of each piece (z). It adds the splits in order.
 KERNEL(merge_splits, AttentionArguments) {

@@ -83,29 +83,16 @@ inline device const half* find_slot(constant AttentionArguments& args, constant 
                   : slots.copies + copy * args.slot_halves;
 }
 
-// A slot from some point on, which is read four halves at a time, however it is stored.
-struct HalfQuads {
-  device const half4* halves;
-};
-
-struct ByteQuads {
-  device const char4* codes;
-  device const half* scales;
-};
-
-inline void point_at(constant AttentionArguments& /*args*/, device const half* slot, int first,
-                     thread HalfQuads& quads) {
-  quads.halves = reinterpret_cast<device const half4*>(slot + first);
+// Four consecutive numbers of a slot, however it is stored.
+inline half4 quad(constant AttentionArguments& /*args*/, threadgroup const half4* slot, int at) {
+  return slot[at];
 }
 
-inline void point_at(constant AttentionArguments& args, device const half* slot, int first,
-                     thread ByteQuads& quads) {
-  quads.codes = reinterpret_cast<device const char4*>(slot + first / 2);
-  quads.scales = slot + args.padded_size + first / kLanes;
+inline half4 quad(constant AttentionArguments& /*args*/, device const half4* slot, int at) {
+  return slot[at];
 }
 
-inline half4 quad(threadgroup const half4* staged, int at) { return staged[at]; }
-inline half4 quad(const thread HalfQuads& quads, int at) { return quads.halves[at]; }
-inline half4 quad(const thread ByteQuads& quads, int at) {
-  return half4(float4(quads.codes[at]) * float(quads.scales[at / (kLanes / 4)]));
+inline half4 quad(constant AttentionArguments& args, device const char4* slot, int at) {
+  device const half* scales = reinterpret_cast<device const half*>(slot) + args.padded_size;
+  return half4(float4(slot[at]) * float(scales[at / (kLanes / 4)]));
 }

@@ -329,6 +329,7 @@ TEST(attention_gives_the_same_bits_on_any_threads_and_instruction_set) {
       const auto backend = cpu::make_backend(threads, isa);
       std::vector<Buffer> buffers(ceil_div(kHistory + kRows, kBlockTokens));
       std::vector<std::byte*> blocks;
+      blocks.reserve(buffers.size());
       for (Buffer& buffer : buffers)
         blocks.push_back((buffer = backend->allocate_kv_block(shape)).get());
       const Segment all = {.blocks = blocks, .count = kHistory + kRows};

@@ -23,9 +23,9 @@ std::pair<int, int> splits_of(const Segment& segment, int window) {
 
 struct AttentionOps::Call {
   const KvLayer& cache;
-  Rows queries;
+  Rows queries = {};
   const Rotary& rotary;
-  Rows out;
+  Rows out = {};
   int size = cache.shape.head_size;
   int padded = padded_size(cache.shape);
   int part_size = padded + kLanes;

@@ -92,6 +92,10 @@ void* metered_memcpy(void* to, const void* from, size_t bytes) {
   note(reinterpret_cast<uintptr_t>(from), bytes);
   return std::memcpy(to, from, bytes);
 }
+void* metered_memmove(void* to, const void* from, size_t bytes) {
+  note(reinterpret_cast<uintptr_t>(from), bytes);
+  return std::memmove(to, from, bytes);
+}
 }
 
 }  // namespace emulation
