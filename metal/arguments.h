@@ -46,7 +46,8 @@ enum Scales : int {
   kHalfFloors,
   kTable,
   kTableSteps,
-  kTableExponent
+  kTableExponent,
+  kTableHalves
 };
 
 struct Weights {

@@ -205,6 +205,7 @@ PRODUCTS(k6h, kSixBits, kTwoLevelHalves, kHalves, 16)
 PRODUCTS(k4hf, kFourBits, kHalfFloors, kHalves, 16)
 PRODUCTS(iq4, kLevels, kTable, kHalves, 32)
 PRODUCTS(iq4xs, kLevels, kTableSteps, kHalves, 32)  // and iq3s and iq3xxs
+PRODUCTS(iq2, kLevels, kTableHalves, kHalves, 16)
 PRODUCTS(mxfp4, kLevels, kTableExponent, kHalves, 32)
 AFFINE_PRODUCTS(a4, kFourBits, 32)
 AFFINE_PRODUCTS(a6, kSixBits, 32)

@@ -129,7 +129,7 @@ INLINE float2 read_scale(const thread WeightRow& row, int kind, int first, int f
   if (scales == kTableSteps) {
     return float2(record_half(record) * float((bytes + (first & 7))[2 + further]), 0.0f);
   }
-  if (scales == kTwoLevelHalves) {
+  if (scales == kTwoLevelHalves || scales == kTableHalves) {
     const int8_t step = (bytes + 2 * (first & 7))[2 + 2 * further + side];
     return float2(record_half(record) * unit * float(step), 0.0f);
   }

@@ -36,9 +36,10 @@ enum class DType : uint8_t {
   kMxfp4 = 43,
   kQ4G64 = 44,
   kQ6G64 = 45,
+  kIq2 = 46,
 };
 
-inline constexpr int kDTypeCount = 46;
+inline constexpr int kDTypeCount = 47;
 inline constexpr int kGroup = 32;
 
 // How a weight follows from its unsigned code. `centre` is 2^(bits - 1), and `level` is the code's
@@ -53,6 +54,7 @@ enum class Scaling : uint8_t {
   kTable,           // scale * level
   kTableSteps,      // scale * step[group] * level, over 8 groups
   kTableExponent,   // 2^(byte - 127) * level, with the byte unsigned; 0 for a byte of 0
+  kTableHalves,     // scale * step[half group] * level, over 8 groups
 };
 
 // A 4-bit code's value is `unit`, which is a power of two, times its level.
@@ -63,11 +65,14 @@ struct LevelTable {
 
 inline constexpr LevelTable kIq4Levels = {
     {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}, 1};
-// In these three, the top bit of a code is its sign.
+// In these four, the top bit of a code is its sign.
 inline constexpr LevelTable kIq3SmallLevels = {
     {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15}, 1};
 inline constexpr LevelTable kIq3SmallestLevels = {
     {2, 6, 10, 14, 18, 22, 26, 31, -2, -6, -10, -14, -18, -22, -26, -31}, 0.5F};
+// The magnitudes of GGUF's IQ1 types and of its IQ2 types.
+inline constexpr LevelTable kIq2Levels = {
+    {1, 7, 8, 9, 25, 43, 0, 0, -1, -7, -8, -9, -25, -43, 0, 0}, 0.125F};
 inline constexpr LevelTable kE2M1Levels = {
     {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}, 0.5F};
 
@@ -108,6 +113,7 @@ inline constexpr Format kFormatsAfterAffine[] = {
     {"mxfp4", 4, Scaling::kTableExponent, kGroup, DType::kF16, 0, 1, &kE2M1Levels},
     {"q4g64", 4, Scaling::kSymmetric, 2 * kGroup, DType::kF16, 1},
     {"q6g64", 6, Scaling::kSymmetric, 2 * kGroup, DType::kF16, 1},
+    {"iq2", 4, Scaling::kTableHalves, 8 * kGroup, DType::kF16, 1, 16, &kIq2Levels},
 };
 
 constexpr Format format_of(DType type) {

@@ -42,9 +42,11 @@ int code_of(int bits, const std::byte* values, int column) {
 double level_of(DType type, int code) {
   constexpr double kIq4[] = {-127, -104, -83, -65, -49, -35, -22, -10,
                              1,    13,   25,  38,  53,  69,  89,  113};
+  constexpr double kIq2[] = {1, 7, 8, 9, 25, 43, 0, 0};
   constexpr double kE2M1[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
   if (type == DType::kIq4 || type == DType::kIq4Steps) return kIq4[code];
   const int sign = code < 8 ? 1 : -1;
+  if (type == DType::kIq2) return sign * kIq2[code % 8] / 8;
   if (type == DType::kMxfp4) return sign * kE2M1[code % 8];
   return sign * (type == DType::kIq3Smallest && code % 8 == 7 ? 15.5 : 2 * (code % 8) + 1);
 }
@@ -54,7 +56,7 @@ double table_scale(const Format& format, const std::byte* record, int within) {
     const int exponent = element<uint8_t>(record, 0);
     return exponent == 0 ? 0 : std::ldexp(1.0, exponent - 127);
   }
-  const int step = format.bytes > 0 ? element<int8_t>(record, 2 + within / 32) : 1;
+  const int step = format.bytes > 0 ? element<int8_t>(record, 2 + within * format.bytes / 256) : 1;
   return float_at(DType::kF16, record, 0) * step;
 }
 
@@ -63,10 +65,11 @@ double table_scale(const Format& format, const std::byte* record, int within) {
 std::vector<DType> weight_types() {
   std::vector<DType> types;
   for (const char* name :
-       {"f32",      "f16",       "bf16",     "q8",        "q4",         "q6",        "k4",
-        "k6",       "k6h",       "a4g32f16", "a4g64bf16", "a4g64f16",   "a4g128f32", "a6g32bf16",
-        "a6g64f32", "a6g128f16", "a8g32f32", "a8g64f16",  "a8g128bf16", "k4h",       "k4hf",
-        "iq4",      "iq4xs",     "iq3s",     "iq3xxs",    "mxfp4",      "q4g64",     "q6g64"}) {
+       {"f32",        "f16",       "bf16",     "q8",        "q4",        "q6",
+        "k4",         "k6",        "k6h",      "a4g32f16",  "a4g64bf16", "a4g64f16",
+        "a4g128f32",  "a6g32bf16", "a6g64f32", "a6g128f16", "a8g32f32",  "a8g64f16",
+        "a8g128bf16", "k4h",       "k4hf",     "iq4",       "iq4xs",     "iq3s",
+        "iq3xxs",     "mxfp4",     "iq2",      "q4g64",     "q6g64"}) {
     types.push_back(dtype_from_name(name));
   }
   return types;

@@ -31,7 +31,7 @@ def path(tmp_path_factory):
     return tmp_path_factory.mktemp("bad") / "model.gguf"
 
 
-@pytest.mark.parametrize("kind", ["IQ2_XS", "IQ1_S", "TQ1_0"])
+@pytest.mark.parametrize("kind", ["TQ1_0", "TQ2_0"])
 def test_another_type_is_refused_with_one_to_use(contents, path, kind):
     data = np.zeros((4, gguf.GGML_QUANT_SIZES[Type[kind]][1]), np.uint8)
     contents.tensors["blk.1.ssm_out.weight"] = data, Type[kind]

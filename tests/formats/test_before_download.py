@@ -24,8 +24,8 @@ def ggufs(tmp_path_factory):
     for kind in ("F32", "Q4_0", "Q8_0"):
         contents_of(model, [kind]).write(folder / f"x-{kind}.gguf")
     contents = contents_of(model, ["Q4_0"])
-    block = gguf.GGML_QUANT_SIZES[Type.IQ2_S][1]
-    contents.tensors["blk.1.ffn_up.weight"] = np.zeros((32, block), np.uint8), Type.IQ2_S
+    block = gguf.GGML_QUANT_SIZES[Type.TQ2_0][1]
+    contents.tensors["blk.1.ffn_up.weight"] = np.zeros((32, block), np.uint8), Type.TQ2_0
     for name in ("x-UD-Q2_K_XL", "x-UD-Q3_K_XL"):
         contents.write(folder / f"{name}.gguf", split_max_tensors=12)
     return folder
@@ -34,7 +34,7 @@ def ggufs(tmp_path_factory):
 def test_an_unknown_type_in_any_part_is_refused_with_the_files_that_load(hub, ggufs):
     hub.publish(ggufs)
     cause, others = refusal(f"{REPO}:Q2_K_XL").split("; these would load: ")
-    assert "IQ2_S" in cause
+    assert "TQ2_0" in cause
     assert others == f"{REPO}:Q4_0, {REPO}:Q8_0, {REPO}:F32"
     assert hub.downloads == []
 

@@ -72,7 +72,7 @@ INSTRUCTIONS = {
 def test_unpacking_a_weight_takes_few_instructions(emulation):
     found = counts(emulation.counted(), "instructions")
     types = {name.split()[0] for name in found}
-    assert len(types) == 45
+    assert len(types) == 46
     for weights in types:
         [limits] = [most for names, most in INSTRUCTIONS.items() if re.fullmatch(names, weights)]
         for rows, limit in zip((1, 8), limits, strict=True):

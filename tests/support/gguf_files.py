@@ -25,6 +25,8 @@ _HALVES = {
     "Q2_K": {80: 1, 82: 1.5},
     "Q3_K": {108: 1},
     **{kind: {0: 1} for kind in ("IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS")},
+    **{kind: {0: 1} for kind in ("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S")},
+    "IQ1_M": {},
     "MXFP4": {},
 }
 QUANTIZED = tuple(_HALVES)
@@ -93,6 +95,9 @@ def random_blocks(random, kind, shape):
         blocks[:, 0] = blocks[:, 0] % 2 + round(127 + np.log2(0.33 / shape[-1] ** 0.5))
 
     def set_halves(scales):
+        if kind == "IQ1_M":  # four bits of it are at the top of each of its last words
+            bits = scales.astype(np.float16).view(np.uint16) >> np.arange(0, 16, 4) & 15
+            blocks[:, 49::2] = blocks[:, 49::2] & 15 | bits << 4
         for offset, value in _HALVES[kind].items():
             blocks[:, offset : offset + 2] = (value * scales).astype(np.float16).view(np.uint8)
 

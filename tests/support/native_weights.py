@@ -22,6 +22,7 @@ _LEVELS = {
     "iq4xs": _IQ4,
     "iq3s": _signed(*range(1, 16, 2)),
     "iq3xxs": _signed(*range(1, 14, 2), 15.5),
+    "iq2": _signed(1, 7, 8, 9, 25, 43, 0, 0) / 8,
     "mxfp4": _signed(0, 0.5, 1, 1.5, 2, 3, 4, 6),
 }
 
@@ -32,9 +33,9 @@ def _from_table(kind, codes, records):
     elif kind == "iq4":
         scales = _floats(records)
     else:
-        records = records.reshape(-1, 10)
+        records = records.reshape(-1, 18 if kind == "iq2" else 10)
         scales = _floats(records[:, :2]) * records[:, 2:].view(np.int8)
-    return scales.reshape(-1, 1) * _LEVELS[kind][codes.reshape(-1, 32)]
+    return scales.reshape(-1, 1) * _LEVELS[kind][codes.reshape(scales.size, -1)]
 
 
 def weights_of(tensor):

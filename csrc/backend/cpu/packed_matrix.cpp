@@ -102,6 +102,7 @@ float weight_at(const Format& format, const std::byte* span, int output, int col
     case Scaling::kTwoLevel:
       return wide(0) * narrow(group) * code - wide(1) * narrow(8 + group);
     case Scaling::kTwoLevelHalves:
+    case Scaling::kTableHalves:
       return wide(0) * narrow(half) * centred;
     case Scaling::kHalfFloors:
       return wide(0) * narrow(half) * code - wide(1) * narrow(16 + half);

@@ -24,7 +24,8 @@ static_assert(static_cast<int>(Scaling::kSymmetric) == shader::kSymmetric &&
               static_cast<int>(Scaling::kHalfFloors) == shader::kHalfFloors &&
               static_cast<int>(Scaling::kTable) == shader::kTable &&
               static_cast<int>(Scaling::kTableSteps) == shader::kTableSteps &&
-              static_cast<int>(Scaling::kTableExponent) == shader::kTableExponent);
+              static_cast<int>(Scaling::kTableExponent) == shader::kTableExponent &&
+              static_cast<int>(Scaling::kTableHalves) == shader::kTableHalves);
 
 shader::Storage storage_of(DType type) {
   if (type == DType::kF32) return shader::kFloats;

@@ -5,8 +5,9 @@
 // Two groups that share their scales count as one, which halves the work outside the dot products.
 // The row count only decides how much of that is in registers at once.
 //
-// The types with a table share one kernel, under Scaling::kTable. It turns each code into its level
-// as it unpacks it, and goes on as with 8-bit codes. The table's unit multiplies the finished sum.
+// The tables whose steps span whole groups share one kernel, under Scaling::kTable. It turns each
+// code into its level as it unpacks it, and goes on as with 8-bit codes. The table's unit
+// multiplies the finished sum.
 #include "backend/cpu/kernels/declarations.h"
 #include "backend/cpu/kernels/prefetcher.h"
 
@@ -19,7 +20,11 @@ template <int Bits>
 constexpr int kCodeBytes = kLanes * kGroup * Bits / 8;
 
 template <Scaling Kind>
-constexpr bool kInHalves = Kind == Scaling::kTwoLevelHalves || Kind == Scaling::kHalfFloors;
+constexpr bool kInHalves = Kind == Scaling::kTwoLevelHalves || Kind == Scaling::kHalfFloors ||
+                           Kind == Scaling::kTableHalves;
+
+template <Scaling Kind>
+constexpr bool kHasTable = Kind == Scaling::kTable || Kind == Scaling::kTableHalves;
 
 // One group of a panel.
 struct Group {
@@ -61,7 +66,7 @@ template <int Bits, Scaling Kind>
 KAPITSA_INLINE Factors factors_of(const Group& group, int half, int vector) {
   if constexpr (Kind == Scaling::kTable) return {table_scale(group, vector), splat(0)};
   Factors factors = {field<Half>(group, 0, vector), splat(0)};
-  if constexpr (Kind == Scaling::kTwoLevelHalves) {
+  if constexpr (Kind == Scaling::kTwoLevelHalves || Kind == Scaling::kTableHalves) {
     factors.scale = factors.scale * field<int8_t>(group, 2 + 2 * group.index + half, vector);
   } else if constexpr (Kind == Scaling::kTwoLevel || Kind == Scaling::kHalfFloors) {
     const int step = 4 + (kInHalves<Kind> ? 2 * group.index + half : group.index);
@@ -88,7 +93,7 @@ struct Unpacker {
   const int8_t* levels;
 
   KAPITSA_INLINE auto operator()(int part) const {
-    if constexpr (Kind == Scaling::kTable) {
+    if constexpr (kHasTable<Kind>) {
       return look_up(levels, Dot<Bits>::unpack(codes, part));
     } else {
       return Dot<Bits>::unpack(codes, part);
@@ -102,7 +107,7 @@ template <int Bits, Scaling Kind, int Groups, int Rows>
 KAPITSA_TILE void add_tile(const Group& group, int half, int first_vector,
                            const ActivationGroup* in, int band_rows, Floats (*totals)[kVectors],
                            Upcoming upcoming, int lines) {
-  using Ops = Dot<Kind == Scaling::kTable ? 8 : Bits>;
+  using Ops = Dot<kHasTable<Kind> ? 8 : Bits>;
   constexpr bool kHalves = kInHalves<Kind>;
   constexpr bool kNarrow = Groups == 2 && requires { Ops::start_in_pairs(nullptr); };
   asm volatile("" : "+r"(in));  // so that tiles do not share activations through the stack
@@ -224,7 +229,7 @@ void multiply_band(const PanelProduct& product, int first_row) {
                  nullptr,
                  product.format.float_type,
                  product.format.scaling,
-                 Kind == Scaling::kTable ? table->levels : nullptr};
+                 kHasTable<Kind> ? table->levels : nullptr};
   Prefetcher prefetcher(product, first_row, Rows);
   for (int index = 0; index < groups; index += Groups, in += Groups * Rows) {
     group.index = index & span_mask;
@@ -245,7 +250,7 @@ void multiply_band(const PanelProduct& product, int first_row) {
   for (int row = 0; row < Rows; ++row) {
     float sums[kPanel];
     for (int v = 0; v < kVectors; ++v) {
-      if constexpr (Kind == Scaling::kTable) totals[row][v] = totals[row][v] * splat(table->unit);
+      if constexpr (kHasTable<Kind>) totals[row][v] = totals[row][v] * splat(table->unit);
       store(sums + v * kLanes, totals[row][v]);
     }
     write_sums(product, first_row + row, sums);
@@ -278,6 +283,7 @@ void quantized_product(const PanelProduct& product) {
   if (scaling == Scaling::kTwoLevel) multiply_any_of<Scaling::kTwoLevel, 4, 6>(product);
   if (scaling == Scaling::kTwoLevelHalves) multiply_any_of<Scaling::kTwoLevelHalves, 4, 6>(product);
   if (scaling == Scaling::kHalfFloors) multiply<4, Scaling::kHalfFloors>(product);
+  if (scaling == Scaling::kTableHalves) return multiply<4, Scaling::kTableHalves>(product);
   if (product.format.table != nullptr) multiply<4, Scaling::kTable>(product);
 }
 

@@ -11,6 +11,9 @@ from kapitsa._formats.tensors import Block, Bytes
 
 _LESS_32 = 256 - 32  # added to a byte that is then read as signed
 _EVEN_PARITY = np.array([bits | bits.bit_count() % 2 << 7 for bits in range(128)], np.uint8)
+_IQ2_SIZES = np.array([1, 7, 8, 9, 25, 43])  # as in kIq2Levels, in csrc/base/dtype.h
+_IQ2_CODES = np.zeros(256, np.uint8)  # by level, with the negative ones counted from the end
+_IQ2_CODES[_IQ2_SIZES], _IQ2_CODES[-_IQ2_SIZES] = np.arange(6), 8 + np.arange(6)
 
 
 class BlockType(NamedTuple):
@@ -83,13 +86,19 @@ def _iq4_xs(blocks: Bytes) -> Block:
 
 
 @functools.cache
-def _codebook(name: str) -> NDArray[np.uint32]:
-    """For each index, four bytes: the ranks of its weights among the type's eight magnitudes."""
+def _grid(name: str) -> NDArray[np.int8]:
+    """The weights of each entry of a type's codebook."""
     from gguf import quants  # here, because it is slow to import and few files need it
 
     kind = getattr(quants, name)
     kind.init_grid()
-    ranks = np.asarray(np.searchsorted(kind.grid_map, kind.grid), np.uint8)
+    return np.asarray(kind.grid, np.int8).reshape(kind.grid_shape)
+
+
+@functools.cache
+def _codebook(name: str) -> NDArray[np.uint32]:
+    """For each index, four bytes: the ranks of its weights among the type's eight magnitudes."""
+    ranks = np.asarray(np.searchsorted(np.unique(_grid(name)), _grid(name)), np.uint8)
     return ranks.view(np.uint32).ravel()
 
 
@@ -105,12 +114,71 @@ def _iq3_s(blocks: Bytes) -> Block:
     return Block(codes, _with_steps(blocks[:, :2], steps))
 
 
+def _signs_in(words: NDArray[np.uint32]) -> Bytes:
+    """A word has four sets of seven signs. An eighth makes their count even."""
+    sevens = words[:, :, None] >> np.arange(0, 28, 7, dtype=np.uint32) & 127
+    return np.asarray(_EVEN_PARITY[sevens.reshape(len(words), -1)], np.uint8)
+
+
 def _iq3_xxs(blocks: Bytes) -> Block:
-    """A word has a group's step and four sets of seven signs. An eighth makes their count even."""
+    """Above its signs, a word has its group's step."""
     words = np.ascontiguousarray(blocks[:, 66:]).view("<u4")
-    sevens = (words[:, :, None] >> np.arange(0, 28, 7, dtype=np.uint32) & 127).reshape(-1, 32)
-    codes = _signed_entries("IQ3_XXS", blocks[:, 2:66], _EVEN_PARITY[sevens])
+    codes = _signed_entries("IQ3_XXS", blocks[:, 2:66], _signs_in(words))
     return Block(codes, _with_steps(blocks[:, :2], (2 * (words >> 28) + 1).astype(np.uint8)))
+
+
+def _as_iq2(eighths: NDArray[np.integer], scale: Bytes, steps: NDArray[np.integer]) -> Block:
+    """A weight is scale * (2 * step + 1) * eighths / 8, with a step for each 16 or 32."""
+    codes = _IQ2_CODES[eighths.reshape(len(scale), -1)]
+    odd = (2 * steps.reshape(len(scale), -1) + 1).astype(np.uint8)
+    return Block(codes, _with_steps(scale, odd.repeat(16 // odd.shape[1], axis=1)))
+
+
+def _iq2(name: str, indices: NDArray[np.integer], signs: Bytes) -> NDArray[np.int8]:
+    negative = np.unpackbits(signs, axis=1, bitorder="little").view(np.int8)
+    return np.asarray(_grid(name)[indices].reshape(negative.shape) * (1 - 2 * negative), np.int8)
+
+
+def _iq2_xxs(blocks: Bytes) -> Block:
+    """A group has four indices, and then a word as in IQ3_XXS."""
+    groups = np.ascontiguousarray(blocks[:, 2:]).reshape(-1, 8, 8)
+    words = groups.view("<u4")[:, :, 1]
+    return _as_iq2(_iq2("IQ2_XXS", groups[:, :, :4], _signs_in(words)), blocks[:, :2], words >> 28)
+
+
+def _iq2_xs(blocks: Bytes) -> Block:
+    entries = np.ascontiguousarray(blocks[:, 2:66]).view("<u2")
+    eighths = _iq2("IQ2_XS", entries & 511, _EVEN_PARITY[entries >> 9])
+    return _as_iq2(eighths, blocks[:, :2], _fields(blocks[:, 66:], 1, 4))
+
+
+def _iq2_s(blocks: Bytes) -> Block:
+    indices = blocks[:, 2:34] | _fields(blocks[:, 66:74], 1, 2).astype(np.uint16) << 8
+    eighths = _iq2("IQ2_S", indices, blocks[:, 34:66])
+    return _as_iq2(eighths, blocks[:, :2], _fields(blocks[:, 74:], 1, 4))
+
+
+def _iq1(low: Bytes, high: NDArray[np.integer], lowered: NDArray[np.integer]) -> NDArray[np.int8]:
+    """Each entry is eight ternary weights, all shifted up or down by an eighth."""
+    entries = _grid("IQ1_S")[low | high.astype(np.uint16) << 8]
+    return np.asarray(8 * entries + (1 - 2 * lowered.astype(np.int8))[:, :, None], np.int8)
+
+
+def _triples(words: NDArray[np.uint16]) -> NDArray[np.integer]:
+    return (words[:, :, None] >> np.arange(0, 12, 3) & 7).reshape(len(words), -1)
+
+
+def _iq1_s(blocks: Bytes) -> Block:
+    words = np.ascontiguousarray(blocks[:, 34:]).view("<u2")
+    eighths = _iq1(blocks[:, 2:34], _triples(words), (words >> 15).repeat(4, axis=1))
+    return _as_iq2(eighths, blocks[:, :2], words >> 12 & 7)
+
+
+def _iq1_m(blocks: Bytes) -> Block:
+    """The scale is scattered over the tops of the four words that hold the steps."""
+    high, words = _fields(blocks[:, 32:48], 1, 4), np.ascontiguousarray(blocks[:, 48:]).view("<u2")
+    scale = (words >> 12 << np.arange(0, 16, 4)).sum(axis=1, keepdims=True).astype("<u2")
+    return _as_iq2(_iq1(blocks[:, :32], high & 7, high >> 3), scale.view(np.uint8), _triples(words))
 
 
 def _nibbles_after(record: int) -> Callable[[Bytes], Block]:
@@ -132,6 +200,11 @@ TYPES = {
     14: BlockType("Q6_K", "k6h", 6, 256, 210, _q6_k),
     10: BlockType("Q2_K", "k4hf", 2, 256, 84, _q2_k),
     11: BlockType("Q3_K", "k4h", 3, 256, 110, _q3_k),
+    19: BlockType("IQ1_S", "iq2", 1, 256, 50, _iq1_s),
+    29: BlockType("IQ1_M", "iq2", 1, 256, 56, _iq1_m),
+    16: BlockType("IQ2_XXS", "iq2", 2, 256, 66, _iq2_xxs),
+    17: BlockType("IQ2_XS", "iq2", 2, 256, 74, _iq2_xs),
+    22: BlockType("IQ2_S", "iq2", 2, 256, 82, _iq2_s),
     18: BlockType("IQ3_XXS", "iq3xxs", 3, 256, 98, _iq3_xxs),
     20: BlockType("IQ4_NL", "iq4", 4, 32, 18, _nibbles_after(2)),
     21: BlockType("IQ3_S", "iq3s", 3, 256, 110, _iq3_s),
@@ -143,16 +216,11 @@ TYPES = {
 OTHER_TYPES = {
     9: "Q8_1",
     15: "Q8_K",
-    16: "IQ2_XXS",
-    17: "IQ2_XS",
-    19: "IQ1_S",
-    22: "IQ2_S",
     24: "I8",
     25: "I16",
     26: "I32",
     27: "I64",
     28: "F64",
-    29: "IQ1_M",
     34: "TQ1_0",
     35: "TQ2_0",
     40: "NVFP4",
