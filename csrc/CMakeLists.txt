@@ -26,6 +26,7 @@ add_library(kapitsa STATIC
   backend/cpu/packed_matrix.cpp
   backend/cpu/products.cpp
   backend/cpu/short_convolution.cpp
+  backend/cpu/sparse_ops.cpp
   backend/cpu/thread_pool.cpp
   cache/kv_cache.cpp
   cache/kv_pool.cpp
@@ -37,13 +38,16 @@ add_library(kapitsa STATIC
   model/calibration/sensitivity.cpp
   model/decoder.cpp
   model/delta_net.cpp
+  model/disk_table.cpp
   model/named_integers.cpp
   model/native_file.cpp
   model/native_format.cpp
   model/native_writer.cpp
+  model/ngram_layer.cpp
   model/quantize.cpp
   model/short_convolution.cpp
   model/spec.cpp
+  model/streams.cpp
   model/sublayers.cpp
   model/tensor_source.cpp
   model/vocabulary.cpp

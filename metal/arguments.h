@@ -295,6 +295,7 @@ struct DeltaArguments {
   int channels;
   int taps;
   int tiled_heads;
+  int sigmoid_gate;
   int segment_count;
 };
 

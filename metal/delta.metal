@@ -174,6 +174,7 @@ KERNEL(delta_finish, DeltaArguments) {
   const float scale =
       inverse_rms(sum_of_squares(out, args.value_size, lane), args.value_size, args.epsilon);
   for (int at = lane; at < args.value_size; at += kLanes) {
-    out[at] = out[at] * scale * args.gain[at] * silu(gate[at]);
+    out[at] = out[at] * scale * args.gain[at] *
+              times_sigmoid(args.sigmoid_gate != 0 ? 1.0f : gate[at], gate[at]);
   }
 }

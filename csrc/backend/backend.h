@@ -178,6 +178,19 @@ struct AttentionInputs {
   Rows gate = {};  // for the output, if it has one
 };
 
+// Sparse attention's indexer. Positions form groups. The slot of a group's last position keeps the
+// group's key: the mean of its raw keys, normed and turned. Every other slot keeps its raw key, so
+// the cache can be cut and compacted like any other.
+struct Indexing {
+  KvLayer cache;      // of KvType::kFloatKeys, with one head
+  Rows keys;          // raw
+  Rotary key_rotary;  // for the start of the group that each row would end
+  Rows queries;       // of several heads
+  Rotary query_rotary;
+  int group_size = 0;
+  int groups = 0;  // that a row may choose
+};
+
 // One recurrent layer's share of each segment's memory. Input rows are as in KvLayer.
 struct RecurrentLayer {
   RecurrentBytes before;  // what earlier layers take
@@ -352,6 +365,14 @@ class Backend {
   // all read from the cache and summed in the order of their logical positions.
   virtual void attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Rows out) = 0;
 
+  // Stores the indexer's keys and, if there are queries, attends as above. But a row sees only its
+  // unfinished group and its best whole ones, by the sum over the indexer's heads of
+  // max(0, query . key). A tie goes to the earlier group.
+  virtual void attend_sparsely(const KvLayer& /*cache*/, const Indexing& /*indexing*/,
+                               Rows /*queries*/, const Rotary& /*rotary*/, Rows /*out*/) {
+    fail(name(), " has no sparse attention");
+  }
+
   virtual void compact_kv(KvShape shape, std::span<std::byte* const> blocks,
                           const CompactionPlan& plan) = 0;
 
@@ -412,6 +433,9 @@ class Backend {
     attend(cache, in.queries, in.query_rotary, out);
     if (in.gate.count > 0) sigmoid_gate(out, in.gate);
   }
+
+  // A GPU throws, so that a model with such a part goes to the CPU.
+  virtual void require_cpu(const char* /*part*/) const {}
 
   // Whether operations run apart from the host, so that it pays to call finish() seldom.
   virtual bool deferred() const { return false; }

@@ -28,7 +28,8 @@ inline constexpr int kLongestRotation = 1024;
 inline constexpr int kBlockTokens = 64;
 
 // How keys and values are kept: as halves, or as bytes with a scale for each head and position.
-enum class KvType : uint8_t { kF16, kQ8 };
+// An indexer's cache has no values, and keeps its keys as floats.
+enum class KvType : uint8_t { kF16, kQ8, kFloatKeys };
 
 struct KvShape {
   int layers;
@@ -75,6 +76,7 @@ struct DeltaWeights {
   const float* time_bias;
   const float* gain;  // of the RMS norm of each head's output
   float epsilon;
+  bool sigmoid_gate = false;  // of the output, in place of SiLU
 };
 
 inline constexpr int kTopChoices = 8;

@@ -40,6 +40,23 @@ void File::read(int64_t offset, std::span<std::byte> into) const {
   }
 }
 
+File File::duplicate() const {
+  const int descriptor = ::fcntl(descriptor_, F_DUPFD_CLOEXEC, 0);
+  if (descriptor < 0) fail_to("open");
+  return {path_, descriptor};
+}
+
+// Only a hint, so a refusal is no error.
+void File::expect(int64_t offset, int64_t bytes) const {
+  if (bytes == 0) return;
+#ifdef __APPLE__
+  radvisory advice = {.ra_offset = offset, .ra_count = static_cast<int>(bytes)};
+  ::fcntl(descriptor_, F_RDADVISE, &advice);
+#else
+  ::posix_fadvise(descriptor_, offset, bytes, POSIX_FADV_WILLNEED);
+#endif
+}
+
 Mapping File::map(int64_t offset, int64_t bytes) const {
   require<Damaged>(offset + bytes <= size(), path_, " is truncated: it ends before byte ",
                    offset + bytes);

@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 
 namespace kapitsa {
 
@@ -30,7 +31,10 @@ class File {
 
   const std::string& path() const { return path_; }
   int64_t size() const;
+  File duplicate() const;  // the same file, whatever has become of its name
   void read(int64_t offset, std::span<std::byte> into) const;
+  // Tells the system that these bytes will be read soon.
+  void expect(int64_t offset, int64_t bytes) const;
   // The mapping may outlive this object, and the file's name.
   Mapping map(int64_t offset, int64_t bytes) const;
   void write(int64_t offset, std::span<const std::byte> bytes);
@@ -38,6 +42,7 @@ class File {
   void sync();
 
  private:
+  File(std::string path, int descriptor) : path_(std::move(path)), descriptor_(descriptor) {}
   [[noreturn]] void fail_to(const char* verb) const;
 
   std::string path_;

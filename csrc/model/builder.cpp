@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/check.h"
+#include "model/streams.h"
 
 namespace kapitsa {
 namespace {
@@ -30,9 +31,19 @@ class LayerBuilder {
 
   Layer layer(const std::string& prefix) {
     Layer layer;
-    layer.mixer_gain = source_.vector(prefix + "mixer_norm", spec().hidden);
+    if (spec().streams > 0) {
+      layer.ngrams = recurrence(load_ngram_layer(source_, prefix, model_, sizes_));
+      layer.mixer_gates = load_stream_gates(source_, prefix + "mixer_gates.", spec(), true);
+    } else {
+      layer.mixer_gain = source_.vector(prefix + "mixer_norm", spec().hidden);
+    }
     layer.mixer = mixer(prefix);
-    layer.feed_forward_gain = source_.vector(prefix + "feed_forward_norm", spec().hidden);
+    if (spec().streams > 0) {
+      layer.feed_forward_gates =
+          load_stream_gates(source_, prefix + "feed_forward_gates.", spec(), true);
+    } else {
+      layer.feed_forward_gain = source_.vector(prefix + "feed_forward_norm", spec().hidden);
+    }
     activation_ = activation(prefix + "activation");
     if (source_.has(prefix + "experts_norm")) {
       layer.feed_forward = dense_and_experts(prefix);
@@ -48,20 +59,26 @@ class LayerBuilder {
     if (model_.per_layer.table) layer.embedding = embedding(prefix + "embedding.");
     if (const std::string name = prefix + "output_scale"; source_.has(name))
       layer.output_scale = source_.floats(name, 1)[0];
+    require(spec().streams == 0 ||
+                !(layer.embedding || std::holds_alternative<DenseAndExperts>(layer.feed_forward)),
+            source_.file().path(), ": ", prefix, " has parts that several streams cannot serve");
     return layer;
   }
 
  private:
   std::variant<Attention, Recurrence> mixer(const std::string& prefix) {
     for (MixerLoader* load : kMixerLoaders) {
-      std::shared_ptr<const RecurrentMixer> mixer = load(source_, prefix, model_, sizes_);
-      if (!mixer) continue;
-      const RecurrentBytes own = mixer->bytes(source_.backend());
-      const RecurrentBytes before = model_.recurrent_bytes;
-      model_.recurrent_bytes = {before.state + own.state, before.record + own.record};
-      return Recurrence{std::move(mixer), before};
+      if (auto mixer = load(source_, prefix, model_, sizes_)) return recurrence(std::move(mixer));
     }
     return attention(prefix + "attention.");
+  }
+
+  // Gives it, if there is one, its place in a sequence's memory.
+  Recurrence recurrence(std::shared_ptr<const RecurrentMixer> mixer) {
+    const RecurrentBytes own = mixer ? mixer->bytes(source_.backend()) : RecurrentBytes{};
+    const RecurrentBytes before = model_.recurrent_bytes;
+    model_.recurrent_bytes = {before.state + own.state, before.record + own.record};
+    return {std::move(mixer), before};
   }
 
   Attention attention(const std::string& prefix) {
@@ -88,7 +105,30 @@ class LayerBuilder {
         source_.file().path(), ": ", prefix,
         "query_growth needs an original context, and RoPE on the whole head");
     attention.query_rope = index_of(rope);
+    if (source_.has(prefix + "index.key"))
+      attention.indexer = indexer(prefix + "index.", attention);
     return attention;
+  }
+
+  Indexer indexer(const std::string& prefix, const Attention& attention) {
+    source_.backend().require_cpu("sparse attention");
+    const int size = sizes_.index_size;
+    const int group = kv_group({0, 1, size, KvType::kFloatKeys});
+    const bool alike = model_.kv_groups[group].shape.layers++ == attention.cache_layer;
+    require(alike && attention.key.matrix && sizes_.window == 0 && sizes_.rotary_size <= size &&
+                sizes_.index_group_size > 0 && sizes_.index_groups > 0,
+            source_.file().path(), ": ", prefix, " does not fit its layer");
+    RopeTable rope = model_.rope_tables[attention.key_rope];
+    rope.offset = 1 - sizes_.index_group_size;
+    return {
+        .query = source_.linear(prefix + "query", sizes_.index_heads * size, attention_inputs()),
+        .key = source_.linear(prefix + "key", size, attention_inputs()),
+        .query_gain = source_.vector(prefix + "query_norm", size),
+        .key_gain = source_.vector(prefix + "key_norm", size),
+        .cache_group = group,
+        .key_rope = index_of(rope),
+        .group_size = sizes_.index_group_size,
+        .groups = sizes_.index_groups};
   }
 
   int attention_inputs() const {
@@ -96,7 +136,7 @@ class LayerBuilder {
   }
 
   void add_cache(const std::string& prefix, Attention& attention) {
-    attention.cache_group = kv_group();
+    attention.cache_group = kv_group({0, sizes_.kv_heads, sizes_.head_size});
     if (sizes_.kv_source > 0) {
       attention.cache_layer = shared_layer(prefix, attention.cache_group);
     } else {
@@ -115,14 +155,14 @@ class LayerBuilder {
     }
   }
 
-  int kv_group() {
+  int kv_group(KvShape shape) {
     std::vector<KvGroup>& groups = model_.kv_groups;
     const auto found = std::ranges::find_if(groups, [&](const KvGroup& group) {
-      return group.shape.heads == sizes_.kv_heads && group.shape.head_size == sizes_.head_size &&
-             group.window == sizes_.window;
+      return group.shape.heads == shape.heads && group.shape.head_size == shape.head_size &&
+             group.shape.type == shape.type && group.window == sizes_.window;
     });
     if (found != groups.end()) return static_cast<int>(found - groups.begin());
-    groups.push_back({{0, sizes_.kv_heads, sizes_.head_size}, sizes_.window});
+    groups.push_back({shape, sizes_.window});
     return count_of(groups) - 1;
   }
 
@@ -223,6 +263,9 @@ class LayerBuilder {
 
 Layer& load_layer(TensorSource& source, Model& model, const std::string& prefix, LayerKind kind) {
   const LayerSpec& sizes = model.spec.layers[model.layers.size()];
+  require(model.spec.streams == 0 ||
+              (prefix.starts_with("layers.") && !source.file().has(kDrafterEntry)),
+          source.file().path(), ": a drafter with several residual streams is not supported");
   return model.layers.emplace_back(LayerBuilder(source, model, sizes, kind).layer(prefix));
 }
 
@@ -249,13 +292,19 @@ std::shared_ptr<Model> load_model(const NativeFile& file, Backend& backend,
   for (int index = 0; index < count_of(spec.layers); ++index) {
     load_layer(source, *model, "layers." + std::to_string(index) + ".");
   }
-  model->final_gain = source.vector("final_norm", spec.hidden);
+  if (spec.streams > 0) {
+    model->final_gates = load_stream_gates(source, "final_gates.", spec, false);
+  } else {
+    model->final_gain = source.vector("final_norm", spec.hidden);
+  }
   if (file.has("head")) model->head = source.linear("head", spec.vocabulary, spec.hidden);
   model->embedding = source.matrix("embedding", spec.vocabulary, spec.hidden);
   model->embedding_scale = source.scale("embedding_multiplier").value_or(1);
   model->logit_cap = source.scale("logit_cap");
   if (!model->head.matrix) model->head.matrix = model->embedding;
-  source.check_all_used([](const std::string& name) { return name.starts_with(kMtpPrefix); });
+  source.check_all_used([](const std::string& name) {
+    return name.starts_with(kMtpPrefix) || name.starts_with(kDiskTablePrefix);
+  });
   // This throws if the backend has no kernel for the sizes, which should not wait for a pass.
   kv_bytes(backend, model->kv_groups, 1);
   return model;

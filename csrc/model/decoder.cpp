@@ -41,7 +41,9 @@ Logits Decoder::start(std::span<const Segment> segments, std::span<const Token> 
   const Rows state = state_.embedded(*model_->embedding, tokens);
   if (model_->embedding_scale != 1) backend_->scale(state, model_->embedding_scale, state, false);
   if (model_->per_layer.table) layer_embeddings_ = embed_per_layer(tokens, state);
-  return start(segments, state, wanted);
+  tokens_ = tokens;
+  return start(segments, model_->spec.streams > 0 ? sublayers_.streams().spread(state) : state,
+               wanted);
 }
 
 Rows Decoder::embed_per_layer(std::span<const Token> tokens, Rows state) {
@@ -59,24 +61,27 @@ Rows Decoder::embed_per_layer(std::span<const Token> tokens, Rows state) {
 // Without a norm or a scale, the sublayer's last product adds straight into the state.
 template <typename Sublayer>
 void Decoder::add_branch(Rows state, const float* post_gain, float scale, Sublayer sublayer) {
-  if ((post_gain == nullptr && scale == 1) || state.count == 0) return sublayer(Sink{state});
-  const Rows branch = branch_.rows(state.count, state.width);
+  const bool plain = post_gain == nullptr && scale == 1 && model_->spec.streams == 0;
+  if (plain || state.count == 0) return sublayer(Sink{state});
+  const Rows branch = branch_.rows(state.count, model_->spec.hidden);
   sublayer(Sink{branch, false});
   if (post_gain != nullptr) backend_->rms_norm(branch, post_gain, model_->norm_epsilon, branch);
+  if (model_->spec.streams > 0) return sublayers_.streams().write(branch, state);
   backend_->scale(branch, scale, state, true);
 }
 
 void Decoder::run_feed_forward(const Layer& layer, Rows state) {
   const float* gain = layer.feed_forward_gain;
+  const auto input = [&] { return normed(state, gain, layer.feed_forward_gates); };
   add_branch(state, layer.feed_forward_post_gain, layer.residual_scale, [&](Sink sink) {
     std::visit(
         [&]<typename Part>(const Part& part) {
           if constexpr (std::is_same_v<Part, DenseAndExperts>) {
-            sublayers_.run(part, normed(state, gain), state, sink);
+            sublayers_.run(part, input(), state, sink);
           } else if constexpr (std::is_same_v<Part, Mixture>) {
-            sublayers_.run(part, state, gain, sink);
+            sublayers_.run(part, gain != nullptr ? state : input(), gain, sink);
           } else {
-            sublayers_.run(part, normed(state, gain), sink);
+            sublayers_.run(part, input(), sink);
           }
         },
         layer.feed_forward);
@@ -107,13 +112,15 @@ Logits Decoder::start(std::span<const Segment> segments, Rows state, Wanted want
     host_memory_.push_back({Scratch(*backend_), Scratch(*backend_)});
   }
   auto& [turns, top] = host_memory_[wanted.unfinished];
-  const Pass pass = sublayers_.begin(segments, turns);
+  Pass pass = sublayers_.begin(segments, turns);
+  pass.tokens = tokens_;
   copy_captures(wanted.captures, -1, state);
   for (int index = 0; index <= last; ++index) {
     // Rows that nobody reads owe the last layer only what it keeps of them.
     const Rows needed = index < last || last_captured ? state : last_rows(state, wanted.rows);
     const Layer& layer = model_->layers[index];
-    const Rows in = normed(state, layer.mixer_gain);
+    if (layer.ngrams.mixer) sublayers_.run(layer.ngrams, state, pass, {state});
+    const Rows in = normed(state, layer.mixer_gain, layer.mixer_gates);
     add_branch(needed.count > 0 ? state : needed, layer.mixer_post_gain, layer.residual_scale,
                [&](Sink sink) {
                  std::visit([&](const auto& mixer) { sublayers_.run(mixer, in, pass, sink); },
@@ -125,7 +132,9 @@ Logits Decoder::start(std::span<const Segment> segments, Rows state, Wanted want
     if (layer.output_scale != 1) backend_->scale(needed, layer.output_scale, needed, false);
     copy_captures(wanted.captures, index, state);
   }
-  if (last_captured) copy_captures(wanted.captures, last + 1, normed(state, model_->final_gain));
+  if (last_captured)
+    copy_captures(wanted.captures, last + 1,
+                  normed(state, model_->final_gain, model_->final_gates));
   return wanted.rows > 0 ? read_out(last_rows(state, wanted.rows), wanted.tokens, top) : Logits{};
 }
 
@@ -133,7 +142,8 @@ void Decoder::flush(SequenceCache& cache) {
   if (cache.pending()) {
     const Segment no_rows = cache.chain(0);
     for (const Layer& layer : model_->layers) {
-      if (const auto* own = std::get_if<Recurrence>(&layer.mixer)) {
+      for (const Recurrence* own : {&layer.ngrams, std::get_if<Recurrence>(&layer.mixer)}) {
+        if (own == nullptr || !own->mixer) continue;
         own->mixer->replay(model_->share_of(*own, {&no_rows, 1}), *backend_);
       }
     }
@@ -143,12 +153,14 @@ void Decoder::flush(SequenceCache& cache) {
 
 void Decoder::copy_captures(std::span<const Capture> captures, int layer, Rows state) {
   for (const Capture& capture : captures) {
-    if (capture.layer == layer)
-      backend_->combine(Combine::kCopy, state, {}, capture.out, capture.column);
+    if (capture.layer != layer) continue;
+    const Rows rows = state.width > model_->spec.hidden ? sublayers_.streams().mean(state) : state;
+    backend_->combine(Combine::kCopy, rows, {}, capture.out, capture.column);
   }
 }
 
-Rows Decoder::normed(Rows state, const float* gain) {
+Rows Decoder::normed(Rows state, const float* gain, const StreamGates& gates) {
+  if (gain == nullptr) return sublayers_.streams().read(gates, state);
   return normed_.normed(state, gain, model_->norm_epsilon);
 }
 
@@ -157,7 +169,7 @@ Logits Decoder::read_out(Rows state, int tokens, Scratch& top_memory) {
   if (tokens > 0) logits.width = std::min(logits.width, tokens);
   const int choosable = std::min(model_->choosable_tokens(), logits.width);
   auto* top = top_memory.items<TopChoices>(state.count);
-  const Rows hidden = normed(state, model_->final_gain);
+  const Rows hidden = normed(state, model_->final_gain, model_->final_gates);
   project(*backend_, model_->head, hidden, logits, false);
   if (model_->logit_cap) backend_->soft_cap(logits, *model_->logit_cap);
   backend_->top_choices(logits, choosable, top);

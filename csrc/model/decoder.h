@@ -28,7 +28,7 @@ struct Logits {
 };
 
 // Asks for a copy of every row's residual stream as it leaves a layer, for a drafter. Layer -1 is
-// the embedding, and the one after the last is the final norm.
+// the embedding, and the one after the last is the final norm. Several streams give their mean.
 struct Capture {
   int layer;
   Rows out;
@@ -55,7 +55,7 @@ class Decoder {
   Logits start(std::span<const Segment> segments, std::span<const Token> tokens, Wanted wanted);
 
   // The same from rows that stand in for the embeddings. They are overwritten. Not for a model with
-  // per-layer embeddings.
+  // per-layer embeddings or several streams.
   Logits start(std::span<const Segment> segments, Rows state, Wanted wanted);
 
   // A whole pass.
@@ -89,14 +89,15 @@ class Decoder {
   void add_layer_embedding(int index, Rows state);
   void copy_captures(std::span<const Capture> captures, int layer, Rows state);
   Logits read_out(Rows state, int tokens, Scratch& top_memory);
-  Rows normed(Rows state, const float* gain);
+  Rows normed(Rows state, const float* gain, const StreamGates& gates);  // by one or the other
 
   std::shared_ptr<const Model> model_;
   std::shared_ptr<Backend> backend_;
   Sublayers sublayers_;
   Scratch state_, normed_, branch_, logits_, per_layer_, pieces_;
   std::vector<HostMemory> host_memory_;
-  Rows layer_embeddings_ = {};  // of the pass: a row for each token and layer
+  Rows layer_embeddings_ = {};     // of the pass: a row for each token and layer
+  std::span<const Token> tokens_;  // of the pass
   std::vector<int> picked_;
   int last_cached_ = 0;  // the last layer that keeps anything of a row
 };

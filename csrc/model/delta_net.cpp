@@ -12,7 +12,7 @@ constexpr int kMostKeySizePerHidden = 8;
 class DeltaNet final : public RecurrentMixer {
  public:
   DeltaNet(TensorSource& source, const std::string& prefix, DeltaShape shape, int hidden,
-           float epsilon)
+           float epsilon, bool sigmoid_gate)
       : shape_(shape),
         mixed_(source.linear(prefix + "mixed", channels_of(shape), hidden)),
         gate_(source.linear(prefix + "gate", values(), hidden)),
@@ -24,14 +24,15 @@ class DeltaNet final : public RecurrentMixer {
             .log_decay = source.vector(prefix + "log_decay", shape.value_heads),
             .time_bias = source.vector(prefix + "time_bias", shape.value_heads),
             .gain = source.vector(prefix + "norm", shape.value_size),
-            .epsilon = epsilon} {}
+            .epsilon = epsilon,
+            .sigmoid_gate = sigmoid_gate} {}
 
   RecurrentBytes bytes(const Backend& backend) const override {
     return backend.delta_bytes(shape_);
   }
 
   void run(const RecurrentLayer& layer, Rows in, Sink sink, Workspace workspace) const override {
-    auto& [backend, projected, output] = workspace;
+    auto& [backend, projected, output, streams, tokens] = workspace;
     const std::array projections = {
         projected[0].holding(mixed_, in.count), projected[1].holding(gate_, in.count),
         projected[2].holding(time_, in.count), projected[3].holding(strength_, in.count)};
@@ -71,7 +72,8 @@ std::unique_ptr<RecurrentMixer> load_delta_net(TensorSource& source, const std::
   require(shape.key_size <= kMostKeySizePerHidden * hidden, source.file().path(), ": keys of ",
           shape.key_size, " for a hidden size of ", hidden,
           " would make the recurrent state far larger than the weights");
-  return std::make_unique<DeltaNet>(source, own, shape, hidden, model.norm_epsilon);
+  return std::make_unique<DeltaNet>(source, own, shape, hidden, model.norm_epsilon,
+                                    sizes.delta_sigmoid_gate != 0);
 }
 
 }  // namespace kapitsa

@@ -20,6 +20,17 @@ struct Linear {
   const float* bias = nullptr;
 };
 
+// Chooses what each row of a sparse attention layer sees; see Indexing.
+struct Indexer {
+  Linear query, key;
+  const float* query_gain = nullptr;
+  const float* key_gain = nullptr;
+  int cache_group = 0;  // its layer there is the attention's
+  int key_rope = 0;
+  int group_size = 0;
+  int groups = 0;
+};
+
 struct Attention {
   Linear query;
   Linear key;    // none in a layer that reads an earlier one's cache
@@ -36,6 +47,7 @@ struct Attention {
   int key_rope = 0;
   std::optional<float> score_scale;
   Visibility visibility = {};
+  std::optional<Indexer> indexer = std::nullopt;
 };
 
 struct Recurrence {
@@ -77,6 +89,12 @@ struct LayerEmbedding {
   const float* post_gain = nullptr;
 };
 
+// In a model with several residual streams, these take the place of each norm; see streams.h.
+struct StreamGates {
+  const float* gain = nullptr;
+  Linear down, inject, up;
+};
+
 // x += residual_scale * post_norm(mixer(norm(x))), and then the same with the feed-forward. The
 // layer's own embedding comes third, and last the whole of x is scaled.
 struct Layer {
@@ -89,6 +107,8 @@ struct Layer {
   const float* feed_forward_post_gain = nullptr;
   std::optional<LayerEmbedding> embedding = std::nullopt;
   float output_scale = 1;
+  StreamGates mixer_gates = {}, feed_forward_gates = {};
+  Recurrence ngrams = {};  // if it has a mixer, that adds to the streams first
 };
 
 // The cosine and sine at position p are multiplied by amplitude * (1 + growth * ln(1 + n)), where n
@@ -124,6 +144,7 @@ struct Model {
   PerLayerEmbeddings per_layer;
   std::vector<Layer> layers;
   const float* final_gain = nullptr;
+  StreamGates final_gates;
   Linear head;
   std::optional<float> logit_cap;
 
@@ -138,7 +159,9 @@ struct Model {
   }
 
   void set_kv_type(KvType type) {
-    for (KvGroup& group : kv_groups) group.shape.type = type;
+    for (KvGroup& group : kv_groups) {
+      if (group.shape.type != KvType::kFloatKeys) group.shape.type = type;
+    }
   }
 
   // Whether its cache can always be cut short; see SequenceCache::rewinds.

@@ -22,6 +22,7 @@ class NativeFile {
   NativeFile(std::string path, Entries entries);
 
   const std::string& path() const { return file_.path(); }
+  File duplicate() const { return file_.duplicate(); }
   int64_t size() const { return file_.size(); }
   const Entries& entries() const { return entries_; }
   bool has(std::string_view name) const { return entries_.contains(name); }

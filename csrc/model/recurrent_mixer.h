@@ -14,6 +14,7 @@ namespace kapitsa {
 struct LayerSpec;
 struct Model;
 class Scratch;
+class Streams;
 class TensorSource;
 
 // Where a sublayer's output goes. With no rows, a mixer only updates its cache.
@@ -27,6 +28,8 @@ struct Workspace {
   Backend& backend;
   std::array<Scratch, 4>& projected;
   Scratch& mixed;
+  Streams& streams;
+  std::span<const Token> tokens;  // of the pass's rows
 };
 
 class RecurrentMixer {
@@ -48,6 +51,7 @@ class RecurrentMixer {
 using MixerLoader = std::unique_ptr<RecurrentMixer>(TensorSource& source, const std::string& prefix,
                                                     const Model& model, const LayerSpec& sizes);
 MixerLoader load_delta_net, load_short_convolution;
+MixerLoader load_ngram_layer;  // which comes before a layer's mixer, and not in its place
 inline constexpr std::array kMixerLoaders = {load_delta_net, load_short_convolution};
 
 }  // namespace kapitsa

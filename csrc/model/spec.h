@@ -21,7 +21,19 @@ struct LayerSpec {
   int delta_value_size = 0;
   int delta_taps = 0;
   int tiled_heads = 0;
+  int delta_sigmoid_gate = 0;
   int convolution_taps = 0;
+
+  int index_heads = 0;  // see Indexing
+  int index_size = 0;
+  int index_group_size = 0;
+  int index_groups = 0;
+
+  int ngram_size = 0;   // the longest; also the dilation of the convolution
+  int ngram_heads = 0;  // for each length from 2 on
+  int ngram_width = 0;  // of a row of the table
+  int ngram_taps = 0;
+  int ngram_end = 0;  // the token that no n-gram reaches across
 
   int feed_forward = 0;
   int experts = 0;
@@ -37,6 +49,9 @@ struct Spec {
   int context = 0;
   int original_context = 0;  // before it was extended; for short RoPE tables and growing queries
   int per_layer_size = 0;    // of each layer's own embedding of a token
+
+  int streams = 0;  // of the residual, if there are several
+  int stream_rank = 0;
 
   LayerSpec default_layer;  // for an MTP head, and for what a layer does not set itself
   std::vector<LayerSpec> layers;

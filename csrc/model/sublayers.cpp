@@ -9,6 +9,7 @@ namespace kapitsa {
 Sublayers::Sublayers(const Model& model, Backend& backend)
     : model_(model),
       backend_(backend),
+      streams_(model, backend),
       mixed_(backend),
       routed_(backend),
       expert_input_(backend),
@@ -53,18 +54,15 @@ Rows Sublayers::turns_of(const Pass& pass, int table) const {
   return turns.width > 0 ? turns : Rows{};
 }
 
-KvLayer Sublayers::cache_of(const Attention& attention, const Pass& pass) {
-  segments_.assign(pass.segments.begin(), pass.segments.end());
-  for (Segment& segment : segments_) {
+KvLayer Sublayers::cache_of(const Attention& attention, int group, const Pass& pass,
+                            std::vector<Segment>& segments) const {
+  segments.assign(pass.segments.begin(), pass.segments.end());
+  for (Segment& segment : segments) {
     const size_t size = segment.blocks.size() / model_.kv_groups.size();
-    segment.blocks = segment.blocks.subspan(attention.cache_group * size, size);
+    segment.blocks = segment.blocks.subspan(group * size, size);
   }
-  return {model_.kv_groups[attention.cache_group].shape,
-          attention.cache_layer,
-          segments_,
-          attention.visibility,
-          attention.score_scale,
-          attention.sinks};
+  return {model_.kv_groups[group].shape, attention.cache_layer, segments,
+          attention.visibility,          attention.score_scale, attention.sinks};
 }
 
 void Sublayers::run(const Attention& attention, Rows in, const Pass& pass, Sink sink) {
@@ -83,7 +81,7 @@ void Sublayers::run(const Attention& attention, Rows in, const Pass& pass, Sink 
   if (end == present.begin()) return;
   backend_.project(in, {present.begin(), end});
 
-  const KvLayer cache = cache_of(attention, pass);
+  const KvLayer cache = cache_of(attention, attention.cache_group, pass, segments_);
   const float epsilon = model_.norm_epsilon;
   const bool by_head = gate.out.count > 0 && gate.out.width < queries.out.width;
   AttentionInputs inputs = {.queries = queries.out, .gate = by_head ? Rows{} : gate.out};
@@ -97,11 +95,16 @@ void Sublayers::run(const Attention& attention, Rows in, const Pass& pass, Sink 
                         attention.value_gain, epsilon, in_pieces(inputs.values, size));
     }
   }
+  if (!wanted && attention.indexer) return attend_sparsely(attention, cache, in, inputs, pass, {});
   if (!wanted) return backend_.store_kv(cache, inputs.keys, inputs.values, inputs.key_rotary);
 
   Rows mixed = mixed_.rows(in.count, queries.out.width);
   inputs.query_rotary = {attention.query_gain, epsilon, turns_of(pass, attention.query_rope)};
-  backend_.store_and_attend(cache, inputs, mixed);
+  if (attention.indexer) {
+    attend_sparsely(attention, cache, in, inputs, pass, mixed);
+  } else {
+    backend_.store_and_attend(cache, inputs, mixed);
+  }
   if (by_head) {  // into the queries' memory
     const Rows heads = in_pieces(std::exchange(mixed, queries.out), cache.shape.head_size);
     backend_.scale(heads, 0, in_pieces(mixed, heads.width), false);
@@ -110,8 +113,30 @@ void Sublayers::run(const Attention& attention, Rows in, const Pass& pass, Sink 
   project(backend_, attention.out, mixed, sink.rows, sink.accumulate);
 }
 
+// It borrows the experts' memory.
+void Sublayers::attend_sparsely(const Attention& attention, const KvLayer& cache, Rows in,
+                                const AttentionInputs& inputs, const Pass& pass, Rows out) {
+  const Indexer& indexer = *attention.indexer;  // NOLINT(bugprone-unchecked-optional-access)
+  const std::array projections = {expert_input_.holding(indexer.key, in.count),
+                                  expert_output_.holding(indexer.query, in.count)};
+  backend_.project(in, projections);
+  const float epsilon = model_.norm_epsilon;
+  const Indexing indexing = {
+      .cache = cache_of(attention, indexer.cache_group, pass, index_segments_),
+      .keys = projections[0].out,
+      .key_rotary = {indexer.key_gain, epsilon, turns_of(pass, indexer.key_rope)},
+      .queries = projections[1].out,
+      .query_rotary = {indexer.query_gain, epsilon, turns_of(pass, attention.query_rope)},
+      .group_size = indexer.group_size,
+      .groups = indexer.groups};
+  backend_.store_kv(cache, inputs.keys, inputs.values, inputs.key_rotary);
+  backend_.attend_sparsely(cache, indexing, inputs.queries, inputs.query_rotary, out);
+  if (inputs.gate.count > 0) backend_.sigmoid_gate(out, inputs.gate);
+}
+
 void Sublayers::run(const Recurrence& layer, Rows in, const Pass& pass, Sink sink) {
-  layer.mixer->run(model_.share_of(layer, pass.segments), in, sink, {backend_, projected_, mixed_});
+  layer.mixer->run(model_.share_of(layer, pass.segments), in, sink,
+                   {backend_, projected_, mixed_, streams_, pass.tokens});
 }
 
 void Sublayers::run(const FeedForward& weights, Rows in, Sink sink) {
@@ -124,7 +149,7 @@ void Sublayers::run(const FeedForward& weights, Rows in, Sink sink) {
 // The router and a gated shared expert read the normed state. So do the rest, unless `in` has rows.
 void Sublayers::mix(const Mixture& mixture, Rows state, const float* router_gain, Rows in,
                     Sink sink) {
-  const Rows routed = routed_.rows(state.count, state.width);
+  const Rows routed = router_gain != nullptr ? routed_.rows(state.count, state.width) : state;
   if (in.count == 0) in = routed;
   const std::array projections = {projected_[0].holding(mixture.router, in.count),
                                   projected_[1].holding(mixture.shared_gate, in.count),
@@ -132,8 +157,12 @@ void Sublayers::mix(const Mixture& mixture, Rows state, const float* router_gain
                                   projected_[3].holding(mixture.shared.up, in.count)};
   const auto& [scores, shared_gate, gate, up] = projections;
   const bool gated = shared_gate.matrix != nullptr;
-  backend_.norm_and_project(state, router_gain, model_.norm_epsilon, routed,
-                            std::span(projections).first(gated ? 4 : 1));
+  const auto used = std::span(projections).first(gated ? 4 : 1);
+  if (router_gain != nullptr) {
+    backend_.norm_and_project(state, router_gain, model_.norm_epsilon, routed, used);
+  } else {
+    backend_.project(routed, used);
+  }
 
   if (!sink.accumulate) backend_.scale(in, 0, sink.rows, false);  // experts are always added
   backend_.add_experts({.gate = mixture.experts.gate.matrix.get(),

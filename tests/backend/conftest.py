@@ -12,6 +12,7 @@ from support.tiny import (
     LFM2_MOE,
     LFM3,
     MOE,
+    QWEN4_MOE,
     SMOLLM3,
     make_model,
     save_model,
@@ -49,6 +50,7 @@ SHAPES = {
     "shared_keys": (GEMMA4, GEMMA4_MOE),
     "sinks": (GPT_OSS, {"sliding_window": 2}),
     "wide_window": ("ministral", {}),
+    "streams": (QWEN4_MOE, {}),
     "convolutions": (LFM3, {}),
     "sigmoid_router": (LFM2_MOE, {}),
 }
@@ -57,7 +59,7 @@ CHECKPOINTS += [("grouped", "f32"), ("grouped", "q8"), ("ungrouped", "q4")]
 CHECKPOINTS += [("moe", "q8"), ("hybrid", "f32"), ("hybrid_moe", "q4")]
 CHECKPOINTS += [("partly_without_rope", "q4"), ("multipliers", "q8")]
 CHECKPOINTS += [("shared_keys", "q8"), ("sinks", "q4"), ("wide_window", "f32")]
-CHECKPOINTS += [("convolutions", "f32"), ("sigmoid_router", "q8")]
+CHECKPOINTS += [("convolutions", "f32"), ("sigmoid_router", "q8"), ("streams", "q8")]
 # Each of these has matrices of every type that its format brings.
 CHECKPOINTS += [("hybrid_moe", "gguf"), ("hybrid_moe", "mlx")]
 

@@ -16,7 +16,7 @@ from support.draft_scores import (
     tolerance_of,
 )
 from support.llms import load
-from support.tiny import HYBRID, VOCABULARY, make_model, save_model
+from support.tiny import HYBRID, QWEN4, VOCABULARY, make_model, save_model
 from support.trained import CONVOLUTIONS, KINDS, WINDOW, nested, random_tensors, save, settings_for
 
 FULL = {"layer_types": ["full_attention"] * 2}
@@ -72,6 +72,10 @@ def case(tmp_path, targets):
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind(case, kind, family):
     case(kind, family).check()
+
+
+def test_it_reads_the_mean_of_a_targets_streams(case):
+    case("dflash2", QWEN4).check()
 
 
 @pytest.mark.parametrize(

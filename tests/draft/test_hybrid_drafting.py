@@ -52,8 +52,8 @@ def test_families_may_be_mixed(pair, tiny):
         assert reply.stats.accepted > 0
 
 
-@pytest.mark.parametrize("family", ["lfm2_moe", "lfm3"])
-def test_short_convolutions_in_the_target_its_drafter_and_their_snapshots(tmp_path, family):
+@pytest.mark.parametrize("family", ["lfm2_moe", "lfm3", "qwen4_moe_text"])
+def test_other_kinds_of_state_in_the_target_its_drafter_and_their_snapshots(tmp_path, family):
     target = save_model(tmp_path / "target", make_model(family))
     llm = load(target, save_model(tmp_path / "cousin", make_cousin(family)), cache_mb=16)
     plain, options = load(target, cache_mb=0), {"max_tokens": 24, "ignore_eos": True, "logprobs": 1}

@@ -21,13 +21,14 @@ from support.checkpoints import logits, refusal
 from support.llms import load
 from support.reference import IDS, errors, is_matrix, reference, rounded
 from support.texts import MIXED_TEXT
-from support.tiny import GPT_OSS, HYBRID_MOE, SMOL, TEMPLATE, make_model, save_model
+from support.tiny import GPT_OSS, HYBRID_MOE, QWEN4_MOE, SMOL, TEMPLATE, make_model, save_model
 
 WIDE = {"hidden_size": 128, "intermediate_size": 320}
 FAMILIES = {
     "llama": WIDE,
     "qwen3_moe": WIDE | {"moe_intermediate_size": 64},
     HYBRID_MOE: {"hidden_size": 128, "moe_intermediate_size": 64},
+    QWEN4_MOE: {"hidden_size": 128, "moe_intermediate_size": 64, "indexer_budget": 256},
     "gemma4_text": WIDE,  # whose later layers read the keys of earlier ones
 }
 

@@ -27,6 +27,7 @@ from support.tiny import (
     HYBRID,
     HYBRID_MOE,
     MOE,
+    QWEN4_EXP,
     SMOL,
     SMOLLM3,
     YARN,
@@ -152,6 +153,12 @@ def test_families_with_windows_or_stretched_rope(llama_cpp, tmp_path, family, co
     if family != GPT_OSS:
         path = quantize(llama_cpp, floats, "Q4_K_M")
         assert_implied(load(path).logits(IDS), model, adopt(model, path))
+
+
+def test_qwen4(llama_cpp, tmp_path):
+    sizes = HYBRID_SIZES | {"indexer_n_heads": 8, "indexer_head_dim": 32}  # too many heads to tie
+    model = make_model(QWEN4_EXP, **sizes)
+    assert_implied(load(converted(llama_cpp, save_model(tmp_path, model))).logits(IDS), model)
 
 
 def test_granite_4_without_mamba(llama_cpp, tmp_path):

@@ -54,7 +54,8 @@ def rounds_with_guesses(reference, target, prompt, reply):
     text, anchor = [*prompt, *reply.tokens], len(prompt)
     with _HalfKeys():
         states = target.model(torch.tensor([text]), output_hidden_states=True).hidden_states
-    features = reference.features(states)
+    by_stream = (each.reshape(1, len(text), -1, states[-1].shape[-1]) for each in states)
+    features = reference.features([streams.mean(2) for streams in by_stream])  # Qwen4 has several
     for item in reply.rounds:
         tree = item.tree
         if len(tree) > 1:

@@ -67,6 +67,7 @@ _GRANITE = {
 _GRANITE_MOE = _GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 2}
 GRANITE_4 = "granitemoehybrid"
 GEMMA3, GEMMA4, GPT_OSS = "gemma3_text", "gemma4_text", "gpt_oss"
+QWEN4, QWEN4_MOE, QWEN4_EXP = "qwen4_text", "qwen4_moe_text", "qwen4_exp_text"
 LFM2, LFM2_MOE, LFM3 = "lfm2", "lfm2_moe", "lfm3"
 # Windows are shorter than most trees are deep, and every table and limit is reached in 100 tokens.
 _SLIDING, _FULL = "sliding_attention", "full_attention"
@@ -83,6 +84,30 @@ _LFM2 = {
     "head_dim": 16,
     "pad_token_id": None,
 }
+# The budget is far below the length of a text, and some tokens of a text are the end token.
+_QWEN4 = _HYBRID | {
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "hc_lowrank": 32,
+    "indexer_n_heads": 3,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 24,
+    "indexer_budget": 16,
+    "indexer_compress_ratio": 4,
+    "output_gate_type": "sigmoid",
+}
+_QWEN4_MOE = (
+    _QWEN4
+    | _EXPERTS
+    | {
+        "shared_expert_intermediate_size": 48,
+        "ple_layer_ids": [3],
+        "ple_embed_dim": 128,
+        "heads_per_ngram": 2,
+        "ngram_vocab_size_base": 500,
+        "split_ngram_parts": 4,
+        "eos_token_id": 12,
+    }
+)
 GEMMA4_MOE = {
     "enable_moe_block": True,
     "num_experts": 6,
@@ -156,6 +181,9 @@ _FAMILY_SIZES = {
     LFM2_MOE: _LFM2 | _EXPERTS | {"num_dense_layers": 1},
     LFM3: _LFM2
     | {"layer_types": ["conv", _SLIDING, _FULL, "conv"], "head_dim": 24, "sliding_window": 5},
+    QWEN4: _QWEN4,
+    QWEN4_MOE: _QWEN4_MOE,
+    QWEN4_EXP: _QWEN4_MOE,
     MOE: _EXPERTS,
     HYBRID: _HYBRID,
     HYBRID_MOE: _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 48},
@@ -213,7 +241,7 @@ def _randomized(auto_class, settings, seed=0):
     """Gains and biases are random too: at their usual 1 and 0, ignoring them would go unseen."""
     torch.manual_seed(seed)
     model = auto_class.from_config(settings, dtype=torch.float32)
-    zero_centred = settings.model_type.startswith(("qwen3_5", "gemma3"))
+    zero_centred = settings.model_type.startswith(("qwen3_5", "qwen4", "gemma3"))
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.2)

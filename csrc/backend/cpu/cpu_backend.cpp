@@ -14,6 +14,7 @@
 #include "backend/cpu/kv_ops.h"
 #include "backend/cpu/products.h"
 #include "backend/cpu/short_convolution.h"
+#include "backend/cpu/sparse_ops.h"
 #include "base/check.h"
 #include "base/limits.h"
 #include "base/pages.h"
@@ -33,6 +34,7 @@ class CpuBackend final : public Backend {
         kernels_(*isa.kernels),
         kv_(kernels_, pool_),
         attention_(kernels_, pool_),
+        sparse_(kernels_, pool_, attention_),
         delta_(kernels_, pool_),
         products_(kernels_, pool_, std::move(hook)),
         experts_(kernels_, pool_, products_),
@@ -140,6 +142,12 @@ class CpuBackend final : public Backend {
     attention_.attend(cache, queries, rotary, out);
   }
 
+  void attend_sparsely(const KvLayer& cache, const Indexing& indexing, Rows queries,
+                       const Rotary& rotary, Rows out) override {
+    sparse_.store_index(indexing);
+    if (queries.count > 0) sparse_.attend(cache, indexing, queries, rotary, out);
+  }
+
   void compact_kv(KvShape shape, std::span<std::byte* const> blocks,
                   const CompactionPlan& plan) override {
     kv_.compact(shape, blocks, plan);
@@ -213,6 +221,7 @@ class CpuBackend final : public Backend {
   const Kernels& kernels_;
   KvOps kv_;
   AttentionOps attention_;
+  SparseOps sparse_;
   DeltaOps delta_;
   Products products_;
   ExpertOps experts_;

@@ -25,4 +25,10 @@ inline KvHead head_of(KvShape shape, std::span<std::byte* const> blocks, int lay
           .padded_size = padded_size(shape)};
 }
 
+// Of KvType::kFloatKeys, in which a key takes the room of a key and a value as halves.
+inline float* floats_of(const KvHead& head, int slot) {
+  return reinterpret_cast<float*>(head.blocks[slot / kBlockTokens] + head.offset) +
+         slot % kBlockTokens * head.padded_size;
+}
+
 }  // namespace kapitsa::cpu

@@ -45,19 +45,25 @@ class Slot {
   int size_;
 };
 
-void move_slot(const KvHead& head, KvType type, CompactionPlan::Move move) {
-  const Slot from(head, move.from);
-  const Slot to(head, move.to);
+// One slot, or four that start at a multiple of four, which lie together in every layout.
+template <int Count>
+void copy_run(KvType type, const KvHead& source, int from_slot, const KvHead& head, int to_slot) {
+  const Slot from(source, from_slot);
+  const Slot to(head, to_slot);
   const int size = head.padded_size;
-  if (type == KvType::kF16) {
-    for (int at = 0; at < size; ++at) to.key_half(at) = from.key_half(at);
-    std::copy_n(&from.value_half(0), size, &to.value_half(0));
-    return;
+  if (type == KvType::kFloatKeys) {
+    std::copy_n(floats_of(source, from_slot), Count * size, floats_of(head, to_slot));
+  } else if (type == KvType::kF16) {
+    for (int at = 0; at < size; ++at) std::memcpy(&to.key_half(at), &from.key_half(at), 2 * Count);
+    std::copy_n(&from.value_half(0), Count * size, &to.value_half(0));
+  } else {
+    for (int at = 0; at < size; at += 4)
+      std::memcpy(&to.key_code(at), &from.key_code(at), 4 * Count);
+    if (Count == 4) std::copy_n(&from.value_code(0), 4 * size, &to.value_code(0));
+    for (int at = 0; Count == 1 && at < size; ++at) to.value_code(at) = from.value_code(at);
+    std::copy_n(&from.key_scale(), Count, &to.key_scale());
+    std::copy_n(&from.value_exponent(), Count, &to.value_exponent());
   }
-  for (int at = 0; at < size; at += 4) std::memcpy(&to.key_code(at), &from.key_code(at), 4);
-  for (int at = 0; at < size; ++at) to.value_code(at) = from.value_code(at);
-  to.key_scale() = from.key_scale();
-  to.value_exponent() = from.value_exponent();
 }
 
 }  // namespace
@@ -80,12 +86,27 @@ void KvOps::read(KvShape shape, std::span<std::byte* const> blocks, int slot, ui
   const bool halves = shape.type == KvType::kF16;
   const int size = shape.head_size;
   for (int index = 0; index < shape.layers * shape.heads; ++index, out += 2 * size) {
-    const Slot from(head_of(shape, blocks, 0, index), slot);
+    const KvHead head = head_of(shape, blocks, 0, index);
+    if (shape.type == KvType::kFloatKeys) {
+      std::memcpy(out, floats_of(head, slot), size * sizeof(float));
+      continue;
+    }
+    const Slot from(head, slot);
     for (int at = 0; at < size; ++at) {
       out[at] = halves ? from.key_half(at) : marked(from.key_code(at), from.key_scale());
       out[size + at] =
           halves ? from.value_half(at) : marked(from.value_code(at), from.value_exponent());
     }
+  }
+}
+
+void KvOps::copy_slots(KvType type, const KvHead& from, std::span<const int> slots,
+                       const KvHead& to, int first) {
+  for (int at = 0; at < count_of(slots);) {
+    const bool together = (first + at) % 4 == 0 && slots[at] % 4 == 0 && at + 3 < count_of(slots) &&
+                          slots[at + 3] == slots[at] + 3;
+    (together ? copy_run<4> : copy_run<1>)(type, from, slots[at], to, first + at);
+    at += together ? 4 : 1;
   }
 }
 
@@ -118,7 +139,9 @@ void KvOps::compact(KvShape shape, std::span<std::byte* const> blocks, const Com
   pool_.run(shape.layers, [&](int layer, int /*thread*/) {
     for (int head = 0; head < shape.heads; ++head) {
       const KvHead stored = head_of(shape, blocks, layer, head);
-      for (int move = 0; move < plan.count; ++move) move_slot(stored, shape.type, plan.moves[move]);
+      for (int move = 0; move < plan.count; ++move) {
+        copy_run<1>(shape.type, stored, plan.moves[move].from, stored, plan.moves[move].to);
+      }
     }
   });
 }

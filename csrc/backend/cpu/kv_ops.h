@@ -16,6 +16,9 @@ class KvOps {
   static size_t block_bytes(KvShape shape);
   Buffer allocate_block(KvShape shape);
   static void read(KvShape shape, std::span<std::byte* const> blocks, int slot, uint16_t* out);
+  // Into the slots from `first` on. `slots` ascends.
+  static void copy_slots(KvType type, const KvHead& from, std::span<const int> slots,
+                         const KvHead& to, int first);
 
   void store(const KvLayer& cache, Rows keys, Rows values, const Rotary& rotary);
   void compact(KvShape shape, std::span<std::byte* const> blocks, const CompactionPlan& plan);

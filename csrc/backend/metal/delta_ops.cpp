@@ -78,6 +78,7 @@ void DeltaOps::run(const DeltaLayer& layer, const DeltaWeights& weights, const D
       .channels = channels_of(shape),
       .taps = shape.taps,
       .tiled_heads = shape.tiled_heads ? 1 : 0,
+      .sigmoid_gate = weights.sigmoid_gate ? 1 : 0,
       .segment_count = count_of(segments_)};
   const auto [prepare, advance, finish] = kernels_for(shape);
   stream_.dispatch(prepare, args,

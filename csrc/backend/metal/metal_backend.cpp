@@ -68,6 +68,10 @@ class MetalBackend final : public Backend {
     return bytes;
   }
 
+  void require_cpu(const char* part) const override {
+    fail<Unfit>("Metal does not run ", part, "; use device 'cpu'");
+  }
+
   void embed(const Matrix& table, std::span<const Token> tokens, Rows out) override {
     metal::embed(stream_, table, tokens, out);
   }

@@ -61,6 +61,9 @@ def with_scales_applied(stored: dict[str, Tensor], config: Config) -> dict[str, 
             left[stem] = _mxfp4(stem, left.pop(name), left.pop(f"{stem}_scales"))
         elif tensor.dtype == _FP8:
             scales = left.pop(f"{name}_scale_inv", None) or left.pop(f"{name}_scale", None)
+            if shared := re.fullmatch(r"(.+)\.shard_\d+\.weight", name):  # of one table
+                left.pop(f"{shared[1]}.weight_scale", None)
+                scales = scales or stored.get(f"{shared[1]}.weight_scale")
             if scales is None and _scheme(config).values:
                 raise KapitsaError(f"tensor {name} in {tensor.file} is FP8, but has no scale")
             left[name] = _fp8(tensor, scales, _tile(config)) if scales else tensor

@@ -5,8 +5,10 @@ Quantised rows are moved whole, so regrouping a tensor never touches its codes.
 
 import io
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -105,20 +107,30 @@ class Tensor:
 
 def stack(parts: Sequence[Tensor]) -> Tensor:
     """Matrices of one shape, one after another."""
-    first = parts[0]
+    joined = joined_rows(parts, 0, len(parts) * parts[0].rows)
+    return replace(joined, shape=(len(parts), *parts[0].shape))
+
+
+def joined_rows(parts: Sequence[Tensor], first: int, end: int) -> Tensor:
+    """These rows of matrices of one width, one under another."""
     for part in parts:
-        if part.dtype != first.dtype:
+        if part.dtype != parts[0].dtype:
             raise KapitsaError(
-                f"tensor {part.name} is {part.dtype}, but {first.name} is {first.dtype}"
+                f"tensor {part.name} is {part.dtype}, but {parts[0].name} is {parts[0].dtype}"
             )
-    height = first.rows
+    starts = [0, *accumulate(part.rows for part in parts)]
 
     def reader(rows: slice) -> Block:
-        starts = range(rows.start - rows.start % height, rows.stop, height)
-        ranges = ((at, max(rows.start, at), min(rows.stop, at + height)) for at in starts)
-        return Block.join([parts[at // height].read(slice(a - at, b - at)) for at, a, b in ranges])
+        low, high = first + rows.start, first + rows.stop
+        touched = range(bisect_right(starts, low) - 1, bisect_left(starts, high))
+        return Block.join(
+            [
+                parts[n].read(slice(max(low - starts[n], 0), min(high, starts[n + 1]) - starts[n]))
+                for n in touched
+            ]
+        )
 
-    return replace(first, shape=(len(parts), *first.shape), reader=reader)
+    return replace(parts[0], shape=(end - first, parts[0].shape[-1]), reader=reader)
 
 
 def as_floats(data: Bytes, dtype: str) -> NDArray[np.float32]:

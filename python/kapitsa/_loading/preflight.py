@@ -60,7 +60,7 @@ def _least_bytes(entries: dict[str, Any], config: Config, precision: str) -> int
     smallest = CALIBRATED if precision == "q4" else precision
     total = 0
     for name, entry in entries.items():
-        if NOT_TEXT.search(name) or (tied and "lm_head." in name):
+        if NOT_TEXT.search(name) or ".ngram_embedding." in name or (tied and "lm_head." in name):
             continue
         count, (begin, end) = math.prod(entry["shape"]), entry["data_offsets"]
         if len(entry["shape"]) > 1 and not kept:
@@ -85,10 +85,12 @@ def check_gguf_model(repository: Repository, model: str) -> None:
 
 def _fitting_header(repository: Repository, model: str) -> tuple[Config, dict[str, Tensor]]:
     metadata, stored = read_parts(list(map(repository.path, part_names(model))), repository.open)
+    has_ngrams = any(".ple_key." in name for name in stored)
     sizes = (
         tensor.rows * _core.tensor_bytes(tensor.dtype, 1, min(tensor.shape[-1], 2**30))
         for name, tensor in stored.items()
         if name.startswith(("blk.", "token_embd.", "output.", "per_layer_"))
+        and not (has_ngrams and name.startswith("per_layer_"))  # that table stays on disk
     )
     _check_fits(repository.name._replace(quant=short_name(repository.files, model)), sum(sizes))
     return metadata, stored

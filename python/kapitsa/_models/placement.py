@@ -8,6 +8,7 @@ from kapitsa._base.errors import KapitsaError, notice
 from kapitsa._formats.tensors import Tensor
 from kapitsa._formats.weights import Weights
 from kapitsa._models.feed_forwards import FeedForwards
+from kapitsa._models.ngram_table import ON_DISK, hash_constants, table_pieces
 from kapitsa._models.placed import Placed, linear, parted, scaled, under
 from kapitsa._models.spec import (
     Attention,
@@ -15,7 +16,9 @@ from kapitsa._models.spec import (
     Dense,
     DenseAndExperts,
     Experts,
+    Indexer,
     Layer,
+    NgramTable,
     ShortConvolution,
     Spec,
 )
@@ -71,6 +74,10 @@ class Placement:
         placed = self._tables() | self._per_layer_tables()
         for index, layer in enumerate(self._spec.layers):
             placed |= under(f"layers.{index}", self.layer(f"model.layers.{index}", layer))
+            if layer.ngrams:
+                placed |= self._ngrams(index, layer.ngrams)
+        if self._spec.streams:
+            return placed | under("final_gates", self._gates("model.hyper_connection_mixer", False))
         # The head is linear, so a factor on the logits can go into the norm before it.
         gain = scaled(self._norm("model.norm", self._hidden), self._spec.logit_scale)
         return placed | {"final_norm": gain}
@@ -114,17 +121,14 @@ class Placement:
         return under("per_layer", placed)
 
     def layer(self, at: str, layer: Layer) -> Placed:
-        placed = {"mixer_norm": self._norm(f"{at}.input_layernorm", self._hidden)}
+        placed = self._layer_norms(at, layer)
         if isinstance(layer.mixer, DeltaNet):
             placed |= under("delta", self._delta(f"{at}.linear_attn", layer.mixer))
         elif isinstance(layer.mixer, ShortConvolution):
             placed |= under("convolution", self._convolution(f"{at}.conv", layer.mixer))
         else:
             placed |= under("attention", self._attention(f"{at}.self_attn", layer.mixer))
-        norms = _PRE_AND_POST_NORMS if layer.post_norms else _PRE_NORM
-        if not layer.post_norms and self._weights.peek(f"{at}.pre_feedforward_layernorm.weight"):
-            norms = {"feed_forward_norm": "pre_feedforward_layernorm"}
-        placed |= self._norms(at, norms) | self._feed_forward(at, layer.feed_forward)
+        placed |= self._feed_forward(at, layer.feed_forward)
         if size := self._spec.per_layer_size:
             placed |= self._linear(
                 "embedding.gate", f"{at}.per_layer_input_gate", size, self._hidden
@@ -136,6 +140,57 @@ class Placement:
         if layer.scaled_output:
             placed["output_scale"] = self._weights.take(f"{at}.layer_scalar", 1)
         return placed
+
+    def _layer_norms(self, at: str, layer: Layer) -> Placed:
+        if self._spec.streams:
+            placed = under("mixer_gates", self._gates(f"{at}.attn_hyper_connection"))
+            return placed | under("feed_forward_gates", self._gates(f"{at}.mlp_hyper_connection"))
+        norms = _PRE_AND_POST_NORMS if layer.post_norms else _PRE_NORM
+        if not layer.post_norms and self._weights.peek(f"{at}.pre_feedforward_layernorm.weight"):
+            norms = {"feed_forward_norm": "pre_feedforward_layernorm"}
+        return self._norms(at, {"mixer_norm": "input_layernorm"} | norms)
+
+    def _gates(self, at: str, writes: bool = True) -> Placed:
+        count, rank = self._spec.streams, self._spec.stream_rank
+        width = count * self._hidden
+        placed = {"norm": self._norm(f"{at}.hc_norm", width)}
+        if writes and self._weights.peek(f"{at}.down_and_inject.weight"):
+            both = self._linear("", f"{at}.down_and_inject", rank + count, width)
+            placed |= parted(both, down=np.arange(rank), inject=rank + np.arange(count))
+        else:
+            placed |= self._linear("down", f"{at}.input_mix_weight_down", rank, width)
+            if writes:
+                placed |= self._linear("inject", f"{at}.block_inject_weight", count, width)
+        return placed | self._linear("up", f"{at}.input_mix_weight_up", width, rank)
+
+    def _ngrams(self, index: int, table: NgramTable) -> Placed:
+        at, width = f"model.layers.{index}.ple", self._spec.streams * self._hidden
+        inputs = table.all_heads * table.width
+        placed = {
+            **self._linear("key", f"{at}.key_proj", width, inputs),
+            **self._linear("value", f"{at}.value_proj", self._hidden, inputs),
+            "key_norm": self._norm(f"{at}.norm_key", width),
+            "query_norm": self._norm(f"{at}.norm_query", width),
+            "convolution_norm": self._norm(f"{at}.norm_conv", width),
+            "taps": self._taps(f"{at}.conv1d.weight", width, table.taps),
+        }
+        own = "model" if table.constants else f"{at}.ple_embedding"  # GGUF has one for the model
+        placed |= hash_constants(self._weights, own, table, placed["taps"])
+        name = f"layers.{index}.ngram"
+        return under(name, placed) | under(ON_DISK + name, table_pieces(self._weights, own, table))
+
+    def _indexer(self, at: str, indexer: Indexer) -> Placed:
+        hidden, size, queries = self._hidden, indexer.size, indexer.heads * indexer.size
+        if self._weights.peek(f"{at}.q_proj.weight"):
+            placed = self._linear("query", f"{at}.q_proj", queries, hidden)
+            placed |= self._linear("key", f"{at}.k_proj", size, hidden)
+        else:
+            both = self._linear("", f"{at}.index_qk_proj", queries + size, hidden)
+            placed = parted(both, query=np.arange(queries), key=queries + np.arange(size))
+        return placed | {
+            "query_norm": self._norm(f"{at}.q_layernorm", size),
+            "key_norm": self._norm(f"{at}.k_layernorm", size),
+        }
 
     def _feed_forward(self, at: str, part: Dense | Experts | DenseAndExperts) -> Placed:
         if isinstance(part, Dense):
@@ -166,6 +221,8 @@ class Placement:
             placed["query_norm"] = self._norm(f"{at}.q_norm", size)
         if attention.head_gates:
             placed |= self._linear("head_gate", f"{at}.gate_proj", attention.heads, self._hidden)
+        if attention.indexer:
+            placed |= under("index", self._indexer(f"{at}.indexer", attention.indexer))
         if attention.sinks:
             placed["sinks"] = self._weights.take(f"{at}.sinks", attention.heads)
         if attention.kv_source is not None:

@@ -26,6 +26,15 @@ SILU = Activation()
 GELU_TANH = Activation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
 
 
+class Indexer(NamedTuple):
+    """See Indexing in csrc/backend/backend.h."""
+
+    heads: int
+    size: int
+    group_size: int
+    groups: int
+
+
 @dataclass(frozen=True)
 class Attention:
     heads: int
@@ -46,9 +55,12 @@ class Attention:
     value_norm: bool = False  # of each head, without a gain
     keys_as_values: bool = False  # it has no projection of its own for them
     kv_source: int | None = None  # the earlier layer whose keys and values it reads
+    indexer: Indexer | None = None  # of a sparse layer
 
     def sizes(self) -> dict[str, int]:
         sizes = {"heads": self.heads, "kv_heads": self.kv_heads, "head_size": self.head_size}
+        if self.indexer:
+            sizes |= {f"index_{name}": size for name, size in self.indexer._asdict().items()}
         source = 0 if self.kv_source is None else self.kv_source + 1
         return sizes | {
             "rotary_size": 2 * len(self.rope),
@@ -69,6 +81,7 @@ class DeltaNet:
     value_size: int
     taps: int  # of its convolution
     tiled_heads: bool = False  # see DeltaShape in csrc/backend/views.h
+    sigmoid_gate: bool = False  # on the output, in place of SiLU
 
     @property
     def values(self) -> int:
@@ -81,7 +94,7 @@ class DeltaNet:
     def sizes(self) -> dict[str, int]:
         names = ("key_heads", "value_heads", "key_size", "value_size", "taps")
         sizes = {f"delta_{name}": getattr(self, name) for name in names}
-        return sizes | {"tiled_heads": int(self.tiled_heads)}
+        return sizes | {"tiled_heads": +self.tiled_heads, "delta_sigmoid_gate": +self.sigmoid_gate}
 
 
 @dataclass(frozen=True)
@@ -138,6 +151,25 @@ class DenseAndExperts:
 
 
 @dataclass(frozen=True)
+class NgramTable:
+    """See csrc/model/ngram_layer.cpp, and LayerSpec for the sizes."""
+
+    size: int
+    heads: int
+    width: int
+    taps: int
+    end: int
+    constants: tuple[tuple[int, ...], ...] = ()  # of its hashes, if no tensors hold them
+
+    @property
+    def all_heads(self) -> int:
+        return (self.size - 1) * self.heads
+
+    def sizes(self) -> dict[str, int]:
+        return {f"ngram_{x}": getattr(self, x) for x in ("size", "heads", "width", "taps", "end")}
+
+
+@dataclass(frozen=True)
 class Layer:
     """x += residual_scale * mixer(norm(x)), and then the same with the feed-forward."""
 
@@ -147,9 +179,11 @@ class Layer:
     activation: Activation = SILU
     post_norms: bool = False  # each branch has a norm after it too
     scaled_output: bool = False  # last of all, x is multiplied by a learned number
+    ngrams: NgramTable | None = None  # first of all, this adds to x
 
     def sizes(self) -> dict[str, int]:
-        return self.mixer.sizes() | self.feed_forward.sizes()
+        table = self.ngrams.sizes() if self.ngrams else {}
+        return self.mixer.sizes() | self.feed_forward.sizes() | table
 
 
 @dataclass(frozen=True)
@@ -167,6 +201,8 @@ class Spec:
     original_context: int = 0  # for short_rope and query_growth
     per_layer_size: int = 0  # of each layer's own embedding of a token
     logit_cap: float | None = None  # c, in c * tanh(logit / c)
+    streams: int = 0  # of the residual, if there are several; see csrc/model/streams.h
+    stream_rank: int = 0
 
     def __post_init__(self) -> None:
         _core.check_spec(self.to_text())
@@ -184,6 +220,8 @@ class Spec:
         optional = {
             "original_context": self.original_context,
             "per_layer_size": self.per_layer_size,
+            "streams": self.streams,
+            "stream_rank": self.stream_rank,
         }
         whole |= {name: size for name, size in optional.items() if size}
         return defaults | whole | {"layers": len(self.layers)}

@@ -158,7 +158,9 @@ void write_output(const DeltaTask& task, int index) {
   const float* gate = step.gate + task.head * size;
   rms_norm(values_of(task, index).value, task.weights.gain, task.weights.epsilon, size, out);
   for (int at = 0; at < size; at += kLanes) {
-    store(out + at, load(out + at, size - at) * silu(load(gate + at, size - at)), size - at);
+    const Floats x = load(gate + at, size - at);
+    const Floats factor = times_sigmoid(task.weights.sigmoid_gate ? splat(1) : x, x);
+    store(out + at, load(out + at, size - at) * factor, size - at);
   }
 }
 

@@ -15,14 +15,15 @@ from kapitsa._models.rope import rope_settings
 from kapitsa._models.spec import DeltaNet, Dense, Experts, Layer, Spec
 
 
-def _dense(config: Config) -> Spec:
+def dense(config: Config) -> Spec:
     text = common.text_config(config)
     return _hybrid(text, Dense(text.size("intermediate_size")))
 
 
-def _moe(config: Config) -> Spec:
+def moe(config: Config, renormalize: bool = True) -> Spec:
+    """Qwen3.5 renormalises whatever norm_topk_prob says."""
     text = common.text_config(config)
-    experts = common.experts(text, "moe_intermediate_size", True)  # whatever norm_topk_prob says
+    experts = common.experts(text, "moe_intermediate_size", renormalize)
     shared = text.size("shared_expert_intermediate_size")
     return _hybrid(text, replace(experts, shared_width=shared, shared_gate=True))
 
@@ -55,7 +56,7 @@ def _linear_layers(config: Config) -> list[bool]:
     return [kind == "linear_attention" for kind in kinds]
 
 
-def _adjust(spec: Spec, weights: Weights) -> Spec:
+def adjust(spec: Spec, weights: Weights) -> Spec:
     """A converter that adds the 1 to the norms also moves the convolution's axis of one to the end.
     Nothing else tells: such files may or may not keep the MTP head."""
     for index, layer in enumerate(spec.layers):
@@ -66,7 +67,7 @@ def _adjust(spec: Spec, weights: Weights) -> Spec:
     return spec
 
 
-def _gguf_config(metadata: Config, tensors: Mapping[str, object]) -> dict[str, Any]:
+def gguf_config(metadata: Config, tensors: Mapping[str, object]) -> dict[str, Any]:
     recurrent = {name.partition(".ssm_")[0] for name in tensors}
     layers = metadata.size("block_count") - metadata.get("nextn_predict_layers", 0)
     value_heads = metadata.size("ssm.time_step_rank")
@@ -81,7 +82,7 @@ def _gguf_config(metadata: Config, tensors: Mapping[str, object]) -> dict[str, A
     }
 
 
-_gguf = partial(
+gguf = partial(
     Gguf,
     end_tokens=("<|im_end|>", "<|endoftext|>"),
     pre_tokenizers={"qwen35": PreTokenizer(word_pattern(r"\p{L}\p{M}", digits=1), nfc=True)},
@@ -104,10 +105,10 @@ _gguf = partial(
         "ssm_norm": "linear_attn.norm",
         "ssm_out": "linear_attn.out_proj",
     },
-    config=_gguf_config,
+    config=gguf_config,
 )
-_TEXT = Conventions(sampling={"temperature": 1.0, "top_k": 20, "top_p": 0.95})
+TEXT = Conventions(sampling={"temperature": 1.0, "top_k": 20, "top_p": 0.95})
 FAMILIES = [
-    Family("qwen3_5", "Qwen3_5", _dense, _gguf("qwen35"), adjust=_adjust, text=_TEXT),
-    Family("qwen3_5_moe", "Qwen3_5Moe", _moe, _gguf("qwen35moe"), adjust=_adjust, text=_TEXT),
+    Family("qwen3_5", "Qwen3_5", dense, gguf("qwen35"), adjust=adjust, text=TEXT),
+    Family("qwen3_5_moe", "Qwen3_5Moe", moe, gguf("qwen35moe"), adjust=adjust, text=TEXT),
 ]
