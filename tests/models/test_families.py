@@ -70,12 +70,12 @@ def test_no_family_is_named_outside_its_file():
     """The block drafters are a family of their own, and a reply format is chosen by a template and
     not by a family. Llama also names a program, and with GPT kinds of RoPE and of tokenizer."""
     names = {re.match("[a-z]+", family.model_type)[0] for family in registry.all_families()}
-    other_senses = r'llama\.cpp|llama3|kind == "(llama|gpt2)"|gpt-(2|4o)'
+    other_senses = r'llama\.cpp|llama3|kind == "(llama|gpt2)"|gpt-(2|4o)|gptq|phi_form'
     folders = [ROOT / "python", ROOT / "csrc", ROOT / "metal"]
     suffixes = (".py", ".pyi", ".cpp", ".h", ".mm", ".metal")
     sources = [path for folder in folders for path in folder.rglob("*") if path.suffix in suffixes]
     assert {"llama", "qwen", "smollm", "granite"} <= names
-    own_files = ("_models/families/*", "_models/block/*", "_text/calls/*", "_text/reply_format.py")
+    own_files = ("_models/families/*", "_models/block/*", "_chat/reply/*", "_chat/reply/forms/*")
     assert len(sources) > 100
     for path in sources:
         if not any(map(path.match, own_files)):

@@ -113,9 +113,10 @@ def test_tiny_models(llama_cpp, tmp_path, family, flags, kinds):
         assert_implied(load(path).logits(IDS), model, adopt(model, path))
 
 
-def converted(llama_cpp, folder):
+def converted(llama_cpp, folder, *flags):
     path = folder / "f32.gguf"
-    run(sys.executable, "-c", CONVERT, llama_cpp, folder, "--outtype", "f32", "--outfile", path)
+    options = ["--outtype", "f32", "--outfile", path, *flags]
+    run(sys.executable, "-c", CONVERT, llama_cpp, folder, *options)
     return path
 
 
@@ -136,8 +137,6 @@ def converted(llama_cpp, folder):
         ("mistral", {"sliding_window": None}, None),
         ("ministral3", {}, "Mistral3"),
         ("lfm2", {}, None),
-        ("lfm2_moe", {}, None),
-        ("lfm3", {}, None),
         ("phi3", {"sliding_window": 17}, None),
         ("phi3", longrope(24) | {"partial_rotary_factor": 0.75}, None),
         ("qwen3", {"rope_parameters": YARN | {"attention_factor": 1.2}}, None),
@@ -158,6 +157,14 @@ def test_families_with_windows_or_stretched_rope(llama_cpp, tmp_path, family, co
 def test_qwen4(llama_cpp, tmp_path):
     sizes = HYBRID_SIZES | {"indexer_n_heads": 8, "indexer_head_dim": 32}  # too many heads to tie
     model = make_model(QWEN4_EXP, **sizes)
+    save_model(tmp_path, model)
+    edit_json(tmp_path / "config.json", layer_types=sizes["layer_types"])  # as it is published
+    assert_implied(load(converted(llama_cpp, tmp_path, "--no-mtp")).logits(IDS), model)
+
+
+@pytest.mark.parametrize("family", ["lfm2_moe", "lfm3"])
+def test_short_convolutions_with_experts(llama_cpp, tmp_path, family):
+    model = make_model(family, **SIZES | {"vocab_size": 322})
     assert_implied(load(converted(llama_cpp, save_model(tmp_path, model))).logits(IDS), model)
 
 

@@ -41,7 +41,7 @@ def mtp_files(model_file: str, names: list[str]) -> list[str]:
     puts mtp- before the name, and may leave out the size."""
 
     def words_of(name: str) -> list[str]:
-        return [word for word in model_words(name) if word != "assistant"]  # Gemma 4's head
+        return [word for word in model_words(name) if word != "assistant"]  # a kind of MTP head
 
     words = model_words(model_file)
     own = model_file.rpartition("/")[2]

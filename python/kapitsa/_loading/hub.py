@@ -199,7 +199,7 @@ def _unsettled(repo: str, folder: Path) -> list[str]:
     if not (folder / "config.json").exists():  # an adapter
         return []
     wanted = [*_USUAL_FILES] if read_chat_template(folder) else [*_USUAL_FILES, _TEMPLATE]
-    if "stral" in str(read_json(folder / "config.json").get("model_type")):  # Mistral's families
+    if "stral" in str(read_json(folder / "config.json").get("model_type")):
         wanted.append(TEKKEN)
     return [name for name in wanted if not try_to_load_from_cache(repo, name, revision=folder.name)]
 

@@ -14,6 +14,7 @@ from kapitsa._models.registry import family_of
 from kapitsa._models.spec import Attention, Spec
 
 _TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
+GGUF_TARGETS = {"gemma4-assistant": "gemma4"}  # from its architecture to its target's
 
 
 def is_assistant(stored: Mapping[str, Any]) -> bool:

@@ -11,7 +11,7 @@ from kapitsa._formats.config import Config
 from kapitsa._formats.gguf.metadata import OwnMetadata
 from kapitsa._formats.tensors import Tensor
 from kapitsa._formats.weights import Weights
-from kapitsa._models.block.assistant import assistant_spec
+from kapitsa._models.block.assistant import GGUF_TARGETS, assistant_spec
 from kapitsa._models.block.backbone import block_spec
 from kapitsa._models.block.config import read_config
 from kapitsa._models.block.from_gguf import BLOCK_GGUF
@@ -23,8 +23,6 @@ from kapitsa._models.gguf.tensors import gguf_names, translate_tensors
 from kapitsa._models.placement import Placement
 from kapitsa._models.registry import gguf_family
 from kapitsa._models.spec import Spec
-
-_ASSISTANTS = {"gemma4-assistant": "gemma4"}  # to their targets' architectures
 
 
 class TrainedDrafter(NamedTuple):
@@ -39,7 +37,7 @@ def describe_drafter(metadata: Config, stored: dict[str, Tensor]) -> TrainedDraf
     architecture = str(metadata.values.get("general.architecture"))
     if architecture == BLOCK_GGUF.architecture:
         return _block_drafter(metadata, stored)
-    return _assistant(metadata, stored) if architecture in _ASSISTANTS else None
+    return _assistant(metadata, stored) if architecture in GGUF_TARGETS else None
 
 
 def _block_drafter(metadata: Config, stored: dict[str, Tensor]) -> TrainedDrafter:
@@ -56,7 +54,7 @@ def _assistant(metadata: Config, stored: dict[str, Tensor]) -> TrainedDrafter:
     and leaves out the clusters of its vocabulary."""
     architecture = metadata.get("general.architecture")
     own = OwnMetadata(metadata.merged({f"{architecture}.nextn_predict_layers": 0}), architecture)
-    family, gguf = gguf_family(_ASSISTANTS[architecture])
+    family, gguf = gguf_family(GGUF_TARGETS[architecture])
     text = translate_config(own, stored, gguf).values
     config = {
         "model_type": f"{family.model_type}_assistant",
