@@ -94,7 +94,10 @@ def _gguf_config(metadata: Config, tensors: Mapping[str, object]) -> dict[str, A
         return tuple(checks.integer(f"each of {key}", item, range(2**63)) for item in items)
 
     if len(ratios := set(numbers("attention.compress_ratios")) - {0}) != 1:
-        raise KapitsaError(f"attention.compress_ratios in {metadata.source} must all be alike")
+        raise KapitsaError(
+            f"attention.compress_ratios in {metadata.source} must give all sparse layers "
+            "one ratio above 0: use another conversion, or the original"
+        )
     config = qwen3_5.gguf_config(metadata, tensors) | {
         "indexer_compress_ratio": ratios.pop(),
         "output_gate_type": "sigmoid",  # the file does not say, and llama.cpp always takes this
