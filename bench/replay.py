@@ -40,7 +40,7 @@ _SWITCHES = {
     "step values": (  # three steps of the draft model in every round
         "engine/planner.cpp",
         "budget_.worth_taking(step, rate_)",
-        "drafter == 0 || std::ranges::count(steps_, 1, [](auto s) { return s.step.drafter; }) < 3",
+        "(!drafter || std::ranges::count(steps_, 1, [](auto s) { return s.step.drafter; }) < 3)",
     ),
 }
 
@@ -109,6 +109,7 @@ def main() -> None:
     flags = parser(__doc__, MODEL, prompts=True)
     flags.add_argument("--max-tokens", type=int, default=128)
     flags.add_argument("--isas", nargs="+", default=sorted({*_core.cpu_isas()} - {"portable"}))
+    flags.add_argument("--rows", nargs="+", default=[], help="also score these fixed sizes")
     flags.add_argument("--learners", action="store_true", help="also switch each of them off")
     arguments = flags.parse_args()
     prompts, max_tokens = read_prompt_set(arguments.prompts), arguments.max_tokens
@@ -131,7 +132,7 @@ def main() -> None:
 
     scores = {}
     table = [["tok/s", *dict.fromkeys(p.category for p in prompts), "mean", "rows not recorded"]]
-    for mode, isa in itertools.product(("default", "context"), arguments.isas):
+    for mode, isa in itertools.product(("default", "context", *arguments.rows), arguments.isas):
         output = _replay(isa, mode, max_tokens)
         scores[mode, isa] = speeds = _speeds(output, prompts)
         figures = (f"{x:.1f}" for x in (*speeds.values(), geometric_mean(speeds.values())))

@@ -9,6 +9,7 @@
 // is not there yet. The target is run only by "record", with large trees; in a replay, a row that
 // was not recorded is off the accepted path, and only gives the context drafter less to recycle.
 #include <algorithm>
+#include <cctype>
 #include <cstdio>
 #include <fstream>
 #include <iostream>
