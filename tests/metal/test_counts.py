@@ -22,7 +22,7 @@ def counts(emulation, *arguments, **settings):
 
 def count_barriers(folder, quantize):
     """In a round whose attention has more than one split, by its rows."""
-    llm = load(folder, "context", device="metal", quantize=quantize)
+    llm = load(folder, "context", device="metal", quantize=quantize, kv="q8")
     value("dry").value = 1  # every token is then 0, which the context drafter soon guesses
     found = {}
     for rows in (1, 8):

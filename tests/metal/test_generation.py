@@ -44,7 +44,8 @@ def check_logits(folder):
 
 def check_trees(folder, quantize):
     drafter = Scripted()
-    llm = load(folder, drafter, device="metal", quantize=quantize)
+    kv = "f16" if quantize == "none" else "q8"  # measuring would take long under emulation
+    llm = load(folder, drafter, device="metal", quantize=quantize, kv=kv)
     prompt = (PROMPT * 9)[:58]  # so that paths are compacted across the edge of a KV block
     for options, rows in ((OPTIONS, 8), (SAMPLED, 19)):
         plain = llm.generate(prompt, speculate=False, **options)

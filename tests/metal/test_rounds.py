@@ -97,7 +97,7 @@ def modelled_ms():
 
 def count_waits_under_the_budget(folder, drafts):
     """For each drafter: the waits of a new budget's first 60 rounds, and the tokens a round."""
-    llms = [load(folder, draft, device="metal", quantize="q8") for draft in drafts]
+    llms = [load(folder, draft, device="metal", quantize="q8", kv="q8") for draft in drafts]
     value("product_us").value = 0  # or the emulation's time would count as other programs'
     found = []
     for llm in llms:
@@ -129,7 +129,7 @@ def check_buffers_stay_flat(folder):
 
 def check_sharing(folder):
     with counting("shared_bytes") as counts:
-        llm = kapitsa.load(folder, "none", "q8", "metal")
+        llm = kapitsa.load(folder, "none", "q8", "metal", kv="q8")
     assert counts["shared_bytes"] >= llm._runtime.model.weight_bytes
     llm.generate(PROMPT, max_tokens=2)
     assert value("unwired").value == 0
