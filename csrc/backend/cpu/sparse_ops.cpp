@@ -44,7 +44,7 @@ class SparseOps::Path {
   std::array<int, kMaxTreeRows> rows_ = {};  // by depth
 };
 
-void SparseOps::store_index(const Indexing& indexing) {
+void SparseOps::store_index(const Indexing& indexing) const {
   const int size = indexing.keys.width;
   int input = 0;
   for (const Segment& segment : indexing.cache.segments) {

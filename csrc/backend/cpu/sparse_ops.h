@@ -15,7 +15,7 @@ class SparseOps {
   SparseOps(const Kernels& kernels, ThreadPool& pool, AttentionOps& attention)
       : kernels_(kernels), pool_(pool), attention_(attention) {}
 
-  void store_index(const Indexing& indexing);
+  void store_index(const Indexing& indexing) const;
   void attend(const KvLayer& cache, const Indexing& indexing, Rows queries, const Rotary& rotary,
               Rows out);
 
