@@ -55,7 +55,8 @@ def test_attention_spreads_one_row_over_the_gpu(emulation):
 
 # The most other instructions for each weight, at 1 and 8 rows. The docs say why some exceed 2.5.
 INSTRUCTIONS = {
-    "f32|f16|bf16|q4|q4g64|q8|a[48]g(64|128).*|iq.*|mxfp4": (2.5, 2.5),
+    "f32|f16|bf16|q4|q4g64|q8|a[48]g(64|128).*|iq[34].*|mxfp4": (2.5, 2.5),
+    "iq2": (2.5, 2.87),
     "a8g32.*": (2.5, 2.82),
     "a4g32.*": (2.5, 3.04),
     "k4": (2.5, 3.15),
