@@ -288,11 +288,17 @@ ANSWERED = turns(("user", "a"), ("assistant", "b"))
     [
         (turns(("system", [IMAGE_URL]), ("user", "What?")), "[0].content[0].type"),
         ([*ANSWERED, {"role": "user", "content": "What?", "images": [PICTURE]}], "[2].images"),
+        ([*ANSWERED, *turns(("user", [{"image_url": PICTURE}]))], "[2].content[0].type"),
     ],
 )
 def test_a_picture_beside_the_newest_question_is_refused(server, messages, field):
     response = server.ask(CHAT, GOOD | {"messages": messages})
     assert_refused(server, response, CHAT, 400, f"messages{field} must be")
+
+
+def test_a_picture_that_is_an_item_after_the_question_is_refused(server):
+    response = server.ask(RESPONSES, BODIES[RESPONSES] | {"input": [*ANSWERED, *ASK, INPUT_IMAGE]})
+    assert_refused(server, response, RESPONSES, 400, "input[3].type must be")
 
 
 def test_images_beside_an_earlier_question_leave_a_note(server):

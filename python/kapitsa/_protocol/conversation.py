@@ -20,6 +20,7 @@ _MEDIA = {
     "A video": ("video", "video_url", "input_video"),
     "A file": ("file", "input_file", "base64", "container_upload"),
 }
+_KEYED_MEDIA = ("image_url", "audio_url", "input_audio", "video_url")
 _UNREADABLE = ("type", "id", "signature", "cache_control", "citations", "media_type", "mimeType")
 
 
@@ -44,6 +45,9 @@ class History:
 
     def set_question(self, listed: list[Fields]) -> None:
         self._question = [part.path("type") for part in listed]
+
+    def add_to_question(self, part: Fields) -> None:
+        self._question.append(part.path("type"))
 
     def attach_images(self, place: str) -> str:
         """To the newest question, beside its parts. Returns their note."""
@@ -114,17 +118,23 @@ def parts(fields: Fields, key: str) -> list[Fields]:
         fields.warn(fields.path(key), "is not a string or a list of parts", "read as one")
         content = [content] if _are_parts([content]) else json.dumps(content, ensure_ascii=False)
     listed = [content] if isinstance(content, str) else content or []
-    fields.setdefault(
-        key, [{"type": "text", "text": p} if isinstance(p, str) else p for p in listed]
-    )
+    fields.setdefault(key, list(map(_typed, listed)))
     return fields.children(key)
+
+
+def _typed(part: Any) -> Any:
+    """Some servers take a picture's type from its key."""
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if isinstance(part, dict) and "type" not in part:
+        return next(({"type": key} | part for key in _KEYED_MEDIA if key in part), part)
+    return part
 
 
 def _are_parts(content: object) -> bool:
     return isinstance(content, Sequence) and all(
-        isinstance(part, str)
-        or (isinstance(part, dict) and isinstance(part.get("type", part.get("text")), str))
-        for part in content
+        isinstance(part, dict) and isinstance(part.get("type", part.get("text")), str)
+        for part in map(_typed, content)
     )
 
 

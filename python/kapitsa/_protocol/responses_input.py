@@ -76,6 +76,8 @@ def _read_item(item: Fields, history: History, tools: Tools) -> None:
             if (said := history.text_of(item)) and kind.endswith("_call"):
                 _add_to_turn(history, "content", said)
             elif said:
+                if kind.startswith("input_"):  # a part of a message, by itself
+                    history.add_to_question(item)
                 history.add("user", said)
 
 
