@@ -35,10 +35,10 @@ INLINE void read_scales(const thread Outputs& outputs, int kind, int chunk, thre
 }
 
 // Whether the chunk's column `at` is so far past the row's end that nothing is added for it. Runs
-// with a bias go in pairs.
+// are added whole, and those with a bias in pairs.
 template <int Run, bool Whole>
 INLINE bool is_skipped(const thread Outputs& outputs, int kind, int chunk, int at) {
-  const int together = has_bias(kind) ? 2 * Run : int(kGroupColumns);
+  const int together = has_bias(kind) ? 2 * Run : max(Run, int(kGroupColumns));
   return !Whole && chunk * kChunk + at / together * together >= outputs.columns;
 }
 
