@@ -197,7 +197,9 @@ def test_mapped_weights_are_verified(on_metal, tiny, home, tmp_path):
 
 
 def test_kapitsa_check_compares_metal_with_the_cpu(on_metal, tiny):
-    status, printed = on_metal(run_check, tiny, "hello", "--max-tokens", 8, "--device", "metal")
+    status, printed = on_metal(
+        run_check, tiny, "hello", "--max-tokens", 8, "--device", "metal", "--kv", "q8"
+    )
     assert status == 0
     assert "close     Metal's kernels against the CPU's" in printed
     assert "same      random trees" in printed

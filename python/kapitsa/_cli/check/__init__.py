@@ -100,6 +100,7 @@ def _findings(
             "cpu",
             arguments.threads,
             adapter=arguments.adapter,
+            kv=runtime.builder.kv,
         )
         logits = _in_chains(_core.Scorer(cpu.model, cpu.backend, len(prompt)), prompt, reply)
         yield f"{cpu.backend.name} against {backend.name}", compare_logits(plain, logits, False)
