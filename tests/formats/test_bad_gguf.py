@@ -51,7 +51,7 @@ def test_another_architecture_is_refused_with_the_known_ones(contents, path):
         ("qwen35moe.block_count", 5, "blk.4"),
         ("qwen35moe.block_count", 10**9, "block_count"),
         ("qwen35moe.expert_count", 7, "blk.0.ffn_gate_inp.weight"),
-        ("qwen35moe.ssm.state_size", 16, "blk.0.ssm_conv1d.weight"),
+        ("qwen35moe.ssm.state_size", 16, "blk.0.attn_qkv.weight"),
         ("qwen35moe.attention.head_count", "four", "head_count"),
         ("tokenizer.ggml.model", "bert", "bert.*safetensors"),
         ("tokenizer.ggml.pre", "chameleon", "chameleon.*qwen35"),
