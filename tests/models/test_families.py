@@ -71,7 +71,7 @@ def test_no_family_is_named_outside_its_file():
     not by a family. Llama also names a program, and with GPT kinds of RoPE and of tokenizer."""
     names = {re.match("[a-z]+", family.model_type)[0] for family in registry.all_families()}
     other_senses = r'llama\.cpp|llama3|kind == "(llama|gpt2)"|gpt-(2|4o)|gptq|phi_form'
-    other_senses += r"|llama_?infill|chosen on smollm2|mistral's (clients|tekken)"
+    other_senses += r"|llama_?infill|mistral's (clients|tekken)"
     folders = [ROOT / "python", ROOT / "csrc", ROOT / "metal"]
     suffixes = (".py", ".pyi", ".cpp", ".h", ".mm", ".metal")
     sources = [path for folder in folders for path in folder.rglob("*") if path.suffix in suffixes]

@@ -9,7 +9,7 @@
 namespace kapitsa::calibration {
 namespace {
 
-// These were chosen on SmolLM2-360M, where the KL is flat around them. Blocks of twice the length
+// On the 360M model that these were chosen on, the KL is flat around them. Blocks twice as long
 // gain about 7%, for half as much time again.
 constexpr int kUsualBlock = 512;
 constexpr float kLongestRow = 2;    // over the median
