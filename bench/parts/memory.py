@@ -13,19 +13,13 @@ MB = 1e6
 _Result = TypeVar("_Result")
 
 
-def resident_bytes(process: int | None = None) -> int:
-    """Of this process, unless another is given."""
-    return 1024 * int(
-        subprocess.check_output(["ps", "-o", "rss=", "-p", str(process or os.getpid())])
-    )
-
-
-def peak_bytes(usage: resource.struct_rusage) -> int:
-    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+def resident_bytes() -> int:
+    return 1024 * int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(os.getpid())]))
 
 
 def peak_resident_bytes() -> int:
-    return peak_bytes(resource.getrusage(resource.RUSAGE_SELF))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak * (1 if sys.platform == "darwin" else 1024)
 
 
 def in_new_process(work: Callable[..., _Result], *arguments: object) -> _Result:

@@ -1,7 +1,5 @@
 """GGUF files of random 4-bit weights, in the shapes of Qwen3.5 models."""
 
-import itertools
-import string
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,9 +34,6 @@ class Shape:
 
 
 DENSE = Shape("Qwen3.5-0.8B", layers=24, hidden=1024, heads=8, value_heads=16, feed_forward=3584)
-DENSE_4B = Shape(
-    "Qwen3.5-4B", 32, hidden=2560, heads=16, value_heads=32, feed_forward=9216, kv_heads=4
-)
 # The layers of Qwen3.5-35B-A3B, but 12 of its 40, and 64 of its 256 experts.
 MOE = Shape(
     "MoE", 12, hidden=2048, heads=16, value_heads=32, feed_forward=512, experts=64, experts_used=8
@@ -124,28 +119,14 @@ def _add_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_vocab_size(VOCABULARY)
 
 
-def _add_tokenizer(writer: gguf.GGUFWriter) -> None:
-    """Every string of letters, shortest first."""
-    words = (itertools.product(string.ascii_letters, repeat=size) for size in itertools.count(1))
-    tokens = itertools.islice(itertools.chain.from_iterable(words), VOCABULARY)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("qwen2")
-    writer.add_token_list(["".join(letters) for letters in tokens])
-    writer.add_token_types([gguf.TokenType.NORMAL] * VOCABULARY)
-    writer.add_token_merges(["a b"])
-
-
-def write(shape: Shape, path: Path, tokenizer: bool = False) -> None:
+def write(shape: Shape, path: Path) -> None:
     """Weights have a mean of zero and keep the size of their input, so that tokens stay distinct
     and rows spread over the experts."""
     random = np.random.default_rng(0)
     partial = path.with_suffix(".partial")
     writer = gguf.GGUFWriter(partial, "qwen35moe" if shape.experts else "qwen35")
     _add_metadata(writer, shape)
-    if tokenizer:
-        _add_tokenizer(writer)
-    else:
-        writer.add_tokenizer_model("no_vocab")
+    writer.add_tokenizer_model("no_vocab")
     for name, size in _tensors(shape):
         spread = size[-1] ** -0.5
         if name.endswith("norm.weight"):
