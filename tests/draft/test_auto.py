@@ -83,7 +83,7 @@ def test_auto_drafts_with_the_known_partner(tiny, monkeypatch):
 
 
 def test_a_partner_that_cannot_be_fetched_gets_only_a_notice(tiny, monkeypatch, caplog):
-    def unreachable(repo, _):
+    def unreachable(repo, *_):
         raise KapitsaError(f"{repo} cannot be downloaded")
 
     monkeypatch.setattr(hub, "fetch", unreachable)
