@@ -80,5 +80,5 @@ def test_trees_threads_and_both_caches_change_no_bit(tmp_path, family):
     replies.append(reader().generate(IDS, rows=30, **OPTIONS))
     assert [reply.stats.cached_tokens > 900 for reply in replies] == [False, True, True]
     assert all(outcome(reply) == outcome(expected) for reply in replies)
-    assert replies[0].stats.rounds < 30
+    assert all(reply.stats.accepted > 0 for reply in replies)
     assert reader("f16").generate(IDS, max_tokens=1).stats.cached_tokens == 0
