@@ -182,11 +182,11 @@ struct AttentionInputs {
 // group's key: the mean of its raw keys, normed and turned. Every other slot keeps its raw key, so
 // the cache can be cut and compacted like any other.
 struct Indexing {
-  KvLayer cache;      // of KvType::kFloatKeys, with one head
-  Rows keys;          // raw
-  Rotary key_rotary;  // for the start of the group that each row would end
-  Rows queries;       // of several heads
-  Rotary query_rotary;
+  KvLayer cache = {};      // of KvType::kFloatKeys, with one head
+  Rows keys = {};          // raw
+  Rotary key_rotary = {};  // for the start of the group that each row would end
+  Rows queries = {};       // of several heads
+  Rotary query_rotary = {};
   int group_size = 0;
   int groups = 0;  // that a row may choose
 };
@@ -211,7 +211,7 @@ struct RecurrentLayer {
 };
 
 struct DeltaLayer : RecurrentLayer {
-  DeltaShape shape;
+  DeltaShape shape = {};
 };
 
 // Its state is the last taps - 1 products, oldest first, and a row's record is its own.

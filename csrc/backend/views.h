@@ -32,9 +32,9 @@ inline constexpr int kBlockTokens = 64;
 enum class KvType : uint8_t { kF16, kQ8, kFloatKeys };
 
 struct KvShape {
-  int layers;
-  int heads;
-  int head_size;
+  int layers = 0;
+  int heads = 0;
+  int head_size = 0;
   KvType type = KvType::kF16;
 };
 
@@ -71,11 +71,11 @@ struct DeltaShape {
 };
 
 struct DeltaWeights {
-  const float* convolution;  // [taps][channels], oldest first
-  const float* log_decay;    // for each value head, per unit of time; negative
-  const float* time_bias;
-  const float* gain;  // of the RMS norm of each head's output
-  float epsilon;
+  const float* convolution = nullptr;  // [taps][channels], oldest first
+  const float* log_decay = nullptr;    // for each value head, per unit of time; negative
+  const float* time_bias = nullptr;
+  const float* gain = nullptr;  // of the RMS norm of each head's output
+  float epsilon = 0;
   bool sigmoid_gate = false;  // of the output, in place of SiLU
 };
 

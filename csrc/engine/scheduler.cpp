@@ -248,9 +248,10 @@ std::vector<int> Scheduler::starts_shared_with_queue(const Sequence& sequence) c
 void Scheduler::restore_prefix(Sequence& sequence, const PrefixCache::Match& match) {
   if (disk_) {
     const std::span<const Token> prompt = sequence.prefill_tokens();
-    const auto stored = disk_->load(prompt.first(prompt.size() - 1), reader_of(sequence),
-                                    match.length + kTokensWorthTheDisk, empty_cache(), drafters_);
-    disk_->touch(prompt, sequence.request().boundaries, reader_of(sequence));
+    DiskCache& disk = *disk_;
+    const auto stored = disk.load(prompt.first(prompt.size() - 1), reader_of(sequence),
+                                  match.length + kTokensWorthTheDisk, empty_cache(), drafters_);
+    disk.touch(prompt, sequence.request().boundaries, reader_of(sequence));
     if (stored) return restore(sequence, *stored, count_of(stored->tokens));
   }
   if (match.snapshot != nullptr) restore(sequence, *match.snapshot, match.length);

@@ -55,9 +55,9 @@ class SnapshotFolder {
 
  private:
   struct Listed {
-    Name name;
-    std::filesystem::file_time_type used;
-    int64_t bytes;
+    Name name = {};
+    std::filesystem::file_time_type used = {};
+    int64_t bytes = 0;
   };
 
   std::filesystem::path path_of(Name name) const;

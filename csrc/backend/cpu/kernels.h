@@ -154,18 +154,18 @@ struct DeltaStep {
 
 // One value head, through steps that come after their parents. Sizes are padded to whole vectors.
 struct DeltaTask {
-  DeltaShape shape;
-  DeltaWeights weights;
-  int channels;
-  int padded_key_size;
-  int padded_value_size;
-  int head;
-  int key_head;
-  const DeltaStep* steps;
-  int count;
-  float* state;        // [strip][key value][16 columns]
-  float* strips;       // scratch, kMostStrips for each slot
-  float* step_values;  // scratch: for each step, two keys, a value and a vector more
+  DeltaShape shape = {};
+  DeltaWeights weights = {};
+  int channels = 0;
+  int padded_key_size = 0;
+  int padded_value_size = 0;
+  int head = 0;
+  int key_head = 0;
+  const DeltaStep* steps = nullptr;
+  int count = 0;
+  float* state = nullptr;        // [strip][key value][16 columns]
+  float* strips = nullptr;       // scratch, kMostStrips for each slot
+  float* step_values = nullptr;  // scratch: for each step, two keys, a value and a vector more
 };
 
 // Weights are rounded in strips of this many outputs, and groups of this many columns.

@@ -4,11 +4,16 @@
 namespace kapitsa::cpu::KAPITSA_ISA {
 namespace {
 
+// A whole number within 16 bits. Unlike a cast, this is defined for a NaN too.
+KAPITSA_INLINE int whole(float value) {
+  return static_cast<int16_t>(__builtin_bit_cast(uint32_t, value + 0x1.8p23F));
+}
+
 // `sums` are those of two groups' codes, lane by lane.
 KAPITSA_INLINE void store_sums_of_two(ActivationGroup& first, Floats sums) {
   static constexpr float kFirstPairs[kLanes] = {1, 1, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0};
-  const auto all = static_cast<int>(sum_of_lanes(sums));
-  const auto some = static_cast<int>(sum_of_lanes(sums * load(kFirstPairs)));
+  const auto all = whole(sum_of_lanes(sums));
+  const auto some = whole(sum_of_lanes(sums * load(kFirstPairs)));
   first.negated_sums[2] = -all;
   first.pair_offsets[0] = static_cast<int16_t>(-8 * some);
   first.pair_offsets[1] = static_cast<int16_t>(-8 * (all - some));

@@ -101,6 +101,23 @@ struct Unpacker {
   }
 };
 
+template <typename Ops, bool Narrow>
+KAPITSA_INLINE typename Ops::Sums start_sums(const ActivationGroup& in, int32_t negated_sum) {
+  if constexpr (Narrow) return Ops::start_in_pairs(in.pair_offsets);
+  return Ops::start(negated_sum);
+}
+
+template <Scaling Kind>
+KAPITSA_INLINE void add_term(Floats dot, const Factors& factors, const ActivationGroup& in,
+                             int32_t negated_sum, Floats& total) {
+  total = fma(dot, factors.scale * splat(in.scale), total);
+  if constexpr (Kind == Scaling::kAffine || Kind == Scaling::kTwoLevel) {
+    total = fma(factors.bias, splat(in.total), total);
+  } else if constexpr (Kind == Scaling::kHalfFloors) {
+    total = fma(factors.bias, splat(in.scale * static_cast<float>(-negated_sum)), total);
+  }
+}
+
 // One group, one half of it or two groups, for `Rows` rows and kDotVectors vectors of outputs.
 // Codes are unpacked once for all of the rows. Meanwhile it asks for `lines` upcoming cache lines.
 template <int Bits, Scaling Kind, int Groups, int Rows>
@@ -130,13 +147,8 @@ KAPITSA_TILE void add_tile(const Group& group, int half, int first_vector,
   KAPITSA_UNROLL
   for (int row = 0; row < Rows; ++row) {
     KAPITSA_UNROLL
-    for (int v = 0; v < kDotVectors; ++v) {
-      if constexpr (kNarrow) {
-        sums[row][v] = Ops::start_in_pairs(in[row].pair_offsets);
-      } else {
-        sums[row][v] = Ops::start(negated_sum(row));
-      }
-    }
+    for (int v = 0; v < kDotVectors; ++v)
+      sums[row][v] = start_sums<Ops, kNarrow>(in[row], negated_sum(row));
   }
 #ifdef KAPITSA_PAIRS_ROWS
   constexpr int kPaired = Rows / 2 * 2;
@@ -171,15 +183,8 @@ KAPITSA_TILE void add_tile(const Group& group, int half, int first_vector,
     const Factors factors = factors_of<Bits, Kind>(group, half, first_vector + v);
     KAPITSA_UNROLL
     for (int row = 0; row < Rows; ++row) {
-      Floats& total = totals[row][first_vector + v];
       const Floats dot = Ops::finish(sums[row][v], negated_sum(row));
-      total = fma(dot, factors.scale * splat(in[row].scale), total);
-      if constexpr (Kind == Scaling::kAffine || Kind == Scaling::kTwoLevel) {
-        total = fma(factors.bias, splat(in[row].total), total);
-      } else if constexpr (Kind == Scaling::kHalfFloors) {
-        const float half_total = in[row].scale * static_cast<float>(-negated_sum(row));
-        total = fma(factors.bias, splat(half_total), total);
-      }
+      add_term<Kind>(dot, factors, in[row], negated_sum(row), totals[row][first_vector + v]);
     }
   }
 }
