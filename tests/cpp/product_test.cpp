@@ -167,6 +167,7 @@ TEST(a_matrix_with_a_rotation_gives_the_product_of_the_rotated_input) {
       }
       std::vector<Table> actual(kinds.size(), random_table(random, rows, 19));
       std::vector<Projection> projections;
+      projections.reserve(kinds.size());
       for (size_t m = 0; m < kinds.size(); ++m)
         projections.push_back({matrices[m].get(), nullptr, actual[m].rows()});
       Table input(in, width);
