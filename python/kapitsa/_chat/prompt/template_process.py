@@ -98,9 +98,13 @@ class _Environment(ImmutableSandboxedEnvironment):
 
 
 def _limit_memory() -> None:
-    """macOS refuses a limit below the address space in use, which is large there from the start."""
+    """Beyond the address space in use, which is huge under a sanitizer or on macOS. Linux tells its
+    size, and macOS refuses a limit below it."""
     step, (_, hard) = MOST_BYTES // 2, resource.getrlimit(resource.RLIMIT_AS)
-    for size in range(step, 1 << 41, step):
+    used = 0
+    with contextlib.suppress(OSError), open("/proc/self/statm") as sizes:  # noqa: PTH123
+        used = int(sizes.read().split()[0]) * resource.getpagesize()
+    for size in range(used + step, used + (1 << 41), step):
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_AS, (size, hard))
             resource.setrlimit(resource.RLIMIT_AS, (size + step, hard))
