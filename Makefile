@@ -43,7 +43,7 @@ CORE_INPUTS := CMakeLists.txt $(shell find cmake csrc metal)
 CPP_FILES := $(shell find csrc metal tests/cpp tests/fuzz tests/metal -name '*.cpp' -o -name '*.h' -o -name '*.mm')
 SHADER_FILES := $(wildcard metal/*.metal) tests/metal/emulation/include/metal_stdlib
 # These are built apart from the project, so only their layout is checked.
-OUTSIDE_FILES := $(wildcard bench/parts/*.cpp examples/*/main.* tests/embedding/*/*.cpp tests/sanitizers/*.cpp)
+OUTSIDE_FILES := $(wildcard bench/parts/*.cpp examples/*/main.* tests/c_api/*/*.cpp tests/sanitizers/*.cpp)
 METAL_UNITS := $(filter-out %/absent.cpp,$(filter csrc/backend/metal/%.cpp,$(CPP_FILES)))
 CPP_UNITS := $(filter-out $(METAL_UNITS) tests/metal/%,$(filter %.cpp,$(CPP_FILES)))
 EMULATED_UNITS := $(filter %.mm tests/metal/%.cpp,$(CPP_FILES))

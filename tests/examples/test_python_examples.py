@@ -1,4 +1,4 @@
-"""The examples in C and C++ are built and run by tests/embedding."""
+"""The examples in C and C++ are built and run by tests/c_api."""
 
 import re
 import runpy

@@ -1,4 +1,4 @@
-// Running a model from C++, with speculation inside. docs/embedding.md has an example.
+// Running a model from C++, with speculation inside. docs/c-api.md has an example.
 #pragma once
 
 #include <cstddef>
@@ -97,7 +97,7 @@ class Llm {
   std::string_view tokenizer_zlib() const;
 
   // A JSON object with the model's `chat_template`, the `special_tokens` that the template reads,
-  // and its sampling `defaults`. docs/embedding.md describes them.
+  // and its sampling `defaults`. docs/c-api.md describes them.
   std::string_view settings_json() const;
 
   // For logs, such as "cpu-avx2-8t".

@@ -79,7 +79,7 @@ def test_a_subdirectory_gives_the_target_and_keeps_the_rest_to_itself(model_file
 
 
 def test_the_manuals_examples_compile_and_agree(prefix, model_file, tmp_path):
-    page = (ROOT / "docs" / "embedding.md").read_text()
+    page = (ROOT / "docs" / "c-api.md").read_text()
     (library,) = prefix.rglob("libkapitsa.a")
     (tmp_path / "model.kap").symlink_to(model_file)
     (tmp_path / "draft.kap").symlink_to(model_file)
