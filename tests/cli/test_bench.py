@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import re
 import statistics
 
 import pytest
@@ -43,6 +44,13 @@ def test_the_table_names_each_phase(kapitsa_command, tiny, two_prompts):
     out = kapitsa_command("bench", tiny, "--prompts", two_prompts, "--max-tokens", 8).out
     for label in ("tokens per round", "drafting", "verifying", "first token", "total", "yes"):
         assert label in out
+
+
+def test_there_is_one_overall_speed_up(kapitsa_command, tiny, two_prompts):
+    flags = ("--prompts", two_prompts, "--max-tokens", 8, "--fixed-length")
+    lines = kapitsa_command("bench", tiny, *flags).out.splitlines()
+    ratios = [line.split()[0] for line in lines if re.search(r"\d\.\d\dx", line)]
+    assert ratios == ["text", "Speed-up:"]
 
 
 def test_replies_of_one_token_have_no_speed(kapitsa_command, tiny, two_prompts):

@@ -82,7 +82,7 @@ def _tables(report: dict[str, Any]) -> str:
     title = f"{report['model']} ({report['quantize']}) with {drafters}, on {report['device']}"
 
     heading = ["", "plain tok/s", "spec tok/s", "speed-up", "tok/round", "draft ms", "verify ms"]
-    entries = [*report["categories"].items(), ("all replies", report["overall"])]
+    entries = report["categories"].items()
     by_category = [[*heading, "same tokens"], *(_row(name, entry) for name, entry in entries)]
 
     by_measure = [["", "plain", "speculative"]]
