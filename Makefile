@@ -12,7 +12,7 @@
 #   make mac-report  tests and times Metal beside mlx-lm, into one file; see docs/metal.md
 #   make test-metal  runs only those of the Metal backend, under emulation; needs clang 19
 #   make oracles  installs PyTorch and the drafters' authors' code, as make test does
-#   make bench    times Kapitsa beside other engines; see docs/performance.md
+#   make bench    measures the figures of docs/performance.md; for example, make bench PARTS="short rows"
 #   make lint     checks formatting, types and warnings
 #   make format   rewrites the sources in the project's layout
 #   make clean    removes the environment and every build
@@ -43,7 +43,7 @@ CORE_INPUTS := CMakeLists.txt $(shell find cmake csrc metal)
 CPP_FILES := $(shell find csrc metal tests/cpp tests/fuzz tests/metal -name '*.cpp' -o -name '*.h' -o -name '*.mm')
 SHADER_FILES := $(wildcard metal/*.metal) tests/metal/emulation/include/metal_stdlib
 # These are built apart from the project, so only their layout is checked.
-OUTSIDE_FILES := $(wildcard bench/parts/*.cpp examples/*/main.* tests/c_api/*/*.cpp tests/sanitizers/*.cpp)
+OUTSIDE_FILES := $(wildcard bench/harness/*.c* examples/*/main.* tests/c_api/*/*.cpp tests/sanitizers/*.cpp)
 METAL_UNITS := $(filter-out %/absent.cpp,$(filter csrc/backend/metal/%.cpp,$(CPP_FILES)))
 CPP_UNITS := $(filter-out $(METAL_UNITS) tests/metal/%,$(filter %.cpp,$(CPP_FILES)))
 EMULATED_UNITS := $(filter %.mm tests/metal/%.cpp,$(CPP_FILES))
@@ -111,13 +111,10 @@ $(TOKENIZERS): | $(VENV)/.group-build
 	  --no-binary pytorch-tokenizers --dest build pytorch-tokenizers==1.0.1
 	tar -xzf $@.tar.gz -C build
 
-BENCH ?= speed
-ifeq ($(BENCH),speed)
-OTHER_PEERS = $(if $(OPENVINO),--openvino "$(OPENVINO)/bin/python")
-bench: $(if $(OPENVINO),$(OPENVINO)/.installed)
-endif
-bench: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-bench $(addprefix $(LLAMA_CPP)/build/bin/llama-,quantize server)
-	$(RUN) python bench/$(BENCH).py --llama-cpp "$(LLAMA_CPP)" $(OTHER_PEERS) $(ARGS)
+bench: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-oracles $(VENV)/.group-bench \
+  $(addprefix $(LLAMA_CPP)/build/bin/llama-,quantize server) $(if $(OPENVINO),$(OPENVINO)/.installed)
+	$(RUN) python bench/run.py $(PARTS) --llama-cpp "$(LLAMA_CPP)" \
+	  $(if $(OPENVINO),--openvino "$(OPENVINO)/bin/python") $(ARGS)
 
 # Without their dependencies, which would bring in OpenVINO's telemetry.
 $(OPENVINO)/.installed:

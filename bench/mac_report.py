@@ -17,9 +17,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import kapitsa
+from harness.timing import median_ms
 from kapitsa import _core
 from kapitsa._base.home import self_test_file
-from parts.timing import median_ms
 
 _ROOT = Path(__file__).resolve().parents[1]
 _MODEL = "mlx-community/Qwen3-4B-4bit"
@@ -161,7 +161,7 @@ def _command(name: str, arguments: argparse.Namespace, *more: object) -> str:
 
 
 def _operations(arguments: argparse.Namespace) -> str:
-    sources = [_ROOT / "bench/parts/operations.cpp", _ROOT / "csrc/backend/metal/probe.cpp"]
+    sources = [_ROOT / "bench/harness/operations.cpp", _ROOT / "csrc/backend/metal/probe.cpp"]
     flags = [f"-I{_ROOT / 'csrc'}", f"-I{_ROOT / 'csrc/include'}", "-std=c++20", "-O1", "-pthread"]
     if sys.platform == "darwin":
         for framework in ("Metal", "Foundation", "CoreGraphics"):

@@ -1,1 +1,1 @@
-"""What the benchmarks are made of. The commands are in the folder above."""
+"""The parts of the benchmark. Each module has `measure(setting)`, which yields tables."""

@@ -1,5 +1,5 @@
 // A model whose choices come from a function, for running the real engine on a simulated machine.
-// The planner's tests and bench/replay.py use it.
+// The planner's tests use it.
 #pragma once
 
 #include <cstdlib>

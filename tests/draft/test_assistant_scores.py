@@ -2,8 +2,8 @@
 
 import pytest
 
-from parts.authors import AssistantReference
 from support.assistant import CLUSTERS, make_assistant
+from support.authors import AssistantReference
 from support.checkpoints import refusal
 from support.draft_scores import GREEDY, LONG, assert_drafts_as_reference, assert_scores_match
 from support.llms import load

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kapitsa import KfBudget
-from parts.authors import module_names
+from support.authors import module_names
 from support.checkpoints import IDS
 from support.draft_scores import (
     GREEDY,

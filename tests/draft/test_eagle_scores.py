@@ -6,7 +6,7 @@ import shlex
 import pytest
 import torch
 
-from parts.authors import EagleReference
+from support.authors import EagleReference
 from support.checkpoints import IDS, edit_json, read_tensors, refusal
 from support.draft_scores import (
     GREEDY,

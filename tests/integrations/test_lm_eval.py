@@ -7,8 +7,8 @@ import lm_eval.tasks
 import numpy as np
 import pytest
 
+from harness.processes import our_server
 from kapitsa._loading import hub
-from parts.servers import our_server
 from support.tiny import SMOL
 
 # The first of each pair fills the question. The three pairs before it give the wrong answers.
@@ -71,7 +71,7 @@ def expected(loglikelihoods):
 
 @pytest.mark.parametrize("tokenizer", ["huggingface", "remote"])
 def test_the_answers_are_the_same_unquantised(loglikelihoods, expected, tokenizer):
-    with our_server(SMOL, "--quantize=none") as (server, _):
+    with our_server(SMOL, "--quantize=none") as server:
         ours = loglikelihoods(
             "local-completions",
             model=str(hub.fetch(SMOL)),

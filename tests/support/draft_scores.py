@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from parts.authors import NEVER, BlockReference, MtpReference, module_names
+from support.authors import NEVER, BlockReference, MtpReference, module_names
 from support.checkpoints import IDS
 from support.drafters import Scripted
 from support.llms import load, path_lengths, path_to, set_clock

@@ -1,6 +1,6 @@
 """The trained drafters as their authors' packages compute them, behind one interface.
 
-The tests compare Kapitsa's scores with these, and train_drafters.py trains them.
+The tests compare Kapitsa's scores with these, and training.py trains them.
 """
 
 import importlib

@@ -1,0 +1,1 @@
+"""What the parts share: their setting, the results file, and the engines to compare."""

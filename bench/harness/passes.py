@@ -1,0 +1,83 @@
+"""Passes and prompts of random tokens, beside llama.cpp on a GGUF file.
+
+llama.cpp's time is with flash attention on or off, whichever is faster for that measure.
+"""
+
+import random
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+from harness.llama import FLASH_ATTENTION
+from harness.setting import Setting
+from harness.timing import in_turns, median_ms
+from kapitsa import _core
+from kapitsa._engine.runtime import Runtime
+
+CONTEXT = 128  # tokens before the passes
+_PASSES = 3  # in a turn
+
+
+def random_ids(runtime: Runtime, count: int) -> list[int]:
+    return random.choices(range(runtime.model.vocabulary), k=count)
+
+
+def _our_pass(runtime: Runtime, scorer: _core.Scorer, rows: int) -> None:
+    """A tree with all of its logits, and the commit of a path, which recurrent layers pay for."""
+    scorer.branch(_core.Tree(random_ids(runtime, rows), [-1, *(n // 2 for n in range(rows - 1))]))
+    scorer.commit(rows - 1)
+
+
+def rows_ms(
+    setting: Setting, runtime: Runtime, gguf: Path | None, sizes: Sequence[int]
+) -> list[tuple[float, float | None]]:
+    """For each number of rows, our milliseconds and, if it has a file to read, llama.cpp's."""
+    turns, found = setting.size(5, 1), []
+    room = CONTEXT + turns * _PASSES * max(sizes)
+    with ExitStack() as stack:
+        probes = [
+            stack.enter_context(setting.llama.probe(gguf, fa, room))
+            for fa in FLASH_ATTENTION
+            if gguf
+        ]
+        for rows in sizes:
+            scorer, context = _core.Scorer(runtime.model, runtime.backend), setting.size(CONTEXT, 8)
+            scorer.read(random_ids(runtime, context), 0)
+            for probe in probes:
+                probe.pass_ms(0, context, all_logits=False)
+            sides = [partial(median_ms, partial(_our_pass, runtime, scorer, rows), _PASSES)]
+            sides += [partial(probe.pass_ms, context, rows, _PASSES) for probe in probes]
+            ours, *theirs = map(median, in_turns(sides, turns))
+            found.append((ours, min(theirs, default=None)))
+    return found
+
+
+def prompt_speeds(
+    setting: Setting, runtime: Runtime, gguf: Path | None, tokens: int
+) -> tuple[float, float | None]:
+    """Our tokens a second and llama.cpp's. The sides take turns at eighths of the prompt, and after
+    three of them llama.cpp goes on only with the setting that read the third faster."""
+    piece, ours = tokens // 8, 0.0
+    scorer = _core.Scorer(runtime.model, runtime.backend, tokens)
+    with ExitStack() as stack:
+        probes = [
+            stack.enter_context(setting.llama.probe(gguf, fa, tokens))
+            for fa in FLASH_ATTENTION
+            if gguf
+        ]
+        theirs: dict[int, list[float]] = {at: [] for at in range(len(probes))}
+        for probe in probes:
+            probe.pass_ms(0, 1)  # its first pass also reads the file
+        for done in range(8):
+            ours += median_ms(partial(scorer.read, random_ids(runtime, piece), 1), 1)
+            for at, times in theirs.items():
+                times.append(probes[at].pass_ms(done * piece, piece, all_logits=False))
+            if done == 2 and theirs:
+                theirs = dict([min(theirs.items(), key=lambda side: side[1][-1])])
+    return 8000 * piece / ours, next((8000 * piece / sum(t) for t in theirs.values()), None)
+
+
+def ratio(top: float | None, bottom: float | None) -> float | None:
+    return top / bottom if top and bottom else None

@@ -1,0 +1,82 @@
+"""The results file: tables by part and name, each with its commit, date and processor."""
+
+import datetime
+import json
+import platform
+import re
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+ROOT = Path(__file__).resolve().parents[2]
+FILE = ROOT / "docs" / "performance.json"
+
+Entry = dict[str, Any]  # a table as it is stored
+Results = dict[str, dict[str, Entry]]
+
+
+class Reference(NamedTuple):
+    """A cell that shows one of another table, so that the figure is stored once."""
+
+    part: str
+    table: str
+    row: str  # its first cell
+    column: str
+
+
+Cell = str | int | float | Reference | None
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str  # it replaces the part's earlier table of this name
+    caption: str  # a sentence that names the model and the sizes
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+
+    def entry(self) -> Entry:
+        if any(len(row) != len(self.columns) for row in self.rows):
+            raise ValueError(f"each row of {self.name} needs {len(self.columns)} cells")
+        rows = [[float(f"{c:.4g}") if isinstance(c, float) else c for c in r] for r in self.rows]
+        return {"caption": self.caption, "columns": list(self.columns), "rows": rows}
+
+
+def _output(*command: str) -> str:
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip()
+
+
+def _processor() -> str:
+    if platform.system() == "Darwin":
+        return _output("sysctl", "-n", "machdep.cpu.brand_string")
+    named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return named[1] if named else platform.machine()
+
+
+def origin(threads: int) -> Entry:
+    changed = _output("git", "status", "--porcelain", "bench", "csrc", "metal", "python")
+    commit = _output("git", "rev-parse", "--short=7", "HEAD") + (" with changes" if changed else "")
+    date = datetime.date.today().isoformat()
+    return {"commit": commit, "date": date, "processor": _processor(), "threads": threads}
+
+
+def load() -> Results:
+    found: Results = json.loads(FILE.read_text("utf-8"))
+    return found
+
+
+def save(part: str, name: str, entry: Entry) -> None:
+    found = load()
+    found.setdefault(part, {})[name] = entry
+    text = json.dumps(dict(sorted(found.items())), indent=1)
+    text = re.sub(r"\n {5,}|\n {4}(?=\])", " ", text)  # a row on each line
+    (partial := FILE.with_suffix(".partial")).write_text(text + "\n", "utf-8")
+    partial.replace(FILE)
+
+
+def look_up(found: Results, part: str, table: str, row: str, column: str) -> Any:
+    """None for what has not been measured."""
+    entry = found.get(part, {}).get(table, {"columns": [], "rows": []})
+    rows = {cells[0]: dict(zip(entry["columns"], cells, strict=True)) for cells in entry["rows"]}
+    return rows.get(row, {}).get(column)
