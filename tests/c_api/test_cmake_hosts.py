@@ -68,7 +68,7 @@ def test_bad_arguments_get_a_line_and_a_status(embed, c_host, program, model_fil
 @pytest.mark.extended
 def test_a_subdirectory_gives_the_target_and_keeps_the_rest_to_itself(model_file, tmp_path):
     options = (f"-DKAPITSA_SOURCE={ROOT}", "-DKAPITSA_WERROR=ON")
-    folder = cmake_build(ROOT / "tests" / "embedding" / "parent", "parent", *options)
+    folder = cmake_build(ROOT / "tests" / "c_api" / "parent", "parent", *options)
     (token,) = load(model_file, quantize="auto").tokenize(" the")
     assert re.fullmatch(r" the\|cpu-\w+-1t", run(folder / "host", model_file, token))
     assert "-1 is out of range" in run(folder / "host", model_file, -1)
