@@ -6,8 +6,9 @@ import pytest
 
 import kapitsa
 from kapitsa._base.terminal import visible
-from kapitsa._cli.explain.data import TARGET, Band, Piece, bands_of, explain
+from kapitsa._cli.explain.data import Band, bands_of, explain
 from kapitsa._cli.explain.page import render_page
+from kapitsa._engine.proposers import TARGET, Piece
 from support.browser import Browser
 from support.checkpoints import IDS
 from support.drafters import Scripted

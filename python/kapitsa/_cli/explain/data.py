@@ -1,27 +1,15 @@
 """Turns a traced reply into what `explain` shows, in the terminal and on its page alike."""
 
-import codecs
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
 
 from kapitsa import Reply, Round
 from kapitsa._base.terminal import visible
+from kapitsa._engine.proposers import TARGET, Piece, PieceReader, proposer_of, short_name, spelling
 from kapitsa._engine.runtime import Runtime
 
-TARGET = "the model itself"
-
 _BANDS = 5
-
-
-@dataclass(frozen=True)
-class Piece:
-    """One token of the reply. A character that spans tokens is in the text of the last."""
-
-    text: str
-    proposer: str
-    round: int  # from 1; the prompt's pass is 0
 
 
 @dataclass(frozen=True)
@@ -78,18 +66,14 @@ def explain(
 ) -> Explanation:
     """`plain` is the same request without speculation, if anything was drafted."""
 
-    def spell(token: int) -> bytes:
-        name = runtime.tokenizer.name_of
-        return runtime.model.token_bytes(token) or name(token).strip("'").encode()
-
     def label(token: int) -> str:
-        return visible(spell(token).decode(errors="backslashreplace"), keep="")
+        return visible(spelling(runtime, token).decode(errors="backslashreplace"), keep="")
 
     steps, emitted = [], 1
     for item in reply.rounds:
         emitted += len(item.path)
         steps.append(_step(item, reply.tokens[emitted - 1], label))
-    pieces = list(_pieces(reply.tokens, steps, spell))
+    pieces = list(PieceReader(runtime).read(reply.tokens, reply.rounds, final=True))
     offered = sorted({row.proposer for step in steps for row in step.rows[1:]})
     counts = Counter(piece.proposer for piece in pieces)
     return Explanation(
@@ -103,10 +87,6 @@ def explain(
     )
 
 
-def _short(drafter: str) -> str:
-    return visible(PurePath(drafter).name or drafter, keep="")
-
-
 def _step(item: Round, choice: int, label: Callable[[int], str]) -> Step:
     tree = item.tree
     columns = zip(tree.tokens, tree.parents, tree.depths, tree.masks, strict=True)
@@ -116,7 +96,7 @@ def _step(item: Round, choice: int, label: Callable[[int], str]) -> Step:
             parent=parent,
             depth=depth,
             sees=[other for other in range(row + 1) if mask >> other & 1],
-            proposer=" + ".join(map(_short, item.proposers[row])) if row else TARGET,
+            proposer=proposer_of(item, row),
             drafted=round(item.draft_probs[row], 4),
             predicted=round(item.calibrated_probs[row], 4),
         )
@@ -124,18 +104,6 @@ def _step(item: Round, choice: int, label: Callable[[int], str]) -> Step:
     ]
     sizes = [Size(n, round(item.expected[n], 4), round(item.cost_ms[n], 4)) for n in item.expected]
     return Step(rows, item.path, label(choice), item.seconds * 1000, sizes)
-
-
-def _pieces(
-    tokens: Sequence[int], steps: Sequence[Step], spell: Callable[[int], bytes]
-) -> Iterator[Piece]:
-    origins = [(TARGET, 0)]
-    for number, step in enumerate(steps, 1):
-        origins += [(step.rows[row].proposer, number) for row in step.path[1:]]
-        origins.append((TARGET, number))
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    for count, (token, origin) in enumerate(zip(tokens, origins, strict=True), 1):
-        yield Piece(visible(decoder.decode(spell(token), final=count == len(tokens))), *origin)
 
 
 def bands_of(rounds: Sequence[Round]) -> list[Band]:
@@ -179,7 +147,7 @@ def _findings(reply: Reply, plain: Reply | None) -> Iterator[str]:
         yield f"In {idle} of {stats.rounds} rounds there was no guess worth checking."
     for drafter, (right, tested) in stats.first_choices.items():
         if tested:
-            yield f"The first guess of {_short(drafter)} was right {right} times in {tested}."
+            yield f"The first guess of {short_name(drafter)} was right {right} times in {tested}."
     if predicted := stats.accepted_prediction_tokens + stats.rejected_prediction_tokens:
         yield (
             f"Of the prediction's {predicted} tokens, {stats.accepted_prediction_tokens} "

@@ -1,29 +1,8 @@
-"use strict";
-// Text from the model reaches the page only through textContent, so it is never read as markup.
-
-const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const proposers = data.proposers.map(([name]) => name);
-const DRAFTER_COLOURS = 6;
 const PLOT = { left: 44, right: 326, top: 10, bottom: 184 };
 
-function add(parent, tag, attributes = {}, text = "") {
-  const element = document.createElementNS(parent.namespaceURI, tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.textContent = text;
-  return parent.appendChild(element);
-}
-
-function cleared(id) {
-  byId(id).replaceChildren();
-  return byId(id);
-}
-
-function colourOf(proposer) {
-  const index = proposers.indexOf(proposer);
-  return `by-${index === 0 ? 0 : 1 + ((index - 1) % DRAFTER_COLOURS)}`;
-}
-
+const colourOf = (proposer) => colourAt(proposers.indexOf(proposer));
 const percent = (value) => `${Math.round(100 * value)}%`;
 const plural = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 
@@ -217,10 +196,7 @@ function showReply() {
     const title = `${piece.round ? `Round ${piece.round}` : "The prompt's pass"}: ${piece.proposer}`;
     add(byId("reply"), "span", { class: colourOf(piece.proposer), title }, piece.text);
   }
-  byId("legend").append("Tokens from");
-  for (const [name, count] of data.proposers) {
-    add(byId("legend"), "span", { class: colourOf(name) }, `${name}: ${count}`);
-  }
+  showLegend(data.proposers);
 }
 
 function listen() {
