@@ -90,6 +90,13 @@ struct Projection {
   bool accumulate = false;
 };
 
+// If there is a gain, a product's input has yet to be filled with the RMS norm of `from`.
+struct Norm {
+  Rows from = {};
+  const float* gain = nullptr;
+  float epsilon = 0;
+};
+
 // Stacks with a part for each expert, of which a row uses `used`.
 struct Experts {
   const Matrix* gate = nullptr;
@@ -325,7 +332,7 @@ class Backend {
   virtual void rms_norm(Rows in, const float* gain, float epsilon, Rows out) = 0;
 
   // Several products of one input, which is first rotated if a matrix asks for that. Against
-  // quantised weights, the CPU rounds it to 8 bits, with a scale for each input_span of a row.
+  // quantised weights, the CPU rounds it to 8 bits, with a scale for each 32 or 1,024 values.
   virtual void project(Rows in, std::span<const Projection> projections) = 0;
 
   // out = factor * in, or out += the same. The two may be the same rows.
@@ -415,16 +422,18 @@ class Backend {
 
   // These three are sequences of the operations above. A backend may fuse one, if no bit changes.
 
-  virtual void norm_and_project(Rows in, const float* gain, float epsilon, Rows normed,
+  virtual void norm_and_project(const Norm& norm, Rows in,
                                 std::span<const Projection> projections) {
-    rms_norm(in, gain, epsilon, normed);
-    project(normed, projections);
+    if (norm.gain != nullptr) rms_norm(norm.from, norm.gain, norm.epsilon, in);
+    project(in, projections);
   }
 
-  // The first projection's rows get the result, and the second's may be left as they are.
-  virtual void project_and_glu(Rows in, std::span<const Projection, 2> gate_and_up,
+  // The first projection's rows get the result, and the second's may be left as they are. Neither
+  // accumulates.
+  virtual void project_and_glu(const Norm& norm, Rows in,
+                               std::span<const Projection, 2> gate_and_up,
                                const Activation& activation) {
-    project(in, gate_and_up);
+    Backend::norm_and_project(norm, in, gate_and_up);
     glu(activation, gate_and_up[0].out, gate_and_up[1].out);
   }
 

@@ -138,7 +138,7 @@ DType dtype_from_name(std::string_view name);
 constexpr bool is_quantized(DType type) { return type >= DType::kQ8; }
 constexpr int dtype_bits(DType type) { return format_of(type).bits; }
 
-// How many values of an input share a scale, where it is rounded to 8 bits for this type.
+// How many values of an input make one whole-number sum, where it is rounded to 8 bits.
 constexpr int input_span(DType type) {
   return format_of(type).scaling == Scaling::kSymmetric ? format_of(type).span : kGroup;
 }

@@ -72,16 +72,13 @@ void Decoder::add_branch(Rows state, const float* post_gain, float scale, Sublay
 
 void Decoder::run_feed_forward(const Layer& layer, Rows state) {
   const float* gain = layer.feed_forward_gain;
-  const auto input = [&] { return normed(state, gain, layer.feed_forward_gates); };
   add_branch(state, layer.feed_forward_post_gain, layer.residual_scale, [&](Sink sink) {
     std::visit(
         [&]<typename Part>(const Part& part) {
           if constexpr (std::is_same_v<Part, DenseAndExperts>) {
-            sublayers_.run(part, input(), state, sink);
-          } else if constexpr (std::is_same_v<Part, Mixture>) {
-            sublayers_.run(part, gain != nullptr ? state : input(), gain, sink);
+            sublayers_.run(part, normed(state, gain, layer.feed_forward_gates), state, sink);
           } else {
-            sublayers_.run(part, input(), sink);
+            sublayers_.run(part, before_norm(state, gain, layer.feed_forward_gates), sink, gain);
           }
         },
         layer.feed_forward);
@@ -120,12 +117,14 @@ Logits Decoder::start(std::span<const Segment> segments, Rows state, Wanted want
     const Rows needed = index < last || last_captured ? state : last_rows(state, wanted.rows);
     const Layer& layer = model_->layers[index];
     if (layer.ngrams.mixer) sublayers_.run(layer.ngrams, state, pass, {state});
-    const Rows in = normed(state, layer.mixer_gain, layer.mixer_gates);
-    add_branch(needed.count > 0 ? state : needed, layer.mixer_post_gain, layer.residual_scale,
-               [&](Sink sink) {
-                 std::visit([&](const auto& mixer) { sublayers_.run(mixer, in, pass, sink); },
-                            layer.mixer);
-               });
+    const Rows in = before_norm(state, layer.mixer_gain, layer.mixer_gates);
+    add_branch(
+        needed.count > 0 ? state : needed, layer.mixer_post_gain, layer.residual_scale,
+        [&](Sink sink) {
+          std::visit(
+              [&](const auto& mixer) { sublayers_.run(mixer, in, pass, sink, layer.mixer_gain); },
+              layer.mixer);
+        });
     if (needed.count == 0) break;
     run_feed_forward(layer, needed);
     add_layer_embedding(index, needed);
@@ -157,6 +156,11 @@ void Decoder::copy_captures(std::span<const Capture> captures, int layer, Rows s
     const Rows rows = state.width > model_->spec.hidden ? sublayers_.streams().mean(state) : state;
     backend_->combine(Combine::kCopy, rows, {}, capture.out, capture.column);
   }
+}
+
+// A model with several streams has gates in place of a gain.
+Rows Decoder::before_norm(Rows state, const float* gain, const StreamGates& gates) {
+  return gain != nullptr ? state : sublayers_.streams().read(gates, state);
 }
 
 Rows Decoder::normed(Rows state, const float* gain, const StreamGates& gates) {

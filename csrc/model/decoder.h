@@ -89,6 +89,7 @@ class Decoder {
   void add_layer_embedding(int index, Rows state);
   void copy_captures(std::span<const Capture> captures, int layer, Rows state);
   Logits read_out(Rows state, int tokens, Scratch& top_memory);
+  Rows before_norm(Rows state, const float* gain, const StreamGates& gates);
   Rows normed(Rows state, const float* gain, const StreamGates& gates);  // by one or the other
 
   std::shared_ptr<const Model> model_;

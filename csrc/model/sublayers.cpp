@@ -11,7 +11,7 @@ Sublayers::Sublayers(const Model& model, Backend& backend)
       backend_(backend),
       streams_(model, backend),
       mixed_(backend),
-      routed_(backend),
+      normed_(backend),
       expert_input_(backend),
       expert_output_(backend),
       projected_{Scratch(backend), Scratch(backend), Scratch(backend), Scratch(backend)} {}
@@ -65,7 +65,15 @@ KvLayer Sublayers::cache_of(const Attention& attention, int group, const Pass& p
           attention.visibility,          attention.score_scale, attention.sinks};
 }
 
-void Sublayers::run(const Attention& attention, Rows in, const Pass& pass, Sink sink) {
+// Points `in` at the rows that the norm will fill, when the next product is run with it.
+Norm Sublayers::defer_norm(Rows& in, const float* gain) {
+  if (gain == nullptr) return {};
+  return {std::exchange(in, normed_.rows(in.count, in.width)), gain, model_.norm_epsilon};
+}
+
+void Sublayers::run(const Attention& attention, Rows in, const Pass& pass, Sink sink,
+                    const float* gain) {
+  const Norm norm = defer_norm(in, gain);
   const bool wanted = sink.rows.count > 0;
   const auto holding = [&](int index, const Linear& linear, bool needed) {
     return needed ? projected_[index].holding(linear, in.count) : Projection{};
@@ -79,7 +87,7 @@ void Sublayers::run(const Attention& attention, Rows in, const Pass& pass, Sink 
                      return each.matrix != nullptr;
                    }).out;
   if (end == present.begin()) return;
-  backend_.project(in, {present.begin(), end});
+  backend_.norm_and_project(norm, in, {present.begin(), end});
 
   const KvLayer cache = cache_of(attention, attention.cache_group, pass, segments_);
   const float epsilon = model_.norm_epsilon;
@@ -134,35 +142,33 @@ void Sublayers::attend_sparsely(const Attention& attention, const KvLayer& cache
   if (inputs.gate.count > 0) backend_.sigmoid_gate(out, inputs.gate);
 }
 
-void Sublayers::run(const Recurrence& layer, Rows in, const Pass& pass, Sink sink) {
+void Sublayers::run(const Recurrence& layer, Rows in, const Pass& pass, Sink sink,
+                    const float* gain) {
+  if (gain != nullptr) in = normed_.normed(in, gain, model_.norm_epsilon);
   layer.mixer->run(model_.share_of(layer, pass.segments), in, sink,
                    {backend_, projected_, mixed_, streams_, pass.tokens});
 }
 
-void Sublayers::run(const FeedForward& weights, Rows in, Sink sink) {
+void Sublayers::run(const FeedForward& weights, Rows in, Sink sink, const float* gain) {
+  const Norm norm = defer_norm(in, gain);
   const std::array projections = {projected_[0].holding(weights.gate, in.count),
                                   projected_[1].holding(weights.up, in.count)};
-  backend_.project_and_glu(in, projections, weights.activation);
+  backend_.project_and_glu(norm, in, projections, weights.activation);
   project(backend_, weights.down, projections[0].out, sink.rows, sink.accumulate);
 }
 
 // The router and a gated shared expert read the normed state. So do the rest, unless `in` has rows.
 void Sublayers::mix(const Mixture& mixture, Rows state, const float* router_gain, Rows in,
                     Sink sink) {
-  const Rows routed = router_gain != nullptr ? routed_.rows(state.count, state.width) : state;
-  if (in.count == 0) in = routed;
+  const Norm norm = defer_norm(state, router_gain);
+  if (in.count == 0) in = state;
   const std::array projections = {projected_[0].holding(mixture.router, in.count),
                                   projected_[1].holding(mixture.shared_gate, in.count),
                                   projected_[2].holding(mixture.shared.gate, in.count),
                                   projected_[3].holding(mixture.shared.up, in.count)};
   const auto& [scores, shared_gate, gate, up] = projections;
   const bool gated = shared_gate.matrix != nullptr;
-  const auto used = std::span(projections).first(gated ? 4 : 1);
-  if (router_gain != nullptr) {
-    backend_.norm_and_project(state, router_gain, model_.norm_epsilon, routed, used);
-  } else {
-    backend_.project(routed, used);
-  }
+  backend_.norm_and_project(norm, state, std::span(projections).first(gated ? 4 : 1));
 
   if (!sink.accumulate) backend_.scale(in, 0, sink.rows, false);  // experts are always added
   backend_.add_experts({.gate = mixture.experts.gate.matrix.get(),

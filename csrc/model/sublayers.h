@@ -27,13 +27,16 @@ class Sublayers {
   // The host writes `turns` at once, so no unfinished pass may be using it.
   Pass begin(std::span<const Segment> segments, Scratch& turns) const;
 
-  void run(const Attention& attention, Rows in, const Pass& pass, Sink sink);
-  void run(const Recurrence& layer, Rows in, const Pass& pass, Sink sink);
-  void run(const FeedForward& weights, Rows in, Sink sink);
-  // In these two, `state` is the input before the layer's norm, if there is a gain.
-  void run(const Mixture& mixture, Rows state, const float* gain, Sink sink) {
-    mix(mixture, state, gain, {}, sink);
+  // With a gain, `in` is the input before the layer's norm.
+  void run(const Attention& attention, Rows in, const Pass& pass, Sink sink,
+           const float* gain = nullptr);
+  void run(const Recurrence& layer, Rows in, const Pass& pass, Sink sink,
+           const float* gain = nullptr);
+  void run(const FeedForward& weights, Rows in, Sink sink, const float* gain = nullptr);
+  void run(const Mixture& mixture, Rows in, Sink sink, const float* gain) {
+    mix(mixture, in, gain, {}, sink);
   }
+  // `state` is the input before the layer's norm.
   void run(const DenseAndExperts& both, Rows in, Rows state, Sink sink);
   // The rows of `embeddings` are those of `in`.
   void run(const LayerEmbedding& weights, Rows in, Rows embeddings, Sink sink);
@@ -41,6 +44,7 @@ class Sublayers {
   Streams& streams() { return streams_; }
 
  private:
+  Norm defer_norm(Rows& in, const float* gain);
   void mix(const Mixture& mixture, Rows state, const float* router_gain, Rows in, Sink sink);
   KvLayer cache_of(const Attention& attention, int group, const Pass& pass,
                    std::vector<Segment>& segments) const;
@@ -52,7 +56,7 @@ class Sublayers {
   Backend& backend_;
   Streams streams_;
   std::vector<Segment> segments_, index_segments_;  // each with the blocks of one group
-  Scratch mixed_, routed_, expert_input_, expert_output_;
+  Scratch mixed_, normed_, expert_input_, expert_output_;
   std::array<Scratch, 4> projected_;
 };
 

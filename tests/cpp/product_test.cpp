@@ -3,13 +3,14 @@
 #include <array>
 #include <bit>
 
+#include "backend/cpu/kernels.h"
 #include "operands.h"
 #include "weights.h"
 
 namespace kapitsa::testing {
 namespace {
 
-// Activations whose rounding to 8 bits is known. Each pair of groups has a power of two for its
+// Activations whose rounding to 8 bits is known. Each long span has a power of two for its
 // step, and each group a value of 127 steps. The first two rows hold only extreme codes, and the
 // third starts with zeros. With `own_steps`, each group has a step of its own.
 struct Activations {
@@ -17,7 +18,7 @@ struct Activations {
     for (int row = 0; row < rows; ++row) {
       float step = 0;
       for (int first = 0; first < width; first += kGroup) {
-        if (own_steps || first % (2 * kGroup) == 0)
+        if (own_steps || first % cpu::kLongInputSpan == 0)
           step = row == 2 && first == 0 ? 0 : std::ldexp(1.0F, -random.below(10));
         const int size = std::min(kGroup, width - first);
         const int extreme = random.below(size);
@@ -176,6 +177,36 @@ TEST(a_matrix_with_a_rotation_gives_the_product_of_the_rotated_input) {
       for (size_t m = 0; m < kinds.size(); ++m) {
         CHECK(actual[m].part(0, 0, rows * 19) == expected[m].part(0, 0, rows * 19), "block ", block,
               " matrix ", m);
+      }
+    }
+  });
+}
+
+TEST(a_fused_norm_and_gate_give_the_bits_of_separate_operations) {
+  for_each_backend([](Backend& backend) {
+    Random random(4);
+    for (const auto& [gate, up] : {std::pair{DType::kQ4G64, DType::kQ6G64},
+                                   {DType::kQ8, DType::kQ4G64},
+                                   {DType::kF16, DType::kF16}}) {
+      const std::array matrices = {Weights(random, {gate, 75, 600}).load(backend),
+                                   Weights(random, {up, 75, 600}).load(backend)};
+      const Operand<float> gain(random.floats(600, 1));
+      const Operand<float> bias(random.floats(75, 1));
+      for (const int rows : {1, 19}) {
+        Table state = random_table(random, rows, 600);
+        Table normed = random_table(random, rows, 600);
+        std::vector<Table> out(4, random_table(random, rows, 75));
+        const auto pair = [&](int first) {
+          return std::array{Projection{matrices[0].get(), bias.data(), out[first].rows()},
+                            Projection{matrices[1].get(), bias.data(), out[first + 1].rows()}};
+        };
+        backend.project_and_glu({state.rows(), gain.data(), 1e-5F}, normed.rows(), pair(0), {});
+        backend.rms_norm(state.rows(), gain.data(), 1e-5F, normed.rows());
+        backend.project(normed.rows(), pair(2));
+        backend.glu({}, out[2].rows(), out[3].rows());
+        backend.finish();
+        CHECK(out[0].part(0, 0, rows * 75) == out[2].part(0, 0, rows * 75), dtype_name(gate));
+        CHECK(out[0].intact(), dtype_name(gate));
       }
     }
   });

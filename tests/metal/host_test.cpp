@@ -250,8 +250,8 @@ TEST(host_gates_two_types_of_one_kernel_with_the_bits_of_separate_products) {
       const auto run = [&](bool fused) {
         const std::array out = {Projection{weights[0], nullptr, probe.zeros(rows, 20)},
                                 Projection{weights[1], nullptr, probe.zeros(rows, 20)}};
-        fused ? backend->project_and_glu(in, out, {})
-              : backend->Backend::project_and_glu(in, out, {});
+        fused ? backend->project_and_glu({}, in, out, {})
+              : backend->Backend::project_and_glu({}, in, out, {});
         backend->finish();
         return metal::values_of(out[0].out);
       };

@@ -164,6 +164,7 @@ Q8Task AttentionOps::begin_task(const Call& call, const QueryRun& run, int threa
                                               std::min(position + reach, task.slots)};
     task.first = std::min(task.first, own.first);
     task.end = std::max(task.end, own.end);
+    prefetch_head(call.query(run, std::min(at + 4, run.count - 1)).values, call.size);
     kernels_.rotate_head(query.values, call.size, call.rotary, query.input, floats);
     kernels_.round_query(task, at, floats, call.cache.scale());
   }
@@ -184,6 +185,7 @@ void AttentionOps::attend_whole(const Call& call, const QueryRun& run, int threa
   }
   for (int at = 0; at < run.count; ++at) {
     const Call::Query query = call.query(run, at);
+    prefetch_head(call.query(run, std::min(at + 4, run.count - 1)).out, call.size);
     kernels_.finish_part(task.head, parts + at * call.part_size, query.sink, query.out);
   }
 }

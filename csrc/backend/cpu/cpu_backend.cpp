@@ -83,9 +83,17 @@ class CpuBackend final : public Backend {
   }
 
   void project(Rows in, std::span<const Projection> projections) override {
-    jobs_.clear();
-    for (const Projection& projection : projections) jobs_.push_back({projection, 0, 0, in.count});
-    products_.run(in, jobs_);
+    multiply(in, projections, {});
+  }
+
+  void norm_and_project(const Norm& norm, Rows in,
+                        std::span<const Projection> projections) override {
+    multiply(in, projections, {norm});
+  }
+
+  void project_and_glu(const Norm& norm, Rows in, std::span<const Projection, 2> gate_and_up,
+                       const Activation& activation) override {
+    multiply(in, gate_and_up, {norm, &activation});
   }
 
   void scale(Rows in, float factor, Rows out, bool accumulate) override {
@@ -216,6 +224,12 @@ class CpuBackend final : public Backend {
   void finish() override {}  // every operation has run by the time it returns
 
  private:
+  void multiply(Rows in, std::span<const Projection> projections, const Fused& fused) {
+    jobs_.clear();
+    for (const Projection& projection : projections) jobs_.push_back({projection, 0, 0, in.count});
+    products_.run(in, jobs_, fused);
+  }
+
   ThreadPool pool_;
   Isa isa_;
   const Kernels& kernels_;

@@ -22,16 +22,14 @@ void ExpertOps::run(const Experts& experts, Rows in, Rows scores, Rows out) {
   sort_uses(scores.width);
   const Rows wide = rows_in(wide_, count_of(uses_), in.width);
   const Rows gate = rows_in(gate_, wide.count, experts.gate->part_rows());
-  const Rows up = rows_in(up_, wide.count, gate.width);
   for_each_row(pool_, wide, [&](int use) {
     std::copy_n(row_of(in, use / experts.used), in.width, row_of(wide, uses_[use].place));
   });
 
-  multiply(wide, std::array{Projection{experts.gate, experts.gate_bias, gate},
-                            Projection{experts.up, experts.up_bias, up}});
-  for_each_row(pool_, gate, [&](int row) {
-    kernels_.glu(experts.activation, row_of(gate, row), row_of(up, row), gate.width);
-  });
+  multiply(wide,
+           std::array{Projection{experts.gate, experts.gate_bias, gate},
+                      Projection{experts.up, experts.up_bias, gate}},
+           &experts.activation);
   multiply(gate, std::array{Projection{experts.down, experts.down_bias, wide}});
 
   for_each_row(pool_, out, [&](int row) {
@@ -90,7 +88,8 @@ void ExpertOps::sort_uses(int experts) {
   for (Use& use : uses_) use.place += starts_[use.expert];
 }
 
-void ExpertOps::multiply(Rows in, std::span<const Projection> projections) {
+void ExpertOps::multiply(Rows in, std::span<const Projection> projections,
+                         const Activation* activation) {
   jobs_.clear();
   for (const Projection& projection : projections) {
     for (int expert = 0; expert + 1 < count_of(starts_); ++expert) {
@@ -101,7 +100,7 @@ void ExpertOps::multiply(Rows in, std::span<const Projection> projections) {
       jobs_.push_back({own, expert, starts_[expert], rows});
     }
   }
-  products_.run(in, jobs_);
+  products_.run(in, jobs_, {.activation = activation});
 }
 
 }  // namespace kapitsa::cpu

@@ -24,7 +24,8 @@ class ExpertOps {
 
   void route(const Experts& experts, Rows scores);
   void sort_uses(int experts);
-  void multiply(Rows in, std::span<const Projection> projections);
+  void multiply(Rows in, std::span<const Projection> projections,
+                const Activation* activation = nullptr);
 
   const Kernels& kernels_;
   ThreadPool& pool_;
@@ -32,7 +33,7 @@ class ExpertOps {
   std::vector<Use> uses_;    // row by row, each row's best expert first
   std::vector<int> starts_;  // each expert's first place, and then the end
   std::vector<Product> jobs_;
-  std::vector<float> ranked_, wide_, gate_, up_;
+  std::vector<float> ranked_, wide_, gate_;
 };
 
 }  // namespace kapitsa::cpu

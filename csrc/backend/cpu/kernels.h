@@ -32,7 +32,12 @@ inline constexpr int kParts = 8;
 // Quantised activations lie in bands of up to 8 rows: band by band, group by group, row by row.
 inline constexpr int kBandRows = 8;
 
-// Where two groups share a scale, the first holds it, their whole sum and the pair offsets.
+// Weights whose scales span several groups were rotated in long blocks, so this many values of
+// their input lose next to nothing by sharing a scale. It is then applied that much less often.
+inline constexpr int kLongInputSpan = kLongestRotation;
+
+// Where groups share the weights' scale, the first holds their whole sum and the pair offsets.
+// The first group of a long input span holds its scale.
 struct ActivationGroup {
   int8_t codes[kGroup];
   float scale;
@@ -48,7 +53,7 @@ struct InputRow {
   const float* values;
   int width;
   Rotation rotation;
-  int span;  // one group or two
+  int span;  // of the weights' scales: one group or two
   ActivationGroup* out;
   int stride;  // from one group to the next
 };
@@ -66,6 +71,9 @@ struct PanelProduct {
   float* out = nullptr;
   int out_stride = 0;
   bool accumulate = false;
+  // If there is one, the result is the gate of a GLU with `up`, which is [row][kPanel].
+  const Activation* activation = nullptr;
+  const float* up = nullptr;
 };
 
 // A KV block has each layer's heads one after another, padded to whole vectors.

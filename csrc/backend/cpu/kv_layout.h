@@ -31,4 +31,9 @@ inline float* floats_of(const KvHead& head, int slot) {
          slot % kBlockTokens * head.padded_size;
 }
 
+// One head's values lie a whole row apart, which the processor does not foresee.
+inline void prefetch_head(const float* values, int size) {
+  for (int at = 0; at < size; at += kLanes) __builtin_prefetch(values + at);
+}
+
 }  // namespace kapitsa::cpu

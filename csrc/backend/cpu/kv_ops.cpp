@@ -120,6 +120,9 @@ void KvOps::store(const KvLayer& cache, Rows keys, Rows values, const Rotary& ro
     for (const Segment& segment : cache.segments) {
       const KvHead stored = head_of(cache.shape, segment.blocks, cache.layer, head);
       for (int row = segment.first; row < segment.first + segment.count; ++row, ++input) {
+        const int ahead = std::min(input + 3, keys.count - 1);
+        prefetch_head(row_of(keys, ahead) + head * size, size);
+        prefetch_head(row_of(values, ahead) + head * size, size);
         kernels_.rotate_head(row_of(keys, input) + head * size, size, rotary, input, key);
         const float* value = row_of(values, input) + head * size;
         if (cache.shape.type == KvType::kF16) {

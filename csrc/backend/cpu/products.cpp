@@ -6,29 +6,73 @@
 
 namespace kapitsa::cpu {
 
-void Products::run(Rows in, std::span<Product> products) {
-  if (hook_) hook_(in, products);
-  find_bands(in, products);
+namespace {
+
+int64_t groups_of(Rows in, const Matrix& matrix) {
+  return round_up(in.width, input_span(matrix.shape().type)) / kGroup;
+}
+
+PanelProduct at_panel(PanelProduct job, int panel) {
+  const int first = panel * kPanel;
+  job.panel += panel * job.panel_bytes;
+  job.outputs = std::min(kPanel, job.out_stride - first);
+  job.out += first;
+  if (job.bias != nullptr) job.bias += first;
+  return job;
+}
+
+}  // namespace
+
+void Products::run(Rows in, std::span<Product> products, Fused fused) {
   inputs_used_ = 0;
-  panel_ends_.clear();
+  if (hook_) {
+    prepare_input(in, std::exchange(fused.norm, {}));
+    hook_(in, products);
+  }
+  find_bands(in, products);
   first_panels_.clear();
+  for (const Product& product : products) first_panels_.push_back(first_panel(in, product));
+  prepare_input(in, fused.norm);
+
+  const bool gated = fused.activation != nullptr;
+  if (gated) ups_.reserve(static_cast<size_t>(in.count) * kPanel);
+  panel_ends_.clear();
   int panels = 0;
-  for (const Product& product : products) {
+  for (const Product& product : products.first(products.size() / (gated ? 2 : 1))) {
     panels += static_cast<int>(ceil_div(product.projection.out.width, kPanel));
     panel_ends_.push_back(panels);
-    first_panels_.push_back(first_panel(in, product));
   }
-
-  pool_.run(panels, [&](int panel, int /*thread*/) {
+  pool_.run(panels, [&](int panel, int thread) {
     const auto index = std::ranges::upper_bound(panel_ends_, panel) - panel_ends_.begin();
     if (index > 0) panel -= panel_ends_[index - 1];
-    PanelProduct job = first_panels_[index];
-    const int first = panel * kPanel;
-    job.panel += panel * job.panel_bytes;
-    job.outputs = std::min(kPanel, job.out_stride - first);
-    job.out += first;
-    if (job.bias != nullptr) job.bias += first;
-    (job.quantized != nullptr ? kernels_.quantized_product : kernels_.float_product)(job);
+    PanelProduct job = at_panel(first_panels_[index], panel);
+    if (gated) {
+      PanelProduct up = at_panel(first_panels_[index + panel_ends_.size()], panel);
+      job.up = up.out = ups_[thread];
+      up.out_stride = kPanel;
+      multiply(up);
+      job.activation = fused.activation;
+    }
+    multiply(job);
+  });
+}
+
+void Products::multiply(const PanelProduct& job) const {
+  (job.quantized != nullptr ? kernels_.quantized_product : kernels_.float_product)(job);
+}
+
+void Products::prepare_input(Rows in, const Norm& norm) {
+  if (norm.gain == nullptr && inputs_used_ == 0) return;
+  for_each_row(pool_, in, [&](int row) {
+    float* values = row_of(in, row);
+    if (norm.gain != nullptr)
+      kernels_.rms_norm(row_of(norm.from, row), norm.gain, norm.epsilon, in.width, values);
+    for (Quantized& input : std::span(inputs_).first(inputs_used_)) {
+      const Matrix& matrix = *input.matrix;
+      const auto [first, rows] = bands_[row];
+      kernels_.quantize_row({values, in.width, matrix.rotation(), input_span(matrix.shape().type),
+                             &input.groups[first * groups_of(in, matrix) + row - first], rows});
+    }
   });
 }
 
@@ -43,11 +87,11 @@ void Products::find_bands(Rows in, std::span<const Product> products) {
   }
 }
 
-// Matrices that round and rotate their input alike share the work.
+// Where prepare_input will put it. Matrices that round and rotate their input alike share the work.
 const ActivationGroup* Products::quantized(Rows in, const Product& product) {
   const Matrix& matrix = *product.projection.matrix;
   const int span = input_span(matrix.shape().type);
-  const int64_t groups = round_up(in.width, span) / kGroup;
+  const int64_t groups = groups_of(in, matrix);
   for (const Quantized& input : std::span(inputs_).first(inputs_used_)) {
     if (input_span(input.matrix->shape().type) == span && input.matrix->rotates_like(matrix))
       return &input.groups[product.first_row * groups];
@@ -56,11 +100,6 @@ const ActivationGroup* Products::quantized(Rows in, const Product& product) {
   Quantized& input = inputs_[inputs_used_++];
   input.matrix = &matrix;
   input.groups.resize(std::max<size_t>(input.groups.size(), in.count * groups));
-  for_each_row(pool_, in, [&](int row) {
-    const auto [first, rows] = bands_[row];
-    kernels_.quantize_row({row_of(in, row), in.width, matrix.rotation(), span,
-                           &input.groups[first * groups + row - first], rows});
-  });
   return &input.groups[product.first_row * groups];
 }
 

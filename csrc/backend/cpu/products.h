@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backend/cpu/packed_matrix.h"
+#include "backend/cpu/thread_scratch.h"
 
 namespace kapitsa::cpu {
 
@@ -20,14 +21,22 @@ struct Product {
 // Sees each input before it is multiplied, and may give its products other matrices.
 using InputHook = std::function<void(Rows in, std::span<Product> products)>;
 
+// What shares a hand-over with the products, or with the rounding of their input.
+struct Fused {
+  Norm norm = {};
+  // With one, the first half of the products are gates, and the second half their ups. Only the
+  // gates' rows are written.
+  const Activation* activation = nullptr;
+};
+
 // Runs any number of products of one input as one job, which threads divide by panel.
 class Products {
  public:
   Products(const Kernels& kernels, ThreadPool& pool, InputHook hook)
-      : kernels_(kernels), pool_(pool), hook_(std::move(hook)) {}
+      : kernels_(kernels), pool_(pool), hook_(std::move(hook)), ups_(pool.threads()) {}
 
   // The row ranges cover the input, and any two are either the same or apart.
-  void run(Rows in, std::span<Product> products);
+  void run(Rows in, std::span<Product> products, Fused fused = {});
 
  private:
   // The input as some of the matrices need it.
@@ -44,10 +53,13 @@ class Products {
   void find_bands(Rows in, std::span<const Product> products);
   const ActivationGroup* quantized(Rows in, const Product& product);
   PanelProduct first_panel(Rows in, const Product& product);
+  void prepare_input(Rows in, const Norm& norm);
+  void multiply(const PanelProduct& job) const;
 
   const Kernels& kernels_;
   ThreadPool& pool_;
   InputHook hook_;
+  ThreadScratch ups_;
   std::vector<Quantized> inputs_;
   int inputs_used_ = 0;
   std::vector<Band> bands_;      // for each row

@@ -84,16 +84,19 @@ class MetalBackend final : public Backend {
     metal::project(stream_, in, projections);
   }
 
-  void norm_and_project(Rows in, const float* gain, float epsilon, Rows normed,
+  void norm_and_project(const Norm& norm, Rows in,
                         std::span<const Projection> projections) override {
-    const bool fused = metal::norm_and_project(stream_, in, gain, epsilon, projections[0]);
-    Backend::norm_and_project(in, gain, epsilon, normed, projections.subspan(fused ? 1 : 0));
+    const bool fused =
+        norm.gain != nullptr &&
+        metal::norm_and_project(stream_, norm.from, norm.gain, norm.epsilon, projections[0]);
+    Backend::norm_and_project(norm, in, projections.subspan(fused ? 1 : 0));
   }
 
-  void project_and_glu(Rows in, std::span<const Projection, 2> gate_and_up,
+  void project_and_glu(const Norm& norm, Rows in, std::span<const Projection, 2> gate_and_up,
                        const Activation& activation) override {
+    if (norm.gain != nullptr) rms_norm(norm.from, norm.gain, norm.epsilon, in);
     if (metal::project_and_glu(stream_, in, gate_and_up, activation)) return;
-    Backend::project_and_glu(in, gate_and_up, activation);
+    Backend::project_and_glu({}, in, gate_and_up, activation);
   }
 
   void scale(Rows in, float factor, Rows out, bool accumulate) override {

@@ -45,6 +45,9 @@ KAPITSA_INLINE void write_sums(const PanelProduct& product, int row, const float
     if (product.accumulate) value = value + load(out + at, count);
     store(out + at, value, count);
   }
+  if (product.activation != nullptr) {
+    glu(*product.activation, out, product.up + row * kPanel, product.outputs);
+  }
 }
 
 }  // namespace kapitsa::cpu::KAPITSA_ISA

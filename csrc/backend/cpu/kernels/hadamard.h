@@ -24,15 +24,24 @@ KAPITSA_INLINE void hadamard(float* values, int size) {
   for (int at = 0; at < size; at += kLanes) {
     store(values + at, butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(load(values + at))))));
   }
-  for (int distance = kLanes; distance < size; distance *= 2) {
-    for (int first = 0; first < size; first += 2 * distance) {
-      for (int at = first; at < first + distance; at += kLanes) {
-        const Floats low = load(values + at);
-        const Floats high = load(values + at + distance);
-        store(values + at, low + high);
-        store(values + at + distance, low - high);
+  int distance = kLanes;
+  for (; 4 * distance <= size; distance *= 4) {  // two steps at once
+    for (int first = 0; first < size; first += 4 * distance) {
+      for (float* at = values + first; at < values + first + distance; at += kLanes) {
+        const Floats x[] = {load(at), load(at + distance), load(at + 2 * distance),
+                            load(at + 3 * distance)};
+        store(at, (x[0] + x[1]) + (x[2] + x[3]));
+        store(at + distance, (x[0] - x[1]) + (x[2] - x[3]));
+        store(at + 2 * distance, (x[0] + x[1]) - (x[2] + x[3]));
+        store(at + 3 * distance, (x[0] - x[1]) - (x[2] - x[3]));
       }
     }
+  }
+  for (int at = 0; at + distance < size; at += kLanes) {
+    const Floats low = load(values + at);
+    const Floats high = load(values + at + distance);
+    store(values + at, low + high);
+    store(values + at + distance, low - high);
   }
 }
 

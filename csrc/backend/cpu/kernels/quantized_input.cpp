@@ -19,32 +19,30 @@ KAPITSA_INLINE void store_sums_of_two(ActivationGroup& first, Floats sums) {
   first.pair_offsets[1] = static_cast<int16_t>(-8 * (all - some));
 }
 
-// `Groups` groups that share a scale. Values from `count` on read as zero.
-template <int Groups>
-KAPITSA_INLINE void quantize_span(const float* in, int count, ActivationGroup* out, int stride) {
-  Floats values[2 * Groups];
-  Floats magnitudes = splat(0);
-  KAPITSA_UNROLL
-  for (int v = 0; v < 2 * Groups; ++v) {
-    values[v] = count > v * kLanes ? load(in + v * kLanes, count - v * kLanes) : splat(0);
-    magnitudes = max(magnitudes, max(values[v], splat(0) - values[v]));
+// Values from `count` on read as zero.
+KAPITSA_INLINE Floats vector_of(const float* in, int count, int at) {
+  return count > at ? load(in + at, count - at) : splat(0);
+}
+
+// Sets the scale that the values share, and returns its inverse.
+KAPITSA_INLINE Floats choose_scale(const float* in, int count, ActivationGroup& first) {
+  Floats highs = splat(0);
+  Floats lows = splat(0);
+  for (int at = 0; at < count; at += kLanes) {
+    highs = max(highs, vector_of(in, count, at));
+    lows = min(lows, vector_of(in, count, at));
   }
-  const float largest = max_of_lanes(magnitudes);
-  const Floats inverse = splat(largest > 1e-30F ? 127 / largest : 0);
-  out->scale = largest / 127;
-  if constexpr (Groups == 2) {
-    const Floats rounder = splat(0x1.8p23F);
-    Floats sums = splat(0);
-    KAPITSA_UNROLL
-    for (int v = 0; v < 2 * Groups; ++v) {
-      const Floats codes = values[v] * inverse + rounder - rounder;
-      store_codes(out[v / 2 * stride].codes + v % 2 * kLanes, codes);
-      sums = sums + codes;
-    }
-    store_sums_of_two(*out, sums);
-  } else {
-    const int32_t low_sum = store_codes(out->codes, values[0] * inverse);
-    const int32_t high_sum = store_codes(out->codes + kLanes, values[1] * inverse);
+  const float largest = max_of_lanes(max(highs, splat(0) - lows));
+  first.scale = largest / 127;
+  return splat(largest > 1e-30F ? 127 / largest : 0);
+}
+
+void quantize_groups(const float* in, int width, ActivationGroup* out, int stride) {
+  for (; width > 0; width -= kGroup, in += kGroup, out += stride) {
+    const Floats inverse = choose_scale(in, lesser(width, kGroup), *out);
+    const int32_t low_sum = store_codes(out->codes, vector_of(in, width, 0) * inverse);
+    const int32_t high_sum =
+        store_codes(out->codes + kLanes, vector_of(in, width, kLanes) * inverse);
     out->total = out->scale * static_cast<float>(low_sum + high_sum);
     out->negated_sums[0] = -low_sum;
     out->negated_sums[1] = -high_sum;
@@ -52,10 +50,20 @@ KAPITSA_INLINE void quantize_span(const float* in, int count, ActivationGroup* o
   }
 }
 
-template <int Groups>
-void quantize_spans(const float* in, int width, ActivationGroup* out, int stride) {
-  for (int at = 0; at < width; at += Groups * kGroup, out += Groups * stride) {
-    quantize_span<Groups>(in + at, width - at, out, stride);
+void quantize_long_spans(const float* in, int width, ActivationGroup* out, int stride) {
+  const Floats rounder = splat(0x1.8p23F);
+  for (; width > 0; width -= kLongInputSpan, in += kLongInputSpan) {
+    const Floats inverse = choose_scale(in, lesser(width, kLongInputSpan), *out);
+    for (int at = 0; at < lesser(width, kLongInputSpan); at += 2 * kGroup, out += 2 * stride) {
+      Floats sums = splat(0);
+      KAPITSA_UNROLL
+      for (int v = 0; v < 4; ++v) {
+        const Floats codes = vector_of(in, width, at + v * kLanes) * inverse + rounder - rounder;
+        store_codes(out[v / 2 * stride].codes + v % 2 * kLanes, codes);
+        sums = sums + codes;
+      }
+      store_sums_of_two(*out, sums);
+    }
   }
 }
 
@@ -69,7 +77,7 @@ void rotate(const float* in, int width, const Rotation& rotation, float* out) {
 }
 
 void quantize_row(const InputRow& row) {
-  const auto quantize = row.span == kGroup ? quantize_spans<1> : quantize_spans<2>;
+  const auto quantize = row.span == kGroup ? quantize_groups : quantize_long_spans;
   const auto [factors, block] = row.rotation;
   if (factors == nullptr) return quantize(row.values, row.width, row.out, row.stride);
   alignas(kCacheLine) float rotated[kLongestRotation];

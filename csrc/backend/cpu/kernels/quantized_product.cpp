@@ -2,7 +2,8 @@
 //
 // Each output is built group by group in column order: the exact integer dot product of the
 // centred codes, times the product of the two scales, is added by one FMA, and a bias by another.
-// Two groups that share their scales count as one, which halves the work outside the dot products.
+// Two groups that share the weights' scale count as one. There the activations' scale is left out
+// until a long input span is summed, which leaves a third of the work outside the dot products.
 // The row count only decides how much of that is in registers at once.
 //
 // The tables whose steps span whole groups share one kernel, under Scaling::kTable. It turns each
@@ -184,7 +185,12 @@ KAPITSA_TILE void add_tile(const Group& group, int half, int first_vector,
     KAPITSA_UNROLL
     for (int row = 0; row < Rows; ++row) {
       const Floats dot = Ops::finish(sums[row][v], negated_sum(row));
-      add_term<Kind>(dot, factors, in[row], negated_sum(row), totals[row][first_vector + v]);
+      Floats& total = totals[row][first_vector + v];
+      if constexpr (Groups > 1) {
+        total = fma(dot, factors.scale, total);
+      } else {
+        add_term<Kind>(dot, factors, in[row], negated_sum(row), total);
+      }
     }
   }
 }
@@ -213,6 +219,18 @@ KAPITSA_INLINE void add_group(const Group& group, int half, const ActivationGrou
   }
 }
 
+template <int Rows>
+KAPITSA_INLINE void add_scaled_rows(const Floats (*sums)[kVectors], const ActivationGroup* scales,
+                                    Floats (*totals)[kVectors]) {
+  asm volatile("" : "+r"(totals));  // or the compiler moves them in and out of registers
+  KAPITSA_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    KAPITSA_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      totals[row][v] = fma(sums[row][v], splat(scales[row].scale), totals[row][v]);
+  }
+}
+
 // Takes all rows through a group before the next, so that reading memory and multiplying overlap.
 template <int Bits, Scaling Kind, int Groups, int Rows>
 void multiply_band(const PanelProduct& product, int first_row) {
@@ -236,20 +254,32 @@ void multiply_band(const PanelProduct& product, int first_row) {
                  product.format.scaling,
                  kHasTable<Kind> ? table->levels : nullptr};
   Prefetcher prefetcher(product, first_row, Rows);
-  for (int index = 0; index < groups; index += Groups, in += Groups * Rows) {
-    group.index = index & span_mask;
-    if (group.index == 0) {
-      group.records = weights;
-      const Upcoming records = prefetcher.pass(weights, record_bytes);
-      for (int at = 0; at < record_bytes; at += kCacheLine) records.fetch(at);
-      weights += record_bytes;
+  const auto add_groups = [&](int first, int end, auto* sums) __attribute__((always_inline)) {
+    for (int index = first; index < end; index += Groups, in += Groups * Rows) {
+      group.index = index & span_mask;
+      if (group.index == 0) {
+        group.records = weights;
+        const Upcoming records = prefetcher.pass(weights, record_bytes);
+        for (int at = 0; at < record_bytes; at += kCacheLine) records.fetch(at);
+        weights += record_bytes;
+      }
+      group.codes = weights;
+      const Upcoming codes = prefetcher.pass(weights, Groups * kVectors * kCodeBytes<Bits>);
+      weights += Groups * kVectors * kCodeBytes<Bits>;
+      add_group<Bits, Kind, Groups, Rows>(group, 0, in, sums, codes);
+      if constexpr (kInHalves<Kind>) {
+        add_group<Bits, Kind, Groups, Rows>(group, 1, in, sums, codes.after(kCodeBytes<Bits>));
+      }
     }
-    group.codes = weights;
-    const Upcoming codes = prefetcher.pass(weights, Groups * kVectors * kCodeBytes<Bits>);
-    weights += Groups * kVectors * kCodeBytes<Bits>;
-    add_group<Bits, Kind, Groups, Rows>(group, 0, in, totals, codes);
-    if constexpr (kInHalves<Kind>) {
-      add_group<Bits, Kind, Groups, Rows>(group, 1, in, totals, codes.after(kCodeBytes<Bits>));
+  };
+  if constexpr (Groups == 1) {
+    add_groups(0, groups, totals);
+  } else {
+    for (int first = 0; first < groups; first += kLongInputSpan / kGroup) {
+      const ActivationGroup* scales = in;
+      Floats sums[Rows][kVectors] = {};
+      add_groups(first, lesser(groups, first + kLongInputSpan / kGroup), sums);
+      add_scaled_rows<Rows>(sums, scales, totals);
     }
   }
   for (int row = 0; row < Rows; ++row) {
