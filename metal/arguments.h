@@ -36,7 +36,16 @@ struct RowsView {
 
 // Weights, in the canonical layout of base/dtype.h.
 
-enum Storage : int { kFloats, kHalves, kBfloats, kFourBits, kSixBits, kEightBits, kLevels };
+enum Storage : int {
+  kFloats,
+  kHalves,
+  kBfloats,
+  kTwoBits,
+  kFourBits,
+  kSixBits,
+  kEightBits,
+  kLevels
+};
 enum Scales : int {
   kUnscaled,
   kSymmetric,
@@ -125,7 +134,7 @@ struct Use {
   int tile_rows;  // 0 unless it is the first of a tile
 };
 
-enum RowOperation : int { kNorm, kScale, kAddScaled, kAddGated, kAddExperts, kRotate };
+enum RowOperation : int { kNorm, kScale, kAddScaled, kAddGated, kAddExperts, kRotate, kRotateBack };
 
 struct RowStep {
   RowsView in;  // for experts, a row for each use

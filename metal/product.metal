@@ -196,8 +196,10 @@ PRODUCTS(bf16, kBfloats, kUnscaled, kHalves, 32)
 PRODUCTS(q4, kFourBits, kSymmetric, kHalves, 32)
 PRODUCTS(q6, kSixBits, kSymmetric, kHalves, 32)
 PRODUCTS(q8, kEightBits, kSymmetric, kHalves, 32)
+PRODUCTS(q2g64, kTwoBits, kSymmetric, kHalves, 64)  // and q2g128
 PRODUCTS(q4g64, kFourBits, kSymmetric, kHalves, 64)
 PRODUCTS(q6g64, kSixBits, kSymmetric, kHalves, 64)
+PRODUCTS(k2, kTwoBits, kHalfFloors, kHalves, 16)
 PRODUCTS(k4, kFourBits, kTwoLevel, kHalves, 32)
 PRODUCTS(k6, kSixBits, kTwoLevel, kHalves, 32)
 PRODUCTS(k4h, kFourBits, kTwoLevelHalves, kHalves, 16)
@@ -207,9 +209,11 @@ PRODUCTS(iq4, kLevels, kTable, kHalves, 32)
 PRODUCTS(iq4xs, kLevels, kTableSteps, kHalves, 32)  // and iq3s and iq3xxs
 PRODUCTS(iq2, kLevels, kTableHalves, kHalves, 16)
 PRODUCTS(mxfp4, kLevels, kTableExponent, kHalves, 32)
+AFFINE_PRODUCTS(a2, kTwoBits, 32)
 AFFINE_PRODUCTS(a4, kFourBits, 32)
 AFFINE_PRODUCTS(a6, kSixBits, 32)
 AFFINE_PRODUCTS(a8, kEightBits, 32)
-AFFINE_PRODUCTS(a4, kFourBits, 64)  // these also take spans of 128
+AFFINE_PRODUCTS(a2, kTwoBits, 64)  // these also take spans of 128
+AFFINE_PRODUCTS(a4, kFourBits, 64)
 AFFINE_PRODUCTS(a6, kSixBits, 64)
 AFFINE_PRODUCTS(a8, kEightBits, 64)

@@ -16,13 +16,13 @@ inline float stepped(constant RowStep& step, int row, int at, float before) {
   return fma(step.number, value, step.operation == kAddScaled ? before : 0.0f);
 }
 
-// As Rotation in backend/views.h. A simdgroup takes a block, and a lane reads back only what it
-// wrote.
+// As Rotation in backend/views.h, or going `back`, with the factors last. A simdgroup takes a
+// block, and a lane reads back only what it wrote.
 inline void rotate_row(device const float* in, device const float* factors, int block, int width,
-                       device float* out, int simd, int lane) {
+                       bool back, device float* out, int simd, int lane) {
   for (int start = simd * block + lane; start < width; start += kSimdgroups * block) {
     for (int at = start; at < start + block; at += kLanes) {
-      out[at] = hadamard_of_lanes(in[at] * factors[at], lane);
+      out[at] = hadamard_of_lanes(back ? in[at] : in[at] * factors[at], lane);
     }
     for (int distance = kLanes; distance < block; distance *= 2) {
       for (int at = start; at < start + block; at += kLanes) {
@@ -33,6 +33,7 @@ inline void rotate_row(device const float* in, device const float* factors, int 
         out[at + distance] = low - high;
       }
     }
+    for (int at = start; back && at < start + block; at += kLanes) out[at] *= factors[at];
   }
 }
 
@@ -49,9 +50,9 @@ KERNEL(row_steps, RowArguments) {
                 parts);
       continue;
     }
-    if (step.operation == kRotate) {
-      rotate_row(row_of(step.in, row), step.factors, int(step.number), step.in.width, out, simd,
-                 lane);
+    if (step.operation == kRotate || step.operation == kRotateBack) {
+      rotate_row(row_of(step.in, row), step.factors, int(step.number), step.in.width,
+                 step.operation == kRotateBack, out, simd, lane);
       continue;
     }
     for (int at = simd * kLanes + lane; at < step.out.width; at += kThreads) {

@@ -30,9 +30,10 @@ constexpr bool is_centred(int kind) {
 
 constexpr int group_bytes(int storage) {
   return storage == kFloats      ? 128
-         : storage < kFourBits   ? 64
+         : storage < kTwoBits    ? 64
          : storage == kEightBits ? 32
          : storage == kSixBits   ? 24
+         : storage == kTwoBits   ? 8
                                  : 16;
 }
 
@@ -122,7 +123,10 @@ INLINE float2 read_scale(const thread WeightRow& row, int kind, int first, int f
   const int shift = row.weights->span_shift;
   device const uint8_t* record = row.records + (first >> shift) * row.weights->record_size;
   const int storage = storage_of(kind);
-  const float unit = storage == kFourBits ? 0.0625f : storage == kSixBits ? 0.25f : 1.0f;
+  const float unit = storage == kTwoBits    ? 0.015625f
+                     : storage == kFourBits ? 0.0625f
+                     : storage == kSixBits  ? 0.25f
+                                            : 1.0f;
 
   // A record with steps serves 8 groups.
   device const int8_t* bytes = reinterpret_cast<device const int8_t*>(record);
@@ -182,14 +186,27 @@ INLINE float4 unpack_side(int kind, uint word, uint tops, int side) {
   return float4(as_type<char4>(lows | (tops << (2 - 2 * side) & 0xC0C0C0C0u)));
 }
 
+// A word of 2-bit codes holds two quads.
+INLINE void unpack_two_bits(int kind, uint word, int quad, thread Quad& out) {
+  if (is_centred(kind)) {
+    word = (word ^ 0xAAAAAAAAu) << (4 - 4 * (quad % 2));
+    out.low = float4(as_type<char4>(word << 2 & 0xC0C0C0C0u));
+    out.high = float4(as_type<char4>(word & 0xC0C0C0C0u));
+  } else {
+    word >>= 4 * (quad % 2);
+    out.low = float4(as_type<uchar4>(word & 0x03030303u));
+    out.high = float4(as_type<uchar4>(word >> 2 & 0x03030303u));
+  }
+}
+
 // Floats past the row's end read as zero.
 template <bool Whole>
 INLINE void load_quad(const thread WeightRow& row, int kind, int first, int further, int quad,
                       thread Quad& out) {
   const int storage = storage_of(kind);
-  if (storage >= kFourBits) keep_in_row<Whole>(row, first, further);
+  if (storage >= kTwoBits) keep_in_row<Whole>(row, first, further);
   device const uint8_t* values = row.values + first * group_bytes(storage);
-  if (storage < kFourBits) {
+  if (storage < kTwoBits) {
     const int at = further * kGroupColumns;
     const int end = row.weights->columns - first * kGroupColumns;
     out.low = load_unquantized<Whole>(values, storage, quad, at, end);
@@ -198,8 +215,10 @@ INLINE void load_quad(const thread WeightRow& row, int kind, int first, int furt
   }
   device const uint* words = reinterpret_cast<device const uint*>(values);
   const int start = further * group_bytes(storage) / 4;
-  const uint word = (words + quad)[start];
-  if (storage == kEightBits) {
+  const uint word = (words + (storage == kTwoBits ? quad / 2 : quad))[start];
+  if (storage == kTwoBits) {
+    unpack_two_bits(kind, word, quad, out);
+  } else if (storage == kEightBits) {
     out.low = float4(as_type<char4>(word));
     out.high = float4(as_type<char4>((words + quad)[start + 4]));
   } else if (storage == kLevels) {

@@ -328,6 +328,7 @@ class Backend {
   virtual RecurrentBytes delta_bytes(DeltaShape shape) const = 0;
 
   // The tokens may also be an operation's unfinished result. kNoToken reads as token 0.
+  // A table with a rotation gives the rows that its product applies to the unrotated input.
   virtual void embed(const Matrix& table, std::span<const Token> tokens, Rows out) = 0;
   virtual void rms_norm(Rows in, const float* gain, float epsilon, Rows out) = 0;
 

@@ -1,9 +1,9 @@
 // Weight types and their canonical layout: the one in native files, from which backends load.
 // docs/native-file.md describes it byte by byte.
 //
-// There are floats, and one quantised family: codes of 4, 6 or 8 bits in groups of 32 columns, and
-// a record of scales for each span of groups. A code stands for its distance from the centre, or
-// for one of a table's 16 levels. Every foreign format maps onto it without rounding.
+// There are floats, and one quantised family: codes of 2, 4, 6 or 8 bits in groups of 32 columns,
+// and a record of scales for each span of groups. A code stands for its distance from the centre,
+// or for one of a table's 16 levels. Every foreign format maps onto it without rounding.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,7 @@
 
 namespace kapitsa {
 
-// The numbers are stored in native files. The affine types follow kFirstAffine: see format_of.
+// The numbers are stored in native files. For those of the affine types, see format_of.
 enum class DType : uint8_t {
   kBytes = 0,
   kF32 = 1,
@@ -37,9 +37,13 @@ enum class DType : uint8_t {
   kQ4G64 = 44,
   kQ6G64 = 45,
   kIq2 = 46,
+  kQ2G64 = 47,
+  kQ2G128 = 48,
+  kK2 = 49,
+  kFirstTwoBitAffine = 50,
 };
 
-inline constexpr int kDTypeCount = 47;
+inline constexpr int kDTypeCount = 59;
 inline constexpr int kGroup = 32;
 
 // How a weight follows from its unsigned code. `centre` is 2^(bits - 1), and `level` is the code's
@@ -114,17 +118,22 @@ inline constexpr Format kFormatsAfterAffine[] = {
     {"q4g64", 4, Scaling::kSymmetric, 2 * kGroup, DType::kF16, 1},
     {"q6g64", 6, Scaling::kSymmetric, 2 * kGroup, DType::kF16, 1},
     {"iq2", 4, Scaling::kTableHalves, 8 * kGroup, DType::kF16, 1, 16, &kIq2Levels},
+    {"q2g64", 2, Scaling::kSymmetric, 2 * kGroup, DType::kF16, 1},
+    {"q2g128", 2, Scaling::kSymmetric, 4 * kGroup, DType::kF16, 1},
+    {"k2", 2, Scaling::kHalfFloors, 8 * kGroup, DType::kF16, 2, 32},
 };
 
 constexpr Format format_of(DType type) {
   if (type < DType::kFirstAffine) return kNamedFormats[static_cast<int>(type)];
-  if (type >= DType::kK4Halves) {
+  const bool two_bits = type >= DType::kFirstTwoBitAffine;
+  if (type >= DType::kK4Halves && !two_bits) {
     return kFormatsAfterAffine[static_cast<int>(type) - static_cast<int>(DType::kK4Halves)];
   }
-  // By bits (4, 6, 8), then by span (32, 64, 128), then by the type of scale and bias.
-  const int index = static_cast<int>(type) - static_cast<int>(DType::kFirstAffine);
+  // By bits (4, 6, 8, or else 2), then by span (32, 64, 128), then by the type of scale and bias.
+  const DType first = two_bits ? DType::kFirstTwoBitAffine : DType::kFirstAffine;
+  const int index = static_cast<int>(type) - static_cast<int>(first);
   return {nullptr,
-          4 + index / 9 * 2,
+          two_bits ? 2 : 4 + index / 9 * 2,
           Scaling::kAffine,
           kGroup << (index / 3 % 3),
           static_cast<DType>(1 + index % 3),
@@ -140,7 +149,8 @@ constexpr int dtype_bits(DType type) { return format_of(type).bits; }
 
 // How many values of an input make one whole-number sum, where it is rounded to 8 bits.
 constexpr int input_span(DType type) {
-  return format_of(type).scaling == Scaling::kSymmetric ? format_of(type).span : kGroup;
+  const Format format = format_of(type);
+  return format.scaling == Scaling::kSymmetric && format.span > kGroup ? 2 * kGroup : kGroup;
 }
 
 // A matrix has a row for each output. It is a plane of values or codes, row after row, and then a

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <utility>
 
 #include "base/bytes.h"
@@ -12,6 +13,20 @@ namespace {
 
 constexpr int kMaxRows = 1 << 24;
 constexpr int kMappedAlignment = 16;  // of a kernel's widest load; our own files always have it
+
+int block_of(const NativeFile& file, std::string_view matrix, int columns) {
+  const std::string name = std::string(matrix) + kRotationBlockSuffix;
+  if (!file.has(name)) return rotation_block(columns);
+  const MatrixShape shape = file.entry(name).shape;
+  float stored = 0;
+  if (shape.type == DType::kF32 && shape.bytes() == sizeof stored)
+    std::memcpy(&stored, file.read(name).data(), sizeof stored);
+  for (int block = kShortestRotation; block <= kLongestRotation; block *= 2) {
+    if (stored == static_cast<float>(block) && columns % block == 0) return block;
+  }
+  fail(file.path(), ": ", name, " must be one f32, a power of two from ", kShortestRotation, " to ",
+       kLongestRotation, " that divides ", columns);
+}
 
 }  // namespace
 
@@ -112,7 +127,7 @@ void NativeFile::load_rotation(std::string_view name, Matrix& matrix, Backend& b
   const std::string bytes = read(rotation);
   Buffer factors = backend.allocate(bytes.size());
   std::ranges::copy(std::as_bytes(std::span(bytes)), factors.get());
-  matrix.rotate_input(std::move(factors), rotation_block(cols), entry(rotation).checksum);
+  matrix.rotate_input(std::move(factors), block_of(*this, name, cols), entry(rotation).checksum);
 }
 
 std::unique_ptr<Matrix> NativeFile::load_weights(std::string_view name, int parts,

@@ -15,7 +15,8 @@ inline constexpr uint64_t kNativeVersion = 2;
 
 // A matrix with a Rotation has a tensor of this name after its own, with the factors.
 inline constexpr const char* kRotationSuffix = ".rotation";
-// Its block is the longest that divides its columns, up to this.
+// Another may give its block. Otherwise that is the longest that divides its columns, up to 256.
+inline constexpr const char* kRotationBlockSuffix = ".rotation.block";
 inline constexpr int kStoredRotation = 256;
 
 constexpr int rotation_block(int columns) { return std::gcd(columns, kStoredRotation); }

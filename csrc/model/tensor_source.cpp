@@ -28,7 +28,9 @@ MatrixShape TensorSource::take(const std::string& name, int rows, int64_t cols) 
 
 void TensorSource::take_matrix(const std::string& name, int rows, int cols) {
   take(name, rows, cols);
-  if (has(name + kRotationSuffix)) take(name + kRotationSuffix, 1, cols);
+  if (!has(name + kRotationSuffix)) return;
+  take(name + kRotationSuffix, 1, cols);
+  if (has(name + kRotationBlockSuffix)) take(name + kRotationBlockSuffix, 1, 1);
 }
 
 std::shared_ptr<const Matrix> TensorSource::matrix(const std::string& name, int rows, int cols,

@@ -236,6 +236,36 @@ TEST(embedding_returns_the_stored_rows) {
   });
 }
 
+TEST(a_rotated_embedding_returns_the_weights_of_the_unrotated_input) {
+  for_each_backend([](Backend& backend) {
+    Random random(4);
+    for (const auto& [block, width] : {std::pair{64, 320}, {1024, 2048}}) {
+      const Weights weights(random, {DType::kQ2G64, 35, width});
+      const std::vector<float> factors = random.floats(width, 1);
+      const auto table = with_rotation(weights.load(backend), backend, factors, block, 0);
+      const std::array<Token, 3> tokens = {34, 1, 7};
+      Table out = random_table(random, count_of(tokens), width);
+      backend.embed(*table, tokens, out.rows());
+      backend.finish();
+      const int roundings = std::countr_zero(static_cast<unsigned>(block)) + 1;
+      for (int at = 0; at < count_of(tokens) * width; ++at) {
+        const int column = at % width;
+        double sum = 0;
+        double magnitude = 0;
+        for (int i = 0; i < block; ++i) {
+          const Weight& weight = weights.at(tokens[at / width], column - column % block + i);
+          const bool odd = std::popcount(static_cast<unsigned>(column & i)) % 2 == 1;
+          sum += odd ? -weight.value : weight.value;
+          magnitude += weight.magnitude;
+        }
+        CHECK_NEAR(out.at(at / width, column), sum * factors[column],
+                   roundings * kRounding * magnitude, "block ", block, " value ", at);
+      }
+      CHECK(out.intact(), "block ", block);
+    }
+  });
+}
+
 TEST(an_exponent_scales_over_its_whole_range) {
   for_each_backend([](Backend& backend) {
     constexpr std::array kExponents = {0, 40, 126, 127, 128, 129, 200};

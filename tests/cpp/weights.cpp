@@ -33,10 +33,12 @@ int code_of(int bits, const std::byte* values, int column) {
   const std::byte* group = values + column / 32 * 4 * bits;
   const int j = column % 16;
   const int half = column % 32 / 16;
+  const auto two_bits = [&](int start) {
+    return element<uint8_t>(group, start + 4 * (j / 8) + j % 4) >> (4 * (j / 4 % 2) + 2 * half) & 3;
+  };
+  if (bits == 2) return two_bits(0);
   const int low = element<uint8_t>(group, j) >> (4 * half) & 15;
-  if (bits == 4) return low;
-  const int top = element<uint8_t>(group, 16 + 4 * (j / 8) + j % 4) >> (4 * (j / 4 % 2) + 2 * half);
-  return low + 16 * (top & 3);
+  return bits == 4 ? low : low + 16 * two_bits(16);
 }
 
 double level_of(DType type, int code) {
@@ -65,11 +67,11 @@ double table_scale(const Format& format, const std::byte* record, int within) {
 std::vector<DType> weight_types() {
   std::vector<DType> types;
   for (const char* name :
-       {"f32",        "f16",       "bf16",     "q8",        "q4",        "q6",
-        "k4",         "k6",        "k6h",      "a4g32f16",  "a4g64bf16", "a4g64f16",
-        "a4g128f32",  "a6g32bf16", "a6g64f32", "a6g128f16", "a8g32f32",  "a8g64f16",
-        "a8g128bf16", "k4h",       "k4hf",     "iq4",       "iq4xs",     "iq3s",
-        "iq3xxs",     "mxfp4",     "iq2",      "q4g64",     "q6g64"}) {
+       {"f32",      "f16",       "bf16",     "q8",        "q4",         "q6",        "k4",
+        "k6",       "k6h",       "a4g32f16", "a4g64bf16", "a4g64f16",   "a4g128f32", "a6g32bf16",
+        "a6g64f32", "a6g128f16", "a8g32f32", "a8g64f16",  "a8g128bf16", "k4h",       "k4hf",
+        "iq4",      "iq4xs",     "iq3s",     "iq3xxs",    "mxfp4",      "iq2",       "q4g64",
+        "q6g64",    "q2g64",     "q2g128",   "k2",        "a2g32f32",   "a2g64bf16", "a2g128f16"}) {
     types.push_back(dtype_from_name(name));
   }
   return types;

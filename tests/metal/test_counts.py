@@ -55,13 +55,13 @@ def test_attention_spreads_one_row_over_the_gpu(emulation):
 
 # The most other instructions for each weight, at 1 and 8 rows. The docs say why some exceed 2.5.
 INSTRUCTIONS = {
-    "f32|f16|bf16|q4|q4g64|q8|a[48]g(64|128).*|iq[34].*|mxfp4": (2.5, 2.5),
+    "f32|f16|bf16|q[24]g.*|q4|q8|a[248]g(64|128).*|iq[34].*|mxfp4": (2.5, 2.5),
     "iq2": (2.5, 2.87),
     "a8g32.*": (2.5, 2.82),
-    "a4g32.*": (2.5, 3.04),
+    "a[24]g32.*": (2.5, 3.04),
     "k4": (2.5, 3.15),
     "k4h": (2.52, 3.0),
-    "k4hf": (2.75, 4.39),
+    "k2|k4hf": (2.75, 4.39),
     "q6|q6g64": (2.95, 3.39),
     "a6g(64|128).*": (2.97, 3.43),
     "a6g32.*": (2.99, 3.98),
@@ -73,7 +73,7 @@ INSTRUCTIONS = {
 def test_unpacking_a_weight_takes_few_instructions(emulation):
     found = counts(emulation.counted(), "instructions")
     types = {name.split()[0] for name in found}
-    assert len(types) == 46
+    assert len(types) == 58
     for weights in types:
         [limits] = [most for names, most in INSTRUCTIONS.items() if re.fullmatch(names, weights)]
         for rows, limit in zip((1, 8), limits, strict=True):

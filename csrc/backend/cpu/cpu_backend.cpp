@@ -73,6 +73,8 @@ class CpuBackend final : public Backend {
   void embed(const Matrix& table, std::span<const Token> tokens, Rows out) override {
     for_each_row(pool_, out, [&](int row) {
       packed(table).unpack_row(std::max(tokens[row], 0), row_of(out, row));
+      if (table.rotation().factors != nullptr)
+        kernels_.rotate_back(row_of(out, row), out.width, table.rotation());
     });
   }
 

@@ -24,8 +24,9 @@ inline constexpr int kLanes = 16;
 //               its groups, the codes of the first 16 outputs and those of the other 16
 //
 // The codes of 16 outputs come in eight parts. Part p holds four columns of each output, starting
-// at column 4 * (p / 2) + 16 * (p % 2). At 8 bits a part is 64 bytes. Otherwise two parts share 64,
-// the even one in the low four bits; and at 6 bits 128 bytes follow, in which four parts share 64.
+// at column 4 * (p / 2) + 16 * (p % 2). At 8 bits a part is 64 bytes. At 4 bits two parts share 64,
+// and at 2 bits four do, the first in the lowest bits. 6 bits are the low four and then the top
+// two.
 inline constexpr int kPanel = 2 * kLanes;
 inline constexpr int kParts = 8;
 
@@ -205,6 +206,7 @@ struct GramTask {
 struct Kernels {
   void (*quantize_row)(const InputRow& row);
   void (*rotate)(const float* in, int width, const Rotation& rotation, float* out);
+  void (*rotate_back)(float* weights, int width, const Rotation& rotation);
   void (*quantized_product)(const PanelProduct& product);
   void (*float_product)(const PanelProduct& product);
   void (*rms_norm)(const float* in, const float* gain, float epsilon, int width, float* out);

@@ -146,6 +146,8 @@ void PackedMatrix::pack_row(int row, const std::byte* values, const std::byte* s
   std::byte* to = panel(row / part_rows(), row % part_rows() / kPanel);
   const int output = row % part_rows() % kPanel;
   switch (dtype_bits(shape().type)) {
+    case 2:
+      return scatter_spans<2>(shape(), values, scales, output, to);
     case 4:
       return scatter_spans<4>(shape(), values, scales, output, to);
     case 6:

@@ -33,6 +33,7 @@ shader::Storage storage_of(DType type) {
   if (type == DType::kBF16) return shader::kBfloats;
   if (format_of(type).table != nullptr) return shader::kLevels;
   const int bits = dtype_bits(type);
+  if (bits == 2) return shader::kTwoBits;
   return bits == 4 ? shader::kFourBits : bits == 6 ? shader::kSixBits : shader::kEightBits;
 }
 
@@ -52,6 +53,16 @@ const MetalMatrix& own(const Matrix& matrix) {
 
 shader::Glu glu_of(const Activation& activation) {
   return {activation.slope, activation.cubic, activation.limit, activation.shift};
+}
+
+void rotate(Stream& stream, shader::RowOperation direction, Rotation rotation, shader::RowsView in,
+            shader::RowsView out) {
+  stream.add_row_step({.in = in,
+                       .out = out,
+                       .factors = stream.pointer(rotation.factors, in.width),
+                       .uses = {},
+                       .number = static_cast<float>(rotation.block),
+                       .operation = direction});
 }
 
 // Gathers products of one input into as few dispatches as their types allow.
@@ -123,12 +134,7 @@ class Products {
   shader::RowsView rotated(Rotation rotation) {
     if (rotation.factors == nullptr) return in_;
     const shader::RowsView out = stream_.scratch_rows(in_.count, in_.width);
-    stream_.add_row_step({.in = in_,
-                          .out = out,
-                          .factors = stream_.pointer(rotation.factors, in_.width),
-                          .uses = {},
-                          .number = static_cast<float>(rotation.block),
-                          .operation = shader::kRotate});
+    rotate(stream_, shader::kRotate, rotation, in_, out);
     return out;
   }
 
@@ -200,6 +206,7 @@ int rows_at_once(const Stream& stream, int64_t work_per_row, int rows) {
 DType kernel_type(DType type) {
   const Format format = format_of(type);
   if (format.scaling == Scaling::kTableSteps) return DType::kIq4Steps;
+  if (type == DType::kQ2G128) return DType::kQ2G64;
   // Each span has a type for each of three kinds of float.
   const bool longest = format.scaling == Scaling::kAffine && format.span > 2 * kGroup;
   return longest ? static_cast<DType>(static_cast<int>(type) - 3) : type;
@@ -252,6 +259,9 @@ void embed(Stream& stream, const Matrix& table, std::span<const Token> tokens, R
       .tokens = in_buffer ? stream.pointer(tokens.data(), tokens.size()) : stream.upload(tokens),
       .out = stream.view(out)};
   stream.dispatch("embed", args, {groups_for_threads(ceil_div(out.width, 4)), out.count});
+  if (table.rotation().factors == nullptr) return;
+  stream.begin();
+  rotate(stream, shader::kRotateBack, table.rotation(), stream.input(out), stream.view(out));
 }
 
 void project(Stream& stream, Rows in, std::span<const Projection> projections) {

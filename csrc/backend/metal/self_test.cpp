@@ -118,8 +118,9 @@ void try_rotation(Probe& probe, Outcome& outcome) {
   const std::array rows = {probe.zeros(3, 640), probe.zeros(3, 9)};
   for (int block = 0; block < 3 * 5; ++block) rows[0].data[128 * block + 43 * block % 128] = 1;
   probe.backend().project(rows[0], std::array{Projection{matrix, nullptr, rows[1]}});
+  probe.backend().embed(*matrix, std::array{8, 0, 3}, rows[0]);
   probe.backend().finish();
-  outcome.add(rows[1]);
+  for (const Rows& each : rows) outcome.add(each);
 }
 
 void try_experts(Probe& probe, Outcome& outcome, bool by_sigmoid) {

@@ -7,6 +7,7 @@ namespace kapitsa::cpu::KAPITSA_ISA {
 
 void quantize_row(const InputRow& row);
 void rotate(const float* in, int width, const Rotation& rotation, float* out);
+void rotate_back(float* weights, int width, const Rotation& rotation);
 void quantized_product(const PanelProduct& product);
 void float_product(const PanelProduct& product);
 void rms_norm(const float* in, const float* gain, float epsilon, int width, float* out);

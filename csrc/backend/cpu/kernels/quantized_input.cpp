@@ -76,6 +76,14 @@ void rotate(const float* in, int width, const Rotation& rotation, float* out) {
   for (int at = 0; at < width; at += rotation.block) hadamard(out + at, rotation.block);
 }
 
+// The transpose of that, which turns a row of weights into those of the unrotated input.
+void rotate_back(float* weights, int width, const Rotation& rotation) {
+  for (int at = 0; at < width; at += rotation.block) hadamard(weights + at, rotation.block);
+  for (int at = 0; at < width; at += kLanes) {
+    store(weights + at, load(weights + at) * load(rotation.factors + at));
+  }
+}
+
 void quantize_row(const InputRow& row) {
   const auto quantize = row.span == kGroup ? quantize_groups : quantize_long_spans;
   const auto [factors, block] = row.rotation;

@@ -235,7 +235,8 @@ KAPITSA_INLINE void add_scaled_rows(const Floats (*sums)[kVectors], const Activa
 template <int Bits, Scaling Kind, int Groups, int Rows>
 void multiply_band(const PanelProduct& product, int first_row) {
   const int groups = (product.in.width + Groups * kGroup - 1) / (Groups * kGroup) * Groups;
-  const int span_mask = Kind == Scaling::kSymmetric ? 0 : product.format.span / kGroup - 1;
+  const int span_mask =
+      Kind == Scaling::kSymmetric && Bits > 2 ? 0 : product.format.span / kGroup - 1;
   const int record_bytes = kPanel * (Kind == Scaling::kSymmetric ? 2 : product.format.record_size);
   const std::byte* weights = product.panel;
   const ActivationGroup* in = product.quantized + static_cast<ptrdiff_t>(first_row) * groups;
@@ -313,11 +314,13 @@ void quantized_product(const PanelProduct& product) {
   if (product.type == DType::kQ4G64) return multiply<4, Scaling::kSymmetric, 2>(product);
   if (product.type == DType::kQ6G64) return multiply<6, Scaling::kSymmetric, 2>(product);
   const Scaling scaling = product.format.scaling;
+  if (scaling == Scaling::kSymmetric && product.format.bits == 2)
+    return multiply<2, Scaling::kSymmetric, 2>(product);
   if (scaling == Scaling::kSymmetric) multiply_any_of<Scaling::kSymmetric, 4, 6, 8>(product);
-  if (scaling == Scaling::kAffine) multiply_any_of<Scaling::kAffine, 4, 6, 8>(product);
+  if (scaling == Scaling::kAffine) multiply_any_of<Scaling::kAffine, 2, 4, 6, 8>(product);
   if (scaling == Scaling::kTwoLevel) multiply_any_of<Scaling::kTwoLevel, 4, 6>(product);
   if (scaling == Scaling::kTwoLevelHalves) multiply_any_of<Scaling::kTwoLevelHalves, 4, 6>(product);
-  if (scaling == Scaling::kHalfFloors) multiply<4, Scaling::kHalfFloors>(product);
+  if (scaling == Scaling::kHalfFloors) multiply_any_of<Scaling::kHalfFloors, 2, 4>(product);
   if (scaling == Scaling::kTableHalves) return multiply<4, Scaling::kTableHalves>(product);
   if (product.format.table != nullptr) multiply<4, Scaling::kTable>(product);
 }

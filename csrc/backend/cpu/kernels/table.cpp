@@ -5,6 +5,7 @@ namespace kapitsa::cpu::KAPITSA_ISA {
 extern constinit const Kernels kKernels = {
     .quantize_row = quantize_row,
     .rotate = rotate,
+    .rotate_back = rotate_back,
     .quantized_product = quantized_product,
     .float_product = float_product,
     .rms_norm = rms_norm,

@@ -33,7 +33,7 @@ struct Dot {
   static KAPITSA_INLINE Sums add(Sums sums, Codes codes, const int8_t* four) {
     const __m256i x = broadcast_four(four);
     const auto add_to = [x](__m256i sum, __m256i w) {
-      if (Bits == 4) return _mm256_add_epi16(sum, _mm256_maddubs_epi16(w, x));
+      if (Bits <= 4) return _mm256_add_epi16(sum, _mm256_maddubs_epi16(w, x));
       if (Bits == 6) return _mm256_add_epi32(sum, add_pairs(_mm256_maddubs_epi16(w, x)));
       return _mm256_add_epi32(
           sum, add_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w))));
@@ -45,7 +45,7 @@ struct Dot {
     const __m256i offset = _mm256_slli_epi32(_mm256_set1_epi32(negated_sum), Bits - 1);
     const auto centred = [offset](__m256i sum) {
       if (Bits == 8) return _mm256_cvtepi32_ps(sum);
-      return _mm256_cvtepi32_ps(_mm256_add_epi32(Bits == 4 ? add_pairs(sum) : sum, offset));
+      return _mm256_cvtepi32_ps(_mm256_add_epi32(Bits <= 4 ? add_pairs(sum) : sum, offset));
     };
     return {centred(sums.low), centred(sums.high)};
   }

@@ -33,7 +33,7 @@ struct Dot {
     }
     const __m512i products = _mm512_maddubs_epi16(codes, x);
     sums =
-        Bits == 4 ? _mm512_add_epi16(sums, products) : _mm512_add_epi32(sums, add_pairs(products));
+        Bits <= 4 ? _mm512_add_epi16(sums, products) : _mm512_add_epi32(sums, add_pairs(products));
     asm volatile("" : "+v"(sums));  // or the compiler regroups the running sums, which then spill
     return sums;
   }
@@ -41,7 +41,7 @@ struct Dot {
   static KAPITSA_INLINE Floats finish(Sums sums, int32_t negated_sum) {
     if (Bits == 8) return {_mm512_cvtepi32_ps(sums)};
     const __m512i offset = _mm512_slli_epi32(_mm512_set1_epi32(negated_sum), Bits - 1);
-    return {_mm512_cvtepi32_ps(_mm512_add_epi32(Bits == 4 ? add_pairs(sums) : sums, offset))};
+    return {_mm512_cvtepi32_ps(_mm512_add_epi32(Bits <= 4 ? add_pairs(sums) : sums, offset))};
   }
 };
 

@@ -127,6 +127,10 @@ struct Dot {
         return vld1q_u8(reinterpret_cast<const uint8_t*>(codes) + sizeof(Codes) * index + 16 * q);
       };
       if (Bits == 8) return vreinterpretq_s8_u8(line(part));
+      if (Bits == 2) {
+        const uint8x16_t shifted = line(part / 4) >> (part % 4 * 2);
+        return vreinterpretq_s8_u8(part % 4 == 3 ? shifted : vandq_u8(shifted, vdupq_n_u8(3)));
+      }
       const uint8x16_t pair = line(part / 2);
       const uint8x16_t low = part % 2 == 0 ? vandq_u8(pair, vdupq_n_u8(15)) : vshrq_n_u8(pair, 4);
       if (Bits == 4) return vreinterpretq_s8_u8(low);

@@ -166,14 +166,17 @@ struct Dot {
   static KAPITSA_INLINE Sums start(int32_t /*negated_sum*/) { return {}; }
 
   static KAPITSA_INLINE Codes unpack(const std::byte* codes, int part) {
+    constexpr int kLowBits = Bits == 6 ? 4 : Bits;
+    constexpr int kSharing = 8 / kLowBits;
+    constexpr uint32_t kMask = 0x01010101U * ((1U << kLowBits) - 1);
     uint32_t words[kLanes];
     uint32_t tops[kLanes] = {};
-    std::memcpy(words, codes + sizeof words * (Bits == 8 ? part : part / 2), sizeof words);
+    std::memcpy(words, codes + sizeof words * (part / kSharing), sizeof words);
     if (Bits == 6) std::memcpy(tops, codes + sizeof tops * (4 + part / 4), sizeof tops);
     for (int i = 0; i < kLanes; ++i) {
       const uint32_t top = (tops[i] >> (part % 4 * 2) & 0x03030303U) << 4;
-      words[i] =
-          Bits == 8 ? words[i] ^ 0x80808080U : (words[i] >> (part % 2 * 4) & 0x0F0F0F0FU) | top;
+      const uint32_t low = words[i] >> (part % kSharing * kLowBits) & kMask;
+      words[i] = Bits == 8 ? low ^ 0x80808080U : low | top;
     }
     Codes unpacked;  // NOLINT(cppcoreguidelines-pro-type-member-init)
     for (int column = 0; column < 4; ++column) {

@@ -165,6 +165,7 @@ KAPITSA_INLINE Integers unpack_codes(const std::byte* codes, int part) {
   asm volatile("" : "+r"(codes));  // so that tiles do not share unpacked codes through the stack
   const auto line = [codes](int index) { return load_integers(codes + sizeof(Integers) * index); };
   if (Bits == 8) return line(part);
+  if (Bits == 2) return pinned(masked(line(part / 4), -2 * (part % 4), 3));
   const Integers low = masked(line(part / 2), -4 * (part % 2), 15);
   if (Bits == 4) return pinned(low);
   const Integers top = masked(line(4 + part / 4), 4 - part % 4 * 2, 48);

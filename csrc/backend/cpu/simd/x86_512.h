@@ -97,6 +97,7 @@ KAPITSA_INLINE __m512i unpack_codes(const std::byte* codes, int part) {
     return _mm512_loadu_si512(codes + sizeof(__m512i) * index);
   };
   if (Bits == 8) return line(part);
+  if (Bits == 2) return _mm512_srli_epi16(line(part / 4), part % 4 * 2) & _mm512_set1_epi8(3);
   const __m512i pair = line(part / 2);
   const __m512i low = (part % 2 == 0 ? pair : _mm512_srli_epi16(pair, 4)) & _mm512_set1_epi8(15);
   if (Bits == 4) return low;
