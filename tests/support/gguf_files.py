@@ -69,7 +69,7 @@ class Contents:
 
     architecture: str
     metadata: dict
-    tensors: dict  # by name: the data, and its type if that is not f32
+    tensors: dict  # by name: the data, its type if that is not f32, and perhaps its shape
 
     def set(self, key, value):
         self.metadata[f"{self.architecture}.{key}"] = value
@@ -78,8 +78,8 @@ class Contents:
         writer = gguf.GGUFWriter(path, self.architecture, **options)
         for key, value in self.metadata.items():
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-        for name, (data, kind) in self.tensors.items():
-            writer.add_tensor(name, data, raw_dtype=kind)
+        for name, (data, kind, *shape) in self.tensors.items():
+            writer.add_tensor(name, data, *shape, raw_dtype=kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()

@@ -42,15 +42,16 @@ def weights_of(tensor):
     codes, records = tensor.read(slice(0, tensor.rows))
     if tensor.dtype in _LEVELS:
         return _from_table(tensor.dtype, codes, records).astype(np.float32).reshape(tensor.shape)
-    affine = re.fullmatch(r"a\dg(\d+)(\w+)", tensor.dtype)
-    span = int(affine[1]) if affine else {"q": 32, "k": 256}[tensor.dtype[0]]
+    affine = re.fullmatch(r"a\dg\d+(\D\w+)", tensor.dtype)
+    named = re.match(r"..g(\d+)", tensor.dtype)
+    span = int(named[1]) if named else {"q": 32, "k": 256}[tensor.dtype[0]]
     codes = codes.reshape(-1, span).astype(np.float64)
     records, centre = records.reshape(len(codes), -1), 2 ** (int(tensor.dtype[1]) - 1)
     assert codes.max() < 2 * centre
     if affine:
-        scale, bias = np.hsplit(_floats(records, affine[2]), 2)
+        scale, bias = np.hsplit(_floats(records, affine[1]), 2)
         weights = scale * codes + bias
-    elif span == 32:
+    elif tensor.dtype[0] == "q":
         weights = _floats(records) * (codes - centre)
     elif tensor.dtype in ("k4h", "k6h"):
         steps = records[:, 2:].view(np.int8).repeat(16, axis=1)
@@ -58,7 +59,7 @@ def weights_of(tensor):
     else:
         scale, floor = np.hsplit(_floats(records[:, :4]), 2)
         steps, depths = np.hsplit(
-            records[:, 4:].view(np.int8).repeat(16 if tensor.dtype == "k4hf" else 32, axis=1), 2
+            records[:, 4:].view(np.int8).repeat(16 if tensor.dtype == "k2" else 32, axis=1), 2
         )
         weights = scale * steps * codes - floor * depths
     return weights.astype(np.float32).reshape(tensor.shape)

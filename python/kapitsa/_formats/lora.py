@@ -212,7 +212,9 @@ class Adapter:
 
         # At 4 bits, most of an adapter's change would be rounded away.
         requantize = "q8" if base.quantized_bits else ""
-        return replace(base, dtype="f32", reader=reader, quantized_bits=0, requantize=requantize)
+        return replace(
+            base, dtype="f32", reader=reader, quantized_bits=0, requantize=requantize, rotation=None
+        )
 
 
 def _untie(tensors: dict[str, Tensor], names: dict[str, str]) -> None:

@@ -6,10 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kapitsa._base.errors import KapitsaError
-from kapitsa._formats.tensors import Block, Bytes, Tensor, as_floats, nibbles
+from kapitsa._formats.rotation import check_width, rotated_back
+from kapitsa._formats.tensors import Block, Bytes, Tensor, as_floats, nibbles, quarters, ternary
 from kapitsa._formats.weight_types import AFFINE_FLOATS, FLOATS, affine_type
 
 _BITS = (2, 3, 4, 5, 6, 8)
+_TERNARY = {"a2g64f16": "q2g64", "a2g128f16": "q2g128"}
 
 
 def combine(codes: Tensor, scales: Tensor, biases: Tensor | None, columns: int) -> Tensor:
@@ -42,23 +44,36 @@ def combine(codes: Tensor, scales: Tensor, biases: Tensor | None, columns: int) 
         records = np.concatenate(pair, axis=-1).reshape(count, -1)
         return Block(_unpack(codes.read(rows).values, int(bits)), records)
 
-    return replace(
-        codes,
-        dtype=native,
-        shape=(*codes.shape[:-1], columns),
-        reader=reader,
-        quantized_bits=int(bits),
-    )
+    shape = (*codes.shape[:-1], columns)
+    matrix = replace(codes, dtype=native, shape=shape, reader=reader, quantized_bits=int(bits))
+    check_width(matrix)
+    return matrix
+
+
+def without_biases(matrix: Tensor, scales: Tensor, biases: Tensor | None) -> Tensor:
+    """A ternary matrix has biases that only negate its scales. It is faster with scales alone."""
+    native = _TERNARY.get(matrix.dtype)
+    if native is None or biases is None:
+        return matrix
+    for rows in scales.slices():
+        scale, bias = (part.read(rows).values.view("<f2") for part in (scales, biases))
+        if not np.array_equal(scale, -bias):
+            return matrix
+
+    def reader(rows: slice) -> Block:
+        return ternary(matrix.read(rows).values, scales.read(rows).values)
+
+    return replace(matrix, dtype=native, reader=reader)
 
 
 def dequantize(tensor: Tensor, rows: slice) -> NDArray[np.float32]:
-    """Some rows of an affine matrix."""
+    """Some rows of an affine matrix, for an input that is not rotated."""
     if (float_type := AFFINE_FLOATS.get(tensor.dtype)) is None:
         raise KapitsaError(f"tensor {tensor.name} is {tensor.dtype}, which cannot be changed")
     codes, records = tensor.read(rows)
     pairs = as_floats(records, float_type).reshape(-1, 2)
     weights = codes.reshape(len(pairs), -1) * pairs[:, :1] + pairs[:, 1:]
-    return np.asarray(weights, np.float32).reshape(len(codes), -1)
+    return rotated_back(np.asarray(weights, np.float32).reshape(len(codes), -1), tensor.rotation)
 
 
 def _mxfp4(codes: Tensor, scales: Tensor, columns: int) -> Tensor:
@@ -78,6 +93,8 @@ def _mxfp4(codes: Tensor, scales: Tensor, columns: int) -> Tensor:
 
 def _unpack(packed: Bytes, bits: int) -> Bytes:
     """A row is a little-endian stream of bits, so every `bits` bytes hold eight codes."""
+    if bits == 2:
+        return quarters(packed)
     runs = packed.reshape(-1, bits)
     codes = np.empty((len(runs), 8), np.uint8)
     for index in range(8):

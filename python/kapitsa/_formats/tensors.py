@@ -22,6 +22,7 @@ Bytes = NDArray[np.uint8]
 Opener = Callable[[Path], io.BufferedReader]  # of a file here, or of one that is yet to be fetched
 
 _SLICE_VALUES = 1 << 21
+_LONG_RUN = 32  # of rows, which pay for a read of their own
 
 
 class Block(NamedTuple):
@@ -41,6 +42,17 @@ class Block(NamedTuple):
         )
 
 
+class Rotation(NamedTuple):
+    """What a matrix expects done to its input, as in csrc/backend/views.h."""
+
+    factors: bytes  # an f32 for each column
+    block: int
+
+    @property
+    def columns(self) -> int:
+        return len(self.factors) // 4
+
+
 @dataclass(frozen=True)
 class Tensor:
     """Its rows run over all dimensions but the last."""
@@ -53,6 +65,7 @@ class Tensor:
     quantized_bits: int = 0  # of the codes as they were published
     requantize: str = ""  # for floats that were worked out from codes: the type to round them to
     spare: bool = False  # the model may have no place for it
+    rotation: Rotation | None = None  # only for codes
 
     @property
     def rows(self) -> int:
@@ -67,7 +80,12 @@ class Tensor:
         return self.reader(rows)
 
     def equals(self, other: "Tensor") -> bool:
-        return (self.dtype, self.shape) == (other.dtype, other.shape) and all(
+        alike = (self.dtype, self.shape, self.rotation) == (
+            other.dtype,
+            other.shape,
+            other.rotation,
+        )
+        return alike and all(
             all(map(np.array_equal, self.read(rows), other.read(rows))) for rows in self.slices()
         )
 
@@ -98,9 +116,13 @@ class Tensor:
             return self.with_values(self.floats()[order])
 
         def reader(rows: slice) -> Block:
-            first = int(order[rows].min())
-            block = self.read(slice(first, int(order[rows].max()) + 1))
-            return Block(block.values[order[rows] - first], block.records[order[rows] - first])
+            wanted = order[rows]
+            first, end = int(wanted.min()), int(wanted.max()) + 1
+            runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
+            if len(wanted) >= _LONG_RUN * len(runs):
+                return Block.join([self.read(slice(int(r[0]), int(r[-1]) + 1)) for r in runs])
+            block = self.read(slice(first, end))
+            return Block(block.values[wanted - first], block.records[wanted - first])
 
         return replace(self, shape=(len(order), self.shape[-1]), reader=reader)
 
@@ -118,6 +140,8 @@ def joined_rows(parts: Sequence[Tensor], first: int, end: int) -> Tensor:
             raise KapitsaError(
                 f"tensor {part.name} is {part.dtype}, but {parts[0].name} is {parts[0].dtype}"
             )
+        if part.rotation != parts[0].rotation:
+            raise KapitsaError(f"tensors {part.name} and {parts[0].name} are rotated differently")
     starts = [0, *accumulate(part.rows for part in parts)]
 
     def reader(rows: slice) -> Block:
@@ -144,6 +168,18 @@ def nibbles(packed: Bytes) -> Bytes:
     """Two neighbouring codes from each byte, the low one first."""
     wide = packed.astype("<u2")
     return np.asarray((wide | wide << 4) & 0x0F0F, "<u2").view(np.uint8)
+
+
+def quarters(packed: Bytes) -> Bytes:
+    """Four neighbouring codes from each byte, the lowest first."""
+    wide = packed.astype("<u4")
+    wide |= wide << 12
+    return np.asarray((wide | wide << 6) & 0x03030303, "<u4").view(np.uint8)
+
+
+def ternary(codes: Bytes, scales: Bytes) -> Block:
+    """From weights of (code - 1) * an f16 scale. Ours centre on 2, so both are mirrored."""
+    return Block(codes ^ np.uint8(3), (scales.view("<u2") ^ np.uint16(0x8000)).view(np.uint8))
 
 
 def open_local(file: Path) -> io.BufferedReader:

@@ -61,9 +61,9 @@ class Weights:
         tensor = self._left.pop(name)
         module = name.removesuffix(".weight")
         if len(shape) > 1 and (scales := self._left.pop(f"{module}.scales", None)):
-            tensor = mlx.combine(
-                tensor, scales, self._left.pop(f"{module}.biases", None), shape[-1]
-            )
+            biases = self._left.pop(f"{module}.biases", None)
+            tensor = mlx.combine(tensor, scales, biases, shape[-1])
+            tensor = mlx.without_biases(tensor, scales, biases)
         if tensor.dtype not in FLOATS and not (tensor.quantized_bits and len(shape) > 1):
             raise KapitsaError(
                 f"tensor {tensor.name} is {tensor.dtype}, not one of {', '.join(FLOATS)}"

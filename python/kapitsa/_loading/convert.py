@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
@@ -17,11 +18,11 @@ from kapitsa._chat.prompt.token_bytes import token_bytes
 from kapitsa._formats.settings import Settings
 from kapitsa._formats.tensors import Tensor
 from kapitsa._loading.calibration import calibrate
-from kapitsa._loading.precision import CALIBRATED, ROTATION, native_types
+from kapitsa._loading.precision import CALIBRATED, ROTATION, ROTATION_BLOCK, native_types
 from kapitsa._models.checkpoint import Checkpoint
 
 # Part of every fingerprint. Raise it whenever the same checkpoint would give another file.
-CONVERTER_VERSION = 6
+CONVERTER_VERSION = 7
 
 _MOST_WORKERS = 8  # each holds a slice, and the disk is the limit before this
 
@@ -43,8 +44,7 @@ def convert(
         )
         writer.add_vocabulary(token_bytes(checkpoint.tokenizer))
     for name, values in checkpoint.spec.constants().items():
-        number = writer.add_tensor(name, "f32", 1, len(values))
-        writer.write_rows(number, 0, "f32", np.array(values, np.float32).view(np.uint8))
+        _write_vector(writer, name, values)
     types = native_types(checkpoint, settings.quantize)
     with _progress(f"Converting {label}") as progress:
         _write_tensors(writer, checkpoint.tensors, types, progress)
@@ -52,6 +52,13 @@ def convert(
         with _progress(f"Calibrating {label}") as progress:
             calibrate(writer, checkpoint, types, own_text, progress)
     writer.finish()
+
+
+def _write_vector(writer: _core.NativeWriter, name: str, values: ArrayLike) -> None:
+    floats = np.array(values, np.float32)
+    writer.write_rows(
+        writer.add_tensor(name, "f32", 1, len(floats)), 0, "f32", floats.view(np.uint8)
+    )
 
 
 @contextlib.contextmanager
@@ -82,6 +89,9 @@ def _write_tensors(
             writer.add_tensor(name + ROTATION, "f32", 1, tensor.shape[-1])
         else:
             pieces += [(number, tensor, rows) for rows in tensor.slices()]
+        if rotation := tensor.rotation:
+            _write_vector(writer, name + ROTATION, np.frombuffer(rotation.factors, "<f4"))
+            _write_vector(writer, name + ROTATION_BLOCK, [rotation.block])
 
     def write(piece: tuple[int, Tensor, slice]) -> None:
         number, tensor, rows = piece

@@ -6,7 +6,7 @@ from kapitsa._models.checkpoint import Checkpoint
 from kapitsa._models.ngram_table import ON_DISK
 
 CALIBRATED = "q4g64"  # some of these then become q6g64
-ROTATION = ".rotation"
+ROTATION, ROTATION_BLOCK = ".rotation", ".rotation.block"
 
 # Tiny matrices whose errors would tip a choice of expert or key, or pile up in a recurrent state.
 _NEVER_QUANTIZED = (
@@ -54,6 +54,8 @@ def native_types(checkpoint: Checkpoint, quantize: str) -> dict[str, str]:
 
 def _bytes(dtype: str, tensor: Tensor) -> int:
     rotation = 4 * tensor.shape[-1] if dtype == CALIBRATED else 0
+    if tensor.rotation:
+        rotation = len(tensor.rotation.factors) + 4
     return _core.tensor_bytes(dtype, tensor.rows, tensor.shape[-1]) + rotation
 
 

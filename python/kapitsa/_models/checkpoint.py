@@ -68,6 +68,7 @@ def read_folder(folder: Path, adapter: Adapter | None = None) -> Checkpoint:
 
     family = family_of(Config(config))
     spec = family.spec(Config(config))
+    stored = family.interpret(stored, Config(config))
     if adapter is not None:
         stored = adapter.merged_into(stored, unused_modules(spec))
     weights = _renamed(stored, family.names, folder)

@@ -36,6 +36,8 @@ class Family:
     gguf: Gguf | None
     # Parts of its safetensors' names, to those that placement.py looks for.
     names: Mapping[str, str] = field(default_factory=dict)
+    # For what the config says of how its safetensors are stored.
+    interpret: Callable[[dict[str, Tensor], Config], dict[str, Tensor]] = lambda stored, _: stored
     # For what only the tensors tell.
     adjust: Callable[[Spec, Weights], Spec] = lambda spec, _: spec
     text: Conventions = field(default_factory=Conventions)

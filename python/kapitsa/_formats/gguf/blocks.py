@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kapitsa._formats.tensors import Block, Bytes
+from kapitsa._formats.tensors import Block, Bytes, quarters, ternary
 
 _LESS_32 = 256 - 32  # added to a byte that is then read as signed
 _EVEN_PARITY = np.array([bits | bits.bit_count() % 2 << 7 for bits in range(128)], np.uint8)
@@ -181,6 +181,26 @@ def _iq1_m(blocks: Bytes) -> Block:
     return _as_iq2(_iq1(blocks[:, :32], high & 7, high >> 3), scale.view(np.uint8), _triples(words))
 
 
+def _q2_0(blocks: Bytes) -> Block:
+    return ternary(quarters(blocks[:, 2:]), blocks[:, :2])
+
+
+def _q1_0(blocks: Bytes) -> Block:
+    return ternary(np.unpackbits(blocks[:, 2:], axis=1, bitorder="little") << 1, blocks[:, :2])
+
+
+def _ptq1_0(blocks: Bytes) -> Block:
+    """A byte is a fraction of 256. Each run of bytes gives its first digits in base 3, then its
+    second ones, and so on."""
+
+    def digits(run: Bytes, count: int) -> Bytes:
+        shifted = run[:, None] * 3 ** np.arange(count, dtype=np.uint8)[:, None]
+        return np.asarray(shifted.astype(np.uint16) * 3 >> 8, np.uint8).reshape(len(run), -1)
+
+    runs = [digits(blocks[:, :16], 5), digits(blocks[:, 16:24], 5), digits(blocks[:, 24:26], 4)]
+    return ternary(np.concatenate(runs, axis=1), blocks[:, 26:])
+
+
 def _nibbles_after(record: int) -> Callable[[Bytes], Block]:
     return lambda blocks: Block(_fields(blocks[:, record:], 16, 4), blocks[:, :record])
 
@@ -198,7 +218,7 @@ TYPES = {
     12: BlockType("Q4_K", "k4", 4, 256, 144, _q4_k),
     13: BlockType("Q5_K", "k6", 5, 256, 176, _q5_k),
     14: BlockType("Q6_K", "k6h", 6, 256, 210, _q6_k),
-    10: BlockType("Q2_K", "k4hf", 2, 256, 84, _q2_k),
+    10: BlockType("Q2_K", "k2", 2, 256, 84, _q2_k),
     11: BlockType("Q3_K", "k4h", 3, 256, 110, _q3_k),
     19: BlockType("IQ1_S", "iq2", 1, 256, 50, _iq1_s),
     29: BlockType("IQ1_M", "iq2", 1, 256, 56, _iq1_m),
@@ -210,7 +230,12 @@ TYPES = {
     21: BlockType("IQ3_S", "iq3s", 3, 256, 110, _iq3_s),
     23: BlockType("IQ4_XS", "iq4xs", 4, 256, 136, _iq4_xs),
     39: BlockType("MXFP4", "mxfp4", 4, 32, 17, _nibbles_after(1)),
+    41: BlockType("Q1_0", "q2g128", 1, 128, 18, _q1_0),
+    42: BlockType("Q2_0", "q2g64", 2, 64, 18, _q2_0),
+    142: BlockType("PQ2_0", "q2g128", 2, 128, 34, _q2_0),
+    143: BlockType("PTQ1_0", "q2g128", 2, 128, 28, _ptq1_0),
 }
+Q2_0, PQ2_0 = 42, 142  # early files have the second under the number of the first
 
 # Only so that they can be refused by name.
 OTHER_TYPES = {
@@ -224,7 +249,5 @@ OTHER_TYPES = {
     34: "TQ1_0",
     35: "TQ2_0",
     40: "NVFP4",
-    41: "Q1_0",
-    42: "Q2_0",
     43: "F8_E4M3",
 }

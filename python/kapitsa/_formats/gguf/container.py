@@ -10,18 +10,20 @@ import re
 import struct
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from kapitsa._base.errors import KapitsaError
 from kapitsa._formats.config import Config
 from kapitsa._formats.folder import refuse_lfs_pointer
-from kapitsa._formats.gguf.blocks import OTHER_TYPES, TYPES, BlockType
+from kapitsa._formats.gguf.blocks import OTHER_TYPES, PQ2_0, Q2_0, TYPES, BlockType
 from kapitsa._formats.tensors import Block, Bytes, Opener, Tensor, open_local, read_rows, truncated
 
 PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _SCALARS = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
+_Entry = tuple[str, tuple[int, ...], int, int]  # a tensor's name, sizes, type and offset
 
 
 def part_names(name: str) -> list[str]:
@@ -92,8 +94,9 @@ class _Header:
         ]
         alignment = Config(metadata, self._file.name).size("general.alignment", 32)
         start = -(-(self._size - self._left) // alignment) * alignment
+        meant = {Q2_0: PQ2_0} if _is_early_q2_0(entries, self._size - start, alignment) else {}
         tensors = [
-            self._tensor(name, sizes[::-1], kind, start + offset)
+            self._tensor(name, sizes[::-1], meant.get(kind, kind), start + offset)
             for name, sizes, kind, offset in entries
         ]
         return metadata, tensors
@@ -147,6 +150,16 @@ class _Header:
         if item in _SCALARS:
             return list(self._numbers(_SCALARS[item], count))
         return [self._value(item, depth + 1) for _ in range(count)]
+
+
+def _is_early_q2_0(entries: list[_Entry], end: int, alignment: int) -> bool:
+    """Whether each such tensor has just the room for groups of 128, and some too little for 64."""
+    rooms = {low: high - low for low, high in pairwise(sorted({e[3] for e in entries} | {end}))}
+    usual, early = TYPES[Q2_0], TYPES[PQ2_0]
+    own = [(math.prod(sizes), rooms.get(at, 0)) for _, sizes, kind, at in entries if kind == Q2_0]
+    return any(room < count // usual.weights * usual.size for count, room in own) and all(
+        0 <= room - count // early.weights * early.size < alignment for count, room in own
+    )
 
 
 def _read(read: Callable[[slice], Bytes], kind: BlockType, rows: slice) -> Block:

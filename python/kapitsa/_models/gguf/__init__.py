@@ -14,6 +14,7 @@ from kapitsa._formats.gguf import vocabulary
 from kapitsa._formats.gguf.container import read_container
 from kapitsa._formats.gguf.metadata import OwnMetadata, check_general, in_usual_form
 from kapitsa._formats.gguf.pre_tokenizers import COMMON
+from kapitsa._formats.gguf.prism import read_rotations
 from kapitsa._formats.tensors import Tensor
 from kapitsa._formats.weights import Weights
 from kapitsa._models.checkpoint import Checkpoint
@@ -21,6 +22,7 @@ from kapitsa._models.family import Gguf
 from kapitsa._models.gguf import drafters
 from kapitsa._models.gguf.config import translate_config
 from kapitsa._models.gguf.tensors import gguf_names, translate_tensors
+from kapitsa._models.gguf.value_heads import regrouped
 from kapitsa._models.placement import place_tensors
 from kapitsa._models.registry import all_families, gguf_family
 from kapitsa._models.spec import Spec
@@ -30,6 +32,7 @@ IGNORED_KEYS_ENTRY = "ignored_keys"
 
 def check_gguf(metadata: Config, stored: dict[str, Tensor]) -> None:
     """Refuses what cannot be loaded, from its header alone."""
+    metadata, stored, _ = read_rotations(metadata, stored)
     metadata, stored = in_usual_form(metadata, stored)
     if drafters.describe_drafter(metadata, stored) is None:
         metadata, stored, _ = drafters.without_absent_layers(metadata, stored)
@@ -58,7 +61,8 @@ def _describe(metadata: Config, stored: dict[str, Tensor]) -> _Description:
 
 
 def read_gguf(path: Path) -> Checkpoint:
-    metadata, stored = in_usual_form(*read_container(path))
+    metadata, stored, grouped = read_rotations(*read_container(path))
+    metadata, stored = in_usual_form(metadata, stored)
     if drafter := drafters.describe_drafter(metadata, stored):
         parts = drafters.read_drafter(path, drafter, stored)
         return _noting(drafter.ignored_keys, Checkpoint.of_drafter(parts))
@@ -69,7 +73,7 @@ def read_gguf(path: Path) -> Checkpoint:
     if absent_layers:
         parts = drafters.read_mtp_head(path, spec, weights, absent_layers)
         return _noting(ignored_keys, Checkpoint.of_drafter(parts))
-    tensors = place_tensors(spec, weights)
+    spec, tensors = regrouped(spec, place_tensors(spec, weights), grouped)
     tokenizer = read_tokenizer(metadata, gguf, text)
     settings = vocabulary.read_settings(metadata, tokenizer, text)
     return _noting(ignored_keys, Checkpoint(spec, tensors, tokenizer, settings))
