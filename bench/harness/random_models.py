@@ -1,8 +1,9 @@
-"""GGUF files of random 4-bit weights, in the shapes of Qwen3.5 models."""
+"""GGUF files of random 4-bit or ternary weights, in the shapes of Qwen3.5 models."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import gguf
 import numpy as np
@@ -22,6 +23,8 @@ class Shape:
     experts: int = 0
     experts_used: int = 0
     kv_heads: int = 2
+    vocabulary: int = VOCABULARY
+    ternary: bool = False  # as Bonsai: rotated Q2_0, with the delta layer's small gates in floats
 
     @property
     def channels(self) -> int:
@@ -43,7 +46,7 @@ MOE = Shape(
 def _delta_inputs(shape: Shape) -> dict[str, int]:
     """The rows of each projection. llama.cpp's converter joins them in pairs in a dense model."""
     heads, values = shape.value_heads, shape.value_heads * _DELTA_HEAD
-    if not shape.experts:
+    if not shape.experts and not shape.ternary:
         return {"attn_qkv_gate.weight": shape.channels + values, "ssm_beta_alpha.weight": 2 * heads}
     return {
         "attn_qkv.weight": shape.channels,
@@ -55,7 +58,9 @@ def _delta_inputs(shape: Shape) -> dict[str, int]:
 
 def _tensors(shape: Shape) -> Iterator[tuple[str, tuple[int, ...]]]:
     hidden, width, values = shape.hidden, shape.feed_forward, shape.value_heads * _DELTA_HEAD
-    yield "token_embd.weight", (VOCABULARY, hidden)
+    yield "token_embd.weight", (shape.vocabulary, hidden)
+    if shape.ternary:
+        yield "output.weight", (shape.vocabulary, hidden)
     yield "output_norm.weight", (hidden,)
     for layer in range(shape.layers):
         sizes: dict[str, tuple[int, ...]] = {
@@ -116,7 +121,34 @@ def _add_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:
         writer.add_expert_shared_feed_forward_length(shape.feed_forward)
     else:
         writer.add_feed_forward_length(shape.feed_forward)
-    writer.add_vocab_size(VOCABULARY)
+    writer.add_vocab_size(shape.vocabulary)
+
+
+def _add_ternary(writer: gguf.GGUFWriter, name: str, size: tuple[int, ...], scale: float) -> None:
+    fours = [byte for byte in range(256) if not byte & byte >> 1 & 0x55]  # with no code of 3
+    count = size[0] * size[1] // 64
+    picks = np.random.default_rng(list(name.encode())).integers(0, 81, (count, 18), np.uint8)
+    blocks = np.array(fours, np.uint8)[picks]
+    blocks[:, :2] = np.array([scale / 0.82], np.float16).view(np.uint8)  # digits spread by 0.82
+    # The gguf package lacks the type, but takes any number and shape for an array of int8.
+    writer.add_tensor(name, blocks.view(np.int8), size, cast(gguf.GGMLQuantizationType, 42))
+
+
+def _add_rotations(writer: gguf.GGUFWriter, widths: dict[str, int]) -> None:
+    distinct = sorted({*widths.values()})
+    for key, value in {
+        "transform": "normalized-sylvester-walsh-hadamard",
+        "axis": "input-last-dimension",
+        "sign_mode": "explicit",
+        "sign_widths": distinct,
+        "sign_values": np.random.default_rng(0).choice([-1, 1], sum(distinct)).tolist(),
+        "weight_names": [name for name in widths if name != "token_embd.weight"],
+        "inverse_weight_names": ["token_embd.weight"],
+        "gdn_v_grouped": True,
+    }.items():
+        writer.add_key_value(f"prism.hadamard.{key}", value, gguf.GGUFValueType.get_type(value))
+    writer.add_uint32("prism.hadamard.version", 1)
+    writer.add_uint32("prism.hadamard.block_size", 1024)
 
 
 def write(shape: Shape, path: Path) -> None:
@@ -127,6 +159,7 @@ def write(shape: Shape, path: Path) -> None:
     writer = gguf.GGUFWriter(partial, "qwen35moe" if shape.experts else "qwen35")
     _add_metadata(writer, shape)
     writer.add_tokenizer_model("no_vocab")
+    rotated = {}
     for name, size in _tensors(shape):
         spread = size[-1] ** -0.5
         if name.endswith("norm.weight"):
@@ -135,6 +168,11 @@ def write(shape: Shape, path: Path) -> None:
             writer.add_tensor(name, -random.uniform(0.01, 1, size).astype(np.float32))
         elif len(size) == 1 or "conv1d" in name or "gate_inp" in name:
             writer.add_tensor(name, random.normal(0, spread, size).astype(np.float32))
+        elif shape.ternary and name.endswith(("alpha.weight", "beta.weight")):
+            writer.add_tensor(name, random.normal(0, spread, size).astype(np.float16))
+        elif shape.ternary:
+            _add_ternary(writer, name, size, 1 if name == "token_embd.weight" else spread)
+            rotated[name] = size[-1]
         else:
             blocks = random.integers(0, 256, (*size[:-1], size[-1] // 32, 18), np.uint8)
             scale = (1 if name == "token_embd.weight" else spread) / 4.6  # codes spread by 4.6
@@ -142,6 +180,8 @@ def write(shape: Shape, path: Path) -> None:
             blocks[..., :2] = scales.view(np.uint8)
             data = blocks.reshape(*size[:-1], -1)
             writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType.Q4_0)
+    if rotated:
+        _add_rotations(writer, rotated)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

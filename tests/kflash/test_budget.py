@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import statistics
 
 import pytest
 
@@ -68,6 +69,24 @@ def test_it_settles_near_the_fastest_size(rate, row_ms):
 
     sizes = sizes_chosen(KfBudget(), rate, lambda rows: 10 + row_ms * rows, rounds=800)
     assert speed(sizes[400:]) > 0.95 * max(speed([rows]) for rows in range(1, 65))
+
+
+def test_it_finds_out_by_itself_whether_bytes_or_rows_are_the_cost():
+    """A pass takes the longer of reading its weights and multiplying its rows. At 2 bits there is
+    half as much to read, and as much to multiply. The budget is told of neither."""
+    chosen = []
+    for reading_ms in (24, 12):
+
+        def cost_ms(rows, reading_ms=reading_ms):
+            return max(reading_ms, 4 * rows)
+
+        def speed(sizes):
+            return sum((1 - 0.7**rows) / 0.3 for rows in sizes) / sum(map(cost_ms, sizes))
+
+        sizes = sizes_chosen(KfBudget(), 0.7, cost_ms, rounds=800)[400:]
+        assert speed(sizes) > 0.95 * max(speed([rows]) for rows in range(1, 65))
+        chosen.append(statistics.mode(sizes))
+    assert chosen == [6, 3]
 
 
 def test_it_keeps_probing_after_it_has_stopped_drafting():
