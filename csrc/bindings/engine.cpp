@@ -200,6 +200,12 @@ void bind_engine(py::module_& module) {
       .def("step", &Engine::step, ReleaseGil())
       .def("ready", &Engine::ready)
       .def("failed", &Engine::failed)
+      .def("prefilled",
+           [](Engine& engine, Engine::Id id) {
+             const Sequence& sequence = engine.scheduler().sequences().at(id);
+             const Progress& progress = sequence.output.progress;
+             return py::make_tuple(sequence.cache.length(), progress.cached, progress.prefill_ms);
+           })
       .def_property_readonly("context", &Engine::context)
       .def_property(
           "memory_limit", [](Engine& engine) { return engine.scheduler().memory_limit(); },
