@@ -32,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--model", help="a hub id, in place of each part's own models")
     add("--prompts", help="in Spec-Bench's format; by default those of `kapitsa bench`")
     add("--threads", type=int, default=2)
-    add("--limit", type=float, default=300, help="seconds, after which a sitting's side is stopped")
+    add("--limit", type=float, default=300, help="seconds, after which a side is stopped")
     add("--llama-cpp", type=Path, default=_PEERS / "llama.cpp", help="its tree, built in build/")
     add("--openvino", type=Path, help="a Python that has openvino-genai")
     add("--release", type=Path, help="the Python of another installation of Kapitsa")
@@ -46,6 +46,7 @@ def _unwind_on_termination() -> None:
 
 def _measure(part: str, setting: Setting, save: bool) -> None:
     _unwind_on_termination()
+    sys.path.append(str(results.ROOT / "tests"))  # for the drafters' reference code
     origin = results.origin(setting.threads)
     for table in importlib.import_module(f"parts.{part}").measure(setting):
         entry = table.entry() | origin

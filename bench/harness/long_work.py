@@ -5,27 +5,21 @@ They come from the standard library of this Python, on which nothing in Kapitsa 
 
 import ast
 import bisect
-import sys
 import sysconfig
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
 
-# For each sitting: modules that have over 16,000 tokens together, and a page of the manual.
-SUBJECTS = {
-    "mail": (("smtplib", "imaplib"), "exceptions"),
-    "files": (("tempfile", "shutil", "zipapp"), "with"),
-    "text": (("gettext", "configparser"), "string-methods"),
-}
+from harness.setting import Setting
+from kapitsa._chat.prompt.tokenizer import Tokenizer
+
+_MODULES = ("smtplib", "imaplib")  # together they have over 16,000 tokens
 _PAGE_CHARACTERS = 2200  # about 500 tokens
 _FUNCTION_LINES = 20
 
 
-@dataclass(frozen=True)
-class Sitting:
-    system: str
-    questions: Sequence[str]
+def context(setting: Setting) -> int:
+    return setting.size(8000, 100)
 
 
 def _start_of(text: str, tokens: int, count: Callable[[str], int]) -> str:
@@ -37,12 +31,11 @@ def _start_of(text: str, tokens: int, count: Callable[[str], int]) -> str:
     return "".join(lines[:fitting])
 
 
-def sitting(subject: str, tokens: int, count: Callable[[str], int]) -> Sitting:
-    """`count` gives the number of tokens in a text."""
-    modules, topic = SUBJECTS[subject]
+def sitting(tokenizer: Tokenizer, tokens: int) -> tuple[str, list[str]]:
+    """The system prompt and the questions."""
     folder = Path(sysconfig.get_path("stdlib"))
-    sources = [(folder / f"{name}.py").read_text("utf-8") for name in modules]
-    code = _start_of("\n".join(sources), tokens, count)
+    sources = [(folder / f"{name}.py").read_text("utf-8") for name in _MODULES]
+    code = _start_of("\n".join(sources), tokens, lambda text: len(tokenizer.encode(text)))
     bodies = {
         node.name: body
         for source in sources
@@ -51,13 +44,10 @@ def sitting(subject: str, tokens: int, count: Callable[[str], int]) -> Sitting:
         if f"def {node.name}(" in code
         if (body := ast.get_source_segment(source, node) or "") in code
     }
-    if len(bodies) < 2:
-        sys.exit(f"the first {tokens} tokens about {subject} hold fewer than two functions")
-    explained, rewritten, *_ = sorted(
-        bodies, key=lambda name: abs(bodies[name].count("\n") - _FUNCTION_LINES)
-    )
-    page = topics[topic][:_PAGE_CHARACTERS]
-    return Sitting(
+    names = sorted(bodies, key=lambda name: abs(bodies[name].count("\n") - _FUNCTION_LINES))
+    explained, rewritten, *_ = [*names, "sendmail", "login"]  # a short text may hold no function
+    page = topics["exceptions"][: min(_PAGE_CHARACTERS, 2 * tokens)]
+    return (
         f"You help a programmer with this Python code.\n\n```python\n{code}```",
         [
             f"Explain what `{explained}` does, and why this code needs it.",

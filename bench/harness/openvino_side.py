@@ -2,7 +2,7 @@
 
     python openvino_side.py THREADS MODE GGUF [DRAFT_GGUF]
 
-Each line of input is [ids, most tokens], and is answered by the fields of a `Timing`.
+Each line of input is [ids, most tokens], and is answered by the fields of a Turn.
 """
 
 import json
@@ -46,7 +46,9 @@ def main() -> None:
         result = pipeline.generate(prompt, max_new_tokens=max_tokens, **options)
         first = result.perf_metrics.get_ttft().mean / 1000
         whole = result.perf_metrics.get_generate_duration().mean / 1000
-        print(json.dumps([len(result.tokens[0]) - 1, whole - first, len(ids), first]), flush=True)
+        print(
+            json.dumps(["", len(ids), first, len(result.tokens[0]) - 1, whole - first]), flush=True
+        )
 
 
 if __name__ == "__main__":

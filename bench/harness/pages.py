@@ -6,6 +6,8 @@ NAME is a part, for all of its tables, or one of `_SUMMARIES`.
 import json
 import re
 from collections import defaultdict
+from collections.abc import Iterable
+from operator import itemgetter
 from typing import Any
 
 from harness import results
@@ -14,6 +16,11 @@ from harness.results import ROOT, Entry, Results
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 CHART = ROOT / "docs" / "rows.svg"
 BLOCK = re.compile(r"(<!-- bench: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_HEADLINES = (  # a part, its work, and the column of the ratio
+    ("short", "decoding after short prompts", "Our decoding over it"),
+    ("sitting", "decoding in a long sitting", "Our decoding over it"),
+    ("sitting", "the whole of that sitting", "Its wait over ours"),
+)
 
 
 def _cell(value: Any, found: Results) -> str:
@@ -31,31 +38,42 @@ def table(entry: Entry, found: Results) -> str:
     return "\n".join([entry.get("caption", ""), "", *lines]).strip()
 
 
+def _tables(entries: Iterable[Entry], found: Results) -> str:
+    """Those with the same caption and columns join, so that a row can be measured by itself."""
+    joined: dict[tuple[str, ...], Entry] = {}
+    for entry in entries:
+        key = (entry["caption"], *entry["columns"])
+        joined.setdefault(key, entry | {"rows": []})["rows"] += entry["rows"]
+    return "\n\n".join(table(entry, found) for entry in joined.values())
+
+
 def _origins(found: Results) -> str:
-    parts: dict[tuple[Any, ...], list[str]] = defaultdict(list)
+    parts: dict[tuple[Any, ...], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    columns = ["Commit", "Date", "Processor", "Threads"]
     for part, tables in found.items():
-        origins = {
-            n: (t["commit"], t["date"], t["processor"], t["threads"]) for n, t in tables.items()
-        }
-        for name, origin in origins.items():
-            parts[origin].append(f"`{part}`" + f" ({name})" * (len({*origins.values()}) > 1))
-    rows = [[", ".join(dict.fromkeys(names)), *origin] for origin, names in parts.items()]
-    return table({"columns": ["Parts", "Commit", "Date", "Processor", "Threads"], "rows": rows}, {})
+        for name, entry in tables.items():
+            parts[tuple(entry[column.lower()] for column in columns)][part].append(name)
+    rows = []
+    for origin, names in parts.items():
+        shares = (f"`{p}`" + " in part" * (len(names[p]) < len(found[p])) for p in names)
+        rows.append([", ".join(shares), *origin])
+    return table({"columns": ["Parts", *columns], "rows": rows}, found)
 
 
 def _headline(found: Results) -> str:
-    """Decoding over llama.cpp's fastest side, in each table that has our default."""
+    """Our default over llama.cpp's fastest side."""
     rows = []
-    for part, work in (("short", "short prompts"), ("sitting", "a long sitting")):
-        for name, entry in found.get(part, {}).items():
+    for part, work, ratio in _HEADLINES:
+        for model, entry in found.get(part, {}).items():
             sides = {row[0]: dict(zip(entry["columns"], row, strict=True)) for row in entry["rows"]}
             if ours := sides.get("Kapitsa"):
-                gain = "Default's decoding over it"
-                peers = [s for n, s in sides.items() if n.startswith("llama.cpp") and s.get(gain)]
-                peer = min(peers, key=lambda side: side[gain], default={gain: "Not timed"})
-                plain = sides.get("Kapitsa, plain", {}).get(gain)
-                rows.append([f"{name}, {work}", peer[gain], plain, ours["KL"], peer.get("KL")])
-    columns = ["Decoding", "Times llama.cpp's speed", "Times our plain speed", "Our KL", "Its KL"]
+                peers = [
+                    s for name, s in sides.items() if name.startswith("llama.cpp") and s[ratio]
+                ]
+                peer = min(peers, key=itemgetter(ratio), default={ratio: "Not timed"})
+                plain = sides.get("Kapitsa, plain", {}).get(ratio)
+                rows.append([f"{model}, {work}", peer[ratio], plain, ours["KL"], peer.get("KL")])
+    columns = ["Work", "Speed over llama.cpp's", "Over our plain decoding", "Our KL", "Its KL"]
     return table({"columns": columns, "rows": rows}, found)
 
 
@@ -92,8 +110,10 @@ def filled(text: str, found: Results) -> str:
     def block(name: str) -> str:
         if name in _SUMMARIES:
             return _SUMMARIES[name](found)
-        tables = [table(entry, found) for entry in found.get(name, {}).values()]
-        return "\n\n".join(tables) or f"The part `{name}` has not been measured on this code."
+        return (
+            _tables(found.get(name, {}).values(), found)
+            or f"The part `{name}` has not been measured on this code."
+        )
 
     return BLOCK.sub(lambda match: f"{match[1]}{block(match[2])}\n{match[3]}", text)
 

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from harness.llama import FLASH_ATTENTION
+from harness.llama import FLASH_ATTENTION, Probe
 from harness.setting import Setting
 from harness.timing import in_turns, median_ms
 from kapitsa import _core
@@ -22,6 +22,11 @@ _PASSES = 3  # in a turn
 
 def random_ids(runtime: Runtime, count: int) -> list[int]:
     return random.choices(range(runtime.model.vocabulary), k=count)
+
+
+def _probes(stack: ExitStack, setting: Setting, gguf: Path | None, context: int) -> list[Probe]:
+    probe = setting.llama.probe
+    return [stack.enter_context(probe(gguf, fa, context)) for fa in FLASH_ATTENTION if gguf]
 
 
 def _our_pass(runtime: Runtime, scorer: _core.Scorer, rows: int) -> None:
@@ -37,11 +42,7 @@ def rows_ms(
     turns, found = setting.size(5, 1), []
     room = CONTEXT + turns * _PASSES * max(sizes)
     with ExitStack() as stack:
-        probes = [
-            stack.enter_context(setting.llama.probe(gguf, fa, room))
-            for fa in FLASH_ATTENTION
-            if gguf
-        ]
+        probes = _probes(stack, setting, gguf, room)
         for rows in sizes:
             scorer, context = _core.Scorer(runtime.model, runtime.backend), setting.size(CONTEXT, 8)
             scorer.read(random_ids(runtime, context), 0)
@@ -54,6 +55,27 @@ def rows_ms(
     return found
 
 
+def faster_attention(setting: Setting, gguf: Path) -> str:
+    """The value of llama.cpp's -fa with which it decodes faster after a short prompt."""
+    context = setting.size(2 * CONTEXT, 8)
+    with ExitStack() as stack:
+        probes = _probes(stack, setting, gguf, 4 * CONTEXT)
+        for probe in probes:
+            probe.pass_ms(0, context, all_logits=False)
+        turns = in_turns(
+            [partial(p.pass_ms, context, 1, _PASSES) for p in probes], setting.size(4, 1)
+        )
+    return min(zip(map(median, turns), FLASH_ATTENTION, strict=True))[1]
+
+
+def _read(scorer: _core.Scorer, ids: list[int]) -> None:
+    """In the chunks that the engine would choose."""
+    while ids:
+        size = scorer.chunk_size()
+        scorer.read(ids[:size], int(len(ids) <= size))
+        ids = ids[size:]
+
+
 def prompt_speeds(
     setting: Setting, runtime: Runtime, gguf: Path | None, tokens: int
 ) -> tuple[float, float | None]:
@@ -62,16 +84,12 @@ def prompt_speeds(
     piece, ours = tokens // 8, 0.0
     scorer = _core.Scorer(runtime.model, runtime.backend, tokens)
     with ExitStack() as stack:
-        probes = [
-            stack.enter_context(setting.llama.probe(gguf, fa, tokens))
-            for fa in FLASH_ATTENTION
-            if gguf
-        ]
+        probes = _probes(stack, setting, gguf, tokens)
         theirs: dict[int, list[float]] = {at: [] for at in range(len(probes))}
         for probe in probes:
             probe.pass_ms(0, 1)  # its first pass also reads the file
         for done in range(8):
-            ours += median_ms(partial(scorer.read, random_ids(runtime, piece), 1), 1)
+            ours += median_ms(partial(_read, scorer, random_ids(runtime, piece)), 1)
             for at, times in theirs.items():
                 times.append(probes[at].pass_ms(done * piece, piece, all_logits=False))
             if done == 2 and theirs:

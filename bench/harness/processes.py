@@ -6,7 +6,8 @@ import re
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -32,14 +33,25 @@ class Child:
                     return value
         raise ConnectionError(f"this has stopped: {self.process.args!r}")
 
+    def call(self, *arguments: object) -> Any:
+        return self.ask(json.dumps(arguments))
+
     @contextmanager
     def limited(self, seconds: float) -> Iterator[None]:
-        """Kills it after so long, which makes a wait for its answer raise ConnectionError."""
+        """Kills it after so long, and then raises TimeoutError in a wait for its answer."""
+        deadline = time.monotonic() + seconds
         (timer := threading.Timer(seconds, self.process.kill)).start()
         try:
             yield
+        except ConnectionError:
+            if time.monotonic() < deadline:
+                raise
         finally:
             timer.cancel()
+        if time.monotonic() >= deadline:
+            self.process.kill()
+            self.process.wait()
+            raise TimeoutError(f"no answer in {seconds:.0f} s from {self.process.args!r}")
 
 
 @contextmanager
@@ -71,8 +83,8 @@ class Server:
 
 
 @contextmanager
-def our_server(model: object, *flags: object) -> Iterator[Server]:
-    command = (sys.executable, "-m", "kapitsa", "serve", model, "--port", 0, *flags)
+def our_server(model: object, *flags: object, launch: Sequence[object] = ()) -> Iterator[Server]:
+    command = (sys.executable, *launch, "-m", "kapitsa", "serve", model, "--port", 0, *flags)
     with started(*command, stderr=subprocess.PIPE) as child:
         log = child.process.stderr or ()
         for line in log:

@@ -2,11 +2,13 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from harness.llama import Llama
+from kapitsa._chat.prompt.tokenizer import Tokenizer
 from kapitsa._cli.bench.prompt_set import BenchPrompt, read_prompt_set
 from kapitsa._engine.drafting import Draft
 from kapitsa._engine.load import load_runtime
@@ -55,10 +57,17 @@ class Setting:
             sys.exit(f"there is no case {unknown[0]}; the cases are {', '.join(known)}")
         return [name for name in known if name in (self.only or usual)]
 
+    def loading(self, model: str | Path) -> dict[str, Any]:
+        """The usual arguments of `load`. A file keeps its own precision."""
+        quantize = "auto" if isinstance(model, Path) else self.quantize
+        return {"quantize": quantize, "device": "cpu", "threads": self.threads}
+
     def load(self, model: str | Path, draft: Draft = "none", **options: Any) -> Runtime:
-        """A file keeps its own precision."""
-        usual = {"quantize": "auto" if isinstance(model, Path) else self.quantize, "device": "cpu"}
-        return load_runtime(model, draft, **(usual | {"threads": self.threads} | options))
+        return load_runtime(model, draft, **(self.loading(model) | options))
+
+    def tokenizer(self, model: str) -> Tokenizer:
+        with closing(self.load(model)) as runtime:
+            return runtime.tokenizer
 
     def gguf(self, model: str, kind: str) -> Path:
         return self.llama.gguf(model, self.size(kind, "Q8_0"))
@@ -69,3 +78,7 @@ class Setting:
         for prompt in read_prompt_set(self.prompt_file):
             firsts.setdefault(prompt.category, prompt)
         return list(firsts.values())[: self.size(None, 2)]
+
+    @property
+    def prompts_in_words(self) -> str:
+        return f"{len(self.prompts())} {'outside' if self.prompt_file else 'built-in'} prompts"

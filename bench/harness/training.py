@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn import functional
 
+from harness.synthetic import MASK, VOCABULARY
 from support import authors
-from support.synthetic import MASK, VOCABULARY
 
 BLOCK = 8
 LENGTH = 48  # of each text

@@ -1,0 +1,50 @@
+"""The budget's choice of tree size against fixed sizes, after short prompts and a long one."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from harness import long_work, sides
+from harness.results import Cell, Table
+from harness.setting import LONG, Setting, label
+
+_SIZES = (3, 4, 6, 8)
+
+
+def _speeds(
+    setting: Setting, model: str, talks: Sequence[sides.Conversation], **loading: Any
+) -> list[Cell]:
+    """Each size has an engine of its own, since an engine drafts from its past replies."""
+    wanted = {
+        str(n): sides.kapitsa(setting, model, {"rows": n}, **loading) for n in (*_SIZES, None)
+    }
+    with sides.warmed_up(setting, wanted) as ready:
+        turns = sides.converse(setting, ready, talks, setting.size(64, 3))
+    sides.require_same_text(*turns.values())
+    *fixed, chosen = (sides.mean_speed(turns[name]) for name in wanted)
+    return [*fixed, chosen, chosen / max(fixed)]
+
+
+def _long(setting: Setting, model: str) -> list[Cell]:
+    """The prompt is read once, and the others take it from the disk."""
+    system, questions = long_work.sitting(setting.tokenizer(model), long_work.context(setting))
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": questions[0]}]
+    with tempfile.TemporaryDirectory() as folder:
+        with sides.kapitsa(setting, model, cache_dir=folder) as first:
+            first.answer(messages, 1)
+            first.child.call("close")
+        return _speeds(setting, model, [(system, questions)], cache_dir=folder)
+
+
+def measure(setting: Setting) -> Iterator[Table]:
+    columns = ["Work", *(f"{n} rows" for n in _SIZES), "The budget", "Over the best size"]
+    for case in setting.cases(["short", "long"]):
+        if case == "short":
+            talks = [("", [prompt.text]) for prompt in setting.prompts()]
+            row = [
+                f"{label(model := setting.model())}, short prompts",
+                *_speeds(setting, model, talks),
+            ]
+        else:
+            row = [f"{label(model := setting.model(LONG))}, a long sitting", *_long(setting, model)]
+        yield Table(case, "Tokens a second with trees of fixed sizes:", columns, [row])

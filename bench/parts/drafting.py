@@ -1,0 +1,88 @@
+"""What drafting gains on particular kinds of work, and what it costs where it cannot pay."""
+
+import inspect
+import shlex
+import textwrap
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from harness.results import Table
+from harness.setting import Setting, label
+from harness.sides import TEMPLATE
+from harness.timing import in_turns
+from kapitsa import Reply
+from kapitsa._cli.bench.comparison import warmed_up
+from kapitsa._cli.prompts import as_prompt
+from kapitsa._engine.runtime import Runtime
+
+_PROSE = ("Why does ice float on water?", "Describe how to mend a flat bicycle tyre.")
+_CHINESE = ("请用中文解释为什么一年有四季。", "请用中文写一段话介绍怎样泡一壶好茶。")
+_EDITS = [
+    f"Rename this function to `helper`, and change nothing else.\n\n{inspect.getsource(function)}"
+    for function in (shlex.quote, textwrap.indent, textwrap.shorten)
+]
+_RECORDS = (
+    "As JSON: Maria Lindqvist of Uppsala bought 4 desk lamps on 3 March, and paid by card.",
+    "As JSON: On 9 July, Omar Haddad paid cash in Dublin for 2 garden chairs.",
+)
+_KEYS = ("customer_full_name", "customer_home_city", "product", "date_of_order", "payment_method")
+_SCHEMA = {"properties": {key: {"type": "string"} for key in _KEYS}, "required": _KEYS}
+_SCHEMA_OPTIONS = {"json_schema": _SCHEMA | {"type": "object", "additionalProperties": False}}
+_UNRELATED = "The committee will meet again in March to review the harbour's dredging contract. "
+
+
+class _Case(NamedTuple):
+    work: str
+    texts: Sequence[str]
+    base: str  # one of _BASES
+    options: dict[str, Any]
+
+
+_BASES = {"none": "Plain decoding", "context": "The context drafter alone", "auto": "No prediction"}
+_CASES = {
+    "edits": _Case("Edits that copy most of the prompt", _EDITS, "context", {}),
+    "sampled": _Case("Prose at temperature 0.7", _PROSE, "none", {"temperature": 0.7, "seed": 1}),
+    "chinese": _Case("Chinese", _CHINESE, "none", {}),
+    "json": _Case("JSON under a schema", _RECORDS, "none", _SCHEMA_OPTIONS),
+    "prediction": _Case("A prediction with a wrong word in 30", _PROSE, "auto", {}),
+    "useless": _Case("A useless prediction", _PROSE, "auto", {"prediction": _UNRELATED * 8}),
+}
+
+
+def _speed(replies: Sequence[Reply]) -> float:
+    return sum(len(r.tokens) - 1 for r in replies) / sum(r.stats.decode_s for r in replies)
+
+
+def _nearly(runtime: Runtime, text: str, options: dict[str, Any]) -> str:
+    words = runtime.fresh().generate(as_prompt(runtime, text), options).text.split(" ")
+    return " ".join("zebra" if at % 30 == 29 else word for at, word in enumerate(words))
+
+
+def measure(setting: Setting) -> Iterator[Table]:
+    model = setting.model()
+    loaded = {draft: setting.load(model, draft) for draft in _BASES}
+    common: Any = {"temperature": 0, "max_tokens": setting.size(96, 4), **TEMPLATE}
+    for name in setting.cases(list(_CASES)):
+        work, texts, base, options = _CASES[name]
+        engines = [
+            loaded[d].fresh() if setting.smoke or d == "none" else warmed_up(loaded[d], common)
+            for d in ("auto", base)
+        ]
+        ours, theirs = [], []
+        for text in texts:
+            own = common | options
+            if name == "prediction":
+                own["prediction"] = _nearly(loaded["auto"], text, common)
+            pairs = zip(engines, (own, own | {"prediction": None}), strict=True)
+            calls = [partial(engine.generate, as_prompt(engine, text), o) for engine, o in pairs]
+            [first], [second] = in_turns(calls, 1)
+            ours.append(first)
+            theirs.append(second)
+        per_round = sum(len(r.tokens) - 1 for r in ours) / sum(r.stats.rounds for r in ours)
+        yield Table(
+            name,
+            f"{label(model)} with its default drafters, on a few prompts of each kind:",
+            ["Work", "Tokens a round", "Compared with", "Speed over that"],
+            [[work, per_round, _BASES[base], _speed(ours) / _speed(theirs)]],
+        )

@@ -1,0 +1,50 @@
+"""Whether time and memory grow faster than the context."""
+
+from collections.abc import Iterator
+
+from harness import long_work, sides
+from harness.processes import run
+from harness.results import Cell, Table
+from harness.setting import LONG, Setting, label
+
+
+def _resident_mb(side: sides.Side) -> float:
+    return int(run("ps", "-o", "rss=", "-p", side.child.process.pid)) * 1024 / 1e6
+
+
+def _kv_share(setting: Setting, model: str, tokens: int) -> float:
+    chosen, wide = (setting.load(model, kv=kv) for kv in ("auto", "f16"))
+    return chosen.model.kv_bytes(chosen.backend, tokens) / wide.model.kv_bytes(wide.backend, tokens)
+
+
+def measure(setting: Setting) -> Iterator[Table]:
+    model = setting.model(LONG)
+    rows: list[list[Cell]] = []
+    for tokens in setting.size((1600, 16_000), (100, 200)):
+        system, questions = long_work.sitting(setting.tokenizer(model), tokens)
+        messages = [
+            {"role": "system", "content": system},
+            {"role": "user", "content": questions[0]},
+        ]
+        with sides.warmed_up(setting, {"": sides.kapitsa(setting, model)}) as ready:
+            side, count = ready[""], setting.size(96, 4)
+            before = _resident_mb(side)
+            turn = side.answer(messages, count)
+            options = {"temperature": 0, "speculate": False, "max_tokens": count, **sides.TEMPLATE}
+            after = _resident_mb(side)
+            plain = sides.Turn(*side.child.call("reply", messages, options))
+        speeds = [turn.prompt_tokens / turn.prompt_s, sides.speed([turn]), sides.speed([plain])]
+        rows.append([tokens, *speeds, after - before, _kv_share(setting, model, tokens)])
+    yield Table(
+        "growth",
+        f"The first turn of that sitting on {label(model)}, at other lengths:",
+        [
+            "Context",
+            "Prompt, tok/s",
+            "Decoding, tok/s",
+            "Plain, tok/s",
+            "Added memory, MB",
+            "KV over 16-bit",
+        ],
+        rows,
+    )
