@@ -74,7 +74,9 @@ def _headline(found: Results) -> str:
                 plain = sides.get("Kapitsa, plain", {}).get(ratio)
                 rows.append([f"{model}, {work}", peer[ratio], plain, ours["KL"], peer.get("KL")])
     columns = ["Work", "Speed over llama.cpp's", "Over our plain decoding", "Our KL", "Its KL"]
-    return table({"columns": columns, "rows": rows}, found)
+    return (
+        table({"columns": columns, "rows": rows}, found) if rows else "Not measured on this code."
+    )
 
 
 def chart_data(found: Results) -> str | None:

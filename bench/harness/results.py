@@ -70,7 +70,8 @@ def save(part: str, name: str, entry: Entry) -> None:
     found = load()
     found.setdefault(part, {})[name] = entry
     text = json.dumps(dict(sorted(found.items())), indent=1)
-    text = re.sub(r"\n {5,}|\n {4}(?=\])", " ", text)  # a row on each line
+    # A line for each row, and one for the columns.
+    text = re.sub(r'\n {5,}|\n {4}(?=[]"])|(?<=")\n {3}(?=])', " ", text)
     (partial := FILE.with_suffix(".partial")).write_text(text + "\n", "utf-8")
     partial.replace(FILE)
 
