@@ -4,6 +4,7 @@ add_library(kapitsa STATIC
   base/dtype.cpp
   base/file.cpp
   base/limits.cpp
+  base/numa.cpp
   base/pages.cpp
   kflash/acceptance.cpp
   kflash/blend.cpp
@@ -28,6 +29,7 @@ add_library(kapitsa STATIC
   backend/cpu/short_convolution.cpp
   backend/cpu/sparse_ops.cpp
   backend/cpu/thread_pool.cpp
+  backend/cpu/thread_tuner.cpp
   cache/kv_cache.cpp
   cache/kv_pool.cpp
   cache/recurrent_state.cpp

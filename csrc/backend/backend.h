@@ -298,6 +298,10 @@ struct RowCounts {
   }
 };
 
+// The kinds of work in a round, each of which may run best on another number of threads.
+enum class Phase : uint8_t { kPrompt, kVerify, kDraft };
+inline constexpr int kPhases = 3;
+
 // Holds threads and scratch memory, so it serves one caller at a time.
 //
 // Rows, gains and results lie in its buffers, which the host must leave alone from the moment an
@@ -444,6 +448,10 @@ class Backend {
     if (in.gate.count > 0) sigmoid_gate(out, in.gate);
   }
 
+  // See PhaseScope.
+  virtual void start_phase(Phase /*phase*/) {}
+  virtual void stop_phase() {}
+
   // A GPU throws, so that a model with such a part goes to the CPU.
   virtual void require_cpu(const char* /*part*/) const {}
 
@@ -460,6 +468,18 @@ class Backend {
   // A backend that runs each operation at once, for the small steps that follow one another inside
   // a draft. It can read this one's buffers after finish(), but loads its own matrices.
   virtual Backend& host() { return *this; }
+};
+
+// Tells a backend what its operations are for while this lives. Phases do not nest.
+class PhaseScope {
+ public:
+  PhaseScope(Backend& backend, Phase phase) : backend_(backend) { backend_.start_phase(phase); }
+  PhaseScope(const PhaseScope&) = delete;
+  PhaseScope& operator=(const PhaseScope&) = delete;
+  ~PhaseScope() { backend_.stop_phase(); }
+
+ private:
+  Backend& backend_;
 };
 
 }  // namespace kapitsa

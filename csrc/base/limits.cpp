@@ -28,39 +28,6 @@ namespace fs = std::filesystem;
 
 constexpr double kUnlimited = std::numeric_limits<double>::infinity();
 
-int physical_cores([[maybe_unused]] const fs::path& root) {
-#ifdef __linux__
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
-    std::set<std::string> cores;  // each named by the hardware threads that share it
-    for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
-      if (!CPU_ISSET(cpu, &allowed)) continue;
-      std::string name = "cpu" + std::to_string(cpu);
-      std::ifstream(root / "sys/devices/system/cpu" / name / "topology/thread_siblings_list") >>
-          name;
-      cores.insert(name);
-    }
-    return static_cast<int>(cores.size());
-  }
-#elif defined(__APPLE__)
-  // Levels come fastest first. Some chips have a second one that is not for efficiency.
-  int cores = 0;
-  for (int level = 0;; ++level) {
-    const std::string prefix = "hw.perflevel" + std::to_string(level);
-    int own = 0;
-    size_t size = sizeof own;
-    if (sysctlbyname((prefix + ".physicalcpu").c_str(), &own, &size, nullptr, 0) != 0) break;
-    std::array<char, 64> name = {};
-    size = name.size() - 1;
-    const bool named =
-        sysctlbyname((prefix + ".name").c_str(), name.data(), &size, nullptr, 0) == 0;
-    if (level == 0 || (named && std::string(name.data()) != "Efficiency")) cores += own;
-  }
-  if (cores > 0) return cores;
-#endif
-  return static_cast<int>(std::thread::hardware_concurrency());
-}
-
 // No limit reads "max" in cgroup v2 and -1 in v1.
 double quota_of(const fs::path& group) {
   double quota = 0;
@@ -96,6 +63,39 @@ std::vector<fs::path> cgroups(const fs::path& root, const std::string& controlle
 }
 
 }  // namespace
+
+int physical_cores([[maybe_unused]] const fs::path& root) {
+#ifdef __linux__
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
+    std::set<std::string> cores;  // each named by the hardware threads that share it
+    for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+      if (!CPU_ISSET(cpu, &allowed)) continue;
+      std::string name = "cpu" + std::to_string(cpu);
+      std::ifstream(root / "sys/devices/system/cpu" / name / "topology/thread_siblings_list") >>
+          name;
+      cores.insert(name);
+    }
+    return static_cast<int>(cores.size());
+  }
+#elif defined(__APPLE__)
+  // Levels come fastest first. Some chips have a second one that is not for efficiency.
+  int cores = 0;
+  for (int level = 0;; ++level) {
+    const std::string prefix = "hw.perflevel" + std::to_string(level);
+    int own = 0;
+    size_t size = sizeof own;
+    if (sysctlbyname((prefix + ".physicalcpu").c_str(), &own, &size, nullptr, 0) != 0) break;
+    std::array<char, 64> name = {};
+    size = name.size() - 1;
+    const bool named =
+        sysctlbyname((prefix + ".name").c_str(), name.data(), &size, nullptr, 0) == 0;
+    if (level == 0 || (named && std::string(name.data()) != "Efficiency")) cores += own;
+  }
+  if (cores > 0) return cores;
+#endif
+  return static_cast<int>(std::thread::hardware_concurrency());
+}
 
 int usable_cores(const fs::path& root) {
   double cores = physical_cores(root);

@@ -7,11 +7,12 @@
 
 namespace kapitsa {
 
-// How many threads can run at full speed: the physical cores in this process's affinity mask (on a
-// Mac, all but the efficiency cores), capped by its cgroup CPU quota, rounded down. Threads beyond
-// the quota would spin it away and then all be stopped together.
-//
+// The physical cores in this process's affinity mask; on a Mac, all but the efficiency cores.
 // `root` is where /proc and /sys are found.
+int physical_cores(const std::filesystem::path& root = "/");
+
+// How many threads can run at full speed: those cores, capped by the cgroup CPU quota, rounded
+// down. Threads beyond the quota would spin it away and then all be stopped together.
 int usable_cores(const std::filesystem::path& root = "/");
 
 // The machine's memory in bytes, or less if a cgroup or a resource limit says so.

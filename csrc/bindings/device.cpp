@@ -1,4 +1,5 @@
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "api/device.h"
@@ -11,7 +12,30 @@
 namespace kapitsa::bindings {
 
 void bind_device(py::module_& module) {
-  py::classh<Backend>(module, "Backend").def_property_readonly("name", &Backend::name);
+  py::class_<cpu::RecordedJob>(module, "RecordedJob")
+      .def_readonly("serial_ms", &cpu::RecordedJob::serial_ms)
+      .def_readonly("threads", &cpu::RecordedJob::threads)
+      .def_readonly("bytes", &cpu::RecordedJob::bytes)
+      .def_readonly("task_ms", &cpu::RecordedJob::task_ms);
+  using cpu::ThreadTuner;
+  py::class_<ThreadTuner>(module, "Threads")
+      .def_property_readonly("most",
+                             [](const ThreadTuner& tuner) { return tuner.pool().threads(); })
+      .def_property_readonly("nodes",
+                             [](const ThreadTuner& tuner) { return tuner.pool().node_count(); })
+      .def_property_readonly("learned",
+                             [](const ThreadTuner& tuner) {
+                               return std::tuple(tuner.best(Phase::kPrompt),
+                                                 tuner.best(Phase::kVerify),
+                                                 tuner.best(Phase::kDraft));
+                             })
+      .def("pin", &ThreadTuner::pin)
+      .def("start_recording", [](const ThreadTuner& tuner) { tuner.pool().start_recording(); })
+      .def("stop_recording",
+           [](const ThreadTuner& tuner) { return tuner.pool().stop_recording(); });
+  py::classh<Backend>(module, "Backend")
+      .def_property_readonly("name", &Backend::name)
+      .def_property_readonly("threads", &cpu::tuner_of);
   py::class_<api::Device>(module, "Device")
       .def(py::init([](const std::string& name, int threads, const std::string& verdict_file) {
         const WithoutGil released;

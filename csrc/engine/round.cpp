@@ -91,6 +91,7 @@ void Round::run(std::span<Sequence* const> decoding, PrefillChunk chunk) {
 // Each sequence drafts beside the others' trees as they stand, or as they were in the last round.
 // Then one budget divides the rows among all that are not pinned.
 void Round::draft() {
+  const PhaseScope phase(decoder_.backend(), slots_.empty() ? Phase::kPrompt : Phase::kDraft);
   const double started = work_clock_();
   Batch fixed;
   if (chunk_.sequence != nullptr) {
@@ -171,6 +172,8 @@ void Round::draft_slot(Slot& slot, const Batch& others) {
 
 // The prompt's chunk goes first, so that all the rows that need logits are the last of the pass.
 void Round::verify() {
+  const PhaseScope phase(decoder_.backend(),
+                         chunk_.sequence != nullptr ? Phase::kPrompt : Phase::kVerify);
   segments_.clear();
   tokens_.clear();
   prompt_end_.sequence = nullptr;

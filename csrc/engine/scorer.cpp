@@ -26,6 +26,7 @@ Logits Scorer::read(std::span<const Token> tokens, int wanted) {
           " rows of logits for ", tokens.size(), " tokens");
   check_tokens(tokens, decoder_.model().spec.vocabulary);
   tree_.rows = 0;
+  const PhaseScope phase(decoder_.backend(), Phase::kPrompt);
   const double started = steady_ms();
   const Logits logits = decoder_.forward(with_rope(cache_.chain(count_of(tokens))), tokens, wanted);
   cache_.commit_chain(count_of(tokens));

@@ -39,8 +39,25 @@ class Budget:
     def save(self) -> bytes: ...
     def load(self, state: bytes, /) -> bool: ...
 
+class RecordedJob:
+    serial_ms: float
+    threads: int
+    bytes: int
+    task_ms: list[float]
+
+class Threads:
+    """Only while no reply is in progress."""
+
+    most: int
+    nodes: int
+    learned: tuple[int, int, int]  # for prompts, verifying and drafting
+    def pin(self, threads: int | None, /) -> None: ...
+    def start_recording(self) -> None: ...
+    def stop_recording(self) -> list[RecordedJob]: ...
+
 class Backend:
     name: str
+    threads: Threads  # of the CPU only
 
 class Device:
     def __init__(self, name: str, threads: int, verdict_file: bytes, /) -> None: ...

@@ -90,7 +90,7 @@ def test_thread_count_changes_nothing(scorers):
         return np.concatenate(passes)
 
     expected = run(1)
-    for threads in (2, 3, 5):
+    for threads in (2, 3, 5, 16, 64):
         assert_same_bits(run(threads), expected)
 
 

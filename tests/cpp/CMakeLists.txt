@@ -16,6 +16,8 @@ add_executable(kapitsa_tests EXCLUDE_FROM_ALL
   random_model.cpp
   rounding_test.cpp
   short_convolution_test.cpp
+  thread_pool_test.cpp
+  thread_tuner_test.cpp
   top_choices_test.cpp
   weights.cpp
 )

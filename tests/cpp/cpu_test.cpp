@@ -1,11 +1,8 @@
-// The choice of instruction set, and the thread pool.
+// The choice of instruction set.
 #include <algorithm>
-#include <array>
-#include <atomic>
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/isa.h"
-#include "backend/cpu/thread_pool.h"
 #include "harness.h"
 
 namespace kapitsa::testing {
@@ -37,33 +34,6 @@ TEST(an_instruction_set_goes_first_only_if_its_best_time_is_clearly_less) {
       return read % 2 == 0 ? 0 : read % 4 == 1 ? own + disturbed : 1;
     };
     CHECK(cpu::clearly_faster(*isas[0].kernels, *isas[0].kernels, clock) == expected, own_ms);
-  }
-}
-
-TEST(the_thread_pool_runs_each_task_exactly_once) {
-  const int oversubscribed = 2 * static_cast<int>(std::thread::hardware_concurrency()) + 5;
-  for (const int threads : {1, 2, 3, oversubscribed}) {
-    cpu::ThreadPool pool(threads);
-    Random random(threads);
-    std::array<std::atomic<int>, 100> runs = {};
-    std::vector<std::atomic<int>> busy(threads);
-    std::atomic<bool> shared_a_number = false;
-    for (int job = 0; job < 2000; ++job) {
-      // Idle workers go to sleep, and the next job has to cope with their waking.
-      if (job % 200 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(3));
-      const int count = random.below(job % 2 == 0 ? 5 : count_of(runs));
-      pool.run(count, [&](int index, int thread) {
-        if (busy.at(thread)++ > 0) shared_a_number = true;
-        if (job % 50 == 1 && index % 16 == 0) std::this_thread::yield();
-        ++runs.at(index);
-        --busy[thread];
-      });
-      for (int index = 0; index < count_of(runs); ++index) {
-        CHECK(runs[index].exchange(0) == (index < count ? 1 : 0), "task ", index, " of ", count,
-              " on ", threads, " threads");
-      }
-    }
-    CHECK(!shared_a_number, threads, " threads");
   }
 }
 

@@ -57,6 +57,7 @@ def test_the_thread_pool_has_no_races(clang, tmp_path):
     flags = ("-std=c++20", "-O1", "-gline-tables-only", "-fsanitize=thread")
     csrc, program = ROOT / "csrc", tmp_path / "races"
     pool = csrc / "backend" / "cpu" / "thread_pool.cpp"
-    sources = (Path(__file__).with_name("thread_pool_races.cpp"), pool)
+    base = (csrc / "base" / "numa.cpp", csrc / "base" / "limits.cpp")
+    sources = (Path(__file__).with_name("thread_pool_races.cpp"), pool, *base)
     run(clang, *flags, f"-I{csrc}", f"-I{csrc / 'include'}", *sources, "-o", program)
     assert "9 threads" in run(program, TSAN_OPTIONS="halt_on_error=1")

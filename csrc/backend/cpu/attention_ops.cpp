@@ -59,8 +59,8 @@ void AttentionOps::attend(const KvLayer& cache, Rows queries, const Rotary& rota
 // evenly busy, when each is cut into so many pieces.
 void AttentionOps::plan_runs(const Call& call, int most_queries, int pieces) {
   const int heads = call.cache.shape.heads;
-  const bool uneven = pieces == 1 && heads > pool_.threads() && heads < 2 * pool_.threads();
-  const int64_t runs_for_threads = uneven ? 2 : ceil_div(pool_.threads(), heads * pieces);
+  const bool uneven = pieces == 1 && heads > pool_.active() && heads < 2 * pool_.active();
+  const int64_t runs_for_threads = uneven ? 2 : ceil_div(pool_.active(), heads * pieces);
   runs_.clear();
   int input_row = 0;
   for (const Segment& segment : call.cache.segments) {
@@ -132,8 +132,8 @@ void AttentionOps::attend_in_integers(const Call& call) {
                    size_t{kMaxQ8Queries} * (2 * call.part_size + call.padded / sizeof(float)));
 
   const int runs = count_of(runs_);
-  const int even = kEvenRuns * pool_.threads();
-  if (splits > 1 && runs < even && runs % pool_.threads() != 0) {
+  const int even = kEvenRuns * pool_.active();
+  if (splits > 1 && runs < even && runs % pool_.active() != 0) {
     return attend_in_pieces(call, splits, std::min(splits, static_cast<int>(ceil_div(even, runs))));
   }
   pool_.run(runs, [&](int index, int thread) { attend_whole(call, runs_[index], thread); });

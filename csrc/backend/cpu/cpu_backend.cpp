@@ -24,12 +24,12 @@ namespace kapitsa::cpu {
 namespace {
 
 constexpr int kWideRows = 32;  // beyond this a row costs a CPU more than any guess is worth
-constexpr size_t kArenaBytes = kGuardedBuffers ? 0 : size_t{256} << 20;
 
 class CpuBackend final : public Backend {
  public:
   CpuBackend(int threads, Isa isa, InputHook hook)
-      : pool_(threads),
+      : pool_(threads, numa_nodes_for(threads)),
+        tuner_(pool_, usable_cores()),
         isa_(isa),
         kernels_(*isa.kernels),
         kv_(kernels_, pool_),
@@ -38,7 +38,14 @@ class CpuBackend final : public Backend {
         delta_(kernels_, pool_),
         products_(kernels_, pool_, std::move(hook)),
         experts_(kernels_, pool_, products_),
-        draft_(kernels_, pool_) {}
+        draft_(kernels_, pool_) {
+    for (const NumaNode& node : pool_.nodes()) arenas_.emplace_back(&node);
+    if (arenas_.empty()) arenas_.emplace_back();
+  }
+
+  ThreadTuner& tuner() { return tuner_; }
+  void start_phase(Phase phase) override { tuner_.start(phase); }
+  void stop_phase() override { tuner_.stop(); }
 
   std::string name() const override {
     return "cpu-" + std::string(isa_.name) + "-" + std::to_string(pool_.threads()) + "t";
@@ -50,20 +57,9 @@ class CpuBackend final : public Backend {
 
   Buffer allocate(size_t bytes) override { return allocate_pages(bytes); }
 
-  // Matrices lie end to end in the order of loading, which is the order of use. So small ones
-  // share huge pages, and prefetching runs on from one into the next.
   std::unique_ptr<Matrix> load_matrix(MatrixShape shape, int parts,
                                       const RowReader& read) override {
-    const size_t bytes = PackedMatrix::bytes_needed(shape, parts);
-    if (bytes > arena_free_) {
-      const size_t size = std::max(bytes, kArenaBytes);
-      arena_ = allocate_pages(size);
-      arena_free_ = size;
-    }
-    const Buffer memory = arena_;
-    arena_ = Buffer(memory, memory.get() + bytes);
-    arena_free_ -= bytes;
-    return std::make_unique<PackedMatrix>(shape, parts, memory, read, pool_);
+    return std::make_unique<PackedMatrix>(shape, parts, arenas_, read, pool_);
   }
 
   size_t kv_block_bytes(KvShape shape) const override { return KvOps::block_bytes(shape); }
@@ -233,6 +229,7 @@ class CpuBackend final : public Backend {
   }
 
   ThreadPool pool_;
+  ThreadTuner tuner_;
   Isa isa_;
   const Kernels& kernels_;
   KvOps kv_;
@@ -243,8 +240,7 @@ class CpuBackend final : public Backend {
   ExpertOps experts_;
   DraftOps draft_;
   std::vector<Product> jobs_;
-  Buffer arena_;  // points at the first free byte
-  size_t arena_free_ = 0;
+  std::vector<WeightArena> arenas_;  // one for each node
 };
 
 }  // namespace
@@ -254,6 +250,12 @@ std::shared_ptr<Backend> make_backend(int threads, std::string_view isa, InputHo
           ", not ", threads);
   return std::make_shared<CpuBackend>(threads == 0 ? usable_cores() : threads, find_isa(isa),
                                       std::move(hook));
+}
+
+ThreadTuner& tuner_of(Backend& backend) {
+  auto* own = dynamic_cast<CpuBackend*>(&backend);
+  require(own != nullptr, backend.name(), " does not run on the CPU's threads");
+  return own->tuner();
 }
 
 }  // namespace kapitsa::cpu

@@ -7,15 +7,12 @@
 
 namespace kapitsa::cpu {
 
-// Calls work(row) for each row, on several threads if that is worth a hand-over.
+// Calls work(row) for each row, on as many threads as that is worth.
 template <typename Work>
 void for_each_row(ThreadPool& pool, Rows rows, const Work& work) {
-  constexpr int64_t kValuesWorthSharing = 8192;
-  if (int64_t{rows.count} * rows.width < kValuesWorthSharing) {
-    for (int row = 0; row < rows.count; ++row) work(row);
-  } else {
-    pool.run(rows.count, [&](int row, int /*thread*/) { work(row); });
-  }
+  constexpr int64_t kWorkPerValue = 2;
+  pool.run({.tasks = rows.count, .work = kWorkPerValue * rows.count * rows.width},
+           [&](int row, int /*thread*/) { work(row); });
 }
 
 }  // namespace kapitsa::cpu

@@ -7,10 +7,12 @@
 
 #include "base/codes.h"
 #include "base/half.h"
+#include "base/pages.h"
 
 namespace kapitsa::cpu {
 namespace {
 
+constexpr size_t kArenaBytes = kGuardedBuffers ? 0 : size_t{256} << 20;
 constexpr int64_t kSliceBytes = 128 << 10;  // stays in cache between reading and packing
 constexpr size_t kWord = 4;                 // bytes that one output has in a part
 constexpr size_t kPartBytes = kLanes * kWord;
@@ -117,13 +119,24 @@ float weight_at(const Format& format, const std::byte* span, int output, int col
 
 }  // namespace
 
-size_t PackedMatrix::bytes_needed(MatrixShape shape, int parts) {
-  return parts * ceil_div(shape.rows / parts, kPanel) * bytes_per_panel(shape);
+Buffer WeightArena::take(size_t bytes) {
+  if (bytes > free_) {
+    const size_t size = std::max(bytes, kArenaBytes);
+    next_ = allocate_pages(size);
+    free_ = size;
+    if (node_ != nullptr) place_pages_on(*node_, {next_.get(), size});
+  }
+  free_ -= bytes;
+  return std::exchange(next_, Buffer(next_, next_.get() + bytes));
 }
 
-PackedMatrix::PackedMatrix(MatrixShape shape, int parts, Buffer memory, const RowReader& read,
-                           ThreadPool& pool)
-    : Matrix(shape, parts), memory_(std::move(memory)), panel_bytes_(bytes_per_panel(shape)) {
+PackedMatrix::PackedMatrix(MatrixShape shape, int parts, std::span<WeightArena> arenas,
+                           const RowReader& read, ThreadPool& pool)
+    : Matrix(shape, parts), panel_bytes_(bytes_per_panel(shape)) {
+  for (int at = 0; at < count_of(arenas); ++at) {
+    const int panels = (panels_per_part() - at + count_of(arenas) - 1) / count_of(arenas);
+    shares_.push_back({arenas[at].take(panel_bytes_ * panels * parts), panels});
+  }
   const int64_t value_bytes = shape.value_bytes_per_row();
   const int64_t scale_bytes = shape.scale_bytes_per_row();
   const int slice_rows = static_cast<int>(round_up(ceil_div(kSliceBytes, value_bytes), kPanel));

@@ -1,34 +1,58 @@
 #pragma once
 
+#include <span>
+#include <vector>
+
 #include "backend/backend.h"
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/thread_pool.h"
 
 namespace kapitsa::cpu {
 
+// Zeroed memory for weights, on one node if it is given one. Matrices lie end to end in the order
+// of loading, which is the order of use. So small ones share huge pages, and prefetching runs on
+// from one into the next.
+class WeightArena {
+ public:
+  explicit WeightArena(const NumaNode* node = nullptr) : node_(node) {}
+
+  Buffer take(size_t bytes);
+
+ private:
+  const NumaNode* node_;
+  Buffer next_;  // points at the first free byte
+  size_t free_ = 0;
+};
+
 // Weights in the panels that kernels.h describes. The layout is the same for every instruction set.
-// Each part of a stack starts a new panel.
+// Each part of a stack starts a new panel. With N arenas, panel p of a part lies in arena p % N,
+// near the threads that the pool gives it to.
 class PackedMatrix final : public Matrix {
  public:
-  static size_t bytes_needed(MatrixShape shape, int parts);
-
-  // Reads and packs a slice at a time, so the canonical form is never resident. `memory` is zeroed.
-  PackedMatrix(MatrixShape shape, int parts, Buffer memory, const RowReader& read,
+  // Reads and packs a slice at a time, so the canonical form is never resident.
+  PackedMatrix(MatrixShape shape, int parts, std::span<WeightArena> arenas, const RowReader& read,
                ThreadPool& pool);
 
   size_t panel_bytes() const { return panel_bytes_; }
   int panels_per_part() const { return static_cast<int>(ceil_div(part_rows(), kPanel)); }
   std::byte* panel(int part, int index) const {
-    return memory_.get() + (part * panels_per_part() + index) * panel_bytes_;
+    const int arenas = count_of(shares_);
+    const Share& share = shares_[index % arenas];
+    return share.memory.get() + (part * share.panels + index / arenas) * panel_bytes_;
   }
 
   // The weights of one output of the first part, as floats.
   void unpack_row(int row, float* out) const;
 
  private:
+  struct Share {
+    Buffer memory = {};
+    int panels = 0;  // of each part
+  };
+
   void pack_row(int row, const std::byte* values, const std::byte* scales) const;
 
-  Buffer memory_;
+  std::vector<Share> shares_;  // one for each arena
   size_t panel_bytes_;
 };
 

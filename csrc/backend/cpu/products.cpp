@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/cpu/for_each_row.h"
+#include "backend/cpu/panel_tasks.h"
 
 namespace kapitsa::cpu {
 
@@ -12,9 +13,9 @@ int64_t groups_of(Rows in, const Matrix& matrix) {
   return round_up(in.width, input_span(matrix.shape().type)) / kGroup;
 }
 
-PanelProduct at_panel(PanelProduct job, int panel) {
+PanelProduct at_panel(PanelProduct job, const Product& product, int panel) {
   const int first = panel * kPanel;
-  job.panel += panel * job.panel_bytes;
+  job.panel = packed(*product.projection.matrix).panel(product.part, panel);
   job.outputs = std::min(kPanel, job.out_stride - first);
   job.out += first;
   if (job.bias != nullptr) job.bias += first;
@@ -37,17 +38,23 @@ void Products::run(Rows in, std::span<Product> products, Fused fused) {
   const bool gated = fused.activation != nullptr;
   if (gated) ups_.reserve(static_cast<size_t>(in.count) * kPanel);
   panel_ends_.clear();
-  int panels = 0;
-  for (const Product& product : products.first(products.size() / (gated ? 2 : 1))) {
-    panels += static_cast<int>(ceil_div(product.projection.out.width, kPanel));
-    panel_ends_.push_back(panels);
+  PanelTasks tasks(pool_);
+  const size_t count = products.size() / (gated ? 2 : 1);
+  for (size_t at = 0; at < count; ++at) {
+    const ptrdiff_t up_bytes = gated ? first_panels_[at + count].panel_bytes : 0;
+    tasks.add(static_cast<int>(ceil_div(products[at].projection.out.width, kPanel)),
+              first_panels_[at].panel_bytes + up_bytes, products[at].rows);
+    panel_ends_.push_back(tasks.panels());
   }
-  pool_.run(panels, [&](int panel, int thread) {
+  pool_.run(tasks.job(), [&](int task, int thread) {
+    auto [panel, block] = tasks[task];
     const auto index = std::ranges::upper_bound(panel_ends_, panel) - panel_ends_.begin();
     if (index > 0) panel -= panel_ends_[index - 1];
-    PanelProduct job = at_panel(first_panels_[index], panel);
+    PanelProduct job = at_panel(first_panels_[index], products[index], panel);
+    if (!tasks.keep_rows(block, job)) return;
     if (gated) {
-      PanelProduct up = at_panel(first_panels_[index + panel_ends_.size()], panel);
+      PanelProduct up = at_panel(first_panels_[index + count], products[index + count], panel);
+      tasks.keep_rows(block, up);
       job.up = up.out = ups_[thread];
       up.out_stride = kPanel;
       multiply(up);

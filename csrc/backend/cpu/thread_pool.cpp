@@ -3,19 +3,24 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
 #include <system_error>
 #include <tuple>
 
 #include "base/check.h"
+#include "base/clock.h"
 
 namespace kapitsa::cpu {
 namespace {
 
+constexpr int64_t kWorkPerThread = 8 << 10;  // takes about as long as a hand-over
 constexpr int kSpinsPerYield = 256;
-constexpr int kShareOfQueue = 4;  // so a core that is four times as slow still holds up nobody
+constexpr int kUntimedSpins = 16;  // most waits are too short to be worth reading the clock
+constexpr int kShareOfQueue = 4;   // so a core that is four times as slow still holds up nobody
+constexpr int kEmptyQueues = 2;    // after finding so many, a worker stops helping
 // Longer than the gap between two rounds, and short enough that an idle model costs nothing.
-constexpr std::chrono::microseconds kTimeBeforeSleep{1000};
+constexpr double kMsBeforeSleep = 1;
+// A worker stays up so many times as long while others have jobs, as when a draft uses few of them.
+constexpr int kPeriodsLeftOut = 8;
 
 // One turn of a wait loop. Yields now and then, in case the awaited thread needs this core.
 void relax(unsigned turn) {
@@ -27,10 +32,21 @@ void relax(unsigned turn) {
 #endif
 }
 
+bool holds_tasks(uint64_t range) { return static_cast<uint32_t>(range) < range >> 32; }
+
+void wake(std::atomic<int>& asleep) {
+  asleep = 0;
+  asleep.notify_all();
+}
+
 }  // namespace
 
-ThreadPool::ThreadPool(int threads)
-    : queues_(threads), workers_(std::make_unique<std::vector<std::thread>>()), owner_(::getpid()) {
+ThreadPool::ThreadPool(int threads, std::vector<NumaNode> nodes)
+    : queues_(threads),
+      nodes_(std::move(nodes)),
+      workers_(std::make_unique<std::vector<std::thread>>()),
+      owner_(::getpid()),
+      active_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
       workers_->emplace_back([this, thread] { work(thread); });
@@ -52,63 +68,150 @@ ThreadPool::~ThreadPool() {
 
 void ThreadPool::stop() {
   stopping_ = true;
-  ++generation_;
-  generation_.notify_all();
+  for (Queue& queue : queues_) wake(queue.asleep);
   for (std::thread& worker : *workers_) worker.join();
 }
 
-void ThreadPool::dispatch(int count, const void* context, Call call) {
-  if (count <= 1 || threads() == 1) {
-    for (int index = 0; index < count; ++index) call(context, index, 0);
+void ThreadPool::dispatch(const Job& job, const void* context, Call call) {
+  totals_.work += job.work.value_or(0);
+  const int64_t worth = job.work ? *job.work / kWorkPerThread : job.tasks;
+  const auto used =
+      static_cast<int>(std::clamp<int64_t>(std::min<int64_t>(worth, job.tasks), 1, active_));
+  if (recording_) return record(job, used, context, call);
+  if (used == 1) {
+    for (int index = 0; index < job.tasks; ++index) call(context, index, 0);
     return;
   }
-  context_ = context;
-  call_ = call;
-  unfinished_.store(count, std::memory_order_relaxed);
-  const auto edge = [&](uint64_t thread) { return (thread * count + threads() - 1) / threads(); };
-  for (int thread = 0; thread < threads(); ++thread) {
-    queues_[thread].range.store(edge(thread + 1) << 32 | edge(thread), std::memory_order_release);
-  }
-  ++generation_;
-  generation_.notify_all();
-
-  drain(0);
-  for (unsigned turn = 1; unfinished_.load(std::memory_order_acquire) > 0; ++turn) relax(turn);
+  hand_out(job.tasks, used, context, call);
+  drain(0, 0);
+  // All are asked for at once, so that the cache misses overlap.
+  for (int owner = 1; owner < used; ++owner) __builtin_prefetch(&queues_[owner]);
+  for (int owner = 1; owner < used; ++owner) drain(owner, 0);
+  wait_for(used);
 }
 
-void ThreadPool::drain(int thread) {
-  int done = 0;
-  for (int offset = 0; offset < threads(); ++offset) {
-    std::atomic<uint64_t>& queue = queues_[(thread + offset) % threads()].range;
-    uint64_t range = queue.load(std::memory_order_relaxed);
-    while (static_cast<uint32_t>(range) < range >> 32) {
-      // The owner takes from the front and helpers from the back, which keeps its stream whole.
-      // Taking waits for the last task's stores, so several are taken while many are left.
-      const auto front = static_cast<int>(range & UINT32_MAX);
-      const auto back = static_cast<int>(range >> 32);
-      const int count = std::max(1, (back - front) / kShareOfQueue);
-      const uint64_t rest = range + (offset == 0 ? count : -(int64_t{count} << 32));
-      if (!queue.compare_exchange_weak(range, rest, std::memory_order_acquire)) continue;
-      const int first = offset == 0 ? front : back - count;
-      for (int index = first; index < first + count; ++index) call_(context_, index, thread);
-      done += count;
-      range = queue.load(std::memory_order_relaxed);
+void ThreadPool::hand_out(int tasks, int used, const void* context, Call call) {
+  const int stride = used >= node_count() ? node_count() : 1;
+  for (int node = 0; node < stride; ++node) {
+    const uint64_t places = (tasks - node + stride - 1) / stride;
+    const uint64_t sharers = (used - node + stride - 1) / stride;
+    uint64_t front = 0;
+    for (uint64_t rank = 0; rank < sharers; ++rank) {
+      const uint64_t back = ((rank + 1) * places + sharers - 1) / sharers;
+      Queue& queue = queues_[rank * stride + node];
+      queue.context = context;
+      queue.call = call;
+      queue.threads.store(used, std::memory_order_relaxed);
+      queue.stride.store(stride, std::memory_order_relaxed);
+      queue.unfinished.store(static_cast<int>(back - front), std::memory_order_relaxed);
+      queue.range.store(back << 32 | front, std::memory_order_release);
+      front = back;
     }
   }
-  if (done > 0) unfinished_.fetch_sub(done, std::memory_order_release);
+  shared_jobs_.store(shared_jobs_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  // One that falls asleep at this very moment misses only this job, which others then do.
+  for (Queue& queue : std::span(queues_).first(used)) {
+    if (queue.asleep.load(std::memory_order_relaxed) != 0) wake(queue.asleep);
+  }
+}
+
+void ThreadPool::wait_for(int used) {
+  double started = 0;
+  unsigned turn = 0;
+  for (const Queue& queue : std::span(queues_).first(used)) {
+    while (queue.unfinished.load(std::memory_order_acquire) > 0) {
+      if (++turn == kUntimedSpins) started = steady_ms();
+      relax(turn);
+    }
+  }
+  if (turn >= kUntimedSpins) totals_.waited_ms += steady_ms() - started;
+}
+
+// Runs tasks from the owner's queue until it is empty, and tells whether there were any.
+bool ThreadPool::drain(int owner, int thread) {
+  Queue& queue = queues_[owner];
+  int done = 0;
+  for (uint64_t range = queue.range.load(std::memory_order_relaxed); holds_tasks(range);) {
+    // The owner takes from the front and helpers from the back, which keeps its stream whole.
+    // Taking waits for the last task's stores, so several are taken while many are left.
+    const auto front = static_cast<int>(range & UINT32_MAX);
+    const auto back = static_cast<int>(range >> 32);
+    const int count = std::max(1, (back - front) / kShareOfQueue);
+    const uint64_t rest = range + (owner == thread ? count : -(int64_t{count} << 32));
+    if (!queue.range.compare_exchange_weak(range, rest, std::memory_order_acquire)) continue;
+    const Call call = queue.call;
+    const void* context = queue.context;
+    const int stride = queue.stride.load(std::memory_order_relaxed);
+    const int first = (owner == thread ? front : back - count) * stride + owner % stride;
+    for (int at = 0; at < count; ++at) call(context, first + at * stride, thread);
+    done += count;
+    range = queue.range.load(std::memory_order_relaxed);
+  }
+  if (done > 0) queue.unfinished.fetch_sub(done, std::memory_order_release);
+  return done > 0;
+}
+
+// Those of its own node. If every worker looked at every queue, a job would cost threads squared.
+void ThreadPool::help_neighbours(int thread) {
+  const int used = queues_[thread].threads.load(std::memory_order_relaxed);
+  const int stride = queues_[thread].stride.load(std::memory_order_relaxed);
+  for (int owner = thread, empty = 0; empty < kEmptyQueues;) {
+    owner = owner + stride < used ? owner + stride : owner % stride;
+    if (owner == thread) return;
+    if (!drain(owner, thread)) ++empty;
+  }
+}
+
+// False once the pool stops.
+bool ThreadPool::await_tasks(Queue& queue) {
+  double period_end = 0;
+  int periods = 0;
+  uint32_t jobs_seen = 0;
+  for (unsigned turn = 1; !holds_tasks(queue.range.load(std::memory_order_relaxed)); ++turn) {
+    relax(turn);
+    if (turn % kSpinsPerYield != 0) continue;
+    if (stopping_) return false;
+    if (steady_ms() < period_end) continue;
+    const uint32_t jobs = shared_jobs_.load(std::memory_order_relaxed);
+    if (periods > kPeriodsLeftOut || (periods > 0 && jobs == jobs_seen)) {
+      queue.asleep = 1;
+      if (!stopping_ && !holds_tasks(queue.range)) queue.asleep.wait(1);
+      queue.asleep = 0;
+      periods = 0;
+    }
+    ++periods;
+    jobs_seen = jobs;
+    period_end = steady_ms() + kMsBeforeSleep;
+  }
+  return true;
 }
 
 void ThreadPool::work(int thread) {
-  using std::chrono::steady_clock;
-  for (uint32_t seen = 0;;) {
-    const auto sleep_at = steady_clock::now() + kTimeBeforeSleep;
-    for (unsigned turn = 1; generation_.load(std::memory_order_acquire) == seen; ++turn) {
-      relax(turn);
-      if (turn % kSpinsPerYield == 0 && steady_clock::now() > sleep_at) generation_.wait(seen);
-    }
-    seen = generation_.load(std::memory_order_acquire);
-    if (stopping_) return;
-    drain(thread);
+  if (!nodes_.empty()) run_this_thread_on(nodes_[thread % nodes_.size()]);
+  while (await_tasks(queues_[thread])) {
+    drain(thread, thread);
+    help_neighbours(thread);
+  }
+}
+
+void ThreadPool::start_recording() {
+  recording_ = true;
+  recorded_until_ms_ = steady_ms();
+}
+
+std::vector<RecordedJob> ThreadPool::stop_recording() {
+  recording_ = false;
+  return std::exchange(recorded_, {});
+}
+
+void ThreadPool::record(const Job& job, int used, const void* context, Call call) {
+  recorded_.push_back(
+      {steady_ms() - recorded_until_ms_, used, job.bytes, std::vector<float>(job.tasks)});
+  recorded_until_ms_ = steady_ms();
+  for (int index = 0; index < job.tasks; ++index) {
+    call(context, index, 0);
+    const double started = std::exchange(recorded_until_ms_, steady_ms());
+    recorded_.back().task_ms[index] = static_cast<float>(recorded_until_ms_ - started);
   }
 }
 

@@ -2,35 +2,83 @@
 
 #include <sys/types.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <optional>
+#include <span>
 #include <thread>
+#include <utility>
 #include <vector>
+
+#include "base/numa.h"
 
 namespace kapitsa::cpu {
 
+struct Job {
+  int tasks = 0;
+  // About how long all of them take, as the bytes that a core could read in that time. Without it,
+  // each task is taken to be worth a thread.
+  std::optional<int64_t> work = std::nullopt;
+  int64_t bytes = 0;  // of weights that they read, for the record
+};
+
+// A job as it ran on one thread, from which bench/ simulates more of them.
+struct RecordedJob {
+  double serial_ms = 0;  // since the job before it
+  int threads = 0;       // that it would have been given
+  int64_t bytes = 0;
+  std::vector<float> task_ms = {};
+};
+
 // Runs numbered tasks on the calling thread and `threads` - 1 workers, for one caller at a time.
 //
-// Each thread starts on its own run of consecutive tasks, so that it streams through memory, and
-// then helps with the others'. The caller waits for tasks and never for threads, so a worker that
-// is asleep or has lost its core delays only the tasks that it has taken.
+// A job goes to as many threads as its size is worth, and the others never hear of it. Each starts
+// on its own run of tasks, so that it streams through memory, and then helps its neighbours. The
+// caller helps everyone, and waits for tasks and never for threads, so a worker that is asleep or
+// has lost its core delays only the tasks that it has taken.
+//
+// With N nodes, worker t runs on node t % N, and task i starts out with a thread of node i % N.
 class ThreadPool {
  public:
-  explicit ThreadPool(int threads);
+  struct Totals {
+    int64_t work = 0;
+    double waited_ms = 0;  // by the caller, with no task left to take
+  };
+
+  explicit ThreadPool(int threads, std::vector<NumaNode> nodes = {});
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
   ~ThreadPool();
 
+  // A task's thread is always below this, so it sizes scratch memory.
   int threads() const { return static_cast<int>(queues_.size()); }
+  // The most that a job is given, so it decides how work is cut into tasks. At first it is all.
+  int active() const { return active_; }
+  void set_active(int count) { active_ = std::clamp(count, 1, threads()); }
 
-  // Calls task(index, thread) for each index below `count`. Tasks must not throw.
+  std::span<const NumaNode> nodes() const { return nodes_; }
+  int node_count() const { return std::max(1, static_cast<int>(nodes_.size())); }
+
+  Totals take_totals() { return std::exchange(totals_, {}); }  // since the last call
+
+  // In between these two, the caller runs every task itself, and times it.
+  void start_recording();
+  std::vector<RecordedJob> stop_recording();
+
+  // Calls task(index, thread) for each index below job.tasks. Tasks must not throw.
   template <typename Task>
-  void run(int count, const Task& task) {
-    dispatch(count, &task, [](const void* context, int index, int thread) {
+  void run(const Job& job, const Task& task) {
+    dispatch(job, &task, [](const void* context, int index, int thread) {
       (*static_cast<const Task*>(context))(index, thread);
     });
+  }
+
+  template <typename Task>
+  void run(int count, const Task& task) {
+    run(Job{.tasks = count}, task);
   }
 
   // The same for tasks that may throw. A thread that has failed skips its further tasks.
@@ -53,25 +101,42 @@ class ThreadPool {
   using Call = void (*)(const void* context, int index, int thread);
   static constexpr size_t kCacheLine = 128;  // Apple's, and the pair that x86 fetches together
 
+  // All that passes between the caller and one thread. Place p of thread t's queue stands for task
+  // p * stride + t % stride.
   struct alignas(kCacheLine) Queue {
-    std::atomic<uint64_t> range = 0;  // the end in the high half, the next task in the low half
+    std::atomic<uint64_t> range = 0;  // the end in the high half, the next place in the low half
+    std::atomic<int> unfinished = 0;
+    std::atomic<int> asleep = 0;
+    std::atomic<int> threads = 1;  // of the job
+    std::atomic<int> stride = 1;
+    // Read only while holding a task, which keeps the caller from moving on to the next job.
+    const void* context = nullptr;
+    Call call = nullptr;
   };
 
-  void dispatch(int count, const void* context, Call call);
-  void drain(int thread);
+  void dispatch(const Job& job, const void* context, Call call);
+  void record(const Job& job, int used, const void* context, Call call);
+  void hand_out(int tasks, int used, const void* context, Call call);
+  void wait_for(int used);
+  bool drain(int owner, int thread);
+  void help_neighbours(int thread);
+  bool await_tasks(Queue& queue);
   void work(int thread);
   void stop();
 
   std::vector<Queue> queues_;
+  std::vector<NumaNode> nodes_;
   std::unique_ptr<std::vector<std::thread>> workers_;
   pid_t owner_;
-
-  alignas(kCacheLine) std::atomic<uint32_t> generation_ = 0;
   std::atomic<bool> stopping_ = false;
-  // Read only while holding a task, which keeps the caller from moving on to the next job.
-  const void* context_ = nullptr;
-  Call call_ = nullptr;
-  alignas(kCacheLine) std::atomic<int> unfinished_ = 0;
+
+  // The caller writes these, and idle workers look at the first only once in a while.
+  alignas(kCacheLine) std::atomic<uint32_t> shared_jobs_ = 0;
+  int active_;
+  Totals totals_;
+  bool recording_ = false;
+  std::vector<RecordedJob> recorded_;
+  double recorded_until_ms_ = 0;
 };
 
 }  // namespace kapitsa::cpu
