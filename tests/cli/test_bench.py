@@ -8,6 +8,7 @@ import pytest
 import kapitsa
 from kapitsa._cli.bench import comparison
 from kapitsa._cli.bench.prompt_set import BenchPrompt, read_prompt_set
+from kapitsa._cli.bench.scaling import thread_counts
 from kapitsa._engine.runtime import Runtime
 
 CATEGORIES = ["chat", "translation", "summarization", "qa", "math", "rag", "code", "edit"]
@@ -59,7 +60,24 @@ def test_replies_of_one_token_have_no_speed(kapitsa_command, tiny, two_prompts):
     assert "Speed-up: -" in result.out
 
 
-def test_changed_tokens_are_reported_and_fail(kapitsa_command, tiny, two_prompts, monkeypatch):
+def test_scaling_has_a_row_for_each_thread_count(kapitsa_command, tiny, two_prompts):
+    flags = ["--scaling", "--threads", 3, "--max-tokens", 6, "--fixed-length"]
+    report = json.loads(kapitsa_command("bench", tiny, *flags, "--json").out)
+    assert [row["threads"] for row in report["scaling"]] == [1, 2, 3, "learned"]
+    for row in report["scaling"]:
+        assert row["tokens_match"]
+        assert row["prompt_tok_s"] > 0
+        assert row["speedup"] == pytest.approx(row["speculative_tok_s"] / row["plain_tok_s"])
+    assert all(1 <= count <= 3 for count in report["learned"].values())
+
+    out = kapitsa_command("bench", tiny, *flags, "--prompts", two_prompts).out
+    for label in ("prompt tok/s", "plain tok/s", "spec tok/s", "\nlearned ", "for drafting"):
+        assert label in out
+    assert thread_counts(64) == [1, 2, 4, 8, 16, 24, 32, 48, 64]
+
+
+@pytest.mark.parametrize("flags", [[], ["--scaling", "--threads", 1]])
+def test_changed_tokens_fail(kapitsa_command, tiny, two_prompts, monkeypatch, flags):
     generate = Runtime.generate
 
     def faulty(runtime, prompt, options):
@@ -68,7 +86,7 @@ def test_changed_tokens_are_reported_and_fail(kapitsa_command, tiny, two_prompts
         return reply if plain else dataclasses.replace(reply, tokens=[-1, *reply.tokens[1:]])
 
     monkeypatch.setattr(Runtime, "generate", faulty)
-    result = kapitsa_command("bench", tiny, "--prompts", two_prompts, "--max-tokens", 4)
+    result = kapitsa_command("bench", tiny, "--prompts", two_prompts, "--max-tokens", 4, *flags)
     result.assert_fails_with("changed")
     assert "NO" in result.out
 
@@ -104,6 +122,7 @@ def test_prompt_files_are_read_as_people_save_them(tmp_path, encoding):
         ('{"turns": ["a"]}\n{"turns": ', [], "line 2 is not JSON"),
         ("a\n" + "xyz" * 40, ["--max-context", 64], "prompt 2 is too long"),
         ("a", ["--repeats", 0], "--repeats"),
+        ("a", ["--scaling", "--device", "metal"], "--scaling"),
         ("a", ["--fixed-length", "--stop", "x"], "--stop"),
     ],
 )

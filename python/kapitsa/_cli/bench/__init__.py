@@ -10,9 +10,11 @@ from kapitsa._base.terminal import say
 from kapitsa._cli import flags
 from kapitsa._cli.bench.comparison import run_pairs, summarize
 from kapitsa._cli.bench.prompt_set import read_prompt_set
+from kapitsa._cli.bench.scaling import measure_scaling, scaling_table
 from kapitsa._cli.prompts import as_prompt
 from kapitsa._cli.table import figure, format_table
 
+_SCALING_PROMPTS = 4  # of our own, evenly spaced, since each is run at every thread count
 # A label, the key in the summary, a factor and the digits to show.
 _MEASURES = (
     ("tokens per round", "tokens_per_round", 1, 2),
@@ -34,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompts", metavar="PATH", help="Spec-Bench JSON lines, or a prompt on each line")
     add("--repeats", type=int, default=1, metavar="N", help="times through the prompts")
     add("--fixed-length", action="store_true", help="make every reply --max-tokens long")
+    add("--scaling", action="store_true", help="time each thread count up to --threads")
     add("--json", action="store_true", help="print JSON instead of tables")
     flags.add_sampling_flags(parser, max_tokens=128)
 
@@ -44,6 +47,12 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.fixed_length and arguments.stop:
         raise KapitsaError("--stop would cut the replies that --fixed-length keeps whole")
     prompts = read_prompt_set(arguments.prompts)
+    if arguments.scaling and arguments.prompts is None:
+        prompts = prompts[:: len(prompts) // _SCALING_PROMPTS]
+    if arguments.scaling and arguments.device == "metal":
+        raise KapitsaError("--scaling times the CPU's threads, so it cannot take --device metal")
+    if arguments.scaling:
+        arguments.device = "cpu"
     runtime = flags.load(arguments)
     options = flags.options(arguments)
     options.setdefault("seed", 0)
@@ -59,28 +68,36 @@ def main(arguments: argparse.Namespace) -> int:
                 f"do not fit a context of {runtime.context}"
             )
 
-    pairs = []
-    for pair in run_pairs(runtime, prompts, options, arguments.repeats):
-        pairs.append(pair)
-        say(f"{len(pairs)}/{len(prompts) * arguments.repeats} {pair.category}", file=sys.stderr)
-    report = {
+    report: dict[str, Any] = {
         "model": arguments.model,
         "quantize": runtime.settings.precision,
         "drafters": list(runtime.drafters),
         "device": runtime.backend.name,
         "options": runtime.settings.defaults | dict(options),
-        **summarize(pairs),
     }
-    say(json.dumps(report, indent=2) if arguments.json else _tables(report))
-    if not report["overall"]["tokens_match"]:
-        raise KapitsaError("speculation changed some tokens: `kapitsa check` finds the first")
+    if arguments.scaling:
+        report |= measure_scaling(runtime, prompts, options, arguments.repeats)
+        tables, entries = scaling_table(report), report["scaling"]
+    else:
+        pairs = []
+        for pair in run_pairs(runtime, prompts, options, arguments.repeats):
+            pairs.append(pair)
+            say(f"{len(pairs)}/{len(prompts) * arguments.repeats} {pair.category}", file=sys.stderr)
+        report |= summarize(pairs)
+        tables, entries = _tables(report), [report["overall"]]
+    say(json.dumps(report, indent=2) if arguments.json else f"{_title(report)}\n\n{tables}")
+    if not all(entry["tokens_match"] for entry in entries):
+        cause = "speculation or the thread count" if arguments.scaling else "speculation"
+        raise KapitsaError(f"{cause} changed some tokens: `kapitsa check` finds the first")
     return 0
 
 
-def _tables(report: dict[str, Any]) -> str:
+def _title(report: dict[str, Any]) -> str:
     drafters = " + ".join(report["drafters"]) or "no drafter"
-    title = f"{report['model']} ({report['quantize']}) with {drafters}, on {report['device']}"
+    return f"{report['model']} ({report['quantize']}) with {drafters}, on {report['device']}"
 
+
+def _tables(report: dict[str, Any]) -> str:
     heading = ["", "plain tok/s", "spec tok/s", "speed-up", "tok/round", "draft ms", "verify ms"]
     entries = report["categories"].items()
     by_category = [[*heading, "same tokens"], *(_row(name, entry) for name, entry in entries)]
@@ -92,7 +109,7 @@ def _tables(report: dict[str, Any]) -> str:
 
     mean, lowest, highest = (figure(value, unit="x") for value in report["speedup"].values())
     verdict = f"Speed-up: {mean}, the geometric mean of categories from {lowest} to {highest}."
-    return "\n\n".join([title, format_table(by_category), format_table(by_measure), verdict])
+    return "\n\n".join([format_table(by_category), format_table(by_measure), verdict])
 
 
 def _row(name: str, entry: dict[str, Any]) -> list[str]:
