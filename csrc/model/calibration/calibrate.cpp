@@ -7,7 +7,6 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/isa.h"
-#include "base/limits.h"
 #include "model/builder.h"
 #include "model/decoder.h"
 
@@ -38,7 +37,7 @@ class Calibrator {
       : writer_(writer),
         job_(job),
         kernels_(*cpu::find_isa(job.isa).kernels),
-        pool_(job.threads == 0 ? usable_cores() : job.threads),
+        pool_(job.threads),
         backend_(
             cpu::make_backend(job.threads, job.isa, std::bind_front(&Calibrator::on_input, this))) {
     for (const Original& original : job.originals) all_bytes_ += original.shape.bytes();

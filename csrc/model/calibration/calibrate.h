@@ -14,8 +14,8 @@ struct Job {
   // The writer has each as an unwritten q4g64 with an unwritten rotation, and all else complete.
   std::vector<Original> originals;
   std::vector<std::vector<Token>> texts;
-  int threads = 0;  // these two as in cpu::make_backend
-  std::string isa = {};
+  int threads = 1;
+  std::string isa = {};                        // as in cpu::make_backend
   std::function<void(double share)> progress;  // from 0 to 1; it may throw to abandon the job
 };
 

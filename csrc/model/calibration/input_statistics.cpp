@@ -9,9 +9,11 @@
 namespace kapitsa::calibration {
 namespace {
 
-// On the 360M model that these were chosen on, the KL is flat around them. Blocks twice as long
-// gain about 7%, for half as much time again.
-constexpr int kUsualBlock = 512;
+// Feedback works within blocks of columns, whose cost grows with their length. The residual
+// stream's columns are the most correlated, and the feed-forward's inner ones the most numerous.
+constexpr int usual_block(int width) { return width <= 4096 ? 1024 : 512; }
+
+// On the 360M model that these were chosen on, the KL is flat around them.
 constexpr float kLongestRow = 2;    // over the median
 constexpr float kFloor = 0.05F;     // added to each column's size, over their mean
 constexpr float kShrinkage = 0.3F;  // added to H's diagonal, over itself: the text is short
@@ -48,8 +50,8 @@ InputStatistics::InputStatistics(Rows in, std::span<const float> weight_sizes,
   weigh_rows();
   choose_factors(weight_sizes);
   const int rotations = in.width / rotation_block(in.width);
-  const auto count =
-      static_cast<int>(std::max<int64_t>(1, (in.width + kUsualBlock / 2 - 1) / kUsualBlock));
+  const int usual = usual_block(in.width);
+  const int count = std::max(1, (in.width + usual / 2 - 1) / usual);
   const auto start = [&](int index) {
     return rotations * index / count * rotation_block(in.width);
   };

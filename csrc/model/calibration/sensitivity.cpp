@@ -9,7 +9,6 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/isa.h"
-#include "base/limits.h"
 #include "model/builder.h"
 #include "model/decoder.h"
 
@@ -128,7 +127,7 @@ void widen_most_sensitive(NativeWriter& writer, const Job& job,
   }
 
   const NativeFile file = writer.written();
-  cpu::ThreadPool pool(job.threads == 0 ? usable_cores() : job.threads);
+  cpu::ThreadPool pool(job.threads);
   for (const auto& [worth, candidate] : ranked) {
     if (extra_bytes(job, *candidate) > spare_bytes) continue;
     spare_bytes -= extra_bytes(job, *candidate);

@@ -1,6 +1,7 @@
 """Fills in a native file's calibrated matrices. csrc/model/calibration/ does the arithmetic."""
 
 import os
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -13,9 +14,9 @@ from kapitsa._loading.precision import CALIBRATED, spare_bytes, weight_bytes
 from kapitsa._models.checkpoint import Checkpoint
 
 _ROUNDING_SHARE = 0.6  # of the time
-_BANDS = 3
+_BAND_ENDS = (1 / 12, 1 / 2)  # as shares of the layers; the first few are the most sensitive
 _TRIAL_MEMORY = 0.8  # a trial holds the model, and some of its matrices again at 6 bits
-_TRIAL_START, _TRIAL_END = 4, 24  # tokens from each text
+_TRIAL_START, _TRIAL_END = 4, 20  # tokens from each text
 
 
 def calibrate(
@@ -61,5 +62,5 @@ def _candidates(names: list[str], layers: int) -> list[list[int]]:
     found = defaultdict(list)
     for index, name in enumerate(names):
         _, layer, kind = name.split(".", 2)
-        found[kind, int(layer) * _BANDS // layers].append(index)
+        found[kind, bisect(_BAND_ENDS, int(layer) / layers)].append(index)
     return list(found.values())
