@@ -57,7 +57,7 @@ OPTIONS = (
     "max_tokens temperature top_k top_p min_p seed repetition_penalty presence_penalty "
     "frequency_penalty stop logprobs ignore_eos speculate rows chain accept json_schema constraint "
     "trace enable_thinking template_options parse_special logit_bias min_tokens stop_token_ids "
-    "prediction cache_salt cache_prompt tools tool_choice parallel_tool_calls"
+    "prediction cache_salt cache_prompt tools tool_choice parallel_tool_calls on_progress"
 )
 
 

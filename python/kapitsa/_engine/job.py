@@ -13,8 +13,9 @@ from kapitsa._chat.reply.constraint import ReplyConstraint
 from kapitsa._chat.reply.parser import Event, Reasoning, ReplyParser
 from kapitsa._chat.tools import ToolCall
 from kapitsa._engine.kflash import Tree
+from kapitsa._engine.prompt_progress import OnProgress, PromptProgress
 from kapitsa._engine.reply import Chunk, Logprob, Reply, Round, Stats
-from kapitsa._engine.worker import Delivery, Task
+from kapitsa._engine.worker import Prefilled, Task
 
 _TESTS_BEFORE_WARNING = 8
 _NEAR_ZERO = 0.05
@@ -46,11 +47,22 @@ class Job(Task):
         self._text = b""  # what the engine has released of theirs
         self._tokens = 0  # before them
         self._ids: random.Random | None = None
+        self._progress: PromptProgress | None = None
 
-    def read(self, output: Delivery) -> tuple[Chunk, list[Event]]:
+    def report_to(self, callback: OnProgress) -> None:
+        self._progress, self.prefilled = PromptProgress(callback, len(self.request.prompt)), 0
+
+    def report(self, now: Prefilled) -> None:
+        if self._progress is not None:
+            self._progress.advance(now)
+
+    def read(self, output: _core.Output | BaseException) -> tuple[Chunk, list[Event]]:
         """The last output of a reply with tools may take a while."""
         if isinstance(output, BaseException):
             raise output
+        if (progress := self._progress) is not None:
+            self._progress = None
+            progress.finish()
         with without_forks():
             events = self._events(output)
         final = output.finish_reason is not None

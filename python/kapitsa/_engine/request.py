@@ -21,6 +21,7 @@ from kapitsa._chat.reply.constraint import CallGrammar, ModelGrammars, ReplyCons
 from kapitsa._chat.tools import ToolSet
 from kapitsa._engine.constraint import Constraint, PackedConstraint
 from kapitsa._engine.job import Job
+from kapitsa._engine.prompt_progress import OnProgress
 from kapitsa._engine.python_tools import schema_of, tool_set
 from kapitsa._formats.settings import Settings
 
@@ -63,6 +64,7 @@ class Options(TypedDict, total=False):
     tools: Sequence[Callable[..., object] | Mapping[str, Any]] | None
     tool_choice: str | None
     parallel_tool_calls: bool | None
+    on_progress: OnProgress | None
 
 
 OPTION_NAMES = tuple(Options.__annotations__)
@@ -131,6 +133,7 @@ class Request:
     json_schema: dict[str, Any] | None = _option(schema_of)
     constraint: Constraint | None = _option(partial(_instance, Constraint, "a kapitsa.Constraint"))
     parse_special: bool | None = _option(checks.flag)
+    on_progress: OnProgress | None = _option(partial(_instance, Callable, "a function"))
     variables: dict[str, Any] = field(default_factory=dict)  # of the chat template
     tools: ToolSet = field(default_factory=ToolSet)
     opening: str = ""  # of the assistant's message, for the model to continue
@@ -301,7 +304,10 @@ class Preparer:
                 constraint = ReplyConstraint(self.grammars, parser, budget, callers)
             if constraint or callers:
                 native.constraint = _core.python_constraint(constraint or callers)
-        return Job(native, parser, constraint, self._token_bytes, self._drafters, submitted)
+        job = Job(native, parser, constraint, self._token_bytes, self._drafters, submitted)
+        if request.on_progress is not None:
+            job.report_to(request.on_progress)
+        return job
 
     def _check_demand(self, request: Request) -> None:
         for other in ("ignore_eos", "constraint"):

@@ -19,7 +19,7 @@ from kapitsa._engine.budget_store import BudgetStore
 from kapitsa._engine.job import Job, join
 from kapitsa._engine.reply import Chunk, Logprob, Reply
 from kapitsa._engine.request import Preparer, Prompt
-from kapitsa._engine.worker import Delivery, Worker, closed_error
+from kapitsa._engine.worker import Delivery, Prefilled, Worker, closed_error
 from kapitsa._formats.settings import Settings
 
 _ALTERNATIVES = range(101)
@@ -163,7 +163,9 @@ class Runtime:
 
     def _chunks(self, job: Job, inbox: SimpleQueue[Delivery]) -> Iterator[Chunk]:
         while True:
-            yield (chunk := job.read(inbox.get())[0])
+            while isinstance(output := inbox.get(), Prefilled):
+                job.report(output)
+            yield (chunk := job.read(output)[0])
             if chunk.finish_reason is not None:
                 return
             if job.lazy and inbox.empty():
@@ -184,7 +186,8 @@ class Runtime:
         try:
             self.worker.submit([job])
             while True:
-                output = await inbox.get()
+                while isinstance(output := await inbox.get(), Prefilled):
+                    job.report(output)
                 final = isinstance(output, _core.Output) and output.finish_reason is not None
                 read = partial(job.read, output)
                 yield await in_thread(read) if final and job.constraint else read()

@@ -18,14 +18,24 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from kapitsa import _core
 from kapitsa._base import forks
 from kapitsa._base.errors import KapitsaError
 
 T = TypeVar("T")
-Delivery = _core.Output | BaseException
+
+
+class Prefilled(NamedTuple):
+    """How far a prompt has been read."""
+
+    tokens: int
+    cached: int  # of those
+    ms: float  # that the others took
+
+
+Delivery = _core.Output | Prefilled | BaseException
 
 # More than the engine runs at once. Each sequence in it takes memory, and time in every step.
 _MOST_ADMITTED = 64
@@ -45,6 +55,7 @@ class Task:
     # A lazy task asks for no step between an output and `resume`. It still joins others' passes.
     lazy: bool = False
     wants_step: bool = True
+    prefilled: int | None = None  # tokens, while it is to be told of each further chunk
     sequence: int | None = None
     added: float = 0.0
     delivered: float = 0.0  # when its latest tokens left the engine
@@ -160,10 +171,16 @@ class Worker:
                 self._deliver(self._admitted[sequence], error)
         for sequence in self.engine.ready():
             try:
-                item: Delivery = self.engine.take(sequence)
+                item: _core.Output | BaseException = self.engine.take(sequence)
             except Exception as error:  # such as a lack of memory, which must not end this thread
                 item = error
             self._deliver(self._admitted[sequence], item)
+        for sequence, task in self._admitted.items():
+            if task.prefilled is not None:
+                now = Prefilled(*self.engine.prefilled(sequence))
+                if now.tokens > task.prefilled:
+                    task.prefilled = now.tokens
+                    task.deliver(now)
 
     def _admit(self, task: Task) -> None:
         task.added = time.perf_counter()
@@ -174,8 +191,9 @@ class Worker:
         else:
             self._admitted[task.sequence] = task
 
-    def _deliver(self, task: Task, item: Delivery) -> None:
+    def _deliver(self, task: Task, item: _core.Output | BaseException) -> None:
         task.delivered, task.wants_step = time.perf_counter(), not task.lazy
+        task.prefilled = None
         if isinstance(item, BaseException) or item.finish_reason is not None:
             self._remove(task)  # first, so that its owner finds the engine at rest
         task.deliver(item)
