@@ -27,6 +27,10 @@ class MisfitError(KapitsaError):
     """A drafter that is sound in itself, but not for this target."""
 
 
+class UnknownModelError(KapitsaError):
+    """A name is no path here, and the hub does not have it or cannot be asked."""
+
+
 class PromptTooLongError(KapitsaError):
     """It leaves no place for a reply. If counting stopped early, `tokens` is a lower bound, and
     the sum of `counts`, which goes on with it slice by slice, is about the whole."""

@@ -31,6 +31,13 @@ def home() -> Path:
     return expand(chosen).absolute() if chosen else platformdirs.user_cache_path("kapitsa")
 
 
+def own_files(folder: str) -> dict[Path, re.Match[str]]:
+    path = home() / folder
+    files = sorted(path.iterdir()) if path.is_dir() else []
+    plain = (file for file in files if file.is_file() and not file.is_symlink())
+    return {file: match for file in plain if (match := OWN_NAMES[folder].fullmatch(file.name))}
+
+
 def digest(*parts: object) -> str:
     """A short name for these JSON values."""
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]

@@ -2,12 +2,11 @@
 
 import argparse
 import os
-import sys
 from pathlib import Path
 
 from kapitsa import KapitsaError
 from kapitsa._base.home import expand
-from kapitsa._base.terminal import say
+from kapitsa._base.progress import status
 from kapitsa._cli.prompts import read_text
 from kapitsa._core import format_size
 from kapitsa._engine.load import QUANTIZATIONS
@@ -54,7 +53,7 @@ def main(arguments: argparse.Namespace) -> int:
     except OSError as error:
         raise KapitsaError(f"cannot write {out}: {error.strerror}") from None
     weights = "its own weights" if settings.precision == "none" else settings.precision
-    say(f"wrote {out}: {format_size(size)}, {weights}", file=sys.stderr)
+    status(f"wrote {out}: {format_size(size)}, {weights}")
     return 0
 
 

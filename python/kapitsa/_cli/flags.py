@@ -99,9 +99,8 @@ def add_prediction_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_reply_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("the reply").add_argument
-    add("--system", metavar="TEXT", help="a system message")
+def add_schema_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("--json-schema", type=_schema, metavar="JSON|FILE", help="answer in JSON that fits this")
     add(
         "--json",
@@ -110,7 +109,13 @@ def add_reply_flags(parser: argparse.ArgumentParser) -> None:
         dest="json_schema",
         help="answer with any JSON object",
     )
+
+
+def add_reply_flags(parser: argparse.ArgumentParser) -> None:
+    add_schema_flags(parser)
     add_prediction_flag(parser)
+    add = parser.add_argument_group("the reply").add_argument
+    add("--system", metavar="TEXT", help="a system message")
     add("--ignore-eos", action="store_true", help="go on past the model's end token")
     add("--speculate", action=argparse.BooleanOptionalAction, help="default: on")
     add("--logprobs", type=int, metavar="N", help="list each token with N alternatives")

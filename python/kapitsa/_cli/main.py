@@ -1,6 +1,7 @@
 """Parses the command line, and turns every failure into one line and an exit status."""
 
 import argparse
+import contextlib
 import io
 import os
 import sys
@@ -11,9 +12,12 @@ from typing import Any, NoReturn
 import kapitsa
 from kapitsa import _core
 from kapitsa._base.errors import one_line
+from kapitsa._base.progress import quietly
 from kapitsa._base.terminal import harmless, say
-from kapitsa._cli import batch, bench, cache, chat, check, convert, explain, run, serve
+from kapitsa._cli import batch, bench, cache, chat, check, convert, explain, pull, rm, run, serve
+from kapitsa._cli import list as list_models
 
+_COMMANDS = [run, chat, serve, batch, pull, list_models, rm, bench, check, explain, convert, cache]
 _USAGE_ERROR = 2
 _INTERRUPTED = 130
 _PIPE_CLOSED = 141
@@ -48,10 +52,13 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         "--cmake-dir", action=_PrintCmakeDir, nargs=0, help="print the folder for find_package"
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (run, chat, serve, batch, bench, check, explain, convert, cache):
+    for module in _COMMANDS:
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
+        command.add_argument(
+            "-q", "--quiet", action="store_true", help="print only the result, warnings and errors"
+        )
         command.set_defaults(command=module.main)
     if arguments and arguments[0] in commands.choices:  # so that flags may precede the prompt
         return commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
@@ -63,7 +70,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")  # a reply may not fit the terminal's encoding
     parsed = _parse(sys.argv[1:] if arguments is None else arguments)
     try:
-        status: int = parsed.command(parsed)
+        with quietly() if parsed.quiet else contextlib.nullcontext():
+            status: int = parsed.command(parsed)
         sys.stdout.flush()
     except KeyboardInterrupt:
         say(file=sys.stderr)

@@ -79,7 +79,7 @@ class Question:
 
     def _trimmed(self, text: str) -> str:
         # The line end that closes a file is not part of what its author wrote.
-        return text.removesuffix("\n") if self._arguments.raw else _without_blank_ends(text)
+        return text.removesuffix("\n") if self._arguments.raw else without_blank_ends(text)
 
     @cached_property
     def text(self) -> str:
@@ -105,7 +105,7 @@ def _files(arguments: argparse.Namespace) -> list[str]:
     return [*files, "-"] if from_input else files
 
 
-def _without_blank_ends(text: str) -> str:
+def without_blank_ends(text: str) -> str:
     lines = text.split("\n")
     written = [at for at, line in enumerate(lines) if line.strip()]
     return "\n".join(lines[written[0] : written[-1] + 1]) if written else ""

@@ -7,6 +7,8 @@ import queue
 import threading
 from collections.abc import Iterator
 
+from kapitsa._base.progress import is_quiet
+
 _MOST_WAITING = 10_000  # lines, beyond which new ones are dropped
 _LAST_LINES_SECONDS = 1
 
@@ -33,7 +35,7 @@ def logging_requests() -> Iterator[None]:
     writer = threading.Thread(target=handler.write, name="kapitsa-log", daemon=True)
     writer.start()
     logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.WARNING if is_quiet() else logging.INFO)
     try:
         yield
     finally:

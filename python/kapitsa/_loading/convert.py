@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from kapitsa import _core
 from kapitsa._base.errors import KapitsaError
+from kapitsa._base.progress import progress_bar
 from kapitsa._chat.prompt.token_bytes import token_bytes
 from kapitsa._formats.settings import Settings
 from kapitsa._formats.tensors import Tensor
@@ -70,7 +70,7 @@ def _progress(description: str) -> Iterator[Callable[[float], None]]:
         TaskProgressColumn(),
         TimeElapsedColumn(),
     )
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
+    with progress_bar(*columns) as progress:
         task = progress.add_task(description, total=1)
         yield lambda done: progress.update(task, completed=done)
 

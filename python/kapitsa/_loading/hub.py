@@ -17,9 +17,10 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
-from kapitsa._base.errors import KapitsaError, notice, one_line
+from kapitsa._base.errors import KapitsaError, UnknownModelError, notice, one_line
 from kapitsa._base.home import main_marker
 from kapitsa._base.model_names import mtp_files
+from kapitsa._base.progress import hint
 from kapitsa._formats import lora
 from kapitsa._formats.config import Config
 from kapitsa._formats.folder import (
@@ -116,7 +117,7 @@ def _fetch(
             if found := find(snapshot):
                 notice(f"using commit {snapshot.name[:8]} of {name}, because {_reason(error)}")
                 return found
-        raise KapitsaError(
+        raise (KapitsaError if isinstance(error, GatedRepoError) else UnknownModelError)(
             f"{name} is not a folder here, and cannot be downloaded: {_reason(error)}"
         ) from None
     _note_main(name)
@@ -166,7 +167,7 @@ def _files_in(snapshot: Path) -> list[str]:
 def _download_weights(repository: Repository, files: list[str]) -> list[Path]:
     total = sum(repository.size(file) for file in files if file in repository.files)
     if total > _ANNOUNCED_BYTES:
-        notice(f"downloading {total / 1e9:.1f} GB from {repository.name.repo}")
+        hint(f"downloading {total / 1e9:.1f} GB from {repository.name.repo}")
     return [repository.download(file) for file in files]
 
 

@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 from kapitsa import _core
 from kapitsa._base.errors import DamagedError, KapitsaError, notice
 from kapitsa._base.home import model_file
+from kapitsa._base.progress import hint
 from kapitsa._formats.gguf.metadata import refuse_unknown
 from kapitsa._formats.settings import Settings
 from kapitsa._loading.native import open_native
@@ -40,7 +41,7 @@ def open_model(
     conversion = _Conversion(source, build)
     built, settings = conversion.load()
     if conversion.converted and quantize == "auto" and not drafting and not settings.published_bits:
-        notice(f"{name} runs as q8; set quantize to q4 for more speed, or none for its own weights")
+        hint(f"{name} runs as q8; set quantize to q4 for more speed, or none for its own weights")
     return built
 
 

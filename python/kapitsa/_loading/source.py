@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from kapitsa._base.errors import KapitsaError
+from kapitsa._base.errors import KapitsaError, UnknownModelError
 from kapitsa._base.home import digest, expand, label_of
 from kapitsa._formats import lora
 from kapitsa._formats.folder import ADAPTER_CONFIG, SMALL_FILES, read_json, state_of, weight_files
@@ -15,6 +15,7 @@ from kapitsa._formats.lora import Adapter
 from kapitsa._formats.settings import Settings
 from kapitsa._loading import convert, hub, hub_names
 from kapitsa._loading.hub_names import HubName
+from kapitsa._loading.inventory import advice_for
 from kapitsa._loading.writing import replacing
 from kapitsa._models.block.kinds import drafter_precision, is_trained_drafter
 from kapitsa._models.checkpoint import Checkpoint, read_folder
@@ -57,7 +58,7 @@ def _locate(name: str, fetch: Callable[[str], Path], what: str) -> tuple[Path, s
     if os.path.isdir(path):  # noqa: PTH112
         return path.resolve(), str(path.resolve())
     if (parsed := hub_name(name)) is None:
-        raise KapitsaError(f"there is no {what} at {name}, and it is not a hub id")
+        raise UnknownModelError(f"there is no {what} at {name}, and it is not a hub id")
     return fetch(str(parsed)), str(parsed)
 
 
@@ -87,7 +88,11 @@ class Source:
         if adapter is not None:  # first, since it is small and may be refused
             folder, adapter = _locate(adapter, hub.fetch_adapter, "adapter")
             self._adapter = Adapter(folder.parent if folder.name in lora.WEIGHTS else folder)
-        self.path, self.name = self._locate_model(name)
+        try:
+            self.path, self.name = self._locate_model(name)
+        except UnknownModelError as error:
+            advice = "" if drafting else f". {advice_for(name)}"  # nobody typed a default drafter
+            raise KapitsaError(f"{str(error).rstrip('.')}{advice}") from None
         if self.path.is_dir() and lora.is_alone(self.path):
             if adapter is not None or base_alone:
                 raise KapitsaError(f"{name} is an adapter itself: give its base as the model")

@@ -1,10 +1,11 @@
-"""Finds a converted model by the name that `kapitsa cache` lists."""
+"""Finds a converted model by the name that `kapitsa list` or `kapitsa cache` gives it."""
 
 import os
 from pathlib import Path
 
 from kapitsa._base.errors import KapitsaError
-from kapitsa._base.home import OWN_NAMES, expand, home, model_file
+from kapitsa._base.home import expand, home, model_file
+from kapitsa._loading.conversions import conversions
 from kapitsa._loading.source import KEPT
 
 _PREFERRED = (KEPT, "q8", "none", "q6", "q4")  # for quantize="auto"
@@ -15,8 +16,8 @@ def stored_model(name: str, quantize: str) -> Path | None:
     folder = home() / "models"
     if not os.path.isdir(folder) or os.path.exists(expand(name)):  # noqa: PTH110, PTH112
         return None
-    matches = (OWN_NAMES["models"].fullmatch(file.name) for file in sorted(folder.glob("*.kap")))
-    found = [(m["precision"], folder / m["whole"]) for m in matches if m and m["label"] == name]
+    named = (each for each in conversions() if name in (each.label, each.long_label))
+    found = [(each.precision, each.path) for each in named if each.path.exists()]
     if not found or any(path == model_file(name, precision) for precision, path in found):
         return None
     if len({path.stem.rpartition("-")[2] for _, path in found}) > 1:

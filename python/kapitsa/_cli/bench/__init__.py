@@ -2,10 +2,10 @@
 
 import argparse
 import json
-import sys
 from typing import Any
 
 from kapitsa import KapitsaError
+from kapitsa._base.progress import status
 from kapitsa._base.terminal import say
 from kapitsa._cli import flags
 from kapitsa._cli.bench.comparison import run_pairs, summarize
@@ -82,7 +82,7 @@ def main(arguments: argparse.Namespace) -> int:
         pairs = []
         for pair in run_pairs(runtime, prompts, options, arguments.repeats):
             pairs.append(pair)
-            say(f"{len(pairs)}/{len(prompts) * arguments.repeats} {pair.category}", file=sys.stderr)
+            status(f"{len(pairs)}/{len(prompts) * arguments.repeats} {pair.category}")
         report |= summarize(pairs)
         tables, entries = _tables(report), [report["overall"]]
     say(json.dumps(report, indent=2) if arguments.json else f"{_title(report)}\n\n{tables}")

@@ -1,12 +1,11 @@
 """Times prompts and replies against the thread count."""
 
 import platform
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kapitsa import _core
-from kapitsa._base.terminal import say
+from kapitsa._base.progress import status
 from kapitsa._cli.bench.comparison import Pair, run_pairs, summarize
 from kapitsa._cli.bench.prompt_set import BenchPrompt
 from kapitsa._cli.prompts import as_prompt
@@ -32,7 +31,7 @@ def measure_scaling(
     rows: list[dict[str, Any]] = []
     expected = None
     for count in [*thread_counts(threads.most), None]:
-        say(f"threads: {count or LEARNED}", file=sys.stderr)
+        status(f"threads: {count or LEARNED}")
         threads.pin(count)
         pairs = list(run_pairs(runtime, prompts, options, repeats))
         expected = expected or _tokens(pairs)

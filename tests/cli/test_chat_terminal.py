@@ -1,0 +1,109 @@
+"""kapitsa chat as a person meets it: a process on a pseudo-terminal, whose screen is emulated."""
+
+import json
+import os
+import re
+import sys
+
+import pexpect
+import pyte
+import pytest
+
+from support.tiny import END, make_reciter, make_tokenizer, save_model
+
+ENTER, ALT_ENTER, UP, LEFT, CTRL_C = "\r", "\x1b\r", "\x1b[A", "\x1b[D", "\x03"
+READY = "\x1b[?2004h"  # the editor asks the terminal to mark pastes
+REPLY = ["# Title\n\n", "Some **bold** text", " \x1b]0;title\x07", "\n\n- one\n- two"]
+
+
+class Terminal:
+    def __init__(self, folder, *arguments):
+        self.folder, self.screen, self.raw = folder, pyte.Screen(100, 200), ""
+        self._stream = pyte.Stream(self.screen)
+        self.child = pexpect.spawn(
+            sys.executable,
+            ["-m", "kapitsa", *map(str, arguments)],
+            cwd=folder,
+            env=os.environ | {"TERM": "xterm", "NO_COLOR": ""},
+            encoding="utf-8",
+            dimensions=(200, 100),
+            timeout=120,
+        )
+        self.child.delaybeforesend = None
+
+    def wait_for(self, text):
+        self.child.expect_exact(text)
+        shown = self.child.before + ("" if text is pexpect.EOF else self.child.after)
+        self.raw += shown
+        self._stream.feed(shown)
+
+    def enter(self, keys):
+        self.child.send(keys)
+        self.wait_for(READY)
+
+    def questions(self):
+        """Those of the conversation so far, which is then cleared."""
+        self.enter(f"/save chat.json{ENTER}")
+        self.enter(f"/clear{ENTER}")
+        messages = json.loads((self.folder / "chat.json").read_text())["messages"]
+        (self.folder / "chat.json").unlink()
+        return [message["content"] for message in messages if message["role"] == "user"]
+
+
+@pytest.fixture(scope="module")
+def terminal(tmp_path_factory):
+    tokenizer = make_tokenizer(size=320 - len(REPLY))
+    tokenizer.add_tokens(REPLY)
+    reciter = make_reciter(tokenizer, ["\n", *REPLY, END])
+    folder = tmp_path_factory.mktemp("chat")
+    model = save_model(folder / "model", reciter, tokenizer=tokenizer)
+    terminal = Terminal(folder, "chat", model, "--threads=1")
+    terminal.wait_for(READY)
+    yield terminal
+    terminal.child.sendeof()
+    terminal.wait_for(pexpect.EOF)
+    assert terminal.child.wait() == 0
+
+
+def test_a_reply_is_styled_and_commands_nothing(terminal):
+    terminal.enter(f"hi{ENTER}")
+    lines = [line.strip() for line in terminal.screen.display]
+    at = lines.index("Title")
+    text = r"Some bold text \x1b]0;title\x07"
+    assert lines[at : at + 6] == ["Title", "", text, "", "• one", "• two"]
+    assert [terminal.screen.buffer[at + 2][column].bold for column in (0, 5)] == [False, True]
+    assert (lines.count("Title"), terminal.screen.title) == (1, "")
+    assert terminal.questions() == ["hi"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (f"\x1b[200~one\rtwo\rthree\r\x1b[201~{ENTER}", "one\ntwo\nthree"),
+        (f"\x1b[200~  if a:\r\n\r\n\t/exit\x1b[201~{ENTER}", "  if a:\n\n\t/exit"),
+        ("one\r\ttwo\rthree\r", "one\n\ttwo\nthree"),  # a terminal that does not mark a paste
+        ("one\ntwo\nthree\n", "one\ntwo\nthree"),
+        (f"one{ALT_ENTER}two{UP}{LEFT}!{ENTER}", "on!e\ntwo"),
+        (f"one\\{ENTER}two{ENTER}", "one\ntwo"),
+    ],
+)
+def test_several_lines_are_one_message(terminal, keys, message):
+    terminal.enter(keys)
+    assert terminal.questions() == [message]
+
+
+def test_an_error_or_ctrl_c_leaves_the_chat_as_it_was(terminal):
+    terminal.enter(f"one{ENTER}")
+    terminal.enter(f"/load nothing{ENTER}")
+    terminal.enter(f"dropped{CTRL_C}")
+    assert "the conversation is unchanged" in terminal.raw
+    assert terminal.questions() == ["one"]
+
+
+def test_a_loaded_text_commands_nothing(terminal):
+    message = {"role": "system", "content": "\x1b]0;mine\x07"}
+    (terminal.folder / "theirs.json").write_text(json.dumps([message]))
+    for entry in ("/load theirs.json", "/system", "/system off"):
+        terminal.enter(entry + ENTER)
+    assert re.search(r"\\x1b\]0;mine", terminal.raw)
+    assert terminal.screen.title == ""
