@@ -24,7 +24,7 @@ def traced(tiny):
     plain = load(tiny).generate(IDS, max_tokens=41, ignore_eos=True)
     llm = load(tiny, draft=Scripted(IDS + plain.tokens, right=3, decoys=1))
     reply = llm.generate(IDS, max_tokens=41, ignore_eos=True, rows=8, trace=True)
-    return reply, explain(llm._runtime, "tiny", "a prompt", reply, plain)
+    return reply, explain(llm._runtime, "tiny", "a prompt", {}, reply, plain)
 
 
 @pytest.fixture(scope="module")
@@ -131,10 +131,41 @@ def test_the_page_steps_through_every_round(browser, traced, tmp_path):
     assert page.requests() == [(tmp_path / "page.html").as_uri()]
 
 
+def test_the_page_opens_on_the_first_round_with_a_tree(browser, traced, tiny, tmp_path):
+    reply = traced[0]
+    rounds = [replace(item, tree=kapitsa.Tree([1], [-1]), path=[0]) for item in reply.rounds[:2]]
+    late = replace(reply, rounds=rounds + reply.rounds, tokens=[5, 5, *reply.tokens])
+    explanation = explain(load(tiny)._runtime, "tiny", "a prompt", {}, late, None)
+    assert opened(browser, explanation, tmp_path).texts("#status")[0].startswith("Round 3 ")
+
+
+@pytest.mark.parametrize(
+    ("flags", "remedy"),
+    [
+        (("--draft", "none"), "Try --draft auto"),
+        (("--draft", "context", "--rows", 1), "Try it without --rows"),
+        (("--max-tokens", 1), "Try a longer reply"),
+    ],
+)
+def test_it_says_what_to_try_when_nothing_is_gained(kapitsa_command, tiny, flags, remedy):
+    assert remedy in kapitsa_command("explain", tiny, "the tree", *SHORT, *flags).err
+
+
+@pytest.mark.parametrize(("plain_seconds", "advised"), [(1, True), (2, False)])
+def test_the_advice_follows_the_measured_gain(traced, tiny, plain_seconds, advised):
+    stats = replace(traced[0].stats, decode_s=1, first_choices={"context": (0, 9)})
+    reply = replace(traced[0], stats=stats)
+    plain = replace(reply, stats=replace(stats, decode_s=plain_seconds))
+    options = {"temperature": 1}
+    found = " ".join(explain(load(tiny)._runtime, "tiny", "", options, reply, plain).findings)
+    assert ("--draft MODEL" in found, "--temperature" in found) == (advised, advised)
+
+
 def test_the_page_shows_the_budgets_choice(kapitsa_command, browser, tiny, tmp_path):
     path = tmp_path / "page.html"
     kapitsa_command("explain", tiny, "the tree", "--draft", tiny, *SHORT, "--html", path)
     browser.open(path)
+    browser.evaluate("showRound(1)")
     steps, weighed = json.loads(browser.texts("#data")[0])["steps"], 0
     for step in steps:
         if any(size["cost_ms"] for size in step["sizes"]):

@@ -2,15 +2,17 @@
 
 import argparse
 import secrets
-import sys
 from pathlib import Path
+from typing import cast
 
-from kapitsa._base.terminal import say
+from kapitsa._base.progress import status
 from kapitsa._cli import flags
 from kapitsa._cli.explain.data import explain
 from kapitsa._cli.explain.page import check_place, write_page
 from kapitsa._cli.explain.terminal import show
 from kapitsa._cli.prompts import Question, add_prompt_arguments
+from kapitsa._cli.reply import showing_progress
+from kapitsa._engine.request import Options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,15 +42,17 @@ def main(arguments: argparse.Namespace) -> int:
     options = flags.options(arguments)
     options.setdefault("seed", secrets.randbits(32))  # both runs should write the same text
 
-    options["trace"] = True
-    reply = runtime.generate(prompt, options)
-    options.update({"trace": False, "speculate": False, "rows": 1})
-    plain = runtime.generate(prompt, options) if reply.stats.drafted else None
+    with showing_progress(options) as watched:
+        reply = runtime.generate(prompt, watched | {"trace": True})
+    with showing_progress(options) as watched:
+        watched = watched | {"speculate": False, "rows": 1}
+        plain = runtime.generate(prompt, watched) if reply.stats.drafted else None
     question.check_nothing_was_missed()
 
-    explanation = explain(runtime, arguments.model, question.text, reply, plain)
+    in_force = cast(Options, runtime.settings.defaults) | options
+    explanation = explain(runtime, arguments.model, question.text, in_force, reply, plain)
     show(explanation)
     if page is not None:
         write_page(page, explanation)
-        say(f"wrote {page}", file=sys.stderr)
+        status(f"wrote {page}")
     return 0

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 
 from kapitsa import Reply, Round
 from kapitsa._base.terminal import visible
+from kapitsa._cli.explain.advice import advice
 from kapitsa._engine.proposers import TARGET, Piece, PieceReader, proposer_of, short_name, spelling
+from kapitsa._engine.request import Options
 from kapitsa._engine.runtime import Runtime
 
 _BANDS = 5
+_WORTHWHILE = 1.1  # times the speed of plain decoding
 
 
 @dataclass(frozen=True)
@@ -59,10 +62,11 @@ class Explanation:
     steps: list[Step]
     bands: list[Band]
     findings: list[str]
+    opening_round: int  # that the page shows first, from 1
 
 
 def explain(
-    runtime: Runtime, model: str, prompt: str, reply: Reply, plain: Reply | None
+    runtime: Runtime, model: str, prompt: str, options: Options, reply: Reply, plain: Reply | None
 ) -> Explanation:
     """`plain` is the same request without speculation, if anything was drafted."""
 
@@ -83,8 +87,15 @@ def explain(
         proposers={name: counts[name] for name in (TARGET, *offered)},
         steps=steps,
         bands=bands_of(reply.rounds),
-        findings=[visible(line, keep="") for line in _findings(reply, plain)],
+        findings=[visible(line, keep="") for line in _findings(reply, plain, options)],
+        opening_round=_first_tree(reply.rounds),
     )
+
+
+def _first_tree(rounds: Sequence[Round]) -> int:
+    """The first with branches or, if there is none, with a guess."""
+    shapes = [(len(set(r.tree.parents)) < len(r.tree), len(r.tree) > 1) for r in rounds]
+    return 1 + shapes.index(max(shapes)) if shapes else 1
 
 
 def _step(item: Round, choice: int, label: Callable[[int], str]) -> Step:
@@ -123,10 +134,11 @@ def bands_of(rounds: Sequence[Round]) -> list[Band]:
     ]
 
 
-def _findings(reply: Reply, plain: Reply | None) -> Iterator[str]:
+def _findings(reply: Reply, plain: Reply | None, options: Options) -> Iterator[str]:
     stats = reply.stats
     if plain is None:
         yield f"Nothing was drafted: {stats.no_speculation}."
+        yield from advice(reply, options)
         return
     decoded = len(reply.tokens) - 1
     round_ms = 1000 * stats.decode_s / stats.rounds
@@ -155,3 +167,5 @@ def _findings(reply: Reply, plain: Reply | None) -> Iterator[str]:
         )
     if stats.warning:
         yield f"Warning: {stats.warning}."
+    if plain.stats.decode_s * len(reply.tokens) < _WORTHWHILE * stats.decode_s * len(plain.tokens):
+        yield from advice(reply, options)

@@ -222,5 +222,5 @@ if (data.steps.length === 0) {
   byId("slider").max = data.steps.length;
   drawCalibration();
   listen();
-  showRound(Number(location.hash.slice(1)));
+  showRound(Number(location.hash.slice(1)) || data.opening_round);
 }
