@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import re
+from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -48,12 +49,15 @@ class Result:
         return json.dumps(line | {"job": asdict(self.job)}).encode() + b"\n"
 
 
+def _opening_of(data: bytes) -> bytes:
+    return re.sub(rb"\d+", b"0", data[: 2 * len(_OPENING)], count=1)[: len(_OPENING)]
+
+
 def _is_torn(data: bytes) -> bool:
     """Whether a write of ours that was cut short can have left this at the end of a file. After a
     power cut, zeros may stand for the rest."""
     data = data.rstrip(b"\0")
-    opening = re.sub(rb"\d+", b"0", data[: 2 * len(_OPENING)], count=1)[: len(_OPENING)]
-    if data.endswith(b"\n") or not data.isascii() or not _OPENING.startswith(opening):
+    if data.endswith(b"\n") or not data.isascii() or not _OPENING.startswith(_opening_of(data)):
         return False
     try:
         _, end = json.JSONDecoder().raw_decode(data.decode())
@@ -65,9 +69,13 @@ def _is_torn(data: bytes) -> bool:
 class Output:
     """It is not changed before `begin`, so a file that is refused stays as it was."""
 
-    def __init__(self, path: Path, file: FileIO, rows: int, input_digest: str) -> None:
-        self._path, self._file, self._input = path, file, input_digest
-        self._done = bytearray(rows)
+    _OTHER_INPUT = "another input"
+
+    def __init__(self, file: FileIO, rows: int, input_digest: str, out: Path) -> None:
+        """`out` is the file that the user named, whose removal starts the job over."""
+        self._path, self._file, self._input, self._out = file.name, file, input_digest, out
+        self._ends = array("q", [0]) * rows  # of each row's line; 0 if it has none
+        self._lengths = array("I", [0]) * rows
         self._stamps: list[JobStamp] = []
         self._names: set[str] = set()  # that its replies give the model
         self._mixed = False
@@ -80,10 +88,17 @@ class Output:
         self.started = self._stamps[0].started if self._stamps else now
 
     def lacks(self, row: Row) -> bool:
-        return not self._done[row.number - 1]
+        return not self._ends[row.number - 1]
+
+    def line_for(self, number: int) -> dict[str, Any] | None:
+        if number > len(self._ends) or not (end := self._ends[number - 1]):
+            return None
+        length = self._lengths[number - 1]
+        line: dict[str, Any] = json.loads(os.pread(self._file.fileno(), length, end - length))
+        return line
 
     def _refuse(self, cause: str) -> KapitsaError:
-        return KapitsaError(f"{self._path} {cause}: give another OUT, or delete it to start over")
+        return KapitsaError(f"{self._out} {cause}: give another OUT, or delete it to start over")
 
     def _not_ours(self, where: str = "") -> KapitsaError:
         return KapitsaError(
@@ -118,18 +133,19 @@ class Output:
                 self._names.add(str(fields["response"]["body"]["model"]))
         except (ValueError, TypeError, KeyError, AttributeError):
             raise self._not_ours(f" at line {line}") from None
-        if job.input != self._input or not 1 <= number <= len(self._done):
-            raise self._refuse("came from another input")
+        if job.input != self._input or not 1 <= number <= len(self._ends):
+            raise self._refuse(f"came from {self._OTHER_INPUT}")
         if job not in self._stamps:
             self._stamps.append(job)
         first = self._stamps[0]
-        if self._done[number - 1] or first.started != job.started or first.other_job(job, True):
+        if self._ends[number - 1] or first.started != job.started or first.other_job(job, True):
             raise self._refuse("holds the lines of more than one job")
-        self._count(number, message)
+        self._count(number, len(data), message)
         return True
 
-    def _count(self, number: int, error: str | None) -> None:
-        self._done[number - 1] = True
+    def _count(self, number: int, length: int, error: str | None) -> None:
+        """For a line that follows the first `_size` bytes."""
+        self._ends[number - 1], self._lengths[number - 1] = self._size + length, length
         self.done += 1
         self.failed += error is not None
         self.first_error = self.first_error or error
@@ -143,38 +159,59 @@ class Output:
                 raise self._refuse(f"came from {cause}{names if old.model != job.model else ''}")
         for old in () if mixed else self._stamps:
             if cause := old.other_engine(job):
-                raise KapitsaError(f"{self._path} came from {cause}: {_MIXED_ADVICE}")
+                raise KapitsaError(f"{self._out} came from {cause}: {_MIXED_ADVICE}")
         self._job, self._mixed = job, mixed
         if self._size < os.fstat(self._file.fileno()).st_size:
             self._file.truncate(self._size)
         if self._lacks_line_end:
-            self._append(b"\n")
+            self._size += append(self._file, b"\n")
 
     def write(self, result: Result) -> None:
         if cause := result.job.other_job(self._job, same_name=True):
             raise KapitsaError(f"the workers differ, and one has {cause}")
         if not self._mixed and (cause := result.job.other_engine(self._job)):
             raise KapitsaError(f"the workers differ, and one has {cause}: {_MIXED_ADVICE}")
-        if self._done[result.number - 1]:  # Ray may repeat the work of a lost worker
+        if self._ends[result.number - 1]:  # Ray may repeat the work of a lost worker
             return
-        self._append(result.encode())
-        self._count(result.number, result.error["message"] if result.error else None)
+        length = append(self._file, result.encode())
+        self._count(result.number, length, result.error["message"] if result.error else None)
+        self._size += length
 
-    def _append(self, data: bytes) -> None:
-        """All of it, or nothing."""
-        size, written = os.fstat(self._file.fileno()).st_size, 0
-        try:
-            while written < len(data):
-                written += self._file.write(data[written:])
-        except OSError as error:
-            with suppress(OSError):
-                self._file.truncate(size)
-            raise KapitsaError(f"cannot write {self._path}: {error.strerror}") from None
+    def discard(self) -> None:
+        """Leaves nothing that could block another job."""
+        self._file.truncate(0)
+
+
+def append(file: FileIO, data: bytes) -> int:
+    """All of it, or nothing."""
+    size, written = os.fstat(file.fileno()).st_size, 0
+    try:
+        while written < len(data):
+            written += file.write(data[written:])
+    except OSError as error:
+        with suppress(OSError):
+            file.truncate(size)
+        raise KapitsaError(f"cannot write {file.name}: {error.strerror}") from None
+    return written
 
 
 @contextmanager
 def open_output(path: Path, rows: int, input_digest: str) -> Iterator[Output]:
-    """A new file that gets no line is removed again."""
+    with appending(path) as file:
+        yield Output(file, rows, input_digest, path)
+
+
+def remove_output(path: Path) -> None:
+    """Only if a job wrote it, and none is writing it."""
+    if path.is_file():
+        with appending(path) as file:
+            if _opening_of(os.pread(file.fileno(), 2 * len(_OPENING), 0)) == _OPENING:
+                path.unlink()
+
+
+@contextmanager
+def appending(path: Path) -> Iterator[FileIO]:
+    """For one job alone. A new file that stays empty is removed again."""
     if path.exists() and not path.is_file():
         raise KapitsaError(f"{path} must be a file, since a job resumes from its output")
     is_new = not os.path.lexists(path)
@@ -186,7 +223,7 @@ def open_output(path: Path, rows: int, input_digest: str) -> Iterator[Output]:
         if not _lock(file):
             raise KapitsaError(f"another job is writing {path}")
         try:
-            yield Output(path, file, rows, input_digest)
+            yield file
             os.fsync(file.fileno())
         finally:
             with suppress(OSError):

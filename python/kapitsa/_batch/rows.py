@@ -3,7 +3,6 @@
 import hashlib
 import io
 import json
-import os
 import reprlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from typing import Any
 
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError
+from kapitsa._batch.input_file import InputFile, open_file
 
 LONGEST_LINE = 8 << 20  # characters, as a request to the server may have bytes
 
@@ -33,20 +33,20 @@ class Row:
     fault: str | None = None
 
 
+def check_some_are_valid(path: Path, rows: Iterator[Row]) -> None:
+    if (first := next(rows, None)) is None:
+        raise KapitsaError(f"{path} has no rows")
+    if first.fault is not None and all(row.fault is not None for row in rows):
+        raise KapitsaError(f"no row of {path} is valid; line {first.line}: {first.fault}")
+
+
 class Input:
     """It is read once to count the rows and check their ids, and again to answer them."""
 
-    def __init__(self, path: Path, file: io.BufferedReader) -> None:
-        self._path, self._file = path, file
-        self._state = self._read_state()
-        # A byte that is not UTF-8 spoils only its own row.
-        encoding = json.detect_encoding(file.peek(4)[:4])
-        self._text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
+    def __init__(self, file: InputFile) -> None:
+        self._path, self._file = file.path, file
         self.count, self.digest = self._survey()
-
-    def _read_state(self) -> tuple[int, int]:
-        stat = os.fstat(self._file.fileno())
-        return stat.st_size, stat.st_mtime_ns
+        check_some_are_valid(file.path, self.rows())
 
     def _survey(self) -> tuple[int, str]:
         """The digest is of what the rows ask, however they were saved."""
@@ -61,15 +61,12 @@ class Input:
                     f"{self._path}: lines {first} and {row.line} have the same custom_id, "
                     f"{reprlib.repr(row.custom_id)}"
                 )
-        if count == 0:
-            raise KapitsaError(f"{self._path} has no rows")
         return count, digest.hexdigest()[:16]
 
     def rows(self) -> Iterator[Row]:
         number = 0
         for line, text in enumerate(self._lines(), 1):
-            if self._read_state() != self._state:
-                raise KapitsaError(f"{self._path} was changed during the job")
+            self._file.check_unchanged()
             if number == 0 and text in ("[", "{"):
                 raise KapitsaError(
                     f"{self._path} is not JSON lines: put one whole object on each line"
@@ -79,27 +76,23 @@ class Input:
 
     def _lines(self) -> Iterator[str | None]:
         """None stands for one that is too long."""
-        self._text.seek(0)
+        data = self._file.opened()
+        # A byte that is not UTF-8 spoils only its own row.
+        lines = io.TextIOWrapper(data, json.detect_encoding(data.peek(4)[:4]), "surrogateescape")
         try:
-            while text := self._text.readline(LONGEST_LINE + 1):
+            while text := lines.readline(LONGEST_LINE + 1):
                 whole = len(text) <= LONGEST_LINE or text.endswith("\n")
                 yield text.lstrip("\ufeff").strip() if whole else None
                 while text and not text.endswith("\n"):
-                    text = self._text.readline(LONGEST_LINE)
+                    text = lines.readline(LONGEST_LINE)
         except UnicodeError:
             raise KapitsaError(f"{self._path} is not text: save it as UTF-8") from None
 
 
 @contextmanager
 def open_input(path: Path) -> Iterator[Input]:
-    if path.exists() and not path.is_file():
-        raise KapitsaError(f"{path} must be a file, since a job reads its input more than once")
-    try:
-        file = path.open("rb")
-    except OSError as error:
-        raise KapitsaError(f"cannot read {path}: {error.strerror}") from None
-    with file:
-        yield Input(path, file)
+    with open_file(path) as file:
+        yield Input(file)
 
 
 def _row(number: int, line: int, text: str | None) -> Row:

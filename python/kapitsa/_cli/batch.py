@@ -1,23 +1,26 @@
-"""Answer a file of requests. Run again, it does only what is missing."""
+"""Answer a file of requests or a table's rows. Run again, it does only what is missing."""
 
 import argparse
 import importlib.util
-import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeRemainingColumn
 
 from kapitsa import KapitsaError
-from kapitsa._base.terminal import say
+from kapitsa._base.progress import hint, progress_bar, status
+from kapitsa._batch.input_file import open_file
 from kapitsa._batch.output import Output, Result, open_output
-from kapitsa._batch.rows import alike_together, open_input
+from kapitsa._batch.rows import Input, alike_together
+from kapitsa._batch.table.input import TableInput
+from kapitsa._batch.table.output import journal_of, open_table_output
+from kapitsa._batch.table.prompt import RowPrompt
 from kapitsa._cli import flags
+from kapitsa._cli.prompts import argument_text
 from kapitsa._cli.serve import name_of
 from kapitsa._engine.runtime import Runtime
 
@@ -25,6 +28,8 @@ if TYPE_CHECKING:
     from kapitsa._batch.answerer import Answerer
     from kapitsa._batch.cluster import Cluster
 
+_TABLES = (".csv", ".tsv")
+_WORKBOOKS = (".numbers", ".ods", ".xls", ".xlsx")
 _ESTIMATE_SECONDS = 600  # rows end in bursts, so the time left needs a long average
 
 
@@ -35,9 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "input",
         metavar="IN",
         type=Path,
-        help="JSON lines: OpenAI's batch format, or prompt or messages",
+        help="JSON lines (OpenAI's batch format, or prompt or messages), or a CSV table",
     )
-    add("output", metavar="OUT", type=Path, help="gets a line for each row, as its reply ends")
+    add("output", metavar="OUT", type=Path, help="gets each row's reply")
     add("--ray", metavar="ADDRESS", help="run on this Ray cluster: HOST:PORT or auto")
     add(
         "--allow-mixed",
@@ -50,6 +55,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=True,
         help="default: on, and a row with an unknown field fails",
     )
+    flags.add_schema_flags(parser)
+    add = parser.add_argument_group("a table").add_argument
+    add("--prompt", metavar="TEXT", help='for each row, with columns in braces: "Where is {city}?"')
+    add("--system", metavar="TEXT", help="a system message")
+    add("--encoding", metavar="NAME", help="such as cp1252, if it is not UTF-8 or UTF-16")
     flags.add_sampling_flags(parser)
 
 
@@ -58,21 +68,61 @@ def main(arguments: argparse.Namespace) -> int:
         raise KapitsaError("--accept ratio gives another text on each run, so a job cannot use it")
     if arguments.ray is not None and not importlib.util.find_spec("ray"):
         raise KapitsaError("--ray needs Ray Data: install kapitsa[ray]")
+    _check_files(arguments)
     with (
-        open_input(arguments.input) as source,
-        open_output(arguments.output, source.count, source.digest) as output,
+        _open_job(arguments) as (source, output),
         _workers(arguments, source.digest, output.started) as workers,
     ):
         output.begin(workers.job, name_of(arguments.model), arguments.allow_mixed)
+        is_new = output.done == 0
         with _reporting(output, source.count) as deliver:
             rows = alike_together(filter(output.lacks, source.rows()))
             workers.answer(rows, source.count - output.done, deliver)
+        if is_new and output.failed == source.count:
+            output.discard()
+            raise KapitsaError(f"no row of {arguments.input} got a reply; {output.first_error}")
     if output.failed:
         raise KapitsaError(
-            f"{output.failed} of {source.count} rows failed, and have error lines in "
+            f"{output.failed} of {source.count} rows failed, and have their errors in "
             f"{arguments.output}; one is {output.first_error}"
         )
     return 0
+
+
+def _check_files(arguments: argparse.Namespace) -> None:
+    source, suffix = arguments.input, arguments.input.suffix.lower()
+    if suffix in _WORKBOOKS:
+        raise KapitsaError(f'{source} is a workbook: save its sheet as "CSV UTF-8"')
+    if arguments.prompt is None:
+        if suffix in _TABLES:
+            raise KapitsaError(
+                f'{source} is a table: add a prompt, as in --prompt "Is {{city}} big?"'
+            )
+        if arguments.system is not None or arguments.encoding is not None:
+            raise KapitsaError("--system and --encoding are for a table, which needs --prompt")
+    elif suffix in (".json", ".jsonl"):
+        raise KapitsaError(f"--prompt is for a table, and the rows of {source} have their own")
+    for out in (arguments.output, journal_of(arguments.output)):
+        with suppress(OSError):
+            if source.samefile(out):
+                raise KapitsaError(f"{out} is the input itself: give another OUT")
+
+
+@contextmanager
+def _open_job(arguments: argparse.Namespace) -> Iterator[tuple[Input | TableInput, Output]]:
+    with open_file(arguments.input) as file:
+        if arguments.prompt is None:
+            lines = Input(file)
+            with open_output(arguments.output, lines.count, lines.digest) as output:
+                yield lines, output
+            return
+        system = arguments.system and argument_text(arguments.system)
+        prompt = RowPrompt(argument_text(arguments.prompt))
+        table = TableInput(file, prompt, system, arguments.encoding)
+        if (line := table.reader.header_line) > 1:
+            hint(f"the header of {file.path} is at line {line}, and what is above it is left out")
+        with open_table_output(arguments.output, table, arguments.json_schema) as output:
+            yield table, output
 
 
 def _workers(
@@ -105,15 +155,8 @@ def _load(arguments: argparse.Namespace, threads: int | None) -> Runtime:
 def _reporting(output: Output, total: int) -> Iterator[Callable[[Result], None]]:
     """Gives the function that writes a result. It shows a bar, and a line of totals at the end."""
     columns = (BarColumn(), MofNCompleteColumn(), TextColumn("rows, {task.fields[speed]} tok/s,"))
-    progress = Progress(
-        *columns,
-        TimeRemainingColumn(),
-        TextColumn("left"),
-        console=Console(stderr=True),
-        redirect_stdout=False,
-        refresh_per_second=2,
-        speed_estimate_period=_ESTIMATE_SECONDS,
-    )
+    left = (TimeRemainingColumn(), TextColumn("left"))
+    progress = progress_bar(*columns, *left, estimate_seconds=_ESTIMATE_SECONDS)
     earlier, tokens, start = output.done, 0, time.perf_counter()
     task = progress.add_task("", total=total, completed=earlier, speed="-")
 
@@ -132,4 +175,4 @@ def _reporting(output: Output, total: int) -> Iterator[Callable[[Result], None]]
         parts.append(f"{tokens} tokens in {time.perf_counter() - start:.2f} s")
         if output.done < total:
             parts.append(f"{total - output.done} left: run the same command to go on")
-        say(f"[{' | '.join(parts)}]", file=sys.stderr)
+        status(f"[{' | '.join(parts)}]")

@@ -1,0 +1,1 @@
+"""A job whose input and output are tables, as spreadsheets save and open them."""
