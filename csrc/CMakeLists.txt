@@ -28,6 +28,7 @@ add_library(kapitsa STATIC
   backend/cpu/products.cpp
   backend/cpu/short_convolution.cpp
   backend/cpu/sparse_ops.cpp
+  backend/cpu/stream_ops.cpp
   backend/cpu/thread_pool.cpp
   backend/cpu/thread_tuner.cpp
   cache/kv_cache.cpp
@@ -47,6 +48,7 @@ add_library(kapitsa STATIC
   model/native_writer.cpp
   model/ngram_layer.cpp
   model/quantize.cpp
+  model/row_coding.cpp
   model/short_convolution.cpp
   model/spec.cpp
   model/streams.cpp

@@ -199,6 +199,7 @@ struct KvBlock {
 struct Piece {
   Pointer<const KvBlock> blocks;
   Pointer<const KfTree> tree;  // null for a chain
+  Pointer<const int> chosen;   // in sparse attention, where each of its slots really lies
   int history;
   int slots;  // in use once the whole segment is stored
   int first;  // within the segment's tree or chain
@@ -242,6 +243,21 @@ struct AttentionArguments {
   float score_scale;
   int simdgroups;
   int partials_per_split;  // 1, or kSplitSteps if each step has a simdgroup of its own
+};
+
+// Sparse attention's indexer. Its block is [layer][slot][padded_size floats].
+struct IndexArguments {
+  Piece pieces[kMostPieces];
+  Rotation rotation;
+  RowsView keys;
+  RowsView queries;
+  RowsView turned;      // scratch: the groups' mean keys, or each piece's queries
+  RowsView scores;      // of each piece's groups
+  Pointer<int> chosen;  // each piece has room for the slots of one group more than it may choose
+  int layer;
+  int padded_size;
+  int group_size;
+  int groups;
 };
 
 // The slot in the block's first layer and head.
@@ -324,6 +340,46 @@ struct ShortConvolutionArguments {
   int pending_count;
   int first_row;
   int channels;
+  int taps;
+};
+
+// Residual streams and the n-gram layer.
+
+KF_CONSTANT float kLeastAgreement = 1e-6f;
+
+struct StreamNormArguments {
+  RowsView state;
+  RowsView out;
+  Pointer<const float> gain;
+  int hidden;
+  float epsilon;
+};
+
+struct StreamArguments {
+  RowsView wide;   // all streams
+  RowsView gates;  // or shares, or queries
+  RowsView narrow;
+};
+
+struct RowCopy {
+  Pointer<const float> from;
+  Pointer<float> to;
+};
+
+struct CopyArguments {
+  Pointer<const RowCopy> copies;
+  int width;
+};
+
+struct TapInput {
+  Pointer<const float> values;
+};
+
+struct TapArguments {
+  Pointer<const float> weights;
+  Pointer<const TapInput> inputs;
+  RowsView taken;
+  RowsView state;
   int taps;
 };
 

@@ -55,18 +55,6 @@ struct Query {
   int last_seen;
 };
 
-inline int position_of(constant Piece& piece, int row) {
-  return piece.history + (piece.tree != nullptr ? piece.tree->depth[row] : row);
-}
-
-// Where a tree's row finds a position. Those beyond its own give its own slot, and are masked.
-// Without a row, slots are in position order.
-inline int slot_on_path(constant Piece& piece, int row, int position) {
-  if (position < piece.history || row == kNone) return min(position, piece.slots - 1);
-  while (position_of(piece, row) > position) row = piece.tree->parent[row];
-  return piece.history + row;
-}
-
 template <int Chunks>
 INLINE void load_query(constant AttentionArguments& args, constant Piece& piece, int row, int head,
                        int slice, int lane, thread Query<Chunks>& query) {

@@ -11,6 +11,18 @@ inline device half* slot_of(constant AttentionArguments& args, constant Piece& p
   return piece.blocks[slot / kBlockSlots].halves + int64_t(record) * args.slot_halves;
 }
 
+inline int position_of(constant Piece& piece, int row) {
+  return piece.history + (piece.tree != nullptr ? piece.tree->depth[row] : row);
+}
+
+// Where a tree's row finds a position. Those beyond its own give its own slot, and are masked.
+// Without a row, slots are in position order.
+inline int slot_on_path(constant Piece& piece, int row, int position) {
+  if (position < piece.history || row == kNone) return min(position, piece.slots - 1);
+  while (position_of(piece, row) > position) row = piece.tree->parent[row];
+  return piece.history + row;
+}
+
 inline float normed(constant Rotation& rotation, device const float* head, float scale, int at) {
   return rotation.gain != nullptr ? head[at] * scale * rotation.gain[at] : head[at];
 }
@@ -78,6 +90,7 @@ struct Slots {
 
 inline device const half* find_slot(constant AttentionArguments& args, constant Piece& piece,
                                     const thread Slots& slots, int slot) {
+  if (piece.chosen != nullptr) return slot_of(args, piece, slots.kv_head, piece.chosen[slot]);
   const int copy = slot - slots.first_copied;
   return copy < 0 ? slot_of(args, piece, slots.kv_head, slot)
                   : slots.copies + copy * args.slot_halves;

@@ -1,4 +1,4 @@
-"""GGUF files of random 4-bit or ternary weights, in the shapes of Qwen3.5 models."""
+"""GGUF files of random 4-bit or ternary weights, in the shapes of Qwen3.5 and Qwen4 models."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,6 +7,8 @@ from typing import cast
 
 import gguf
 import numpy as np
+
+from harness import random_qwen4
 
 VOCABULARY = 248_320
 _HEAD, _DELTA_HEAD, _KEY_HEADS, _TAPS, _INTERVAL = 256, 128, 16, 4, 4
@@ -25,6 +27,11 @@ class Shape:
     kv_heads: int = 2
     vocabulary: int = VOCABULARY
     ternary: bool = False  # as Bonsai: rotated Q2_0, with the delta layer's small gates in floats
+    table_bytes: int = 0  # of the n-gram table, for Qwen4
+
+    @property
+    def attention_layers(self) -> list[int]:
+        return list(range(_INTERVAL - 1, self.layers, _INTERVAL))
 
     @property
     def channels(self) -> int:
@@ -59,14 +66,15 @@ def _delta_inputs(shape: Shape) -> dict[str, int]:
 def _tensors(shape: Shape) -> Iterator[tuple[str, tuple[int, ...]]]:
     hidden, width, values = shape.hidden, shape.feed_forward, shape.value_heads * _DELTA_HEAD
     yield "token_embd.weight", (shape.vocabulary, hidden)
-    if shape.ternary:
+    if shape.ternary or shape.table_bytes:
         yield "output.weight", (shape.vocabulary, hidden)
-    yield "output_norm.weight", (hidden,)
+    if shape.table_bytes:
+        yield from random_qwen4.tensors(shape.layers, hidden, shape.attention_layers)
+    else:
+        yield "output_norm.weight", (hidden,)
     for layer in range(shape.layers):
-        sizes: dict[str, tuple[int, ...]] = {
-            "attn_norm.weight": (hidden,),
-            "post_attention_norm.weight": (hidden,),
-        }
+        norms = () if shape.table_bytes else ("attn_norm.weight", "post_attention_norm.weight")
+        sizes: dict[str, tuple[int, ...]] = dict.fromkeys(norms, (hidden,))
         if (layer + 1) % _INTERVAL:
             sizes |= {name: (rows, hidden) for name, rows in _delta_inputs(shape).items()}
             sizes |= {
@@ -98,7 +106,7 @@ def _tensors(shape: Shape) -> Iterator[tuple[str, tuple[int, ...]]]:
 
 def _add_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_block_count(shape.layers)
-    writer.add_context_length(4096)
+    writer.add_context_length(32768 if shape.table_bytes else 4096)
     writer.add_embedding_length(shape.hidden)
     writer.add_head_count(shape.heads)
     writer.add_head_count_kv(shape.kv_heads)
@@ -156,19 +164,25 @@ def write(shape: Shape, path: Path) -> None:
     and rows spread over the experts."""
     random = np.random.default_rng(0)
     partial = path.with_suffix(".partial")
-    writer = gguf.GGUFWriter(partial, "qwen35moe" if shape.experts else "qwen35")
+    architecture = "qwen4exp" if shape.table_bytes else "qwen35moe" if shape.experts else "qwen35"
+    writer = gguf.GGUFWriter(partial, architecture)
+    if shape.table_bytes:
+        sizes = (shape.layers, shape.hidden, shape.attention_layers, shape.table_bytes)
+        random_qwen4.add_table_and_metadata(writer, *sizes)
     _add_metadata(writer, shape)
     writer.add_tokenizer_model("no_vocab")
     rotated = {}
     for name, size in _tensors(shape):
         spread = size[-1] ** -0.5
-        if name.endswith("norm.weight"):
+        if "_norm" in name:
             writer.add_tensor(name, np.ones(size, np.float32))
         elif name.endswith("ssm_a"):
             writer.add_tensor(name, -random.uniform(0.01, 1, size).astype(np.float32))
         elif len(size) == 1 or "conv1d" in name or "gate_inp" in name:
             writer.add_tensor(name, random.normal(0, spread, size).astype(np.float32))
-        elif shape.ternary and name.endswith(("alpha.weight", "beta.weight")):
+        elif "indexer" in name or (
+            shape.ternary and name.endswith(("alpha.weight", "beta.weight"))
+        ):
             writer.add_tensor(name, random.normal(0, spread, size).astype(np.float16))
         elif shape.ternary:
             _add_ternary(writer, name, size, 1 if name == "token_embd.weight" else spread)

@@ -6,6 +6,7 @@
 // number of threads never change a bit of it.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstddef>
 #include <functional>
@@ -31,6 +32,11 @@ inline float* row_of(Rows rows, int row) {
 
 inline Rows slice(Rows rows, int first, int count) {
   return {row_of(rows, first), count, rows.width};
+}
+
+inline Rotary slice(Rotary rotary, int first, int count) {
+  if (rotary.turns.count > 0) rotary.turns = slice(rotary.turns, first, count);
+  return rotary;
 }
 
 // The same values, with each row cut into rows of this width.
@@ -196,6 +202,10 @@ struct Indexing {
   Rotary query_rotary = {};
   int group_size = 0;
   int groups = 0;  // that a row may choose
+
+  // How many positions a row sees, of so many on its path.
+  int seen(int length) const { return std::min(length, groups * group_size + length % group_size); }
+  int longest_seen_whole() const { return (groups + 1) * group_size - 1; }
 };
 
 // One recurrent layer's share of each segment's memory. Input rows are as in KvLayer.
@@ -302,6 +312,8 @@ struct RowCounts {
 enum class Phase : uint8_t { kPrompt, kVerify, kDraft };
 inline constexpr int kPhases = 3;
 
+class StreamOps;
+
 // Holds threads and scratch memory, so it serves one caller at a time.
 //
 // Rows, gains and results lie in its buffers, which the host must leave alone from the moment an
@@ -377,7 +389,9 @@ class Backend {
   // all read from the cache and summed in the order of their logical positions.
   virtual void attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Rows out) = 0;
 
-  // Stores the indexer's keys and, if there are queries, attends as above. But a row sees only its
+  virtual void store_index(const Indexing& /*indexing*/) { fail(name(), " has no indexer"); }
+
+  // As attend(), for only the rows that are too far on to see their whole path. Each sees its
   // unfinished group and its best whole ones, by the sum over the indexer's heads of
   // max(0, query . key). A tie goes to the earlier group.
   virtual void attend_sparsely(const KvLayer& /*cache*/, const Indexing& /*indexing*/,
@@ -452,8 +466,7 @@ class Backend {
   virtual void start_phase(Phase /*phase*/) {}
   virtual void stop_phase() {}
 
-  // A GPU throws, so that a model with such a part goes to the CPU.
-  virtual void require_cpu(const char* /*part*/) const {}
+  virtual StreamOps& stream_ops() { fail(name(), " has no residual streams"); }
 
   // Whether operations run apart from the host, so that it pays to call finish() seldom.
   virtual bool deferred() const { return false; }

@@ -13,6 +13,25 @@
 #include "base/numbers.h"
 
 namespace kapitsa {
+namespace {
+
+File::Stamp stamp_from(const struct stat& status) {
+  const auto nanoseconds = [](timespec time) { return time.tv_sec * 1'000'000'000 + time.tv_nsec; };
+#ifdef __APPLE__
+  return {status.st_size, nanoseconds(status.st_mtimespec), nanoseconds(status.st_ctimespec),
+          status.st_ino};
+#else
+  return {status.st_size, nanoseconds(status.st_mtim), nanoseconds(status.st_ctim), status.st_ino};
+#endif
+}
+
+}  // namespace
+
+File::Stamp File::stamp_of(const std::string& path) {
+  struct stat status = {};
+  const bool plain = ::stat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode);
+  return plain ? stamp_from(status) : Stamp{};
+}
 
 File::File(std::string path, Mode mode) : path_(std::move(path)) {
   const int flags = mode == Mode::kRead ? O_RDONLY : O_RDWR | O_CREAT | O_TRUNC;
@@ -23,10 +42,10 @@ File::File(std::string path, Mode mode) : path_(std::move(path)) {
 
 File::~File() { ::close(descriptor_); }
 
-int64_t File::size() const {
+File::Stamp File::stamp() const {
   struct stat status = {};
   if (::fstat(descriptor_, &status) != 0) fail_to("inspect");
-  return status.st_size;
+  return stamp_from(status);
 }
 
 void File::read(int64_t offset, std::span<std::byte> into) const {

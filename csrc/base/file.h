@@ -24,13 +24,25 @@ class File {
  public:
   enum class Mode : uint8_t { kRead, kCreate, kCreatePrivate };
 
+  // Changes whenever the file does. Times are in nanoseconds.
+  struct Stamp {
+    int64_t size = -1;
+    int64_t modified = 0;
+    int64_t changed = 0;
+    uint64_t inode = 0;
+
+    bool operator==(const Stamp&) const = default;
+  };
+  static Stamp stamp_of(const std::string& path);  // of size -1, unless it is a plain file
+
   File(std::string path, Mode mode);
   File(const File&) = delete;
   File& operator=(const File&) = delete;
   ~File();
 
   const std::string& path() const { return path_; }
-  int64_t size() const;
+  int64_t size() const { return stamp().size; }
+  Stamp stamp() const;
   File duplicate() const;  // the same file, whatever has become of its name
   void read(int64_t offset, std::span<std::byte> into) const;
   // Tells the system that these bytes will be read soon.

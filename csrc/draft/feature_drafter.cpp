@@ -72,7 +72,7 @@ class FeatureSession final : public DraftSession {
     Backend& backend = drafter_.backend_;
     const KfTree& tree = rows_.tree();
     const int count = tree.rows - first_new;
-    const Rows outputs = drafter_.outputs_.rows(kMaxTreeRows, drafter_.model_->model.spec.hidden);
+    const Rows outputs = drafter_.outputs_.rows(kMaxTreeRows, drafter_.model_->state_width());
     const Rows states = drafter_.inputs_.rows(count, outputs.width);
     const int queued = first_new == 0 ? queue_.size() : 0;
     if (queued > 0) {

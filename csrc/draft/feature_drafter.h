@@ -15,6 +15,8 @@ struct FeatureModel {
   Model model;  // its own layers, which have a cache
   std::vector<int> target_layers;
   std::vector<Token> target_ids;  // of the head's rows, if it scores a reduced vocabulary
+
+  int state_width() const { return model.spec.hidden * std::max(model.spec.streams, 1); }
 };
 
 // Its operations, with their working memory.

@@ -1,10 +1,14 @@
 #include "draft/mtp_drafter.h"
 
+#include <algorithm>
+#include <numeric>
 #include <string>
 #include <utility>
 
+#include "backend/stream_ops.h"
 #include "draft/trained.h"
 #include "model/builder.h"
+#include "model/streams.h"
 
 namespace kapitsa {
 namespace {
@@ -20,12 +24,23 @@ class MtpNetwork final : public FeatureNetwork {
                Wanted wanted) override {
     const float epsilon = head_.model.norm_epsilon;
     const Rows embedded = embedded_.embedded(*head_.model.embedding, tokens);
-    const Rows pairs = pairs_.rows(states.count, 2 * states.width);
-    backend_.combine(Combine::kCopy, normed_.normed(embedded, head_.embedding_gain, epsilon), {},
+    const int streams = head_.model.spec.streams;
+    const Rows pairs = pairs_.rows(states.count * std::max(streams, 1), 2 * embedded.width);
+    rows_.resize(pairs.count);
+    for (int at = 0; at < pairs.count; ++at) rows_[at] = at / std::max(streams, 1);
+    backend_.combine(Combine::kCopy, normed_.normed(embedded, head_.embedding_gain, epsilon), rows_,
                      pairs, 0);
-    backend_.combine(Combine::kCopy, normed_.normed(states, head_.hidden_gain, epsilon), {}, pairs,
-                     states.width);
-    return decoder_.start({&segment, 1}, embedded_.project(head_.join, pairs), wanted);
+    const Rows normed = normed_.rows(states.count, states.width);
+    if (streams > 0) {
+      backend_.stream_ops().norm(states, streams, head_.hidden_gain, epsilon, normed);
+    } else {
+      backend_.rms_norm(states, head_.hidden_gain, epsilon, normed);
+    }
+    backend_.combine(Combine::kCopy, in_pieces(normed, embedded.width), {}, pairs, embedded.width);
+    const Rows state = {embedded_.project(head_.join, pairs).data, states.count, states.width};
+    Logits logits = decoder_.start({&segment, 1}, state, wanted);
+    if (streams > 0) logits.hidden = slice(state, state.count - wanted.rows, wanted.rows);
+    return logits;
   }
 
   bool can_run_ahead() const override { return true; }
@@ -35,6 +50,7 @@ class MtpNetwork final : public FeatureNetwork {
   Backend& backend_;
   Decoder decoder_;
   Scratch embedded_{backend_}, normed_{backend_}, pairs_{backend_};
+  std::vector<int> rows_;
 };
 
 void check_own_file(const NativeFile& file, const Model& target) {
@@ -53,7 +69,10 @@ std::shared_ptr<MtpHead> load_mtp_head(const NativeFile& file, std::shared_ptr<c
                                        Backend& backend, const std::function<void()>& poll) {
   if (file.has(kDrafterEntry)) check_own_file(file, *target);
   auto head = std::make_shared<MtpHead>();
-  head->target_layers = {count_of(target->layers)};
+  const int streams = target->spec.streams;
+  head->target_layers.resize(std::max(streams, 1));
+  std::iota(head->target_layers.begin(), head->target_layers.end(),
+            count_of(target->layers) + (streams > 0 ? 1 : 0));
   Model& model = head->model;
   model.spec = target->spec;
   model.spec.layers = {model.spec.default_layer};
@@ -66,12 +85,16 @@ std::shared_ptr<MtpHead> load_mtp_head(const NativeFile& file, std::shared_ptr<c
   TensorSource source(file, backend, model, poll);
   const int hidden = model.spec.hidden;
   head->embedding_gain = source.vector(named("embedding_norm"), hidden);
-  head->hidden_gain = source.vector(named("hidden_norm"), hidden);
+  head->hidden_gain = source.vector(named("hidden_norm"), head->state_width());
   head->join = source.linear(named("join"), hidden, 2 * hidden);
   load_layer(source, model, named("layer."));
   require(model.recurrent_bytes.state == 0, file.path(),
           ": the MTP head must be an attention layer");
-  model.final_gain = source.vector(named("final_norm"), hidden);
+  if (streams > 0) {
+    model.final_gates = load_stream_gates(source, named("final_gates."), model.spec, false);
+  } else {
+    model.final_gain = source.vector(named("final_norm"), hidden);
+  }
   source.check_all_used([](const std::string& name) { return !name.starts_with(kMtpPrefix); });
   return head;
 }

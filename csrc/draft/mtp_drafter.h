@@ -9,7 +9,8 @@
 namespace kapitsa {
 
 // A multi-token prediction head, in the target's file or one of its own. It is one more layer,
-// which starts from the target's final state, and uses the target's embedding and head.
+// which starts from the target's final state, and uses the target's embedding and head. With
+// several residual streams, a state is all of them, before the gates that the head reads through.
 struct MtpHead : FeatureModel {
   const float* embedding_gain = nullptr;
   const float* hidden_gain = nullptr;

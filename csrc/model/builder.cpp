@@ -111,7 +111,6 @@ class LayerBuilder {
   }
 
   Indexer indexer(const std::string& prefix, const Attention& attention) {
-    source_.backend().require_cpu("sparse attention");
     const int size = sizes_.index_size;
     const int group = kv_group({0, 1, size, KvType::kFloatKeys});
     const bool alike = model_.kv_groups[group].shape.layers++ == attention.cache_layer;
@@ -263,7 +262,7 @@ class LayerBuilder {
 
 Layer& load_layer(TensorSource& source, Model& model, const std::string& prefix, LayerKind kind) {
   const LayerSpec& sizes = model.spec.layers[model.layers.size()];
-  require(model.spec.streams == 0 ||
+  require(model.spec.streams == 0 || prefix.starts_with(kMtpPrefix) ||
               (prefix.starts_with("layers.") && !source.file().has(kDrafterEntry)),
           source.file().path(), ": a drafter with several residual streams is not supported");
   return model.layers.emplace_back(LayerBuilder(source, model, sizes, kind).layer(prefix));
@@ -302,9 +301,7 @@ std::shared_ptr<Model> load_model(const NativeFile& file, Backend& backend,
   model->embedding_scale = source.scale("embedding_multiplier").value_or(1);
   model->logit_cap = source.scale("logit_cap");
   if (!model->head.matrix) model->head.matrix = model->embedding;
-  source.check_all_used([](const std::string& name) {
-    return name.starts_with(kMtpPrefix) || name.starts_with(kDiskTablePrefix);
-  });
+  source.check_all_used([](const std::string& name) { return name.starts_with(kMtpPrefix); });
   // This throws if the backend has no kernel for the sizes, which should not wait for a pass.
   kv_bytes(backend, model->kv_groups, 1);
   return model;

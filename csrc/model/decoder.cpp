@@ -42,6 +42,11 @@ Logits Decoder::start(std::span<const Segment> segments, std::span<const Token> 
   if (model_->embedding_scale != 1) backend_->scale(state, model_->embedding_scale, state, false);
   if (model_->per_layer.table) layer_embeddings_ = embed_per_layer(tokens, state);
   tokens_ = tokens;
+  for (const Layer& layer : model_->layers) {
+    if (!layer.ngrams.mixer) continue;
+    if (wanted.unfinished > 0) backend_->finish();  // the tokens are an earlier pass's result
+    layer.ngrams.mixer->look_ahead(model_->share_of(layer.ngrams, segments), tokens, *backend_);
+  }
   return start(segments, model_->spec.streams > 0 ? sublayers_.streams().spread(state) : state,
                wanted);
 }
@@ -131,9 +136,15 @@ Logits Decoder::start(std::span<const Segment> segments, Rows state, Wanted want
     if (layer.output_scale != 1) backend_->scale(needed, layer.output_scale, needed, false);
     copy_captures(wanted.captures, index, state);
   }
-  if (last_captured)
+  for (const Capture& capture : wanted.captures) {
+    if (const int stream = capture.layer - count_of(model_->layers) - 1; stream >= 0) {
+      sublayers_.streams().pick(Combine::kCopy, state, stream, capture.out, capture.column);
+    }
+  }
+  if (std::ranges::count(wanted.captures, count_of(model_->layers), &Capture::layer) > 0) {
     copy_captures(wanted.captures, last + 1,
                   normed(state, model_->final_gain, model_->final_gates));
+  }
   return wanted.rows > 0 ? read_out(last_rows(state, wanted.rows), wanted.tokens, top) : Logits{};
 }
 

@@ -28,7 +28,8 @@ struct Logits {
 };
 
 // Asks for a copy of every row's residual stream as it leaves a layer, for a drafter. Layer -1 is
-// the embedding, and the one after the last is the final norm. Several streams give their mean.
+// the embedding, and the one after the last is the final norm. Several streams give their mean, but
+// the numbers after the final norm's stand for the last layer's streams, one by one.
 struct Capture {
   int layer;
   Rows out;
@@ -55,7 +56,7 @@ class Decoder {
   Logits start(std::span<const Segment> segments, std::span<const Token> tokens, Wanted wanted);
 
   // The same from rows that stand in for the embeddings. They are overwritten. Not for a model with
-  // per-layer embeddings or several streams.
+  // per-layer embeddings or an n-gram table.
   Logits start(std::span<const Segment> segments, Rows state, Wanted wanted);
 
   // A whole pass.

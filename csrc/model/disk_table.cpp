@@ -1,88 +1,115 @@
 #include "model/disk_table.h"
 
 #include <algorithm>
-#include <bit>
-#include <cstring>
 
 #include "base/check.h"
-#include "base/codes.h"
-#include "base/half.h"
 
 namespace kapitsa {
 namespace {
 
-float stored_float(DType type, const std::byte* from) {
-  float single = 0;
-  uint16_t half = 0;
-  if (type == DType::kF32) {
-    std::memcpy(&single, from, sizeof single);
-    return single;
-  }
-  std::memcpy(&half, from, sizeof half);
-  return type == DType::kF16 ? half_to_float(half) : bfloat_to_float(half);
-}
+constexpr int64_t kMostRows = int64_t{1} << 32;  // of a shard
+constexpr int64_t kMostRowBytes = 1 << 16;
 
-// Rows are too short for the types that have two levels of scales.
-bool has_one_level(const Format& format) { return format.bytes <= 1; }
-
-float canonical_weight(MatrixShape shape, const std::byte* values, const std::byte* records,
-                       int column) {
-  const Format format = format_of(shape.type);
-  if (!is_quantized(shape.type)) return stored_float(shape.type, values + column * format.bits / 8);
-  const std::byte* group = values + column / kGroup * (kGroup * format.bits / 8);
-  const int code = code_at(format.bits, column % kGroup,
-                           [&](int byte) { return std::to_integer<uint8_t>(group[byte]); });
-  const std::byte* record = records + column / format.span * format.record_size;
-  const float scale = format.scaling == Scaling::kTableExponent
-                          ? std::bit_cast<float>(std::to_integer<uint32_t>(*record) << 23)
-                          : stored_float(format.float_type, record);
-  if (format.table != nullptr) {
-    return scale * format.table->unit * static_cast<float>(format.table->levels[code]);
-  }
-  if (format.scaling == Scaling::kAffine) {
-    return scale * static_cast<float>(code) +
-           stored_float(format.float_type, record + format.float_size);
-  }
-  return scale * static_cast<float>(code - (1 << (format.bits - 1)));
+void require_unchanged(bool unchanged, const std::string& path) {
+  require<Damaged>(unchanged, "the n-gram table is read from ", path,
+                   ", which was moved or changed after the model was converted: load the "
+                   "checkpoint again");
 }
 
 }  // namespace
 
 DiskTable::DiskTable(const NativeFile& file, const std::string& name, int columns)
-    : file_(file.duplicate()) {
-  do {
-    const std::string piece = name + std::to_string(pieces_.size());
-    const MatrixShape shape = pieces_.emplace_back(file.entry(piece)).shape;
-    require(shape.cols == columns, file.path(), ": ", piece, " does not have ", columns,
-            " columns");
-    require(shape.type != DType::kBytes && has_one_level(format_of(shape.type)), file.path(),
-            ": an n-gram table of type ", dtype_name(shape.type), " is not supported");
-    starts_.push_back(starts_.back() + shape.rows);
-  } while (file.has(name + std::to_string(pieces_.size())));
+    : file_(file.duplicate()), columns_(columns) {
+  const std::string list = file.read(name);
+  for (ByteReader in(list); !in.done();) add_shard(file, in);
 }
 
-std::pair<const NativeEntry&, int> DiskTable::place_of(int64_t row) const {
-  const auto piece = std::ranges::upper_bound(starts_, row) - starts_.begin() - 1;
-  return {pieces_[piece], static_cast<int>(row - starts_[piece])};
-}
-
-void DiskTable::read(std::span<const int64_t> rows, float* out) const {
-  for (const int64_t row : rows) {
-    const auto [piece, own] = place_of(row);
-    file_.expect(piece.values_offset(own), piece.shape.value_bytes_per_row());
-    file_.expect(piece.scales_offset(own), piece.shape.scale_bytes_per_row());
+void DiskTable::add_shard(const NativeFile& file, ByteReader& in) {
+  const std::string_view coding = in.get_text();
+  Shard shard = {.coding = find_row_coding(coding), .factor = in.get<float>()};
+  require(shard.coding != nullptr, "an n-gram table of type ", coding, " is not supported");
+  const auto rows = in.get<int64_t>();
+  const auto planes = in.get<int32_t>();
+  require(rows > 0 && rows <= kMostRows && planes <= kMostPlanes, file.path(),
+          ": a shard of its n-gram table has an impossible size");
+  std::array<int64_t, kMostPlanes> bytes = {};
+  for (int at = 0; at < planes; ++at) {
+    bytes[at] = shard.planes.emplace_back(plane(file, in, rows)).row_bytes;
   }
-  std::vector<std::byte> values;
-  std::vector<std::byte> records;
+  require(shard.coding->fits(columns_, bytes), file.path(), ": its n-gram table does not have ",
+          columns_, " columns");
+  shards_.push_back(std::move(shard));
+  starts_.push_back(starts_.back() + rows);
+}
+
+DiskTable::Plane DiskTable::plane(const NativeFile& file, ByteReader& in, int64_t rows) {
+  const std::string place(in.get_text());
+  Plane plane = {.row_bytes = in.get<int64_t>()};
+  int64_t room = 0;
+  if (place.starts_with('/')) {
+    plane.offset = in.get<int64_t>();
+    plane.source = &source(place, in.get<File::Stamp>());
+    room = plane.offset >= 0 ? plane.source->stamp.size - plane.offset : 0;
+  } else {
+    plane.offset = file.entry(place).offset;
+    room = file.entry(place).shape.bytes();
+  }
+  require(plane.row_bytes > 0 && plane.row_bytes <= kMostRowBytes && rows * plane.row_bytes <= room,
+          file.path(), ": a shard of its n-gram table does not fit in ", place);
+  return plane;
+}
+
+// The stamp is compared first, so that a native file cannot make us open what it likes.
+const DiskTable::Source& DiskTable::source(const std::string& path, File::Stamp stamp) {
+  const auto found = std::ranges::find_if(sources_, [&](const Source& source) {
+    return source.file.path() == path && source.stamp == stamp;
+  });
+  if (found != sources_.end()) return *found;
+  require_unchanged(File::stamp_of(path) == stamp, path);
+  return sources_.emplace_back(path, stamp);
+}
+
+const File& DiskTable::file_of(const Plane& plane) const {
+  return plane.source != nullptr ? plane.source->file : file_;
+}
+
+std::pair<const DiskTable::Shard&, int64_t> DiskTable::place_of(int64_t row) const {
+  const auto shard = std::ranges::upper_bound(starts_, row) - starts_.begin() - 1;
+  return {shards_[shard], row - starts_[shard]};
+}
+
+void DiskTable::expect(std::span<const int64_t> rows) const {
   for (const int64_t row : rows) {
-    const auto [piece, own] = place_of(row);
-    values.resize(piece.shape.value_bytes_per_row());
-    records.resize(piece.shape.scale_bytes_per_row());
-    file_.read(piece.values_offset(own), values);
-    file_.read(piece.scales_offset(own), records);
-    for (int column = 0; column < piece.shape.cols; ++column) {
-      *out++ = canonical_weight(piece.shape, values.data(), records.data(), column);
+    const auto [shard, own] = place_of(row);
+    for (const Plane& plane : shard.planes) {
+      file_of(plane).expect(plane.offset + own * plane.row_bytes, plane.row_bytes);
     }
+  }
+}
+
+// A write changes a file's stamp before its bytes, so stamps are compared after the reads.
+void DiskTable::read(std::span<const int64_t> rows, float* out) const {
+  std::array<std::vector<std::byte>, kMostPlanes> buffers;
+  std::vector<const Source*> used;
+  for (const int64_t row : rows) {
+    const auto [shard, own] = place_of(row);
+    RowBytes bytes = {};
+    for (int at = 0; at < count_of(shard.planes); ++at) {
+      const Plane& plane = shard.planes[at];
+      buffers[at].resize(plane.row_bytes);
+      file_of(plane).read(plane.offset + own * plane.row_bytes, buffers[at]);
+      bytes[at] = buffers[at];
+      if (plane.source != nullptr && std::ranges::count(used, plane.source) == 0) {
+        used.push_back(plane.source);
+      }
+    }
+    const std::span<float> weights(out, columns_);
+    shard.coding->decode(bytes, weights);
+    for (float& weight : weights) weight *= shard.factor;
+    out += columns_;
+  }
+  for (const Source* source : used) {
+    require_unchanged(source->file.stamp() == source->stamp, source->file.path());
   }
 }
 

@@ -1,31 +1,61 @@
 #pragma once
 
+#include <deque>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "base/bytes.h"
 #include "model/native_file.h"
+#include "model/row_coding.h"
 
 namespace kapitsa {
 
-// A table of which a token reads a few rows, and that therefore stays in its file. Its pieces are
-// the tensors NAME0, NAME1 and so on. Nothing reads all of it, so its checksums go unchecked.
+// A table of which a token reads a few rows, and that therefore stays on disk as it was published.
+// An entry lists its shards, which lie in further entries or in the checkpoint's own files; see
+// docs/native-file.md. Nothing reads all of it, so no checksum guards it.
 class DiskTable {
  public:
+  // Throws Damaged if one of the checkpoint's files has gone or changed.
   DiskTable(const NativeFile& file, const std::string& name, int columns);
 
   int64_t rows() const { return starts_.back(); }
 
-  // It asks the disk for all of the rows before it waits for the first.
+  // Asks the disk for these rows, and does not wait.
+  void expect(std::span<const int64_t> rows) const;
+  // Throws as the constructor does, and so never gives rows of a file that has changed.
   void read(std::span<const int64_t> rows, float* out) const;
 
  private:
-  // The piece, and the row within it.
-  std::pair<const NativeEntry&, int> place_of(int64_t row) const;
+  struct Source {
+    File file;
+    File::Stamp stamp;
+
+    Source(const std::string& path, File::Stamp expected)
+        : file(path, File::Mode::kRead), stamp(expected) {}
+  };
+  struct Plane {
+    const Source* source = nullptr;  // null for the native file
+    int64_t offset = 0;
+    int64_t row_bytes = 0;
+  };
+  struct Shard {
+    const RowCoding* coding = nullptr;
+    float factor = 1;
+    std::vector<Plane> planes = {};
+  };
+
+  void add_shard(const NativeFile& file, ByteReader& in);
+  Plane plane(const NativeFile& file, ByteReader& in, int64_t rows);
+  const Source& source(const std::string& path, File::Stamp stamp);
+  const File& file_of(const Plane& plane) const;
+  std::pair<const Shard&, int64_t> place_of(int64_t row) const;  // and the row within it
 
   File file_;
-  std::vector<NativeEntry> pieces_;
-  std::vector<int64_t> starts_ = {0};  // of each piece, and then the end
+  int columns_;
+  std::deque<Source> sources_;
+  std::vector<Shard> shards_;
+  std::vector<int64_t> starts_ = {0};  // of each shard, and then the end
 };
 
 }  // namespace kapitsa

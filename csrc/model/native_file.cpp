@@ -87,8 +87,7 @@ const NativeEntry& NativeFile::entry(std::string_view name) const {
 int64_t NativeFile::weight_bytes() const {
   int64_t bytes = 0;
   for (const auto& [name, entry] : entries_) {
-    if (entry.shape.type != DType::kBytes && !name.starts_with(kDiskTablePrefix))
-      bytes += entry.shape.bytes();
+    if (entry.shape.type != DType::kBytes) bytes += entry.shape.bytes();
   }
   return bytes;
 }

@@ -21,9 +21,6 @@ inline constexpr int kStoredRotation = 256;
 
 constexpr int rotation_block(int columns) { return std::gcd(columns, kStoredRotation); }
 
-// Tensors whose names start thus stay on disk, and count as no memory; see DiskTable.
-inline constexpr const char* kDiskTablePrefix = "disk.";
-
 struct NativeHeader {
   std::array<char, 8> magic;
   uint64_t version;

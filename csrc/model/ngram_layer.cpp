@@ -2,11 +2,10 @@
 //
 // The rows that the hashes pick give a value, and a key for each stream. A stream takes the value
 // as far as it agrees with its key, and also a dilated convolution of what it took earlier. The
-// host does all but the products and the norms.
+// host hashes, reads the table, and works out where each row's earlier inputs lie.
 #include <algorithm>
-#include <cmath>
-#include <numeric>
 
+#include "backend/stream_ops.h"
 #include "model/disk_table.h"
 #include "model/streams.h"
 #include "model/tensor_source.h"
@@ -14,10 +13,8 @@
 namespace kapitsa {
 namespace {
 
-constexpr int kDigits = 4;  // of 16 bits, in which the file has each 64-bit number
-constexpr float kLeastAgreement = 1e-6F;
-
-float logistic(float x) { return 1 / (1 + std::exp(-x)); }
+constexpr int kDigits = 4;   // of 16 bits, in which the file has each 64-bit number
+constexpr int kHeader = 16;  // floats before a record's values, which keeps those aligned
 
 std::vector<uint64_t> whole_numbers(TensorSource& source, const std::string& name, int count) {
   std::vector<uint64_t> numbers(count);
@@ -30,56 +27,77 @@ std::vector<uint64_t> whole_numbers(TensorSource& source, const std::string& nam
   return numbers;
 }
 
-// The records on the path of each row of a segment. A record is the row's token plus one, and then
-// what it gives to the convolution. The state is the last few records, oldest first; zeros stand
-// for what lies before the start.
+// The records on the paths of a segment's rows. A record starts with its token plus one, which only
+// the host touches, and goes on with what the row gives to the convolution. The state is a ring of
+// the last few, by position; zeros stand for what lies before the start.
 class Records {
  public:
-  // A chain's records go in `own`, and a tree's in the stash.
-  Records(const RecurrentLayer& layer, const Segment& segment, int kept, Rows own)
+  // `ring` has only the sizes. `first` is the segment's first row in the pass.
+  Records(const RecurrentLayer& layer, const Segment& segment, const StreamOps& ops, Rows ring,
+          int first)
       : layer_(layer),
         segment_(segment),
-        state_{layer.state(segment), kept, own.width},
-        own_(own) {}
+        ops_(ops),
+        ring_{layer.state(segment), ring.count, ring.width},
+        first_(first) {}
 
-  float* of(int at) const {
-    return segment_.tree != nullptr ? stashed(segment_.first + at) : row_of(own_, at);
-  }
-
-  const float* before(int at, int back) const {
-    if (segment_.tree == nullptr) {
-      return back <= at ? of(at - back) : row_of(state_, state_.count + at - back);
-    }
-    int row = segment_.first + at;
-    for (; back > 0 && row > 0; --back) row = segment_.tree->parent[row];
-    return back == 0 ? stashed(row) : row_of(state_, state_.count - back);
-  }
-
-  void replay() const {
+  // These two give what lies `back` positions before the segment's row `at`. They are for the time
+  // before the replay, and after it.
+  Token token(int at, int back, std::span<const Token> tokens) const {
+    const int row = ancestor(at, back);
+    if (row >= segment_.first) return std::max(tokens[input(row)], 0);
     const std::span<const int> path = segment_.recurrent.pending;
-    append(count_of(path), [&](int at) { return stashed(path[at]); });
+    const float* record = row >= 0                 ? stashed(row)
+                          : -row <= count_of(path) ? stashed(path[path.size() + row])
+                                                   : in_ring(row);
+    return static_cast<Token>(*record) - 1;
+  }
+  const float* values(int at, int back, Rows own) const {
+    const int row = ancestor(at, back);
+    if (row >= segment_.first) return row_of(own, input(row));
+    return (row >= 0 ? stashed(row) : in_ring(row)) + kHeader;
   }
 
-  void commit_chain() const {
-    if (segment_.tree == nullptr) append(segment_.count, [&](int at) { return of(at); });
+  // These two write the tokens, and leave the values to be copied.
+  void replay(std::vector<RowCopy>& copies) const {
+    const std::span<const int> path = segment_.recurrent.pending;
+    for (int row = -std::min(count_of(path), ring_.count); row < 0; ++row) {
+      const float* record = stashed(path[path.size() + row]);
+      *in_ring(row) = *record;
+      copies.push_back({record + kHeader, in_ring(row) + kHeader});
+    }
   }
+  void keep(std::span<const Token> tokens, Rows own, std::vector<RowCopy>& copies) const {
+    const bool chain = segment_.tree == nullptr;
+    const int end = segment_.first + segment_.count;
+    for (int row = chain ? std::max(0, end - ring_.count) : segment_.first; row < end; ++row) {
+      float* record = chain ? in_ring(row) : stashed(row);
+      *record = static_cast<float>(std::max(tokens[input(row)], 0) + 1);
+      copies.push_back({row_of(own, input(row)), record + kHeader});
+    }
+  }
+
+  int count() const { return segment_.count; }
 
  private:
-  float* stashed(int row) const { return layer_.record_by_row(segment_, row); }
-
-  template <typename RecordAt>
-  void append(int count, const RecordAt& record_at) const {
-    for (int place = 0; count > 0 && place < state_.count; ++place) {
-      const int from = place + count;
-      std::copy_n(from < state_.count ? row_of(state_, from) : record_at(from - state_.count),
-                  state_.width, row_of(state_, place));
-    }
+  // A row of the tree or chain. The history's last position is row -1.
+  int ancestor(int at, int back) const {
+    int row = segment_.first + at;
+    for (; segment_.tree != nullptr && back > 0 && row > 0; --back)
+      row = segment_.tree->parent[row];
+    return row - back;
   }
+  int input(int row) const { return first_ + row - segment_.first; }
+  float* in_ring(int row) const {
+    return row_of(ring_, (segment_.history + row + ring_.count) % ring_.count);
+  }
+  float* stashed(int row) const { return ops_.record(layer_, segment_, row, ring_.width); }
 
   const RecurrentLayer& layer_;
   const Segment& segment_;
-  Rows state_;
-  Rows own_;
+  const StreamOps& ops_;
+  Rows ring_;
+  int first_;
 };
 
 class NgramLayer final : public RecurrentMixer {
@@ -91,7 +109,7 @@ class NgramLayer final : public RecurrentMixer {
         width_(spec.streams * spec.hidden),
         heads_((sizes.ngram_size - 1) * sizes.ngram_heads),
         kept_(std::max((sizes.ngram_taps - 1) * sizes.ngram_size, sizes.ngram_size - 1)),
-        table_(source.file(), kDiskTablePrefix + prefix, sizes.ngram_width),
+        table_(source.file(), prefix + "table", sizes.ngram_width),
         multipliers_(whole_numbers(source, prefix + "multipliers", sizes.ngram_size)),
         head_rows_(whole_numbers(source, prefix + "head_rows", heads_)),
         head_starts_(whole_numbers(source, prefix + "head_starts", heads_)),
@@ -109,69 +127,83 @@ class NgramLayer final : public RecurrentMixer {
     }
   }
 
-  RecurrentBytes bytes(const Backend& backend) const override {
-    backend.require_cpu("an n-gram table");
-    const size_t record = sizeof(float) * (1 + width_);
+  RecurrentBytes bytes(const Backend& /*backend*/) const override {
+    const size_t record = sizeof(float) * (kHeader + width_);
     return {.state = kept_ * record, .record = record};
+  }
+
+  void look_ahead(const RecurrentLayer& layer, std::span<const Token> tokens,
+                  Backend& backend) const override {
+    table_.expect(table_rows(records_of(layer, backend.stream_ops()), tokens));
   }
 
   // `in` is the streams, and so is the sink.
   void run(const RecurrentLayer& layer, Rows in, Sink sink, Workspace workspace) const override {
     auto& [backend, projected, mixed, streams, tokens] = workspace;
-    const Rows own = mixed.rows(in.count, 1 + width_);
-    std::vector<int64_t> rows;
-    each_segment(layer, own, [&](const Records& records, int first, int count) {
-      records.replay();
-      for (int at = 0; at < count; ++at) {
-        *records.of(at) = static_cast<float>(tokens[first + at] + 1);
-        pick_rows(records, at, rows);
-      }
-    });
-    const Rows embeddings = projected[2].rows(in.count, heads_ * sizes_.ngram_width);
-    table_.read(rows, embeddings.data);
+    StreamOps& ops = backend.stream_ops();
+    const std::vector<Records> segments = records_of(layer, ops);
+    const Rows embeddings = ops.host_rows(in.count, heads_ * sizes_.ngram_width);
+    table_.read(table_rows(segments, tokens), embeddings.data);
+    replay(layer, backend);
     const std::array projections = {projected[0].holding(key_, in.count),
                                     projected[1].holding(value_, in.count)};
     backend.project(embeddings, projections);
 
     const Rows taken = projections[0].out;  // the keys, until then
-    const Rows normed = projected[3].rows(in.count, width_);
+    const Rows normed = mixed.rows(in.count, width_);
     streams.norm(taken, key_gain_, taken);
     streams.norm(in, query_gain_, normed);
-    take_values(in_pieces(taken, hidden_), in_pieces(normed, hidden_), projections[1].out);
+    ops.take_values(taken, normed, projections[1].out);
     streams.norm(taken, convolution_gain_, normed);
-    each_segment(layer, own, [&](const Records& records, int first, int count) {
-      for (int at = 0; at < count; ++at) {
-        std::copy_n(row_of(normed, first + at), width_, records.of(at) + 1);
-        convolve(records, at, row_of(normed, first + at));
+
+    std::vector<const float*> inputs;
+    std::vector<RowCopy> copies;
+    for (const Records& records : segments) {
+      for (int at = 0; at < records.count(); ++at) {
+        for (int tap = sizes_.ngram_taps - 1; tap >= 0; --tap) {
+          inputs.push_back(records.values(at, tap * sizes_.ngram_size, normed));
+        }
       }
-      records.commit_chain();
-    });
-    backend.sigmoid_gate(normed, normed);
-    backend.scale(normed, 1, taken, true);
-    backend.scale(taken, 1, sink.rows, true);
+      records.keep(tokens, normed, copies);
+    }
+    ops.add_convolution(taps_, inputs, taken, sink.rows);
+    ops.copy_rows(copies, width_);
   }
 
-  void replay(const RecurrentLayer& layer, Backend& /*backend*/) const override {
-    each_segment(layer, {nullptr, 0, 1 + width_},
-                 [](const Records& records, int /*first*/, int /*count*/) { records.replay(); });
+  void replay(const RecurrentLayer& layer, Backend& backend) const override {
+    std::vector<RowCopy> copies;
+    for (const Records& records : records_of(layer, backend.stream_ops())) records.replay(copies);
+    backend.stream_ops().copy_rows(copies, width_);
   }
 
  private:
-  template <typename Visit>
-  void each_segment(const RecurrentLayer& layer, Rows own, const Visit& visit) const {
+  std::vector<Records> records_of(const RecurrentLayer& layer, const StreamOps& ops) const {
+    std::vector<Records> all;
+    all.reserve(layer.segments.size());
     int first = 0;
     for (const Segment& segment : layer.segments) {
-      visit(Records(layer, segment, kept_, slice(own, first, segment.count)), first, segment.count);
+      all.emplace_back(layer, segment, ops, Rows{nullptr, kept_, kHeader + width_}, first);
       first += segment.count;
     }
+    return all;
+  }
+
+  std::vector<int64_t> table_rows(std::span<const Records> segments,
+                                  std::span<const Token> tokens) const {
+    std::vector<int64_t> rows;
+    for (const Records& records : segments) {
+      for (int at = 0; at < records.count(); ++at) pick_rows(records, at, tokens, rows);
+    }
+    return rows;
   }
 
   // An n-gram reaches neither before the start nor across an end token, which stands in for both.
-  void pick_rows(const Records& records, int at, std::vector<int64_t>& rows) const {
+  void pick_rows(const Records& records, int at, std::span<const Token> tokens,
+                 std::vector<int64_t>& rows) const {
     uint64_t hash = 0;
     bool ended = false;
     for (int back = 0, head = 0; back < sizes_.ngram_size; ++back) {
-      const auto token = static_cast<Token>(*records.before(at, back)) - 1;
+      const Token token = records.token(at, back, tokens);
       ended = ended || token < 0 || (back > 0 && token == sizes_.ngram_end);
       hash ^= multipliers_[back] * (ended ? sizes_.ngram_end : token);
       for (; head < back * sizes_.ngram_heads; ++head) {
@@ -179,28 +211,6 @@ class NgramLayer final : public RecurrentMixer {
         const int64_t rest = (static_cast<int64_t>(hash) % size + size) % size;
         rows.push_back(static_cast<int64_t>(head_starts_[head]) + rest);
       }
-    }
-  }
-
-  // Replaces each stream's key.
-  void take_values(Rows keys, Rows queries, Rows values) const {
-    for (int piece = 0; piece < keys.count; ++piece) {
-      float* key = row_of(keys, piece);
-      const float agreement = std::inner_product(key, key + hidden_, row_of(queries, piece), 0.0F) /
-                              std::sqrt(static_cast<float>(hidden_));
-      const float root = std::sqrt(std::max(std::abs(agreement), kLeastAgreement));
-      const float share = logistic(agreement == 0 ? 0 : std::copysign(root, agreement));
-      const float* value = row_of(values, piece / (width_ / hidden_));
-      std::transform(value, value + hidden_, key, [=](float x) { return share * x; });
-    }
-  }
-
-  void convolve(const Records& records, int at, float* out) const {
-    std::fill_n(out, width_, 0.0F);
-    for (int tap = 0; tap < sizes_.ngram_taps; ++tap) {
-      const float* input =
-          records.before(at, (sizes_.ngram_taps - 1 - tap) * sizes_.ngram_size) + 1;
-      for (int c = 0; c < width_; ++c) out[c] += taps_[tap * width_ + c] * input[c];
     }
   }
 

@@ -43,6 +43,11 @@ class RecurrentMixer {
   // state. A tree does not: each row continues from its parent, and is stashed.
   virtual void run(const RecurrentLayer& layer, Rows in, Sink sink, Workspace workspace) const = 0;
 
+  // Called before a pass's first layer, if the mixer comes before a layer's own, with the tokens
+  // finished.
+  virtual void look_ahead(const RecurrentLayer& /*layer*/, std::span<const Token> /*tokens*/,
+                          Backend& /*backend*/) const {}
+
   // The replay alone, for segments without rows.
   virtual void replay(const RecurrentLayer& layer, Backend& backend) const = 0;
 };

@@ -19,7 +19,7 @@ class Streams {
   Streams(const Model& model, Backend& backend);
 
   // Every stream starts as a copy of the embedding.
-  Rows spread(Rows embeddings) { return repeat(embeddings, state_); }
+  Rows spread(Rows embeddings);
 
   // Each stream by itself, with its own part of `gain`.
   void norm(Rows state, const float* gain, Rows out);
@@ -28,19 +28,19 @@ class Streams {
   Rows read(const StreamGates& gates, Rows state);
 
   // Adds 2 * sigmoid(inject(n) / streams) * branch to each stream of the state that was read last.
-  // It changes `branch`.
   void write(Rows branch, Rows state);
 
   Rows mean(Rows state);
 
- private:
-  Rows repeat(Rows rows, Scratch& memory);
+  // Combines one stream of each row with `out`, from `column` on.
+  void pick(Combine how, Rows state, int stream, Rows out, int column);
 
+ private:
   Backend& backend_;
   int count_;
   int hidden_;
   float epsilon_;
-  Scratch state_, normed_, narrow_, wide_, shares_, mean_, ones_;
+  Scratch state_, normed_, narrow_, wide_, shares_, mean_;
   Rows injected_ = {};
   std::vector<int> picked_;
 };

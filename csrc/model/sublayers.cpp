@@ -121,14 +121,13 @@ void Sublayers::run(const Attention& attention, Rows in, const Pass& pass, Sink 
   project(backend_, attention.out, mixed, sink.rows, sink.accumulate);
 }
 
-// It borrows the experts' memory.
+// Rows within the budget attend as in any layer. It borrows the experts' memory.
 void Sublayers::attend_sparsely(const Attention& attention, const KvLayer& cache, Rows in,
                                 const AttentionInputs& inputs, const Pass& pass, Rows out) {
   const Indexer& indexer = *attention.indexer;  // NOLINT(bugprone-unchecked-optional-access)
+  const float epsilon = model_.norm_epsilon;
   const std::array projections = {expert_input_.holding(indexer.key, in.count),
                                   expert_output_.holding(indexer.query, in.count)};
-  backend_.project(in, projections);
-  const float epsilon = model_.norm_epsilon;
   const Indexing indexing = {
       .cache = cache_of(attention, indexer.cache_group, pass, index_segments_),
       .keys = projections[0].out,
@@ -137,7 +136,31 @@ void Sublayers::attend_sparsely(const Attention& attention, const KvLayer& cache
       .query_rotary = {indexer.query_gain, epsilon, turns_of(pass, attention.query_rope)},
       .group_size = indexer.group_size,
       .groups = indexer.groups};
+  const int whole = indexing.longest_seen_whole();
+  const bool chooses =
+      out.count > 0 && std::ranges::any_of(pass.segments, [&](const Segment& each) {
+        return each.history + each.first + each.count > whole;
+      });
+  backend_.project(in, std::span(projections).first(chooses ? 2 : 1));
+  backend_.store_index(indexing);
+  if (out.count > 0 && !chooses) return backend_.store_and_attend(cache, inputs, out);
   backend_.store_kv(cache, inputs.keys, inputs.values, inputs.key_rotary);
+  if (!chooses) return;
+
+  int first = 0;
+  for (const Segment& segment : cache.segments) {
+    // This may take in some rows of a tree that are beyond the budget. They are written again.
+    Segment start = segment;
+    if (segment.tree == nullptr) start.count = std::min(start.count, whole - segment.history);
+    KvLayer own = cache;
+    own.segments = {&start, 1};
+    if (segment.history < whole && start.count > 0) {
+      backend_.attend(own, slice(inputs.queries, first, start.count),
+                      slice(inputs.query_rotary, first, start.count),
+                      slice(out, first, start.count));
+    }
+    first += segment.count;
+  }
   backend_.attend_sparsely(cache, indexing, inputs.queries, inputs.query_rotary, out);
   if (inputs.gate.count > 0) backend_.sigmoid_gate(out, inputs.gate);
 }

@@ -20,12 +20,14 @@ def on_metal(request):
 @pytest.fixture(scope="session")
 def targets(tmp_path_factory):
     """Folders of tiny models. The hybrids have MTP heads."""
-    from support.tiny import (  # imports torch
+    from support.qwen4 import MtpHead  # these import torch
+    from support.tiny import (
         GEMMA4,
         GEMMA4_MOE,
         HYBRID,
         HYBRID_MOE,
         MOE,
+        QWEN4_MOE,
         make_model,
         save_model,
     )
@@ -47,6 +49,10 @@ def targets(tmp_path_factory):
     folders["gemma4"] = save_model(
         tmp_path_factory.mktemp("gemma4"), make_model(GEMMA4, **GEMMA4_MOE)
     )
+    sizes = {"indexer_n_heads": 8}  # so many that few groups come near a tie
+    qwen4 = make_model(QWEN4_MOE, **sizes)
+    folder = save_model(tmp_path_factory.mktemp("qwen4") / "model", qwen4)
+    folders["qwen4"] = MtpHead(qwen4, **sizes).add_to(folder)
     for name in ("hybrid", "hybrid-moe"):
         add_mtp_head(folders[name])
     return folders
@@ -61,5 +67,5 @@ def block_drafters(tmp_path_factory, targets):
         (kind, name): save_drafter(tmp_path_factory.mktemp(kind), target, kind)
         for kind in KINDS
         for name, target in targets.items()
-        if name not in ("smollm3", "granite", "lfm2-moe", "lfm3")
+        if name not in ("smollm3", "granite", "lfm2-moe", "lfm3", "qwen4")
     }

@@ -25,6 +25,7 @@ TARGETS = [
     "ministral3",
     "lfm2-moe",
     "lfm3",
+    "qwen4",
 ]
 
 
@@ -168,6 +169,7 @@ def test_logits_are_near_the_cpus_and_exact_in_trees(on_metal, targets, target):
         ("granite", "q8"),
         ("gemma4", "q8"),
         ("gpt-oss", "q4"),
+        ("qwen4", "q8"),
     ],
 )
 def test_trees_give_the_reply_of_plain_decoding(on_metal, targets, target, quantize):
@@ -199,7 +201,7 @@ def test_penalties_choose_the_tokens_that_the_host_would(on_metal, targets):
     on_metal(check_penalties, targets["llama"])
 
 
-@pytest.mark.parametrize("target", ["hybrid-moe", "gemma4"])
+@pytest.mark.parametrize("target", ["hybrid-moe", "gemma4", "qwen4"])
 def test_a_batch_gives_each_prompt_its_own_reply(on_metal, targets, target):
     on_metal(check_batch, targets[target])
 
@@ -213,6 +215,35 @@ def test_each_drafter_guesses_as_on_the_cpu(on_metal, targets, block_drafters, t
 
 def test_an_mtp_head_with_experts_guesses_as_on_the_cpu(on_metal, targets):
     on_metal(check_drafters, targets["hybrid-moe"], ["mtp"])
+
+
+def test_qwen4s_mtp_head_and_qwen4_itself_guess_as_on_the_cpu(on_metal, targets):
+    on_metal(check_drafters, targets["qwen4"], ["mtp", targets["qwen4"]])
+
+
+def check_long_budget(folder):
+    """The budget is longer than a split, and half of all groups tie at a score of 0."""
+    ids = np.random.default_rng(0).integers(0, 300, 300).tolist()
+    rows = []
+    for device in ("cpu", "metal"):
+        llm = load(folder, device=device)
+        scorer = _core.Scorer(llm._runtime.model, llm._runtime.backend)
+        scorer.read(ids[:280], 0)
+        rows.append(np.array(scorer.branch(_core.Tree(ids[280:], list(range(-1, 19))))))
+    theirs, ours = rows
+    assert (
+        np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
+    ).max() < TOLERANCE
+    for row, token in enumerate(ids[280:286]):
+        assert np.array_equal(scorer.read([token], 1)[0], ours[row]), row
+
+
+def test_sparse_attention_with_ties_and_a_long_budget(on_metal, tmp_path):
+    from support.tiny import QWEN4, make_model, save_model  # imports torch
+
+    sizes = {"indexer_n_heads": 1, "indexer_budget": 258, "indexer_compress_ratio": 3}
+    model = make_model(QWEN4, num_hidden_layers=1, layer_types=["full_attention"], **sizes)
+    on_metal(check_long_budget, save_model(tmp_path, model))
 
 
 def test_eagle_an_assistant_and_another_vocabulary_guess_as_on_the_cpu(on_metal, targets, tmp_path):

@@ -2,14 +2,20 @@
 
 import functools
 import importlib
+import os
+import shutil
 
 import pytest
 import torch
+from numpy.testing import assert_array_equal
 
-from kapitsa._models import ngram_table
-from support.checkpoints import edit_json, edit_tensors, read_tensors, refusal
+from kapitsa._cli.main import main
+from kapitsa._loading import disk_table
+from support.checkpoints import edit_json, edit_tensors, read_tensors, refusal, refusal_of
+from support.draft_scores import assert_drafts_as_reference
 from support.drafters import Scripted
 from support.llms import load, outcome
+from support.qwen4 import MtpHead, save_mlx_layout
 from support.reference import IDS, assert_implied
 from support.tiny import QWEN4, QWEN4_EXP, QWEN4_MOE, make_model, save_model
 
@@ -35,8 +41,7 @@ def ties_go_to_the_earlier_group(monkeypatch):
         (QWEN4_EXP, {"ple_layer_ids": [1, 3], "ngram_size": 5, "norm_topk_prob": False}),
     ],
 )
-def test_its_logits(tmp_path, monkeypatch, family, config):
-    monkeypatch.setattr(ngram_table, "_PIECE_ROWS", 700)
+def test_its_logits(tmp_path, family, config):
     model = make_model(family, **config)
     assert_implied(load(save_model(tmp_path, model)).logits(TEXT), model, ids=TEXT)
 
@@ -81,10 +86,66 @@ def test_a_hash_that_leads_outside_the_table_is_refused(qwen4):
 
 def test_what_is_not_supported_is_named(qwen4):
     assert "has no MTP head" in refusal(qwen4, draft="mtp")
-    tensors = read_tensors(qwen4 / "model.safetensors")
-    edit_tensors(
-        qwen4, {n: t.transpose(1, 2).contiguous() for n, t in tensors.items() if "conv1d" in n}
-    )
-    assert "from MLX" in refusal(qwen4)
     edit_json(qwen4 / "config.json", indexer_kv_heads=2)
     assert "indexer_kv_heads" in refusal(qwen4)
+
+
+@pytest.mark.parametrize("quantize", ["none", "q8"])
+def test_the_cache_points_at_the_table_and_convert_copies_it(tmp_path, home, monkeypatch, quantize):
+    monkeypatch.setattr(disk_table, "_ENTRY_BYTES", 99_999)
+    model = make_model(QWEN4_MOE, ngram_vocab_size_base=9000)
+    folder, out = save_model(tmp_path / "model", model, max_shard_size="2MB"), tmp_path / "a.kap"
+    cached = load(folder, quantize=quantize).logits(TEXT)
+    assert main(["convert", str(folder), str(out), "--quantize", quantize]) == 0
+    shutil.rmtree(folder)
+    assert_array_equal(load(out, quantize=quantize).logits(TEXT), cached)
+    table = model.get_parameter(f"{TABLE}.ngram_embedding.weight")
+    assert out.stat().st_size - next(home.rglob("*.kap")).stat().st_size > 0.99 * table.nbytes
+
+
+def overwrite_table(path):
+    """In place, and with the file's size and modification time as they were."""
+    before = path.stat()
+    tensors = read_tensors(path)
+    edit_tensors(path.parent, {n: -t for n, t in tensors.items() if ".shard_" in n})
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize("change", [overwrite_table, lambda path: path.rename(f"{path}.moved")])
+def test_a_table_that_has_changed_is_never_read(qwen4, home, change):
+    llm = load(qwen4)
+    change(qwen4 / "model.safetensors")
+    assert "moved or changed" in refusal_of(llm.generate, TEXT, max_tokens=1)
+    assert "moved or changed" in refusal(next(home.rglob("*.kap")))
+
+
+def test_a_link_that_no_longer_leads_to_the_table_is_mended(qwen4, tmp_path, home):
+    """As when the hub's cache is moved: the files are the same, and so is the model's name."""
+    before = load(qwen4).logits(TEXT)
+    [cached] = home.rglob("*.kap")
+    stale, moved = cached.rename(tmp_path / "stale"), qwen4.rename(tmp_path / "moved")
+    load(moved)
+    stale.replace(next(home.rglob("*.kap")))
+    assert_array_equal(load(moved).logits(TEXT), before)
+
+
+@pytest.mark.parametrize(
+    ("by_head", "bits", "dtype"),
+    [
+        (False, 0, torch.float32),
+        (False, 4, torch.bfloat16),
+        (True, 3, torch.float16),
+        (True, 8, torch.float32),
+    ],
+)
+def test_mlx_layouts(tmp_path, by_head, bits, dtype):
+    model = make_model(QWEN4_MOE, ple_layer_ids=[1, 3], ple_embed_dim=256)
+    folder = save_mlx_layout(tmp_path, model, by_head, bits, dtype)
+    assert_implied(load(folder).logits(TEXT), model, ids=TEXT)
+
+
+def test_its_mtp_head(tmp_path):
+    model = make_model(QWEN4_MOE)
+    head = MtpHead(model)
+    folder = head.add_to(save_model(tmp_path / "model", model))
+    assert_drafts_as_reference(folder, "mtp", head, model)

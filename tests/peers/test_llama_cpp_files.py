@@ -15,7 +15,8 @@ from support.gguf_layout import adopt
 from support.integer_files import save_integers
 from support.llms import load
 from support.published import pack_experts, wrap_as_multimodal
-from support.reference import IDS, assert_implied
+from support.qwen4 import MtpHead
+from support.reference import IDS, TOLERANCE, assert_implied
 from support.tiny import (
     GEMMA3,
     GEMMA4,
@@ -66,9 +67,9 @@ HYBRID_SIZES = SIZES | {
 }
 
 
-def quantize(llama_cpp, source, kind):
+def quantize(llama_cpp, source, kind, *flags):
     path = source.with_name(f"{kind}.gguf")
-    run(llama_cpp / "build" / "bin" / "llama-quantize", source, path, kind, "2")
+    run(llama_cpp / "build" / "bin" / "llama-quantize", *flags, source, path, kind, "2")
     return path
 
 
@@ -154,15 +155,37 @@ def test_families_with_windows_or_stretched_rope(llama_cpp, tmp_path, family, co
         assert_implied(load(path).logits(IDS), model, adopt(model, path))
 
 
+QWEN4_SIZES = HYBRID_SIZES | {"indexer_n_heads": 8, "indexer_head_dim": 32}  # too many heads to tie
+
+
 def test_qwen4(llama_cpp, tmp_path):
-    sizes = HYBRID_SIZES | {"indexer_n_heads": 8, "indexer_head_dim": 32}  # too many heads to tie
-    model = make_model(QWEN4_EXP, **sizes)
-    path = converted(llama_cpp, save_model(tmp_path, model), "--no-mtp")
+    model = make_model(QWEN4_EXP, **QWEN4_SIZES)
+    floats = converted(llama_cpp, save_model(tmp_path, model), "--no-mtp")
     # transformers now renames the sparse layers' type, and the converter then writes only zeros.
-    assert "compress_ratios" in refusal(path)
-    ratios = gguf.GGUFReader(path, "r+").fields["qwen4exp.attention.compress_ratios"]
+    assert "compress_ratios" in refusal(floats)
+    ratios = gguf.GGUFReader(floats, "r+").fields["qwen4exp.attention.compress_ratios"]
     ratios.parts[-1][0] = model.config.indexer_compress_ratio
-    assert_implied(load(path).logits(IDS), model)
+    assert_implied(load(floats).logits(IDS), model)
+    for kind in ("f16", "bf16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl", "mxfp4"):
+        only_table = ["--tensor-type", f"per_layer_token_embd={kind}", "--tensor-type", ".*=f32"]
+        path = quantize(llama_cpp, floats, "Q8_0", *only_table)
+        assert types_in(path) == {"F32", kind.upper()}
+        adopt(model, path)
+        assert_implied(load(path).logits(IDS), model)
+    for recipe in ("Q4_K_M", "Q4_0"):
+        path = quantize(llama_cpp, floats, recipe)
+        assert_implied(load(path).logits(IDS), model, adopt(model, path))
+
+
+def test_qwen4s_mtp_head_in_its_model_and_beside_it(llama_cpp, tmp_path):
+    model = make_model(QWEN4_EXP, **QWEN4_SIZES)
+    folder = MtpHead(model, **QWEN4_SIZES).add_to(save_model(tmp_path / "Tiny-1B", model))
+    edit_json(folder / "config.json", layer_types=QWEN4_SIZES["layer_types"])
+    whole = convert(llama_cpp, folder, tmp_path / "whole.gguf")
+    head = convert(llama_cpp, folder, tmp_path / "head.gguf", "--mtp")
+    assert drafted(whole, head) == drafted(whole, "mtp")
+    (tokens, ours), (right, theirs) = (drafted(each, "mtp")[1] for each in (whole, folder))
+    assert (tokens, ours) == (right, pytest.approx(theirs, rel=4 * TOLERANCE))
 
 
 @pytest.mark.parametrize("family", ["lfm2_moe", "lfm3"])

@@ -14,6 +14,7 @@ ARCHITECTURES = {
     "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
     "qwen3_5_text": gguf.MODEL_ARCH.QWEN35,
     "qwen3_5_moe_text": gguf.MODEL_ARCH.QWEN35MOE,
+    "qwen4_exp_text": gguf.MODEL_ARCH.QWEN35MOE,  # for the names that they share
     "smollm3": gguf.MODEL_ARCH.SMOLLM3,
     "granite": gguf.MODEL_ARCH.GRANITE,
     "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
@@ -30,6 +31,7 @@ _PARTS = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    **{f"hc_{x}_down_inject": (f"hc_{x}_down", f"hc_{x}_inject") for x in ("attn", "ffn")},
 }
 _GRANITE_NAMES = {
     "block_sparse_moe.router": "mlp.gate",
@@ -56,6 +58,9 @@ def places(model, joined=()):
         at = _reordered(
             name, np.arange(parameter.numel(), dtype=np.int32).reshape(parameter.shape), config
         )
+        if config.model_type.startswith("qwen4") and (own := _qwen4_places(name, at, config)):
+            found |= own
+            continue
         pieces = {name: at}
         if name.endswith("experts.gate_up_proj") and not fused:
             halves = zip(("gate", "up"), np.split(at, 2, axis=1), strict=True)
@@ -75,6 +80,25 @@ def places(model, joined=()):
                 if set(parts) <= found.keys():
                     found[f"blk.{layer}.{whole}.{kind}"] = [found.pop(part)[0] for part in parts]
     return found
+
+
+def _qwen4_places(name, at, config):
+    """Of the matrices that the gguf package has no names for."""
+    layer, module = name.removeprefix("model.layers.").split(".")[0], name.split(".")[-2]
+    kind = module.removeprefix("input_mix_weight_").replace("block_inject_weight", "inject")
+    pieces = {}
+    if module == "ngram_embedding":
+        pieces = {"per_layer_token_embd": at}
+    elif module == "index_qk_proj":
+        parts = zip("qk", np.split(at, [-config.indexer_head_dim]), strict=True)
+        pieces = {f"blk.{layer}.indexer.{x}_proj": part for x, part in parts}
+    elif "hyper_connection_mixer" in name:
+        pieces = {f"output_hc_{kind}": at}
+    elif "hyper_connection" in name:
+        pieces = {f"blk.{layer}.hc_{'attn' if '.attn_' in name else 'ffn'}_{kind}": at}
+    elif ".ple." in name:
+        pieces = {f"blk.{layer}.ple_{module.removesuffix('_proj')}": at.squeeze()}
+    return {f"{piece}.weight": [(name, part)] for piece, part in pieces.items()}
 
 
 def _reordered(name, at, config):

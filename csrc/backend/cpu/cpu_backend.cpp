@@ -15,6 +15,7 @@
 #include "backend/cpu/products.h"
 #include "backend/cpu/short_convolution.h"
 #include "backend/cpu/sparse_ops.h"
+#include "backend/cpu/stream_ops.h"
 #include "base/check.h"
 #include "base/limits.h"
 #include "base/pages.h"
@@ -148,11 +149,14 @@ class CpuBackend final : public Backend {
     attention_.attend(cache, queries, rotary, out);
   }
 
+  void store_index(const Indexing& indexing) override { sparse_.store_index(indexing); }
+
   void attend_sparsely(const KvLayer& cache, const Indexing& indexing, Rows queries,
                        const Rotary& rotary, Rows out) override {
-    sparse_.store_index(indexing);
-    if (queries.count > 0) sparse_.attend(cache, indexing, queries, rotary, out);
+    sparse_.attend(cache, indexing, queries, rotary, out);
   }
+
+  StreamOps& stream_ops() override { return *streams_; }
 
   void compact_kv(KvShape shape, std::span<std::byte* const> blocks,
                   const CompactionPlan& plan) override {
@@ -239,6 +243,7 @@ class CpuBackend final : public Backend {
   Products products_;
   ExpertOps experts_;
   DraftOps draft_;
+  std::unique_ptr<StreamOps> streams_ = make_stream_ops(kernels_, pool_);
   std::vector<Product> jobs_;
   std::vector<WeightArena> arenas_;  // one for each node
 };

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <array>
-#include <numeric>
+#include <bit>
 
 #include "backend/cpu/kv_layout.h"
 #include "base/pages.h"
@@ -11,11 +11,8 @@ namespace kapitsa::cpu {
 namespace {
 
 constexpr int kGroupsPerTask = 64;
-
-Rotary rows_of(Rotary rotary, int first, int count) {
-  if (rotary.turns.count > 0) rotary.turns = slice(rotary.turns, first, count);
-  return rotary;
-}
+constexpr int kRowsAtOnce = 16;  // that choose their groups together, and so share the keys' reads
+constexpr int kGroupsAhead = 2;
 
 float* index_key(const KvLayer& index, const Segment& segment, int slot) {
   return floats_of(head_of(index.shape, segment.blocks, index.layer, 0), slot);
@@ -23,26 +20,17 @@ float* index_key(const KvLayer& index, const Segment& segment, int slot) {
 
 }  // namespace
 
-// The slots of the positions that one row of a segment sees.
-class SparseOps::Path {
- public:
-  Path(const Segment& segment, int row) : segment_(segment), length_(segment.position(row) + 1) {
-    for (; segment.tree != nullptr && row >= 0; row = segment.tree->parent[row]) {
-      rows_[segment.tree->depth[row]] = row;
-    }
+SparseOps::Path::Path(const Segment& segment, int row)
+    : segment_(&segment), length_(segment.position(row) + 1) {
+  for (; segment.tree != nullptr && row >= 0; row = segment.tree->parent[row]) {
+    rows_[segment.tree->depth[row]] = row;
   }
+}
 
-  int length() const { return length_; }
-  int slot(int position) const {
-    const int depth = position - segment_.history;
-    return segment_.tree == nullptr || depth < 0 ? position : segment_.history + rows_[depth];
-  }
-
- private:
-  const Segment& segment_;
-  int length_;
-  std::array<int, kMaxTreeRows> rows_ = {};  // by depth
-};
+int SparseOps::Path::slot(int position) const {
+  const int depth = position - segment_->history;
+  return segment_->tree == nullptr || depth < 0 ? position : segment_->history + rows_[depth];
+}
 
 void SparseOps::store_index(const Indexing& indexing) const {
   const int size = indexing.keys.width;
@@ -64,70 +52,94 @@ void SparseOps::store_index(const Indexing& indexing) const {
 
 void SparseOps::attend(const KvLayer& cache, const Indexing& indexing, Rows queries,
                        const Rotary& rotary, Rows out) {
-  const auto attend_to = [&](const Segment& segment, int layer, int first) {
-    KvLayer own = cache;
-    own.layer = layer;
-    own.segments = {&segment, 1};
-    attention_.attend(own, slice(queries, first, segment.count),
-                      rows_of(rotary, first, segment.count), slice(out, first, segment.count));
-  };
-  const int seen_whole = (indexing.groups + 1) * indexing.group_size - 1;
-  int first = 0;
+  int input = 0;
   for (int index = 0; index < count_of(cache.segments); ++index) {
     const Segment& segment = cache.segments[index];
-    // This may take in some rows of a tree that are beyond the budget. They are written again.
-    Segment start = segment;
-    if (segment.tree == nullptr) start.count = std::min(start.count, seen_whole - segment.history);
-    if (segment.history < seen_whole && start.count > 0) attend_to(start, cache.layer, first);
-
-    Indexing own = indexing;
-    own.cache.segments = indexing.cache.segments.subspan(index, 1);
-    for (int at = 0; at < segment.count; ++at) {
-      const Path path(segment, segment.first + at);
-      if (path.length() <= seen_whole) continue;
-      choose_groups(own, path, first + at);
-      KvLayer source = cache;
-      source.segments = {&segment, 1};
-      attend_to(gather(source, indexing.group_size, path), 0, first + at);
+    for (int at = 0; at < segment.count;) {
+      rows_.clear();
+      for (; at < segment.count && count_of(rows_) < kRowsAtOnce; ++at, ++input) {
+        const Path path(segment, segment.first + at);
+        if (path.length() > indexing.longest_seen_whole()) rows_.push_back({path, input});
+      }
+      if (rows_.empty()) continue;
+      score_groups(indexing, indexing.cache.segments[index]);
+      choose_groups(indexing);
+      for (int row = 0; row < count_of(rows_); ++row) {
+        const Segment chosen = gather(cache, segment, indexing, row);
+        KvLayer own = cache;
+        own.layer = 0;
+        own.segments = {&chosen, 1};
+        const int first = rows_[row].input;
+        attention_.attend(own, slice(queries, first, 1), slice(rotary, first, 1),
+                          slice(out, first, 1));
+      }
     }
-    first += segment.count;
   }
 }
 
-// Leaves the best groups in chosen_, in the order of their positions.
-void SparseOps::choose_groups(const Indexing& indexing, const Path& path, int input) {
+void SparseOps::score_groups(const Indexing& indexing, const Segment& index) {
   const int size = indexing.keys.width;
-  queries_.resize(indexing.queries.width);
-  for (int at = 0; at < indexing.queries.width; at += size) {
-    kernels_.rotate_head(row_of(indexing.queries, input) + at, size, indexing.query_rotary, input,
-                         &queries_[at]);
+  const int width = indexing.queries.width;
+  const int group_size = indexing.group_size;
+  queries_.resize(rows_.size() * width);
+  most_groups_ = 0;
+  for (int row = 0; row < count_of(rows_); ++row) {
+    const auto& [path, input] = rows_[row];
+    for (int at = 0; at < width; at += size) {
+      kernels_.rotate_head(row_of(indexing.queries, input) + at, size, indexing.query_rotary, input,
+                           &queries_[row * width + at]);
+    }
+    most_groups_ = std::max(most_groups_, path.length() / group_size);
   }
-  const int groups = path.length() / indexing.group_size;
-  scores_.resize(groups);
-  pool_.run(static_cast<int>(ceil_div(groups, kGroupsPerTask)), [&](int task, int /*thread*/) {
-    const int end = std::min(groups, (task + 1) * kGroupsPerTask);
+  ranks_.resize(rows_.size() * most_groups_);
+  pool_.run(static_cast<int>(ceil_div(most_groups_, kGroupsPerTask)), [&](int task, int) {
+    const int end = std::min(most_groups_, (task + 1) * kGroupsPerTask);
     for (int group = task * kGroupsPerTask; group < end; ++group) {
-      const float* key = index_key(indexing.cache, indexing.cache.segments[0],
-                                   path.slot((group + 1) * indexing.group_size - 1));
-      float score = 0;  // which is never a NaN, so that sorting is safe
-      for (int at = 0; at < count_of(queries_); at += size) {
-        score += std::max(0.0F, kernels_.dot(&queries_[at], key, size));
+      const int last = (group + 1) * group_size - 1;
+      const float* ahead = index_key(indexing.cache, index,
+                                     std::min(last + kGroupsAhead * group_size, index.history));
+      for (int at = 0; at < size; at += kLanes) __builtin_prefetch(ahead + at);
+      for (int row = 0; row < count_of(rows_); ++row) {
+        if (last >= rows_[row].path.length()) continue;
+        const float* key = index_key(indexing.cache, index, rows_[row].path.slot(last));
+        float score = 0;  // which is never negative or a NaN, so its bits are in its order
+        for (int at = row * width; at < (row + 1) * width; at += size) {
+          score += std::max(0.0F, kernels_.dot(&queries_[at], key, size));
+        }
+        ranks_[static_cast<size_t>(row) * most_groups_ + group] =
+            uint64_t{~std::bit_cast<uint32_t>(score)} << 32 | static_cast<uint32_t>(group);
       }
-      scores_[group] = score;
     }
   });
-  chosen_.resize(groups);
-  std::iota(chosen_.begin(), chosen_.end(), 0);
-  std::ranges::nth_element(chosen_, chosen_.begin() + indexing.groups, {},
-                           [&](int group) { return std::pair(-scores_[group], group); });
-  chosen_.resize(indexing.groups);
-  std::ranges::sort(chosen_);
-  chosen_.push_back(groups);  // the unfinished one, which may be empty
+}
+
+// Leaves each row's best groups in the order of their positions, and then its unfinished one.
+void SparseOps::choose_groups(const Indexing& indexing) {
+  chosen_.resize(rows_.size() * (indexing.groups + 1));
+  sorted_.resize(ranks_.size());
+  pool_.run(count_of(rows_), [&](int row, int /*thread*/) {
+    const int groups = rows_[row].path.length() / indexing.group_size;
+    const uint64_t* ranks = &ranks_[static_cast<size_t>(row) * most_groups_];
+    uint64_t* sorted = &sorted_[static_cast<size_t>(row) * most_groups_];
+    std::copy_n(ranks, groups, sorted);
+    std::nth_element(sorted, sorted + indexing.groups, sorted + groups);
+    const uint64_t first_left_out = sorted[indexing.groups];
+    int* chosen = &chosen_[static_cast<size_t>(row) * (indexing.groups + 1)];
+    for (int group = 0; group < groups; ++group) {
+      *chosen = group;
+      chosen += ranks[group] < first_left_out ? 1 : 0;
+    }
+    *chosen = groups;
+  });
 }
 
 // Returns a chain of one row in layer 0, whose history is what the row has chosen.
-Segment SparseOps::gather(const KvLayer& cache, int group_size, const Path& path) {
-  const int length = (count_of(chosen_) - 1) * group_size + path.length() % group_size;
+Segment SparseOps::gather(const KvLayer& cache, const Segment& segment, const Indexing& indexing,
+                          int row) {
+  const Path& path = rows_[row].path;
+  const int* chosen = &chosen_[static_cast<size_t>(row) * (indexing.groups + 1)];
+  const int group_size = indexing.group_size;
+  const int length = indexing.seen(path.length());
   const size_t block_bytes = head_bytes(cache.shape) * cache.shape.heads;
   blocks_.resize(ceil_div(length, kBlockTokens));
   if (gathered_bytes_ < blocks_.size() * block_bytes) {
@@ -139,11 +151,14 @@ Segment SparseOps::gather(const KvLayer& cache, int group_size, const Path& path
   pool_.run(count_of(blocks_) * cache.shape.heads, [&](int task, int /*thread*/) {
     const int head = task / count_of(blocks_);
     const int first = task % count_of(blocks_) * kBlockTokens;
-    const KvHead from = head_of(cache.shape, cache.segments[0].blocks, cache.layer, head);
+    const KvHead from = head_of(cache.shape, segment.blocks, cache.layer, head);
     std::array<int, kBlockTokens> slots = {};
     const int count = std::min(kBlockTokens, length - first);
-    for (int at = first; at < first + count; ++at) {
-      slots[at - first] = path.slot(chosen_[at / group_size] * group_size + at % group_size);
+    for (int at = 0, group = first / group_size, place = first % group_size; at < count; ++at) {
+      slots[at] = path.slot(chosen[group] * group_size + place);
+      if (++place < group_size) continue;
+      place = 0;
+      ++group;
     }
     KvOps::copy_slots(cache.shape.type, from, std::span(slots).first(count),
                       head_of(cache.shape, blocks_, 0, head), first);

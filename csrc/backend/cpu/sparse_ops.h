@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "backend/cpu/attention_ops.h"
@@ -20,16 +21,36 @@ class SparseOps {
               Rows out);
 
  private:
-  class Path;
+  // The slots of the positions before one row of a segment, and of its own.
+  class Path {
+   public:
+    Path(const Segment& segment, int row);
+    int length() const { return length_; }
+    int slot(int position) const;
 
-  void choose_groups(const Indexing& indexing, const Path& path, int input);
-  Segment gather(const KvLayer& cache, int group_size, const Path& path);
+   private:
+    const Segment* segment_;
+    int length_;
+    std::array<int, kMaxTreeRows> rows_ = {};  // by depth
+  };
+
+  struct Row {
+    Path path;
+    int input;
+  };
+
+  void score_groups(const Indexing& indexing, const Segment& index);
+  void choose_groups(const Indexing& indexing);
+  Segment gather(const KvLayer& cache, const Segment& segment, const Indexing& indexing, int row);
 
   const Kernels& kernels_;
   ThreadPool& pool_;
   AttentionOps& attention_;
-  std::vector<float> queries_, scores_;
+  std::vector<Row> rows_;  // of one segment; the next four have a part for each
+  std::vector<float> queries_;
+  std::vector<uint64_t> ranks_, sorted_;  // of each group, the best lowest
   std::vector<int> chosen_;
+  int most_groups_ = 0;
   std::vector<std::byte*> blocks_;
   Buffer gathered_;
   size_t gathered_bytes_ = 0;

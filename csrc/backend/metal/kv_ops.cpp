@@ -49,16 +49,6 @@ int64_t partials_per_row(const Segment& segment, int heads) {
 
 }  // namespace
 
-// The pieces of one dispatch.
-struct KvOps::Batch {
-  int pieces = 0;
-  int most_rows = 0;
-  int most_splits = 0;
-  int64_t partials = 0;
-  int64_t capacity = 0;  // for partials
-  int64_t work = 0;
-};
-
 const char* KvOps::kernel_for(int head_size, bool in_bytes) {
   constexpr std::array kOfHalves = {"attend_64", "attend_128", "attend_256", "attend_512"};
   constexpr std::array kOfBytes = {"attend_q8_64", "attend_q8_128", "attend_q8_256",
@@ -78,7 +68,7 @@ void KvOps::read(KvShape shape, std::span<std::byte* const> blocks, int slot, ui
   for (int index = 0; index < shape.layers * shape.heads; ++index) {
     const uint16_t* key = slot_of(shape, blocks, slot) + index * slot_halves(shape) * kBlockTokens;
     const auto half_at = [&](int at) {
-      if (shape.type == KvType::kF16) return key[at];
+      if (shape.type != KvType::kQ8) return key[at];
       const float scale = half_to_float(key[padded_size(shape) + at / shader::kLanes]);
       return float_to_half(scale * static_cast<float>(reinterpret_cast<const int8_t*>(key)[at]));
     };
@@ -123,6 +113,7 @@ shader::Piece KvOps::whole_piece(const KvLayer& cache, int index, int input_row)
   const int first_split = earliest / kSplitPositions;
   return {.blocks = table_of(segment.blocks.first(ceil_div(slots, kBlockTokens))),
           .tree = {},
+          .chosen = {},
           .history = segment.history,
           .slots = slots,
           .first = segment.first,
@@ -132,6 +123,13 @@ shader::Piece KvOps::whole_piece(const KvLayer& cache, int index, int input_row)
           .first_split = first_split,
           .splits = static_cast<int>(ceil_div(slots, kSplitPositions)) - first_split,
           .first_partial = 0};
+}
+
+shader::Piece KvOps::piece_with_tree(const KvLayer& cache, int index, int input_row) {
+  shader::Piece piece = whole_piece(cache, index, input_row);
+  const KfTree* tree = cache.segments[index].tree;
+  if (tree != nullptr) piece.tree = stream_.upload(std::span(tree, 1));
+  return piece;
 }
 
 shader::AttentionArguments KvOps::begin(const KvLayer& cache, const AttentionInputs& in) {
@@ -206,10 +204,7 @@ void KvOps::attend(const KvLayer& cache, AttentionInputs in, Rows out) {
 
   Batch batch = {.capacity = capacity};
   for (int index = 0, input_row = 0; index < count_of(cache.segments); ++index) {
-    shader::Piece rest = whole_piece(cache, index, input_row);
-    if (const KfTree* tree = cache.segments[index].tree) {
-      rest.tree = stream_.upload(std::span(tree, 1));
-    }
+    shader::Piece rest = piece_with_tree(cache, index, input_row);
     input_row += rest.count;
     const int64_t per_row = int64_t{args.heads} * rest.splits;
     while (rest.count > 0) {

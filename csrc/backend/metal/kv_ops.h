@@ -18,6 +18,9 @@ class KvOps {
 
   void store(const KvLayer& cache, Rows keys, Rows values, const Rotary& rotary);
   void attend(const KvLayer& cache, AttentionInputs in, Rows out);
+  void store_index(const Indexing& indexing);
+  void attend_sparsely(const KvLayer& cache, const Indexing& indexing, const AttentionInputs& in,
+                       Rows out);
   void compact(KvShape shape, std::span<std::byte* const> blocks, const CompactionPlan& plan);
 
  private:
@@ -30,12 +33,33 @@ class KvOps {
     uint64_t waits = 0;
   };
 
-  struct Batch;
+  // The pieces of one dispatch.
+  struct Batch {
+    int pieces = 0;
+    int most_rows = 0;
+    int most_splits = 0;
+    int64_t partials = 0;
+    int64_t capacity = 0;  // for partials
+    int64_t work = 0;
+  };
+
+  // One that is beyond the budget.
+  struct SparseRow {
+    int segment;
+    int row;  // in its tree or chain
+    int input;
+    int length;  // of its path
+  };
 
   shader::AttentionArguments begin(const KvLayer& cache, const AttentionInputs& in);
   shader::Piece whole_piece(const KvLayer& cache, int index, int input_row);
   Pointer<const shader::KvBlock> table_of(std::span<std::byte* const> blocks);
   void dispatch_attention(shader::AttentionArguments& args, Batch& batch);
+  shader::Piece piece_with_tree(const KvLayer& cache, int index, int input_row);
+  shader::IndexArguments index_arguments(const Indexing& indexing, const Rotary& rotary);
+  void choose(const Indexing& indexing, std::span<const SparseRow> rows, Pointer<int> chosen);
+  void attend_to_chosen(const KvLayer& cache, const Indexing& indexing, const AttentionInputs& in,
+                        Rows out, std::span<const SparseRow> rows);
 
   Stream& stream_;
   std::vector<Table> tables_;  // those made since the last wait come first

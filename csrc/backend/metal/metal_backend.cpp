@@ -8,6 +8,7 @@
 #include "backend/metal/kv_ops.h"
 #include "backend/metal/products.h"
 #include "backend/metal/sampling.h"
+#include "backend/metal/stream_ops.h"
 
 namespace kapitsa::metal {
 namespace {
@@ -17,8 +18,6 @@ constexpr int kWideRows = 4 * shader::kTile;
 static_assert(static_cast<int>(Combine::kCopy) == shader::kCopy &&
               static_cast<int>(Combine::kAdd) == shader::kAdd &&
               static_cast<int>(Combine::kMultiply) == shader::kMultiply);
-
-Grid thread_for_each(Rows rows) { return {groups_for_threads(rows.width), rows.count}; }
 
 class MetalBackend final : public Backend {
  public:
@@ -68,9 +67,7 @@ class MetalBackend final : public Backend {
     return bytes;
   }
 
-  void require_cpu(const char* part) const override {
-    fail<Unfit>("Metal does not run ", part, "; use device 'cpu'");
-  }
+  StreamOps& stream_ops() override { return *streams_; }
 
   void embed(const Matrix& table, std::span<const Token> tokens, Rows out) override {
     metal::embed(stream_, table, tokens, out);
@@ -174,6 +171,13 @@ class MetalBackend final : public Backend {
     kv_.attend(cache, in, out);
   }
 
+  void store_index(const Indexing& indexing) override { kv_.store_index(indexing); }
+
+  void attend_sparsely(const KvLayer& cache, const Indexing& indexing, Rows queries,
+                       const Rotary& rotary, Rows out) override {
+    kv_.attend_sparsely(cache, indexing, {.queries = queries, .query_rotary = rotary}, out);
+  }
+
   void compact_kv(KvShape shape, std::span<std::byte* const> blocks,
                   const CompactionPlan& plan) override {
     kv_.compact(shape, blocks, plan);
@@ -275,6 +279,7 @@ class MetalBackend final : public Backend {
   Stream stream_;
   KvOps kv_;
   DeltaOps delta_;
+  std::unique_ptr<StreamOps> streams_ = make_stream_ops(stream_);
   int host_threads_;
   std::atomic<int> thin_rows_ = 0;  // the most of any weights that it loaded
   std::shared_ptr<Backend> host_;

@@ -23,6 +23,8 @@ function(kapitsa_add_metal target)
     ${here}/products.cpp
     ${here}/sampling.cpp
     ${here}/self_test.cpp
+    ${here}/sparse_ops.cpp
+    ${here}/stream_ops.cpp
   )
   target_include_directories(${target} PRIVATE ${root})
 endfunction()

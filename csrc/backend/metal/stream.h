@@ -36,6 +36,7 @@ constexpr int64_t groups_for_threads(int64_t count) { return ceil_div(count, sha
 constexpr int64_t groups_for_simdgroups(int64_t count) {
   return ceil_div(count, shader::kSimdgroups);
 }
+inline Grid thread_for_each(Rows rows) { return {groups_for_threads(rows.width), rows.count}; }
 
 class Stream {
  public:

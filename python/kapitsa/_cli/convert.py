@@ -48,7 +48,7 @@ def main(arguments: argparse.Namespace) -> int:
     try:
         with locked(out):
             _refuse_foreign(out)  # again, since a download may have taken long
-            source.write(checkpoint, settings, out, own_text)
+            source.write(checkpoint, settings, out, own_text, alone=True)
             size = out.stat().st_size
     except OSError as error:
         raise KapitsaError(f"cannot write {out}: {error.strerror}") from None

@@ -2,7 +2,6 @@
 
 import json
 import math
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from kapitsa._base.errors import KapitsaError, one_line
 from kapitsa._formats.folder import refuse_lfs_pointer
-from kapitsa._formats.tensors import Block, Opener, Tensor, open_local, read_rows, truncated
+from kapitsa._formats.tensors import InFile, Opener, Tensor, open_local, truncated
 
 _LARGEST_HEADER = 100_000_000  # the format's own limit
 
@@ -46,13 +45,10 @@ def _tensors_in(file: Path) -> list[Tensor]:
     for name, entry in header.items():
         shape, (begin, end) = tuple(entry["shape"]), entry["data_offsets"]
         row_bytes = (end - begin) // max(1, math.prod(shape[:-1]))
-        reader = partial(_read, name, file, start + begin, row_bytes)
-        tensors.append(Tensor(name, file, entry["dtype"].lower(), shape, reader))
+        dtype = entry["dtype"].lower()
+        reader = InFile(name, file, start + begin, row_bytes, dtype)
+        tensors.append(Tensor(name, file, dtype, shape, reader))
     return tensors
-
-
-def _read(name: str, file: Path, offset: int, row_bytes: int, rows: slice) -> Block:
-    return Block.plain(read_rows(name, file, offset, row_bytes, rows))
 
 
 def read_header(file: Path, opener: Opener = open_local) -> tuple[int, dict[str, Any]]:

@@ -1,7 +1,9 @@
 """Safetensors whose matrices have their scales in a second tensor: MXFP4, FP8 and integers."""
 
+import math
 import re
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +12,7 @@ from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError
 from kapitsa._formats.config import Config
 from kapitsa._formats.packed_integers import check_scheme, with_integers_unpacked
-from kapitsa._formats.tensors import Block, Tensor, nibbles
+from kapitsa._formats.tensors import Block, Bytes, InFile, Tensor, nibbles
 
 _FP8, _COMPRESSED = "f8_e4m3", "compressed-tensors"
 _SCALED_METHODS = ("affine", "mxfp4", "fp8", "fbgemm_fp8", f"{_COMPRESSED} (float-quantized)")
@@ -119,15 +121,20 @@ def _fp8(codes: Tensor, scales: Tensor, tile: list[int]) -> Tensor:
         tile = [height // down, width // across]
     values = _e4m3_values()
 
+    def decode(data: Bytes, factors: NDArray[np.float32]) -> Block:
+        with np.errstate(all="ignore"):  # conversion refuses what is not finite, by name
+            return Block.plain((values[data] * factors).view(np.uint8))
+
     def reader(rows: slice) -> Block:
         matrix, row = np.divmod(np.arange(rows.start, rows.stop), height)
         factors = scales.floats().reshape(-1, down, across)[matrix, row // tile[0]]
-        weights = values[codes.read(rows).values]
-        with np.errstate(all="ignore"):  # conversion refuses what is not finite, by name
-            weights *= factors[:, np.arange(width) // tile[1]]
-        return Block.plain(weights.view(np.uint8))
+        return decode(codes.read(rows).values, factors.take(np.arange(width) // tile[1], axis=1))
 
-    return replace(codes, dtype="f32", reader=reader)
+    if math.prod(scales.shape) > 1 or not isinstance(codes.reader, InFile):
+        return replace(codes, dtype="f32", reader=reader)
+    factor = scales.floats().ravel()
+    located = replace(codes.reader, decode=partial(decode, factors=factor), factor=float(factor[0]))
+    return replace(codes, dtype="f32", reader=located)
 
 
 def _mismatch(codes: Tensor, scales: Tensor) -> KapitsaError:

@@ -5,10 +5,8 @@ Quantised rows are moved whole, so regrouping a tensor never touches its codes.
 
 import io
 import math
-from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -129,12 +127,34 @@ class Tensor:
 
 def stack(parts: Sequence[Tensor]) -> Tensor:
     """Matrices of one shape, one after another."""
-    joined = joined_rows(parts, 0, len(parts) * parts[0].rows)
-    return replace(joined, shape=(len(parts), *parts[0].shape))
+    _check_alike(parts)
+    height = parts[0].rows
+
+    def reader(rows: slice) -> Block:
+        starts = range(rows.start - rows.start % height, rows.stop, height)
+        return Block.join(
+            [
+                parts[at // height].read(
+                    slice(max(rows.start - at, 0), min(rows.stop - at, height))
+                )
+                for at in starts
+            ]
+        )
+
+    return replace(parts[0], shape=(len(parts), *parts[0].shape), reader=reader)
 
 
-def joined_rows(parts: Sequence[Tensor], first: int, end: int) -> Tensor:
-    """These rows of matrices of one width, one under another."""
+def side_by_side(left: Tensor, right: Tensor) -> Tensor:
+    """Two matrices of one shape, whose rows are whole spans of their type."""
+    _check_alike([left, right])
+
+    def reader(rows: slice) -> Block:
+        return Block(*map(np.hstack, zip(left.read(rows), right.read(rows), strict=True)))
+
+    return replace(left, shape=(left.rows, 2 * left.shape[-1]), reader=reader)
+
+
+def _check_alike(parts: Sequence[Tensor]) -> None:
     for part in parts:
         if part.dtype != parts[0].dtype:
             raise KapitsaError(
@@ -142,19 +162,6 @@ def joined_rows(parts: Sequence[Tensor], first: int, end: int) -> Tensor:
             )
         if part.rotation != parts[0].rotation:
             raise KapitsaError(f"tensors {part.name} and {parts[0].name} are rotated differently")
-    starts = [0, *accumulate(part.rows for part in parts)]
-
-    def reader(rows: slice) -> Block:
-        low, high = first + rows.start, first + rows.stop
-        touched = range(bisect_right(starts, low) - 1, bisect_left(starts, high))
-        return Block.join(
-            [
-                parts[n].read(slice(max(low - starts[n], 0), min(high, starts[n + 1]) - starts[n]))
-                for n in touched
-            ]
-        )
-
-    return replace(parts[0], shape=(end - first, parts[0].shape[-1]), reader=reader)
 
 
 def as_floats(data: Bytes, dtype: str) -> NDArray[np.float32]:
@@ -186,19 +193,33 @@ def open_local(file: Path) -> io.BufferedReader:
     return file.open("rb")
 
 
-def read_rows(
-    name: str, file: Path, offset: int, row_bytes: int, rows: slice, opener: Opener = open_local
-) -> Bytes:
-    """Does not map the file, because pages of a mapping would count as our memory."""
-    data = np.empty((rows.stop - rows.start, row_bytes), np.uint8)
-    try:
-        with opener(file) as stream:
-            stream.seek(offset + rows.start * row_bytes)
-            if stream.readinto(data.data) != data.size:
-                raise truncated(name, file)
-    except OSError as error:
-        raise KapitsaError(f"cannot read {file}: {error.strerror}") from None
-    return data
+@dataclass(frozen=True)
+class InFile:
+    """A tensor's reader that also tells where its rows lie, and as what."""
+
+    name: str
+    file: Path
+    offset: int
+    row_bytes: int
+    type: str  # as the file's format calls it, in lower case
+    decode: Callable[[Bytes], Block] = Block.plain
+    opener: Opener = open_local
+    factor: float = 1  # on all of its values, which `decode` applies
+
+    def __call__(self, rows: slice) -> Block:
+        return self.decode(self.stored(rows))
+
+    def stored(self, rows: slice) -> Bytes:
+        """Does not map the file, because pages of a mapping would count as our memory."""
+        data = np.empty((rows.stop - rows.start, self.row_bytes), np.uint8)
+        try:
+            with self.opener(self.file) as stream:
+                stream.seek(self.offset + rows.start * self.row_bytes)
+                if stream.readinto(data.data) != data.size:
+                    raise truncated(self.name, self.file)
+        except OSError as error:
+            raise KapitsaError(f"cannot read {self.file}: {error.strerror}") from None
+        return data
 
 
 def truncated(name: str, file: Path) -> KapitsaError:

@@ -18,6 +18,7 @@ from kapitsa._chat.prompt.token_bytes import token_bytes
 from kapitsa._formats.settings import Settings
 from kapitsa._formats.tensors import Tensor
 from kapitsa._loading.calibration import calibrate
+from kapitsa._loading.disk_table import write_table
 from kapitsa._loading.precision import CALIBRATED, ROTATION, ROTATION_BLOCK, native_types
 from kapitsa._models.checkpoint import Checkpoint
 
@@ -28,9 +29,15 @@ _MOST_WORKERS = 8  # each holds a slice, and the disk is the limit before this
 
 
 def convert(
-    checkpoint: Checkpoint, out: Path, settings: Settings, label: str, own_text: str = ""
+    checkpoint: Checkpoint,
+    out: Path,
+    settings: Settings,
+    label: str,
+    own_text: str = "",
+    alone: bool = False,
 ) -> None:
-    """`own_text` joins the text on which q4 is calibrated."""
+    """`own_text` joins the text on which q4 is calibrated. A file that is to stand `alone` gets a
+    copy of any n-gram table, and another points into the checkpoint."""
     writer = _core.NativeWriter(os.fsencode(out))
     writer.add_bytes("spec", checkpoint.spec.to_text().encode())
     writer.add_bytes("settings", settings.to_json())
@@ -48,6 +55,10 @@ def convert(
     types = native_types(checkpoint, settings.quantize)
     with _progress(f"Converting {label}") as progress:
         _write_tensors(writer, checkpoint.tensors, types, progress)
+    for name, shards in checkpoint.tables.items():
+        copying = _progress(f"Copying the n-gram table of {label}")
+        with copying if alone else contextlib.nullcontext(lambda _: None) as progress:
+            write_table(writer, name, shards, alone, progress)
     if CALIBRATED in types.values():
         with _progress(f"Calibrating {label}") as progress:
             calibrate(writer, checkpoint, types, own_text, progress)

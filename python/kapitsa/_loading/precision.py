@@ -3,7 +3,6 @@
 from kapitsa import _core
 from kapitsa._formats.tensors import Tensor
 from kapitsa._models.checkpoint import Checkpoint
-from kapitsa._models.ngram_table import ON_DISK
 
 CALIBRATED = "q4g64"  # some of these then become q6g64
 ROTATION, ROTATION_BLOCK = ".rotation", ".rotation.block"
@@ -76,7 +75,6 @@ def spare_bytes(checkpoint: Checkpoint, types: dict[str, str]) -> int:
 def weight_bytes(checkpoint: Checkpoint, quantize: str) -> int:
     """What NativeFile.weight_bytes will be; for q4, at most."""
     types = native_types(checkpoint, quantize)
-    loaded = (item for item in checkpoint.tensors.items() if not item[0].startswith(ON_DISK))
     constants = sum(4 * len(values) for values in checkpoint.spec.constants().values())
-    tensors = sum(_bytes(types[name], tensor) for name, tensor in loaded)
+    tensors = sum(_bytes(types[name], tensor) for name, tensor in checkpoint.tensors.items())
     return constants + tensors + spare_bytes(checkpoint, types)

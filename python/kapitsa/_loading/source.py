@@ -169,10 +169,15 @@ class Source:
         )
 
     def write(
-        self, checkpoint: Checkpoint, settings: Settings, out: Path, own_text: str = ""
+        self,
+        checkpoint: Checkpoint,
+        settings: Settings,
+        out: Path,
+        own_text: str = "",
+        alone: bool = False,
     ) -> None:
-        """The caller holds the lock for `out`. `own_text` is for calibration."""
+        """The caller holds the lock for `out`. The last two are as in `convert`."""
         with replacing(out) as partial:
-            convert.convert(checkpoint, partial, settings, label_of(self.name), own_text)
+            convert.convert(checkpoint, partial, settings, label_of(self.name), own_text, alone)
             if self._read_state() != self._state:
                 raise KapitsaError(f"{self.path} changed while it was being converted")

@@ -20,6 +20,7 @@ from kapitsa._formats.tokenizer_files import read_tokenizer
 from kapitsa._formats.weights import Weights
 from kapitsa._models.block.kinds import check_drafter, is_trained_drafter, place_drafter
 from kapitsa._models.block.parts import Parts
+from kapitsa._models.ngram_table import Shard, take_tables
 from kapitsa._models.placement import place_tensors, unused_modules
 from kapitsa._models.registry import family_of
 from kapitsa._models.spec import Spec
@@ -32,6 +33,7 @@ class Checkpoint:
     tokenizer: tokenizers.Tokenizer | None
     settings: Settings
     entries: dict[str, bytes] = field(default_factory=dict)  # further ones for the native file
+    tables: dict[str, list[Shard]] = field(default_factory=dict)  # which stay on disk
 
     @classmethod
     def of_drafter(cls, parts: Parts) -> "Checkpoint":
@@ -76,9 +78,11 @@ def read_folder(folder: Path, adapter: Adapter | None = None) -> Checkpoint:
     table = weights.peek("model.embed_tokens.weight")
     if adapter is not None and table is not None and table.file == adapter.file:
         spec = replace(spec, vocabulary=table.rows)  # it may have been resized for new tokens
+    tables = take_tables(spec, weights)
     tensors = place_tensors(spec, weights)
     tokenizer = read_tokenizer(folder, family.text)
-    base = Checkpoint(spec, tensors, tokenizer, read_settings(folder, tokenizer, family.text))
+    settings = read_settings(folder, tokenizer, family.text)
+    base = Checkpoint(spec, tensors, tokenizer, settings, tables=tables)
     return base if adapter is None else _with_text_of(adapter, base, family.text)
 
 

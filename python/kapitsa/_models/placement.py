@@ -5,10 +5,10 @@ from functools import partial
 import numpy as np
 
 from kapitsa._base.errors import KapitsaError, notice
-from kapitsa._formats.tensors import Tensor
+from kapitsa._formats.tensors import Tensor, side_by_side
 from kapitsa._formats.weights import Weights
 from kapitsa._models.feed_forwards import FeedForwards
-from kapitsa._models.ngram_table import ON_DISK, hash_constants, table_pieces
+from kapitsa._models.ngram_table import hash_constants
 from kapitsa._models.placed import Placed, linear, parted, scaled, under
 from kapitsa._models.spec import (
     Attention,
@@ -75,7 +75,7 @@ class Placement:
         for index, layer in enumerate(self._spec.layers):
             placed |= under(f"layers.{index}", self.layer(f"model.layers.{index}", layer))
             if layer.ngrams:
-                placed |= self._ngrams(index, layer.ngrams)
+                placed |= under(f"layers.{index}.ngram", self._ngrams(index, layer.ngrams))
         if self._spec.streams:
             return placed | under("final_gates", self._gates("model.hyper_connection_mixer", False))
         # The head is linear, so a factor on the logits can go into the norm before it.
@@ -84,16 +84,24 @@ class Placement:
 
     def mtp_head(self) -> Placed:
         """If the checkpoint has kept it. Of several layers it takes the first."""
-        if self._spec.mtp_layer is None or not self._weights.peek("model.mtp.fc.weight"):
+        hidden, streams, peek = self._hidden, self._spec.streams, self._weights.peek
+        in_halves = peek("model.mtp.fc_hidden.weight")
+        if self._spec.mtp_layer is None or not (in_halves or peek("model.mtp.fc.weight")):
             return {}
-        hidden = self._hidden
         placed = {
             "embedding_norm": self._norm("model.mtp.pre_fc_norm_embedding", hidden),
-            "hidden_norm": self._norm("model.mtp.pre_fc_norm_hidden", hidden),
-            **self._linear("join", "model.mtp.fc", hidden, 2 * hidden),
-            **under("layer", self.layer("model.mtp.layers.0", self._spec.mtp_layer)),
-            "final_norm": self._norm("model.mtp.norm", hidden),
+            "hidden_norm": self._norm("model.mtp.pre_fc_norm_hidden", hidden * max(streams, 1)),
         }
+        if in_halves:
+            names = (f"model.mtp.fc_{half}.weight" for half in ("embedding", "hidden"))
+            placed["join"] = side_by_side(*(self._weights.take(n, hidden, hidden) for n in names))
+        else:
+            placed |= self._linear("join", "model.mtp.fc", hidden, 2 * hidden)
+        placed |= under("layer", self.layer("model.mtp.layers.0", self._spec.mtp_layer))
+        if streams:
+            placed |= under("final_gates", self._gates("model.mtp.hyper_connection_mixer", False))
+        else:
+            placed["final_norm"] = self._norm("model.mtp.norm", hidden)
         return under("mtp", placed)
 
     def _tables(self) -> Placed:
@@ -154,8 +162,9 @@ class Placement:
         count, rank = self._spec.streams, self._spec.stream_rank
         width = count * self._hidden
         placed = {"norm": self._norm(f"{at}.hc_norm", width)}
-        if writes and self._weights.peek(f"{at}.down_and_inject.weight"):
-            both = self._linear("", f"{at}.down_and_inject", rank + count, width)
+        down = self._weights.peek(f"{at}.input_mix_weight_down.weight")
+        if writes and down and down.rows == rank + count:
+            both = self._linear("", f"{at}.input_mix_weight_down", rank + count, width)
             placed |= parted(both, down=np.arange(rank), inject=rank + np.arange(count))
         else:
             placed |= self._linear("down", f"{at}.input_mix_weight_down", rank, width)
@@ -174,10 +183,7 @@ class Placement:
             "convolution_norm": self._norm(f"{at}.norm_conv", width),
             "taps": self._taps(f"{at}.conv1d.weight", width, table.taps),
         }
-        own = "model" if table.constants else f"{at}.ple_embedding"  # GGUF has one for the model
-        placed |= hash_constants(self._weights, own, table, placed["taps"])
-        name = f"layers.{index}.ngram"
-        return under(name, placed) | under(ON_DISK + name, table_pieces(self._weights, own, table))
+        return placed | hash_constants(self._weights, f"{at}.ple_embedding", table, placed["taps"])
 
     def _indexer(self, at: str, indexer: Indexer) -> Placed:
         hidden, size, queries = self._hidden, indexer.size, indexer.heads * indexer.size

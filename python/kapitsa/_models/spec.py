@@ -160,6 +160,11 @@ class NgramTable:
     taps: int
     end: int
     constants: tuple[tuple[int, ...], ...] = ()  # of its hashes, if no tensors hold them
+    # These four give those constants, if the checkpoint has left them out altogether.
+    seed: int = 0
+    number: int = 0  # among the model's tables
+    least_rows: int = 2  # of a head
+    vocabulary: int = 1
 
     @property
     def all_heads(self) -> int:

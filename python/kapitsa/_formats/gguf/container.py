@@ -8,7 +8,6 @@ import io
 import math
 import re
 import struct
-from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -18,7 +17,7 @@ from kapitsa._base.errors import KapitsaError
 from kapitsa._formats.config import Config
 from kapitsa._formats.folder import refuse_lfs_pointer
 from kapitsa._formats.gguf.blocks import OTHER_TYPES, PQ2_0, Q2_0, TYPES, BlockType
-from kapitsa._formats.tensors import Block, Bytes, Opener, Tensor, open_local, read_rows, truncated
+from kapitsa._formats.tensors import Block, Bytes, InFile, Opener, Tensor, open_local, truncated
 
 PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _SCALARS = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))
@@ -116,11 +115,8 @@ class _Header:
         row_bytes = shape[-1] // kind.weights * kind.size
         if offset + math.prod(shape[:-1]) * row_bytes > self._size:
             raise truncated(name, self._file)
-        reader = partial(
-            _read,
-            partial(read_rows, name, self._file, offset, row_bytes, opener=self._opener),
-            kind,
-        )
+        decode, type_name = partial(_decode, kind), kind.name.lower()
+        reader = InFile(name, self._file, offset, row_bytes, type_name, decode, self._opener)
         return Tensor(name, self._file, kind.native, shape, reader, kind.bits)
 
     def _bytes(self, count: int) -> bytes:
@@ -162,8 +158,7 @@ def _is_early_q2_0(entries: list[_Entry], end: int, alignment: int) -> bool:
     )
 
 
-def _read(read: Callable[[slice], Bytes], kind: BlockType, rows: slice) -> Block:
-    data = read(rows)
+def _decode(kind: BlockType, data: Bytes) -> Block:
     values, records = kind.split(data.reshape(-1, kind.size))
     return Block(
         values.reshape(len(data), -1), records.reshape(len(data), records.size // len(data))

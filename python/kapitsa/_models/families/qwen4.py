@@ -15,6 +15,7 @@ from kapitsa._models.family import Family
 from kapitsa._models.spec import Attention, DeltaNet, Indexer, Layer, NgramTable, Spec
 
 _LINEAR = "linear_attention"
+_SPARSE = ("indexed_attention", "qwen_sparse_attention")  # besides full_attention
 
 
 def _dense(config: Config) -> Spec:
@@ -33,7 +34,7 @@ def _text_config(config: Config) -> Config:
     if "layer_types" not in text:
         return text
     count = len(common.layer_indices(text))
-    kinds = text.layer_types(count, _LINEAR, "full_attention", "indexed_attention")
+    kinds = text.layer_types(count, _LINEAR, "full_attention", *_SPARSE)
     return text.merged({"layer_types": [k if k == _LINEAR else "full_attention" for k in kinds]})
 
 
@@ -52,12 +53,14 @@ def _on_streams(config: Config, spec: Spec) -> Spec:
             mixer = replace(mixer, sigmoid_gate=gate == "sigmoid")
         elif isinstance(mixer, Attention):
             mixer = replace(mixer, indexer=indexer)
-        return replace(layer, mixer=mixer, ngrams=_table(config) if number in with_table else None)
+        earlier = len({each for each in with_table if each < number})
+        table = _table(config, earlier, spec.vocabulary) if number in with_table else None
+        return replace(layer, mixer=mixer, ngrams=table)
 
     return replace(
         spec,
         layers=tuple(adapted(*item) for item in enumerate(spec.layers, 1)),
-        mtp_layer=None,  # its MTP head is left out
+        mtp_layer=spec.mtp_layer and adapted(0, spec.mtp_layer),
         streams=config.size("hc_count", 4),
         stream_rank=config.size("hc_lowrank", 320),
     )
@@ -72,20 +75,26 @@ def _indexer(config: Config) -> Indexer:
     return Indexer(heads, size, group_size, budget // group_size)
 
 
-def _table(config: Config) -> NgramTable:
+def _table(config: Config, number: int, vocabulary: int) -> NgramTable:
     size, heads = config.size("ngram_size", 3, range(2, 9)), config.size("heads_per_ngram", 8)
     width = config.size("ple_embed_dim", config.size("hidden_size")) // ((size - 1) * heads)
     ends = config.get("eos_token_id")
     end = checks.integer("eos_token_id", ends[0] if isinstance(ends, list) and ends else ends)
     taps = config.size("ple_conv_kernel_size", 4)
-    return NgramTable(size, heads, width, taps, end, config.get("ple_constants", ()))
+    return replace(
+        NgramTable(size, heads, width, taps, end, config.get("ple_constants", ())),
+        seed=checks.integer("seed", config.get("seed", 1234)),
+        number=number,
+        least_rows=config.size("ngram_vocab_size_base", 20_000_000, range(2, 2**31)),
+        vocabulary=vocabulary,
+    )
 
 
-def _refuse_mlx(spec: Spec, weights: Weights) -> Spec:
-    """Which of the new norms its converter shifts has not been checked."""
-    if qwen3_5.adjust(spec, weights) != spec:
-        raise KapitsaError("Qwen4 from MLX is not supported: use the original or a GGUF file")
-    return spec
+def _adjust(spec: Spec, weights: Weights) -> Spec:
+    """MLX has two layouts. The one that adds the 1 to the norms also joins Inject's rows to Down's.
+    Both move the convolutions' axes, so those do not tell as they do in Qwen3.5."""
+    joined = not weights.peek("model.layers.0.attn_hyper_connection.block_inject_weight.weight")
+    return replace(spec, zero_centred_norms=False) if joined else spec
 
 
 def _gguf_config(metadata: Config, tensors: Mapping[str, object]) -> dict[str, Any]:
@@ -120,7 +129,7 @@ _GATES = {
     "down": "input_mix_weight_down",
     "up": "input_mix_weight_up",
     "inject": "block_inject_weight",
-    "down_inject": "down_and_inject",
+    "down_inject": "input_mix_weight_down",
 }
 _GATED = {
     "hc_attn": "attn_hyper_connection",
@@ -154,7 +163,7 @@ _GGUF = replace(
     config=_gguf_config,
 )
 FAMILIES = [
-    Family("qwen4", "Qwen4", _dense, None, adjust=_refuse_mlx, text=qwen3_5.TEXT),
-    Family("qwen4_moe", "Qwen4Moe", _moe, None, adjust=_refuse_mlx, text=qwen3_5.TEXT),
-    Family("qwen4_exp", "Qwen4Exp", _moe, _GGUF, adjust=_refuse_mlx, text=qwen3_5.TEXT),
+    Family("qwen4", "Qwen4", _dense, None, adjust=_adjust, text=qwen3_5.TEXT),
+    Family("qwen4_moe", "Qwen4Moe", _moe, None, adjust=_adjust, text=qwen3_5.TEXT),
+    Family("qwen4_exp", "Qwen4Exp", _moe, _GGUF, adjust=_adjust, text=qwen3_5.TEXT),
 ]

@@ -23,6 +23,7 @@ from kapitsa._models.gguf import drafters
 from kapitsa._models.gguf.config import translate_config
 from kapitsa._models.gguf.tensors import gguf_names, translate_tensors
 from kapitsa._models.gguf.value_heads import regrouped
+from kapitsa._models.ngram_table import take_tables
 from kapitsa._models.placement import place_tensors
 from kapitsa._models.registry import all_families, gguf_family
 from kapitsa._models.spec import Spec
@@ -73,10 +74,11 @@ def read_gguf(path: Path) -> Checkpoint:
     if absent_layers:
         parts = drafters.read_mtp_head(path, spec, weights, absent_layers)
         return _noting(ignored_keys, Checkpoint.of_drafter(parts))
+    tables = take_tables(spec, weights)
     spec, tensors = regrouped(spec, place_tensors(spec, weights), grouped)
     tokenizer = read_tokenizer(metadata, gguf, text)
     settings = vocabulary.read_settings(metadata, tokenizer, text)
-    return _noting(ignored_keys, Checkpoint(spec, tensors, tokenizer, settings))
+    return _noting(ignored_keys, Checkpoint(spec, tensors, tokenizer, settings, tables=tables))
 
 
 def _noting(ignored_keys: list[str], checkpoint: Checkpoint) -> Checkpoint:

@@ -32,6 +32,9 @@ _MTP = {
     "nextn.enorm.weight": "pre_fc_norm_embedding.weight",
     "nextn.hnorm.weight": "pre_fc_norm_hidden.weight",
     "nextn.shared_head_norm.weight": "norm.weight",
+    "nextn.hc_head_norm.weight": "hyper_connection_mixer.hc_norm.weight",
+    "nextn.hc_head_down.weight": "hyper_connection_mixer.input_mix_weight_down.weight",
+    "nextn.hc_head_up.weight": "hyper_connection_mixer.input_mix_weight_up.weight",
 }
 
 
