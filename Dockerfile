@@ -3,7 +3,7 @@
 FROM python:3.13-slim AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends g++
 COPY . /source
-RUN python -m venv /opt/kapitsa && /opt/kapitsa/bin/pip install --no-cache-dir "/source[serve]"
+RUN python -m venv /opt/kapitsa && /opt/kapitsa/bin/pip install --no-cache-dir "/source[serve,embed]"
 
 FROM python:3.13-slim
 COPY --from=build /opt/kapitsa /opt/kapitsa

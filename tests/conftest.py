@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 
@@ -58,6 +59,23 @@ def tiny(tmp_path_factory):
     from support.tiny import save_model  # torch takes seconds to import
 
     return save_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_encoder(tmp_path_factory):
+    """Gives the folder of a tiny random BERT, for "embed" or "rerank". No test may change it."""
+    from support.encoders import save_encoder
+
+    return functools.cache(lambda task: save_encoder(tmp_path_factory.mktemp(task), task))
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    from support.browser import Browser
+
+    browser = Browser(tmp_path_factory.mktemp("profile"))
+    yield browser
+    browser.close()
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ from kapitsa._base.terminal import visible
 from kapitsa._cli.explain.data import Band, bands_of, explain
 from kapitsa._cli.explain.page import render_page
 from kapitsa._engine.proposers import TARGET, Piece
-from support.browser import Browser
 from support.checkpoints import IDS
 from support.drafters import Scripted
 from support.llms import load
@@ -25,13 +24,6 @@ def traced(tiny):
     llm = load(tiny, draft=Scripted(IDS + plain.tokens, right=3, decoys=1))
     reply = llm.generate(IDS, max_tokens=41, ignore_eos=True, rows=8, trace=True)
     return reply, explain(llm._runtime, "tiny", "a prompt", {}, reply, plain)
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    browser = Browser(tmp_path_factory.mktemp("profile"))
-    yield browser
-    browser.close()
 
 
 def opened(browser, explanation, folder):

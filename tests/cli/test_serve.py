@@ -58,6 +58,10 @@ def test_what_prevents_a_start_is_one_line(kapitsa_command, tiny, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert_fails_with("cannot listen", taken.getsockname()[1])
     assert_fails_with("--port", 70000)
+    assert_fails_with("--idle-unload", 0, "--idle-unload", "nan")
+    assert_fails_with("give each a --name", 0, tiny)
+    assert_fails_with("--name is given 2 times", 0, "--name", "a", "--name", "b")
+    assert_fails_with("for one language model", 0, tiny, "--name", "a", "--adapter", "./lora")
     assert_fails_with("API key", 0, "--api-key", "")
     assert_fails_with("contradicts", 0, "--api-key", "a", "--no-api-key")
     with monkeypatch.context() as patch:  # so that no test listens on another address

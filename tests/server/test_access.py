@@ -4,6 +4,8 @@ import anthropic
 import openai
 import pytest
 
+from kapitsa._http.access import Access
+from kapitsa._protocol.fields import ApiError
 from support.llms import load
 from support.serving import ASK, CHAT, GOOD, assert_refused, serving
 
@@ -24,6 +26,15 @@ def test_a_web_page_cannot_use_a_server_without_a_key(server):
     assert {server.ask(CHAT, GOOD, Host=name).status for name in ("localhost:1", "[::1]")} == {200}
 
 
+def test_the_servers_own_page_may_use_it_and_no_other_port_or_domain(server):
+    assert server.ask(CHAT, GOOD, Origin=server.url).status == 200
+    assert server.ask(CHAT, GOOD, Origin="http://127.0.0.1:1").status == 403
+    for access in (Access(), Access(loopback=False)):
+        with pytest.raises(ApiError, match="--allow-origin"):  # a domain that now leads here
+            access.check({"origin": "http://page.example:80", "host": "page.example:80"}, True)
+    Access(loopback=False).check({"origin": "http://192.0.2.1:80", "host": "192.0.2.1:80"}, True)
+
+
 def test_an_allowed_origin_gets_cors_headers(agent):
     page = "https://page.example"
     with serving(load(agent()), origins=(page,)) as server:
@@ -35,7 +46,7 @@ def test_an_allowed_origin_gets_cors_headers(agent):
         assert server.ask(CHAT, GOOD, Origin="https://other.example").status == 403
 
 
-def test_a_key_is_needed_for_all_but_health(agent):
+def test_a_key_is_needed_for_all_but_health_and_the_page(agent):
     with serving(load(agent()), api_key="sesame") as server:
         assert server.chat(ASK, max_tokens=1).usage.completion_tokens == 1
         assert server.message(ASK, 1).usage.output_tokens == 1

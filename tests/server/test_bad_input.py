@@ -177,7 +177,9 @@ def test_a_body_that_never_ends_gives_up_its_place(server, monkeypatch):
 
 
 def test_an_unknown_route_has_the_apis_shape(server):
-    assert_refused(server, server.ask("/v1/embeddings", GOOD), CHAT, 404, "/v1/embeddings")
+    assert_refused(server, server.ask("/v1/images", GOOD), CHAT, 404, "/v1/images")
+    for path, method in [("/api/chat", "POST"), ("/api/tags", "GET")]:
+        assert_refused(server, server.ask(path, method=method), CHAT, 404, f"{server.url}/v1")
     assert_refused(server, server.ask(MESSAGES, method="GET"), MESSAGES, 405, "GET")
     assert server.ask("/docs", method="GET").status == 404
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.special
 
+from kapitsa._protocol.models import Models
 from kapitsa._protocol.service import Service
 from support.agent import agent_tokenizer, text_of_length, turns, xml_call
 from support.distributions import SOFTMAX_ROUNDING
@@ -40,10 +41,11 @@ def test_each_choice_is_the_reply_of_its_own_seed(server, cold, way):
 def test_choices_share_the_pass_over_their_prompt(agent, family, length):
     async def answer():
         body = {"prompt": text_of_length(length), "n": 4, **SAMPLED}
-        await service.whole(run := await service.prepare(TEXT, json.dumps(body).encode()))
+        async with service.prepared(TEXT, json.dumps(body).encode()) as run:
+            await service.whole(run)
         return run.usage
 
-    service = Service(load(agent(family), "context")._runtime, "tiny", {}, 1)
+    service = Service(Models.of("tiny", load(agent(family), "context")._runtime, {}), 1)
     usage = asyncio.run(answer())
     assert sorted(length - stats.cached_tokens for stats in usage.stats) == [1, 1, 1, length]
 

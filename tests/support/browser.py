@@ -8,18 +8,25 @@ import signal
 import subprocess
 
 from support.building import tool
+from support.gate import wait_until
 
 _PATIENCE_S = 300
+_KEYS = {
+    "Enter": {"windowsVirtualKeyCode": 13, "text": "\r"},
+    "Tab": {"windowsVirtualKeyCode": 9},
+    " ": {"windowsVirtualKeyCode": 32, "text": " "},
+}
 _FLAGS = (
     "--headless",
     "--disable-gpu",
     "--disable-quic",
     "--no-first-run",
+    "--no-proxy-server",
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",
     "--disable-dev-shm-usage",
-    "--host-resolver-rules=MAP * ~NOTFOUND",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--remote-debugging-pipe",
 )
 
@@ -49,13 +56,22 @@ class Browser:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.communicate()
 
-    def open(self, path):
-        size = {"width": 1100, "height": 900, "deviceScaleFactor": 1, "mobile": False}
+    def open(self, place, width=1100, height=900, scheme="light"):
+        """A path or a URL."""
+        url = place if isinstance(place, str) else place.as_uri()
+        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
         self._call("Emulation.setDeviceMetricsOverride", **size)
+        colours = {"name": "prefers-color-scheme", "value": scheme}
+        self._call("Emulation.setEmulatedMedia", features=[colours])
+        self.evaluate("window.left = true")
         self._events.clear()
-        self._call("Page.navigate", url=path.as_uri())
-        while self.evaluate("document.readyState + location.href") != f"complete{path.as_uri()}":
-            pass
+        self._call("Page.navigate", url=url)
+        self.wait_for(
+            f"!window.left && document.readyState + location.href == {f'complete{url}'!r}"
+        )
+
+    def wait_for(self, expression):
+        wait_until(lambda: self.evaluate(f"Boolean({expression})"))
 
     def evaluate(self, expression):
         reply = self._call("Runtime.evaluate", expression=expression, returnByValue=True)
@@ -69,8 +85,13 @@ class Browser:
     def click(self, selector):
         self.evaluate(f"document.querySelector({json.dumps(selector)}).click()")
 
-    def press(self, key):
-        self._call("Input.dispatchKeyEvent", type="keyDown", key=key)
+    def press(self, key, shift=False):
+        event = {"key": key, "modifiers": 8 * shift, **_KEYS.get(key, {})}
+        self._call("Input.dispatchKeyEvent", type="keyDown", **event)
+        self._call("Input.dispatchKeyEvent", type="keyUp", **event)
+
+    def type(self, text):
+        self._call("Input.insertText", text=text)
 
     def complaints(self):
         """Errors of the page's script, and whatever its security policy blocked."""

@@ -4,6 +4,7 @@ import http.client
 import json
 import threading
 from contextlib import contextmanager
+from functools import partial
 
 import anthropic
 import openai
@@ -12,12 +13,13 @@ import openai.lib.streaming.chat
 from kapitsa import _core
 from kapitsa._http.access import Access
 from kapitsa._http.runner import Server, listen, url_of
+from kapitsa._protocol.models import Listing, Models
 from kapitsa._protocol.service import Service
 from support.gate import PATIENCE, gated, wait_until
 from support.tiny import END_TOKEN
 
 CHAT, TEXT, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/messages"
-RESPONSES = "/v1/responses"
+RESPONSES, EMBED, RERANK = "/v1/responses", "/v1/embeddings", "/v1/rerank"
 ASK = [{"role": "user", "content": "hi"}]
 GOOD = {"messages": ASK, "max_tokens": 1}
 
@@ -40,11 +42,9 @@ class _Dictation:
             self.inner.advance(token)
 
 
-class Serving:
-    def __init__(self, llm, service, listener, key):
-        self.llm, self.service, self.port = llm, service, listener.getsockname()[1]
-        self.url = url_of(listener)
-        self.gate = gated(llm)
+class Clients:
+    def __init__(self, service, listener, key):
+        self.service, self.port, self.url = service, listener.getsockname()[1], url_of(listener)
         self._settings = {"api_key": key or "unused", "max_retries": 0, "timeout": PATIENCE}
         self.openai = openai.OpenAI(
             base_url=f"{self.url}/v1",
@@ -56,33 +56,9 @@ class Serving:
             http_client=anthropic.DefaultHttpxClient(trust_env=False),
             **self._settings,
         )
-        self.prompts = []
-        self._script = None
-        make_job = llm._runtime.preparer.job
 
-        def dictated_job(*arguments):
-            job = make_job(*arguments)
-            self.prompts.append(job.request.prompt)
-            if self._script is not None:
-                text = self._script(self.prompt) if callable(self._script) else self._script
-                dictation = _Dictation([*llm.tokenize(text), END_TOKEN], job.constraint)
-                job.request.constraint = _core.python_constraint(dictation)
-            return job
-
-        llm._runtime.preparer.job = dictated_job
-
-    @contextmanager
-    def saying(self, text):
-        """Makes the random model write this, through the engine, a token at a time. It may be
-        a function of the prompt."""
-        self._script = text
-        try:
-            yield
-        finally:
-            self._script = None
-
-    def chat(self, messages, **fields):
-        return self.openai.chat.completions.create(model="any", messages=messages, **fields)
+    def chat(self, messages, model="any", **fields):
+        return self.openai.chat.completions.create(model=model, messages=messages, **fields)
 
     def chat_streamed(self, messages, **fields):
         """The same, as the client puts it together from the chunks."""
@@ -115,11 +91,6 @@ class Serving:
         connection.close()
         return [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
 
-    @property
-    def prompt(self):
-        """The text of the latest."""
-        return self.llm.detokenize(self.prompts[-1])
-
     def send(self, path, body=None, method="POST", **headers):
         """For what the clients would not send. Returns the connection."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
@@ -141,23 +112,76 @@ class Serving:
         wait_until(lambda: self.service.health()["requests"] == count)
 
 
+class Serving(Clients):
+    """Of one language model, which the test can steer."""
+
+    def __init__(self, llm, *server):
+        super().__init__(*server)
+        self.llm, self.gate = llm, gated(llm)
+        self.prompts = []
+        self._script = None
+        make_job = llm._runtime.preparer.job
+
+        def dictated_job(*arguments):
+            job = make_job(*arguments)
+            self.prompts.append(job.request.prompt)
+            if self._script is not None:
+                text = self._script(self.prompt) if callable(self._script) else self._script
+                dictation = _Dictation([*llm.tokenize(text), END_TOKEN], job.constraint)
+                job.request.constraint = _core.python_constraint(dictation)
+            return job
+
+        llm._runtime.preparer.job = dictated_job
+
+    @contextmanager
+    def saying(self, text):
+        """Makes the random model write this, through the engine, a token at a time. It may be
+        a function of the prompt."""
+        self._script = text
+        try:
+            yield
+        finally:
+            self._script = None
+
+    @property
+    def prompt(self):
+        """The text of the latest."""
+        return self.llm.detokenize(self.prompts[-1])
+
+
 @contextmanager
-def serving(llm, defaults=None, max_requests=64, strict=False, **access):
+def serving_models(models, max_requests=64, strict=False, clients=Clients, **access):
     with listen("127.0.0.1", 0) as listener:
-        service = Service(llm._runtime, "tiny", defaults or {}, max_requests, strict)
+        service = Service(models, max_requests, strict)
         server = Server(service, Access(**access))
         thread = threading.Thread(target=server.run, args=([listener],))
-        handle = Serving(llm, service, listener, access.get("api_key"))
+        handle = clients(service, listener, access.get("api_key"))
         handle.uvicorn = server
         thread.start()
         try:
             yield handle
         finally:
-            handle.gate.open()
             handle.openai.close()
             handle.anthropic.close()
             server.should_exit = True
             thread.join()
+
+
+@contextmanager
+def serving(llm, defaults=None, **settings):
+    models = Models.of("tiny", llm._runtime, defaults or {})
+    with serving_models(models, clients=partial(Serving, llm), **settings) as handle:
+        try:
+            yield handle
+        finally:
+            handle.gate.open()
+
+
+def started(loaders, **settings):
+    """Models, from a function for each name."""
+    models = Models([Listing(*item) for item in loaders.items()], {}, **settings)
+    models.start()
+    return models
 
 
 def assert_refused(server, response, path, status, cause):

@@ -13,6 +13,7 @@ from kapitsa._batch.rows import Row
 from kapitsa._batch.stamp import stamp_of
 from kapitsa._engine.batch_generator import seed_from
 from kapitsa._engine.runtime import Runtime
+from kapitsa._protocol.models import Model, Models
 from kapitsa._protocol.service import Service, as_api_error
 
 _IN_FLIGHT = 64  # twice what the engine runs at once, so that a free place is filled at once
@@ -25,7 +26,7 @@ _SPEED_OPTIONS = ("rows", "chain", "accept")  # these change no result
 class JobSpec:
     """What a worker is told. It can be pickled."""
 
-    load: Callable[[int | None], Runtime]  # given the threads
+    load: Callable[[int | None], Model]  # given the threads
     threads: int | None
     max_context: int | None
     name: str  # of the model, in replies
@@ -37,19 +38,20 @@ class JobSpec:
 
 class Answerer:
     def __init__(self, spec: JobSpec) -> None:
-        runtime = self._runtime = spec.load(spec.threads)
-        runtime.worker.call(runtime.worker.engine.set_cache_entries, _SNAPSHOTS)
+        model = self._model = spec.load(spec.threads)
+        if isinstance(model, Runtime):
+            model.worker.call(model.worker.engine.set_cache_entries, _SNAPSHOTS)
+            if template := model.tokenizer.template:
+                template.now = datetime.fromisoformat(spec.started).replace(tzinfo=None)
         self._seed = spec.options.get("seed")
-        if template := runtime.tokenizer.template:
-            template.now = datetime.fromisoformat(spec.started).replace(tzinfo=None)
-        self._service = Service(runtime, spec.name, spec.options, _IN_FLIGHT, spec.strict)
+        self._service = Service(Models.of(spec.name, model, spec.options), _IN_FLIGHT, spec.strict)
         options = sorted(item for item in spec.options.items() if item[0] not in _SPEED_OPTIONS)
         options_digest = digest(options, spec.max_context, spec.strict)[:16]
-        self.job = stamp_of(runtime, spec.started, spec.input, options_digest)
+        self.job = stamp_of(model, spec.started, spec.input, options_digest)
 
     def close(self) -> None:
         self._service.close()
-        self._runtime.close()
+        self._model.close()
 
     def answer(self, rows: Iterator[Row], count: int, deliver: Callable[[Result], None]) -> None:
         """Takes each of the `count` rows only when there is a place for it."""

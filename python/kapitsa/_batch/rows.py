@@ -18,6 +18,12 @@ LONGEST_LINE = 8 << 20  # characters, as a request to the server may have bytes
 
 _OPENAI_KEYS = ("custom_id", "method", "url", "body")
 _PROMPT_KEYS = ("tools", "system", "instructions", "messages", "prompt", "input")
+_ROUTES = {  # of a row that is just a body
+    "prompt": "/v1/completions",
+    "messages": "/v1/chat/completions",
+    "input": "/v1/embeddings",
+    "query": "/v1/rerank",
+}
 _SORTED_ROWS = 1024
 _SORTED_CHARACTERS = 32 << 20
 
@@ -145,9 +151,9 @@ def _request(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """A null is the same as no field, as in a table where only some rows have a column."""
     fields = {key: value for key, value in fields.items() if value is not None}
     if "url" not in fields and "body" not in fields:
-        if ("prompt" in fields) == ("messages" in fields):
-            raise KapitsaError("the row must have url and body, or one of prompt and messages")
-        return "/v1/completions" if "prompt" in fields else "/v1/chat/completions", fields
+        if len(named := _ROUTES.keys() & fields) != 1:
+            raise KapitsaError(f"the row must have url and body, or one of {', '.join(_ROUTES)}")
+        return _ROUTES[named.pop()], fields
     for key in fields:
         if key not in _OPENAI_KEYS:
             raise KapitsaError(f"{reprlib.repr(key)} cannot stand beside url and body")

@@ -3,11 +3,13 @@
 import hashlib
 from dataclasses import asdict, dataclass
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 
 import kapitsa
 from kapitsa import _core
 from kapitsa._base.home import digest
+from kapitsa._embedding.encoder import Encoder
 from kapitsa._engine.kv import arithmetic_of
 from kapitsa._engine.runtime import Runtime
 
@@ -45,8 +47,13 @@ class JobStamp:
         return None
 
 
-def stamp_of(runtime: Runtime, started: str, input_digest: str, options_digest: str) -> JobStamp:
+def stamp_of(
+    runtime: Runtime | Encoder, started: str, input_digest: str, options_digest: str
+) -> JobStamp:
     """The model's digest is of its contents, so a copy or a new download is the same model."""
+    if isinstance(runtime, Encoder):
+        model, backend = runtime.digest()[:16], f"onnxruntime {metadata.version('onnxruntime')}"
+        return JobStamp(started, input_digest, options_digest, "onnx", model, _build(), backend)
     settings = runtime.settings
     model = digest(runtime.weights_digest, asdict(settings) | {"fingerprint": ""})[:16]
     backend = arithmetic_of(runtime.builder)

@@ -20,8 +20,10 @@ from kapitsa._batch.table.input import TableInput
 from kapitsa._batch.table.output import journal_of, open_table_output
 from kapitsa._batch.table.prompt import RowPrompt
 from kapitsa._cli import flags
+from kapitsa._cli.any_model import Loader, add_pooling_flag
 from kapitsa._cli.prompts import argument_text
 from kapitsa._cli.serve import name_of
+from kapitsa._embedding.encoder import Encoder
 from kapitsa._engine.runtime import Runtime
 
 if TYPE_CHECKING:
@@ -55,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=True,
         help="default: on, and a row with an unknown field fails",
     )
+    add_pooling_flag(parser)
     flags.add_schema_flags(parser)
     add = parser.add_argument_group("a table").add_argument
     add("--prompt", metavar="TEXT", help='for each row, with columns in braces: "Where is {city}?"')
@@ -147,8 +150,9 @@ def _workers(
     return open_cluster(arguments.ray, spec)
 
 
-def _load(arguments: argparse.Namespace, threads: int | None) -> Runtime:
-    return flags.load(argparse.Namespace(**vars(arguments) | {"threads": threads}))
+def _load(arguments: argparse.Namespace, threads: int | None) -> Runtime | Encoder:
+    own = argparse.Namespace(**vars(arguments) | {"threads": threads})
+    return Loader(own, arguments.model).load()
 
 
 @contextmanager

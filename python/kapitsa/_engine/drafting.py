@@ -43,6 +43,7 @@ class Drafting:
         self._target = target
         self._builder = target.builder
         self._exact = exact  # drafters keep their weights, and score the whole vocabulary
+        self.weight_bytes = 0  # of those with files of their own
         self.labels: list[str] = []
         self.keys: list[str | None] = []  # what the learned budget is filed under, if it may be
         self.tokenizers: dict[int, Tokenizer] = {}  # of those with another vocabulary
@@ -112,6 +113,7 @@ class Drafting:
             packed = file.read("tokenizer") if file.has("tokenizer") else None
             if self._builder.add_drafter(file, self._exact):
                 self.tokenizers[len(self.labels)] = unpack_tokenizer(packed, settings)
+            self.weight_bytes += file.weight_bytes
             return settings.fingerprint
 
         try:

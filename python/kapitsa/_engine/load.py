@@ -102,6 +102,7 @@ def load(
             else budget_file(settings.fingerprint, keys, backend.name, target.builder.kv),
             drafting.tokenizers,
             target.weights_digest,
+            drafting.weight_bytes,
         )
         if disk is not None:
             weights = (runtime.weights_digest, keys)

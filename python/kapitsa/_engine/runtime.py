@@ -37,6 +37,7 @@ class Runtime:
         budget_file: Path | None = None,
         draft_tokenizers: Mapping[int, Tokenizer] | None = None,  # by drafter
         weights_digest: str = "",
+        drafter_bytes: int = 0,
     ) -> None:
         self._builder: _core.EngineBuilder | None = builder
         self.settings, self.tokenizer, self.drafters = settings, tokenizer, drafters
@@ -44,7 +45,8 @@ class Runtime:
         self._draft_tokenizers = draft_tokenizers or {}
         engine, budgets = builder.build(max_context, cache_bytes), BudgetStore(budget_file)
         budgets.restore(engine.budget)
-        self.context = engine.context
+        self.context, self._memory_limit = engine.context, engine.memory_limit
+        self.weight_bytes = self.model.weight_bytes + drafter_bytes
         weak = weakref.proxy(self)  # so that a reply keeps no model in memory
         token_bytes = cache(lambda token: weak.model.token_bytes(token))
         self.preparer = Preparer(
@@ -84,6 +86,10 @@ class Runtime:
         self.worker.close()
         self._builder = None
         self.preparer.grammars.close()
+
+    def share_memory(self, others_weights: int, engines: int) -> None:
+        """Keeps its sequences and its prefix cache to an equal part of what other models leave."""
+        self.worker.limit_memory(max(0, self._memory_limit - others_weights * 3 // 4) // engines)
 
     def fresh(self, cache_bytes: int = 0) -> "Runtime":
         """A new engine on the same weights, which knows no earlier prompt and saves nothing. The

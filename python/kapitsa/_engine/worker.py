@@ -39,6 +39,7 @@ Delivery = _core.Output | Prefilled | BaseException
 
 # More than the engine runs at once. Each sequence in it takes memory, and time in every step.
 _MOST_ADMITTED = 64
+_TURN_SECONDS = 0.05  # far longer than a pool goes on spinning after its last step
 _EXIT_SECONDS = 10  # that the end of the program waits for a step
 
 
@@ -67,6 +68,8 @@ class Worker:
     ) -> None:
         self.engine = engine
         self.cache_bytes = 0  # after the latest command or step, for any thread to read
+        # Held while it uses the cores. Engines that share them are given one `Turns`.
+        self.turns: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         self._on_end = on_end
         self._commands: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._waiting: deque[Task] = deque()
@@ -95,7 +98,8 @@ class Worker:
             try:
                 if self._closed:
                     raise closed_error()
-                outcome.put((action(*arguments), None))
+                with self.turns:
+                    outcome.put((action(*arguments), None))
             except BaseException as error:
                 outcome.put((None, error))
 
@@ -105,6 +109,10 @@ class Worker:
         if error is not None:
             raise error
         return result
+
+    def limit_memory(self, size: int) -> None:
+        """From the next step on. It never waits."""
+        self._commands.put(lambda: self._closed or setattr(self.engine, "memory_limit", size))
 
     def close(self) -> None:
         """Returns when the engine is freed. Every task and call, now or later, gets an error."""
@@ -137,14 +145,24 @@ class Worker:
 
     def _run(self) -> None:
         while True:
-            if self._commands.empty() and any(task.wants_step for task in self._tasks()):
-                self._step()
+            if self._may_step():
+                self._take_turn()
             elif command := self._commands.get():
                 command()
                 del command  # which may hold a request, or a large result
             else:
                 return
             self.cache_bytes = 0 if self._closed else self.engine.cache_bytes
+
+    def _may_step(self) -> bool:
+        return self._commands.empty() and any(task.wants_step for task in self._tasks())
+
+    def _take_turn(self) -> None:
+        with self.turns:
+            end = time.monotonic() + _TURN_SECONDS
+            self._step()
+            while self._may_step() and time.monotonic() < end:
+                self._step()
 
     def _enqueue(self, tasks: Sequence[Task]) -> None:
         self._waiting.extend(tasks)

@@ -30,6 +30,14 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def _is_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return True
+
+
 @dataclass(frozen=True)
 class Access:
     api_key: str | None = None
@@ -48,12 +56,14 @@ class Access:
             raise ApiError(f"the origin {shown(origin)} is not allowed: see --allow-origin", 403)
 
     def _check_browser(self, headers: Mapping[str, str]) -> None:
-        self.check_origin(headers)
         host = headers.get("host", "localhost")
         try:
             name = urlsplit(f"//{host}").hostname or ""
         except ValueError:
             name = ""
+        # Another site can make its own domain lead here, but it cannot be served from our address.
+        if not (headers.get("origin") == f"http://{host}" and _is_address(name)):
+            self.check_origin(headers)
         if self.loopback and not is_loopback(name):
             raise ApiError(f"the host {shown(host)} is not loopback, so it needs --api-key", 403)
 

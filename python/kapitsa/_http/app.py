@@ -3,7 +3,8 @@
 import asyncio
 import json
 import time
-from collections.abc import Awaitable
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from functools import partial
 
@@ -15,13 +16,16 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from kapitsa import KapitsaError
 from kapitsa._http.access import Access, Uploads
 from kapitsa._http.monitor import Monitor, Record
+from kapitsa._http.page import chat_page
 from kapitsa._protocol import tokens as token_routes
-from kapitsa._protocol.endpoint import Event
-from kapitsa._protocol.fields import ApiError, Json, shown
-from kapitsa._protocol.service import APIS, Run, Service, as_api_error, error_body
+from kapitsa._protocol.endpoint import Event, Served
+from kapitsa._protocol.fields import ApiError, Fields, Json, shown
+from kapitsa._protocol.models import Listing
+from kapitsa._protocol.service import APIS, ENCODER_APIS, Run, Service, as_api_error, error_body
 
 KEEP_ALIVE_SECONDS = 5.0
 
+_WITHOUT_KEY = ("/", "/health")  # the page holds nothing of the server's, and asks for the key
 _CONVERSIONS = {"/tokenize": token_routes.tokenize, "/detokenize": token_routes.detokenize}
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -35,12 +39,21 @@ def _json(body: Json, status: int = 200) -> Response:
     return Response(json.dumps(body), status, headers, "application/json")
 
 
+def _base_url(request: Request) -> str:
+    """As the client reached it."""
+    return f"http://{request.headers.get('host', 'localhost')[:300]}"
+
+
 async def _error_response(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     if isinstance(error, HTTPException):
-        error = ApiError(
-            f"there is no route {shown(f'{request.method} {path}')}", error.status_code
-        )
+        message = f"there is no route {shown(f'{request.method} {path}')}"
+        if path.startswith("/api/"):
+            message += (
+                ": Kapitsa does not speak Ollama's API. Choose an OpenAI-compatible provider in "
+                f"your client, with the base URL {_base_url(request)}/v1"
+            )
+        error = ApiError(message, error.status_code)
     error = as_api_error(error)
     api = "/v1/messages" if "anthropic-version" in request.headers else path
     return _json(error_body(api, error), error.status)
@@ -76,15 +89,18 @@ class _Generated(Response):
             await _while_connected(self._answer(body, scope, receive, send), receive)
 
     async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        record: Record = scope["record"]
-        run = await self._service.prepare(scope["path"], body)
-        record.usage = run.usage
-        if run.endpoint.stream:
-            async with self._service.running(run):
-                await _stream(self._service, run, record, send)
+        service, path = self._service, scope["path"]
+        if path in ENCODER_APIS:
+            reply = await service.answer(path, body)
         else:
-            reply = await self._service.whole(run)
-            await Response(reply, media_type="application/json")(scope, receive, send)
+            record: Record = scope["record"]
+            async with service.prepared(path, body) as run:
+                record.usage = run.usage
+                if run.endpoint.stream:
+                    async with service.running(run):
+                        return await _stream(service, run, record, send)
+                reply = await service.whole(run)
+        return await Response(reply, media_type="application/json")(scope, receive, send)
 
 
 async def _stream(service: Service, run: Run, record: Record, send: Send) -> None:
@@ -116,7 +132,7 @@ async def _stream(service: Service, run: Run, record: Record, send: Send) -> Non
 
 def make_app(service: Service, access: Access) -> ASGIApp:
     async def check_access(request: Request) -> None:
-        access.check(request.headers, needs_key=request.scope["path"] != "/health")
+        access.check(request.headers, needs_key=request.scope["path"] not in _WITHOUT_KEY)
 
     app = FastAPI(openapi_url=None, redirect_slashes=False, dependencies=[Depends(check_access)])
     for kind in (ApiError, KapitsaError, HTTPException, Exception):
@@ -129,12 +145,20 @@ def make_app(service: Service, access: Access) -> ASGIApp:
             allow_headers=["*"],
         )
     uploads, monitor = Uploads(), Monitor(service)
-    name, started = service.served.name, datetime.now(UTC).replace(microsecond=0)
-    model = {"id": name, "context_length": service.context}
-    model |= {"object": "model", "created": int(started.timestamp()), "owned_by": "kapitsa"}
-    model |= {"type": "model", "created_at": started.isoformat(), "display_name": name}
-    model |= {"lifecycle": "active", "max_input_tokens": service.context - 1}
-    model |= {"max_tokens": service.context - 1, "max_model_len": service.context}
+    started, page = datetime.now(UTC).replace(microsecond=0), chat_page()
+
+    def described(listing: Listing) -> Json:
+        name, context = listing.name, listing.context
+        model: Json = {"id": name, "task": listing.task, "context_length": context}
+        model |= {"object": "model", "created": int(started.timestamp()), "owned_by": "kapitsa"}
+        model |= {"type": "model", "created_at": started.isoformat(), "display_name": name}
+        most = context and context - (listing.task == "generate")
+        model |= {"lifecycle": "active", "max_input_tokens": most, "max_tokens": most}
+        return model | {"max_model_len": context, "loaded": listing in service.models.loaded()}
+
+    @app.get("/")
+    async def chat() -> Response:
+        return Response(page.html, headers=page.headers, media_type="text/html")
 
     @app.get("/health")
     async def health() -> Response:
@@ -142,9 +166,10 @@ def make_app(service: Service, access: Access) -> ASGIApp:
         return _json(report, 200 if report["status"] == "ok" else 503)
 
     @app.get("/tokenizer_info")
-    async def tokenizer_info() -> Response:
+    async def tokenizer_info(model: str | None = None) -> Response:
         """lm-eval uses /tokenize only on a server that has this route of vLLM's."""
-        settings = service.runtime.settings
+        async with service.language_model(model) as served:
+            settings = served.runtime.settings
         return _json(settings.special_tokens | {"chat_template": settings.chat_template})
 
     @app.get("/metrics")
@@ -154,41 +179,42 @@ def make_app(service: Service, access: Access) -> ASGIApp:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        page = {"has_more": False, "first_id": name, "last_id": name}
-        return _json({"object": "list", "data": [model], **page})
+        data = list(map(described, service.models.listings.values()))
+        ends = {"has_more": False, "first_id": data[0]["id"], "last_id": data[-1]["id"]}
+        return _json({"object": "list", "data": data, **ends})
 
     @app.get("/v1/models/{asked:path}")
     async def one_model(asked: str) -> Response:
-        if asked != name:
-            raise ApiError(f"this server has only {name}", 404, code="model_not_found")
-        return _json(model)
+        return _json(described(service.models.named(asked)))
 
     async def generate() -> Response:
         return _Generated(service, uploads)
 
-    async def count(request: Request) -> Response:
-        body, tokens = await uploads.read(request), 0
+    @asynccontextmanager
+    async def reading(request: Request) -> AsyncIterator[tuple[Served, Fields]]:
+        body = await uploads.read(request)
         with service.admitted():
-            fields = await service.in_thread("counts", partial(service.parse, body))
+            fields = await service.parse("counts", body)
+            async with service.language_model(fields.get("model", str)) as served:
+                yield served, fields
+
+    async def count(request: Request) -> Response:
+        path, tokens = request.scope["path"], 0
+        async with reading(request) as (served, fields):
             # Slice by slice, so that a huge prompt takes turns with others.
-            one_more = partial(
-                next, token_routes.counts(service, request.scope["path"], fields), None
-            )
+            one_more = partial(next, token_routes.counts(served, path, fields), None)
             while (counted := await service.in_thread("counts", one_more)) is not None:
                 tokens += counted
-        is_openai = request.scope["path"].startswith("/v1/responses")
-        kind = {"object": "response.input_tokens"} if is_openai else {}
+        kind = {"object": "response.input_tokens"} if path.startswith("/v1/responses") else {}
         return _json({**kind, "input_tokens": tokens})
 
     async def convert(request: Request) -> Response:
-        body, work = await uploads.read(request), _CONVERSIONS[request.scope["path"]]
-        with service.admitted():
-            return await service.in_thread(
-                "counts", lambda: _json(work(service, service.parse(body)))
-            )
+        work = _CONVERSIONS[request.scope["path"]]
+        async with reading(request) as (served, fields):
+            return await service.in_thread("counts", lambda: _json(work(served, fields)))
 
     for paths, handler in (
-        (APIS, generate),
+        (APIS | ENCODER_APIS, generate),
         (token_routes.COUNTED, count),
         (_CONVERSIONS, convert),
     ):

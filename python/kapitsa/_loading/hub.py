@@ -67,6 +67,11 @@ def fetch_adapter(name: str) -> Path:
     return _fetch(_parsed(name), _adapter_in, _download_adapter)
 
 
+def fetch_part(name: str, find: Finder, download: Callable[[Repository], Path]) -> Path:
+    """For a caller that chooses the files itself."""
+    return _fetch(_parsed(name), find, download)
+
+
 def fetch_mtp_file(name: HubName) -> Path | None:
     """The MTP head of a GGUF model, if the repository has it in a file of its own. The hub is asked
     once: its cache also notes a file that is absent."""

@@ -48,11 +48,19 @@ def _reading() -> Iterator[None]:
 @contextlib.contextmanager
 def waiting_once() -> Iterator[None]:
     """Within this, a hub that was given up is not asked again, for any repository."""
-    token = _OUTAGES.set([])
+    token = _OUTAGES.set([*_OUTAGES.get([])])
     try:
         yield
     finally:
         _OUTAGES.reset(token)
+
+
+@contextlib.contextmanager
+def without_downloads() -> Iterator[None]:
+    """Within this, the hub is not asked at all."""
+    with waiting_once():
+        _OUTAGES.get().append(OSError("the server downloads only as it starts"))
+        yield
 
 
 def _is_busy(error: HfHubHTTPError) -> bool:

@@ -12,8 +12,10 @@ from typing import Any, ClassVar
 from kapitsa import KapitsaError, Logprob, Stats
 from kapitsa._chat.prompt.tokenizer import Tokenizer
 from kapitsa._chat.reply import parser
+from kapitsa._engine.proposers import Piece
 from kapitsa._engine.reply import FinishReason
 from kapitsa._engine.request import Prompt, Request
+from kapitsa._engine.runtime import Runtime
 from kapitsa._protocol.conversation import History, Tools
 from kapitsa._protocol.custom_tools import CustomCall, InputPiece
 from kapitsa._protocol.fields import ApiError, Fields, Json, checked, parse_json, refuse
@@ -99,7 +101,14 @@ class End:
     reasoning_tokens: int = 0
 
 
-Event = parser.Event | CustomCall | InputPiece | Scores | Echo | End
+@dataclass(frozen=True)
+class Proposed:
+    """The tokens of the events before it, each with the drafter that guessed it."""
+
+    pieces: list[Piece]
+
+
+Event = parser.Event | CustomCall | InputPiece | Scores | Echo | Proposed | End
 
 
 @dataclass
@@ -124,8 +133,12 @@ class Usage:
 @dataclass(frozen=True)
 class Served:
     name: str
-    tokenizer: Tokenizer
+    runtime: Runtime
     defaults: Request  # from the command line
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.runtime.tokenizer
 
     def spelled(self, token: int) -> bytes:
         """A special token by its name."""
@@ -166,7 +179,7 @@ class Endpoint(ABC):
         self.echo = False
         self.prompt_only = False  # it is read, and nothing is generated
         self._hints: Json = {}  # for the template, if it reads them
-        body.get("model", str)  # there is one model, whatever the client calls it
+        body.ignore("model")  # the service has chosen by it
         self.stream = bool(body.get("stream", bool))
         self.read(body)
         body.finish()

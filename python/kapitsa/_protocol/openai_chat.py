@@ -4,6 +4,7 @@ import time
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import ClassVar
 
 from kapitsa._chat.reply.parser import ArgumentsPiece, CallBegun, Reasoning
@@ -14,6 +15,7 @@ from kapitsa._protocol.endpoint import (
     End,
     Endpoint,
     Event,
+    Proposed,
     Scores,
     Served,
     Usage,
@@ -76,11 +78,13 @@ class Completion(Endpoint):
         }
         streaming = body.child("stream_options")
         self._usage_apart = streaming.get("include_usage", bool)
+        traced = streaming.get("include_proposers", bool)
         streaming.ignore("include_obfuscation")
         streaming.ignore_if("continuous_usage_stats", False)
         streaming.finish()
         body.ignore(*HARMLESS)
         super().__init__(served, body, seed)
+        self.request.trace = traced and self.stream
         self._unfinished = set(range(len(self.prompts) * self.n))
 
     @abstractmethod
@@ -107,6 +111,9 @@ class Completion(Endpoint):
         return ""
 
     def stream_event(self, choice: int, event: Event, usage: Usage) -> str:
+        if isinstance(event, Proposed):
+            tokens = {"tokens": list(map(asdict, event.pieces))}
+            return self._delta(choice, (self._piece(choice, "") or {}) | tokens)
         if not isinstance(event, End):
             return self._delta(choice, self._piece(choice, event))
         last = _choice(choice, self._piece(choice, "") or {}, event)

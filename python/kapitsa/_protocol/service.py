@@ -1,4 +1,4 @@
-"""Runs requests on the model, for an event loop. It needs no port: see `Service.answer`."""
+"""Runs requests on the models, for an event loop. It needs no port: see `Service.answer`."""
 
 import asyncio
 import itertools
@@ -7,7 +7,7 @@ import random
 import threading
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
@@ -21,15 +21,18 @@ from kapitsa._base.forks import without_forks
 from kapitsa._base.terminal import visible
 from kapitsa._chat.prompt.tokenizer import Encoded
 from kapitsa._chat.reply.parser import ArgumentsPiece, CallDropped, Reasoning
+from kapitsa._embedding.encoder import Encoder
 from kapitsa._engine.job import Job
+from kapitsa._engine.proposers import PieceReader
 from kapitsa._engine.runtime import Runtime
-from kapitsa._protocol import anthropic, openai_chat
+from kapitsa._protocol import anthropic, embeddings, openai_chat
 from kapitsa._protocol.custom_tools import CustomCall, CustomCalls, check_grammars
 from kapitsa._protocol.endpoint import (
     Echo,
     End,
     Endpoint,
     Event,
+    Proposed,
     Scores,
     Served,
     Usage,
@@ -38,6 +41,7 @@ from kapitsa._protocol.endpoint import (
 )
 from kapitsa._protocol.fields import ApiError, Fields, Json, parse_body, shown, too_long
 from kapitsa._protocol.llama_infill import LlamaInfill
+from kapitsa._protocol.models import Models
 from kapitsa._protocol.openai_completions import Text
 from kapitsa._protocol.openai_responses import Responses
 
@@ -48,11 +52,16 @@ APIS: dict[str, type[Endpoint]] = {
     "/v1/messages": anthropic.Messages,
     "/infill": LlamaInfill,
 }
+ENCODER_APIS = {
+    "/v1/embeddings": ("embed", embeddings.embed),
+    "/v1/rerank": ("rerank", embeddings.rerank),
+}
 
 _CHOICES_AT_ONCE = 32  # so that other requests need not wait for all of a long list
 _SEED_STEP = 0x9E3779B97F4A7C15  # between choices, so that nearby seeds share none
 _THREADS = 2  # of each pool: one slow request holds up nobody, and many cannot fill the memory
 _MOST_NOTES = 1000
+_PARSED_AT_ONCE = 4096  # bytes, which take less time than handing them to a thread
 
 T = TypeVar("T")
 
@@ -76,20 +85,8 @@ def _stopping() -> ApiError:
 
 
 class Service:
-    def __init__(
-        self,
-        runtime: Runtime,
-        name: str,
-        defaults: Mapping[str, Any],
-        max_requests: int,
-        strict: bool = False,
-    ) -> None:
-        """`defaults` are options of LLM.generate, which a request's own replace."""
-        self.served = Served(name, runtime.tokenizer, runtime.preparer.checked(defaults))
-        if variables := self.served.defaults.variables:
-            runtime.tokenize([{"role": "user", "content": "."}], {"template_options": variables})
-        self.context, self._log = runtime.context, None if strict else self._note_once
-        self.runtime = runtime
+    def __init__(self, models: Models, max_requests: int, strict: bool = False) -> None:
+        self.models, self._log = models, None if strict else self._note_once
         self._pools: defaultdict[str, ThreadPoolExecutor] = defaultdict(
             lambda: ThreadPoolExecutor(_THREADS, "kapitsa-server")
         )
@@ -106,23 +103,48 @@ class Service:
         `seed` makes the reply repeatable: it serves if the body has none, and gives the ids.
         """
         id_source.set(None if seed is None else random.Random(seed))
-        return await self.whole(await self.prepare(url, body, seed, may_stream=False))
+        if url in ENCODER_APIS:
+            return await self._encoded(url, await self.parse(url, body))
+        async with self.prepared(url, body, seed, may_stream=False) as run:
+            return await self.whole(run)
 
-    def parse(self, body: bytes) -> Fields:
-        return parse_body(body, self._log)
+    async def parse(self, url: str, body: bytes) -> Fields:
+        work = partial(parse_body, body, self._log)
+        return work() if len(body) < _PARSED_AT_ONCE else await self.in_thread(url, work)
 
-    async def prepare(
+    @asynccontextmanager
+    async def language_model(self, name: str | None) -> AsyncIterator[Served]:
+        """The one that a request means, which stays in memory until this is left."""
+        async with self.models.use(name, "generate") as (own_name, runtime):
+            assert isinstance(runtime, Runtime)
+            yield Served(own_name, runtime, runtime.preparer.request("", self.models.defaults))
+
+    @asynccontextmanager
+    async def prepared(
         self, url: str, body: bytes, seed: int | None = None, may_stream: bool = True
-    ) -> "Run":
+    ) -> AsyncIterator["Run"]:
         if url not in APIS:
-            raise ApiError(f"there is no route {shown(url)}: use {', '.join(APIS)}", 404)
+            routes = ", ".join(APIS | ENCODER_APIS)
+            raise ApiError(f"there is no route {shown(url)}: use {routes}", 404)
 
         def work() -> Run:
-            endpoint = APIS[url](self.served, self.parse(body), seed)
+            endpoint = APIS[url](served, fields, seed)
             endpoint.stream &= may_stream
             return Run(self, endpoint)
 
-        return await self.in_thread(url, work)
+        fields = await self.parse(url, body)
+        async with self.language_model(fields.get("model", str)) as served:
+            yield await self.in_thread(url, work)
+
+    async def _encoded(self, url: str, fields: Fields) -> bytes:
+        task, answer = ENCODER_APIS[url]
+        async with self.models.use(fields.get("model", str), task) as (name, encoder):
+            assert isinstance(encoder, Encoder)
+            step = partial(next, answer(encoder, name, fields))
+            while not self._stopped:
+                if (reply := await self.in_thread(url, step)) is not None:
+                    return reply
+        raise _stopping()
 
     async def whole(self, run: "Run") -> bytes:
         gathered: defaultdict[int, list[Event]] = defaultdict(list)
@@ -152,8 +174,9 @@ class Service:
             await asyncio.wait([work])
 
     def health(self) -> Json:
-        status = "failed" if _core.metal_failed(self.runtime.backend) else "ok"
-        cache_bytes = self.runtime.worker.cache_bytes
+        runtimes = [model for model in self.models.loaded().values() if isinstance(model, Runtime)]
+        status = "failed" if any(_core.metal_failed(each.backend) for each in runtimes) else "ok"
+        cache_bytes = sum(each.worker.cache_bytes for each in runtimes)
         return {"status": status, "requests": self._requests, "cache_bytes": cache_bytes}
 
     @contextmanager
@@ -185,6 +208,7 @@ class Service:
         """Without waiting for the pools, since a call into a library cannot be interrupted."""
         for pool in list(self._pools.values()):
             pool.shutdown(wait=False, cancel_futures=True)
+        self.models.close()
 
 
 class Run:
@@ -192,7 +216,7 @@ class Run:
     it takes a while, so the event loop must not. They advance while `work` is awaited."""
 
     def __init__(self, service: Service, endpoint: Endpoint) -> None:
-        self._service, self._runtime, self.endpoint = service, service.runtime, endpoint
+        self._service, self._runtime, self.endpoint = service, endpoint.served.runtime, endpoint
         self._queue: asyncio.Queue[tuple[int, list[Event]] | ApiError] = asyncio.Queue()
         self._room = asyncio.Semaphore(_CHOICES_AT_ONCE)  # for batches of events, in the queue
         self._echoes: dict[int, asyncio.Future[Echo]] = {}  # by prompt
@@ -204,7 +228,7 @@ class Run:
             self._prepare()
         except PromptTooLongError as error:
             overflow = too_long(
-                error, service.context, "messages" if endpoint.is_chat else "prompt"
+                error, self._runtime.context, "messages" if endpoint.is_chat else "prompt"
             )
             if not (endpoint.stream and endpoint.streams_overflow):
                 raise overflow from None
@@ -292,6 +316,7 @@ class Run:
         job, end = self._jobs[index], End("stop")
         streams_input, tools = endpoint.stream and endpoint.streams_custom_input, endpoint.tools
         custom = CustomCalls(tools.custom, streams_input) if tools.custom else None
+        pieces = PieceReader(self._runtime) if endpoint.request.trace else None
         async with self._runtime.stream_async(job) as stream:
             async for chunk, parsed in stream:
                 self._read[prompt].set()
@@ -312,6 +337,9 @@ class Run:
                     )
                 else:
                     events += parsed
+                if pieces and chunk.tokens:
+                    found = pieces.read(chunk.tokens, chunk.rounds, bool(chunk.finish_reason))
+                    events.append(Proposed(list(found)))
                 end = self._end(end, job, chunk, events)
                 await self._put(index, [*_joined(events), *([end] if chunk.finish_reason else [])])
         return None

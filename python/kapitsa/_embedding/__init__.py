@@ -1,0 +1,1 @@
+"""Embedding and reranking models. Nothing speculates here, so ONNX Runtime runs them."""
