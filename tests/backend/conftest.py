@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from support.bonsai import KINDS, bonsai_gguf, make_bonsai
 from support.gguf_files import BLOCK_SIZES, QUANTIZED, contents_of
 from support.mlx_files import save_mlx
 from support.tiny import (
@@ -61,7 +62,7 @@ CHECKPOINTS += [("partly_without_rope", "q4"), ("multipliers", "q8")]
 CHECKPOINTS += [("shared_keys", "q8"), ("sinks", "q4"), ("wide_window", "f32")]
 CHECKPOINTS += [("convolutions", "f32"), ("sigmoid_router", "q8"), ("streams", "q8")]
 # Each of these has matrices of every type that its format brings.
-CHECKPOINTS += [("hybrid_moe", "gguf"), ("hybrid_moe", "mlx")]
+CHECKPOINTS += [("hybrid_moe", "gguf"), ("hybrid_moe", "mlx"), ("hybrid", "ternary")]
 
 _TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 _MLX_FORMATS = [(4, 64), (6, 32), (8, 128), (3, 32), (5, 64), (8, 32), (2, 128)]
@@ -75,6 +76,9 @@ def checkpoint(request, tmp_path_factory):
     if weights == "gguf":
         model = make_model(family, **BLOCK_SIZES | _TWO_LAYERS)
         return contents_of(model, QUANTIZED).write(folder / "model.gguf"), "none"
+    if weights == "ternary":
+        contents, _ = bonsai_gguf(make_bonsai(**_TWO_LAYERS), KINDS)
+        return contents.write(folder / "model.gguf"), "none"
     if weights == "mlx":
         model = make_model(family, **BLOCK_SIZES | _TWO_LAYERS | {"hidden_size": 128})
         save_mlx(folder, model, _MLX_FORMATS)

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <functional>
 
 #include "backend/cpu/kernels.h"
 #include "operands.h"
@@ -36,14 +37,26 @@ struct Activations {
   std::vector<float> rounded;
 };
 
+std::unique_ptr<Matrix> with_rotation(std::unique_ptr<Matrix> matrix, Backend& backend,
+                                      const std::vector<float>& factors, int block,
+                                      uint64_t digest) {
+  Buffer memory = backend.allocate(factors.size() * sizeof(float));
+  std::ranges::copy(std::as_bytes(std::span(factors)), memory.get());
+  matrix->rotate_input(std::move(memory), block, digest);
+  return matrix;
+}
+
+// Whether each group of an input that is not rotated has a step of its own.
+bool rounds_by_group(MatrixShape shape) {
+  return input_span(shape.type) == kGroup || dtype_bits(shape.type) == 2;
+}
+
 // Projects one input through all the shapes in one call. `variant` turns bias and accumulation on.
 void check_projections(Backend& backend, const std::vector<MatrixShape>& shapes, int rows,
                        int variant) {
   Random random(rows);
   const int width = shapes[0].cols;
-  const Activations input(random, rows, width, std::ranges::all_of(shapes, [](MatrixShape shape) {
-                            return input_span(shape.type) == kGroup;
-                          }));
+  const Activations input(random, rows, width, std::ranges::all_of(shapes, rounds_by_group));
   std::vector<Weights> weights;
   std::vector<std::unique_ptr<Matrix>> matrices;
   std::vector<Operand<float>> biases;
@@ -98,7 +111,7 @@ TEST(products_match_the_reference_at_every_row_count) {
     for (const DType type : weight_types()) shapes.push_back({type, 35, 75});
     for (int rows = 1; rows <= 17; ++rows) check_projections(backend, shapes, rows, rows);
     check_projections(backend, shapes, 51, 0);
-    std::erase_if(shapes, [](MatrixShape shape) { return input_span(shape.type) != kGroup; });
+    std::erase_if(shapes, std::not_fn(rounds_by_group));
     check_projections(backend, shapes, 9, 0);
   });
 }
@@ -114,15 +127,6 @@ TEST(products_match_the_reference_at_awkward_shapes) {
       check_projections(backend, {{type, 3, 500}}, 18, variant++);  // threads share the rounding
     }
   });
-}
-
-std::unique_ptr<Matrix> with_rotation(std::unique_ptr<Matrix> matrix, Backend& backend,
-                                      const std::vector<float>& factors, int block,
-                                      uint64_t digest) {
-  Buffer memory = backend.allocate(factors.size() * sizeof(float));
-  std::ranges::copy(std::as_bytes(std::span(factors)), memory.get());
-  matrix->rotate_input(std::move(memory), block, digest);
-  return matrix;
 }
 
 // Small whole numbers, so that the rotation is exact whatever the order of its sums.
@@ -177,6 +181,47 @@ TEST(a_matrix_with_a_rotation_gives_the_product_of_the_rotated_input) {
       for (size_t m = 0; m < kinds.size(); ++m) {
         CHECK(actual[m].part(0, 0, rows * 19) == expected[m].part(0, 0, rows * 19), "block ", block,
               " matrix ", m);
+      }
+    }
+  });
+}
+
+// The input is chosen to become whole steps once it is rotated. Every sum on the way is exact.
+TEST(rotated_ternary_weights_match_the_reference_with_the_same_bits_at_every_row_count) {
+  for_each_backend([](Backend& backend) {
+    constexpr int kBlock = 64;
+    constexpr int kWidth = 1024 + 3 * kBlock;
+    constexpr int kRows = 11;
+    Random random(5);
+    const std::vector<float> x = Activations(random, kRows, kWidth, false).rounded;
+    std::vector<float> plain(x.size());
+    for (size_t at = 0; at < x.size(); ++at) {
+      for (size_t i = 0; i < kBlock; ++i)
+        plain[at] += x[at - at % kBlock + i] * (std::popcount(at & i) % 2 == 1 ? -1.0F : 1.0F);
+    }
+    Table in(plain, kWidth);
+    for (const DType type : {DType::kQ2G64, DType::kQ2G128}) {
+      const Weights weights(random, {type, 35, kWidth});
+      const std::vector<float> factors(kWidth, 1.0F / kBlock);
+      const auto matrix = with_rotation(weights.load(backend), backend, factors, kBlock, 0);
+      std::vector<Table> out(kRows + 1, random_table(random, kRows, 35));
+      for (int rows = kRows; rows > 0; --rows) {
+        backend.project(in.rows(0, rows),
+                        std::array{Projection{matrix.get(), nullptr, out[rows].rows(0, rows)}});
+        backend.finish();
+        CHECK(out[rows].part(0, 0, rows * 35) == out[kRows].part(0, 0, rows * 35), "rows ", rows);
+      }
+      const int roundings = is_cpu(backend) ? kWidth / kGroup : kWidth + 1;
+      for (int at = 0; at < kRows * 35; ++at) {
+        double sum = 0;
+        double magnitude = 0;
+        for (int i = 0; i < kWidth; ++i) {
+          const double term = weights.at(at % 35, i).value * x[at / 35 * kWidth + i];
+          sum += term;
+          magnitude += std::abs(term);
+        }
+        CHECK_NEAR(out[kRows].at(at / 35, at % 35), sum, roundings * kRounding * magnitude,
+                   dtype_name(type), " value ", at);
       }
     }
   });

@@ -67,6 +67,7 @@ struct PanelProduct {
   Format format = {};
   Rows in = {};
   const ActivationGroup* quantized = nullptr;  // the same input, if the weights are quantised
+  int input_span = 0;                          // that it was rounded for, as in InputRow
   int outputs = 0;                             // at most kPanel
   const float* bias = nullptr;
   float* out = nullptr;

@@ -9,8 +9,14 @@ namespace kapitsa::cpu {
 
 namespace {
 
+// A long span needs a rotation to spread the input's outliers, and ternary weights may lack one.
+int input_span(const Matrix& matrix) {
+  const DType type = matrix.shape().type;
+  return dtype_bits(type) == 2 && matrix.rotation().factors == nullptr ? kGroup : input_span(type);
+}
+
 int64_t groups_of(Rows in, const Matrix& matrix) {
-  return round_up(in.width, input_span(matrix.shape().type)) / kGroup;
+  return round_up(in.width, input_span(matrix)) / kGroup;
 }
 
 PanelProduct at_panel(PanelProduct job, const Product& product, int panel) {
@@ -77,7 +83,7 @@ void Products::prepare_input(Rows in, const Norm& norm) {
     for (Quantized& input : std::span(inputs_).first(inputs_used_)) {
       const Matrix& matrix = *input.matrix;
       const auto [first, rows] = bands_[row];
-      kernels_.quantize_row({values, in.width, matrix.rotation(), input_span(matrix.shape().type),
+      kernels_.quantize_row({values, in.width, matrix.rotation(), input_span(matrix),
                              &input.groups[first * groups_of(in, matrix) + row - first], rows});
     }
   });
@@ -97,10 +103,10 @@ void Products::find_bands(Rows in, std::span<const Product> products) {
 // Where prepare_input will put it. Matrices that round and rotate their input alike share the work.
 const ActivationGroup* Products::quantized(Rows in, const Product& product) {
   const Matrix& matrix = *product.projection.matrix;
-  const int span = input_span(matrix.shape().type);
+  const int span = input_span(matrix);
   const int64_t groups = groups_of(in, matrix);
   for (const Quantized& input : std::span(inputs_).first(inputs_used_)) {
-    if (input_span(input.matrix->shape().type) == span && input.matrix->rotates_like(matrix))
+    if (input_span(*input.matrix) == span && input.matrix->rotates_like(matrix))
       return &input.groups[product.first_row * groups];
   }
   if (inputs_used_ == count_of(inputs_)) inputs_.emplace_back();
@@ -120,6 +126,7 @@ PanelProduct Products::first_panel(Rows in, const Product& product) {
           .format = format_of(type),
           .in = slice(in, product.first_row, product.rows),
           .quantized = is_quantized(type) ? quantized(in, product) : nullptr,
+          .input_span = input_span(matrix),
           .outputs = kPanel,
           .bias = projection.bias,
           .out = row_of(projection.out, product.first_row),

@@ -313,10 +313,9 @@ void multiply_any_of(const PanelProduct& product) {
 void quantized_product(const PanelProduct& product) {
   if (product.type == DType::kQ4G64) return multiply<4, Scaling::kSymmetric, 2>(product);
   if (product.type == DType::kQ6G64) return multiply<6, Scaling::kSymmetric, 2>(product);
+  if (product.input_span > kGroup) return multiply<2, Scaling::kSymmetric, 2>(product);
   const Scaling scaling = product.format.scaling;
-  if (scaling == Scaling::kSymmetric && product.format.bits == 2)
-    return multiply<2, Scaling::kSymmetric, 2>(product);
-  if (scaling == Scaling::kSymmetric) multiply_any_of<Scaling::kSymmetric, 4, 6, 8>(product);
+  if (scaling == Scaling::kSymmetric) multiply_any_of<Scaling::kSymmetric, 2, 4, 6, 8>(product);
   if (scaling == Scaling::kAffine) multiply_any_of<Scaling::kAffine, 2, 4, 6, 8>(product);
   if (scaling == Scaling::kTwoLevel) multiply_any_of<Scaling::kTwoLevel, 4, 6>(product);
   if (scaling == Scaling::kTwoLevelHalves) multiply_any_of<Scaling::kTwoLevelHalves, 4, 6>(product);
