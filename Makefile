@@ -18,7 +18,7 @@
 #   make clean    removes the environment and every build
 
 # The first interpreter that is new enough. The python3 that comes with macOS is not.
-PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
+PYTHON ?= $(shell for python in python3 python3.15 python3.14 python3.13 python3.12 python3.11; do \
   $$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
   && echo $$python && break; done)
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
@@ -69,7 +69,7 @@ test-metal: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-metal
 	$(RUN) python -m pytest tests/metal $(ARGS)
 
 mac-report: $(VENV)/.kapitsa $(VENV)/.group-mlx
-	$(RUN) python bench/mac_report.py $(ARGS)
+	$(RUN) python tests/metal/mac_report.py $(ARGS)
 
 oracles: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-oracles
 

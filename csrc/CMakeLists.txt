@@ -97,6 +97,7 @@ add_library(kapitsa STATIC
   engine/stop_matcher.cpp
   api/c_api.cpp
   api/device.cpp
+  api/device_notes.cpp
   api/engine_builder.cpp
   api/kv_loss.cpp
   api/llm.cpp
@@ -162,8 +163,26 @@ elseif(architecture MATCHES "^(aarch64|arm64)$")
   target_compile_definitions(kapitsa PRIVATE KAPITSA_ARM)
 endif()
 
+set(with_metal OFF)
 if(KAPITSA_METAL AND APPLE AND architecture STREQUAL "arm64")
   include(backend/metal/sources.cmake)
+  set(metal_error "")
+  if(NOT KAPITSA_REQUIRE_METAL)
+    kapitsa_try_metal(metal_error)
+  endif()
+  if(metal_error STREQUAL "")
+    set(with_metal ON)
+  else()
+    message(WARNING "Building without Metal, whose host does not compile: ${metal_error}")
+    set(folder ${CMAKE_CURRENT_BINARY_DIR}/without_metal)
+    file(WRITE ${folder}/metal_compile_error.inc "R\"message(${metal_error})message\"\n")
+    target_include_directories(kapitsa PRIVATE ${folder})
+  endif()
+elseif(KAPITSA_REQUIRE_METAL)
+  message(FATAL_ERROR "KAPITSA_REQUIRE_METAL needs KAPITSA_METAL and Apple silicon")
+endif()
+
+if(with_metal)
   kapitsa_add_metal(kapitsa)
   # Without CoreGraphics, a command-line program gets no default device.
   target_link_libraries(kapitsa PUBLIC

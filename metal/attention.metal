@@ -366,15 +366,6 @@ constexpr int stage_size(int size) {
                     96 * sizeof(float),                                                      \
                 "a lane's floats must leave room among 128 registers");
 
-ATTEND(attend_64, 64, device const half4*)
-ATTEND(attend_128, 128, device const half4*)
-ATTEND(attend_256, 256, device const half4*)
-ATTEND(attend_512, 512, device const half4*)
-ATTEND(attend_q8_64, 64, device const char4*)
-ATTEND(attend_q8_128, 128, device const char4*)
-ATTEND(attend_q8_256, 256, device const char4*)
-ATTEND(attend_q8_512, 512, device const char4*)
-
 // A thread for each value (x) of each row (y) of each piece (z). It adds the splits in order.
 KERNEL(merge_splits, AttentionArguments) {
   constant Piece& piece = args.pieces[group.z];
@@ -401,3 +392,17 @@ KERNEL(merge_splits, AttentionArguments) {
   row_of(args.out, piece.input_row + row)[column] =
       gated(args, piece.input_row + row, column, sum / with_sink(args, head, highest, total));
 }
+
+// The host compiles one of these lines at a time, which it defines as ONLY.
+#ifdef ONLY
+ONLY
+#else
+ATTEND(attend_64, 64, device const half4*)
+ATTEND(attend_128, 128, device const half4*)
+ATTEND(attend_256, 256, device const half4*)
+ATTEND(attend_512, 512, device const half4*)
+ATTEND(attend_q8_64, 64, device const char4*)
+ATTEND(attend_q8_128, 128, device const char4*)
+ATTEND(attend_q8_256, 256, device const char4*)
+ATTEND(attend_q8_512, 512, device const char4*)
+#endif

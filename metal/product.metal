@@ -185,11 +185,11 @@ INLINE void multiply(constant ProductArguments& args, int kind, uint3 group, int
   PRODUCT(type, kind_of(storage, scales, floats), run, 8)  \
   PRODUCT(type, kind_of(storage, scales, floats), run, 16) \
   PRODUCT(type, kind_of(storage, scales, floats), run, 32)
-#define AFFINE_PRODUCTS(codes, storage, run)                   \
-  PRODUCTS(codes##g##run##f32, storage, kAffine, kFloats, run) \
-  PRODUCTS(codes##g##run##f16, storage, kAffine, kHalves, run) \
-  PRODUCTS(codes##g##run##bf16, storage, kAffine, kBfloats, run)
 
+// The host compiles one of these lines at a time, which it defines as ONLY.
+#ifdef ONLY
+ONLY
+#else
 PRODUCTS(f32, kFloats, kUnscaled, kHalves, 32)
 PRODUCTS(f16, kHalves, kUnscaled, kHalves, 32)
 PRODUCTS(bf16, kBfloats, kUnscaled, kHalves, 32)
@@ -209,11 +209,29 @@ PRODUCTS(iq4, kLevels, kTable, kHalves, 32)
 PRODUCTS(iq4xs, kLevels, kTableSteps, kHalves, 32)  // and iq3s and iq3xxs
 PRODUCTS(iq2, kLevels, kTableHalves, kHalves, 16)
 PRODUCTS(mxfp4, kLevels, kTableExponent, kHalves, 32)
-AFFINE_PRODUCTS(a2, kTwoBits, 32)
-AFFINE_PRODUCTS(a4, kFourBits, 32)
-AFFINE_PRODUCTS(a6, kSixBits, 32)
-AFFINE_PRODUCTS(a8, kEightBits, 32)
-AFFINE_PRODUCTS(a2, kTwoBits, 64)  // these also take spans of 128
-AFFINE_PRODUCTS(a4, kFourBits, 64)
-AFFINE_PRODUCTS(a6, kSixBits, 64)
-AFFINE_PRODUCTS(a8, kEightBits, 64)
+PRODUCTS(a2g32f32, kTwoBits, kAffine, kFloats, 32)
+PRODUCTS(a2g32f16, kTwoBits, kAffine, kHalves, 32)
+PRODUCTS(a2g32bf16, kTwoBits, kAffine, kBfloats, 32)
+PRODUCTS(a4g32f32, kFourBits, kAffine, kFloats, 32)
+PRODUCTS(a4g32f16, kFourBits, kAffine, kHalves, 32)
+PRODUCTS(a4g32bf16, kFourBits, kAffine, kBfloats, 32)
+PRODUCTS(a6g32f32, kSixBits, kAffine, kFloats, 32)
+PRODUCTS(a6g32f16, kSixBits, kAffine, kHalves, 32)
+PRODUCTS(a6g32bf16, kSixBits, kAffine, kBfloats, 32)
+PRODUCTS(a8g32f32, kEightBits, kAffine, kFloats, 32)
+PRODUCTS(a8g32f16, kEightBits, kAffine, kHalves, 32)
+PRODUCTS(a8g32bf16, kEightBits, kAffine, kBfloats, 32)
+// These also take spans of 128.
+PRODUCTS(a2g64f32, kTwoBits, kAffine, kFloats, 64)
+PRODUCTS(a2g64f16, kTwoBits, kAffine, kHalves, 64)
+PRODUCTS(a2g64bf16, kTwoBits, kAffine, kBfloats, 64)
+PRODUCTS(a4g64f32, kFourBits, kAffine, kFloats, 64)
+PRODUCTS(a4g64f16, kFourBits, kAffine, kHalves, 64)
+PRODUCTS(a4g64bf16, kFourBits, kAffine, kBfloats, 64)
+PRODUCTS(a6g64f32, kSixBits, kAffine, kFloats, 64)
+PRODUCTS(a6g64f16, kSixBits, kAffine, kHalves, 64)
+PRODUCTS(a6g64bf16, kSixBits, kAffine, kBfloats, 64)
+PRODUCTS(a8g64f32, kEightBits, kAffine, kFloats, 64)
+PRODUCTS(a8g64f16, kEightBits, kAffine, kHalves, 64)
+PRODUCTS(a8g64bf16, kEightBits, kAffine, kBfloats, 64)
+#endif

@@ -1,7 +1,8 @@
 # What Linux cannot show: that Apple's compilers accept the shaders and the host.
 #
-# A hosted runner's GPU is virtual, and may lack what the kernels need. So the tests run on the CPU,
-# which must pass, and then on that GPU, whose result is only reported. Its speed means nothing.
+# A hosted runner's GPU is virtual, and may lack what the kernels need. So a model must load and answer
+# whatever that GPU does, the tests must pass on the CPU, and their result on the GPU is only
+# reported. Its speed means nothing.
 name: macOS
 
 on:
@@ -15,7 +16,7 @@ permissions:
 jobs:
   test:
     runs-on: macos-15
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -33,17 +34,28 @@ jobs:
 
       - name: Build the host and the tests
         run: |
-          cmake -S . -B build/metal -DKAPITSA_TESTS=ON
+          cmake -S . -B build/metal -DKAPITSA_TESTS=ON -DKAPITSA_REQUIRE_METAL=ON
           cmake --build build/metal --parallel 3 --target kapitsa_tests
+
+      - name: Answer on the GPU, or refuse it and answer on the CPU
+        env:
+          CMAKE_ARGS: -DKAPITSA_REQUIRE_METAL=ON
+        run: |
+          python -m venv "$RUNNER_TEMP/user"
+          "$RUNNER_TEMP/user/bin/pip" install .
+          "$RUNNER_TEMP/user/bin/kapitsa" run tests/samples/version-1.kap Hello --max-tokens 4
 
       - name: Test without Metal
         env:
+          CHROMIUM: /Applications/Google Chrome.app/Contents/MacOS/Google Chrome
           CMAKE_ARGS: -DKAPITSA_METAL=OFF
         run: make test-all ARGS="--ignore tests/metal"
 
       - name: Test on the runner's GPU
         continue-on-error: true
+        timeout-minutes: 20
         env:
+          CMAKE_ARGS: -DKAPITSA_REQUIRE_METAL=ON
           MTL_DEBUG_LAYER: "1"
           MTL_SHADER_VALIDATION: "1"
         run: |

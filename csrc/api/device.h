@@ -1,39 +1,60 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 
+#include "api/device_notes.h"
 #include "backend/backend.h"
+#include "base/clock.h"
+#include "model/native_file.h"
 
 namespace kapitsa::api {
 
-// Chooses the backend for "auto", "cpu" or "metal". Metal must first pass its self-test.
+// Hears what takes a while, and the share of it that is done, from 0 to 1. It may throw to abandon
+// that.
+using TaskProgress = std::function<void(const std::string& task, double share)>;
+
+// Chooses the backend for "auto", "cpu" or "metal". Metal must first pass the common part of its
+// self-test. Each other part runs when a model first needs it, and a fault there throws Unfit.
 class Device {
  public:
-  // With 0 `threads` it takes the usable cores. The self-test's verdict is kept in `verdict_file`
-  // until the GPU, the shaders or the system changes, or without one for the life of the process.
-  Device(std::string name, int threads, const std::string& verdict_file = "");
+  // With 0 `threads` it takes the usable cores. `notes_file` is as in DeviceNotes.
+  Device(std::string name, int threads, const std::string& notes_file = "",
+         TaskProgress progress = {});
 
   const std::shared_ptr<Backend>& backend() const { return backend_; }
 
   // Why "auto" passed over a GPU, if it did.
   const std::optional<std::string>& refusal() const { return refusal_; }
 
+  // Moves "auto" from Metal to the CPU if that runs this model clearly faster, and returns whether
+  // it did. The first outcome is noted and stands, since it decides the logits' last bits. A model
+  // of over half the `memory` stays on Metal untimed. `poll` is as in load_model.
+  bool take_cpu_if_faster(const NativeFile& file, int64_t memory, const Clock& clock = steady_ms,
+                          const std::function<void()>& poll = {});
+
   // For a model that the GPU cannot run: moves to the CPU, unless Metal was asked for by name.
   bool fall_back();
 
  private:
-  void open_cpu();
+  void open_metal(const std::string& notes_file);
+  std::shared_ptr<Backend> make_cpu() const;
 
   std::string name_;
   int threads_;
+  TaskProgress progress_;
   std::shared_ptr<Backend> backend_;
+  std::optional<DeviceNotes> notes_;  // while the backend is Metal
   std::optional<std::string> refusal_;
 };
 
-// Runs Metal's self-test, and gives the fault if there is one. An error such as a lack of memory
-// may pass, so it is thrown and not written down.
-std::optional<std::string> test_metal(Backend& gpu, const std::string& verdict_file);
+// Runs all of Metal's self-test anew, and gives its faults if there are any.
+std::optional<std::string> test_metal(const std::string& notes_file,
+                                      const TaskProgress& progress = {});
+
+// Stands for all that a file holds.
+uint64_t contents_digest(const NativeFile& file);
 
 }  // namespace kapitsa::api

@@ -10,7 +10,6 @@
 #include "backend/metal/metal_backend.h"
 #include "base/check.h"
 #include "base/limits.h"
-#include "base/mix.h"
 #include "draft/mtp_drafter.h"
 #include "draft/text/text_encoder.h"
 
@@ -70,8 +69,7 @@ std::string read_optional(const NativeFile& file, std::string_view name) {
 // "auto" takes a while, and the library writes no files, so the process remembers its outcome.
 void choose_kv(api::EngineBuilder& builder, const NativeFile& file, const std::string& name) {
   if (name != "auto") return builder.choose_kv(name);
-  uint64_t weights = 0;
-  for (const auto& [entry_name, entry] : file.entries()) weights = mix(weights, entry.checksum);
+  const uint64_t weights = api::contents_digest(file);
   static std::mutex mutex;
   static std::map<std::pair<uint64_t, std::string>, std::string> chosen;
   const std::scoped_lock lock(mutex);
@@ -150,6 +148,7 @@ Llm::Llm(const std::string& path, const LoadOptions& options) {
   const NativeFile file(path);
   api::Device device(options.device, options.threads);
   try {
+    device.take_cpu_if_faster(file, usable_memory());
     state_ = std::make_unique<State>(file, device, options);
   } catch (const metal::Unfit&) {
     if (!device.fall_back()) throw;

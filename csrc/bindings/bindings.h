@@ -5,8 +5,10 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <functional>
 #include <memory>
 
+#include "base/clock.h"
 #include "bindings/gil.h"
 #include "draft/drafter.h"
 #include "engine/constraint.h"
@@ -33,6 +35,16 @@ inline std::shared_ptr<py::object> share(py::object object) {
             const WithGil gil;
             delete held;
           }};
+}
+
+// Lets Ctrl-C through during a load, taking the GIL only a few times a second.
+inline std::function<void()> signal_poller() {
+  return [due = steady_ms()]() mutable {
+    if (steady_ms() < due) return;
+    due = steady_ms() + 100;
+    const WithGil gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  };
 }
 
 }  // namespace kapitsa::bindings

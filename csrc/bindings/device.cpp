@@ -10,6 +10,17 @@
 #include "bindings/bindings.h"
 
 namespace kapitsa::bindings {
+namespace {
+
+// Python handles Ctrl-C in the call.
+api::TaskProgress task_progress(py::object show) {
+  return [held = share(std::move(show))](const std::string& task, double done) {
+    const WithGil gil;
+    (*held)(task, done);
+  };
+}
+
+}  // namespace
 
 void bind_device(py::module_& module) {
   py::class_<cpu::RecordedJob>(module, "RecordedJob")
@@ -37,12 +48,24 @@ void bind_device(py::module_& module) {
       .def_property_readonly("name", &Backend::name)
       .def_property_readonly("threads", &cpu::tuner_of);
   py::class_<api::Device>(module, "Device")
-      .def(py::init([](const std::string& name, int threads, const std::string& verdict_file) {
-        const WithoutGil released;
-        return api::Device(name, threads, verdict_file);
-      }))
+      .def(py::init(
+          [](const std::string& name, int threads, const std::string& notes_file, py::object show) {
+            const api::TaskProgress progress = task_progress(std::move(show));
+            const WithoutGil released;
+            return api::Device(name, threads, notes_file, progress);
+          }))
       .def_property_readonly("backend", &api::Device::backend)
       .def_property_readonly("refusal", &api::Device::refusal)
+      .def(
+          "take_cpu_if_faster",
+          [](api::Device& device, const NativeFile& file, int64_t memory, const py::object& clock) {
+            const WithoutGil released;
+            const auto read_clock = [&] {
+              const WithGil gil;
+              return clock().cast<double>();
+            };
+            return device.take_cpu_if_faster(file, memory, read_clock, signal_poller());
+          })
       .def("fall_back", &api::Device::fall_back);
   module.def("cpu_backend",
              [](int threads, std::string_view isa) { return cpu::make_backend(threads, isa); });
@@ -57,11 +80,12 @@ void bind_device(py::module_& module) {
   });
 
   module.def("metal_present", &metal::present);
-  module.def(
-      "metal_backend", [](int host_threads) { return metal::make_backend(host_threads); },
-      ReleaseGil());
   module.def("metal_failed", &metal::failed);
-  module.def("test_metal", &api::test_metal, ReleaseGil());
+  module.def("test_metal", [](const std::string& notes_file, py::object show) {
+    const api::TaskProgress progress = task_progress(std::move(show));
+    const WithoutGil released;
+    return api::test_metal(notes_file, progress);
+  });
 }
 
 }  // namespace kapitsa::bindings

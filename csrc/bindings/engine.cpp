@@ -133,16 +133,6 @@ void bind_scorer(py::module_& module) {
       .def("snapshot", [](Scorer& scorer) { return py::bytes(scorer.snapshot()); });
 }
 
-// Lets Ctrl-C through during a load, taking the GIL only a few times a second.
-std::function<void()> signal_poller() {
-  return [due = steady_ms()]() mutable {
-    if (steady_ms() < due) return;
-    due = steady_ms() + 100;
-    const WithGil gil;
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-  };
-}
-
 void bind_builder(py::module_& module) {
   using api::EngineBuilder;
   py::class_<EngineBuilder>(module, "EngineBuilder")

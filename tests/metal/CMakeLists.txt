@@ -35,7 +35,7 @@ set(suite accept_test.cpp attention_test.cpp delta_test.cpp draft_ops_test.cpp e
   short_convolution_test.cpp top_choices_test.cpp weights.cpp)
 list(TRANSFORM suite REPLACE ".+" "${CORE}/tests/cpp/CMakeFiles/kapitsa_tests.dir/\\0.o")
 add_executable(metal_tests host_test.cpp ${suite})
-target_include_directories(metal_tests PRIVATE ${root}/tests/cpp)
+target_include_directories(metal_tests PRIVATE ${root} ${root}/tests/cpp)
 target_link_libraries(metal_tests PRIVATE host)
 
 add_executable(metal_counts counts.cpp)

@@ -4,6 +4,8 @@
 #include <chrono>
 #include <thread>
 
+#include "api/device.h"
+#include "backend/metal/device.h"
 #include "backend/metal/metal_backend.h"
 #include "backend/metal/probe.h"
 #include "base/clock.h"
@@ -54,10 +56,22 @@ void check_adds(Backend& backend) {
   CHECK(*to.data == *from.data, *to.data);
 }
 
+TEST(host_builds_every_kernel) {
+  const auto device = metal::Device::open();
+  for (const metal::Shader& shader : metal::shaders()) device->kernel(shader.kernel);
+}
+
 TEST(the_self_test_passes_and_runs_every_kernel) {
-  const std::optional<std::string> fault = metal::self_test(*metal::make_backend());
+  const auto runs = [](const metal::Shader& shader) {
+    return value((std::string("ran ") + shader.kernel).c_str());
+  };
+  std::vector<int64_t> before;
+  std::ranges::transform(metal::shaders(), std::back_inserter(before), runs);
+  const std::optional<std::string> fault = api::test_metal("");
   CHECK(!fault, fault.value_or(""));
-  CHECK(value("unused_kernels") == 0, value("unused_kernels"));
+  for (size_t at = 0; at < before.size(); ++at) {
+    CHECK(runs(metal::shaders()[at]) > before[at], metal::shaders()[at].kernel);
+  }
   check_nothing_is_alive();
 }
 
@@ -69,7 +83,6 @@ TEST(host_opening_fails_with_metals_message_and_leaks_nothing) {
   };
   for (const auto& [setting, chosen, message] :
        {Case{"no_device", 1, "no Apple GPU"},
-        {"failing_library", 1, "unknown type name 'an'"},
         {"failing_buffer", 2, "cannot make a buffer"},
         {"longest_buffer", 1 << 21, "exceeds the 2.09715 MB of a Metal buffer"},
         {"working_set", 1 << 21, "iogpu.wired_limit_mb"}}) {
@@ -89,10 +102,26 @@ TEST(the_library_takes_the_cpu_for_a_model_that_metal_cannot_run) {
   check_nothing_is_alive();
 }
 
+// The stand-in is slower by orders of magnitude.
+TEST(the_library_takes_the_cpu_if_that_is_clearly_faster) {
+  const RandomModelFile file({.types = {DType::kF32}});
+  const auto chosen = [&] {
+    LoadOptions options;
+    options.kv = "f16";
+    options.threads = 1;
+    return Llm(file.path(), options).device();
+  };
+  CHECK(chosen().starts_with("cpu"), "at first");
+  const int64_t before = value("dispatches");
+  CHECK(chosen().starts_with("cpu") && value("dispatches") == before, "from then on");
+}
+
 TEST(host_builds_a_pipeline_on_first_use_and_passes_on_metals_message) {
   const int64_t before = value("pipelines");
   check_adds(*metal::make_backend());
   CHECK(value("pipelines") == before + 1, value("pipelines") - before);
+  const Setting wrong("failing_library", 1);
+  check_fails([] { check_adds(*metal::make_backend()); }, "unknown type name 'an'");
   const Setting broken("failing_pipeline", 1);
   check_fails([] { check_adds(*metal::make_backend()); }, "combine: Threadgroup memory size");
   const Setting narrow("most_threads", 128);
@@ -105,7 +134,7 @@ TEST(a_kernel_that_cannot_be_built_refuses_only_the_models_that_need_it) {
   const Setting six_bits("broken_product_q6_32", 1);
   const Setting long_keys("broken_delta_advance_256", 1);
   const auto backend = metal::make_backend();
-  CHECK(!metal::self_test(*backend), "");
+  CHECK(!metal::self_test(metal::kCommonPart), "");
   check_fails([&] { backend->delta_bytes({1, 1, 256, 8, 4, false}); }, "delta_advance_256");
   check_fails([&] { backend->kv_block_bytes({1, 1, 512}); }, "cannot compile attend_512");
   check_fails([&] { Probe(*backend).weights({DType::kQ6, 1, 32}); },

@@ -5,19 +5,23 @@ nothing is linked.
 """
 
 import importlib.util
+import re
 import shutil
 import sysconfig
 from pathlib import Path
 
 import pybind11
+import pytest
 
-from support.building import ROOT, cmake_build, not_tested, run
+from support.building import ROOT, attempt, cmake_build, not_tested, run, tool
 from support.emulation import SOURCES, clang
 
+HEADERS = f"-I{SOURCES / 'emulation' / 'include'}"
 ARM64_MACH_O = bytes.fromhex("cffaedfe0c000001")
 
 
-def test_the_core_the_bindings_and_the_host_compile_for_macos():
+@pytest.fixture(scope="module")
+def compiler():
     clang()
     if (zig := importlib.util.find_spec("ziglang")) is None:
         not_tested("zig is missing; pip install --group metal")
@@ -27,7 +31,10 @@ def test_the_core_the_bindings_and_the_host_compile_for_macos():
     options = "-target aarch64-macos.14.0 -mcpu=apple_m1 -c -g0 -fno-sanitize=undefined"
     compiler.write_text(f'#!/bin/sh\nexec "{Path(zig.origin).parent}/zig" c++ {options} "$@"\n')
     compiler.chmod(0o755)
+    return compiler
 
+
+def for_a_mac(compiler, *flags):
     settings = {
         "SYSTEM_NAME": "Darwin",
         "SYSTEM_PROCESSOR": "arm64",
@@ -35,13 +42,39 @@ def test_the_core_the_bindings_and_the_host_compile_for_macos():
         "CXX_COMPILER": compiler,
         "CXX_COMPILER_LAUNCHER": "",
         "OBJCXX_COMPILER": compiler,
-        "OBJCXX_FLAGS": f"-I{SOURCES / 'emulation' / 'include'} -Wunguarded-availability-new",
+        "OBJCXX_FLAGS": " ".join([HEADERS, "-Wunguarded-availability-new", *flags]),
         "TRY_COMPILE_TARGET_TYPE": "STATIC_LIBRARY",
         "INSTALL_NAME_TOOL": shutil.which("true"),
     }
-    defines = [f"-DCMAKE_{name}={value}" for name, value in settings.items()]
-    folder = cmake_build(ROOT, "macos", "-DKAPITSA_WERROR=ON", *defines)
-    for name in ("metal/device.mm.o", "metal/stream.mm.o", "unity_engine_cxx.cxx.o"):
+    return [f"-DCMAKE_{name}={value}" for name, value in settings.items()]
+
+
+def test_a_host_that_does_not_compile_is_left_out_and_quoted(compiler, tmp_path):
+    cmake = [tool("cmake", "cmake"), "-S", ROOT, "-B", tmp_path, "-G", "Ninja"]
+    cmake += for_a_mac(compiler, "-DgpuAddress=")
+    assert "Building without Metal" in run(*cmake)
+    assert "driver.mm.o" not in (tmp_path / "build.ninja").read_text()
+
+    (tmp_path / "main.cpp").write_text(
+        '#include <cstdio>\n#include "backend/metal/absent.cpp"\n'
+        "int main() try { if (kapitsa::metal::present()) kapitsa::metal::make_backend(); }\n"
+        "catch (const kapitsa::Error& error) { std::puts(error.what()); }\n"
+    )
+    folders = [ROOT / "csrc", ROOT / "csrc/include", tmp_path / "csrc/without_metal"]
+    includes = [f"-I{folder}" for folder in folders]
+    assert includes[-1] in (tmp_path / "build.ninja").read_text()
+    run(clang(), "-std=c++20", *includes, tmp_path / "main.cpp", "-o", tmp_path / "main")
+    said = run(tmp_path / "main")
+    assert re.fullmatch(r"its host did not compile .*Metal\.h:\d+:\d+: error: .+\n", said)
+
+    run(*cmake, "-DKAPITSA_REQUIRE_METAL=ON")
+    assert "driver.mm.o" in (tmp_path / "build.ninja").read_text()
+    assert attempt(*cmake, "-DKAPITSA_METAL=OFF").returncode != 0
+
+
+def test_the_core_the_bindings_and_the_host_compile_for_macos(compiler):
+    folder = cmake_build(ROOT, "macos", "-DKAPITSA_WERROR=ON", *for_a_mac(compiler))
+    for name in ("metal/driver.mm.o", "unity_metal_cxx.cxx.o", "unity_engine_cxx.cxx.o"):
         [path] = folder.rglob(name)
         assert path.read_bytes().startswith(ARM64_MACH_O)
     [exported] = folder.rglob("kapitsaTargets.cmake")

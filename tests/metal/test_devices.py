@@ -3,24 +3,33 @@
 import contextlib
 import gc
 import io
+import itertools
 import re
 import shutil
+import signal
 
 import pytest
 
 import kapitsa
 from kapitsa import KapitsaError, _core
 from kapitsa._base.home import home as kapitsa_home
-from kapitsa._base.home import self_test_file
 from kapitsa._cli.main import main
+from kapitsa._engine import device as choosing
 from support.emulation import counting, value
 from support.llms import PROMPT, engine_of, load
 
 
-def open_automatically(folder):
-    """The backend's name, what the user was told, and whether the self-test ran."""
+def set_speeds(cpu_ms=1, gpu_ms=1):
+    """What the next timing will find. Passes are timed on the GPU first, six on each backend."""
+    steps = itertools.chain([gpu_ms] * 12, itertools.repeat(cpu_ms))
+    choosing._clock_ms = itertools.accumulate(100 * step for step in steps).__next__
+
+
+def open_automatically(folder, speeds=(), **options):
+    """The backend's name, what the user was told, and whether the common self-test ran."""
+    set_speeds(*speeds)
     with contextlib.redirect_stderr(io.StringIO()) as told, counting("ran glu") as counts:
-        name = load(folder)._runtime.backend.name
+        name = load(folder, **options)._runtime.backend.name
     return name.split("-")[0], told.getvalue(), counts["ran glu"] > 0
 
 
@@ -38,19 +47,87 @@ def run_check(*arguments):
 
 def check_memory(folder):
     load(folder, device="cpu")  # converts it, which also prints
-    assert open_automatically(folder) == ("metal", "", True)
+    device, told, tested = open_automatically(folder)
+    assert (device, tested) == ("metal", True)
+    assert re.match(r"Compiling and testing Metal kernels: common .* 100%", told)
+    assert "kapitsa:" not in told
     assert open_automatically(folder) == ("metal", "", False)
     [record] = (kapitsa_home() / "devices").iterdir()
     record.write_bytes(b"\xff")
-    assert open_automatically(folder) == ("metal", "", True)
+    assert open_automatically(folder)[::2] == ("metal", True)
+
+
+def check_only_what_is_needed(folder):
+    variants = ["f32", "q8", "q4", "attend_64", "attend_q8_64", "attend_128"]
+
+    def compiled_and_tested(**options):
+        with counting(*(f"compiled {name}" for name in variants)) as counts:
+            told = open_automatically(folder, device="metal", **options)[1]
+        compiled = [name for name in variants if counts[f"compiled {name}"]]
+        return compiled, re.findall(r"Metal kernels: (\w+)", told)
+
+    assert compiled_and_tested() == (["f32", "attend_64"], ["common"])
+    compiled, tested = compiled_and_tested(quantize="q8", kv="q8")
+    assert {"q8", "attend_q8_64"} <= set(compiled) <= set(variants) - {"q4", "attend_128"}
+    assert tested == ["q8", "attend_q8_64"]
+    assert compiled_and_tested(quantize="q8", kv="q8")[1] == []
+
+
+def check_interrupt(folder):
+    """Ctrl-C comes as the second trial is about to start."""
+
+    @contextlib.contextmanager
+    def interrupted_bar(_):
+        yield lambda share: share > 0 and signal.raise_signal(signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    usual, choosing.task_bar = choosing.task_bar, interrupted_bar
+    with pytest.raises(KeyboardInterrupt):
+        load(folder)
+    assert value("dispatches").value == 1
+    assert value("live_objects").value == 0
+    choosing.task_bar = usual
+    assert open_automatically(folder)[::2] == ("metal", True)
+
+
+def check_wrong_weight_type(folder):
+    for _ in range(2):
+        device, told, _ = open_automatically(folder, quantize="q8", kv="f16")
+        assert device == "cpu"
+        assert re.search("because Metal cannot run .*: the kernel product_q8_8 gives", told)
+    assert "Compiling" not in told
+    assert open_automatically(folder)[0] == "metal"
+
+
+def check_speed(folder, other, third):
+    device, told, _ = open_automatically(folder, speeds=(1, 2))
+    assert device == "cpu"
+    assert "running on the CPU, because it was clearly faster than Metal" in told
+    with counting("dispatches") as counts:
+        device, told, _ = open_automatically(folder, speeds=(2, 1), threads=2)
+    assert (device, counts["dispatches"]) == ("cpu", 0)
+    assert "clearly faster" in told
+    assert open_automatically(folder, device="metal")[:2] == ("metal", "")
+
+    assert open_automatically(other, speeds=(1, 1.2))[0] == "metal"
+    assert open_automatically(other, speeds=(1, 9))[:2] == ("metal", "")
+
+    weights = load(third, device="cpu")._runtime.model.weight_bytes
+    _core.usable_memory = lambda _: 3 * weights // 2
+    assert open_automatically(third, speeds=(1, 9))[:2] == ("metal", "")
 
 
 def check_passing_trouble(folder):
-    value("failing_library").value = 3
+    value("failing_library").value = 2
     device, told, _ = open_automatically(folder)
     assert device == "cpu"
-    assert "Metal cannot compile delta.metal" in told
+    assert "Metal cannot compile draft.metal" in told
     assert "unknown type name 'an'" in told
+
+    value("broken_product_f32_8").value = 1  # as on a GPU without simdgroup matrices
+    device, told, _ = open_automatically(folder)
+    assert device == "cpu"
+    assert "Metal cannot be used: Metal cannot compile product_f32_8" in told
 
     value("failing_commands").value = 1
     assert "Impacting Interactivity" in refusal(folder)
@@ -92,12 +169,13 @@ def check_fallback(folder, reason, draft="none", share=0):
     options = {"max_tokens": 2, "temperature": 0}
     right = load(folder, draft, device="cpu").generate(PROMPT, **options).tokens
     converted = {path: path.stat().st_ino for path in kapitsa_home().rglob("*.kap")}
-    assert _core.Device("auto", 1, self_test_file()).refusal is None
+    set_speeds()
     value("working_set").value = share
     with contextlib.redirect_stderr(io.StringIO()) as told:
         llm = load(folder, draft)
     assert llm._runtime.backend.name.startswith("cpu")
-    assert re.fullmatch(f"kapitsa: running on the CPU, because .*{reason}.*\n", told.getvalue())
+    [said] = re.findall("kapitsa: (.*)", told.getvalue())
+    assert re.fullmatch(f"running on the CPU, because Metal cannot run .*{reason}.*", said)
     assert value("live_objects").value == 0
     assert llm.generate(PROMPT, **options).tokens == right
     with pytest.raises(KapitsaError, match=reason):
@@ -152,6 +230,24 @@ def check_damaged_file(folder, copy):
 
 def test_the_self_test_runs_once_and_is_remembered(emulation, tiny, home):
     emulation.call(check_memory, tiny)
+
+
+def test_a_model_has_only_its_own_kernels_compiled_and_tested(emulation, tiny, home):
+    emulation.call(check_only_what_is_needed, tiny)
+
+
+def test_ctrl_c_ends_the_self_test_and_leaves_no_verdict(emulation, tiny, home):
+    emulation.call(check_interrupt, tiny)
+
+
+def test_a_wrong_weight_type_sends_only_its_models_to_the_cpu(emulation, tiny, home, tmp_path):
+    right = "out.low = float4(as_type<char4>(word));"
+    faulty = emulation.with_fault(tmp_path, "product.metal", right, "out.low = float4(0.0f);")
+    faulty.call(check_wrong_weight_type, tiny)
+
+
+def test_auto_takes_the_cpu_if_it_is_clearly_faster_and_keeps_to_that(emulation, targets, home):
+    emulation.call(check_speed, targets["llama"], targets["moe"], targets["smollm3"], eager=1)
 
 
 def test_a_wrong_kernel_is_named_and_the_cpu_takes_over(emulation, tiny, home, tmp_path):

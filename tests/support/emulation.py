@@ -64,7 +64,7 @@ class Emulation:
         options = [f"-DCMAKE_CXX_COMPILER={clang()}", f"-DCORE={core}"]
         folder = cmake_build(SOURCES, "emulation", *options)
         emulation = cls(folder, _shader_folder(folder))
-        emulation.check("host_offers_tiles")  # compiles the shaders
+        emulation.check("host_builds_every_kernel")  # compiles the shaders
         return emulation
 
     def environment(self, **settings):

@@ -1,6 +1,9 @@
 #include "backend/metal/metal_backend.h"
 
 #include <algorithm>
+#include <mutex>
+#include <set>
+#include <utility>
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/metal/crossover.h"
@@ -21,11 +24,12 @@ static_assert(static_cast<int>(Combine::kCopy) == shader::kCopy &&
 
 class MetalBackend final : public Backend {
  public:
-  MetalBackend(int host_threads, Limits limits)
+  MetalBackend(int host_threads, Limits limits, Admission admit)
       : stream_(Device::open(), limits),
         kv_(stream_),
         delta_(stream_),
-        host_threads_(host_threads) {}
+        host_threads_(host_threads),
+        admit_(std::move(admit)) {}
 
   std::string name() const override {
     std::string name = "metal-" + stream_.device().name();
@@ -58,12 +62,14 @@ class MetalBackend final : public Backend {
 
   size_t kv_block_bytes(KvShape shape) const override {
     const size_t bytes = KvOps::block_bytes(shape);
-    stream_.device().kernel(KvOps::kernel_for(shape.head_size, shape.type == KvType::kQ8));
+    const char* kernel = KvOps::kernel_for(shape.head_size, shape.type == KvType::kQ8);
+    prepare(kernel, std::array{kernel});
     return bytes;
   }
   RecurrentBytes delta_bytes(DeltaShape shape) const override {
     const RecurrentBytes bytes = DeltaOps::bytes(shape);
-    for (const char* kernel : DeltaOps::kernels_for(shape)) stream_.device().kernel(kernel);
+    const auto kernels = DeltaOps::kernels_for(shape);
+    prepare(kernels[1], kernels);
     return bytes;
   }
 
@@ -255,11 +261,18 @@ class MetalBackend final : public Backend {
   }
 
  private:
-  // A kernel that this GPU cannot build refuses the model now, and not in its first pass.
+  // A kernel that this GPU cannot build, or gets wrong, refuses the model now and not in a pass.
+  template <typename Names>
+  void prepare(const std::string& part, const Names& kernels) const {
+    const std::scoped_lock lock(prepared_mutex_);
+    if (prepared_.contains(part)) return;
+    if (admit_) admit_(part);
+    for (const auto& kernel : kernels) stream_.device().kernel(kernel);
+    prepared_.insert(part);
+  }
+
   std::unique_ptr<Matrix> matrix_of(MatrixShape shape, int parts, Buffer memory) {
-    for (const std::string& kernel : product_kernels(shape.type)) {
-      stream_.device().kernel(kernel);
-    }
+    prepare(dtype_name(shape.type), product_kernels(shape.type));
     const int thin = thin_rows(*this, shape.type);
     thin_rows_ = std::max(thin_rows_.load(), thin);
     return std::make_unique<MetalMatrix>(shape, parts, std::move(memory), thin);
@@ -281,14 +294,17 @@ class MetalBackend final : public Backend {
   DeltaOps delta_;
   std::unique_ptr<StreamOps> streams_ = make_stream_ops(stream_);
   int host_threads_;
+  Admission admit_;
+  mutable std::mutex prepared_mutex_;
+  mutable std::set<std::string> prepared_;
   std::atomic<int> thin_rows_ = 0;  // the most of any weights that it loaded
   std::shared_ptr<Backend> host_;
 };
 
 }  // namespace
 
-std::shared_ptr<Backend> make_backend(int host_threads, Limits limits) {
-  return std::make_shared<MetalBackend>(host_threads, limits);
+std::shared_ptr<Backend> make_backend(int host_threads, Limits limits, const Admission& admit) {
+  return std::make_shared<MetalBackend>(host_threads, limits, admit);
 }
 
 bool failed(const Backend& backend) {

@@ -1,9 +1,11 @@
 // Apple GPUs. In a build without Metal these come from absent.cpp. docs/metal.md has the design.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "backend/backend.h"
 #include "kapitsa/error.h"
@@ -24,12 +26,19 @@ struct Limits {
   size_t scratch_bytes = size_t{32} << 20;
 };
 
-// Whether this build and this machine have a GPU to try.
+// The self-test comes in parts. Every model needs this one. Each other is named for a weight type,
+// or for a variant of a kernel.
+inline constexpr const char* kCommonPart = "common";
+
+// Hears of each other part when a model first needs it, and may refuse it by throwing Unfit.
+using Admission = std::function<void(const std::string& part)>;
+
+// Whether there is a GPU to try. If its host did not compile, make_backend says so.
 bool present();
 
-// Compiles the shaders, unless another backend or its memory is alive. Throws with Metal's message.
 // `host_threads` is for Backend::host(), as in cpu::make_backend.
-std::shared_ptr<Backend> make_backend(int host_threads = 0, Limits limits = {});
+std::shared_ptr<Backend> make_backend(int host_threads = 0, Limits limits = {},
+                                      const Admission& admit = {});
 
 // Whether this is a Metal backend that a failed command buffer has put out of use. Any thread may
 // ask, even during a pass.
@@ -38,8 +47,12 @@ bool failed(const Backend& backend);
 // Changes whenever a shader does.
 std::string shader_digest();
 
-// Runs every kernel beside the CPU, and describes the first that differs by more than rounding or
-// that breaks the exactness contract.
-std::optional<std::string> self_test(Backend& gpu);
+std::vector<std::string> self_test_parts();
+
+// Runs a part's kernels beside the CPU, and describes the first that differs by more than rounding
+// or that breaks the exactness contract. Throws Unfit if one does not compile. `progress` gets the
+// share that is done, from 0 to 1, and may throw to abandon the test.
+std::optional<std::string> self_test(const std::string& part,
+                                     const std::function<void(double)>& progress = {});
 
 }  // namespace kapitsa::metal

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <filesystem>
 #include <functional>
+#include <iterator>
 #include <random>
 #include <sstream>
 
@@ -26,6 +27,8 @@ constexpr float kHalfTolerance = 0x1p-7F;
 // The two backends round to bytes in different ways, each by up to 2^-8 of the largest value.
 constexpr float kByteTolerance = 0x1p-4F;
 
+constexpr size_t kTrialScratchBytes = size_t{1} << 20;
+
 struct Outcome {
   std::vector<float> values;
   bool exact = true;
@@ -41,7 +44,7 @@ struct Trial {
   std::string kernel;
   std::function<void(Probe&, Outcome&)> run;
   float tolerance = kFloatTolerance;
-  bool optional = false;  // a model that needs its kernel is refused at load, if that is missing
+  std::string part = kCommonPart;  // any other is asked for by MetalBackend::prepare
 };
 
 // For an operation that changes `out`, given two more tables of its shape.
@@ -113,10 +116,14 @@ void try_product(Probe& probe, Outcome& outcome, DType type, int rows) {
 }
 
 // One value in a block becomes many of one magnitude, which the CPU's rounding to 8 bits keeps.
+// Blocks share a scale there, so each value undoes its column's factor.
 void try_rotation(Probe& probe, Outcome& outcome) {
   const Matrix* matrix = probe.rotating_weights({DType::kQ4G64, 9, 640}, 128);
   const std::array rows = {probe.zeros(3, 640), probe.zeros(3, 9)};
-  for (int block = 0; block < 3 * 5; ++block) rows[0].data[128 * block + 43 * block % 128] = 1;
+  for (int block = 0; block < 3 * 5; ++block) {
+    const int at = 128 * block + 43 * block % 128;
+    rows[0].data[at] = 1 / matrix->rotation().factors[at % 640];
+  }
   probe.backend().project(rows[0], std::array{Projection{matrix, nullptr, rows[1]}});
   probe.backend().embed(*matrix, std::array{8, 0, 3}, rows[0]);
   probe.backend().finish();
@@ -427,44 +434,56 @@ std::vector<Trial> row_trials() {
   };
 }
 
-std::vector<Trial> all_trials() {
-  std::vector<Trial> trials = row_trials();
-  const auto add = [&](std::string kernel, float tolerance, auto run, auto... settings) {
-    const auto bound = [=](Probe& probe, Outcome& outcome) { run(probe, outcome, settings...); };
-    const bool optional = kernel.starts_with("product_") || kernel.starts_with("attend_") ||
-                          kernel.starts_with("delta_");
-    trials.push_back({std::move(kernel), bound, tolerance, optional});
-  };
-  for (int type = static_cast<int>(DType::kF32); type < kDTypeCount; ++type) {
-    add("embed", kFloatTolerance, try_embedding, static_cast<DType>(type));
-    trials.back().optional = type != static_cast<int>(DType::kF32);  // loading needs its product
-  }
-  add("embed, on a mapped file,", kFloatTolerance, try_mapping);
-  add("combine, over several command buffers,", kFloatTolerance, try_long_pass);
+template <typename Run, typename... Settings>
+Trial trial_of(std::string part, std::string kernel, float tolerance, Run run,
+               Settings... settings) {
+  const auto bound = [=](Probe& probe, Outcome& outcome) { run(probe, outcome, settings...); };
+  return {std::move(kernel), bound, tolerance, std::move(part)};
+}
+
+// Weight types, attention and the delta rule. A model needs few of them.
+std::vector<Trial> variant_trials() {
+  std::vector<Trial> trials;
+  const auto add = [&](auto... arguments) { trials.push_back(trial_of(arguments...)); };
   for (int index = static_cast<int>(DType::kF32); index < kDTypeCount; ++index) {
     const auto type = static_cast<DType>(index);
-    if (kernel_type(type) != type) continue;
+    const std::string part = type == DType::kF32 ? kCommonPart : dtype_name(type);
+    add(part, "embed", kFloatTolerance, try_embedding, type);
     for (int size = 0; size < 3; ++size) {
-      add(product_kernels(type)[size], kFloatTolerance, try_product, type, 8 << size);
+      add(part, product_kernels(type)[size], kFloatTolerance, try_product, type, 8 << size);
     }
   }
-  add("product_q4g64, after a rotation,", kFloatTolerance, try_rotation);
+  add("q4g64", "product_q4g64, after a rotation,", kFloatTolerance, try_rotation);
+  add(kCommonPart, "store_kv", kHalfTolerance, try_cache, false);
+  add(kCommonPart, "compact_kv", kHalfTolerance, try_cache, true);
+  for (const int size : {64, 128, 256, 512}) {
+    const int heads = size >= 256 ? 7 : 2;  // 7 heads fill a threadgroup
+    const std::string halves = "attend_" + std::to_string(size);
+    const std::string bytes = "attend_q8_" + std::to_string(size);
+    add(size == 64 ? kCommonPart : halves, halves, kHalfTolerance, try_attention, size, 46, heads,
+        KvType::kF16);
+    add(bytes, bytes, kByteTolerance, try_attention, size, 46, heads, KvType::kQ8);
+  }
+  add("delta_advance_128", "delta_prepare, delta_advance_128 or delta_finish", kFloatTolerance,
+      try_delta, 128);
+  add("delta_advance_256", "delta_prepare, delta_advance_256 or delta_finish", kFloatTolerance,
+      try_delta, 130);
+  return trials;
+}
+
+std::vector<Trial> all_trials() {
+  std::vector<Trial> trials = row_trials();
+  std::ranges::move(variant_trials(), std::back_inserter(trials));
+  const auto add = [&](auto... arguments) {
+    trials.push_back(trial_of(kCommonPart, arguments...));
+  };
+  add("embed, on a mapped file,", kFloatTolerance, try_mapping);
+  add("combine, over several command buffers,", kFloatTolerance, try_long_pass);
   add("product_f32, with a norm or a gate,", kFloatTolerance, try_fusing);
   for (const bool by_sigmoid : {false, true}) {
     add("route, sort_uses, list_tiles or route_and_sort", kFloatTolerance, try_experts, by_sigmoid);
   }
-  add("store_kv", kHalfTolerance, try_cache, false);
-  add("compact_kv", kHalfTolerance, try_cache, true);
-  for (const int size : {64, 128, 256, 512}) {
-    const int heads = size >= 256 ? 7 : 2;  // 7 heads fill a threadgroup
-    add("attend_" + std::to_string(size), kHalfTolerance, try_attention, size, 46, heads,
-        KvType::kF16);
-    add("attend_q8_" + std::to_string(size), kByteTolerance, try_attention, size, 46, heads,
-        KvType::kQ8);
-  }
   add("merge_splits", kHalfTolerance, try_attention, 24, 255, 2, KvType::kF16);
-  add("delta_prepare, delta_advance_128 or delta_finish", kFloatTolerance, try_delta, 128);
-  add("delta_advance_256", kFloatTolerance, try_delta, 130);
   add("short_convolution", kFloatTolerance, try_short_convolution);
   add("rank_slices or merge_ranks", kFloatTolerance, try_ranking);
   add("describe_ranks", kFloatTolerance, try_description);
@@ -484,33 +503,48 @@ Outcome run_on(Backend& backend, const Trial& trial) {
   return outcome;
 }
 
+std::optional<std::string> fault_in(const Trial& trial, Backend& gpu, Backend& reference) {
+  const Outcome expected = run_on(reference, trial);
+  const Outcome actual = run_on(gpu, trial);
+  float largest = 0;
+  for (const float value : expected.values) largest = std::max(largest, std::abs(value));
+  for (size_t at = 0; at < expected.values.size(); ++at) {
+    if (std::abs(actual.values[at] - expected.values[at]) <= trial.tolerance * largest) continue;
+    std::ostringstream message;
+    message << "the kernel " << trial.kernel << " gives " << actual.values[at]
+            << " where the CPU gives " << expected.values[at];
+    return message.str();
+  }
+  if (actual.exact) return std::nullopt;
+  return "the kernel " + trial.kernel + " gives a row other bits beside other rows than alone";
+}
+
 }  // namespace
 
-std::optional<std::string> self_test(Backend& gpu) {
-  const std::shared_ptr<Backend> reference = cpu::make_backend(1);
+std::vector<std::string> self_test_parts() {
+  std::vector<std::string> parts;
   for (const Trial& trial : all_trials()) {
-    const Outcome expected = run_on(*reference, trial);
-    Outcome actual;
-    try {
-      actual = run_on(gpu, trial);
-    } catch (const Unbuilt&) {
-      if (trial.optional) continue;
-      throw;
-    }
-    float largest = 0;
-    for (const float value : expected.values) largest = std::max(largest, std::abs(value));
-    for (size_t at = 0; at < expected.values.size(); ++at) {
-      if (std::abs(actual.values[at] - expected.values[at]) <= trial.tolerance * largest) continue;
-      std::ostringstream message;
-      message << "the kernel " << trial.kernel << " gives " << actual.values[at]
-              << " where the CPU gives " << expected.values[at];
-      return message.str();
-    }
-    if (!actual.exact) {
-      return "the kernel " + trial.kernel + " gives a row other bits beside other rows than alone";
-    }
+    if (std::ranges::find(parts, trial.part) == parts.end()) parts.push_back(trial.part);
   }
-  return std::nullopt;
+  return parts;
+}
+
+std::optional<std::string> self_test(const std::string& part,
+                                     const std::function<void(double)>& progress) {
+  std::vector<Trial> trials = all_trials();
+  std::erase_if(trials, [&](const Trial& trial) { return trial.part != part; });
+  if (trials.empty()) return std::nullopt;
+
+  // A backend of its own, since a model's may be in the middle of loading.
+  const std::shared_ptr<Backend> gpu = make_backend(1, {.scratch_bytes = kTrialScratchBytes});
+  const std::shared_ptr<Backend> reference = cpu::make_backend(1);
+  std::optional<std::string> fault;
+  for (int done = 0; done < count_of(trials) && !fault; ++done) {
+    if (progress) progress(static_cast<double>(done) / count_of(trials));
+    fault = fault_in(trials[done], *gpu, *reference);
+  }
+  if (progress) progress(1);
+  return fault;
 }
 
 }  // namespace kapitsa::metal

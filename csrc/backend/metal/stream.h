@@ -24,14 +24,6 @@ namespace kapitsa::metal {
 
 using shader::Pointer;
 
-// In threadgroups.
-struct Grid {
-  int64_t x = 1;
-  int64_t y = 1;
-  int64_t z = 1;
-  int simdgroups = shader::kSimdgroups;
-};
-
 constexpr int64_t groups_for_threads(int64_t count) { return ceil_div(count, shader::kThreads); }
 constexpr int64_t groups_for_simdgroups(int64_t count) {
   return ceil_div(count, shader::kSimdgroups);
@@ -122,7 +114,6 @@ class Stream {
   uint64_t waits() const { return waits_; }
 
  private:
-  struct Objects;
   struct Arena {
     Buffer memory;
     size_t size = 0;
@@ -160,14 +151,15 @@ class Stream {
 
   std::shared_ptr<Device> device_;
   Limits limits_;
-  std::unique_ptr<Objects> objects_;
+  Queue queue_;
   Arena staging_;
   Arena scratch_;
   std::vector<Access> named_;
   std::vector<Wave> waves_;  // of the open command buffer
   std::vector<std::shared_ptr<void>> held_;
-  uint64_t encoder_number_ = 0;
-  int dispatches_ = 0;  // these two count the open command buffer
+  uint64_t encoder_number_ = 0;  // of the open command buffer, or 0
+  bool committed_ = false;       // anything, since the last wait
+  int dispatches_ = 0;           // these two count the open command buffer
   int64_t work_ = 0;
   uint64_t waits_ = 0;
   double queued_ms_ = 0;

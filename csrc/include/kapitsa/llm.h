@@ -21,7 +21,7 @@ struct LoadOptions {
   std::vector<std::string> drafters = {};  // native files of trained drafters or smaller models
   bool context_drafter = true;
   bool mtp_head = true;         // used if the model has one and `drafters` is empty
-  std::string device = "auto";  // "cpu" or "metal"; "auto" takes a GPU that passes its self-test
+  std::string device = "auto";  // "cpu" or "metal"; "auto" tests and times a GPU before taking it
   int threads = 0;              // 0 for the physical cores that the process may use
   int max_context = 0;          // most tokens in a prompt and its reply; 0 for all that fit
   size_t cache_bytes = 0;       // for keeping what was read of earlier prompts

@@ -67,5 +67,5 @@ def kv_note(*setup: object) -> Path:
     return home() / "kv" / digest(*setup, _core.VERSION)
 
 
-def self_test_file() -> bytes:
+def device_notes_file() -> bytes:
     return os.fsencode(home() / "devices" / f"{digest(_core.VERSION)}.txt")

@@ -1,12 +1,19 @@
 """What stderr shows beside warnings and errors: progress, statistics and hints."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from rich.console import Console
-from rich.progress import Progress, ProgressColumn
+from rich.progress import (
+    BarColumn,
+    Progress,
+    ProgressColumn,
+    TaskProgressColumn,
+    TextColumn,
+    TimeElapsedColumn,
+)
 
 from kapitsa._base.errors import notice
 from kapitsa._base.terminal import say
@@ -54,3 +61,17 @@ def progress_bar(
         refresh_per_second=2,
         speed_estimate_period=estimate_seconds,
     )
+
+
+@contextmanager
+def task_bar(description: str) -> Iterator[Callable[[float], None]]:
+    """Gives a function that takes the share that is done."""
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+    )
+    with progress_bar(*columns) as progress:
+        task = progress.add_task(description, total=1)
+        yield lambda done: progress.update(task, completed=done)

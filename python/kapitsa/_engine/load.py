@@ -5,8 +5,8 @@ from typing import Any
 
 from kapitsa import _core
 from kapitsa._base import checks
-from kapitsa._base.errors import UnfitError, notice
-from kapitsa._base.home import budget_file, expand, self_test_file
+from kapitsa._base.home import budget_file, expand
+from kapitsa._engine.device import BackendFor, load_on_device
 from kapitsa._engine.disk_cache import open_disk_cache
 from kapitsa._engine.drafting import Draft, Drafting, Location, wanted_drafters
 from kapitsa._engine.kv import KV_TYPES, choose_kv
@@ -49,7 +49,8 @@ def load(
             MTP head, or else a small model if that can pay.
         quantize: "none", "q8" or "q4". "auto" is "q8", and leaves quantised weights and
             native files as they are.
-        device: "cpu" or "metal". "auto" is Metal if it passes its self-test and can run the model.
+        device: "cpu" or "metal". "auto" is Metal if it passes its self-test and can run the model,
+            unless the CPU is clearly faster at the first load.
         threads: By default, the physical cores that the process may use.
         max_context: The most tokens in a prompt and its reply; by default, the model's limit, or
             as many as fit in memory.
@@ -81,8 +82,9 @@ def load(
         template = read_template_file(expand(checks.location("chat_template", chat_template)))
     disk = open_disk_cache(cache_dir, cache_dir_mb)
 
-    def load_on(backend: _core.Backend) -> Runtime:
-        target = load_target(name, quantize, backend, lora)
+    def load_on(backend_for: BackendFor) -> Runtime:
+        target = load_target(name, quantize, backend_for, lora)
+        backend = target.builder.backend
         if template is not None:
             target = replace(target, settings=replace(target.settings, chat_template=template))
         choose_kv(target.builder, kv, target.weights_digest)
@@ -110,17 +112,7 @@ def load(
         return runtime
 
     count = 0 if threads is None else checks.integer("threads", threads, range(1, 1025))
-    chosen = _core.Device(checks.choice("device", device, DEVICES), count, self_test_file())
-    if chosen.refusal is not None:
-        notice(f"running on the CPU, because Metal cannot be used: {chosen.refusal}")
-    try:
-        return LLM(load_on(chosen.backend))
-    except UnfitError as error:
-        if not chosen.fall_back():
-            raise
-        notice(f"running on the CPU, because Metal cannot run {name}: {error}")
-    # Outside the handler, whose traceback holds what was loaded on the GPU.
-    return LLM(load_on(chosen.backend))
+    return LLM(load_on_device(checks.choice("device", device, DEVICES), count, name, load_on))
 
 
 def load_runtime(*arguments: Any, **options: Any) -> Runtime:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from kapitsa import _core
 from kapitsa._base.home import digest, expand
+from kapitsa._engine.device import BackendFor
 from kapitsa._formats.settings import Settings
 from kapitsa._loading.loader import open_model
 from kapitsa._loading.source import NO_ADAPTER, hub_name
@@ -37,10 +38,11 @@ def _full_name(name: str) -> str:
 
 
 def load_target(
-    name: str, quantize: str, backend: _core.Backend, adapter: str | None = None
+    name: str, quantize: str, backend: _core.Backend | BackendFor, adapter: str | None = None
 ) -> Target:
     def build(file: _core.NativeFile, settings: Settings) -> Target:
-        builder = _core.EngineBuilder(file, backend, _core.usable_memory("/"))
+        chosen = backend(file) if callable(backend) else backend
+        builder = _core.EngineBuilder(file, chosen, _core.usable_memory("/"))
         lines = (line.split("=") for line in file.read("spec").decode().splitlines())
         tokenizer = file.read("tokenizer") if file.has("tokenizer") else None
         return Target(

@@ -3,17 +3,16 @@
 import contextlib
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
-from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from kapitsa import _core
 from kapitsa._base.errors import KapitsaError
-from kapitsa._base.progress import progress_bar
+from kapitsa._base.progress import task_bar
 from kapitsa._chat.prompt.token_bytes import token_bytes
 from kapitsa._formats.settings import Settings
 from kapitsa._formats.tensors import Tensor
@@ -53,14 +52,14 @@ def convert(
     for name, values in checkpoint.spec.constants().items():
         _write_vector(writer, name, values)
     types = native_types(checkpoint, settings.quantize)
-    with _progress(f"Converting {label}") as progress:
+    with task_bar(f"Converting {label}") as progress:
         _write_tensors(writer, checkpoint.tensors, types, progress)
     for name, shards in checkpoint.tables.items():
-        copying = _progress(f"Copying the n-gram table of {label}")
+        copying = task_bar(f"Copying the n-gram table of {label}")
         with copying if alone else contextlib.nullcontext(lambda _: None) as progress:
             write_table(writer, name, shards, alone, progress)
     if CALIBRATED in types.values():
-        with _progress(f"Calibrating {label}") as progress:
+        with task_bar(f"Calibrating {label}") as progress:
             calibrate(writer, checkpoint, types, own_text, progress)
     writer.finish()
 
@@ -70,20 +69,6 @@ def _write_vector(writer: _core.NativeWriter, name: str, values: ArrayLike) -> N
     writer.write_rows(
         writer.add_tensor(name, "f32", 1, len(floats)), 0, "f32", floats.view(np.uint8)
     )
-
-
-@contextlib.contextmanager
-def _progress(description: str) -> Iterator[Callable[[float], None]]:
-    """Gives a function that takes the share that is done."""
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TaskProgressColumn(),
-        TimeElapsedColumn(),
-    )
-    with progress_bar(*columns) as progress:
-        task = progress.add_task(description, total=1)
-        yield lambda done: progress.update(task, completed=done)
 
 
 def _write_tensors(

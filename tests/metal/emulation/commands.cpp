@@ -61,7 +61,7 @@ struct Encoder : Object {
     dispatches.push_back(
         {pipeline->kernel, arguments, groups, static_cast<int>(threads.width), barriers});
     ++value("dispatches");
-    if (runs_of(*pipeline->kernel)++ == 0) --value("unused_kernels");
+    ++runs_of(*pipeline->kernel);
   }
   void barrier(MTLBarrierScope scope) {
     check_open();

@@ -20,7 +20,7 @@
 //   dispatches, command_buffers, waits, buffers, live_objects, live_buffers
 //   shared_bytes      in buffers that were not copied
 //   unwired           buffers that were used outside the residency set
-//   unused_kernels    those that were compiled and have not run
+//   ran <kernel>, compiled <variant>
 //   matrix_products
 //   threadgroups      of product kernels
 //   idle_threadgroups those of them that ended before any operation across lanes

@@ -8,7 +8,7 @@
 #include <cstdlib>
 #include <fstream>
 #include <iterator>
-#include <set>
+#include <utility>
 
 namespace emulation {
 namespace {
@@ -16,26 +16,20 @@ namespace {
 constexpr size_t kMostThreadgroupBytes = 32 << 10;
 
 struct Library : Object {
-  explicit Library(const Kernel* table) : kernels(table) {}
-  Object* names() const {
-    auto* array = new Array;
-    for (const Kernel* kernel = kernels; kernel->name != nullptr; ++kernel) {
-      array->elements.emplace_back(autorelease(new String(kernel->name)));
-    }
-    return autorelease(array);
-  }
+  Library(const Kernel* table, std::string chosen) : kernels(table), variant(std::move(chosen)) {}
   Object* function(String* name) const {
     for (const Kernel* kernel = kernels; kernel->name != nullptr; ++kernel) {
-      if (name->text == kernel->name) return new Pipeline(*kernel);
+      if (name->text == kernel->name && name->text.find(variant) != std::string::npos)
+        return new Pipeline(*kernel);
     }
     return nullptr;
   }
   Method find(std::string_view selector) const override {
-    static const Methods methods = {{"functionNames", method<&Library::names>()},
-                                    {"newFunctionWithName:", method<&Library::function>()}};
+    static const Methods methods = {{"newFunctionWithName:", method<&Library::function>()}};
     return find_in(methods, selector);
   }
   const Kernel* kernels;
+  std::string variant;
 };
 
 // The folder caches libraries by their source, and has a program `compile` that makes one.
@@ -98,12 +92,14 @@ Object* new_library(const std::string& source, const CompileOptions* options, Ob
   check(!options->fast_math && !options->fast_functions, "fast math is on");
   const char* damage = fails_now("failing_library") ? "\nan injected mistake\n" : "";
   std::string log;
-  const Kernel* kernels = compile(source + damage, log);
-  static std::set<const Kernel*> known;
-  for (const Kernel* kernel = kernels; kernel != nullptr && kernel->name != nullptr; ++kernel) {
-    if (known.insert(kernel).second) ++value("unused_kernels");
-  }
-  if (kernels != nullptr) return new Library(kernels);
+  // The first line chooses a variant. Without inlining, all of them compile as fast as a few, so
+  // the file is compiled whole and the others are hidden.
+  const std::string only = source.substr(0, source.find('\n'));
+  const size_t start = only.find('(') + 1;
+  const std::string variant = start > 0 ? only.substr(start, only.find(',') - start) : "";
+  ++value(("compiled " + variant).c_str());
+  const Kernel* kernels = compile(source.substr(only.size() + 1) + damage, log);
+  if (kernels != nullptr) return new Library(kernels, variant);
   *error = make_error(log);
   return nullptr;
 }

@@ -60,9 +60,7 @@ Object* autorelease(Object* object) {
 void register_class(const Class* symbol) noexcept { classes().insert(symbol); }
 
 Method Array::find(std::string_view selector) const {
-  static const Methods methods = {{"count", method<&Array::count>()},
-                                  {"firstObject", method<&Array::first>()},
-                                  {"objectAtIndex:", method<&Array::at>()}};
+  static const Methods methods = {{"firstObject", method<&Array::first>()}};
   return find_in(methods, selector);
 }
 

@@ -104,9 +104,7 @@ struct String : Object {
 };
 
 struct Array : Object {
-  size_t count() const { return elements.size(); }
-  Object* at(size_t index) const { return elements.at(index).get(); }
-  Object* first() const { return elements.empty() ? nullptr : at(0); }
+  Object* first() const { return elements.empty() ? nullptr : elements[0].get(); }
   Method find(std::string_view selector) const override;
   std::vector<Strong<Object>> elements;
 };

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from kapitsa import KapitsaError, _core
-from kapitsa._base.home import self_test_file
 from kapitsa._base.terminal import say
 from kapitsa._cli import flags
 from kapitsa._cli.check import quality
 from kapitsa._cli.check.differences import Finding, Logits, compare_logits, compare_tokens
 from kapitsa._cli.prompts import argument_text, as_prompt
+from kapitsa._engine.device import metal_faults
 from kapitsa._engine.load import load_runtime
 from kapitsa._engine.request import Options
 from kapitsa._engine.runtime import Runtime
@@ -56,7 +56,7 @@ def _findings(
     model, backend = runtime.model, runtime.backend
     on_metal = backend.name.startswith("metal")
     if on_metal or (arguments.device == "auto" and _core.metal_present()):
-        yield "Metal's kernels against the CPU's", _kernels(backend if on_metal else None)
+        yield "Metal's kernels against the CPU's", _kernels()
 
     greedy: Options = {
         "max_tokens": arguments.max_tokens,
@@ -117,9 +117,9 @@ def _findings(
         yield f"{peer.name} against {backend.name}", compare_logits(plain, logits, isa == own_isa)
 
 
-def _kernels(backend: _core.Backend | None) -> Finding:
+def _kernels() -> Finding:
     try:
-        fault = _core.test_metal(backend or _core.metal_backend(1), self_test_file())
+        fault = metal_faults()
     except KapitsaError as error:
         fault = str(error)
     return Finding("close", "all within rounding") if fault is None else Finding("FAULT", fault)

@@ -23,9 +23,7 @@ __attribute__((objc_root_class))
 @end
 
 @interface NSArray<Element> : NSObject
-- (NSUInteger)count;
 - (Element)firstObject;
-- (Element)objectAtIndex:(NSUInteger)index;
 @end
 
 @interface NSError : NSObject

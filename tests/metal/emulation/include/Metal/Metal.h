@@ -49,7 +49,6 @@ SINCE_MACOS_15
 @end
 
 @protocol MTLLibrary <NSObject>
-- (NSArray<NSString*>*)functionNames;
 - (id<MTLFunction>)newFunctionWithName:(NSString*)name;
 @end
 

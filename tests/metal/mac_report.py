@@ -13,15 +13,15 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import kapitsa
-from harness.timing import median_ms
 from kapitsa import _core
-from kapitsa._base.home import self_test_file
+from kapitsa._engine.device import metal_faults
 
-_ROOT = Path(__file__).resolve().parents[1]
+_ROOT = Path(__file__).resolve().parents[2]
 _MODEL = "mlx-community/Qwen3-4B-4bit"
 _ROWS = (1, 2, 3, 4, 8, 16, 32)
 _LONGEST_S = 1800  # for one part
@@ -80,7 +80,8 @@ def _figures(
     for rows in _ROWS:
         one_pass = functools.partial(read_chain, _tokens(rows))
         one_pass()
-        figures[f"{rows}-row pass, ms"] = median_ms(one_pass, arguments.repeats)
+        seconds = timeit.repeat(one_pass, number=1, repeat=arguments.repeats)
+        figures[f"{rows}-row pass, ms"] = 1000 * statistics.median(seconds)
     return figures
 
 
@@ -129,7 +130,7 @@ def _test_kernels(arguments: argparse.Namespace) -> str:
     if arguments.device != "metal":
         return "Not run: it needs Metal."
     started = time.perf_counter()
-    if fault := _core.test_metal(_core.metal_backend(1), self_test_file()):
+    if fault := metal_faults():
         sys.exit(fault)
     return f"Passed, in {time.perf_counter() - started:.1f} s with compiling."
 

@@ -5,7 +5,6 @@
 #include <cstring>
 #include <utility>
 
-#include "backend/metal/objects.h"
 #include "base/check.h"
 #include "base/clock.h"
 
@@ -25,30 +24,12 @@ std::atomic<uint64_t> encoders_opened = 0;
 
 }  // namespace
 
-struct Stream::Objects {
-  id<MTLCommandQueue> queue;
-  id<MTLCommandBuffer> commands;
-  id<MTLComputeCommandEncoder> encoder;  // concurrent
-  std::vector<id<MTLCommandBuffer>> committed;
-};
-
 Stream::Stream(std::shared_ptr<Device> device, Limits limits)
     : device_(std::move(device)),
       limits_(limits),
-      objects_(std::make_unique<Objects>()),
+      queue_(device_->driver()),
       staging_{device_->allocate(kStagingBytes), kStagingBytes},
-      scratch_{device_->allocate(limits.scratch_bytes), limits.scratch_bytes} {
-  @autoreleasepool {
-    objects_->queue = [device_->objects().device newCommandQueue];
-#if KAPITSA_SDK_15
-    if (@available(macOS 15.0, *)) {
-      id<MTLResidencySet> residency = device_->objects().residency;
-      if (residency != nil) [objects_->queue addResidencySet:residency];
-    }
-#endif
-  }
-  require(objects_->queue != nil, "Metal cannot make a command queue");
-}
+      scratch_{device_->allocate(limits.scratch_bytes), limits.scratch_bytes} {}
 
 Stream::~Stream() { drain(); }
 
@@ -94,30 +75,21 @@ std::byte* Stream::take(Arena& arena, size_t bytes) {
 }
 
 void Stream::open_encoder() {
-  @autoreleasepool {
-    objects_->commands = [objects_->queue commandBuffer];
-    objects_->encoder =
-        [objects_->commands computeCommandEncoderWithDispatchType:MTLDispatchTypeConcurrent];
+  if (queue_.open()) {
+    encoder_number_ = ++encoders_opened;
+    return;
   }
-  encoder_number_ = ++encoders_opened;
-  if (objects_->encoder != nil) return;
   failure_ = "Metal cannot make a command buffer";
   finish();
 }
 
-// Besides making a buffer resident, this orders the command buffers that share it.
 void Stream::declare_named() {
   for (const Access& access : named_) {
     Allocation* allocation = access.allocation;
     if (allocation->declared_to.load(std::memory_order_relaxed) == encoder_number_) continue;
     hold(*allocation);
     allocation->declared_to.store(encoder_number_, std::memory_order_relaxed);
-    const MTLResourceUsage usage = allocation->file_pages
-                                       ? MTLResourceUsageRead
-                                       : MTLResourceUsageRead | MTLResourceUsageWrite;
-    @autoreleasepool {
-      [objects_->encoder useResource:allocation->object->buffer usage:usage];
-    }
+    queue_.declare(*allocation->object, /*writable=*/!allocation->file_pages);
   }
 }
 
@@ -171,7 +143,7 @@ void Stream::add_row_step(const shader::RowStep& step) {
 
 // A cut parts dispatches that could have run together, except after a norm, which all wait for.
 bool Stream::due_for_commit() const {
-  const int usual = objects_->committed.empty() ? kFirstDispatches : kDispatchesPerCommit;
+  const int usual = committed_ ? kDispatchesPerCommit : kFirstDispatches;
   return dispatches_ >= 2 * usual ||
          (dispatches_ >= usual && waves_.back().size() == 1 && waves_.back()[0].row_steps &&
           first_free_wave() == waves_.size());
@@ -190,7 +162,7 @@ void Stream::encode(std::string_view kernel, std::span<const std::byte> argument
   }
 
   if (due_for_commit() || work_ + work > limits_.work) commit();
-  if (objects_->encoder == nil) open_encoder();
+  if (encoder_number_ == 0) open_encoder();
   declare_named();
   const size_t index = first_free_wave();
   Wave& wave = index < waves_.size() ? waves_[index] : waves_.emplace_back();
@@ -200,25 +172,14 @@ void Stream::encode(std::string_view kernel, std::span<const std::byte> argument
 }
 
 void Stream::commit() {
-  if (objects_->encoder == nil) return;
-  device_->update_residency();
-  objects_->committed.push_back(objects_->commands);
-  @autoreleasepool {
-    for (const Wave& wave : waves_) {
-      if (&wave != waves_.data()) [objects_->encoder memoryBarrierWithScope:MTLBarrierScopeBuffers];
-      for (const auto& [kernel, arguments, grid, accesses, row_steps] : wave) {
-        [objects_->encoder setComputePipelineState:kernel->pipeline];
-        [objects_->encoder setBytes:arguments.data() length:arguments.size() atIndex:0];
-        [objects_->encoder
-             dispatchThreadgroups:MTLSizeMake(grid.x, grid.y, grid.z)
-            threadsPerThreadgroup:MTLSizeMake(grid.simdgroups * shader::kLanes, 1, 1)];
-      }
-    }
-    [objects_->encoder endEncoding];
-    [objects_->commands commit];
-    objects_->encoder = nil;
-    objects_->commands = nil;
+  if (encoder_number_ == 0) return;
+  for (const Wave& wave : waves_) {
+    if (&wave != waves_.data()) queue_.barrier();
+    for (const Dispatch& each : wave) queue_.dispatch(*each.kernel, each.arguments, each.grid);
   }
+  queue_.commit();
+  encoder_number_ = 0;
+  committed_ = true;
   waves_.clear();
   dispatches_ = 0;
   work_ = 0;
@@ -227,19 +188,9 @@ void Stream::commit() {
 void Stream::drain() {
   commit();
   const double started = steady_ms();
-  double own_ms = 0;
-  @autoreleasepool {
-    if (!objects_->committed.empty()) [objects_->committed.back() waitUntilCompleted];
-    for (id<MTLCommandBuffer> commands : objects_->committed) {
-      // Those that share no buffer with the last may complete after it.
-      if ([commands status] < MTLCommandBufferStatusCompleted) [commands waitUntilCompleted];
-      own_ms += 1e3 * ([commands GPUEndTime] - [commands GPUStartTime]);
-      if ([commands status] != MTLCommandBufferStatusCompleted && failure_.empty()) {
-        failure_ = message_of([commands error]);
-      }
-    }
-    objects_->committed.clear();
-  }
+  const auto [own_ms, failure] = queue_.wait();
+  committed_ = false;
+  if (failure_.empty()) failure_ = failure;
   failed_ = !failure_.empty();
   queued_ms_ += std::max(0.0, steady_ms() - started - own_ms - kHandoverMs);
   gpu_ms_ += own_ms;
