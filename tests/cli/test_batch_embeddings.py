@@ -7,6 +7,7 @@ from scipy.special import expit
 
 from support.batches import read_lines, write_rows
 from support.encoders import reference, write_modules
+from support.mock_hub import REPO, MockHub
 
 
 def test_embeddings_resume_and_belong_to_their_model(kapitsa_command, tiny_encoder, tmp_path):
@@ -36,3 +37,16 @@ def test_a_reranker_takes_rows_with_a_query(kapitsa_command, tiny_encoder, tmp_p
     (result,) = read_lines(tmp_path / "out")[0]["response"]["body"]["results"]
     expected = expit(reference(tiny_encoder("rerank"), "rerank")("a", "b c")[0])
     assert result["relevance_score"] == pytest.approx(expected, abs=2e-5)
+
+
+def test_a_pulled_encoder_needs_the_hub_no_more(
+    kapitsa_command, tiny_encoder, tmp_path, monkeypatch
+):
+    hub = MockHub()
+    hub.publish(tiny_encoder("embed"))
+    hub.serve_this_process(monkeypatch, tmp_path / "hub")
+    pulled = kapitsa_command("pull", REPO)
+    hub.stop()
+    assert (pulled.status, REPO in pulled.out) == (0, True)
+    source = write_rows(tmp_path / "in.jsonl", [{"input": "a"}])
+    assert kapitsa_command("batch", REPO, source, tmp_path / "out").status == 0

@@ -4,22 +4,27 @@ import argparse
 
 from kapitsa._base.terminal import say
 from kapitsa._cli import flags
+from kapitsa._cli.any_model import Loader, add_pooling_flag
 from kapitsa._cli.list import listing
 from kapitsa._loading.inventory import find
 from kapitsa._loading.loader import open_model
+from kapitsa._loading.remote import waiting_once
 from kapitsa._loading.source import Source, native_path
 from kapitsa._loading.stored import stored_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser)
+    add_pooling_flag(parser)
 
 
+@waiting_once()
 def main(arguments: argparse.Namespace) -> int:
-    if _is_trained_drafter(arguments):  # which cannot be loaded without its target
+    loader = Loader(arguments, arguments.model)
+    if not loader.encoder() and _is_trained_drafter(arguments):  # which needs its target to load
         open_model(arguments.model, arguments.quantize, lambda *_: None, drafting=True)
     else:
-        flags.load(arguments).close()
+        loader.load().close()
     if model := find(arguments.model):
         say(listing([model]))
     return 0

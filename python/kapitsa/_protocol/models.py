@@ -191,7 +191,8 @@ class Models:
             except Exception as error:
                 failure = f"{listing.name} cannot be loaded: {one_line(error)}"
                 notice(failure, logging.ERROR)
-                slot.failure = _FOLDERS.sub("", failure)  # clients are not told where a file lies
+                # Clients are not told where a file lies, nor the advice on what else is here.
+                slot.failure = _FOLDERS.sub("", failure).partition(". ")[0]
             if slot.model is None:
                 del self._slots[listing]
 
