@@ -89,8 +89,12 @@ HISTORIES = {
     "an image in a tool message": (chat("{}", [IMAGE_URL]), [NO_IMAGE]),
     "an image in an output": (responses("{}", [INPUT_IMAGE]), [NO_IMAGE]),
     "an image in a question that got no answer": (
-        (CHAT, {"messages": turns(("user", [IMAGE_URL]), ("user", "Never mind."))}),
+        (CHAT, {"messages": turns(("user", [text("See"), IMAGE_URL]), ("user", "Never mind."))}),
         [NO_IMAGE, "Never mind."],
+    ),
+    "an image before a question that got no answer": (
+        (CHAT, {"messages": turns(("user", [IMAGE_URL]), ("user", "See"), ("user", "Forget it."))}),
+        [NO_IMAGE, "Forget it."],
     ),
     "an image in an earlier question": (
         (MESSAGES, {"messages": turns(("user", [IMAGE]), ("assistant", "No."), ("user", "Why?"))}),
@@ -294,6 +298,20 @@ ANSWERED = turns(("user", "a"), ("assistant", "b"))
 def test_a_picture_beside_the_newest_question_is_refused(server, messages, field):
     response = server.ask(CHAT, GOOD | {"messages": messages})
     assert_refused(server, response, CHAT, 400, f"messages{field} must be")
+
+
+@pytest.mark.parametrize(
+    ("path", "key", "picture"),
+    [
+        (CHAT, "messages", {"content": [IMAGE_URL]}),
+        (CHAT, "messages", {"content": "", "images": [PICTURE]}),
+        (MESSAGES, "messages", {"content": [IMAGE]}),
+        (RESPONSES, "input", {"content": [INPUT_IMAGE]}),
+    ],
+)
+def test_pictures_alone_belong_to_the_question_after_them(server, path, key, picture):
+    asked = [*ANSWERED, *[{"role": "user", **picture}] * 2, *ASK]
+    assert_refused(server, server.ask(path, BODIES[path] | {key: asked}), path, 400, f"{key}[2].")
 
 
 def test_a_picture_that_is_an_item_after_the_question_is_refused(server):

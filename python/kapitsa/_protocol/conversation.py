@@ -31,6 +31,7 @@ class History:
         self.messages: list[Json] = []
         self._media: dict[str, None] = {}  # where a note stands for them
         self._question: list[str] = []  # the places of the newest question's parts
+        self._checked = 0  # how many of those are known to be media
 
     def add(self, role: str, content: str, **more: object) -> None:
         given = {key: value for key, value in more.items() if value}
@@ -44,7 +45,16 @@ class History:
         return separator.join(text for text in texts if text is not None)
 
     def set_question(self, listed: list[Fields]) -> None:
-        self._question = [part.path("type") for part in listed]
+        """A message of pictures alone belongs to the one right after it. One with words does not,
+        so that its sender can go on after the refusal."""
+        follows = bool(self.messages) and self.messages[-1]["role"] == "user"
+        if not (follows and self._question_is_media()):
+            self._question, self._checked = [], 0
+        self._question += [part.path("type") for part in listed if part.peek("text") != ""]
+
+    def _question_is_media(self) -> bool:
+        unchecked, self._checked = self._question[self._checked :], len(self._question)
+        return all(place in self._media for place in unchecked)
 
     def add_to_question(self, part: Fields) -> None:
         self._question.append(part.path("type"))
