@@ -63,10 +63,11 @@ def test_tools_beyond_the_context_are_refused_before_any_is_compiled(server, ask
 def test_equal_grammars_are_compiled_once(server, asked):
     tools = (custom('start: "a"', f"c{n}") for n in range(5))
     assert server.ask(RESPONSES, offering(*tools)).status == 200
+    assert [request for _, request in asked].count("accepts") == 1
+    asked.clear()  # the grammar of their calls was compiled too
     for _ in range(2):
         assert server.ask(CHAT, GOOD | {"n": 3, "json_schema": {"const": "once"}}).status == 200
-    requests = [request for _, request in asked]
-    assert (requests.count("accepts"), requests.count("compile")) == (1, 1)
+    assert [request for _, request in asked].count("compile") == 1
 
 
 def test_compiling_ends_when_the_client_leaves(server, asked, monkeypatch):

@@ -1,9 +1,11 @@
 """Tool calls, in both of Qwen's forms and through both APIs."""
 
 import json
+import threading
 
 import pytest
 
+from kapitsa._chat.grammar.matcher import Grammar
 from support.agent import agent_tokenizer, turns
 from support.llms import load
 from support.serving import serving
@@ -125,3 +127,17 @@ def test_a_template_without_tools_gets_the_generic_form(tiny):
     assert f"<tools>\n{json.dumps(TOOLS[0])}\n</tools>" in prompt
     assert "user\nThe tool returned: saved\n" in prompt
     assert second.usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1
+
+
+def test_the_engine_does_not_wait_for_a_loose_tools_grammar(server, monkeypatch):
+    def noted(grammar, lark):
+        threads.append(threading.current_thread().name)
+        compile_(grammar, lark)
+
+    threads, compile_ = [], Grammar.compile
+    monkeypatch.setattr(Grammar, "compile", noted)
+    tools = [{"type": "function", "function": {"name": "loose", "parameters": {"type": "object"}}}]
+    with server.saying(written(server.form, "loose", {})):
+        reply = server.chat(ASK, tools=tools, reasoning_effort="none")
+    assert reply.choices[0].message.tool_calls[0].function.name == "loose"
+    assert [name.startswith("kapitsa-server") for name in threads] == [True]

@@ -9,7 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -262,11 +262,21 @@ class Run:
     async def work(self) -> None:
         waiting = iter(range(self.unfinished))
         try:
+            if self._jobs and self.endpoint.request.tools.tools and not self.endpoint.prompt_only:
+                await self._service.in_thread("grammars", self._compile_calls)
             async with asyncio.TaskGroup() as group:
                 for _ in range(min(self.unfinished, _CHOICES_AT_ONCE)):
                     group.create_task(self._work_on(waiting))
         finally:
             self._over.set()
+
+    def _compile_calls(self) -> None:
+        """Or else the engine would when a call opens, while every other reply waits. A failure
+        matters only then, and comes again."""
+        parser = self._jobs[0].parser
+        if parser.calls is not None and parser.answer is None:
+            with suppress(Exception), without_forks():
+                parser.calls.after_opening()
 
     def fail(self, error: ApiError) -> None:
         """Raised by `next_events`, after the events that have come already."""
