@@ -84,6 +84,7 @@ FORMS = {name: save(CLEAN) for name, save in SAVED.items()} | {
     "padding": CLEAN.replace("city,zip,country", ' City , zip, "COUNTRY "').replace('1,"', '1, "'),
     "a further separator": CLEAN.replace("country\n", "country,\n"),
     "other columns of one name": CLEAN.replace("country\n", "country,zip\n"),
+    "no-break spaces": CLEAN.replace(" ", "\u00a0"),
     "accents apart": CLEAN.replace("ü", "u\u0308"),
 }
 

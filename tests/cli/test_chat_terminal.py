@@ -100,6 +100,20 @@ def test_an_error_or_ctrl_c_leaves_the_chat_as_it_was(terminal):
     assert terminal.questions() == ["one"]
 
 
+def test_ctrl_c_stops_a_reply_and_the_terminal_is_left_as_it_was(tiny, tmp_path):
+    endless = ("--ignore-eos", "--temperature=5", "--no-markdown", "--threads=1")
+    terminal = Terminal(tmp_path, "chat", tiny, *endless)
+    terminal.wait_for(READY)
+    terminal.child.send(f"hi{ENTER}")
+    terminal.wait_for("\ufffd")
+    terminal.enter(CTRL_C)
+    assert "^C" not in terminal.raw
+    assert terminal.questions() == ["hi"]
+    terminal.child.send(f"/exit{ENTER}")
+    terminal.wait_for(pexpect.EOF)
+    assert terminal.child.getecho()
+
+
 def test_a_loaded_text_commands_nothing(terminal):
     message = {"role": "system", "content": "\x1b]0;mine\x07"}
     (terminal.folder / "theirs.json").write_text(json.dumps([message]))

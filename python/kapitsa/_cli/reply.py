@@ -58,7 +58,7 @@ def showing_progress(options: Options) -> Iterator[Options]:
         return
     left = TextColumn("tokens, {task.fields[left]} left")
     bar = progress_bar(
-        TextColumn("Reading the prompt"), BarColumn(), MofNCompleteColumn(), left, transient=True
+        TextColumn("Reading the prompt"), BarColumn(20), MofNCompleteColumn(), left, transient=True
     )
     task = bar.add_task("", left="")
 

@@ -11,8 +11,8 @@ _BRACES = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 
 def plain(cell: str) -> str:
-    """The same however it was padded, and however its accents were stored."""
-    return unicodedata.normalize("NFC", cell.strip())
+    """The same however it was padded, and however its accents and spaces were stored."""
+    return unicodedata.normalize("NFC", cell.strip()).replace("\u00a0", " ")
 
 
 def column_name(cell: str) -> str:

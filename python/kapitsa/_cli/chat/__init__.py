@@ -2,7 +2,8 @@
 
 import argparse
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 
 from kapitsa import KapitsaError
 from kapitsa._base.progress import status
@@ -36,7 +37,13 @@ def main(arguments: argparse.Namespace) -> int:
     conversation = Conversation(runtime, options, opening_messages(arguments), markdown)
 
     interactive = sys.stdin.isatty()
-    for entry in _typed() if interactive else _piped():
+    with closing(_typed() if interactive else _piped()) as entries:
+        _converse(conversation, entries, interactive)
+    return 0
+
+
+def _converse(conversation: Conversation, entries: Iterator[str], interactive: bool) -> None:
+    for entry in entries:
         text = without_blank_ends(entry).rstrip()
         text = text if "\n" in text else text.lstrip()  # pasted code keeps its indentation
         if text == "/exit":
@@ -50,17 +57,16 @@ def main(arguments: argparse.Namespace) -> int:
             if not interactive:
                 raise
             say(f"kapitsa: error: {error}; the conversation is unchanged", file=sys.stderr)
-    return 0
 
 
-def _typed() -> Iterator[str]:
+def _typed() -> Generator[str, None, None]:
     from kapitsa._cli.chat.editor import read_entries  # prompt_toolkit is slow to import
 
     status("Type a message, or /help.")
     return read_entries()
 
 
-def _piped() -> Iterator[str]:
+def _piped() -> Generator[str, None, None]:
     lines: list[str] = []
     for line in decode_lines(sys.stdin.buffer, "standard input"):
         lines.append(line.removesuffix("\\"))

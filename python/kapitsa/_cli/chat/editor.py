@@ -3,7 +3,10 @@
 import os
 import select
 import sys
-from collections.abc import Iterator
+import termios
+import tty
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
@@ -46,7 +49,7 @@ def _tab(event: KeyPressEvent) -> None:
     event.current_buffer.insert_text("\t")
 
 
-def read_entries() -> Iterator[str]:
+def read_entries() -> Generator[str, None, None]:
     """Until Ctrl-D. Ctrl-C drops what has been typed."""
     os.environ["PROMPT_TOOLKIT_NO_CPR"] = "1"  # the terminal's answer would pass for a paste
     session: PromptSession[str] = PromptSession(
@@ -63,4 +66,19 @@ def read_entries() -> Iterator[str]:
             continue
         except EOFError:
             return
-        yield entry
+        with _without_echo():
+            yield entry
+
+
+@contextmanager
+def _without_echo() -> Iterator[None]:
+    """Keys that are pressed during a reply would move the cursor while it is being drawn. They
+    show at the next prompt."""
+    usual = termios.tcgetattr(sys.stdin)
+    silent = list(usual)
+    silent[tty.LFLAG] &= ~termios.ECHO
+    termios.tcsetattr(sys.stdin, termios.TCSANOW, silent)
+    try:
+        yield
+    finally:
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, usual)
