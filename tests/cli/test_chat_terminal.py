@@ -50,14 +50,17 @@ class Terminal:
         return [message["content"] for message in messages if message["role"] == "user"]
 
 
+def reciting(folder, pieces, last):
+    tokenizer = make_tokenizer(size=320 - len(pieces))
+    tokenizer.add_tokens(pieces)
+    reciter = make_reciter(tokenizer, ["\n", *pieces, last])
+    return save_model(folder / "model", reciter, tokenizer=tokenizer)
+
+
 @pytest.fixture(scope="module")
 def terminal(tmp_path_factory):
-    tokenizer = make_tokenizer(size=320 - len(REPLY))
-    tokenizer.add_tokens(REPLY)
-    reciter = make_reciter(tokenizer, ["\n", *REPLY, END])
     folder = tmp_path_factory.mktemp("chat")
-    model = save_model(folder / "model", reciter, tokenizer=tokenizer)
-    terminal = Terminal(folder, "chat", model, "--threads=1")
+    terminal = Terminal(folder, "chat", reciting(folder, REPLY, END), "--threads=1")
     terminal.wait_for(READY)
     yield terminal
     terminal.child.sendeof()
@@ -100,14 +103,15 @@ def test_an_error_or_ctrl_c_leaves_the_chat_as_it_was(terminal):
     assert terminal.questions() == ["one"]
 
 
-def test_ctrl_c_stops_a_reply_and_the_terminal_is_left_as_it_was(tiny, tmp_path):
-    endless = ("--ignore-eos", "--temperature=5", "--no-markdown", "--threads=1")
-    terminal = Terminal(tmp_path, "chat", tiny, *endless)
+def test_ctrl_c_stops_a_reply_and_the_terminal_is_left_as_it_was(tmp_path):
+    line = "and so on " * 100  # again and again, until the terminal is full and holds it up
+    model = reciting(tmp_path, [line], line)
+    terminal = Terminal(tmp_path, "chat", model, "--no-markdown", "--threads=1")
     terminal.wait_for(READY)
     terminal.child.send(f"hi{ENTER}")
-    terminal.wait_for("\ufffd")
+    terminal.wait_for("and so on")
     terminal.enter(CTRL_C)
-    assert "^C" not in terminal.raw
+    assert ("[stopped]" in terminal.raw, "^C" in terminal.raw) == (True, False)
     assert terminal.questions() == ["hi"]
     terminal.child.send(f"/exit{ENTER}")
     terminal.wait_for(pexpect.EOF)

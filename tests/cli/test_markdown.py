@@ -69,6 +69,8 @@ def test_a_block_taller_than_the_screen_is_shown_once(show):
         "[red]rich[/red] :smile: [link=http://a]b[/link]",
         "[safe](http://elsewhere) ![a](b) <http://a/%1B>",
         "[1]: http://a",
+        "| a |\n|---|\n| `b | c` |",
+        ">" * 40 + " deep",
         "&#27;[2J &#x202e; &#13; &amp;",
         r"\(x\) in C:\_a",
         "2*3*4 and x**2 + y**2 in __init__",

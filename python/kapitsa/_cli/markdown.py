@@ -14,13 +14,14 @@ from rich.live import Live
 from rich.markdown import Markdown, MarkdownElement, TableElement
 from rich.segment import Segment, SegmentLines
 from rich.table import Table
+from rich.text import Text
 
 from kapitsa._base.terminal import visible
 
 # Left out are HTML, links, pictures and references, which hide text, and entities and escapes,
 # which turn it into other characters.
 _RULES = ["heading", "hr", "list", "blockquote", "fence", "table", "backticks", "emphasis"]
-_PARSER = MarkdownIt("zero", {"maxNesting": 100}).enable([*_RULES, "newline"])
+_PARSER = MarkdownIt("zero", {"maxNesting": 12}).enable([*_RULES, "newline"])
 _OPERAND = re.compile(r"[\w)\]]\Z", re.ASCII)
 _LEAST_PAUSE = 0.1  # seconds between two drawings
 _PAUSE_FACTOR = 30  # times what a drawing took, since the engine waits for it
@@ -96,7 +97,11 @@ class _Stream:
         self._print(_blocks(lines := self._text.split("\n"), len(lines)))
 
     def _lines(self, block: str) -> list[list[Segment]]:
-        lines = self._console.render_lines(_Markdown(block), pad=False)
+        styled = _Markdown(block)
+        # The parser drops what does not fit, such as a cell beyond a table's header.
+        kept = "".join(token.content + token.info for token in styled.parsed)
+        is_whole = sum(map(str.isalnum, kept)) >= sum(map(str.isalnum, block))
+        lines = self._console.render_lines(styled if is_whole else Text(block), pad=False)
         filled = [at for at, line in enumerate(lines) if any(part.text.strip() for part in line)]
         return self._gap + lines[filled[0] : filled[-1] + 1] if filled else []
 

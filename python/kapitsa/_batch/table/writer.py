@@ -23,7 +23,9 @@ def as_text(cell: str) -> str:
 def encode_row(cells: Sequence[str], separator: str) -> bytes:
     # A spreadsheet may split at another separator than ours, but not inside quotes.
     pieces = (piece for cell in cells for piece in _SEPARATORS.split(cell)[1:])
-    quoting = csv.QUOTE_ALL if any(as_text(p) != p for p in pieces) else csv.QUOTE_MINIMAL
-    text = io.StringIO()
-    csv.writer(text, delimiter=separator, quoting=quoting).writerow(map(as_text, cells))
+    risky, text = any(as_text(piece) != piece for piece in pieces), io.StringIO()
+    writer = csv.writer(
+        text, delimiter=separator, quoting=csv.QUOTE_ALL if risky else csv.QUOTE_MINIMAL
+    )
+    writer.writerow(map(as_text, cells))
     return text.getvalue().encode(errors="backslashreplace")
