@@ -1,7 +1,7 @@
 // Quantised weights times 8-bit activations.
 //
 // Each output is built group by group in column order: the exact integer dot product of the
-// centred codes, times the product of the two scales, is added by one FMA, and a bias by another.
+// codes, times the product of the two scales, is added by one FMA, and a bias by another.
 // Two groups that share the weights' scale count as one. There the activations' scale is left out
 // until a long input span is summed, which leaves a third of the work outside the dot products.
 // The row count only decides how much of that is in registers at once.
@@ -27,6 +27,11 @@ constexpr bool kInHalves = Kind == Scaling::kTwoLevelHalves || Kind == Scaling::
 template <Scaling Kind>
 constexpr bool kHasTable = Kind == Scaling::kTable || Kind == Scaling::kTableHalves;
 
+// Where there is a bias anyway, centring is needless work. Only 8-bit codes are stored centred.
+template <int Bits, Scaling Kind>
+constexpr bool kCentred = Bits == 8 || (Kind != Scaling::kAffine && Kind != Scaling::kTwoLevel &&
+                                        Kind != Scaling::kHalfFloors);
+
 // One group of a panel.
 struct Group {
   const std::byte* records;  // of its span
@@ -39,7 +44,7 @@ struct Group {
 
 struct Factors {
   Floats scale;
-  Floats bias;  // the weight that a centred code of zero stands for
+  Floats bias;  // the weight that a code of zero stands for
 };
 
 template <typename Element>
@@ -83,7 +88,7 @@ KAPITSA_INLINE Factors factors_of(const Group& group, int half, int vector) {
       factors = affine_factors<float>(group, vector);
     }
   }
-  factors.bias = fma(factors.scale, splat(1 << (Bits - 1)), factors.bias);
+  if (kCentred<Bits, Kind>) factors.bias = fma(factors.scale, splat(1 << (Bits - 1)), factors.bias);
   return factors;
 }
 
@@ -110,12 +115,12 @@ KAPITSA_INLINE typename Ops::Sums start_sums(const ActivationGroup& in, int32_t 
 
 template <Scaling Kind>
 KAPITSA_INLINE void add_term(Floats dot, const Factors& factors, const ActivationGroup& in,
-                             int32_t negated_sum, Floats& total) {
+                             int half, Floats& total) {
   total = fma(dot, factors.scale * splat(in.scale), total);
   if constexpr (Kind == Scaling::kAffine || Kind == Scaling::kTwoLevel) {
     total = fma(factors.bias, splat(in.total), total);
   } else if constexpr (Kind == Scaling::kHalfFloors) {
-    total = fma(factors.bias, splat(in.scale * static_cast<float>(-negated_sum)), total);
+    total = fma(factors.bias, splat(in.scale * static_cast<float>(-in.negated_sums[half])), total);
   }
 }
 
@@ -134,7 +139,7 @@ KAPITSA_TILE void add_tile(const Group& group, int half, int first_vector,
     return Unpacker<Bits, Kind>{group.codes + vector * kCodeBytes<Bits>, group.levels};
   };
   const auto negated_sum = [&](int row) {
-    return kNarrow ? 0 : in[row].negated_sums[kHalves ? half : 2];
+    return kNarrow || !kCentred<Bits, Kind> ? 0 : in[row].negated_sums[kHalves ? half : 2];
   };
   constexpr int kSteps = kHalves ? kParts / 2 : Groups * kParts;
   const auto prefetch = [&](int turn) __attribute__((always_inline)) {
@@ -189,7 +194,7 @@ KAPITSA_TILE void add_tile(const Group& group, int half, int first_vector,
       if constexpr (Groups > 1) {
         total = fma(dot, factors.scale, total);
       } else {
-        add_term<Kind>(dot, factors, in[row], negated_sum(row), total);
+        add_term<Kind>(dot, factors, in[row], half, total);
       }
     }
   }

@@ -153,7 +153,7 @@ KAPITSA_INLINE Words add_products(Words sums, const Words& a, const Words& b) {
 
 // The exact integer dot products of some activations with the centred codes of 16 outputs: start,
 // then add each part (kernels.h) times its four activations, then finish. Both ends are given the
-// negated sum of those activations, for instructions that leave the codes uncentred.
+// negated sum of those activations. Below 8 bits, a zero in its place leaves the codes uncentred.
 template <int Bits>
 struct Dot {
   struct Codes {
@@ -163,7 +163,11 @@ struct Dot {
     int32_t lane[kLanes];
   };
 
-  static KAPITSA_INLINE Sums start(int32_t /*negated_sum*/) { return {}; }
+  static KAPITSA_INLINE Sums start(int32_t negated_sum) {
+    Sums sums = {};
+    for (int32_t& sum : sums.lane) sum = Bits == 8 ? 0 : negated_sum * (1 << (Bits - 1));
+    return sums;
+  }
 
   static KAPITSA_INLINE Codes unpack(const std::byte* codes, int part) {
     constexpr int kLowBits = Bits == 6 ? 4 : Bits;
@@ -182,7 +186,7 @@ struct Dot {
     for (int column = 0; column < 4; ++column) {
       for (int i = 0; i < kLanes; ++i) {
         const auto code = static_cast<int>(words[i] >> (8 * column) & 255);
-        unpacked.column[column][i] = static_cast<int16_t>(code - (1 << (Bits - 1)));
+        unpacked.column[column][i] = static_cast<int16_t>(Bits == 8 ? code - 128 : code);
       }
     }
     return unpacked;
@@ -208,7 +212,7 @@ KAPITSA_INLINE Dot<8>::Codes look_up(const int8_t* levels, const Dot<4>::Codes& 
   Dot<8>::Codes found;  // NOLINT(cppcoreguidelines-pro-type-member-init)
   for (int column = 0; column < 4; ++column) {
     for (int i = 0; i < kLanes; ++i) {
-      found.column[column][i] = int16_t{levels[codes.column[column][i] + 8]};
+      found.column[column][i] = int16_t{levels[codes.column[column][i]]};
     }
   }
   return found;
