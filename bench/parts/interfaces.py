@@ -1,5 +1,6 @@
 """What each interface adds to the engine's own time, for each feature, and where that goes."""
 
+import os
 import sys
 import tempfile
 import time
@@ -12,6 +13,7 @@ from typing import Any
 
 from harness import clients
 from harness.clients import Options
+from harness.processes import run
 from harness.results import Cell, Table
 from harness.setting import Setting, label
 from harness.timing import median_ms
@@ -68,6 +70,8 @@ def measure(setting: Setting) -> Iterator[Table]:
         steps = [_steps_ms(runtime, *size) for size in sizes.values()]
         length = len(runtime.tokenizer.encode(manual))
 
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
+    run(sys.executable, "-c", "import kapitsa._cli.main, kapitsa._http.app, uvicorn")
     shares: dict[str, list[Cell]] = {}
     starts: list[list[Cell]] = []
     for name in (names := setting.cases(_INTERFACES)):
@@ -75,7 +79,7 @@ def measure(setting: Setting) -> Iterator[Table]:
             tempfile.TemporaryDirectory() as folder,
             clients.opened(name, setting, model, _PREDICTION, Path(folder)) as client,
         ):
-            firsts: list[Any] = [{}, {"json_schema": _schema(1, "first")}]
+            firsts: list[Any] = [{}, {"json_schema": _schema(1, "first")}, {"prediction": "."}]
             firsts = [client.send(_QUESTION, {"max_tokens": 2} | first) for first in firsts]
             starts.append(
                 [name, 1000 * client.start_s, *(t and 1000 * (t[0] - t[1]) for t in firsts)]
@@ -91,7 +95,13 @@ def measure(setting: Setting) -> Iterator[Table]:
     caption = f"Percent added to the engine's time, for {tokens} tokens of {label(model)} at q8. "
     caption += f"A large prompt has {length:,} tokens:"
     yield Table("features", caption, ["Request", *names], [[k, *v] for k, v in shares.items()])
-    columns = ["Interface", "Start-up", "Added to the first reply", "To the first with a schema"]
+    columns = [
+        "Interface",
+        "Start-up",
+        "Added to the first reply",
+        "With the first schema",
+        "With the first prediction",
+    ]
     yield Table("start-up", "Milliseconds that a process pays once:", columns, starts)
     rows = ["Tokenizing", "The same with the template and tools", "A new grammar's first token"]
     cells: list[Any] = list(zip([*rows, "Each constrained token"], *steps, strict=True))

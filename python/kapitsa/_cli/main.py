@@ -1,7 +1,9 @@
 """Parses the command line, and turns every failure into one line and an exit status."""
 
 import argparse
+import atexit
 import contextlib
+import gc
 import io
 import os
 import sys
@@ -68,6 +70,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a reply may not fit the terminal's encoding
+    atexit.register(gc.freeze)  # or Python would search every imported module for garbage
     parsed = _parse(sys.argv[1:] if arguments is None else arguments)
     try:
         with quietly() if parsed.quiet else contextlib.nullcontext():

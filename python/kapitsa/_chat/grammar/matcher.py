@@ -78,7 +78,6 @@ class Launcher:
         library = importlib.util.find_spec("llguidance")
         if library is None or library.origin is None:
             raise _cannot_start("llguidance is not installed")
-        settings = (str(Path(library.origin).parents[1]), MOST_MIB << 20, self._vocabulary())
         ours, theirs = socket.socketpair()
         with theirs:
             theirs.setblocking(True)
@@ -91,8 +90,9 @@ class Launcher:
             )
         self.close = weakref.finalize(self, _stop, process, ours, os.getpid())
         ours.setblocking(True)
+        folder = str(Path(library.origin).parents[1])
         with Connection(os.dup(ours.fileno())) as connection:
-            connection.send(settings)
+            connection.send((folder, MOST_MIB << 20, self._vocabulary()))  # made while it starts
         return ours
 
 

@@ -15,9 +15,8 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
-
-from kapitsa._chat.prompt import template_process
 
 MOST_SECONDS: float = 2  # of processor time, so a busy machine does not count
 _MOST_PROCESSES = 4
@@ -47,7 +46,8 @@ class _Pickler(pickle.Pickler):
 
 class _Process:
     def __init__(self) -> None:
-        paths = [os.path.abspath(path) for path in (template_process.__file__, *sys.path) if path]  # noqa: PTH100
+        program = Path(__file__).with_name("template_process.py")
+        paths = [os.path.abspath(path) for path in (program, *sys.path) if path]  # noqa: PTH100
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-S", "-c", _START, *paths],
             stdin=subprocess.PIPE,
@@ -78,7 +78,7 @@ class _Process:
 
 
 class _Pool:
-    """Processes start when they are needed, and serve all templates."""
+    """The first process starts with the first template, and others when they are needed."""
 
     def __init__(self) -> None:
         self._idle: list[_Process] = []
@@ -96,6 +96,11 @@ class _Pool:
                 process.close()
             return process
         return None
+
+    def start_one(self) -> None:
+        """Without waiting for it. If it cannot start, the first job reports that."""
+        with contextlib.suppress(OSError):
+            self._idle.append(self._take() or _Process())
 
     def ask(self, *job: object) -> Any:
         _Pickler(pickled := io.BytesIO()).dump(job)
@@ -123,6 +128,7 @@ class Sandbox:
 
     def __init__(self, source: str) -> None:
         self._source = source
+        _pool.start_one()  # so that it is ready by the time that the model has loaded
 
     def variables(self) -> set[str]:
         return set(_pool.ask("variables", self._source))

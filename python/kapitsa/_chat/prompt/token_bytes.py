@@ -53,12 +53,13 @@ def byte_alphabet() -> dict[str, int]:
 def _speller(tokenizer: tokenizers.Tokenizer, ordinary: int) -> Callable[[int, str], bytes]:
     """Tokens that are part of a character cannot go through `decode`, which would replace them."""
     steps = _decoder_steps(tokenizer)
-    alphabet = byte_alphabet()
+    alphabet = byte_alphabet() if "ByteLevel" in steps else {}
+    letters, to_bytes = frozenset(alphabet), str.maketrans(alphabet)
     lead = len(tokenizer.decode([ordinary]))
 
     def spell(token: int, name: str) -> bytes:
-        if "ByteLevel" in steps and all(letter in alphabet for letter in name):
-            return bytes(alphabet[letter] for letter in name)
+        if letters and letters.issuperset(name):
+            return name.translate(to_bytes).encode("latin-1")
         if "ByteFallback" in steps and (match := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(match[1])
         # After another token, because the first one in a text may lose its space.

@@ -43,8 +43,9 @@ class Tokenizer:
     def __init__(
         self, definition: str | None, chat_template: str | None, special_tokens: Mapping[str, str]
     ) -> None:
-        self._loaded = None if definition is None else tokenizers.Tokenizer.from_str(definition)
+        # The template first, since its process starts while the definition is parsed.
         self.template = ChatTemplate(chat_template, special_tokens) if chat_template else None
+        self._loaded = None if definition is None else tokenizers.Tokenizer.from_str(definition)
         self.reply_format = self.template.reply_format if self.template else ReplyFormat()
         self._controls: dict[bool, dict[int, str]] = {}
 
