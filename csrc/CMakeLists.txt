@@ -83,6 +83,8 @@ add_library(kapitsa STATIC
   draft/trained.cpp
   engine/disk_cache.cpp
   engine/engine.cpp
+  engine/growing_tree.cpp
+  engine/logit_blocks.cpp
   engine/output.cpp
   engine/planner.cpp
   engine/prefix_cache.cpp

@@ -468,6 +468,12 @@ class Backend {
 
   virtual StreamOps& stream_ops() { fail(name(), " has no residual streams"); }
 
+  // Calls task(index) for each index below `count`, on the host's threads, and returns when all
+  // have ended. The tasks must not use the backend.
+  virtual void for_each(int count, const std::function<void(int)>& task) {
+    for (int index = 0; index < count; ++index) task(index);
+  }
+
   // Whether operations run apart from the host, so that it pays to call finish() seldom.
   virtual bool deferred() const { return false; }
 

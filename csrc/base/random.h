@@ -32,6 +32,18 @@ class GumbelNoise {
     return (std::countl_one(mix(key_, token)) + 1) * std::numbers::ln2;
   }
 
+  // Calls visit(token) for each token of the range whose noise is at least -log(limit), and for a
+  // few others. It takes no logarithm either, since those tokens have 1 - u <= limit.
+  template <typename Visit>
+  void for_each_lucky(int32_t first, int32_t end, double limit, const Visit& visit) const {
+    const uint64_t least = limit < 1 ? ~(static_cast<uint64_t>(limit * 0x1p52) << 12 | 0xFFF) : 0;
+    for (int64_t token = first; token < end; ++token) {
+      if (mix(key_, token) >= least) [[unlikely]] {
+        visit(static_cast<int32_t>(token));
+      }
+    }
+  }
+
  private:
   uint64_t key_;
 };

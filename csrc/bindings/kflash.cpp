@@ -65,7 +65,8 @@ void bind_kflash(py::module_& module) {
            })
       .def("cost_ms",
            [](const KfBudget& budget, int rows, int context) {
-             require(rows >= 1 && rows <= kMaxTreeRows, "rows must be from 1 to 64, not ", rows);
+             require(rows >= 1 && rows <= kMaxTreeRows, "rows must be from 1 to ", kMaxTreeRows,
+                     ", not ", rows);
              require(context >= 0, "context must not be negative, but is ", context);
              const CostModel& cost = budget.cost();
              return cost.measured() ? std::optional(cost(rows, context)) : std::nullopt;

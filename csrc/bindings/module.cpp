@@ -5,6 +5,7 @@
 #include "base/check.h"
 #include "bindings/bindings.h"
 #include "draft/drafter.h"
+#include "engine/scheduler.h"
 #include "kapitsa/error.h"
 
 namespace {
@@ -36,6 +37,8 @@ PYBIND11_MODULE(_core, module) {
     }
   });
   module.attr("VERSION") = KAPITSA_VERSION;
+  module.attr("MOST_RUNNING") = kapitsa::kMostRunning;
+  module.attr("MOST_TREE_ROWS") = kapitsa::kMaxTreeRows;
   kapitsa::bindings::bind_kflash(module);
   kapitsa::bindings::bind_device(module);
   kapitsa::bindings::bind_model(module);

@@ -19,6 +19,8 @@ namespace {
 // A logit that is not a number must not upset a sort.
 float ordered(float logit) { return std::isnan(logit) ? -kHugeLogit : logit; }
 
+class AssistantSession;
+
 class AssistantDrafter final : public Drafter {
  public:
   AssistantDrafter(const std::shared_ptr<const AssistantModel>& model,
@@ -31,35 +33,15 @@ class AssistantDrafter final : public Drafter {
         decoder_({model, &model->model}, backend) {}
 
   std::unique_ptr<DraftSession> open() override;
+  void run_step(std::span<const Expansion> expansions, bool first) override;
   std::span<const int> target_layers() const override { return {&target_layer_, 1}; }
 
  private:
   friend class AssistantSession;
 
-  // Runs the tree's rows from `first` on. The parents of them all have been run, or are the anchor.
-  void step(const KfTree& tree, int first, int count, Rows state, Segment history, int scored) {
-    const int hidden = target_.spec.hidden;
-    const Rows outputs = outputs_.rows(kMaxTreeRows, hidden);
-    const Rows pairs = pairs_.rows(count, 2 * hidden);
-    const Rows embedded =
-        embedded_.embedded(*target_.embedding, std::span(tree.token).subspan(first, count));
-    backend_.scale(embedded, target_.embedding_scale, embedded, false);
-    backend_.combine(Combine::kCopy, embedded, {}, pairs, 0);
-    if (first == 0) {
-      backend_.combine(Combine::kCopy, state, {}, pairs, hidden);
-    } else {
-      backend_.combine(Combine::kCopy, outputs, std::span(tree.parent).subspan(first, count), pairs,
-                       hidden);
-    }
+  void run_pass(std::span<AssistantSession* const> sessions, int scored);
 
-    segments_.assign(count, history);
-    logits_ = decoder_.start(segments_, embedded_.project(model_->narrow, pairs), {count, scored});
-    project(backend_, model_->widen, logits_.hidden, slice(outputs, first, count), false);
-    if (model_->centroids.matrix) clusters_ = pairs_.project(model_->centroids, logits_.hidden);
-    backend_.finish();
-  }
-
-  // Of a row of the last step.
+  // Of a row of the last pass.
   TopChoices top(int row) {
     if (!model_->centroids.matrix) return logits_.top[row];
     const std::span<const float> scores(row_of(clusters_, row), clusters_.width);
@@ -97,8 +79,6 @@ class AssistantDrafter final : public Drafter {
   int target_layer_;
   Decoder decoder_;
   Scratch embedded_{backend_}, pairs_{backend_};
-  Scratch outputs_{backend_};  // the state after each row of the round's tree
-  std::vector<Segment> segments_;
   Logits logits_;
   Rows clusters_ = {};
   std::vector<int> order_;
@@ -119,34 +99,103 @@ class AssistantSession final : public DraftSession {
     drafter_.backend_.combine(Combine::kCopy, features.states, features.rows.last(1), state(), 0);
   }
 
+  void begin_step(const Expansion& expansion) {
+    // A round that is repeated may find no row to look from; see KvCache::last_position.
+    const bool readable = cache_->length() > cache_->shortest_fork();
+    first_ = end_ = first_node_ = readable ? rows_.grow({}, expansion) : rows_.rows();
+    tops_.clear();
+  }
+
+  bool done() const { return end_ == rows_.rows(); }
+
   // A row needs its parent's output, so each pass takes the rows up to one whose parent it holds.
-  void expand(const Expansion& expansion) override {
-    if (cache_->length() <= cache_->shortest_fork()) return;  // a repeated round; see last_position
-    const Model& target = drafter_.target_;
-    const int scored =
-        drafter_.frequent_only_ ? frequent_tokens(expansion.tokens, target.vocabulary) : 0;
+  // Each row is a segment of its own, since it sees only the target's history.
+  void join(std::vector<Segment>& segments, std::vector<Token>& tokens) {
     const KfTree& tree = rows_.tree();
-    for (int first = rows_.grow({}, expansion), end = first; first < tree.rows; first = end) {
-      while (end < tree.rows && tree.parent[end] < first) ++end;
-      drafter_.step(tree, first, end - first, state(), cache_->last_position(), scored);
-      for (int row = first; row < end; ++row) {
-        const TopChoices top = drafter_.top(row - first);
-        expansion.offer(rows_.node(row), scores_of(top), target.choosable_tokens());
-      }
+    in_pass_ = count_of(tokens);
+    for (first_ = end_; end_ < tree.rows && tree.parent[end_] < first_; ++end_) {
+      segments.push_back(cache_->last_position());
+      tokens.push_back(tree.token[end_]);
+    }
+  }
+
+  // Fills the second half of its rows of `pairs`.
+  void give_states(Rows pairs) {
+    const Rows own = slice(pairs, in_pass_, end_ - first_);
+    const auto parents = std::span(rows_.tree().parent).subspan(first_, own.count);
+    drafter_.backend_.combine(Combine::kCopy, first_ == 0 ? state() : outputs(),
+                              first_ == 0 ? std::span<const int>() : parents, own, own.width / 2);
+  }
+
+  void keep_states(Rows states) {
+    drafter_.backend_.combine(Combine::kCopy, slice(states, in_pass_, end_ - first_), {},
+                              slice(outputs(), first_, end_ - first_), 0);
+  }
+
+  void keep_choices() {
+    for (int at = 0; at < end_ - first_; ++at) tops_.push_back(drafter_.top(in_pass_ + at));
+  }
+
+  void expand(const Expansion& expansion) override {
+    for (int at = 0; at < count_of(tops_); ++at) {
+      expansion.offer(rows_.node(first_node_ + at), scores_of(tops_[at]),
+                      drafter_.target_.choosable_tokens());
     }
   }
 
  private:
   Rows state() { return state_.rows(1, drafter_.target_.spec.hidden); }
+  Rows outputs() { return outputs_.rows(kMaxTreeRows, drafter_.target_.spec.hidden); }
 
   AssistantDrafter& drafter_;
   const KvCache* cache_ = nullptr;
   Scratch state_;  // the target's, before the anchor
   DraftTree rows_;
+  Scratch outputs_{drafter_.backend_};  // its own state after each of those rows
+
+  int first_node_ = 0;            // the first row of the latest step
+  std::vector<TopChoices> tops_;  // from that row on
+  int first_ = 0;                 // the rows of the latest pass
+  int end_ = 0;
+  int in_pass_ = 0;  // where they start in it
 };
 
 std::unique_ptr<DraftSession> AssistantDrafter::open() {
   return std::make_unique<AssistantSession>(*this);
+}
+
+void AssistantDrafter::run_step(std::span<const Expansion> expansions, bool /*first*/) {
+  std::vector<AssistantSession*> sessions;
+  for (const Expansion& each : expansions) {
+    sessions.push_back(&each.own<AssistantSession>());
+    sessions.back()->begin_step(each);
+  }
+  const int scored =
+      frequent_only_ ? frequent_tokens(expansions, &Expansion::tokens, target_.vocabulary) : 0;
+  while (true) {
+    std::erase_if(sessions, [](const AssistantSession* session) { return session->done(); });
+    if (sessions.empty()) return;
+    run_pass(sessions, scored);
+  }
+}
+
+void AssistantDrafter::run_pass(std::span<AssistantSession* const> sessions, int scored) {
+  std::vector<Segment> segments;
+  std::vector<Token> tokens;
+  for (AssistantSession* session : sessions) session->join(segments, tokens);
+  const Rows embedded = embedded_.embedded(*target_.embedding, tokens);
+  const Rows pairs = pairs_.rows(embedded.count, 2 * embedded.width);
+  backend_.scale(embedded, target_.embedding_scale, embedded, false);
+  backend_.combine(Combine::kCopy, embedded, {}, pairs, 0);
+  for (AssistantSession* session : sessions) session->give_states(pairs);
+
+  logits_ =
+      decoder_.start(segments, embedded_.project(model_->narrow, pairs), {pairs.count, scored});
+  const Rows states = embedded_.project(model_->widen, logits_.hidden);
+  for (AssistantSession* session : sessions) session->keep_states(states);
+  if (model_->centroids.matrix) clusters_ = pairs_.project(model_->centroids, logits_.hidden);
+  backend_.finish();
+  for (AssistantSession* session : sessions) session->keep_choices();
 }
 
 // The target's last layer of the same type, sliding or full.

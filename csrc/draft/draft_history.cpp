@@ -5,17 +5,15 @@
 
 #include "base/numbers.h"
 #include "draft/draft_tree.h"
+#include "kflash/step_value.h"
 
 namespace kapitsa {
 namespace {
 
-// Each step of a draft attends to all of its history, which it must first read, and what lies
-// further back adds little that the context drafter does not find. See docs/performance.md.
-constexpr int kLongestWindow = 1024;
 constexpr int kWindowsPerOpening = 32;
 constexpr int kChunkRows = 128;
 
-int window_of(const Model& model) { return std::clamp(model.spec.context, 1, kLongestWindow); }
+int window_of(const Model& model) { return std::clamp(model.spec.context, 1, kLongestDraftWindow); }
 
 }  // namespace
 

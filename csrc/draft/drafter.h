@@ -56,14 +56,23 @@ class Steering {
   std::array<float, kMostRanks> probabilities(const Scores& scores, int position) const;
 };
 
-// A request for the children of some nodes.
+class DraftSession;
+
+// A request to one sequence's session for the children of some nodes.
 struct Expansion {
+  DraftSession& session;
   std::span<const Token> tokens;  // the sequence so far; the last one is the anchor
   std::span<const int> nodes;     // parents before children, and none asked for before
   Candidates& candidates;
   int drafter;
   const Steering& steering;
   std::optional<int> chain_rows = std::nullopt;  // if the request pins the tree to such a chain
+
+  // For a drafter, which knows the type of the sessions that it opens.
+  template <typename Session>
+  Session& own() const {
+    return dynamic_cast<Session&>(session);
+  }
 
   void offer(int parent, Token token, float probability) const {
     candidates.offer(parent, token, drafter, probability);
@@ -104,7 +113,6 @@ struct Commit {
 
 // A drafter's state for one sequence. In a round it gets catch_up() and then any number of
 // expand() calls, or neither if the budget passes it over, and in the end observe() and commit().
-// No other session of the drafter is called between its catch_up() and its last expand().
 class DraftSession {
  public:
   virtual ~DraftSession() = default;
@@ -114,6 +122,9 @@ class DraftSession {
 
   // Reads whatever it has not seen of the sequence. Also called as the prompt goes by.
   virtual void catch_up(std::span<const Token> tokens) = 0;
+  // How many tokens catch_up() would have to read now, if reading them takes it long.
+  virtual int unread() const { return 0; }
+  // Offers the children, after the drafter's run_step().
   virtual void expand(const Expansion& expansion) = 0;
   virtual void commit(const Commit& commit) = 0;
 
@@ -140,6 +151,12 @@ class Drafter {
   virtual ~Drafter() = default;
   virtual std::unique_ptr<DraftSession> open() = 0;
   virtual Memory memory() const { return Memory::kNone; }
+
+  // The work that the sequences of a step share, which for a model is one pass. Each of their
+  // sessions then gets its expand(). Sequences that draft together all take part in the `first`
+  // step, and some of them in each later one. No other session is called in between, so what a
+  // step computes may stay in the drafter's memory until the next first step.
+  virtual void run_step(std::span<const Expansion> /*expansions*/, bool /*first*/) {}
 
   // What a session's keys, values and recurrent state take once it has read so many tokens.
   virtual int64_t session_bytes(int64_t /*tokens*/) const { return 0; }

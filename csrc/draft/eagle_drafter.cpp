@@ -21,9 +21,9 @@ class EagleNetwork final : public FeatureNetwork {
     return states_.project(eagle_.context, features);
   }
 
-  Logits start(const Segment& segment, Rows states, std::span<const Token> tokens,
+  Logits start(std::span<const Segment> segments, Rows states, std::span<const Token> tokens,
                Wanted wanted) override {
-    const Pass pass = sublayers_.begin({&segment, 1}, turns_);
+    const Pass pass = sublayers_.begin(segments, turns_);
     const Rows pairs = pairs_.rows(states.count, 2 * states.width);
     const Rows embedded = embedded_.embedded(*model_.embedding, tokens);
     backend_.combine(Combine::kCopy, normed(embedded, model_.layers[0].mixer_gain), {}, pairs, 0);
@@ -39,7 +39,7 @@ class EagleNetwork final : public FeatureNetwork {
       sublayers_.run(std::get<FeedForward>(layer.feed_forward),
                      normed(states, layer.feed_forward_gain), {states});
     }
-    return read_out(slice(states, states.count - wanted.rows, wanted.rows), wanted.tokens);
+    return read_out(wanted.pick(states, embedded_), wanted.tokens);
   }
 
  private:

@@ -29,8 +29,8 @@ class FeatureNetwork {
 
   // Starts a pass over the pairs of a state and the token that followed it. The result's `hidden`
   // is what the rows' children get as their states.
-  virtual Logits start(const Segment& segment, Rows states, std::span<const Token> tokens,
-                       Wanted wanted) = 0;
+  virtual Logits start(std::span<const Segment> segments, Rows states,
+                       std::span<const Token> tokens, Wanted wanted) = 0;
 
   // Whether it honours Wanted::unfinished, and scores tokens by the ids that it reads.
   virtual bool can_run_ahead() const { return false; }

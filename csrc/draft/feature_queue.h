@@ -35,6 +35,19 @@ class FeatureQueue {
 
   void clear() { size_ = 0; }
 
+  // The rows of several queues, end to end. `memory` is used if there is more than one.
+  static Rows all_rows(std::span<FeatureQueue* const> queues, Scratch& memory) {
+    if (queues.size() == 1) return queues[0]->rows();
+    int count = 0;
+    for (const FeatureQueue* queue : queues) count += queue->size_;
+    const Rows all = memory.rows(count, queues[0]->width_);
+    for (int done = 0; FeatureQueue* queue : queues) {
+      queue->backend_.combine(Combine::kCopy, queue->rows(), {}, slice(all, done, queue->size_), 0);
+      done += queue->size_;
+    }
+    return all;
+  }
+
   void keep_last() {
     if (size_ <= 1) return;
     backend_.combine(Combine::kCopy, slice(rows(), size_ - 1, 1), {}, slice(rows(), 0, 1), 0);

@@ -7,7 +7,7 @@
 #include "draft/draft_tree.h"
 #include "draft/frequent_tokens.h"
 #include "draft/run_ahead.h"
-#include "model/decoder.h"
+#include "draft/shared_pass.h"
 
 namespace kapitsa {
 namespace {
@@ -22,6 +22,7 @@ class ModelDrafter final : public Drafter {
         frequent_only_(frequent_only) {}
 
   std::unique_ptr<DraftSession> open() override;
+  void run_step(std::span<const Expansion> expansions, bool first) override;
   int64_t session_bytes(int64_t tokens) const override {
     return DraftHistory::bytes(decoder_.model(), pool_, tokens);
   }
@@ -36,6 +37,7 @@ class ModelDrafter final : public Drafter {
   Decoder decoder_;
   int target_tokens_;
   bool frequent_only_;
+  Logits logits_;  // of the latest step
 };
 
 class ModelSession final : public DraftSession {
@@ -51,38 +53,38 @@ class ModelSession final : public DraftSession {
     history_.show(prompt.tokens);
   }
 
+  int unread() const override { return count_of(history_.unread()); }
+
   void catch_up(std::span<const Token> tokens) override {
     rows_.clear();
     if (count_of(tokens) > prompt_length_) history_.show(tokens);
     history_.catch_up(count_of(tokens), prompt_length_);
   }
 
-  void expand(const Expansion& expansion) override {
-    const std::span<const Token> tokens = expansion.tokens;
+  void join(SharedPass& pass, const Expansion& expansion) {
     const std::span<const Token> unread = history_.unread();
     const int first_new = rows_.rows();
-    const int first_node = rows_.grow(unread.first(unread.size() - 1), expansion);
-    const int nodes = rows_.rows() - first_node;
-    if (nodes == 0) return;
+    first_node_ = rows_.grow(unread.first(unread.size() - 1), expansion);
+    const int nodes = rows_.rows() - first_node_;
+    share_ =
+        nodes > 0 ? pass.add(history_.pass(rows_.tree(), first_new), nodes) : SharedPass::Share{};
+  }
 
-    const Segment segment = history_.pass(rows_.tree(), first_new);
-    const Vocabulary& vocabulary = decoder_.model().vocabulary;
-    const int scored = drafter_.frequent_only_ ? frequent_tokens(tokens, vocabulary) : 0;
-    const Logits logits = decoder_.start({&segment, 1}, segment.tree_tokens(), {nodes, scored});
-    if (first_new == 0) {
-      ahead_.issue(rows_, first_node, logits.part(0, 1), expansion,
-                   [&](int row, std::span<const Token> token, int unfinished) {
-                     const Segment next = history_.pass(rows_.tree(), row);
-                     return decoder_.start({&next, 1}, token,
-                                           {.rows = 1, .tokens = scored, .unfinished = unfinished});
-                   });
+  void run_ahead(const Expansion& expansion, int scored) {
+    ahead_.issue(rows_, first_node_, drafter_.logits_.part(0, 1), expansion,
+                 [&](int row, std::span<const Token> token, int unfinished) {
+                   const Segment next = history_.pass(rows_.tree(), row);
+                   return decoder_.start({&next, 1}, token,
+                                         {.rows = 1, .tokens = scored, .unfinished = unfinished});
+                 });
+  }
+
+  void expand(const Expansion& expansion) override {
+    for (int at = 0; at < share_.count; ++at) {
+      expansion.offer(rows_.node(first_node_ + at),
+                      scores_of(drafter_.logits_.top[share_.first + at]), drafter_.target_tokens_);
     }
-    decoder_.backend().finish();
-    for (int at = 0; at < nodes; ++at) {
-      expansion.offer(rows_.node(first_node + at), scores_of(logits.top[at]),
-                      drafter_.target_tokens_);
-    }
-    if (first_new == 0) ahead_.offer(rows_, expansion, drafter_.target_tokens_);
+    ahead_.offer(rows_, expansion, drafter_.target_tokens_);
   }
 
   void commit(const Commit& commit) override {
@@ -105,11 +107,27 @@ class ModelSession final : public DraftSession {
   DraftHistory history_;
   int prompt_length_ = 1;
   DraftTree rows_;
+  int first_node_ = 0;  // the row of the latest step's first node
+  SharedPass::Share share_;
   RunAhead ahead_{decoder_.backend()};
 };
 
 std::unique_ptr<DraftSession> ModelDrafter::open() {
   return std::make_unique<ModelSession>(*this, DraftHistory(decoder_, pool_));
+}
+
+void ModelDrafter::run_step(std::span<const Expansion> expansions, bool first) {
+  SharedPass pass;
+  for (const Expansion& each : expansions) each.own<ModelSession>().join(pass, each);
+  if (pass.empty()) return;
+  const Vocabulary& vocabulary = decoder_.model().vocabulary;
+  const int scored =
+      frequent_only_ ? frequent_tokens(expansions, &Expansion::tokens, vocabulary) : 0;
+  logits_ = decoder_.start(pass.segments(), pass.tokens(), pass.wanted(scored));
+  if (first && expansions.size() == 1) {
+    expansions[0].own<ModelSession>().run_ahead(expansions[0], scored);
+  }
+  decoder_.backend().finish();
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ class MtpNetwork final : public FeatureNetwork {
   MtpNetwork(const std::shared_ptr<const MtpHead>& head, const std::shared_ptr<Backend>& backend)
       : head_(*head), backend_(*backend), decoder_({head, &head->model}, backend) {}
 
-  Logits start(const Segment& segment, Rows states, std::span<const Token> tokens,
+  Logits start(std::span<const Segment> segments, Rows states, std::span<const Token> tokens,
                Wanted wanted) override {
     const float epsilon = head_.model.norm_epsilon;
     const Rows embedded = embedded_.embedded(*head_.model.embedding, tokens);
@@ -38,8 +38,8 @@ class MtpNetwork final : public FeatureNetwork {
     }
     backend_.combine(Combine::kCopy, in_pieces(normed, embedded.width), {}, pairs, embedded.width);
     const Rows state = {embedded_.project(head_.join, pairs).data, states.count, states.width};
-    Logits logits = decoder_.start({&segment, 1}, state, wanted);
-    if (streams > 0) logits.hidden = slice(state, state.count - wanted.rows, wanted.rows);
+    Logits logits = decoder_.start(segments, state, wanted);
+    if (streams > 0) logits.hidden = wanted.pick(state, pairs_);
     return logits;
   }
 

@@ -11,7 +11,8 @@ namespace kapitsa {
 
 // On a deferred backend, a drafter's first step of a round goes on down its likeliest chain. Each
 // pass takes its token from the one before without the host, so the chain costs one wait. The
-// planner may then ask for other nodes as usual, at a wait for each step.
+// planner may then ask for other nodes as usual, at a wait for each step. Only a sequence
+// that drafts alone runs ahead, since several share each wait anyway.
 class RunAhead {
  public:
   explicit RunAhead(Backend& backend) : backend_(backend), tokens_(backend) {}
@@ -21,6 +22,7 @@ class RunAhead {
   template <typename Start>
   void issue(DraftTree& rows, int row, Logits logits, const Expansion& expansion, Start start) {
     steps_.clear();
+    unoffered_ = true;
     position_ = expansion.child_position(0);
     if (!backend_.deferred()) return;
     Token* tokens = tokens_.items<Token>(kMaxTreeRows);
@@ -36,8 +38,10 @@ class RunAhead {
     }
   }
 
-  // After the wait, and after the anchor's children have been offered.
+  // After the wait, and after the anchor's children have been offered. It does nothing in a step
+  // that issued no chain.
   void offer(DraftTree& rows, const Expansion& expansion, int vocabulary) {
+    if (!std::exchange(unoffered_, false)) return;
     int node = 0;
     for (const Step& step : steps_) {
       if (node >= 0) node = expansion.candidates.find_child(node, *step.token);
@@ -73,6 +77,7 @@ class RunAhead {
   Backend& backend_;
   Scratch tokens_;
   std::vector<Step> steps_;
+  bool unoffered_ = false;
   double length_ = 2.5;
   int position_ = 0;  // of the chain's first token, or 0 if this round has no chain
 };

@@ -6,185 +6,180 @@
 #include <utility>
 
 #include "base/numbers.h"
+#include "engine/shared_step.h"
 
 namespace kapitsa {
 namespace {
 
-constexpr double kLeastWeight = 0.03;
 constexpr int kStepsBeforeCosts = 6;  // in the very first round, when no time is known yet
+constexpr int kRoundsOfCredit = 32;   // that a reply is expected to last, when it is first drafted
+constexpr double kMostCatchUpMs = 200;  // of one drafter in one round
 
-int context_of(const PlanRequest& request) { return count_of(request.tokens) - 1; }
-
-int unread(const PlanRequest& request, int drafter) {
-  const int length = request.backlogs[drafter].length;
-  return length == 0 ? 0 : count_of(request.tokens) - length;
+// The tokens that the drafter must read before it can guess for this sequence.
+int unread(const Sequence& sequence, int drafter) {
+  const int length = sequence.backlogs[drafter].length;
+  return length == 0 ? sequence.sessions[drafter]->unread() : count_of(sequence.tokens()) - length;
 }
 
 }  // namespace
 
-int Planner::grow(const PlanRequest& request, const Batch& others) {
+void Planner::grow(std::span<GrowingTree* const> trees, const Batch& others) {
+  if (trees.empty()) return;
+  trees_ = trees;
   others_ = others;
-  candidates_.reset(request.tokens.back());
+  plain_ = others.load;
+  for (const GrowingTree* tree : trees) plain_ = plain_.with(1, tree->sequence().cache.length());
   steps_.clear();
-  declined_ = 0;
-  catch_up_ms_ = 0;
-  constraint_ = request.constraint;
-  rebuild(request);
-  rate_ = budget_.early_rate().value_or(best_.expected / best_.cost_ms);
-  apply_constraint(request);
+  asked_ = declined_ = 0;
+  share_rows();
+  if (!pinned()) rate_ = budget_.early_rate().value_or(best_.expected / best_.cost_ms);
+  apply_constraints();
 
-  std::array<int, kMaxDrafters> numbers = {};
-  std::iota(numbers.begin(), numbers.end(), 0);
-  const auto drafters = std::span(numbers).first(request.sessions.size());
-  for (size_t at = 0; at < drafters.size(); ++at) {
-    const auto rest = drafters.subspan(at);
-    std::swap(rest[0], *std::ranges::min_element(rest, {}, [this](int drafter) {
-                return budget_.first_step_ms(drafter);
-              }));
+  std::array<int, kMaxDrafters> drafters = {};
+  std::iota(drafters.begin(), drafters.end(), 0);
+  std::ranges::sort(drafters, {}, [this](int drafter) {
+    return std::pair(budget_.usual_ms({.drafter = drafter, .batch = plain_.rows}), drafter);
+  });
+  while (std::ranges::any_of(drafters, [this](int drafter) { return try_step(drafter); })) {
   }
-  while (std::ranges::any_of(drafters, [&](int drafter) { return try_step(request, drafter); })) {
+  if (!pinned() && budget_.cost().measured()) report_steps();
+}
+
+// Finds the best pass for the trees as they stand. A tree's horizon then takes in its rows in that
+// pass, a quarter more, and as many as the backend's next larger size would add.
+void Planner::share_rows() {
+  if (pinned()) return;
+  shares_.clear();
+  for (const GrowingTree* tree : trees_) {
+    shares_.push_back({tree->rows().weights(), tree->sequence().cache.length()});
   }
-
-  if (request.rows) return *request.rows;
-  if (budget_.cost().measured()) report_steps();
-  return best_rows();
-}
-
-void Planner::rebuild(const PlanRequest& request) {
-  builder_.build(candidates_, request.rows.value_or(budget_.allowed_rows().back()), request.chain);
-  best_ = budget_.best({builder_.weights(), context_of(request)}, others_);
-}
-
-// The rows whose children might still get into the tree: those in it, and a few beyond.
-int Planner::horizon(const PlanRequest& request) const {
-  const int reach = budget_.next_allowed(best_.rows + best_rows() / 4) - others_.load.rows;
-  return request.rows ? *request.rows - 1 : std::min(reach, budget_.allowed_rows().back() - 1);
-}
-
-// Asks about the rows that might be verified, and again about those that then move up.
-void Planner::apply_constraint(const PlanRequest& request) {
-  while (constraint_ != nullptr) {
-    unchecked_.clear();
-    for (int row = 0; row < std::min(horizon(request) + 1, builder_.size()); ++row) {
-      const int node = builder_.node(row);
-      if (candidates_[node].verdict == Verdict::kUnchecked) unchecked_.push_back(node);
-    }
-    if (unchecked_.empty()) return;
-    paths_.resize(unchecked_.size());
-    for (size_t at = 0; at < paths_.size(); ++at) candidates_.path_to(unchecked_[at], paths_[at]);
-    const std::vector<Constraint::Continuation> answers = constraint_->look_ahead(paths_);
-    if (answers.size() != paths_.size()) {
-      constraint_ = nullptr;
-      return;
-    }
-    for (size_t at = 0; at < answers.size(); ++at) {
-      int node = unchecked_[at];
-      const Constraint::Continuation& forced = answers[at];
-      if (candidates_[node].verdict != Verdict::kUnchecked) continue;  // by an ancestor's answer
-      if (!forced) {
-        candidates_.forbid(node);
-        continue;
-      }
-      candidates_[node].verdict = Verdict::kAllowed;
-      for (const Token token : *forced) {
-        if (candidates_[node].depth >= std::min(request.max_depth, kMaxTreeRows)) break;
-        node = candidates_.force(node, token);
-      }
-    }
-    rebuild(request);
+  best_ = budget_.best(shares_, others_);
+  for (size_t at = 0; at < trees_.size(); ++at) {
+    const int own = shares_[at].rows;
+    const int more = budget_.next_allowed(best_.rows + own / 4) - best_.rows;
+    trees_[at]->set_horizon(std::min(own + more, budget_.allowed_rows().back() - 1));
   }
 }
 
-// Collects the nodes whose children this drafter might still get into the tree. Returns the chance
-// that the target reaches one of them and finds no guess there.
-double Planner::find_frontier(const PlanRequest& request, int drafter) {
-  frontier_.clear();
-  double need = 0;
-  for (int row = 0, rows = std::min(horizon(request), builder_.size()); row < rows; ++row) {
-    const int node = builder_.node(row);
-    const double weight = builder_.weights()[row];
-    if (contains(candidates_[node].asked, drafter)) continue;
-    if (!request.rows && (weight < kLeastWeight || candidates_[node].depth >= request.max_depth)) {
-      continue;
-    }
-    double unguessed = 1;
-    candidates_.for_each_child(node,
-                               [&](int child) { unguessed -= candidates_[child].probability; });
-    need += weight * std::max(unguessed, 0.0);
-    frontier_.push_back(node);
-  }
-  return need;
+// A constraint's answers reorder a tree, so it is asked again about the rows that have moved up.
+void Planner::apply_constraints() {
+  while (std::ranges::count_if(trees_, &GrowingTree::apply_constraint) > 0) share_rows();
 }
 
-// Reading pays only if the drafter goes on being needed, which nobody knows. So as in renting skis,
-// it waits until doing without has cost as much. In a long copy it never has, and is not read.
-bool Planner::worth_catching_up(const PlanRequest& request, const DraftStep& step) {
-  Backlog& backlog = request.backlogs[step.drafter];
-  backlog.need += step.need;
-  return backlog.need >= rate_ * budget_.reading_ms(step.drafter, unread(request, step.drafter));
-}
-
-bool Planner::try_step(const PlanRequest& request, int drafter) {
+bool Planner::try_step(int drafter) {
   if (contains(declined_, drafter)) return false;
-  const double need = find_frontier(request, drafter);
-  if (frontier_.empty()) return false;
-  const DraftStep step = {drafter, !contains(candidates_[0].asked, drafter), need};
-
-  // A new text is a new chance for a drafter that did badly on the last one.
-  const bool obliged = request.rows || (request.first_round && step.first);
-  const bool worthwhile =
-      budget_.cost().measured()
-          ? (!step.first || worth_catching_up(request, step)) && budget_.worth_taking(step, rate_)
-          : count_of(steps_) < kStepsBeforeCosts;
-  if (!obliged && !worthwhile) {
+  DraftStep step = {.drafter = drafter, .first = !contains(asked_, drafter), .batch = plain_.rows};
+  find_members(step);
+  if (members_.empty()) return false;  // until another drafter adds nodes
+  if (step.first && !pinned()) leave_out_laggards(step);
+  step.need = need();
+  if (members_.empty() || !worth_taking(step)) {
     declined_ |= 1U << drafter;
     return false;
   }
-  expand(request, step);
+  if (step.first) catch_up(drafter);
+  step.need = need();
+  take(step);
   return true;
 }
 
-void Planner::expand(const PlanRequest& request, const DraftStep& step) {
-  DraftSession& session = *request.sessions[step.drafter];
-  double started = clock_();
-  if (step.first) {
-    session.catch_up(request.tokens);
-    const double caught_up = clock_();
-    budget_.observe_reading(step.drafter, unread(request, step.drafter), caught_up - started);
-    request.backlogs[step.drafter] = {.length = count_of(request.tokens)};
-    catch_up_ms_ += caught_up - std::exchange(started, caught_up);
+// A sequence that stays out of a drafter's first step stays out of its later ones too.
+void Planner::find_members(const DraftStep& step) {
+  members_.clear();
+  for (GrowingTree* tree : trees_) {
+    const bool may_ask = step.first ? step.drafter < count_of(tree->sequence().sessions)
+                                    : contains(tree->candidates()[0].asked, step.drafter);
+    if (may_ask && tree->find_frontier(step.drafter)) members_.push_back(tree);
   }
-  session.expand({request.tokens, frontier_, candidates_, step.drafter, request.steering,
-                  request.chain ? request.rows : std::nullopt});
-  double ms = clock_() - started;
-
-  for (const int node : frontier_) {
-    candidates_.mark_asked(node, step.drafter);
-    budget_.acceptance().weigh(candidates_, node);
-  }
-  for (const int node : candidates_.take_revised()) budget_.acceptance().weigh(candidates_, node);
-  const TreeOption before = best_;
-  rebuild(request);
-  if (constraint_ != nullptr) {
-    started = clock_();
-    apply_constraint(request);
-    ms += clock_() - started;
-  }
-  const double gain = best_.expected - before.expected - rate_ * (best_.cost_ms - before.cost_ms);
-  steps_.push_back({step, gain, ms, !budget_.pays(step, rate_)});
 }
 
-// A step is also credited with what the same drafter's later steps netted, since it led to them.
-// Of their losses it bears at most one step's, since drafting could have stopped, and none of a
-// trial's, which is the price of learning.
+double Planner::need() const {
+  double sum = 0;
+  for (const GrowingTree* tree : members_) sum += tree->need();
+  return sum / plain_.rows;
+}
+
+// Reading what a drafter has missed of a sequence pays only if it goes on being needed, which
+// nobody knows. So, as in the ski rental problem, it waits until doing without it has cost as much
+// as the reading would. During a long copy that never happens, nor in a batch where drafting hardly
+// pays. A reply that it has never drafted for gets credit for the rounds to come.
+void Planner::leave_out_laggards(const DraftStep& step) {
+  const int drafter = step.drafter;
+  const auto price_of = [&](const GrowingTree* tree) {
+    return rate_ * budget_.reading_ms(drafter, unread(tree->sequence(), drafter));
+  };
+  const double loss_per_need = budget_.loss_without(drafter, plain_, rate_);
+  const auto lags = [&](const GrowingTree* tree) {
+    const Backlog& backlog = tree->sequence().backlogs[drafter];
+    const double credit = backlog.length == 0 ? kRoundsOfCredit * tree->need() * loss_per_need : 0;
+    return backlog.loss + credit + kNegligibleTokens < price_of(tree);
+  };
+  double price_of_all = 0;
+  for (const GrowingTree* tree : members_) {
+    tree->sequence().backlogs[drafter].loss += tree->need() * loss_per_need;
+    price_of_all += price_of(tree);
+  }
+  if (std::ranges::all_of(members_, lags) && budget_.saved_for_probe(step, price_of_all)) {
+    for (const GrowingTree* tree : members_) tree->sequence().backlogs[drafter].loss = price_of_all;
+  }
+  std::erase_if(members_, lags);
+}
+
+bool Planner::worth_taking(const DraftStep& step) {
+  if (pinned()) return true;
+  const bool worthwhile = budget_.cost().measured() ? budget_.worth_taking(step, rate_)
+                                                    : count_of(steps_) < kStepsBeforeCosts;
+  // A drafter that did badly on the last text gets a new chance on the next. In a batch its record
+  // comes from many texts, and one more changes little.
+  const bool new_text = step.batch == 1 && trees_[0]->sequence().output.progress.rounds == 0;
+  return worthwhile || (step.first && new_text);
+}
+
+// So that no round keeps all streams waiting for long, the members for which no time is left drop
+// out, and catch up in a later round.
+void Planner::catch_up(int drafter) {
+  double spent_ms = 0;
+  size_t done = 0;
+  for (; done < members_.size() && (pinned() || spent_ms <= kMostCatchUpMs); ++done) {
+    Sequence& sequence = members_[done]->sequence();
+    const int tokens = unread(sequence, drafter);
+    const double started = clock_();
+    on_behalf_of(sequence, [&] { sequence.sessions[drafter]->catch_up(sequence.tokens()); });
+    const double ms = clock_() - started;
+    budget_.observe_reading(drafter, tokens, ms);
+    sequence.backlogs[drafter] = {.length = count_of(sequence.tokens())};
+    spent_ms += ms;
+  }
+  members_.resize(done);
+}
+
+void Planner::take(const DraftStep& step) {
+  const double started = clock_();
+  SharedStep shared;
+  for (GrowingTree* tree : members_) shared.add(tree->sequence(), tree->expansion(step.drafter));
+  shared.run(drafters_, step.first);
+  asked_ |= 1U << step.drafter;
+
+  const TreeOption before = best_;
+  for (GrowingTree* tree : members_) tree->take_answer(step.drafter, budget_.acceptance());
+  share_rows();
+  apply_constraints();
+  const double gain = best_.expected - before.expected - rate_ * (best_.cost_ms - before.cost_ms);
+  steps_.push_back({step, gain, clock_() - started, !budget_.pays(step, rate_)});
+}
+
+// A step makes the same drafter's later steps possible, so it is credited with their profit, which
+// is their gain less the price of their time. If they made a loss instead, it is charged at most
+// the price of the very next one, because drafting could have stopped after that. If that one was a
+// trial it is charged nothing, because a trial is taken in order to learn and not to gain.
 void Planner::report_steps() {
-  std::array<double, kMaxDrafters> later = {};
+  std::array<double, kMaxDrafters> later_profits = {};
   for (int at = count_of(steps_) - 1; at >= 0; --at) {
     const TakenStep& taken = steps_[at];
-    double& net = later[taken.step.drafter];
-    budget_.observe_step(taken.step, taken.gain + net, taken.ms);
-    net += taken.gain - rate_ * taken.ms;
-    net = std::max(net, taken.trial ? 0 : -rate_ * taken.ms);
+    double& profit = later_profits[taken.step.drafter];
+    budget_.observe_step(taken.step, taken.gain + profit, taken.ms, rate_);
+    const double price = rate_ * taken.ms;
+    profit = std::max(profit + taken.gain - price, taken.trial ? 0 : -price);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "kflash/tree.h"
 
@@ -9,7 +10,7 @@ namespace kapitsa {
 namespace {
 
 constexpr int kMostUnreadTokens = 256;  // of a prompt, by its drafters
-constexpr double kMostCatchUpMs = 200;  // in one round; the sequences after that do not draft
+constexpr double kClearProfit = 0.1;    // as StepValue::profit gives it
 
 KfTree anchor_of(const Sequence& sequence) {
   KfTree tree = {};
@@ -26,18 +27,18 @@ Round::Round(Decoder& decoder, KfBudget& budget, std::span<const std::shared_ptr
       drafters_(drafters),
       clock_(clock),
       work_clock_([this] { return clock_() - decoder_.backend().queued_ms(); }),
+      planner_(budget, drafters, work_clock_),
       capture_memory_(drafters.size(), Scratch(decoder.backend())),
       captured_(drafters.size()),
       paths_(decoder.backend()) {}
 
 void Round::Slot::take(int rows) {
-  tree = planner->tree(rows);
-  expected = planner->expected(rows);
-  sequence->usual = {tree.rows, expected};
+  tree = grown->rows().tree(rows);
+  expected = grown->rows().expected(rows);
 }
 
 const Candidates* Round::Slot::candidates() const {
-  if (planner != nullptr) return &planner->candidates();
+  if (grown != nullptr) return &grown->candidates();
   return sequence->sampled_chain ? &sequence->sampled_chain->candidates() : nullptr;
 }
 
@@ -88,86 +89,100 @@ void Round::run(std::span<Sequence* const> decoding, PrefillChunk chunk) {
   }
 }
 
-// Each sequence drafts beside the others' trees as they stand, or as they were in the last round.
-// Then one budget divides the rows among all that are not pinned.
+// The sizes that the budget does not choose are settled first. It then divides the rows that are
+// left among the other sequences, unless waiting prompts have a better use for them.
 void Round::draft() {
   const PhaseScope phase(decoder_.backend(), slots_.empty() ? Phase::kPrompt : Phase::kDraft);
   const double started = work_clock_();
-  Batch fixed;
+  Batch prompt;
   if (chunk_.sequence != nullptr) {
-    fixed = fixed.with(chunk_.rows, chunk_.sequence->cache.length(), 0);
+    // Each of its rows is as useful as an accepted guess.
+    prompt = prompt.with(chunk_.rows, chunk_.sequence->cache.length(), chunk_.rows);
     on_behalf_of(*chunk_.sequence, [&] { show_chunk_to_drafters(); });
   }
   if (slots_.empty()) return;
   budget_.set_batch_size(count_of(slots_));
 
-  double catch_up_ms = 0;
-  for (Slot& slot : slots_) {
-    const Sequence& sequence = *slot.sequence;
-    const bool by_budget = !sequence.request().rows && !sequence.sampled_chain;
-    const bool no_time = chunk_.others_wait || catch_up_ms > kMostCatchUpMs;
-    if (!sequence.drafting() || (by_budget && no_time)) continue;
-    Batch others = fixed;
-    for (const Slot& other : slots_) {
-      if (&other == &slot) continue;
-      others =
-          others.with(other.sequence->usual.rows, other.history, other.sequence->usual.expected);
-    }
-    on_behalf_of(*slot.sequence, [&] { draft_slot(slot, others); });
-    if (slot.planner != nullptr) catch_up_ms += slot.planner->catch_up_ms();
+  draft_chains(prompt);
+  grow_trees(true, {});
+  const Batch others = settled(prompt);
+  const auto anchors = static_cast<int>(std::ranges::count_if(slots_, &Slot::flexible));
+  if (anchors > 0 && !chunk_.others_wait && budget_.has_room(others.load.rows + anchors)) {
+    grow_trees(false, others);
+    allocate_rows(others, work_clock_() - started);
   }
-
-  allocate_rows(fixed, work_clock_() - started);
+  for (const Slot& slot : slots_) slot.sequence->usual = {slot.tree.rows, slot.expected};
 }
 
-// While others wait, the reply may well end before its drafters are asked. They still follow a long
-// prompt, whose start later prompts may share.
+// A drafter reads the prompt now if it pays in a batch of the coming size, and otherwise when it is
+// first asked. Where that is unknown and other prompts wait, the reply may well end before then, so
+// it follows only a long prompt, whose start they may share.
 void Round::show_chunk_to_drafters() const {
   const Sequence& sequence = *chunk_.sequence;
   const int start = sequence.cache.length();
   const int end = start + chunk_.rows;
-  if (chunk_.others_wait && start / kMostUnreadTokens == end / kMostUnreadTokens) return;
-  for (const auto& session : sequence.sessions) session->catch_up(sequence.tokens().first(end));
-}
-
-void Round::allocate_rows(Batch fixed, double spent_ms) {
-  trees_.clear();
-  for (const Slot& slot : slots_) {
-    if (slot.flexible()) {
-      trees_.push_back({slot.planner->weights(), slot.history});
-    } else {
-      fixed = fixed.with(slot.tree.rows, slot.history, slot.expected);
-      slot.sequence->usual = {slot.tree.rows, slot.expected};
+  const bool can_wait = chunk_.others_wait && start / kMostUnreadTokens == end / kMostUnreadTokens;
+  const bool shared = chunk_.batch > 1 && sequence.sized_by_budget();
+  for (int drafter = 0; drafter < count_of(sequence.sessions); ++drafter) {
+    const auto profit = shared ? budget_.profit(drafter, chunk_.batch) : std::nullopt;
+    if (profit ? *profit > kClearProfit : !can_wait) {
+      sequence.sessions[drafter]->catch_up(sequence.tokens().first(end));
     }
   }
-  if (trees_.empty()) return;
-  budget_.allocate_rows(trees_, fixed, spent_ms);
+}
+
+// Each chain's length is chosen as if the other sequences kept their trees of the last round.
+void Round::draft_chains(const Batch& prompt) {
+  std::vector<Sequence*> sequences;
+  for (const Slot& slot : slots_) {
+    if (!slot.sequence->sampled_chain) continue;
+    Batch others = prompt;
+    for (const Slot& other : slots_) {
+      const TreeOption& usual = other.sequence->usual;
+      if (&other != &slot) others = others.with(usual.rows, other.history, usual.expected);
+    }
+    slot.sequence->sampled_chain->restart(*slot.sequence, budget_, others);
+    sequences.push_back(slot.sequence);
+  }
+  SampledChain::grow(std::move(sequences), drafters_, work_clock_);
+  for (Slot& slot : slots_) {
+    if (const auto& chain = slot.sequence->sampled_chain) slot.tree = chain->tree();
+  }
+}
+
+// Grows either the trees whose size is pinned, or the others.
+void Round::grow_trees(bool pinned, const Batch& others) {
+  grown_.resize(std::max(grown_.size(), slots_.size()));
+  growing_.clear();
+  for (Slot& slot : slots_) {
+    Sequence& sequence = *slot.sequence;
+    if (!sequence.drafting() || sequence.sampled_chain || slot.flexible() == pinned) continue;
+    slot.grown = growing_.emplace_back(&grown_[&slot - slots_.data()]);
+    slot.grown->restart(sequence, budget_.allowed_rows().back());
+  }
+  planner_.grow(growing_, others);
+  for (Slot& slot : slots_) {
+    if (pinned && slot.grown != nullptr) slot.take(slot.grown->rows().size());
+  }
+}
+
+Batch Round::settled(Batch prompt) const {
+  for (const Slot& slot : slots_) {
+    if (!slot.flexible()) prompt = prompt.with(slot.tree.rows, slot.history, slot.expected);
+  }
+  return prompt;
+}
+
+void Round::allocate_rows(const Batch& others, double spent_ms) {
+  trees_.clear();
+  for (const Slot& slot : slots_) {
+    if (slot.flexible()) trees_.push_back({slot.grown->rows().weights(), slot.history});
+  }
+  budget_.allocate_rows(trees_, others, spent_ms);
   auto drafted = trees_.begin();
   for (Slot& slot : slots_) {
     if (slot.flexible()) slot.take((drafted++)->rows);
   }
-}
-
-void Round::draft_slot(Slot& slot, const Batch& others) {
-  Sequence& sequence = *slot.sequence;
-  const Request& request = sequence.request();
-  const PlanRequest plan = {.tokens = sequence.tokens(),
-                            .sessions = sequence.sessions,
-                            .steering = sequence.steering(),
-                            .rows = request.rows,
-                            .max_depth = sequence.tokens_left() - 1,
-                            .first_round = sequence.output.progress.rounds == 0,
-                            .chain = request.chain,
-                            .constraint = request.constraint.get(),
-                            .backlogs = sequence.backlogs};
-  if (sequence.sampled_chain) {
-    slot.tree =
-        sequence.sampled_chain->draft(plan, budget_, others, request.sampling.seed, work_clock_);
-    return;
-  }
-  while (planners_.size() < slots_.size()) planners_.emplace_back(budget_, work_clock_);
-  slot.planner = &planners_[&slot - slots_.data()];
-  slot.take(slot.planner->grow(plan, others));
 }
 
 // The prompt's chunk goes first, so that all the rows that need logits are the last of the pass.
@@ -206,6 +221,7 @@ void Round::verify() {
   if (prompt_end_.sequence != nullptr) hand_out(prompt_end_);
   std::ranges::for_each(slots_, hand_out);
   decoder_.backend().finish();
+  walk_on_host();
 }
 
 std::span<const Capture> Round::plan_captures(int rows) {
@@ -230,6 +246,21 @@ void Round::prepare_walk(Slot& slot, KfPath* out) {
   if (!draw) return;
   decoder_.backend().accept(slot.tree, slot.logits.rows, slot.logits.top.data(), *draw, out);
   slot.walked = out;
+}
+
+// Samples the paths that the backend has not, each sequence on a thread of its own. A constraint
+// may call into the host's program, so its sequence is left for accept() on the calling thread.
+void Round::walk_on_host() {
+  std::vector<Slot*> slots;
+  for (Slot& slot : slots_) {
+    if (slot.walked == nullptr && !slot.sequence->request().constraint) slots.push_back(&slot);
+  }
+  if (slots.empty()) return;
+  decoder_.backend().host().for_each(count_of(slots), [&](int at) {
+    Slot& slot = *slots[at];
+    slot.path = slot.sequence->walk(slot.tree, slot.logits);
+    slot.walked = &slot.path;
+  });
 }
 
 void Round::accept_prefill() {
@@ -282,16 +313,16 @@ void Round::report(const Slot& slot) const {
 
   RoundTrace& trace = output.rounds.emplace_back(slot.tree, slot.path, draft_ms_ + verify_ms_);
   if (candidates != nullptr) trace.describe(*candidates);
-  if (slot.planner != nullptr && budget_.cost().measured()) {
-    const DraftedTree drafted = {slot.planner->weights(), slot.history};
+  if (slot.grown != nullptr && budget_.cost().measured()) {
+    const DraftedTree drafted = {slot.grown->rows().weights(), slot.history};
     const RowAllocation sizes = budget_.sizes({&drafted, 1}, {}, draft_ms_);
     trace.sizes.assign(sizes.options().begin(), sizes.options().end());
   }
 }
 
 void Round::learn(const Slot& slot) {
-  if (slot.planner != nullptr) {
-    budget_.observe_tree(slot.planner->candidates(), slot.choices());
+  if (slot.grown != nullptr) {
+    budget_.observe_tree(slot.grown->candidates(), slot.choices());
   } else if (auto& chain = slot.sequence->sampled_chain) {
     chain->observe(slot.path.length);
   }

@@ -17,6 +17,7 @@ struct PrefillChunk {
   Sequence* sequence = nullptr;
   int rows = 0;
   bool others_wait = false;  // further prompts do, and their rows are worth more than any guess
+  int batch = 1;  // the sequences that will be decoding once the prompts that fit are read
 };
 
 // One pass of the target, shared by a chunk of one prompt and a tree for each sequence that is
@@ -35,28 +36,31 @@ class Round {
   // One sequence's part of the pass.
   struct Slot {
     Sequence* sequence = nullptr;
-    Planner* planner = nullptr;  // none unless it grows a tree
+    GrowingTree* grown = nullptr;  // none if it decodes plainly or has a sampled chain
     KfTree tree = {};
     int history = 0;
     int first_row = 0;  // in the pass
     double expected = 1;
     Logits logits = {};
-    const KfPath* walked = nullptr;  // the backend's own walk, if sampling is plain
+    const KfPath* walked = nullptr;  // the path, if it was sampled ahead of accept()
     KfPath path = {};
 
-    bool flexible() const { return planner != nullptr && !sequence->request().rows; }
-    void take(int rows);                   // the best of the planner's
+    bool flexible() const { return sequence->sized_by_budget(); }
+    void take(int rows);                   // the best of the grown tree's
     const Candidates* candidates() const;  // null if it does not draft
     std::span<const Token> choices() const { return sequence->tokens().last(path.length); }
   };
 
   void draft();
   void show_chunk_to_drafters() const;
-  void draft_slot(Slot& slot, const Batch& others);
-  void allocate_rows(Batch fixed, double spent_ms);
+  void draft_chains(const Batch& prompt);
+  void grow_trees(bool pinned, const Batch& others);
+  Batch settled(Batch prompt) const;
+  void allocate_rows(const Batch& others, double spent_ms);
   void verify();
   std::span<const Capture> plan_captures(int rows);
   void prepare_walk(Slot& slot, KfPath* out);
+  void walk_on_host();
   void accept_prefill();
   void accept(Slot& slot);
   void pass_features(const Sequence& sequence, int history);
@@ -69,7 +73,8 @@ class Round {
   std::span<const std::shared_ptr<Drafter>> drafters_;
   const Clock& clock_;
   Clock work_clock_;  // stands still while the device serves other programs
-  std::deque<Planner> planners_;
+  Planner planner_;
+  std::deque<GrowingTree> grown_;  // one for each slot
 
   PrefillChunk chunk_;
   Slot prompt_end_;  // the prompt's last row, as a tree of one
@@ -77,6 +82,7 @@ class Round {
   double draft_ms_ = 0;
   double verify_ms_ = 0;
 
+  std::vector<GrowingTree*> growing_;
   std::vector<DraftedTree> trees_;
   std::vector<Segment> segments_;
   std::vector<Token> tokens_;

@@ -1,12 +1,17 @@
 #pragma once
 
 #include <array>
+#include <memory>
+#include <span>
 #include <vector>
 
-#include "engine/planner.h"
+#include "base/clock.h"
 #include "engine/sampler.h"
+#include "kflash/budget.h"
 
 namespace kapitsa {
+
+class Sequence;
 
 // Drafts for the ratio rule: one chain, each token drawn at random from the drafters' children.
 //
@@ -14,26 +19,35 @@ namespace kapitsa {
 // length is fixed before the first draw, from this sequence's past rounds, and never from weights.
 class SampledChain {
  public:
-  KfTree draft(const PlanRequest& request, const KfBudget& budget, const Batch& others,
-               uint64_t seed, const Clock& clock);
+  // Starts a round's chain, and chooses its length for a pass that it shares with `others`.
+  void restart(const Sequence& sequence, const KfBudget& budget, const Batch& others);
 
-  // The guess that follows this row, if there is one.
-  const Proposal* after(int row) const { return row + 1 < rows_ ? &proposals_[row] : nullptr; }
+  // Grows these sequences' chains to their lengths. Each drafter takes one step for all of them.
+  static void grow(std::vector<Sequence*> sequences,
+                   std::span<const std::shared_ptr<Drafter>> drafters, const Clock& clock);
 
-  void observe(int path_length);
+  const KfTree& tree() const { return tree_; }
   const Candidates& candidates() const { return candidates_; }
 
+  // The guess that follows each row but the last.
+  std::span<const Proposal> proposals() const { return proposals_; }
+
+  void observe(int path_length);
+
  private:
-  int choose_rows(const PlanRequest& request, const KfBudget& budget, const Batch& others) const;
-  bool draw(int node, double chance, Proposal& proposal) const;
+  int choose_rows(const Sequence& sequence, const KfBudget& budget, const Batch& others) const;
+  void draw_next(double step_ms);
 
   Candidates candidates_;
+  KfTree tree_ = {};
   std::vector<Proposal> proposals_;
-  int rows_ = 1;
+  int wanted_rows_ = 1;
+  int last_node_ = 0;
+  uint64_t key_ = 0;  // of this round's draws
   int rounds_ = 0;
   double accepted_ = 1.2;  // recent counts, which start from a guess
   double tested_ = 2;
-  std::array<double, 2> step_ms_ = {};  // a round's first step, and each later one
+  std::array<double, 2> step_ms_ = {};  // its share of a round's first step, and of each later one
 };
 
 }  // namespace kapitsa

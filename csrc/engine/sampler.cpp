@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "base/check.h"
 #include "base/numbers.h"
-#include "base/random.h"
 
 namespace kapitsa {
 namespace {
@@ -16,6 +16,10 @@ constexpr double kHopeless = -41;
 // Scores below this add less than a part in a million to the total of any real vocabulary.
 constexpr float kWeightless = -27;
 constexpr float kForbidden = -std::numeric_limits<float>::infinity();
+// The winner's score plus noise is this far below the logarithm of the weight that it is drawn from
+// about once in 500 million draws.
+constexpr double kShortlistMargin = 3;
+constexpr double kColdestEstimate = 1e-30;  // a lower temperature's inverse overflows a float
 
 }  // namespace
 
@@ -34,12 +38,14 @@ Sampler::Sampler(const Request& request)
 }
 
 std::optional<Draw> Sampler::plain_draw(int position, int choices) const {
-  const bool filtered = settings_.top_k > 0 || settings_.top_p < 1 || settings_.min_p > 0;
-  if ((penalizing() && !full_draws_) || !settings_.logit_bias.empty() || !endings_.empty() ||
-      constraint_ || settings_.by_ratio() ||
-      (filtered && settings_.temperature > 0 && !backend_can_filter())) {
+  if (!settings_.logit_bias.empty() || !endings_.empty() || constraint_ || settings_.by_ratio()) {
     return std::nullopt;
   }
+  const bool greedy = settings_.temperature == 0;
+  const bool filtered = settings_.top_k > 0 || settings_.top_p < 1 || settings_.min_p > 0;
+  const bool can_filter = settings_.top_k > 0 && settings_.top_k <= kMostRanks;
+  const bool suits = full_draws_ ? greedy || !filtered || can_filter : greedy && !penalizing();
+  if (!suits) return std::nullopt;
   return draw_at(position, choices);
 }
 
@@ -48,10 +54,6 @@ std::optional<Draw> Sampler::likely_draw(int position) const {
   Draw draw = draw_at(position, kTopChoices);
   if (!settings_.keyed_drafts) draw.temperature = 0;
   return draw;
-}
-
-bool Sampler::backend_can_filter() const {
-  return full_draws_ && settings_.top_k > 0 && settings_.top_k <= kMostRanks;
 }
 
 Draw Sampler::draw_at(int position, int choices) const {
@@ -158,10 +160,12 @@ Token Sampler::sample(std::span<const float> logits, const TopChoices& top, int 
   const bool adjusted = adjust(logits, position);
   if (adjusted) logits = adjusted_;
   Token token = top.token[0];
-  if (proposal != nullptr) {
-    token = judge(logits, position, *proposal);
-  } else if (settings_.temperature > 0) {
-    token = draw(logits, position);
+  if (settings_.temperature > 0) {
+    thread_local LogitBlocks blocks;  // so that many sequences need no more memory than one
+    blocks.read(logits, settings_.temperature);
+    token = proposal != nullptr ? judge(blocks, position, *proposal)
+                                : draw_from_shortlist(logits, blocks, position);
+    if (token == kNoToken) token = draw(blocks, position);
   } else if (adjusted) {
     token = static_cast<Token>(std::ranges::max_element(logits) - logits.begin());
   }
@@ -174,6 +178,25 @@ void Sampler::count(Token token) {
   if (penalizing()) ++uses_[token];
 }
 
+KfPath Sampler::walk(const KfTree& tree, const Logits& logits, int position,
+                     std::span<const Proposal> proposals) {
+  std::vector<std::pair<Token, size_t>> drawn;  // each with the number of used tokens before it
+  const KfPath path = kf_accept(tree, [&](int row) {
+    if (!std::isfinite(logits.top[row].log_total)) return kNoToken;
+    const size_t used = uses_.size();
+    const Token token = sample(logits[row], logits.top[row], position + tree.depth[row],
+                               row < count_of(proposals) ? &proposals[row] : nullptr);
+    if (penalizing()) drawn.emplace_back(token, used);
+    return token;
+  });
+  for (; !drawn.empty(); drawn.pop_back()) {
+    const auto [token, used] = drawn.back();
+    --uses_[token];
+    if (uses_.size() > used) uses_.erase(token);
+  }
+  return path;
+}
+
 // Sorts the best to the front and drops the rest. Ties go to the lowest token.
 void Sampler::keep_best(int count) {
   const auto end = pool_.begin() + std::min(count, count_of(pool_));
@@ -183,6 +206,16 @@ void Sampler::keep_best(int count) {
   pool_.erase(end, pool_.end());
 }
 
+void Sampler::drop_up_to(float score) {
+  std::erase_if(pool_, [score](const Scored& entry) { return entry.score <= score; });
+}
+
+GumbelRace Sampler::race_pool(int position) const {
+  GumbelRace race({settings_.seed, position});
+  for (const auto [token, score] : pool_) race.enter(token, score);
+  return race;
+}
+
 double Sampler::weight_above(float floor) const {
   double sum = 0;
   for (const Scored& entry : pool_) sum += entry.score > floor ? std::exp(entry.score) : 0;
@@ -190,14 +223,13 @@ double Sampler::weight_above(float floor) const {
 }
 
 // Applies all filters but top_p. Returns the weight that fills its nucleus.
-double Sampler::fill_pool(std::span<const float> logits) {
-  const double highest = std::ranges::max(logits);
+double Sampler::fill_pool(const LogitBlocks& blocks) {
+  const float least = settings_.top_k > 0 ? blocks.score_reached_by(settings_.top_k) : kForbidden;
   pool_.clear();
-  for (Token token = 0; token < count_of(logits); ++token) {
-    const double gap = logits[token] - highest;
-    if (gap < kHopeless * settings_.temperature) continue;
-    pool_.push_back({token, static_cast<float>(gap / settings_.temperature)});
-  }
+  blocks.for_each_near(least, [&](Token token, float logit) {
+    if (logit - blocks.highest() < kHopeless * settings_.temperature) return;
+    if (const float score = blocks.score(logit); score >= least) pool_.push_back({token, score});
+  });
   if (settings_.top_k > 0) keep_best(settings_.top_k);
 
   const double nucleus = settings_.top_p < 1 ? settings_.top_p * weight_above(kWeightless) : 0;
@@ -211,21 +243,67 @@ double Sampler::fill_pool(std::span<const float> logits) {
 
 // A token is in the nucleus if the better ones do not fill it. Testing only the winner saves the
 // sort: if it is out, so is everything below it, and the winner of the rest is tested in turn.
-Token Sampler::draw(std::span<const float> logits, int position) {
-  const double nucleus = fill_pool(logits);
+Token Sampler::draw(const LogitBlocks& blocks, int position) {
+  const double nucleus = fill_pool(blocks);
   while (true) {
-    GumbelRace race({settings_.seed, position});
-    for (const auto [token, score] : pool_) race.enter(token, score);
+    const GumbelRace race = race_pool(position);
     const float least = race.winning_score();
     if (settings_.top_p == 1 || weight_above(least) < nucleus) return race.winner();
-    std::erase_if(pool_, [least](const Scored& entry) { return entry.score <= least; });
+    drop_up_to(least);
   }
 }
 
-Token Sampler::judge(std::span<const float> logits, int position, const Proposal& proposal) {
-  const double nucleus = fill_pool(logits);
+// Pools the tokens whose score plus noise clears a bar that the winner all but surely does. They
+// are a few dozen, and nearly all others are ruled out by their hash and their block's heaviest
+// weight.
+void Sampler::fill_shortlist(std::span<const float> logits, const LogitBlocks& blocks, double total,
+                             int position) {
+  const double bar = std::log(std::max(1.0, settings_.top_p * total)) - kShortlistMargin;
+  const double limit = (1 + LogitBlocks::kError) * std::exp(-bar);
+  // Tokens as light as this cannot make up the weight outside the nucleus, so they lie outside it.
+  const double outside = (1 - settings_.top_p - LogitBlocks::kError) * total / count_of(logits);
+  const double floor = settings_.min_p > 0 ? std::log(settings_.min_p) : kHopeless;
+  const GumbelNoise noise(settings_.seed, position);
+  const auto consider = [&](Token token) {
+    const float score = blocks.score(logits[token]);
+    if (score >= floor && score + noise.bound(token) >= bar && score + noise(token) >= bar) {
+      pool_.push_back({token, score});
+    }
+  };
+  pool_.clear();
+  for (int block = 0; block < blocks.blocks(); ++block) {
+    if (blocks.heaviest(block) < outside) continue;
+    noise.for_each_lucky(block * LogitBlocks::kTokens, blocks.end_of(block),
+                         blocks.heaviest(block) * limit, consider);
+  }
+}
+
+// The token that draw() gives, from estimated weights. Returns kNoToken where their error could
+// change it, where the shortlist has no winner, and with top_k, for which draw() is quicker.
+Token Sampler::draw_from_shortlist(std::span<const float> logits, LogitBlocks& blocks,
+                                   int position) {
+  if (settings_.top_k > 0 || settings_.temperature < kColdestEstimate) return kNoToken;
+  const double total = blocks.estimate_weights();
+  fill_shortlist(logits, blocks, total, position);
+  const double nucleus = settings_.top_p * total;
+  constexpr double kLess = 1 - LogitBlocks::kError;
+  constexpr double kMore = 1 + LogitBlocks::kError;
+  while (!pool_.empty()) {
+    const GumbelRace race = race_pool(position);
+    if (settings_.top_p == 1) return race.winner();
+    const double weight = std::exp(race.winning_score());
+    const double most_above = blocks.weight_above(kLess * weight) - kLess * weight;
+    if (most_above < kLess * nucleus) return race.winner();
+    if (blocks.weight_above(kMore * weight) < kMore * nucleus) return kNoToken;
+    drop_up_to(race.winning_score());
+  }
+  return kNoToken;
+}
+
+Token Sampler::judge(const LogitBlocks& blocks, int position, const Proposal& proposal) {
+  const double nucleus = fill_pool(blocks);
   if (settings_.top_p < 1) {
-    std::erase_if(pool_, [](const Scored& entry) { return entry.score <= kWeightless; });
+    drop_up_to(kWeightless);
     keep_best(count_of(pool_));
     int kept = 1;
     for (double above = std::exp(pool_[0].score); kept < count_of(pool_); ++kept) {

@@ -7,9 +7,12 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "base/random.h"
 #include "draft/drafter.h"
+#include "engine/logit_blocks.h"
 #include "engine/output.h"
 #include "engine/request.h"
+#include "model/decoder.h"
 
 namespace kapitsa {
 
@@ -31,8 +34,9 @@ class Sampler final : public Steering {
  public:
   explicit Sampler(const Request& request);
 
-  // The same choices as an operation of the backend, if it has all that they need.
-  // One reply's answer never changes, since a backend's noise may round differently from ours.
+  // The same choices as an operation of the backend, if it has all that they need and is the
+  // quicker place for them. A reply uses the backend for all of its tokens or for none, since a
+  // backend's noise may round differently from ours.
   std::optional<Draw> plain_draw(int position, int choices) const;
 
   // Picks the token at `position`, and counts it for the penalties of those that follow.
@@ -41,8 +45,15 @@ class Sampler final : public Steering {
   // otherwise replaced by a sample of what p has beyond q. That too is a sample of p.
   Token sample(std::span<const float> logits, const TopChoices& top, int position,
                const Proposal* proposal = nullptr);
-  // Only counts it, for a token that the backend drew.
+  // Only counts it, for a token of a path that was walked in advance.
   void count(Token token);
+
+  // The path that sample() would take through a tree whose first choice stands at `position`. It
+  // ends early at logits that are not finite. Nothing is counted, and any thread may call it, so it
+  // is not for a reply with a constraint. `proposals` has one for each row that a drawn guess
+  // follows.
+  KfPath walk(const KfTree& tree, const Logits& logits, int position,
+              std::span<const Proposal> proposals);
 
   float steer(Token token, float logit, int position) const override;
   float cutoff(const Scores& scores) const override;
@@ -53,16 +64,20 @@ class Sampler final : public Steering {
 
  private:
   bool penalizing() const;
-  bool backend_can_filter() const;
   Draw draw_at(int position, int choices) const;
   float penalized(float logit, int uses) const;
   bool adjust(std::span<const float> logits, int position);
   void forbid_endings();
   void keep_best(int count);
+  void drop_up_to(float score);
+  GumbelRace race_pool(int position) const;
   double weight_above(float floor) const;
-  double fill_pool(std::span<const float> logits);
-  Token draw(std::span<const float> logits, int position);
-  Token judge(std::span<const float> logits, int position, const Proposal& proposal);
+  double fill_pool(const LogitBlocks& blocks);
+  Token draw(const LogitBlocks& blocks, int position);
+  void fill_shortlist(std::span<const float> logits, const LogitBlocks& blocks, double total,
+                      int position);
+  Token draw_from_shortlist(std::span<const float> logits, LogitBlocks& blocks, int position);
+  Token judge(const LogitBlocks& blocks, int position, const Proposal& proposal);
 
   Sampling settings_;
   bool full_draws_;

@@ -11,7 +11,6 @@ namespace {
 
 using State = Sequence::State;
 
-constexpr int kMostRunning = 32;
 constexpr int kTokensWorthASnapshot = 16;
 constexpr int kTokensWorthTheDisk = 32;
 
@@ -81,7 +80,8 @@ Schedule Scheduler::schedule() {
     if (sequence.state == State::kDecode) decoding_.push_back(&sequence);
   }
   const int rows = chunk_sizer().rows();
-  Sequence* prompt = next_prompt(rows);
+  const std::vector<Sequence*> prompts = admissible_prompts();
+  Sequence* prompt = next_prompt(prompts, rows);
   if (prompt != nullptr && prompt->queued()) start_prefill(*prompt);
   fit_prefix_cache();
   if (prompt == nullptr) return {decoding_, {}};
@@ -90,7 +90,8 @@ Schedule Scheduler::schedule() {
   const bool others_wait = std::ranges::any_of(sequences_, [&](const auto& item) {
     return &item.second != prompt && (item.second.queued() || item.second.state == State::kPrefill);
   });
-  return {decoding_, {prompt, std::min(rows, to_checkpoint), others_wait}};
+  const int batch = count_of(decoding_) + count_of(prompts);
+  return {decoding_, {prompt, std::min(rows, to_checkpoint), others_wait, batch}};
 }
 
 void Scheduler::update(const Schedule& done, double pass_ms) {
@@ -173,12 +174,11 @@ std::vector<Sequence*> Scheduler::admissible_prompts() {
 // The oldest prompt, so that later ones with the same start find it in the cache. But in every
 // other pass, one that a single chunk would finish may overtake it, unless it would read
 // what the oldest is about to.
-Sequence* Scheduler::next_prompt(int rows) {
+Sequence* Scheduler::next_prompt(std::span<Sequence* const> prompts, int rows) {
   const bool may_overtake = !std::exchange(overtaken_, false);
-  const std::vector<Sequence*> prompts = admissible_prompts();
   if (prompts.empty()) return nullptr;
   if (!may_overtake || prompts[0]->queued()) return prompts[0];
-  for (Sequence* sequence : std::span(prompts).subspan(1)) {
+  for (Sequence* sequence : prompts.subspan(1)) {
     const std::span<const Token> tokens = sequence->prefill_tokens();
     const int known = sequence->queued() ? prefixes_.find(tokens, reader_of(*sequence)).length
                                          : sequence->cache.length();

@@ -15,6 +15,9 @@
 
 namespace kapitsa {
 
+// The most sequences that run at once. The others wait. Python reads it as _core.MOST_RUNNING.
+inline constexpr int kMostRunning = 32;
+
 // What the next pass holds. It is valid until the scheduler's next call.
 struct Schedule {
   std::span<Sequence* const> decoding;
@@ -68,7 +71,7 @@ class Scheduler {
   void preempt(Sequence& sequence);
   void fit_prefix_cache();
   std::vector<Sequence*> admissible_prompts();
-  Sequence* next_prompt(int rows);
+  Sequence* next_prompt(std::span<Sequence* const> prompts, int rows);
   bool gains_by_waiting(const Sequence& sequence, int known, const Sequence& oldest) const;
   void share_running_prefix(const Sequence& sequence);
   void start_prefill(Sequence& sequence);

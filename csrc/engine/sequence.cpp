@@ -87,7 +87,7 @@ KfPath Sequence::accept(const KfTree& tree, const Logits& logits, const KfPath* 
       sampler_.count(token);
     } else {
       token = sampler_.sample(logits[row], top, position,
-                              sampled_chain ? sampled_chain->after(row) : nullptr);
+                              row < count_of(proposals()) ? &proposals()[row] : nullptr);
     }
     emit(token, logits[row], top);
     return reached_end() || outgrown() ? kNoToken : token;

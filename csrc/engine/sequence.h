@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <memory>
 #include <optional>
 #include <span>
@@ -40,11 +41,15 @@ class Sequence {
   std::span<const Token> prefill_tokens() const {
     return tokens().first(std::max(request_.prompt.size(), tokens_.size() - 1));
   }
-  const Steering& steering() const { return sampler_; }
+  // A request to one of its sessions for the children of these nodes.
+  Expansion expansion(int drafter, std::span<const int> nodes, Candidates& candidates) const {
+    return {*sessions[drafter], tokens_, nodes, candidates, drafter, sampler_};
+  }
 
   bool queued() const { return state == State::kWaiting || state == State::kPreempted; }
   bool running() const { return state == State::kPrefill || state == State::kDecode; }
   bool drafting() const { return !sessions.empty(); }
+  bool sized_by_budget() const { return drafting() && !request_.rows && !sampled_chain; }
   bool has_reply() const { return tokens_.size() > request_.prompt.size(); }
   bool reached_end() const { return output.finish != Finish::kNotYet; }
   int tokens_left() const { return limit_ - static_cast<int>(tokens_.size()); }
@@ -68,8 +73,12 @@ class Sequence {
     return sampler_.plain_draw(count_of(tokens_), choices);
   }
 
+  KfPath walk(const KfTree& tree, const Logits& logits) {
+    return sampler_.walk(tree, logits, count_of(tokens_), proposals());
+  }
+
   // Emits the tokens of the accepted path, up to a stop or the length limit. Every token of every
-  // reply comes through here. `walked` is the result of plain_draw(), if that gave one.
+  // reply comes through here. `walked` is the path from plain_draw() or walk(), if either was used.
   KfPath accept(const KfTree& tree, const Logits& logits, const KfPath* walked);
 
   // Leaves the totals and the finish in place.
@@ -80,11 +89,14 @@ class Sequence {
   std::array<Backlog, kMaxDrafters> backlogs = {};
   std::vector<std::unique_ptr<DraftSession>> sessions;  // none if it does not speculate
   std::optional<SampledChain> sampled_chain;
-  TreeOption usual;  // its latest tree, which the others of a batch plan around
+  TreeOption usual;  // its latest tree, which the sampled chains of a batch plan around
   Output output;
   double added_ms = 0;
 
  private:
+  std::span<const Proposal> proposals() const {
+    return sampled_chain ? sampled_chain->proposals() : std::span<const Proposal>();
+  }
   void emit(Token token, std::span<const float> logits, const TopChoices& top);
   Finish add_text(Token token);
   void count_predicted();
@@ -102,15 +114,20 @@ class Sequence {
   bool trim_space_;
 };
 
-// Runs work for which one sequence is to blame.
+// Runs work whose failure these sequences cannot survive.
 template <typename Work>
-void on_behalf_of(Sequence& sequence, const Work& work) {
+void on_behalf_of(std::span<Sequence* const> sequences, const Work& work) {
   try {
     work();
   } catch (...) {
-    sequence.state = Sequence::State::kFailed;
+    for (Sequence* sequence : sequences) sequence->state = Sequence::State::kFailed;
     throw;
   }
+}
+
+template <typename Work>
+void on_behalf_of(Sequence& sequence, const Work& work) {
+  on_behalf_of(std::array{&sequence}, work);
 }
 
 }  // namespace kapitsa

@@ -15,7 +15,7 @@ constexpr int kNarrowRows = 8;
 constexpr int kRoundsBeforeRate = 8;
 constexpr double kRateDecay = 1 - 1.0 / 24;
 constexpr int kChoicesPerProbe = 24;
-constexpr uint64_t kFormat = 3;  // the checksum's key, so that another format reads as damage
+constexpr uint64_t kFormat = 4;  // the checksum's key, so that another format reads as damage
 
 uint64_t seal(std::string_view bytes) { return checksum(std::as_bytes(std::span(bytes)), kFormat); }
 
@@ -78,8 +78,24 @@ RowAllocation KfBudget::sizes(std::span<const DraftedTree> trees, const Batch& o
   return {trees, others, allowed_, cost_, cost_.measured() ? spent_ms : 0, rate().value_or(0)};
 }
 
-TreeOption KfBudget::best(const DraftedTree& tree, const Batch& others) const {
-  return best_of(sizes({&tree, 1}, others, 0).options(), rate());
+TreeOption KfBudget::best(std::span<DraftedTree> trees, const Batch& others) const {
+  const RowAllocation allocation = sizes(trees, others, 0);
+  const TreeOption best = best_of(allocation.options(), rate());
+  allocation.assign(best, trees);
+  return best;
+}
+
+// What further rows could gain a pass if all were accepted, in tokens less the price of their time.
+double KfBudget::most_gain(const Load& load, double rate) const {
+  const double plain_ms = cost_(billed(load));
+  double most = 0;
+  Load wider = load;
+  for (const int rows : allowed_) {
+    if (rows <= load.rows) continue;
+    wider.rows = rows;
+    most = std::max(most, rows - load.rows - rate * (cost_(wider) - plain_ms));
+  }
+  return most;
 }
 
 void KfBudget::allocate_rows(std::span<DraftedTree> trees, const Batch& others, double spent_ms) {
@@ -100,15 +116,38 @@ int KfBudget::choose(std::span<const double> weights, int context, double spent_
   return tree.rows;
 }
 
-bool KfBudget::worth_taking(const DraftStep& step, double rate) {
-  if (step.first && acceptance_.of(step.drafter).improving()) return true;
-  return steps_[batched()][step.drafter].worth_taking(step, rate);
+size_t KfBudget::class_of(int batch) {
+  return std::ranges::lower_bound(kLargestOfClass, std::min(batch, kMaxTreeRows)) -
+         kLargestOfClass.begin();
 }
 
-void KfBudget::observe_step(const DraftStep& step, double gain, double ms) {
-  StepValue& value = steps_[batched()][step.drafter];
-  value.record(step, gain, ms);
+// A sudden run of good guesses says that the text has changed. That matters only to a sequence
+// that is alone, here and in observe_tree(), since a batch's record comes from many texts.
+bool KfBudget::worth_taking(const DraftStep& step, double rate) {
+  if (step.first && step.batch == 1 && acceptance_.of(step.drafter).improving()) return true;
+  return value_of(step).worth_taking(step, rate);
+}
+
+void KfBudget::observe_step(const DraftStep& step, double gain, double ms, double rate) {
+  StepValue& value = value_of(step);
+  value.record(step, gain, ms, rate);
   steps_ms_ += value.usual_ms(step.first);
+}
+
+bool KfBudget::saved_for_probe(const DraftStep& step, double price) {
+  return step.batch > 1 && value_of(step).saved_for_probe(step.batch, price);
+}
+
+std::optional<double> KfBudget::profit(int drafter, int batch) const {
+  return has_room(batch) ? steps_[class_of(batch)][drafter].profit() : 0;
+}
+
+// A sequence that is alone is taken to lose all that it needs, because its text may change at any
+// time, and the drafter must then be back soon.
+double KfBudget::loss_without(int drafter, const Load& plain, double rate) const {
+  if (plain.rows == 1) return 1;
+  const double most = std::min(1.0, most_gain(plain, rate) / plain.sequences);
+  return std::clamp(profit(drafter, plain.rows).value_or(most), 0.0, most);
 }
 
 void KfBudget::observe(const Candidates& candidates, const RoundOutcome& outcome) {
@@ -125,8 +164,7 @@ void KfBudget::observe(const Candidates& candidates, const RoundOutcome& outcome
 void KfBudget::observe_tree(const Candidates& candidates, std::span<const Token> choices) {
   const DrafterSet changed = acceptance_.learn(candidates, choices);
   for (int drafter = 0; drafter < kMaxDrafters; ++drafter) {
-    if (!contains(changed, drafter)) continue;
-    for (auto& steps : steps_) steps[drafter].forget_gains();
+    if (contains(changed, drafter)) steps_[0][drafter].forget_gains();
   }
 }
 
@@ -158,7 +196,9 @@ std::optional<double> KfBudget::early_rate() const {
 std::string KfBudget::save() const {
   ByteWriter out;
   acceptance_.save_calibrations(out);
-  for (const StepValue& step : steps_[0]) step.save(out);
+  for (const auto& steps : steps_) {
+    for (const StepValue& step : steps) step.save(out);
+  }
   acceptance_.save_blend(out);
   cost_.save(out);
 
@@ -178,7 +218,9 @@ bool KfBudget::load(std::string_view bytes) {
 
     ByteReader in(body);
     loaded.acceptance_.load_calibrations(in);
-    for (StepValue& step : loaded.steps_[0]) step.load(in);
+    for (auto& steps : loaded.steps_) {
+      for (StepValue& step : steps) step.load(in);
+    }
     loaded.acceptance_.load_blend(in);
     loaded.cost_.load(in);
   } catch (const Error&) {

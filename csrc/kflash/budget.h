@@ -61,8 +61,11 @@ class KfBudget {
   RowAllocation sizes(std::span<const DraftedTree> trees, const Batch& others,
                       double spent_ms) const;
 
-  // The best of them.
-  TreeOption best(const DraftedTree& tree, const Batch& others) const;
+  // The best of them, by which it also sets each tree's rows.
+  TreeOption best(std::span<DraftedTree> trees, const Batch& others) const;
+
+  // Whether a pass of so many rows can take a guess.
+  bool has_room(int rows) const { return rows < allowed_.back(); }
 
   // Sets each tree's rows by the best size, except that now and then it tries a neighbouring one,
   // to keep its cost fresh.
@@ -71,16 +74,22 @@ class KfBudget {
   // The same for one tree alone.
   int choose(std::span<const double> weights, int context, double spent_ms);
 
-  bool pays(const DraftStep& step, double rate) const {
-    return steps_[batched()][step.drafter].pays(step, rate);
-  }
+  // See StepValue. A step that several sequences share is priced as a whole, by what such steps
+  // have cost and gained in batches of about that size.
+  bool pays(const DraftStep& step, double rate) const { return value_of(step).pays(step, rate); }
   bool worth_taking(const DraftStep& step, double rate);
-  void observe_step(const DraftStep& step, double gain, double ms);
+  void observe_step(const DraftStep& step, double gain, double ms, double rate);
+  bool saved_for_probe(const DraftStep& step, double price);
   double reading_ms(int drafter, int tokens) const { return steps_[0][drafter].reading_ms(tokens); }
   void observe_reading(int drafter, int tokens, double ms) {
     steps_[0][drafter].record_reading(tokens, ms);
   }
-  double first_step_ms(int drafter) const { return steps_[batched()][drafter].usual_ms(true); }
+  double usual_ms(const DraftStep& step) const { return value_of(step).usual_ms(step.first); }
+  std::optional<double> profit(int drafter, int batch) const;
+
+  // The tokens that a sequence loses, for each unit of its need, by going without this drafter in a
+  // pass whose load without guesses is `plain`. It is from 0 to 1.
+  double loss_without(int drafter, const Load& plain, double rate) const;
 
   // Learns from a round of one tree.
   void observe(const Candidates& candidates, const RoundOutcome& outcome);
@@ -104,14 +113,22 @@ class KfBudget {
 
  private:
   void update_allowed();
-  int batched() const { return batch_size_ > 1 ? 1 : 0; }
+  double most_gain(const Load& load, double rate) const;
+
+  // Each small batch is a class of its own, because one more sequence may take the last cheap row.
+  static constexpr std::array<int, 10> kLargestOfClass = {1, 2, 3, 4, 5, 6, 7, 8, 16, kMaxTreeRows};
+  static size_t class_of(int batch);
+  StepValue& value_of(const DraftStep& step) { return steps_[class_of(step.batch)][step.drafter]; }
+  const StepValue& value_of(const DraftStep& step) const {
+    return steps_[class_of(step.batch)][step.drafter];
+  }
 
   std::vector<int> counts_;
   int wide_ = kMaxTreeRows;
   std::vector<int> allowed_;
 
   Acceptance acceptance_;
-  std::array<std::array<StepValue, kMaxDrafters>, 2> steps_;  // alone, and in a batch
+  std::array<std::array<StepValue, kMaxDrafters>, kLargestOfClass.size()> steps_;
   CostModel cost_;
 
   int batch_size_ = 1;

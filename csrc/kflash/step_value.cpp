@@ -6,12 +6,11 @@
 namespace kapitsa {
 namespace {
 
-constexpr double kNegligibleTokens = 0.01;
 constexpr float kFewestSamples = 3;
 constexpr float kMostSamples = 32;
 constexpr int kDeclinesPerProbe = 32;
-constexpr int kFewTokens = 4;      // so many are read within a step
-constexpr int kMostTokens = 1024;  // and a drafter skips what is older
+constexpr double kShareForProbes = 0.01;
+constexpr int kFewTokens = 4;  // so many are read within the step, at no further cost
 
 // Time is lost to other processes but never won from them, so high readings count for less.
 void follow(double& usual, double ms) {
@@ -32,7 +31,8 @@ bool StepValue::pays(const DraftStep& step, double rate) const {
   const int kind = step.first ? 1 : 0;
   const double price = rate * ms_[kind];
   const Gain& gain = gains_[kind][need_of(step)];
-  return price < kNegligibleTokens || (gain.samples >= kFewestSamples && gain.tokens > price);
+  return price < kNegligibleTokens * step.batch ||
+         (gain.samples >= kFewestSamples && gain.tokens > price);
 }
 
 bool StepValue::worth_taking(const DraftStep& step, double rate) {
@@ -40,7 +40,7 @@ bool StepValue::worth_taking(const DraftStep& step, double rate) {
   return pays(step, rate) || gain.samples < kFewestSamples || ++gain.declined >= kDeclinesPerProbe;
 }
 
-void StepValue::record(const DraftStep& step, double gain, double ms) {
+void StepValue::record(const DraftStep& step, double gain, double ms, double rate) {
   Gain& known = gain_of(step);
   // After a long pause the old samples say little.
   if (known.declined >= kDeclinesPerProbe) known.samples = std::min(known.samples, kFewestSamples);
@@ -48,28 +48,50 @@ void StepValue::record(const DraftStep& step, double gain, double ms) {
   known.samples = std::min(known.samples + 1, kMostSamples);
   known.tokens += (static_cast<float>(gain) - known.tokens) / known.samples;
   follow(ms_[step.first ? 1 : 0], ms);
+  if (!step.first) return;
+  constexpr double kDecay = 1 - 1 / kMostSamples;
+  recent_profit_ = kDecay * recent_profit_ + gain - rate * usual_ms(true);
+  recent_need_ = kDecay * recent_need_ + step.need * step.batch;
+}
+
+std::optional<double> StepValue::profit() const {
+  return recent_need_ > 0 ? std::optional(recent_profit_ / recent_need_) : std::nullopt;
+}
+
+bool StepValue::saved_for_probe(int batch, double price) {
+  savings_ += kShareForProbes * batch;
+  if (savings_ < price) return false;
+  savings_ = 0;
+  forget_gains();
+  return true;
 }
 
 double StepValue::reading_ms(int tokens) const {
-  return tokens > kFewTokens ? std::min(tokens, kMostTokens) * token_ms_ : 0;
+  return tokens > kFewTokens ? std::min(tokens, kLongestDraftWindow) * token_ms_ : 0;
 }
 
 void StepValue::record_reading(int tokens, double ms) {
-  if (tokens > 2 * kFewTokens) follow(token_ms_, ms / std::min(tokens, kMostTokens));
+  if (tokens > 2 * kFewTokens) follow(token_ms_, ms / std::min(tokens, kLongestDraftWindow));
 }
 
-void StepValue::forget_gains() { gains_ = {}; }
+void StepValue::forget_gains() {
+  gains_ = {};
+  recent_profit_ = recent_need_ = 0;
+}
 
 void StepValue::save(ByteWriter& out) const {
   out.put(gains_);
   out.put(ms_);
-  out.put(token_ms_);
+  for (const double value : {token_ms_, recent_profit_, recent_need_, savings_}) out.put(value);
 }
 
 void StepValue::load(ByteReader& in) {
   gains_ = in.get<decltype(gains_)>();
   ms_ = in.get<decltype(ms_)>();
-  token_ms_ = in.get<double>();
+  for (double* value : {&token_ms_, &recent_profit_, &recent_need_, &savings_}) {
+    *value = in.get<double>();
+    require(std::isfinite(*value), "a stored step value is not finite");
+  }
   for (const double ms : {ms_[0], ms_[1], token_ms_})
     require(ms >= 0 && ms < 1e9, "a stored step time is out of range");
   for (auto& gains : gains_) {

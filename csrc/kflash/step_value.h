@@ -1,26 +1,38 @@
 #pragma once
 
 #include <array>
+#include <optional>
 
 #include "base/bytes.h"
 
 namespace kapitsa {
 
-// One request to a drafter for the children of some nodes.
+// A price for one sequence that is too low to be worth weighing.
+inline constexpr double kNegligibleTokens = 0.01;
+
+// The most tokens of a text that a draft model reads. Each of its steps attends to all of them, and
+// what lies further back adds little that the context drafter does not find.
+inline constexpr int kLongestDraftWindow = 1024;
+
+// One request to a drafter for the children of some nodes, in the trees of one or more sequences.
 struct DraftStep {
   int drafter = 0;
   bool first = true;  // this drafter's first of the round
-  double need = 1;    // the chance that the target reaches one of the nodes and finds no guess
+  // The chance that the target reaches one of the nodes and finds no guess, averaged over the
+  // batch.
+  double need = 1;
+  int batch = 1;  // the rows that the pass has without guesses, which is usually its sequences
 };
 
 // What a drafter has missed of one sequence, and must read before its next step.
 struct Backlog {
   int length = 0;   // of the sequence when it was last asked; 0 if it never was
-  double need = 0;  // summed over the rounds since then
+  double loss = 0;  // the tokens that its guesses might have gained in the rounds since then
 };
 
-// Learns what one drafter's steps cost and what they add, so that drafting stops when it no longer
-// pays. A kind of step that does not pay is still tried now and then.
+// Learns what one drafter's steps cost and what they add to a pass, in batches of about one size,
+// so that drafting stops when it no longer pays. A kind of step that does not pay is still tried
+// now and then.
 class StepValue {
  public:
   // Whether the step is known to pay, and whether it either is or should be tried. `rate` is in
@@ -28,12 +40,20 @@ class StepValue {
   bool pays(const DraftStep& step, double rate) const;
   bool worth_taking(const DraftStep& step, double rate);
 
-  // `gain` is how far the step raised the best tree's score, in tokens.
-  void record(const DraftStep& step, double gain, double ms);
+  // `gain` is how far the step raised the best pass's score, in tokens.
+  void record(const DraftStep& step, double gain, double ms, double rate);
 
   // The time to catch up with so many tokens.
   double reading_ms(int tokens) const;
   void record_reading(int tokens, double ms);
+
+  // The tokens that asking the drafter in a round has lately gained beyond the price of its time,
+  // for each unit of a sequence's need. It may be negative, and is unknown before the first step.
+  std::optional<double> profit() const;
+
+  // For a round in which the drafter is too far behind to be asked. It sets aside a hundredth of
+  // the round's tokens. Once that covers `price`, it returns true and starts to learn anew.
+  bool saved_for_probe(int batch, double price);
 
   void forget_gains();
   double usual_ms(bool first) const { return ms_[first ? 1 : 0]; }
@@ -56,6 +76,9 @@ class StepValue {
   std::array<std::array<Gain, kNeeds>, 2> gains_ = {};
   std::array<double, 2> ms_ = {};
   double token_ms_ = 0;
+  double recent_profit_ = 0;  // these two are decaying sums over first steps
+  double recent_need_ = 0;
+  double savings_ = 0;
 };
 
 }  // namespace kapitsa

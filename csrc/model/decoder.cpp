@@ -145,7 +145,7 @@ Logits Decoder::start(std::span<const Segment> segments, Rows state, Wanted want
     copy_captures(wanted.captures, last + 1,
                   normed(state, model_->final_gain, model_->final_gates));
   }
-  return wanted.rows > 0 ? read_out(last_rows(state, wanted.rows), wanted.tokens, top) : Logits{};
+  return wanted.rows > 0 ? read_out(wanted.pick(state, branch_), wanted.tokens, top) : Logits{};
 }
 
 void Decoder::flush(SequenceCache& cache) {

@@ -42,6 +42,12 @@ struct Wanted {
   int tokens = 0;  // and for only the first this many tokens; 0 for all
   std::span<const Capture> captures = {};
   int unfinished = 0;  // earlier passes that have yet to be waited for, whose top choices are kept
+  std::span<const int> only = {};  // if not all of the last `rows`: which, by their row in the pass
+
+  // The rows of the pass's final state that get logits.
+  Rows pick(Rows state, Scratch& memory) const {
+    return only.empty() ? slice(state, state.count - rows, rows) : memory.gathered(state, only);
+  }
 };
 
 // The one forward path. A batch is a list of segments; plain decoding is a tree of one row, and a

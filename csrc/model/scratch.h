@@ -45,6 +45,12 @@ class Scratch {
     return out;
   }
 
+  Rows gathered(Rows from, std::span<const int> picked) {
+    const Rows out = rows(count_of(picked), from.width);
+    backend_->combine(Combine::kCopy, from, picked, out, 0);
+    return out;
+  }
+
   Rows embedded(const Matrix& table, std::span<const Token> tokens) {
     const Rows out = rows(count_of(tokens), table.shape().cols);
     backend_->embed(table, tokens, out);

@@ -5,6 +5,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 VERSION: str
+MOST_RUNNING: int  # sequences at once
+MOST_TREE_ROWS: int
 
 class Tree:
     def __init__(self, tokens: Sequence[int], parents: Sequence[int], /) -> None: ...

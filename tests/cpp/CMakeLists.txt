@@ -15,6 +15,7 @@ add_executable(kapitsa_tests EXCLUDE_FROM_ALL
   product_test.cpp
   random_model.cpp
   rounding_test.cpp
+  sampler_test.cpp
   short_convolution_test.cpp
   thread_pool_test.cpp
   thread_tuner_test.cpp

@@ -317,5 +317,108 @@ TEST(drafters_that_fell_behind_catch_up_over_several_rounds) {
   CHECK(drafter->longest_unread < 220, drafter->longest_unread);
 }
 
+// A draft model and a machine whose times have the shape of a CPU's: up to eight rows wait for
+// memory and cost little more than one, and further rows wait for arithmetic.
+struct SharedDrafter final : Drafter {
+  static double pass_ms(int rows) { return std::max(28 + 1.0 * rows, 4 + 4.0 * rows); }
+  static constexpr double kShare = 0.09;  // of the target's size
+
+  double now = 0;
+  int steps = 0;
+  int expansions = 0;
+  int tokens_read = 0;
+
+  struct Session final : DraftSession {
+    explicit Session(SharedDrafter& owner) : drafter(owner), seed(owner.sessions++) {}
+    void begin(const DraftPrompt& prompt) override { length = count_of(prompt.tokens); }
+    int unread() const override { return length - known; }
+    void catch_up(std::span<const Token> tokens) override {
+      const int fresh = count_of(tokens) - std::exchange(known, count_of(tokens));
+      drafter.tokens_read += fresh;
+      if (fresh > 4) drafter.now += kShare * pass_ms(fresh);
+    }
+    // It is sure of half of its guesses, and right as often as it claims.
+    void expand(const Expansion& expansion) override {
+      for (const int node : expansion.nodes) {
+        const int position = expansion.child_position(node);
+        const float claim = happens(0.5, 1000 + seed, position) ? 0.9F : 0.45F;
+        expansion.offer(node, right_with(claim, seed % kVocabulary)(position), claim);
+      }
+    }
+    void commit(const Commit& commit) override { length = count_of(commit.tokens); }
+    SharedDrafter& drafter;
+    int seed;
+    int length = 0;
+    int known = 0;
+  };
+  std::unique_ptr<DraftSession> open() override { return std::make_unique<Session>(*this); }
+  void run_step(std::span<const Expansion> asked, bool /*first*/) override {
+    int rows = 0;
+    for (const Expansion& each : asked) rows += count_of(each.nodes);
+    now += kShare * pass_ms(rows);
+    steps += 1;
+    expansions += count_of(asked);
+  }
+
+  int sessions = 0;
+};
+
+// Tokens a millisecond for so many clients, which each send one prompt after another.
+double serve(const std::shared_ptr<SharedDrafter>& drafter, int clients, Request request) {
+  const auto backend = std::make_shared<ScriptedBackend>();
+  backend->choices = [](const Segment& pass, int row) {
+    return only(truth(pass.position(row) + 1));
+  };
+  backend->on_pass = [&](const Segment&) { drafter->now += SharedDrafter::pass_ms(backend->rows); };
+  Engine engine(ScriptedBackend::model(2 * kVocabulary), backend, {drafter}, 1 << 16,
+                [&] { return drafter->now; });
+  engine.budget().set_wide(32);
+  request.prompt.resize(40);
+  const auto add = [&](int at) {
+    request.max_tokens = 200 + 37 * (at % 8);
+    engine.add(request);
+  };
+  for (int client = 0; client < clients; ++client) add(client);
+  int tokens = 0;
+  while (tokens < 1500 * clients) {
+    engine.step();
+    for (const Engine::Id id : engine.ready()) {
+      const Output output = engine.take(id);
+      tokens += count_of(output.tokens);
+      if (output.finish == Finish::kNotYet) continue;
+      engine.cancel(id);
+      add(tokens);
+    }
+  }
+  return tokens / drafter->now;
+}
+
+double gain_with_clients(int clients, const std::shared_ptr<SharedDrafter>& drafter) {
+  Request plain;
+  plain.speculate = false;
+  return serve(drafter, clients, {}) / serve(std::make_shared<SharedDrafter>(), clients, plain);
+}
+
+TEST(four_sequences_share_their_steps_and_gain_a_fifth) {
+  const auto drafter = std::make_shared<SharedDrafter>();
+  const double gain = gain_with_clients(4, drafter);
+  CHECK(gain >= 1.2, gain);
+  CHECK(drafter->expansions > 3.5 * drafter->steps, drafter->expansions, " in ", drafter->steps);
+}
+
+TEST(a_drafter_that_cannot_pay_in_a_large_batch_costs_under_2_percent) {
+  for (const int clients : {8, 12, 16, 31, 32}) {
+    const double gain = gain_with_clients(clients, std::make_shared<SharedDrafter>());
+    CHECK(gain >= 0.98, gain, " with ", clients, " clients");
+  }
+}
+
+TEST(a_full_pass_has_nothing_read_or_drafted) {
+  const auto drafter = std::make_shared<SharedDrafter>();
+  serve(drafter, kMostRunning + 8, {});
+  CHECK(drafter->steps == 0 && drafter->tokens_read == 0, drafter->steps, ", ",
+        drafter->tokens_read);
+}
+
 }  // namespace
 }  // namespace kapitsa::testing

@@ -6,15 +6,17 @@
 #include <functional>
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "model/model.h"
 
 namespace kapitsa::testing {
 
-// It computes nothing, and serves greedy decoding of one sequence.
+// It computes nothing, and serves greedy decoding.
 class ScriptedBackend final : public Backend {
  public:
-  std::function<void(const Segment&)> on_pass;  // where the clock is charged
+  std::function<void(const Segment&)> on_pass;  // with the first; where the clock is charged
+  int rows = 0;                                 // of the whole pass
   std::function<TopChoices(const Segment&, int row)> choices;
 
   // One layer of the least size, for this backend to run.
@@ -32,16 +34,23 @@ class ScriptedBackend final : public Backend {
     Attention attention;
     attention.query = attention.key = attention.value = attention.out = one;
     model->layers.push_back({.mixer = attention, .feed_forward = FeedForward{one, one, one}});
+    static const float kGain = 1;  // a layer without one would be taken to have several streams
+    model->layers[0].mixer_gain = model->layers[0].feed_forward_gain = model->final_gain = &kGain;
     return model;
   }
 
-  void store_kv(const KvLayer& cache, Rows, Rows, const Rotary&) override {
-    segment_ = cache.segments[0];
-    on_pass(segment_);
+  void store_kv(const KvLayer& cache, Rows keys, Rows, const Rotary&) override {
+    rows = keys.count;
+    segments_.assign(cache.segments.begin(), cache.segments.end());
+    on_pass(segments_[0]);
   }
   void top_choices(Rows logits, int, TopChoices* out) override {
-    const int first = segment_.first + segment_.count - logits.count;
-    for (int row = 0; row < logits.count; ++row) out[row] = choices(segment_, first + row);
+    int left = logits.count;  // the last rows of the pass
+    for (auto segment = segments_.rbegin(); left > 0; ++segment) {
+      for (int row = segment->count - 1; row >= 0 && left > 0; --row) {
+        out[--left] = choices(*segment, segment->first + row);
+      }
+    }
   }
   void accept(const KfTree& tree, Rows, const TopChoices* top, const Draw&, KfPath* out) override {
     *out = kf_accept(tree, [top](int row) { return top[row].token[0]; });
@@ -78,7 +87,7 @@ class ScriptedBackend final : public Backend {
   void finish() override {}
 
  private:
-  Segment segment_;
+  std::vector<Segment> segments_;
 };
 
 // Choices of which only the first is a token.

@@ -149,3 +149,15 @@ def test_its_noise_is_keyed_by_the_targets_ids(tiny, tmp_path):
     reply = llm.generate(OPENING, temperature=1, seed=3, rows=4, **no_special)
     assert reply.tokens != llm.generate(OPENING, **no_special).tokens
     assert acceptance(reply) > 0.85
+
+
+def test_different_texts_in_one_pass_get_the_guesses_that_each_gets_alone(chat_pair):
+    """Each has a scope of its own, so that no translator learns from another's text."""
+    prompts = [CHAT, [{"role": "user", "content": chat_pair.text[:40]}], chat_pair.text[:25]]
+    options = {"max_tokens": 12, "rows": 4, "chain": True, "trace": True, "cache_prompt": False}
+    llm = chat_pair.load()
+    for prompt, reply in zip(prompts, llm.generate_batch(prompts, **options), strict=True):
+        assert reply.stats.drafted > 0
+        assert [(r.tree, r.draft_probs) for r in reply.rounds] == [
+            (r.tree, r.draft_probs) for r in llm.generate(prompt, **options).rounds
+        ]

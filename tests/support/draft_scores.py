@@ -114,7 +114,7 @@ def assert_scores_match(reference, target, prompt, reply, children=0):
 
 
 def assert_drafts_as_reference(folder, draft, reference, target, children=0):
-    """In trees that are accepted deep and off the first branch, and after a long prompt."""
+    """In trees accepted deep and off the first branch, after a long prompt, and in a batch."""
     scripted = Scripted()
     llm = load(folder, [draft, scripted])
     prompt, options = IDS[:7], GREEDY | {"max_tokens": 2 * WINDOW + 8}
@@ -132,3 +132,8 @@ def assert_drafts_as_reference(folder, draft, reference, target, children=0):
     reply = llm.generate(LONG, rows=8, chain=True, **options | {"max_tokens": 9})
     depths = assert_scores_match(reference, target, LONG, reply, children)
     assert max(depths) == getattr(reference, "slots", 7)
+
+    prompts = [IDS[:9], IDS[3:6]]  # which share the drafter's passes
+    replies = llm.generate_batch(prompts, rows=8, **options | {"max_tokens": 5})
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert assert_scores_match(reference, target, prompt, reply, children)

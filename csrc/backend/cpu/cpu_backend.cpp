@@ -223,6 +223,10 @@ class CpuBackend final : public Backend {
     DraftOps::describe_ranks(ranking, gain, bias, out);
   }
 
+  void for_each(int count, const std::function<void(int)>& task) override {
+    pool_.run_throwing(count, [&](int index, int /*thread*/) { task(index); });
+  }
+
   void finish() override {}  // every operation has run by the time it returns
 
  private:

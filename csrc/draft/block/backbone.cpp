@@ -5,21 +5,26 @@
 namespace kapitsa {
 
 Backbone::Backbone(const BlockModel& model, Backend& backend)
-    : model_(model), backend_(backend), sublayers_(model.backbone, backend) {
-  tokens_.fill(model.mask);
-}
+    : model_(model), backend_(backend), sublayers_(model.backbone, backend) {}
 
 // Context features pass through neither a layer's norm nor its convolution.
-Rows Backbone::read(Rows states, KvCache& cache) {
+Rows Backbone::read(Rows states, std::span<const Segment> segments) {
   const Rows context = context_.normed(state_.project(model_.context, states), model_.context_gain,
                                        model_.backbone.norm_epsilon);
-  const Segment segment = cache.chain(states.count);
-  const Pass pass = sublayers_.begin({&segment, 1}, context_turns_);
+  const Pass pass = sublayers_.begin(segments, context_turns_);
   for (const Layer& layer : model_.backbone.layers) {
     sublayers_.run(std::get<Attention>(layer.mixer), context, pass, {});
   }
-  cache.commit_chain(states.count);
   return context;
+}
+
+// Block by block, so that no row reads another sequence's.
+void Backbone::convolve(RowConvolution convolution, Rows in, Rows out) {
+  const Rows dynamic = convolution.dynamic;
+  for (int first = 0, rows = model_.block; first < in.count; first += rows) {
+    convolution.dynamic = slice(dynamic, first, rows);
+    backend_.convolve_rows(convolution, slice(in, first, rows), slice(out, first, rows));
+  }
 }
 
 template <typename Sublayer>
@@ -35,26 +40,34 @@ void Backbone::add(const float* gain, const Convolution& convolution, Rows state
   const Rows after = after_.rows(in.count, in.width);
   const int taps = model_.convolution_taps;
   const int group = model_.convolution_group;
-  backend_.convolve_rows({convolution.base, dynamic, 0, taps, group, false}, in, before);
+  convolve({convolution.base, dynamic, 0, taps, group, false}, in, before);
   sublayer(before, Sink{after, false});
-  backend_.convolve_rows(
-      {convolution.base + taps * in.width, dynamic, dynamic.width / 2, taps, group, true}, after,
-      state);
+  convolve({convolution.base + taps * in.width, dynamic, dynamic.width / 2, taps, group, true},
+           after, state);
 }
 
-Block Backbone::guess(Token anchor, KvCache& cache, int scored) {
+// Each anchor, followed by masks.
+Rows Backbone::embed(std::span<const Token> anchors) {
+  const Matrix& embedding = *model_.backbone.embedding;
+  std::vector<Token> tokens;
+  for (const Token anchor : anchors) {
+    tokens.push_back(anchor < embedding.shape().rows ? anchor : 0);
+    tokens.insert(tokens.end(), model_.block - 1, model_.mask);
+  }
+  const Rows state = state_.embedded(embedding, tokens);
+  if (model_.embedding_scale != nullptr) {
+    backend_.combine(Combine::kMultiply, {model_.embedding_scale, 1, state.width},
+                     std::vector<int>(state.count), state, 0);
+  }
+  return state;
+}
+
+std::vector<Block> Backbone::guess(std::span<const Token> anchors,
+                                   std::span<const Segment> segments, int scored) {
   const Model& backbone = model_.backbone;
   const Matrix& embedding = *backbone.embedding;
-  tokens_[0] = anchor < embedding.shape().rows ? anchor : 0;
-  const Rows state = state_.embedded(embedding, std::span(tokens_).first(model_.block));
-  if (model_.embedding_scale != nullptr) {
-    constexpr std::array<int, kMaxTreeRows> kZeros = {};
-    backend_.combine(Combine::kMultiply, {model_.embedding_scale, 1, state.width},
-                     std::span(kZeros).first(state.count), state, 0);
-  }
-
-  const Segment segment = cache.chain(model_.block);
-  const Pass pass = sublayers_.begin({&segment, 1}, turns_);
+  const Rows state = embed(anchors);
+  const Pass pass = sublayers_.begin(segments, turns_);
   for (int index = 0; index < count_of(backbone.layers); ++index) {
     const Layer& layer = backbone.layers[index];
     add(layer.mixer_gain, model_.convolutions[index][0], state, [&](Rows in, Sink sink) {
@@ -66,24 +79,33 @@ Block Backbone::guess(Token anchor, KvCache& cache, int scored) {
   }
 
   const int slots = model_.shape.slots;
-  const Rows predicting = slice(state, state.count - slots, slots);
+  std::vector<int> last_of_blocks;
+  for (int row = 0; row < state.count; ++row) {
+    if (row % model_.block >= model_.block - slots) last_of_blocks.push_back(row);
+  }
+  const Rows predicting = after_.gathered(state, last_of_blocks);
   const float epsilon = backbone.norm_epsilon;
   const Rows hidden = normed_.normed(predicting, backbone.final_gain, epsilon);
   // Padding may make the head, the embedding and the read-out's tables differ in length.
   const int width =
       std::min({model_.shape.scored, backbone.head.matrix->shape().rows, embedding.shape().rows});
-  Rows logits = logits_.rows(slots, width);
+  Rows logits = logits_.rows(predicting.count, width);
   if (scored > 0 && model_.target_ids.empty()) logits.width = std::min(width, scored);
   project(
       backend_, backbone.head,
       model_.head_gain != nullptr ? before_.normed(predicting, model_.head_gain, epsilon) : hidden,
       logits, false);
-  return {.hidden = hidden,
-          .logits = logits,
-          .context = {},
-          .embedding = &embedding,
-          .target_ids = model_.target_ids,
-          .choosable = model_.target->choosable_tokens()};
+
+  std::vector<Block> blocks;
+  for (int first = 0; first < predicting.count; first += slots) {
+    blocks.push_back({.hidden = slice(hidden, first, slots),
+                      .logits = slice(logits, first, slots),
+                      .context = {},
+                      .embedding = &embedding,
+                      .target_ids = model_.target_ids,
+                      .choosable = model_.target->choosable_tokens()});
+  }
+  return blocks;
 }
 
 }  // namespace kapitsa

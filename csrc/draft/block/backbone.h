@@ -1,6 +1,7 @@
 #pragma once
 
-#include <array>
+#include <span>
+#include <vector>
 
 #include "cache/kv_cache.h"
 #include "draft/block/block_model.h"
@@ -15,14 +16,18 @@ class Backbone {
  public:
   Backbone(const BlockModel& model, Backend& backend);
 
-  // Appends positions to the cache, and gives their context features.
-  Rows read(Rows states, KvCache& cache);
+  // Stores the keys and values of the segments' positions, and gives their context features.
+  Rows read(Rows states, std::span<const Segment> segments);
 
-  // The block that starts with the anchor, with logits for the first `scored` rows of the head, or
-  // for all if that is 0. It leaves nothing in the cache.
-  Block guess(Token anchor, KvCache& cache, int scored);
+  // For each anchor, the block that starts with it, with logits for the first `scored` rows of the
+  // head, or for all if that is 0. Each segment is a chain of a block's length, which the caller
+  // does not commit.
+  std::vector<Block> guess(std::span<const Token> anchors, std::span<const Segment> segments,
+                           int scored);
 
  private:
+  Rows embed(std::span<const Token> anchors);
+  void convolve(RowConvolution convolution, Rows in, Rows out);
   template <typename Sublayer>
   void add(const float* gain, const Convolution& convolution, Rows state, Sublayer sublayer);
 
@@ -32,7 +37,6 @@ class Backbone {
   Scratch context_{backend_}, context_turns_{backend_}, turns_{backend_}, state_{backend_};
   Scratch normed_{backend_}, dynamic_{backend_}, before_{backend_}, after_{backend_};
   Scratch logits_{backend_};
-  std::array<Token, kMaxTreeRows> tokens_ = {};
 };
 
 }  // namespace kapitsa

@@ -1,5 +1,6 @@
 #include "draft/block/block_drafter.h"
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -10,6 +11,9 @@
 namespace kapitsa {
 namespace {
 
+class BlockSession;
+
+// Only a round's first step has a pass. The later ones read further into its blocks.
 class BlockDrafter final : public Drafter {
  public:
   BlockDrafter(std::shared_ptr<const BlockModel> model, std::shared_ptr<Backend> backend,
@@ -17,10 +21,10 @@ class BlockDrafter final : public Drafter {
       : model_(std::move(model)),
         frequent_only_(frequent_only),
         pool_(std::move(backend), model_->backbone.kv_groups),
-        backbone_(*model_, pool_.backend()),
-        read_out_(model_->read_out->open(pool_.backend())) {}
+        backbone_(*model_, pool_.backend()) {}
 
   std::unique_ptr<DraftSession> open() override;
+  void run_step(std::span<const Expansion> expansions, bool first) override;
   int64_t session_bytes(int64_t tokens) const override {
     return kv_bytes(pool_.backend(), pool_.groups(), tokens);
   }
@@ -30,12 +34,14 @@ class BlockDrafter final : public Drafter {
  private:
   friend class BlockSession;
 
+  void read_queues(std::vector<BlockSession*> sessions);
+
   std::shared_ptr<const BlockModel> model_;
   bool frequent_only_;
   KvPool pool_;
   Backbone backbone_;
-  std::unique_ptr<ReadOut> read_out_;
-  Block block_ = {};  // of the session that is drafting
+  Scratch features_{pool_.backend()};
+  std::vector<std::unique_ptr<ReadOut>> read_outs_;  // lent to the sessions that are drafting
   std::vector<int> nodes_;
 };
 
@@ -47,10 +53,9 @@ class BlockSession final : public DraftSession {
         cache_(std::move(cache)),
         queue_(backend_, drafter.model_->context.matrix->shape().cols) {}
 
-  void catch_up(std::span<const Token> /*tokens*/) override { guessed_ = false; }
+  void catch_up(std::span<const Token> /*tokens*/) override {}
 
   void expand(const Expansion& expansion) override {
-    if (!std::exchange(guessed_, true)) guess(expansion.tokens);
     std::vector<int>& nodes = drafter_.nodes_;
     nodes.clear();
     for (const int node : expansion.nodes) {
@@ -59,7 +64,7 @@ class BlockSession final : public DraftSession {
     if (nodes.empty()) return;
     Expansion within = expansion;
     within.nodes = nodes;
-    drafter_.read_out_->expand(drafter_.block_, within);
+    read_out_->expand(block_, within);
   }
 
   void observe(const Features& features) override {
@@ -79,27 +84,12 @@ class BlockSession final : public DraftSession {
   void load(ArchiveReader& archive) override { cache_.load(archive); }
 
  private:
+  friend class BlockDrafter;
+
   Rows last_context() { return last_context_.rows(1, drafter_.model_->shape.hidden); }
 
-  void read_queue() {
-    if (queue_.size() == 0) return;
-    const Rows context = drafter_.backbone_.read(queue_.rows(), cache_);
-    backend_.combine(Combine::kCopy, slice(context, context.count - 1, 1), {}, last_context(), 0);
-    queue_.clear();
-  }
-
   void flush() {
-    read_queue();
-    backend_.finish();
-  }
-
-  void guess(std::span<const Token> tokens) {
-    read_queue();
-    const Vocabulary& vocabulary = drafter_.model_->target->vocabulary;
-    const int scored = drafter_.frequent_only_ ? frequent_tokens(tokens, vocabulary) : 0;
-    Block& block = drafter_.block_ = drafter_.backbone_.guess(tokens.back(), cache_, scored);
-    block.context = last_context();
-    drafter_.read_out_->begin(block);
+    drafter_.read_queues({this});
     backend_.finish();
   }
 
@@ -108,11 +98,60 @@ class BlockSession final : public DraftSession {
   KvCache cache_;
   FeatureQueue queue_;
   Scratch last_context_{backend_};
-  bool guessed_ = false;
+  Block block_ = {};  // of this round
+  ReadOut* read_out_ = nullptr;
 };
 
 std::unique_ptr<DraftSession> BlockDrafter::open() {
   return std::make_unique<BlockSession>(*this, KvCache(pool_));
+}
+
+void BlockDrafter::read_queues(std::vector<BlockSession*> sessions) {
+  std::erase_if(sessions, [](const BlockSession* session) { return session->queue_.size() == 0; });
+  if (sessions.empty()) return;
+  std::vector<FeatureQueue*> queues;
+  std::vector<Segment> segments;
+  for (BlockSession* session : sessions) {
+    queues.push_back(&session->queue_);
+    segments.push_back(session->cache_.chain(session->queue_.size()));
+  }
+  const Rows context = backbone_.read(FeatureQueue::all_rows(queues, features_), segments);
+  for (int end = 0; BlockSession* session : sessions) {
+    end += session->queue_.size();
+    pool_.backend().combine(Combine::kCopy, slice(context, end - 1, 1), {}, session->last_context(),
+                            0);
+    session->cache_.commit_chain(session->queue_.size());
+    session->queue_.clear();
+  }
+}
+
+void BlockDrafter::run_step(std::span<const Expansion> expansions, bool first) {
+  if (!first) return;
+  std::vector<BlockSession*> sessions;
+  std::vector<Token> anchors;
+  for (const Expansion& each : expansions) {
+    sessions.push_back(&each.own<BlockSession>());
+    anchors.push_back(each.tokens.back());
+  }
+  read_queues(sessions);
+  std::vector<Segment> segments(sessions.size());
+  std::ranges::transform(sessions, segments.begin(), [this](BlockSession* session) {
+    return session->cache_.chain(model_->block);
+  });
+  const Vocabulary& vocabulary = model_->target->vocabulary;
+  const int scored =
+      frequent_only_ ? frequent_tokens(expansions, &Expansion::tokens, vocabulary) : 0;
+  const std::vector<Block> blocks = backbone_.guess(anchors, segments, scored);
+
+  for (size_t at = 0; at < sessions.size(); ++at) {
+    if (at == read_outs_.size()) read_outs_.push_back(model_->read_out->open(pool_.backend()));
+    BlockSession& session = *sessions[at];
+    session.block_ = blocks[at];
+    session.block_.context = session.last_context();
+    session.read_out_ = read_outs_[at].get();
+    session.read_out_->begin(session.block_);
+  }
+  pool_.backend().finish();
 }
 
 }  // namespace

@@ -31,7 +31,7 @@ struct Block {
   }
 };
 
-// One engine's working state.
+// The working state for one sequence's block.
 class ReadOut {
  public:
   virtual ~ReadOut() = default;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <deque>
 #include <span>
 #include <vector>
 
@@ -9,6 +10,23 @@
 #include "model/decoder.h"
 
 namespace kapitsa {
+
+// Copies of the logits of all the rows that a drafter has run in this round, for all sequences.
+class KeptLogits {
+ public:
+  void clear() { used_ = 0; }
+
+  // The copy lasts until clear().
+  std::span<const float> keep(std::span<const float> logits) {
+    if (used_ == rows_.size()) rows_.emplace_back();
+    rows_[used_].assign(logits.begin(), logits.end());
+    return rows_[used_++];
+  }
+
+ private:
+  std::deque<std::vector<float>> rows_;
+  size_t used_ = 0;
+};
 
 // The rows that a drafter has run in this round, in its own tokens, with their logits. The final
 // tokens that it had not read yet are a trunk, whose last row is the root of all guesses.
@@ -18,8 +36,9 @@ class ScoredTree {
   int root() const { return root_; }
   int child(int row, Token token) const { return kf_child(tree_, row, token); }
 
+  void clear() { tree_.rows = 0; }
   void restart(std::span<const Token> trunk) {
-    tree_.rows = 0;
+    clear();
     for (const Token token : trunk) add_row(tree_, token, tree_.rows - 1);
     root_ = scored_ = tree_.rows - 1;
   }
@@ -37,9 +56,9 @@ class ScoredTree {
 
   // The rows at the end that need logits, and a copy of those from a finished pass.
   int unscored() const { return tree_.rows - scored_; }
-  void keep(const Logits& logits) {
+  void keep(const Logits& logits, KeptLogits& memory) {
     for (int at = 0; scored_ < tree_.rows; ++at, ++scored_) {
-      logits_[scored_ - root_].assign(logits[at].begin(), logits[at].end());
+      logits_[scored_] = memory.keep(logits[at]);
       top_[scored_] = logits.top[at];
     }
   }
@@ -56,7 +75,7 @@ class ScoredTree {
 
   // Of the token that follows a row. One that was not scored is a rare one.
   float log_probability(int row, Token token) const {
-    const std::vector<float>& logits = logits_[row - root_];
+    const std::span<const float> logits = logits_[row];
     return token < count_of(logits) ? logits[token] - top_[row].log_total : kRare;
   }
 
@@ -67,7 +86,7 @@ class ScoredTree {
   int root_ = -1;
   int scored_ = 0;
   std::array<TopChoices, kMaxTreeRows> top_ = {};
-  std::array<std::vector<float>, kMaxTreeRows> logits_;
+  std::array<std::span<const float>, kMaxTreeRows> logits_ = {};
 };
 
 }  // namespace kapitsa

@@ -6,6 +6,7 @@
 
 #include "draft/draft_history.h"
 #include "draft/frequent_tokens.h"
+#include "draft/shared_pass.h"
 #include "draft/text/transcript.h"
 
 namespace kapitsa {
@@ -26,6 +27,7 @@ class TextDrafter final : public Drafter {
         frequent_only_(frequent_only) {}
 
   std::unique_ptr<DraftSession> open() override;
+  void run_step(std::span<const Expansion> expansions, bool first) override;
   int64_t session_bytes(int64_t tokens) const override {
     return DraftHistory::bytes(decoder_.model(), pool_, tokens);
   }
@@ -40,7 +42,7 @@ class TextDrafter final : public Drafter {
   KvPool pool_;
   Decoder decoder_;
   bool frequent_only_;
-  ScoredTree rows_;                                // of the session that is drafting
+  KeptLogits kept_;
   PerScope<Translator> translators_{kMostScopes};  // each learns from the texts that it sees
 };
 
@@ -52,12 +54,11 @@ class TextSession final : public DraftSession {
       : drafter_(drafter),
         vocabularies_(*drafter.vocabularies_),
         decoder_(drafter.decoder_),
-        rows_(drafter.rows_),
         transcript_(vocabularies_.own),
         history_(std::move(history)) {}
 
   void begin(const DraftPrompt& prompt) override {
-    translator_ = drafter_.translators_.of(prompt.scope, vocabularies_, rows_);
+    translator_ = drafter_.translators_.of(prompt.scope, vocabularies_);
     prompt_length_ = followed_ = count_of(prompt.tokens);
     tokens_.assign(prompt.own.begin(), prompt.own.end());
     check_tokens(tokens_, decoder_.model().spec.vocabulary);
@@ -69,16 +70,22 @@ class TextSession final : public DraftSession {
     }
   }
 
+  int unread() const override { return count_of(history_.unread()); }
+
   void catch_up(std::span<const Token> tokens) override {
-    ran_.rows = 0;
+    rows_.clear();
     follow(tokens);
     history_.show(transcript_.tokens());
     history_.catch_up(count_of(tokens), prompt_length_);
   }
 
-  void expand(const Expansion& expansion) override {
+  std::span<const Token> own_tokens() const { return transcript_.tokens(); }
+
+  void join(SharedPass& pass, const Expansion& expansion) {
+    share_ = {};
     if (history_.unread().empty()) return;  // the text has only special tokens so far
-    if (ran_.rows == 0) {
+    const int first_new = rows_.tree().rows;
+    if (first_new == 0) {
       rows_.restart(history_.unread());
       ends_.clear();
     }
@@ -87,14 +94,23 @@ class TextSession final : public DraftSession {
       expansion.candidates.path_to(node, tokens_);
       ends_[node] = insert(transcript_.last_word() + text_of(tokens_));
     }
-    run_new_rows();
+    if (rows_.unscored() == 0) return;
+    share_ = pass.add(history_.pass(rows_.tree(), first_new), rows_.unscored());
+  }
+
+  void keep(const Logits& logits) {
+    if (share_.count > 0) rows_.keep(share_.of(logits), drafter_.kept_);
+  }
+
+  void expand(const Expansion& expansion) override {
+    if (rows_.tree().rows == 0) return;
     for (const int node : with_ancestors(expansion)) offer_children(expansion, node);
   }
 
   void commit(const Commit& commit) override {
     follow(commit.tokens);
-    history_.commit(transcript_.tokens(), ran_);
-    ran_.rows = 0;
+    history_.commit(transcript_.tokens(), rows_.tree());
+    rows_.clear();
   }
 
   std::unique_ptr<DraftSession> fork(int /*length*/) override {
@@ -132,18 +148,6 @@ class TextSession final : public DraftSession {
     return {rows_.insert(std::span(tokens_).first(tokens_.size() - 1)), alone};
   }
 
-  void run_new_rows() {
-    if (rows_.unscored() == 0) return;
-    const Segment segment = history_.pass(rows_.tree(), ran_.rows);
-    const Vocabulary& own = decoder_.model().vocabulary;
-    const int scored = drafter_.frequent_only_ ? frequent_tokens(transcript_.tokens(), own) : 0;
-    const Logits logits =
-        decoder_.start({&segment, 1}, segment.tree_tokens(), {rows_.unscored(), scored});
-    decoder_.backend().finish();
-    rows_.keep(logits);
-    ran_ = rows_.tree();
-  }
-
   // What follows a node may show that the node is only the start of a longer token.
   static std::vector<int> with_ancestors(const Expansion& expansion) {
     std::vector<int> nodes;
@@ -158,7 +162,7 @@ class TextSession final : public DraftSession {
 
   void offer_children(const Expansion& expansion, int node) {
     if (ends_[node].before_word < 0) return;
-    const Scores scores = translator_->scores(ends_[node], expansion.candidates[node].token);
+    const Scores scores = translator_->scores(rows_, ends_[node], expansion.candidates[node].token);
     expansion.candidates.withdraw(node, expansion.drafter);
     if (!scores.tokens.empty()) expansion.offer(node, scores, std::numeric_limits<int>::max());
   }
@@ -166,19 +170,32 @@ class TextSession final : public DraftSession {
   TextDrafter& drafter_;
   const VocabularyPair& vocabularies_;
   Decoder& decoder_;
-  ScoredTree& rows_;
   std::shared_ptr<Translator> translator_;
   Transcript transcript_;
   DraftHistory history_;
   int prompt_length_ = 1;  // these two in the target's tokens
   int followed_ = 0;
-  KfTree ran_ = {};  // this round's rows, which outlast the drafter's shared tree
+  ScoredTree rows_;
+  SharedPass::Share share_;             // of the latest step
   std::vector<Translator::Ends> ends_;  // by node
   std::vector<Token> tokens_;
 };
 
 std::unique_ptr<DraftSession> TextDrafter::open() {
   return std::make_unique<TextSession>(*this, DraftHistory(decoder_, pool_));
+}
+
+void TextDrafter::run_step(std::span<const Expansion> expansions, bool first) {
+  if (first) kept_.clear();
+  SharedPass pass;
+  for (const Expansion& each : expansions) each.own<TextSession>().join(pass, each);
+  if (pass.empty()) return;
+  const auto text_of = [](const Expansion& each) { return each.own<TextSession>().own_tokens(); };
+  const int scored =
+      frequent_only_ ? frequent_tokens(expansions, text_of, decoder_.model().vocabulary) : 0;
+  const Logits logits = decoder_.start(pass.segments(), pass.tokens(), pass.wanted(scored));
+  decoder_.backend().finish();
+  for (const Expansion& each : expansions) each.own<TextSession>().keep(logits);
 }
 
 }  // namespace

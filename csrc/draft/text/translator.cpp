@@ -15,7 +15,8 @@ constexpr float kCompletionDecay = 0.98F;
 
 }  // namespace
 
-Scores Translator::scores(Ends ends, Token last) {
+Scores Translator::scores(const ScoredTree& rows, Ends ends, Token last) {
+  rows_ = &rows;
   const int row = ends.before_word;
   text_ = vocabularies_.target.bytes(last);
   known_ = text_.size();
@@ -23,7 +24,7 @@ Scores Translator::scores(Ends ends, Token last) {
   total_ = 1;
   float weight = 1;
   if (ends.alone >= 0 && ends.alone != row) {
-    const float odds = rows_.log_probability(ends.alone) - rows_.log_probability(row);
+    const float odds = rows_->log_probability(ends.alone) - rows_->log_probability(row);
     weight = 1 / (1 + std::exp(std::clamp(odds, -kMostLogRatio, kMostLogRatio)));
     follow_children(ends.alone, 1 - weight);
   }
@@ -33,7 +34,7 @@ Scores Translator::scores(Ends ends, Token last) {
   const auto kept = shares_.begin() + std::min(kTopChoices, count_of(shares_));
   std::ranges::partial_sort(shares_, kept, std::greater(), &Share::weight);
   // On the scale of the drafter's logits, which a repetition penalty multiplies.
-  const float log_total = rows_.top(row).log_total;
+  const float log_total = rows_->top(row).log_total;
   tokens_.clear();
   logits_.clear();
   for (auto share = shares_.begin(); share != kept; ++share) {
@@ -72,7 +73,7 @@ Translator::Split Translator::split(std::string_view text) {
 
 // Returns the weight that went to them. The drafter's special tokens have no bytes, and get none.
 float Translator::follow_children(int row, float weight) {
-  const TopChoices& top = rows_.top(row);
+  const TopChoices& top = rows_->top(row);
   float passed = 0;
   for (int place = 0; place < kTopChoices; ++place) {
     const std::string_view bytes = vocabularies_.own.bytes(top.token[place]);
@@ -89,7 +90,7 @@ float Translator::follow_children(int row, float weight) {
 // text_ ends with the bytes of `token`, which follows `row`.
 void Translator::follow(int row, Token token, float weight) {
   const Split found = split();
-  const int child = found.open ? rows_.child(row, token) : -1;
+  const int child = found.open ? rows_->child(row, token) : -1;
   if (child >= 0) weight -= follow_children(child, weight);
   credit(found, weight, found.open && child < 0);
 }
@@ -97,16 +98,16 @@ void Translator::follow(int row, Token token, float weight) {
 // The target may have stopped inside a token of the drafter's. So the tokens that would replace the
 // last few, and go on beyond them, are guesses too.
 void Translator::heal(int row, float weight) {
-  const KfTree& tree = rows_.tree();
+  const KfTree& tree = rows_->tree();
   std::string start;
   float replaced = -std::log(weight);
-  for (int count = 0; count < kHealedTokens && row != rows_.root(); ++count) {
+  for (int count = 0; count < kHealedTokens && row != rows_->root(); ++count) {
     const int parent = tree.parent[row];
     start.insert(0, vocabularies_.own.bytes(tree.token[row]));
-    replaced += rows_.log_probability(parent, tree.token[row]);
+    replaced += rows_->log_probability(parent, tree.token[row]);
     std::vector<Share> longer;
     for (const Token token : vocabularies_.own_by_prefix.longer_than(start)) {
-      const float ratio = rows_.log_probability(parent, token) - replaced;
+      const float ratio = rows_->log_probability(parent, token) - replaced;
       if (ratio > std::log(kLeastBranch)) longer.push_back({token, ratio});
     }
     const auto kept = longer.begin() + std::min(kTopChoices, count_of(longer));

@@ -29,8 +29,7 @@ struct VocabularyPair {
 // then two newlines may be one token of the target's.
 class Translator {
  public:
-  Translator(const VocabularyPair& vocabularies, const ScoredTree& rows)
-      : vocabularies_(vocabularies), rows_(rows) {}
+  explicit Translator(const VocabularyPair& vocabularies) : vocabularies_(vocabularies) {}
 
   // The rows at which a text ends. Some tokenizers split a run of blanks in another way once a word
   // follows it, so the drafter reads it both ways.
@@ -40,7 +39,7 @@ class Translator {
   };
 
   // For a text that ends with `last` in the target's tokens. Valid until the next call.
-  Scores scores(Ends ends, Token last);
+  Scores scores(const ScoredTree& rows, Ends ends, Token last);
 
   // Notes that the target has used this token.
   void count(Token token);
@@ -65,11 +64,11 @@ class Translator {
   void add(Token token, float weight);
 
   const VocabularyPair& vocabularies_;
-  const ScoredTree& rows_;
   // For the bytes of some of the drafter's tokens: the target tokens that have started with them.
   std::unordered_map<std::string, std::vector<Share>> completions_;
 
-  std::string text_;  // the target's last token, and then the guess
+  const ScoredTree* rows_ = nullptr;  // during scores()
+  std::string text_;                  // the target's last token, and then the guess
   size_t known_ = 0;
   float total_ = 0;
   std::vector<Share> shares_;

@@ -1,0 +1,63 @@
+"""What sampling adds to a token, with a large vocabulary and a model that takes little time."""
+
+import statistics
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+
+from harness import random_models
+from harness.results import Table
+from harness.setting import Setting
+from harness.timing import in_turns
+from kapitsa._engine.runtime import Runtime
+
+_SHAPE = replace(
+    random_models.DENSE, name="wide", layers=4, hidden=64, feed_forward=64, vocabulary=151_936
+)
+# The logits of this model spread by about 8, so that nearly all tokens count at a temperature of 8.
+_SETTINGS: dict[str, dict[str, float]] = {
+    "Temperature alone": {"temperature": 4},
+    "top_k 20 and top_p 0.9": {"temperature": 4, "top_k": 20, "top_p": 0.9},
+    "top_p 0.9, a peaked distribution": {"temperature": 1, "top_p": 0.9},
+    "top_p 0.9, a flat distribution": {"temperature": 8, "top_p": 0.9},
+}
+_BATCHES = (1, 8)
+
+
+def token_ms(runtime: Runtime, options: Mapping[str, float], streams: int, passes: int) -> float:
+    engine = runtime.builder.build(runtime.context, 0)
+    for seed in range(streams):
+        engine.add(
+            runtime.prepare([seed + 1], {"seed": seed, "ignore_eos": True, **options}).request
+        )
+    while len(engine.ready()) < streams:
+        engine.step()
+    started = time.perf_counter()
+    for _ in range(passes):
+        engine.step()
+    return 1000 * (time.perf_counter() - started) / (passes * streams)
+
+
+def added_ms(runtime: Runtime, options: Mapping[str, float], streams: int, turns: int) -> float:
+    sides = [
+        partial(token_ms, runtime, each, streams, 20) for each in ({"temperature": 0}, options)
+    ]
+    greedy, sampled = in_turns(sides, turns)
+    return statistics.median(b - a for a, b in zip(greedy, sampled, strict=True))
+
+
+def measure(setting: Setting) -> Iterator[Table]:
+    if not (path := setting.llama.models / f"random-{_SHAPE.name}.gguf").exists():
+        random_models.write(_SHAPE, path)
+    runtime, turns = setting.load(path), setting.size(21, 1)
+    yield Table(
+        "sampling",
+        f"The time that sampling from {_SHAPE.vocabulary:,} tokens adds to a greedy token:",
+        ["Sampling", *(f"{streams} at once, ms" for streams in _BATCHES)],
+        [
+            [name, *(added_ms(runtime, options, streams, turns) for streams in _BATCHES)]
+            for name, options in _SETTINGS.items()
+        ],
+    )
+    runtime.close()
