@@ -323,26 +323,23 @@ INLINE void attend(constant AttentionArguments& args, uint3 group, int simd, int
   int first = max(start, piece.first_visible / kStep * kStep);  // earlier blocks may be gone
   // A tree's rows have the history and the anchor in common.
   const bool in_order = piece.tree == nullptr || piece.slots == piece.history + 1;
-  for (; first < end && (in_order || first + kStep <= piece.history + 1); first += kStep) {
-    if (!is_wide(Chunks) && !by_step) {
-      Step<threadgroup const half4*> step;
-      stage_step<Quads>(args, piece, slots, first, simd, lane, stage, step);
-      if (active) take_step(args, step, first, true, lane, stage, query);
-    } else if (active) {
-      Step<Quads> step;
-      gather_step(args, piece, slots, kNone, first, lane, step);
-      take_step(args, step, first, true, lane, stage, query);
-    }
+  const int last_common = in_order ? end : piece.history + 1 - kStep;  // start of such a step
+  for (; !is_wide(Chunks) && !by_step && first < end && first <= last_common; first += kStep) {
+    Step<threadgroup const half4*> step;
+    stage_step<Quads>(args, piece, slots, first, simd, lane, stage, step);
+    if (active) take_step(args, step, first, true, lane, stage, query);
   }
   if (!active) return;
 
+  // A common step is taken once, and any other by each row. As two loops, these spill more.
   const int last_in_tile = (min(tile_start + kTile, queries) - 1) / sharing;
   for (; first < end; first += kStep) {
-    for (int taker = tile_start / sharing; taker <= last_in_tile; ++taker) {
-      if (position_of(piece, piece.first + taker) < first) continue;
+    const bool common = first <= last_common;
+    for (int taker = common ? last_in_tile : tile_start / sharing; taker <= last_in_tile; ++taker) {
+      if (!common && position_of(piece, piece.first + taker) < first) continue;
       Step<Quads> step;
-      gather_step(args, piece, slots, piece.first + taker, first, lane, step);
-      take_step(args, step, first, taker == row, lane, stage, query);
+      gather_step(args, piece, slots, common ? int(kNone) : piece.first + taker, first, lane, step);
+      take_step(args, step, first, common || taker == row, lane, stage, query);
     }
   }
 

@@ -68,9 +68,17 @@ INLINE float4 load_steps(device const float* row, int first, int further, int co
 // One lane's share. Its tiles have a row for each output and a column for each input row.
 template <int Tiles>
 struct Share {
-  device const float* inputs[Tiles][2];
+  device const float* inputs[2];  // of the first tile
+  int rows_after[2];              // each of those
   float2 sums[Tiles][kParts];
 };
+
+// Rows that fill several tiles are consecutive, so their addresses need not be kept in registers.
+template <int Tiles>
+INLINE device const float* input_of(const thread Share<Tiles>& share, int tile, int at,
+                                    int columns) {
+  return share.inputs[at] + (tile == 0 ? 0 : min(tile * kTile, share.rows_after[at]) * columns);
+}
 
 // What a tile keeps from one step to the next.
 struct Running {
@@ -139,8 +147,8 @@ INLINE void add_chunk(const thread Outputs& outputs, int kind, int chunk, int la
     UNROLL for (int tile = 0; tile < Tiles; ++tile) {
       float4 rows[2];
       UNROLL for (int at = 0; at < 2; ++at) {
-        rows[at] = load_steps<Run, Whole>(share.inputs[tile][at], chunk * kChunk, start,
-                                          outputs.columns, lane);
+        rows[at] = load_steps<Run, Whole>(input_of(share, tile, at, outputs.columns),
+                                          chunk * kChunk, start, outputs.columns, lane);
       }
       UNROLL for (int step = 0; step < kGroupSteps; ++step) {
         const int at = start + step * kTile;

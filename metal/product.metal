@@ -100,10 +100,11 @@ INLINE void multiply_wide(constant ProductArguments& args, const thread Task& ta
   Outputs outputs = {};
   find_outputs(args, task, 0, lane, outputs);
   Share<Tiles> share;
+  UNROLL for (int at = 0; at < 2; ++at) {
+    share.inputs[at] = input_row(args, task, tile_column(lane) + at);
+    share.rows_after[at] = max(task.rows - 1 - tile_column(lane) - at, 0);
+  }
   UNROLL for (int tile = 0; tile < Tiles; ++tile) {
-    UNROLL for (int at = 0; at < 2; ++at) {
-      share.inputs[tile][at] = input_row(args, task, tile * kTile + tile_column(lane) + at);
-    }
     UNROLL for (int part = 0; part < kParts; ++part) share.sums[tile][part] = float2(0.0f);
   }
   add_chunks<Run>(outputs, kind, simd, lane, share);
