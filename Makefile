@@ -11,6 +11,7 @@
 #   make test-text-host  builds and checks the C++ example that takes text; needs zlib
 #   make mac-report  tests and times Metal beside mlx-lm, into one file; see docs/metal.md
 #   make test-metal  runs only those of the Metal backend, under emulation; needs clang 19
+#   make test-gpu runs Metal's shaders and host on an NVIDIA GPU; make time-gpu times a pass there
 #   make oracles  installs PyTorch and the drafters' authors' code, as make test does
 #   make bench    measures the figures of docs/performance.md; for example, make bench PARTS="short rows"
 #   make lint     checks formatting, types and warnings
@@ -41,9 +42,9 @@ PYTEST := $(RUN) python -m pytest --numprocesses $(TEST_JOBS) --dist loadgroup
 # Folders count as inputs so that removing a file also rebuilds.
 CORE_INPUTS := CMakeLists.txt $(shell find cmake csrc metal)
 CPP_FILES := $(shell find csrc metal tests/cpp tests/fuzz tests/metal -name '*.cpp' -o -name '*.h' -o -name '*.mm')
-SHADER_FILES := $(wildcard metal/*.metal) tests/metal/emulation/include/metal_stdlib
+SHADER_FILES := $(wildcard metal/*.metal) tests/metal/emulation/include/metal_stdlib tests/gpu/include/metal_stdlib
 # These are built apart from the project, so only their layout is checked.
-OUTSIDE_FILES := $(wildcard bench/harness/*.c* examples/*/main.* tests/c_api/*/*.cpp tests/sanitizers/*.cpp)
+OUTSIDE_FILES := $(wildcard bench/harness/*.c* examples/*/main.* tests/c_api/*/*.cpp tests/gpu/*.cpp tests/gpu/*.h tests/mac/*.cpp tests/sanitizers/*.cpp)
 METAL_UNITS := $(filter-out %/absent.cpp,$(filter csrc/backend/metal/%.cpp,$(CPP_FILES)))
 CPP_UNITS := $(filter-out $(METAL_UNITS) tests/metal/%,$(filter %.cpp,$(CPP_FILES)))
 EMULATED_UNITS := $(filter %.mm tests/metal/%.cpp,$(CPP_FILES))
@@ -52,7 +53,7 @@ LINT_BUILD := -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DKAPITSA_UNITY=OFF -D
   -DKAPITSA_TESTS=ON
 TIDY := $(RUN) xargs -n 1 -P $(JOBS) clang-tidy --quiet
 
-.PHONY: bench demo mac-report test test-all test-metal test-peers test-published test-clients test-ray test-lm-eval test-text-host oracles lint lint-python lint-cpp format clean
+.PHONY: bench demo mac-report test test-all test-gpu time-gpu test-metal test-peers test-published test-clients test-ray test-lm-eval test-text-host oracles lint lint-python lint-cpp format clean
 .NOTPARALLEL:  # the targets share one environment
 
 demo: $(VENV)/.kapitsa
@@ -68,8 +69,18 @@ test-all: oracles $(VENV)/.group-metal
 test-metal: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-metal
 	$(RUN) python -m pytest tests/metal $(ARGS)
 
+CUDA := $(if $(shell command -v nvcc >/dev/null && command -v compute-sanitizer),,$(VENV)/.group-gpu)
+GPU_RIG := $(RUN) PYTHONPATH=tests python -m support.gpu_rig
+
+test-gpu: $(VENV)/.kapitsa $(VENV)/.group-test $(CUDA)
+	$(GPU_RIG)
+	KAPITSA_TEST_GPU=1 $(PYTEST) --dist load tests/gpu/test_rig.py tests/metal/test_generation.py $(ARGS)
+
+time-gpu: $(VENV)/.kapitsa $(VENV)/.group-test $(CUDA)
+	$(GPU_RIG) time
+
 mac-report: $(VENV)/.kapitsa $(VENV)/.group-mlx
-	$(RUN) python tests/metal/mac_report.py $(ARGS)
+	$(RUN) python tests/mac/report.py $(ARGS)
 
 oracles: $(VENV)/.kapitsa $(VENV)/.group-test $(VENV)/.group-oracles
 
@@ -189,7 +200,7 @@ $(VENV)/.created:
 	$(INSTALL) --quiet "pip>=25.1"
 	@touch $@
 
-$(addprefix $(VENV)/.group-,bench build test lint metal mlx peers clients ray lm-eval): $(VENV)/.group-%: pyproject.toml $(VENV)/.created
+$(addprefix $(VENV)/.group-,bench build test lint gpu metal mlx peers clients ray lm-eval): $(VENV)/.group-%: pyproject.toml $(VENV)/.created
 	$(INSTALL) --quiet --group $*
 	@touch $@
 

@@ -1,7 +1,10 @@
+import os
+
 import pytest
 
 from kapitsa import _core
 from support.emulation import Emulation
+from support.gpu_rig import Rig
 
 
 @pytest.fixture(scope="session")
@@ -11,7 +14,9 @@ def emulation():
 
 @pytest.fixture(scope="session")
 def on_metal(request):
-    """Calls a function where kapitsa has Metal: Apple's if this is a Mac, or else the emulation."""
+    """Calls a function where kapitsa has Metal: a Mac's, the GPU rig or the emulation."""
+    if os.environ.get("KAPITSA_TEST_GPU"):
+        return Rig.build().call
     if _core.metal_present():
         return lambda function, *arguments: function(*arguments)
     return request.getfixturevalue("emulation").call

@@ -27,7 +27,7 @@ def weights(tmp_path_factory):
 
 def report(weights, path, device):
     flags = ["--model", weights, "--device", device, "--output", path, *SMALL]
-    status = attempt(sys.executable, ROOT / "tests/metal/mac_report.py", *flags).returncode
+    status = attempt(sys.executable, ROOT / "tests/mac/report.py", *flags).returncode
     return status, path.read_text()
 
 

@@ -61,7 +61,7 @@ def stdout_of(*command, **options):
 
 
 @contextlib.contextmanager
-def _alone_in(folder):
+def alone_in(folder):
     """Several test processes may want the same build."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "tests.lock").open("w") as lock:
@@ -78,7 +78,7 @@ def cmake_build(source, name, *options, targets=()):
     """Builds in build/`name`, which is kept for the next run, or at an absolute path."""
     tool("ninja", "ninja-build")
     folder = ROOT / "build" / name
-    with _alone_in(folder):
+    with alone_in(folder):
         run(tool("cmake", "cmake"), "-S", source, "-B", folder, "-G", "Ninja", *options)
         _make(folder, *targets)
     return folder
@@ -93,6 +93,6 @@ def build(name, *options):
 def native_build(*targets):
     """The build that make installed the package from, with these further targets."""
     folder = ROOT / "build" / "native"
-    with _alone_in(folder):
+    with alone_in(folder):
         _make(folder, *targets)
     return folder

@@ -1,27 +1,20 @@
-"""Builds the Metal emulation, and runs programs and Python functions under it.
-
-Run as a script, this is the other side of `Emulation.call`.
-"""
+"""Builds the Metal emulation, and runs programs and Python functions under it."""
 
 import contextlib
 import ctypes
 import hashlib
-import importlib.util
-import inspect
 import os
-import pickle
 import platform
-import runpy
 import shutil
 import subprocess
 import sys
-import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
 
 from support.building import ROOT, cmake_build, native_build, not_tested, run, tool
+from support.other_core import call_with_core
 
 SOURCES = ROOT / "tests" / "metal"
 COMPILER = SOURCES / "emulation" / "compile_shader.py"
@@ -95,17 +88,8 @@ class Emulation:
         preload.append(str(self.folder / "libemulation.so"))  # for the shaders to link with
         options = "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=8"  # for Python's sake
         sanitizer = {"LD_PRELOAD": ":".join(preload), "ASAN_OPTIONS": options}
-        search = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
-        with tempfile.NamedTemporaryFile() as answer:
-            result = subprocess.run(
-                [sys.executable, "-m", __name__, self.folder, answer.name],
-                input=pickle.dumps((inspect.getfile(function), function.__name__, arguments)),
-                env=self.environment(**settings) | sanitizer | {"PYTHONPATH": search},
-                capture_output=True,
-                check=False,
-            )
-            assert result.returncode == 0, (result.stdout + result.stderr).decode()
-            return pickle.load(answer)
+        environment = self.environment(**settings) | sanitizer
+        return call_with_core(self.folder, environment, function, arguments)
 
     def metered(self):
         """The same, with shaders that count their loads and do not check them."""
@@ -146,15 +130,3 @@ def counting(*names):
     yield grown
     for name in names:
         grown[name] += value(name).value
-
-
-def _serve(folder, answer):
-    spec = importlib.util.spec_from_file_location("kapitsa._core", Path(folder) / "_core.so")
-    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[spec.name])
-    file, name, arguments = pickle.load(sys.stdin.buffer)
-    Path(answer).write_bytes(pickle.dumps(runpy.run_path(file)[name](*arguments)))
-
-
-if __name__ == "__main__":
-    _serve(*sys.argv[1:])

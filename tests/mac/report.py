@@ -162,7 +162,7 @@ def _command(name: str, arguments: argparse.Namespace, *more: object) -> str:
 
 
 def _operations(arguments: argparse.Namespace) -> str:
-    sources = [_ROOT / "bench/harness/operations.cpp", _ROOT / "csrc/backend/metal/probe.cpp"]
+    sources = [_ROOT / "tests/mac/operations.cpp", _ROOT / "csrc/backend/metal/probe.cpp"]
     flags = [f"-I{_ROOT / 'csrc'}", f"-I{_ROOT / 'csrc/include'}", "-std=c++20", "-O1", "-pthread"]
     if sys.platform == "darwin":
         for framework in ("Metal", "Foundation", "CoreGraphics"):
