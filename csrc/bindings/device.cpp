@@ -26,7 +26,8 @@ void bind_device(py::module_& module) {
   py::class_<cpu::RecordedJob>(module, "RecordedJob")
       .def_readonly("serial_ms", &cpu::RecordedJob::serial_ms)
       .def_readonly("threads", &cpu::RecordedJob::threads)
-      .def_readonly("bytes", &cpu::RecordedJob::bytes)
+      .def_readonly("weight_bytes", &cpu::RecordedJob::weight_bytes)
+      .def_readonly("input_bytes", &cpu::RecordedJob::input_bytes)
       .def_readonly("task_ms", &cpu::RecordedJob::task_ms);
   using cpu::ThreadTuner;
   py::class_<ThreadTuner>(module, "Threads")

@@ -44,7 +44,8 @@ class Budget:
 class RecordedJob:
     serial_ms: float
     threads: int
-    bytes: int
+    weight_bytes: int
+    input_bytes: int
     task_ms: list[float]
 
 class Threads:

@@ -91,11 +91,11 @@ TEST(a_recording_has_each_job_as_it_would_have_been_shared) {
   std::vector<int> order;
   pool.start_recording();
   pool.run(3, [&](int index, int /*thread*/) { order.push_back(index); });
-  pool.run({.tasks = 9, .work = 1 << 20, .bytes = 77}, [](int /*index*/, int /*thread*/) {});
+  pool.run({.tasks = 9, .work = 1 << 20, .weight_bytes = 77}, [](int /*index*/, int /*thread*/) {});
   const std::vector<cpu::RecordedJob> jobs = pool.stop_recording();
   CHECK((order == std::vector{0, 1, 2}) && jobs.size() == 2, jobs.size());
   CHECK(jobs[0].threads == 3 && jobs[0].task_ms.size() == 3, jobs[0].threads);
-  CHECK(jobs[1].threads == 4 && jobs[1].task_ms.size() == 9 && jobs[1].bytes == 77,
+  CHECK(jobs[1].threads == 4 && jobs[1].task_ms.size() == 9 && jobs[1].weight_bytes == 77,
         jobs[1].threads);
 }
 
@@ -109,7 +109,7 @@ TEST(a_products_tasks_cover_each_panel_and_row_once_and_start_on_its_node) {
       cpu::PanelTasks tasks(pool);
       tasks.add(panels, 1000, rows);
       std::vector<float> covered(static_cast<size_t>(panels) * rows);
-      for (int task = 0; task < tasks.job().tasks; ++task) {
+      for (int task = 0; task < tasks.job(1).tasks; ++task) {
         const auto [panel, block] = tasks[task];
         float* own = &covered.at(panel * rows);
         cpu::PanelProduct product = {.in = {own, rows, 1}, .out = own, .out_stride = 1};
@@ -129,7 +129,7 @@ TEST(a_prompts_product_of_2048_outputs_keeps_up_to_64_threads_busy) {
     pool.set_active(threads);
     cpu::PanelTasks tasks(pool);
     tasks.add(2048 / cpu::kPanel, 1000, 256);
-    const int count = tasks.job().tasks;
+    const int count = tasks.job(1).tasks;
     CHECK(count >= 0.9 * threads * ceil_div(count, threads), count, " tasks for ", threads);
     CHECK(threads > 2 || count == 64, "few threads need no more than whole panels");
   }

@@ -11,7 +11,9 @@ namespace kapitsa::cpu {
 template <typename Work>
 void for_each_row(ThreadPool& pool, Rows rows, const Work& work) {
   constexpr int64_t kWorkPerValue = 2;
-  pool.run({.tasks = rows.count, .work = kWorkPerValue * rows.count * rows.width},
+  pool.run({.tasks = rows.count,
+            .work = kWorkPerValue * rows.count * rows.width,
+            .input_bytes = int64_t{sizeof(float)} * rows.width},
            [&](int row, int /*thread*/) { work(row); });
 }
 

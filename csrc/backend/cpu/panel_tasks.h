@@ -35,7 +35,10 @@ class PanelTasks {
   }
 
   int panels() const { return panels_; }
-  Job job() const { return {panels_ * blocks_, work_, bytes_}; }
+  Job job(int input_width) const {
+    const int64_t band = std::min(most_rows_, kBandRows) * ceil_div(input_width, kGroup);
+    return {panels_ * blocks_, work_, bytes_, band * int64_t{sizeof(ActivationGroup)}};
+  }
 
   Task operator[](int index) const {
     if (blocks_ == 1) return {index, 0};

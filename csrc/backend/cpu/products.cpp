@@ -52,7 +52,7 @@ void Products::run(Rows in, std::span<Product> products, Fused fused) {
               first_panels_[at].panel_bytes + up_bytes, products[at].rows);
     panel_ends_.push_back(tasks.panels());
   }
-  pool_.run(tasks.job(), [&](int task, int thread) {
+  pool_.run(tasks.job(in.width), [&](int task, int thread) {
     auto [panel, block] = tasks[task];
     const auto index = std::ranges::upper_bound(panel_ends_, panel) - panel_ends_.begin();
     if (index > 0) panel -= panel_ends_[index - 1];

@@ -205,8 +205,8 @@ std::vector<RecordedJob> ThreadPool::stop_recording() {
 }
 
 void ThreadPool::record(const Job& job, int used, const void* context, Call call) {
-  recorded_.push_back(
-      {steady_ms() - recorded_until_ms_, used, job.bytes, std::vector<float>(job.tasks)});
+  recorded_.push_back({steady_ms() - recorded_until_ms_, used, job.weight_bytes, job.input_bytes,
+                       std::vector<float>(job.tasks)});
   recorded_until_ms_ = steady_ms();
   for (int index = 0; index < job.tasks; ++index) {
     call(context, index, 0);

@@ -22,14 +22,18 @@ struct Job {
   // About how long all of them take, as the bytes that a core could read in that time. Without it,
   // each task is taken to be worth a thread.
   std::optional<int64_t> work = std::nullopt;
-  int64_t bytes = 0;  // of weights that they read, for the record
+  // For the record: the bytes of weights that they read, and those that each thread fetches from
+  // other cores before it is under way.
+  int64_t weight_bytes = 0;
+  int64_t input_bytes = 0;
 };
 
 // A job as it ran on one thread, from which bench/ simulates more of them.
 struct RecordedJob {
   double serial_ms = 0;  // since the job before it
   int threads = 0;       // that it would have been given
-  int64_t bytes = 0;
+  int64_t weight_bytes = 0;
+  int64_t input_bytes = 0;
   std::vector<float> task_ms = {};
 };
 

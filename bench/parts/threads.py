@@ -1,0 +1,97 @@
+"""More threads than cores, a busy neighbour, and machines that can only be simulated."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import partial
+from statistics import median
+
+from harness.passes import random_ids
+from harness.processes import started
+from harness.results import Cell, Table
+from harness.setting import LONG, SMALL, Setting, label
+from harness.simulator import Machine, simulate
+from harness.timing import in_turns, median_ms
+from kapitsa import _core
+from kapitsa._cli.prompts import as_prompt
+from kapitsa._engine.runtime import Runtime
+
+_MACHINES = {8: Machine(75), 16: Machine(75), 64: Machine(400)}
+_PLAIN, _TREES, _PROMPT = "Plain round", "Round with a tree of 6", "Prompt of 256 tokens"
+_GREEDY = {"temperature": 0, "ignore_eos": True}
+
+
+def _run(
+    setting: Setting, runtime: Runtime, work: str, threads: int, record: bool
+) -> tuple[float, int, list[_core.RecordedJob]]:
+    """Milliseconds, passes and jobs. A new engine and pinned trees make the work the same."""
+    pool, passes = runtime.backend.threads, [1]
+    if work == _PROMPT:
+        scorer = _core.Scorer(runtime.model, runtime.backend)
+        action = partial(scorer.read, random_ids(runtime, setting.size(256, 32)), 1)
+    else:
+        engine, prompt = runtime.fresh(1 << 30), as_prompt(runtime, setting.prompts()[0].text)
+        options = _GREEDY | ({"rows": 6} if work == _TREES else {"speculate": False})
+        pool.pin(setting.threads)
+        engine.generate(prompt, options | {"max_tokens": 2})  # so that the prompt is cached
+        options |= {"max_tokens": setting.size(24, 5)}
+
+        def action() -> None:
+            passes[0] += engine.generate(prompt, options).stats.rounds
+
+    pool.pin(threads)
+    if record:
+        pool.start_recording()
+    return median_ms(action, 1), passes[0], pool.stop_recording()
+
+
+def _checked(setting: Setting) -> Table:
+    runtime = setting.load(setting.model(), [SMALL], threads=2)
+
+    def ms(work: str, threads: int, record: bool) -> float:
+        measured, passes, jobs = _run(setting, runtime, work, threads, record)
+        return (simulate(jobs, threads, _MACHINES[8])[0] if record else measured) / passes
+
+    rows: list[list[Cell]] = []
+    for work in (_PLAIN, _TREES):
+        sides = [partial(ms, work, n, record) for n in (1, 2) for record in (False, True)]
+        rows.append([work, *map(median, in_turns(sides, setting.size(3, 1)))])
+    columns = ["", "1 thread, ms", "simulated", "2 threads, ms", "simulated"]
+    return Table("checked", f"The simulator against {label(setting.model())}:", columns, rows)
+
+
+def _simulated(setting: Setting) -> Table:
+    runtime = setting.load(setting.model(LONG), [SMALL], threads=max(_MACHINES))
+    rows: list[list[Cell]] = []
+    for work in (_PLAIN, _TREES, _PROMPT):
+        for cores, machine in _MACHINES.items():
+            _, passes, jobs = _run(setting, runtime, work, cores, record=True)
+            ms, *shares = simulate(jobs, cores, machine)
+            shared = round(sum(job.threads > 1 for job in jobs) / passes)
+            rows.append([work, cores, shared, ms / passes, *(100 * share for share in shares)])
+    columns = ["", "Cores", "Shared jobs", "ms", "Serial and hand-overs, %", "Uneven tasks, %"]
+    return Table("simulated", f"Simulated, for {label(setting.model(LONG))}:", columns, rows)
+
+
+def _crowded(setting: Setting) -> Table:
+    def speed(runtime: Runtime, pinned: int | None) -> float:
+        runtime.backend.threads.pin(pinned)
+        options = _GREEDY | {"max_tokens": setting.size(200, 8), "speculate": False}
+        return (options["max_tokens"] - 1) / runtime.generate([1], options).stats.decode_s
+
+    runtimes = [setting.load(SMALL, quantize="q8", threads=most) for most in (2, 4, 16)]
+    sides = [partial(speed, runtimes[-1], count) for count in (1, 2, 16)]
+    sides += [partial(speed, runtime, None) for runtime in runtimes]
+    rows: list[list[Cell]] = []
+    for busy in (False, True):
+        with started(sys.executable, "-c", "while True: pass") if busy else nullcontext():
+            speeds = map(median, in_turns(sides, setting.size(3, 1)))
+            rows.append(["Beside a busy process" if busy else "Alone", *speeds])
+    columns = ["", "Fixed at 1", "at 2", "at 16", "`threads=2`", "`threads=4`", "`threads=16`"]
+    return Table("crowded", f"Plain decoding of {label(SMALL)} at q8, tokens/s:", columns, rows)
+
+
+def measure(setting: Setting) -> Iterator[Table]:
+    tables = {"crowded": _crowded, "checked": _checked, "simulated": _simulated}
+    for case in setting.cases(list(tables)):
+        yield tables[case](setting)
