@@ -62,6 +62,10 @@ class MetalBackend final : public Backend {
 
   size_t kv_block_bytes(KvShape shape) const override {
     const size_t bytes = KvOps::block_bytes(shape);
+    if (shape.type == KvType::kFloatKeys) {
+      prepare(kSparsePart, std::array{"store_index", "norm_streams"});  // one of each file
+      return bytes;
+    }
     const char* kernel = KvOps::kernel_for(shape.head_size, shape.type == KvType::kQ8);
     prepare(kernel, std::array{kernel});
     return bytes;

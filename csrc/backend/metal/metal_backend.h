@@ -29,6 +29,8 @@ struct Limits {
 // The self-test comes in parts. Every model needs this one. Each other is named for a weight type,
 // or for a variant of a kernel.
 inline constexpr const char* kCommonPart = "common";
+// This one has the kernels for several residual streams too, since the same models need both.
+inline constexpr const char* kSparsePart = "sparse attention";
 
 // Hears of each other part when a model first needs it, and may refuse it by throwing Unfit.
 using Admission = std::function<void(const std::string& part)>;

@@ -14,6 +14,7 @@
 #include "backend/metal/metal_backend.h"
 #include "backend/metal/probe.h"
 #include "backend/metal/products.h"
+#include "backend/stream_ops.h"
 #include "base/half.h"
 
 namespace kapitsa::metal {
@@ -237,6 +238,52 @@ void try_attention(Probe& probe, Outcome& outcome, int size, int history, int he
   backend.finish();
   outcome.add(rows[1]);
   outcome.expect_same(slice(rows[1], 4, 1), slice(rows[1], 5, 1));
+}
+
+void try_streams(Probe& probe, Outcome& outcome) {
+  StreamOps& ops = probe.backend().stream_ops();
+  const std::array wide = {probe.rows(2, 450), probe.rows(2, 450), probe.rows(2, 450)};
+  const Rows narrow = probe.zeros(2, 150);
+  const float* weights = probe.rows(2, 450).data;
+  ops.norm(wide[0], 3, weights, 1e-5F, wide[0]);
+  ops.gated_sum(wide[0], wide[1], narrow);
+  ops.add_shares(narrow, probe.rows(2, 3), wide[2]);
+  ops.take_values(wide[1], probe.rows(2, 450), narrow);
+  ops.copy_rows(std::array{RowCopy{wide[1].data, wide[0].data}}, 450);
+  const std::array<const float*, 4> inputs = {wide[0].data, weights, row_of(wide[1], 1), weights};
+  ops.add_convolution(weights, inputs, wide[1], wide[2]);
+  probe.backend().finish();
+  outcome.add(wide[2]);
+}
+
+// A tree whose rows end groups on two branches, and each choose 3 of 20 or so.
+void try_sparse_attention(Probe& probe, Outcome& outcome) {
+  Backend& backend = probe.backend();
+  constexpr int kHistory = 60;
+  const KfTree tree = forked_tree();
+  const std::array shapes = {KvShape{1, 1, 24}, KvShape{1, 1, 20, KvType::kFloatKeys}};
+  const std::array blocks = {probe.blocks(shapes[0], 65), probe.blocks(shapes[1], 65)};
+  const Rows out = probe.zeros(5, 48);
+  for (const auto& [history, count] : {std::pair{0, kHistory}, {kHistory, 5}}) {
+    const KfTree* own = history > 0 ? &tree : nullptr;
+    const std::array segments = {Segment{blocks[0], history, own, 0, count},
+                                 Segment{blocks[1], history, own, 0, count}};
+    const KvLayer cache = {shapes[0], 0, std::span(segments).first(1)};
+    const Rotary rotary = {probe.rows(1, 24).data, 1e-5F, probe.turns(count, 4)};
+    const Indexing indexing = {.cache = {shapes[1], 0, std::span(segments).last(1)},
+                               .keys = probe.rows(count, 20),
+                               .key_rotary = rotary,
+                               .queries = probe.rows(count, 40),
+                               .query_rotary = rotary,
+                               .group_size = 3,
+                               .groups = 3};
+    const std::array stored = {probe.rows(count, 24), probe.rows(count, 24)};
+    backend.store_kv(cache, stored[0], stored[1], rotary);
+    backend.store_index(indexing);
+    if (history > 0) backend.attend_sparsely(cache, indexing, probe.rows(5, 48), rotary, out);
+  }
+  backend.finish();
+  outcome.add(out);
 }
 
 // A chain, a tree, and then the tree's last row again, after the rest of its path is committed.
@@ -493,6 +540,8 @@ std::vector<Trial> all_trials() {
   add("draw_filtered", kFloatTolerance, try_filters, 1.0, 0.7);
   add("penalize", kFloatTolerance, try_penalties);
   add("guess", kFloatTolerance, try_guessing);
+  trials.push_back(trial_of(kSparsePart, "of streams.metal", kFloatTolerance, try_streams));
+  trials.push_back(trial_of(kSparsePart, "of sparse.metal", kHalfTolerance, try_sparse_attention));
   return trials;
 }
 
