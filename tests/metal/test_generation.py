@@ -176,6 +176,23 @@ def test_trees_give_the_reply_of_plain_decoding(on_metal, targets, target, quant
     on_metal(check_trees, targets[target], quantize)
 
 
+def logits_on_metal(path, ids):
+    return np.array(load(path, device="metal", kv="f16").logits(ids))
+
+
+def test_ternary_bonsai_matches_transformers_and_is_exact_in_trees(on_metal, tmp_path):
+    from support.bonsai import KINDS, bonsai_gguf, make_bonsai  # these import torch
+    from support.reference import IDS, assert_implied
+
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 4}
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    model = make_bonsai(**sizes, **layers)
+    path = bonsai_gguf(model, KINDS, block=64)[0].write(tmp_path / "model.gguf")
+    ids = IDS[:20]
+    assert_implied(on_metal(logits_on_metal, path, ids), model, ids=ids)  # nothing is rounded
+    on_metal(check_trees, path, "auto")
+
+
 def test_trees_give_the_reply_of_plain_decoding_on_mlx_weights(on_metal, tmp_path):
     from support.mlx_files import save_mlx  # these import torch
     from support.tiny import MOE, make_model
