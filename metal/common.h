@@ -1,4 +1,4 @@
-// What every shader starts with. docs/metal.md lists the parts of the language that they avoid.
+// What every shader starts with. tests/metal/test_shader_lint.py lists what shaders must avoid.
 #pragma once
 
 #include <metal_stdlib>

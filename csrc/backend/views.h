@@ -60,7 +60,9 @@ inline constexpr float kSigmoidEpsilon = 1e-6F;  // see Experts::choice_bias
 
 inline constexpr int kMostTaps = 8;
 
-// A gated delta net layer. Each value head has a state of [key_size, value_size].
+// A gated delta net layer. Each value head has a state of [key_size, value_size]. GGUF files have
+// tiled heads, and that order is kept because undoing it would split the quantised blocks of the
+// output projection.
 struct DeltaShape {
   int key_heads;
   int value_heads;

@@ -108,8 +108,9 @@ class AssistantSession final : public DraftSession {
 
   bool done() const { return end_ == rows_.rows(); }
 
-  // A row needs its parent's output, so each pass takes the rows up to one whose parent it holds.
-  // Each row is a segment of its own, since it sees only the target's history.
+  // Adds this session's next rows to a shared pass. A row needs its parent's output, so it stops
+  // before the first row whose parent is in the same pass. Each row is a segment of its own, since
+  // it sees only the target's history.
   void join(std::vector<Segment>& segments, std::vector<Token>& tokens) {
     const KfTree& tree = rows_.tree();
     in_pass_ = count_of(tokens);
@@ -255,7 +256,8 @@ std::shared_ptr<AssistantModel> load_assistant(const NativeFile& file,
     share_cache(*attention, spec.layers[index], *target);
   }
   model.kv_groups = target->kv_groups;
-  // Its rows see what the last position of the history does, but are turned as the anchor is.
+  // The drafter's rows attend as if they stood at the history's last position, but RoPE treats them
+  // as standing at the anchor's, which is one further.
   for (RopeTable& table : model.rope_tables) table.offset = 1;
   model.final_gain = source.vector("final_norm", spec.hidden);
   model.head = source.linear("head", spec.vocabulary, spec.hidden);

@@ -24,7 +24,7 @@ int64_t DraftHistory::bytes(const Model& model, const KvPool& pool, int64_t toke
   return sequence_bytes(pool, model.recurrent_bytes, std::min<int64_t>(tokens, window_of(model)));
 }
 
-// The window moves by half of its size at a time, since all that stays must be read again.
+// Moving the window means reading all that stays in it again, so it moves seldom, by half its size.
 void DraftHistory::show(std::span<const Token> text) {
   const Model& model = decoder_->model();
   const int window = window_of(model);

@@ -25,8 +25,9 @@ class DraftHistory {
   // kept. An id beyond the model's tables, as from a target's padding, is read as 0.
   void show(std::span<const Token> text);
 
-  // Reads the window in chunks, short of a few tokens that cost less as part of the round's first
-  // pass. While the target has seen only a share of its prompt, it reads that share.
+  // Reads the window in chunks, except for the last few tokens, which cost less as part of the
+  // round's first pass. If the target has `seen` only a part of its prompt, this reads the same
+  // fraction of its own.
   void catch_up(int seen, int prompt_length);
 
   // A pass over the rows of `tree` from `first_row`. The tree must start with unread().

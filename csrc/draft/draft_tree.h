@@ -7,7 +7,8 @@
 
 namespace kapitsa {
 
-// Up to so many unread tokens cost less inside a round's first pass than in one before it.
+// Up to this many unread tokens are run as extra rows of a round's first draft pass, which costs
+// less than giving them a pass of their own.
 inline constexpr int kLongestTrunk = 8;
 
 // The rows that a drafter which works token by token has run in this round. The tokens that it had

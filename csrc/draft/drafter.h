@@ -145,7 +145,8 @@ class DraftSession {
 // Belongs to one engine, and outlives its sessions. It offers only ids that the target has.
 class Drafter {
  public:
-  // What a session knows that the tokens alone do not quickly tell.
+  // What a session holds that the prefix cache must keep: nothing, state that can be cut back to
+  // any length, such as keys and values, or state that cannot, such as a recurrent layer's.
   enum class Memory : uint8_t { kNone, kRewinds, kFixed };
 
   virtual ~Drafter() = default;

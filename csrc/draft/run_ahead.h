@@ -54,7 +54,8 @@ class RunAhead {
     }
   }
 
-  // The length settles where the text reaches the chain's last row in one round of three.
+  // Lengthens the chain when the reply has followed all of it, and shortens it otherwise. It
+  // settles at the length that the reply follows to its end in one round of three.
   void learn(std::span<const Token> tokens) {
     if (position_ == 0) return;
     const auto emitted = tokens.subspan(std::exchange(position_, 0));

@@ -66,7 +66,8 @@ std::pair<DiskCache::Entries::iterator, int> DiskCache::find(std::span<const Tok
   return {best, known};
 }
 
-// Returns whether they are all there. This process or another may have removed some.
+// Marks the entry's files as used, and returns whether they all still exist. This process or
+// another may have removed some.
 bool DiskCache::touch_files(const Entry& entry) const {
   const auto touch_block = [&](uint64_t sum) { return folder_.touch(block_file(sum)); };
   return std::ranges::all_of(entry.blocks, touch_block) && folder_.touch(snapshot_file(entry.sum));
@@ -140,7 +141,8 @@ bool DiskCache::store(const Snapshot& snapshot) {
   return true;
 }
 
-// Only those whose tokens are a start of the newer one's can be, so it leaps over the others.
+// Removes the snapshots that the newer one makes needless. Only a snapshot whose tokens are a
+// prefix of the newer one's can be such, so the search skips all others.
 void DiskCache::drop_superseded(const Coverage& newer, uint64_t sum) {
   for (auto next = after(newer.writer.scope, newer.tokens); next != entries_.begin();) {
     const auto at = std::prev(next);

@@ -12,8 +12,10 @@ namespace kapitsa {
 namespace {
 
 constexpr int kStepsBeforeCosts = 6;  // in the very first round, when no time is known yet
-constexpr int kRoundsOfCredit = 32;   // that a reply is expected to last, when it is first drafted
-constexpr double kMostCatchUpMs = 200;  // of one drafter in one round
+// The rounds that a reply is assumed to last, when a drafter is first considered for it.
+constexpr int kRoundsOfCredit = 32;
+// The time that one drafter may spend in one round on reading tokens that it has missed.
+constexpr double kMostCatchUpMs = 200;
 
 // The tokens that the drafter must read before it can guess for this sequence.
 int unread(const Sequence& sequence, int drafter) {
@@ -45,8 +47,9 @@ void Planner::grow(std::span<GrowingTree* const> trees, const Batch& others) {
   if (!pinned() && budget_.cost().measured()) report_steps();
 }
 
-// Finds the best pass for the trees as they stand. A tree's horizon then takes in its rows in that
-// pass, a quarter more, and as many as the backend's next larger size would add.
+// Finds the best pass for the trees as they stand, and sets each tree's horizon a little beyond the
+// rows that it has in that pass. The margin is a quarter of those rows, rounded up to the next size
+// of pass that the backend offers.
 void Planner::share_rows() {
   if (pinned()) return;
   shares_.clear();
@@ -93,16 +96,19 @@ void Planner::find_members(const DraftStep& step) {
   }
 }
 
+// See DraftStep::need.
 double Planner::need() const {
   double sum = 0;
   for (const GrowingTree* tree : members_) sum += tree->need();
   return sum / plain_.rows;
 }
 
-// Reading what a drafter has missed of a sequence pays only if it goes on being needed, which
-// nobody knows. So, as in the ski rental problem, it waits until doing without it has cost as much
-// as the reading would. During a long copy that never happens, nor in a batch where drafting hardly
-// pays. A reply that it has never drafted for gets credit for the rounds to come.
+// Removes from this step the sequences that the drafter is too far behind on. Reading the missed
+// tokens pays only if the drafter stays useful, which nobody knows in advance. So, as in the ski
+// rental problem, a sequence waits until the tokens that it has lost without the drafter are worth
+// as much as the reading would cost. That never happens while the context drafter is copying a long
+// passage, nor in a batch where drafting hardly pays. A reply that the drafter has never seen is
+// credited in advance with the losses of kRoundsOfCredit rounds.
 void Planner::leave_out_laggards(const DraftStep& step) {
   const int drafter = step.drafter;
   const auto price_of = [&](const GrowingTree* tree) {
@@ -135,8 +141,8 @@ bool Planner::worth_taking(const DraftStep& step) {
   return worthwhile || (step.first && new_text);
 }
 
-// So that no round keeps all streams waiting for long, the members for which no time is left drop
-// out, and catch up in a later round.
+// Lets the drafter read what it has missed of each member. Once kMostCatchUpMs is spent, the other
+// members leave the step and catch up in a later round, so that no round stalls all streams.
 void Planner::catch_up(int drafter) {
   double spent_ms = 0;
   size_t done = 0;

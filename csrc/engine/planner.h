@@ -49,7 +49,7 @@ class Planner {
   // The rest belongs to one call of grow().
   std::span<GrowingTree* const> trees_;
   Batch others_;
-  Load plain_;       // the pass without any guess of these trees
+  Load plain_;       // the pass with only the anchors of these trees
   TreeOption best_;  // the pass as it would be if drafting stopped now
   double rate_ = 0;  // in tokens a millisecond, which turns time into tokens
   DrafterSet asked_ = 0;

@@ -9,8 +9,10 @@
 namespace kapitsa {
 namespace {
 
-constexpr int kMostUnreadTokens = 256;  // of a prompt, by its drafters
-constexpr double kClearProfit = 0.1;    // as StepValue::profit gives it
+// While other prompts wait, an untried drafter reads a prompt only once in so many tokens.
+constexpr int kMostUnreadTokens = 256;
+// A drafter reads along with a prompt if its StepValue::profit is above this.
+constexpr double kClearProfit = 0.1;
 
 KfTree anchor_of(const Sequence& sequence) {
   KfTree tree = {};
@@ -76,7 +78,7 @@ void Round::run(std::span<Sequence* const> decoding, PrefillChunk chunk) {
       on_behalf_of(*slot.sequence, [&] { accept(slot); });
       ++accepted;
     }
-  } catch (...) {  // those before it have had their round, and those after it will repeat theirs
+  } catch (...) {  // earlier slots have finished their round, and later ones will repeat theirs
     conclude();
     throw;
   }
@@ -114,9 +116,10 @@ void Round::draft() {
   for (const Slot& slot : slots_) slot.sequence->usual = {slot.tree.rows, slot.expected};
 }
 
-// A drafter reads the prompt now if it pays in a batch of the coming size, and otherwise when it is
-// first asked. Where that is unknown and other prompts wait, the reply may well end before then, so
-// it follows only a long prompt, whose start they may share.
+// A drafter reads the prompt along with the target if it is known to pay in a batch of the coming
+// size. If it is known not to, it reads only when it is first asked to guess. Where nothing is
+// known it reads along too, unless other prompts wait. The reply may then end before any drafting,
+// so it keeps up only with a long prompt, whose start the waiting prompts may share.
 void Round::show_chunk_to_drafters() const {
   const Sequence& sequence = *chunk_.sequence;
   const int start = sequence.cache.length();

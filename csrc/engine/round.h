@@ -16,7 +16,8 @@ namespace kapitsa {
 struct PrefillChunk {
   Sequence* sequence = nullptr;
   int rows = 0;
-  bool others_wait = false;  // further prompts do, and their rows are worth more than any guess
+  // Whether further prompts are waiting. Their rows are then worth more than any guess.
+  bool others_wait = false;
   int batch = 1;  // the sequences that will be decoding once the prompts that fit are read
 };
 
@@ -46,7 +47,7 @@ class Round {
     KfPath path = {};
 
     bool flexible() const { return sequence->sized_by_budget(); }
-    void take(int rows);                   // the best of the grown tree's
+    void take(int rows);                   // sets `tree` to the grown tree's best rows
     const Candidates* candidates() const;  // null if it does not draft
     std::span<const Token> choices() const { return sequence->tokens().last(path.length); }
   };

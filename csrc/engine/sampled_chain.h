@@ -47,7 +47,8 @@ class SampledChain {
   int rounds_ = 0;
   double accepted_ = 1.2;  // recent counts, which start from a guess
   double tested_ = 2;
-  std::array<double, 2> step_ms_ = {};  // its share of a round's first step, and of each later one
+  // This chain's share of the time of a round's first draft step, and of each later one.
+  std::array<double, 2> step_ms_ = {};
 };
 
 }  // namespace kapitsa

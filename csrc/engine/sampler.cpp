@@ -16,8 +16,8 @@ constexpr double kHopeless = -41;
 // Scores below this add less than a part in a million to the total of any real vocabulary.
 constexpr float kWeightless = -27;
 constexpr float kForbidden = -std::numeric_limits<float>::infinity();
-// The winner's score plus noise is this far below the logarithm of the weight that it is drawn from
-// about once in 500 million draws.
+// The shortlist's bar lies this far below the logarithm of the total weight that is drawn from. The
+// winner's score plus noise falls below that bar about once in 500 million draws.
 constexpr double kShortlistMargin = 3;
 constexpr double kColdestEstimate = 1e-30;  // a lower temperature's inverse overflows a float
 
@@ -143,7 +143,7 @@ bool Sampler::adjust(std::span<const float> logits, int position) {
   return true;
 }
 
-// Unless nothing else is left, as at the end of a grammar.
+// Enforces min_tokens, unless only end tokens are allowed, as at the end of a grammar.
 void Sampler::forbid_endings() {
   Token other = 0;
   while (other < count_of(adjusted_) &&
@@ -222,7 +222,8 @@ double Sampler::weight_above(float floor) const {
   return sum;
 }
 
-// Applies all filters but top_p. Returns the weight that fills its nucleus.
+// Fills pool_ with the tokens that pass every filter except top_p, and returns the total weight
+// that top_p allows.
 double Sampler::fill_pool(const LogitBlocks& blocks) {
   const float least = settings_.top_k > 0 ? blocks.score_reached_by(settings_.top_k) : kForbidden;
   pool_.clear();

@@ -34,9 +34,9 @@ class Sampler final : public Steering {
  public:
   explicit Sampler(const Request& request);
 
-  // The same choices as an operation of the backend, if it has all that they need and is the
-  // quicker place for them. A reply uses the backend for all of its tokens or for none, since a
-  // backend's noise may round differently from ours.
+  // A description of this sampler's choices for the backend to make, or nothing if the backend
+  // lacks a setting or the host is quicker. A reply is sampled by the backend for all of its tokens
+  // or for none, since a backend's noise may round differently from the host's.
   std::optional<Draw> plain_draw(int position, int choices) const;
 
   // Picks the token at `position`, and counts it for the penalties of those that follow.
@@ -45,7 +45,7 @@ class Sampler final : public Steering {
   // otherwise replaced by a sample of what p has beyond q. That too is a sample of p.
   Token sample(std::span<const float> logits, const TopChoices& top, int position,
                const Proposal* proposal = nullptr);
-  // Only counts it, for a token of a path that was walked in advance.
+  // Counts a token for the penalties without sampling it, for a path that walk() has found.
   void count(Token token);
 
   // The path that sample() would take through a tree whose first choice stands at `position`. It

@@ -22,7 +22,8 @@ Drafter::Memory most_demanding(std::span<const std::shared_ptr<Drafter>> drafter
 
 Reader reader_of(const Sequence& sequence) { return {sequence.scope().key, sequence.drafting()}; }
 
-// How much of the start of `prompt`, which is the sequence's, the other could pass on.
+// How many of the first tokens of `prompt`, which belongs to `sequence`, could be reused from the
+// cache of `other`. Nothing is shared between scopes.
 int shared_start(const Sequence& sequence, std::span<const Token> prompt, const Sequence& other) {
   return sequence.scope().key == other.scope().key ? common_start(prompt, other.tokens()) : 0;
 }
@@ -153,8 +154,8 @@ void Scheduler::fit_prefix_cache() {
   prefixes_.set_capacity(std::min(cache_capacity_, static_cast<size_t>(left)));
 }
 
-// Those in prefill, and those that fit beside them. Prompts start in the order of their arrival, so
-// that short ones cannot keep a long one out.
+// The prompts that are in prefill, and the waiting ones that fit beside the running sequences.
+// Prompts start in the order of their arrival, so that short ones cannot keep a long one out.
 std::vector<Sequence*> Scheduler::admissible_prompts() {
   Usage used = usage();
   std::vector<Sequence*> prompts;
@@ -190,6 +191,7 @@ Sequence* Scheduler::next_prompt(std::span<Sequence* const> prompts, int rows) {
   return prompts[0];
 }
 
+// Whether the oldest prompt is about to cache more of this one's start than the `known` tokens.
 bool Scheduler::gains_by_waiting(const Sequence& sequence, int known,
                                  const Sequence& oldest) const {
   const int common = shared_start(sequence, sequence.prefill_tokens(), oldest);
@@ -199,7 +201,9 @@ bool Scheduler::gains_by_waiting(const Sequence& sequence, int known,
   return common - std::max(known, oldest.cache.length()) >= kTokensWorthASnapshot;
 }
 
-// A snapshot makes a running sequence copy its last block, so it must add to what is cached.
+// Takes a snapshot of each running sequence that starts as this prompt does, so that the prompt can
+// resume from it. A snapshot forces that sequence to copy its last KV block, so one is taken only
+// if it gives the prompt more than the cache does already.
 void Scheduler::share_running_prefix(const Sequence& sequence) {
   const std::span<const Token> prompt = sequence.prefill_tokens();
   int cached = prefixes_.find(prompt, reader_of(sequence)).length;
@@ -291,7 +295,8 @@ void Scheduler::cache_prefix(Sequence& sequence) {
 
 void Scheduler::release(Sequence& sequence, State next) {
   sequence.state = next;  // so that its memory counts as the prefix cache's
-  try {                   // its tokens are safe whatever happens, and only the cache can lose
+  // A failure here loses only the snapshot, so the catches undo the mark of kFailed.
+  try {
     cache_prefix(sequence);
   } catch (const Error&) {
     sequence.state = next;

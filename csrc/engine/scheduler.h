@@ -64,6 +64,7 @@ class Scheduler {
 
   SequenceCache empty_cache() { return {pool_, decoder_.model().recurrent_bytes}; }
   ChunkSizer& chunk_sizer() { return decoding_.empty() ? sizer_alone_ : sizer_in_batch_; }
+  // A KV block that several sequences share counts once for each of them.
   int64_t bytes_of(const Sequence& sequence) const;
   Usage usage() const;
   void preempt_over_limit();
@@ -94,8 +95,10 @@ class Scheduler {
   std::map<Id, Sequence> sequences_;
   std::vector<Sequence*> decoding_;
   Id next_id_ = 0;
-  bool at_checkpoint_ = false;  // where the scheduled chunk ends
-  bool overtaken_ = false;      // the oldest prompt, in the last pass
+  // Whether a snapshot is due where the scheduled chunk ends.
+  bool at_checkpoint_ = false;
+  // Whether a short prompt went ahead of the oldest one in the last pass.
+  bool overtaken_ = false;
 };
 
 }  // namespace kapitsa

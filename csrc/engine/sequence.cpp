@@ -11,8 +11,9 @@ namespace kapitsa {
 namespace {
 
 constexpr int kTokensWorthACheckpoint = 32;
-constexpr int kTokensPerRepeat = 20;  // the same prompt again computes at most one in this many,
-// and at most a block
+// A prompt that is sent again should recompute at most one in this many of its tokens, and at most
+// a block of them. If its last snapshot lies further back, it gets one more just before its end.
+constexpr int kTokensPerRepeat = 20;
 
 }  // namespace
 

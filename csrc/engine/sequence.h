@@ -89,7 +89,8 @@ class Sequence {
   std::array<Backlog, kMaxDrafters> backlogs = {};
   std::vector<std::unique_ptr<DraftSession>> sessions;  // none if it does not speculate
   std::optional<SampledChain> sampled_chain;
-  TreeOption usual;  // its latest tree, which the sampled chains of a batch plan around
+  // The size of its latest tree. Other sequences assume it when they choose their chains' lengths.
+  TreeOption usual;
   Output output;
   double added_ms = 0;
 

@@ -48,9 +48,9 @@ class SnapshotFolder {
   bool touch(Name name) const;  // marks it as used, if it is there
   void remove(Name name) const;
 
-  // Beyond the capacity, removes the least recently used files, though not from the newest
-  // `spared` bytes. Listing the folder takes time, so it makes room for many writes at once, and
-  // looks for what other processes have added only that often. Returns whether it listed.
+  // If the folder is over its capacity, removes the least recently used files, but none among the
+  // newest `spared` bytes. Listing the folder is slow, so one listing frees room for many writes,
+  // and files that other processes have added are noticed only then. Returns whether it listed.
   bool trim(int64_t spared);
 
  private:

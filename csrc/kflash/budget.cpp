@@ -121,8 +121,9 @@ size_t KfBudget::class_of(int batch) {
          kLargestOfClass.begin();
 }
 
-// A sudden run of good guesses says that the text has changed. That matters only to a sequence
-// that is alone, here and in observe_tree(), since a batch's record comes from many texts.
+// A sudden run of good guesses suggests that the text has changed, so the drafter is asked whatever
+// its record. That is done only for a sequence that runs alone, since a batch's record comes from
+// many texts. For the same reason observe_tree() forgets only the record for batches of one.
 bool KfBudget::worth_taking(const DraftStep& step, double rate) {
   if (step.first && step.batch == 1 && acceptance_.of(step.drafter).improving()) return true;
   return value_of(step).worth_taking(step, rate);
@@ -142,8 +143,8 @@ std::optional<double> KfBudget::profit(int drafter, int batch) const {
   return has_room(batch) ? steps_[class_of(batch)][drafter].profit() : 0;
 }
 
-// A sequence that is alone is taken to lose all that it needs, because its text may change at any
-// time, and the drafter must then be back soon.
+// A sequence that runs alone is assumed to lose the most, a whole token, because its text may
+// change at any time and the drafter must then catch up soon.
 double KfBudget::loss_without(int drafter, const Load& plain, double rate) const {
   if (plain.rows == 1) return 1;
   const double most = std::min(1.0, most_gain(plain, rate) / plain.sequences);

@@ -53,7 +53,7 @@ class KfBudget {
   int next_allowed(int rows) const;  // the next count up, or the largest
   Load billed(Load load) const;      // a pass between two counts costs what the larger one does
 
-  // How many sequences share the coming passes. A rate belongs to one such number.
+  // How many sequences share the coming passes. When that changes, the rate is measured anew.
   void set_batch_size(int sequences);
 
   // The sizes that a pass could have, if these trees join `others`. The last may exceed their rows
@@ -87,8 +87,9 @@ class KfBudget {
   double usual_ms(const DraftStep& step) const { return value_of(step).usual_ms(step.first); }
   std::optional<double> profit(int drafter, int batch) const;
 
-  // The tokens that a sequence loses, for each unit of its need, by going without this drafter in a
-  // pass whose load without guesses is `plain`. It is from 0 to 1.
+  // The tokens that a sequence loses in a round by going without this drafter, from 0 to 1, if it
+  // is sure to need a guess. The caller multiplies that by DraftStep::need. `plain` is the load of
+  // the pass without guesses.
   double loss_without(int drafter, const Load& plain, double rate) const;
 
   // Learns from a round of one tree.
@@ -98,8 +99,9 @@ class KfBudget {
   void observe_tree(const Candidates& candidates, std::span<const Token> choices);
   void observe_pass(const PassOutcome& outcome);
 
-  // Recent tokens per millisecond, but no more than the trees promised. Against a rate that the
-  // calibrated weights cannot reach no guess seems to pay, so good luck would stop the drafting.
+  // The recent speed in tokens per millisecond, capped by what the trees were expected to yield.
+  // Without the cap, a lucky run would raise the price of time until no guess seemed to pay, and
+  // drafting would stop.
   std::optional<double> rate() const;
   std::optional<double> early_rate() const;  // the same from the first round on, so noisier
 
@@ -115,7 +117,8 @@ class KfBudget {
   void update_allowed();
   double most_gain(const Load& load, double rate) const;
 
-  // Each small batch is a class of its own, because one more sequence may take the last cheap row.
+  // Step values are learned for each class of batch sizes. Every small size is a class by itself,
+  // because one more sequence may take the last cheap row.
   static constexpr std::array<int, 10> kLargestOfClass = {1, 2, 3, 4, 5, 6, 7, 8, 16, kMaxTreeRows};
   static size_t class_of(int batch);
   StepValue& value_of(const DraftStep& step) { return steps_[class_of(step.batch)][step.drafter]; }

@@ -10,9 +10,10 @@ constexpr float kFewestSamples = 3;
 constexpr float kMostSamples = 32;
 constexpr int kDeclinesPerProbe = 32;
 constexpr double kShareForProbes = 0.01;
-constexpr int kFewTokens = 4;  // so many are read within the step, at no further cost
+constexpr int kFewTokens = 4;  // a step reads this many missed tokens at no further cost
 
-// Time is lost to other processes but never won from them, so high readings count for less.
+// Updates a running estimate of a time. Other processes can slow a step but never speed it up, so a
+// much lower reading is believed at once, and a high one is capped.
 void follow(double& usual, double ms) {
   if (usual <= 0 || ms < usual / 2) {
     usual = std::max(ms, 0.0);

@@ -7,7 +7,8 @@
 
 namespace kapitsa {
 
-// A price for one sequence that is too low to be worth weighing.
+// Time is priced in the tokens that it would otherwise yield. A price below this, for one sequence,
+// counts as free.
 inline constexpr double kNegligibleTokens = 0.01;
 
 // The most tokens of a text that a draft model reads. Each of its steps attends to all of them, and
@@ -47,12 +48,14 @@ class StepValue {
   double reading_ms(int tokens) const;
   void record_reading(int tokens, double ms);
 
-  // The tokens that asking the drafter in a round has lately gained beyond the price of its time,
-  // for each unit of a sequence's need. It may be negative, and is unknown before the first step.
+  // The recent gain of this drafter's first steps less the price of their time, in tokens, divided
+  // by the summed need of the sequences that took part. It may be negative, and is unknown before
+  // the first step.
   std::optional<double> profit() const;
 
-  // For a round in which the drafter is too far behind to be asked. It sets aside a hundredth of
-  // the round's tokens. Once that covers `price`, it returns true and starts to learn anew.
+  // Called in a round in which the drafter is too far behind to be asked. Each call saves up a
+  // hundredth of a token for each sequence. Once the savings cover `price`, the cost of catching
+  // up, it forgets the old gains and returns true, so that the drafter gets another try.
   bool saved_for_probe(int batch, double price);
 
   void forget_gains();

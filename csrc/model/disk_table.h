@@ -12,8 +12,18 @@
 namespace kapitsa {
 
 // A table of which a token reads a few rows, and that therefore stays on disk as it was published.
-// An entry lists its shards, which lie in further entries or in the checkpoint's own files; see
-// docs/native-file.md. Nothing reads all of it, so no checksum guards it.
+// Nothing reads all of it, so no checksum guards it.
+//
+// The entry `layers.N.ngram.table` lists its shards in order. A text is a u32 length and its bytes.
+//
+//   shard   a text that names its planes' types, such as "q8_0" or "u32,bf16,bf16"; an f32 factor;
+//           its rows as an i64; its count of planes as an i32; and then the planes
+//   plane   a text for its place, and the bytes of a row as an i64
+//
+// A place is an absolute path to one of the checkpoint's files, or the name of another entry. With
+// a path, the plane ends in an i64 offset into that file and the file's File::Stamp. The entry for
+// plane P of shard K is `layers.N.ngram.table.K.P`, and has the checkpoint's bytes. Only `kapitsa
+// convert` writes such entries, apart from rows that an adapter has changed.
 class DiskTable {
  public:
   // Throws Damaged if one of the checkpoint's files has gone or changed.

@@ -31,6 +31,8 @@ struct Indexer {
   int groups = 0;
 };
 
+// The projections stay separate matrices, so that they may differ in type. They are multiplied in
+// one operation, and so share a barrier and a quantised input as if they were fused.
 struct Attention {
   Linear query;
   Linear key;    // none in a layer that reads an earlier one's cache
@@ -132,7 +134,8 @@ struct PerLayerEmbeddings {
 };
 
 // A model is data: every family is some choice of these fields. It never changes once built, so any
-// number of engines and threads may share it.
+// number of engines and threads may share it. builder.cpp gives each field's entry in a native
+// file.
 struct Model {
   Spec spec;
   Vocabulary vocabulary;
@@ -146,7 +149,7 @@ struct Model {
   const float* final_gain = nullptr;
   StreamGates final_gates;
   Linear head;
-  std::optional<float> logit_cap;
+  std::optional<float> logit_cap;  // c, in c * tanh(logit / c)
 
   std::vector<Buffer> vectors;  // owns the gains and biases
   int64_t weight_bytes = 0;

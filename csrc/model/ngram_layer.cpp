@@ -13,7 +13,8 @@
 namespace kapitsa {
 namespace {
 
-constexpr int kDigits = 4;   // of 16 bits, in which the file has each 64-bit number
+// The file has each 64-bit constant of the hashes as four digits of 16 bits, the lowest first.
+constexpr int kDigits = 4;
 constexpr int kHeader = 16;  // floats before a record's values, which keeps those aligned
 
 std::vector<uint64_t> whole_numbers(TensorSource& source, const std::string& name, int count) {

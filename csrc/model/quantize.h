@@ -18,7 +18,7 @@ void read_weights(DType type, const std::byte* from, int row, bool to_quantize,
 
 // Writes one row of finite weights in the canonical q4, q6 or q8 layout. Of several scales it
 // keeps, for each group, the one with the least squared error. The result is the same on every
-// machine.
+// machine. At 6 and 8 bits, calibration would gain little over this.
 void quantize_weights(std::span<const float> row, DType type, std::byte* values, std::byte* scales);
 
 }  // namespace kapitsa

@@ -1,4 +1,4 @@
-"""What the kernels do at real shapes, as the stand-in counts it. docs/metal.md quotes these."""
+"""What the kernels do at real shapes, as the stand-in counts it."""
 
 import re
 import subprocess

@@ -1,4 +1,4 @@
-"""What a round costs, as the stand-in counts it. docs/metal.md quotes these figures."""
+"""What a round costs, as the stand-in counts it."""
 
 import gc
 

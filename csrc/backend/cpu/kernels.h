@@ -80,10 +80,11 @@ struct PanelProduct {
 
 // A KV block has each layer's heads one after another, padded to whole vectors.
 //
-//   halves   the keys, as tiles of [head value][16 positions]; the values, as [position][head
-//   value] bytes    the keys, as [head value / 4][position][4]; a float for each key's scale; a
-//   float for
-//            the log2 of each value's scale; the values, as [position / 4][head value][4]
+// In halves, a head is the keys, as tiles of [head value][16 positions], and then the values, as
+// [position][head value].
+//
+// In bytes, it is the keys, as [head value / 4][position][4]; a float for each key's scale; a float
+// for the log2 of each value's scale; and the values, as [position / 4][head value][4].
 struct KvHead {
   std::byte* const* blocks;
   size_t offset;  // bytes into each block

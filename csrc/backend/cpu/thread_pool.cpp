@@ -12,14 +12,19 @@
 namespace kapitsa::cpu {
 namespace {
 
-constexpr int64_t kWorkPerThread = 8 << 10;  // takes about as long as a hand-over
+// The least work that is worth a further thread. It takes about as long as handing it over.
+constexpr int64_t kWorkPerThread = 8 << 10;
 constexpr int kSpinsPerYield = 256;
 constexpr int kUntimedSpins = 16;  // most waits are too short to be worth reading the clock
-constexpr int kShareOfQueue = 4;   // so a core that is four times as slow still holds up nobody
-constexpr int kEmptyQueues = 2;    // after finding so many, a worker stops helping
-// Longer than the gap between two rounds, and short enough that an idle model costs nothing.
+// A thread claims a quarter of a queue at once, so even one at a quarter speed delays nobody.
+constexpr int kShareOfQueue = 4;
+// A worker stops helping its neighbours after finding this many of their queues empty.
+constexpr int kEmptyQueues = 2;
+// An idle worker spins for one or two such periods before it sleeps. That bridges the usual gap
+// between two rounds, and an idle model still costs nothing.
 constexpr double kMsBeforeSleep = 1;
-// A worker stays up so many times as long while others have jobs, as when a draft uses few of them.
+// While other threads get jobs, as when a small draft model uses only a few of them, an idle worker
+// spins for up to this many periods.
 constexpr int kPeriodsLeftOut = 8;
 
 // One turn of a wait loop. Yields now and then, in case the awaited thread needs this core.
@@ -109,7 +114,7 @@ void ThreadPool::hand_out(int tasks, int used, const void* context, Call call) {
     }
   }
   shared_jobs_.store(shared_jobs_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
-  // One that falls asleep at this very moment misses only this job, which others then do.
+  // A worker that falls asleep just after this check misses only this job. Others take its tasks.
   for (Queue& queue : std::span(queues_).first(used)) {
     if (queue.asleep.load(std::memory_order_relaxed) != 0) wake(queue.asleep);
   }
@@ -132,8 +137,9 @@ bool ThreadPool::drain(int owner, int thread) {
   Queue& queue = queues_[owner];
   int done = 0;
   for (uint64_t range = queue.range.load(std::memory_order_relaxed); holds_tasks(range);) {
-    // The owner takes from the front and helpers from the back, which keeps its stream whole.
-    // Taking waits for the last task's stores, so several are taken while many are left.
+    // The owner takes from the front and helpers from the back, so the owner reads memory in order.
+    // The atomic claim stalls until the last task's stores are done, so several tasks are claimed
+    // at once while many are left.
     const auto front = static_cast<int>(range & UINT32_MAX);
     const auto back = static_cast<int>(range >> 32);
     const int count = std::max(1, (back - front) / kShareOfQueue);
@@ -151,7 +157,8 @@ bool ThreadPool::drain(int owner, int thread) {
   return done > 0;
 }
 
-// Those of its own node. If every worker looked at every queue, a job would cost threads squared.
+// Steals from the next few workers on this thread's memory node. If every worker looked at every
+// queue, a job's overhead would grow with the square of the thread count.
 void ThreadPool::help_neighbours(int thread) {
   const int used = queues_[thread].threads.load(std::memory_order_relaxed);
   const int stride = queues_[thread].stride.load(std::memory_order_relaxed);
@@ -162,7 +169,7 @@ void ThreadPool::help_neighbours(int thread) {
   }
 }
 
-// False once the pool stops.
+// Spins, and then sleeps, until the queue has tasks. Returns false once the pool stops.
 bool ThreadPool::await_tasks(Queue& queue) {
   double period_end = 0;
   int periods = 0;

@@ -22,8 +22,8 @@ struct Job {
   // About how long all of them take, as the bytes that a core could read in that time. Without it,
   // each task is taken to be worth a thread.
   std::optional<int64_t> work = std::nullopt;
-  // For the record: the bytes of weights that they read, and those that each thread fetches from
-  // other cores before it is under way.
+  // These two are only copied into a RecordedJob: the bytes of weights that the tasks read, and the
+  // bytes of input that each thread must fetch from other cores before it can start.
   int64_t weight_bytes = 0;
   int64_t input_bytes = 0;
 };
@@ -59,7 +59,7 @@ class ThreadPool {
 
   // A task's thread is always below this, so it sizes scratch memory.
   int threads() const { return static_cast<int>(queues_.size()); }
-  // The most that a job is given, so it decides how work is cut into tasks. At first it is all.
+  // The most threads that a job may use, by which callers cut work into tasks. At first it is all.
   int active() const { return active_; }
   void set_active(int count) { active_ = std::clamp(count, 1, threads()); }
 
@@ -134,7 +134,8 @@ class ThreadPool {
   pid_t owner_;
   std::atomic<bool> stopping_ = false;
 
-  // The caller writes these, and idle workers look at the first only once in a while.
+  // Only the caller writes these, so they start a cache line. Idle workers read shared_jobs_ now
+  // and then, to learn whether the pool is still in use.
   alignas(kCacheLine) std::atomic<uint32_t> shared_jobs_ = 0;
   int active_;
   Totals totals_;

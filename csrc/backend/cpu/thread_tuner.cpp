@@ -14,8 +14,8 @@ constexpr double kRecentMs = 1000;  // passes older than both this and the last 
 constexpr size_t kFewestRecent = 4;
 constexpr double kLikeWork = 0.12;  // passes are compared if their work differs by less
 
-// The factor on the count changes with each failure: the best may lie near, or beyond a count that
-// divides the tasks badly.
+// A trial multiplies or divides the thread count by one of these, and after a failure by the next.
+// The best count may be close by, or beyond one that divides the tasks badly.
 constexpr std::array kSteps = {1.5, 1.1, 2.5};
 
 // A trial spans many of the system's time slices, unless it has clearly lost before that.
@@ -24,10 +24,12 @@ constexpr double kMostWastedMs = 20;
 constexpr double kClearLoss = 1.25;
 constexpr double kClearWin = 0.95;
 
-// The shares of the time that are set aside for trials. Each failure halves them, a few times.
+// A trial starts once enough time has been saved up for what it may waste. These are the shares of
+// each pass's time that are saved. Each failed trial doubles the savings that the next one needs,
+// up to kMostHalvings times.
 constexpr double kShareWithoutReason = 0.002;
 constexpr double kShareForUnusedCores = 0.1;
-constexpr double kShareOfHoldUps = 0.5;  // beyond the usual ones
+constexpr double kShareOfHoldUps = 0.5;  // of the time held up beyond kUsualHoldUps
 constexpr double kUsualHoldUps = 0.2;
 constexpr int kMostHalvings = 3;
 
@@ -91,7 +93,8 @@ void ThreadCountLearner::judge(Trial& trial, const Pass& pass) {
 
   Direction& direction = trial.count < best_ ? fewer_ : more_;
   if (enough && trial.compared_ms < kClearWin * trial.expected_ms) {
-    // It keeps its savings, and so goes on the same way. A step down is checked by one back up.
+    // A direction that wins keeps its savings, so the next trial soon goes further the same way. A
+    // step down is also followed by a trial back up, in case it won by chance.
     direction.failures = 0;
     if (trial.count > best_) fewer_.saved_ms = 0;
     best_ = trial.count;

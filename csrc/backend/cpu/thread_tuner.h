@@ -44,8 +44,8 @@ class ThreadCountLearner {
   struct Trial {
     int count = 0;
     double ms = 0;
-    double compared_ms = 0;  // of the passes that had a like among the recent ones
-    double expected_ms = 0;  // of those, on the best count
+    double compared_ms = 0;  // of its passes for which a recent one had about the same work
+    double expected_ms = 0;  // what those passes would have taken on the best count
   };
 
   void consider_trial(const Pass& pass);
@@ -64,7 +64,8 @@ class ThreadCountLearner {
 
 double thread_cpu_ms();  // that the calling thread has run
 
-// Times each phase of a round, and gives the pool the thread count that was learned for it.
+// Times each phase of a round, and gives the pool the thread count that was learned for it. The
+// counts depend on the machine's load, so they are not saved.
 class ThreadTuner {
  public:
   ThreadTuner(ThreadPool& pool, int cores, Clock clock = steady_ms,
@@ -74,7 +75,7 @@ class ThreadTuner {
   void start(Phase phase);
   void stop();
 
-  // Every job may then use just so many threads. None goes back to learning.
+  // Fixes the thread count of all phases. With no value, the counts are learned again.
   void pin(std::optional<int> threads);
   int best(Phase phase) const { return learners_[static_cast<size_t>(phase)].best(); }
 

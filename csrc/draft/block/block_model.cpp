@@ -10,7 +10,7 @@
 namespace kapitsa {
 namespace {
 
-// The positions are stored in native files.
+// The setting "read_out" of a native file is an index into this, so the order is fixed.
 constexpr std::array kReadOuts = {load_dflash, load_dflash2, load_dspark, load_lilicorr};
 
 void load_layers(TensorSource& source, NamedIntegers& settings, BlockModel& drafter) {

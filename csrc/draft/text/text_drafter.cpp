@@ -140,7 +140,7 @@ class TextSession final : public DraftSession {
     tokens_.clear();
     own.encode(text, tokens_);
     const int alone = rows_.insert(tokens_);
-    // A last space joins the next word, which Translator::heal sees to.
+    // A trailing space becomes part of the next word's token, which Translator::heal handles.
     if (!text.ends_with('\n') && !text.ends_with('\t')) return {alone, alone};
     tokens_.clear();
     own.encode(text + 'a', tokens_);

@@ -7,7 +7,9 @@
 namespace kapitsa {
 namespace {
 
-constexpr int kMostWaitingTokens = 6;  // of a long word: each is a row in every round's first step
+// The most tokens of an unfinished word that may still be split anew. Each costs a row in the first
+// draft step of every round.
+constexpr int kMostWaitingTokens = 6;
 
 }  // namespace
 

@@ -71,7 +71,8 @@ Translator::Split Translator::split(std::string_view text) {
   return {pieces_[0], false, open};
 }
 
-// Returns the weight that went to them. The drafter's special tokens have no bytes, and get none.
+// Passes a row's weight on to the drafter's tokens after it, and returns how much they took. The
+// drafter's special tokens have no bytes, and take none.
 float Translator::follow_children(int row, float weight) {
   const TopChoices& top = rows_->top(row);
   float passed = 0;

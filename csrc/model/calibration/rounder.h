@@ -1,4 +1,5 @@
-// Turns a checkpoint's weights into q4g64 or q6g64, for an input that is rotated.
+// Turns a checkpoint's weights into q4g64 or q6g64, for an input that is rotated. The levels are
+// evenly spaced: levels fitted to a bell curve err less, but would halve a product's speed on AVX2.
 #pragma once
 
 #include <functional>
