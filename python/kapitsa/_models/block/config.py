@@ -1,5 +1,8 @@
 """One view of a block drafter's config, whichever way it was packaged.
 
+z-lab and ModelOpt keep the drafter's settings under `dflash_config` or at the top level, and
+DeepSpec at the top level. speculators keeps the backbone's under `transformer_layer_config`.
+
 A mistake here leaves the text right and only lowers acceptance, so nothing is guessed.
 """
 
