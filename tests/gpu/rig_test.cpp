@@ -18,7 +18,7 @@ TEST(a_short_self_test_passes) {
   const auto keeps_kernels = metal::make_backend(1);
   const std::vector<std::string> known = metal::self_test_parts();
   for (const char* part : {metal::kCommonPart, "q4g64", "k6h", "iq4", "attend_128", "attend_q8_256",
-                           "attend_512", "delta_advance_128"}) {
+                           "attend_512", "delta_advance_128", metal::kSparsePart}) {
     CHECK(std::ranges::find(known, part) != known.end(), part);
     const std::optional<std::string> fault = metal::self_test(part);
     CHECK(!fault, fault.value_or(""));

@@ -118,8 +118,8 @@ void try_product(Probe& probe, Outcome& outcome, DType type, int rows) {
 
 // One value in a block becomes many of one magnitude, which the CPU's rounding to 8 bits keeps.
 // Blocks share a scale there, so each value undoes its column's factor.
-void try_rotation(Probe& probe, Outcome& outcome) {
-  const Matrix* matrix = probe.rotating_weights({DType::kQ4G64, 9, 640}, 128);
+void try_rotation(Probe& probe, Outcome& outcome, DType type) {
+  const Matrix* matrix = probe.rotating_weights({type, 9, 640}, 128);
   const std::array rows = {probe.zeros(3, 640), probe.zeros(3, 9)};
   for (int block = 0; block < 3 * 5; ++block) {
     const int at = 128 * block + 43 * block % 128;
@@ -499,8 +499,9 @@ std::vector<Trial> variant_trials() {
     for (int size = 0; size < 3; ++size) {
       add(part, product_kernels(type)[size], kFloatTolerance, try_product, type, 8 << size);
     }
+    if (!is_quantized(type)) continue;
+    add(part, "row_steps, in a rotation,", kFloatTolerance, try_rotation, type);
   }
-  add("q4g64", "product_q4g64, after a rotation,", kFloatTolerance, try_rotation);
   add(kCommonPart, "store_kv", kHalfTolerance, try_cache, false);
   add(kCommonPart, "compact_kv", kHalfTolerance, try_cache, true);
   for (const int size : {64, 128, 256, 512}) {
