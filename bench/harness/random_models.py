@@ -1,7 +1,7 @@
 """GGUF files of random 4-bit or ternary weights, in the shapes of Qwen3.5 and Qwen4 models."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
@@ -37,17 +37,14 @@ class Shape:
     def channels(self) -> int:
         return (2 * _KEY_HEADS + self.value_heads) * _DELTA_HEAD
 
-    @property
-    def recurrent_state_bytes(self) -> int:
-        per_layer = self.value_heads * _DELTA_HEAD**2 + (_TAPS - 1) * self.channels
-        return 4 * per_layer * (self.layers - self.layers // _INTERVAL)
-
 
 DENSE = Shape("Qwen3.5-0.8B", layers=24, hidden=1024, heads=8, value_heads=16, feed_forward=3584)
 # The layers of Qwen3.5-35B-A3B, but 12 of its 40, and 64 of its 256 experts.
 MOE = Shape(
     "MoE", 12, hidden=2048, heads=16, value_heads=32, feed_forward=512, experts=64, experts_used=8
 )
+# A tenth of Qwen4-35B-A3B's layers and of its vocabulary, so that the head keeps its share.
+QWEN4 = replace(MOE, name="Qwen4", layers=4, experts=256, vocabulary=24_832, table_bytes=4 * 10**9)
 
 
 def _delta_inputs(shape: Shape) -> dict[str, int]:
@@ -159,9 +156,11 @@ def _add_rotations(writer: gguf.GGUFWriter, widths: dict[str, int]) -> None:
     writer.add_uint32("prism.hadamard.block_size", 1024)
 
 
-def write(shape: Shape, path: Path) -> None:
-    """Weights have a mean of zero and keep the size of their input, so that tokens stay distinct
-    and rows spread over the experts."""
+def file(shape: Shape, folder: Path) -> Path:
+    """It is written once. Weights have a mean of zero and keep the size of their input, so that
+    tokens stay distinct and rows spread over the experts."""
+    if (path := folder / f"random-{shape.name}.gguf").exists():
+        return path
     random = np.random.default_rng(0)
     partial = path.with_suffix(".partial")
     architecture = "qwen4exp" if shape.table_bytes else "qwen35moe" if shape.experts else "qwen35"
@@ -200,4 +199,4 @@ def write(shape: Shape, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    partial.replace(path)
+    return partial.replace(path)

@@ -70,9 +70,7 @@ def _rows_chosen(runtime: Runtime, rounds: int) -> float:
 
 def measure(setting: Setting) -> Iterator[Table]:
     shape, rounds = setting.size((_SHAPE, 60), (_TINY, 4))
-    if not (gguf := setting.llama.models / f"random-{shape.name}.gguf").exists():
-        random_models.write(shape, gguf)
-    ternary = setting.load(gguf)
+    ternary = setting.load(gguf := random_models.file(shape, setting.llama.models))
     with tempfile.TemporaryDirectory() as folder:
         _write_as_q4(gguf, path := Path(folder, "q4.kap"))
         wide = setting.load(path)

@@ -7,26 +7,25 @@ from harness import passes, random_models
 from harness.results import Cell, Table
 from harness.setting import Setting
 
-_SHAPES = {"Qwen3.5-0.8B": random_models.DENSE, "Hybrid with experts": random_models.MOE}
+# For each case, the name of its row, its shape, and the tokens of its prompt.
+_CASES = {
+    "dense": ("Qwen3.5-0.8B", random_models.DENSE, 8000),
+    "experts": ("Qwen3.5-35B-A3B, 12 layers of 64 experts", random_models.MOE, 8000),
+    "qwen4": ("Qwen4-35B-A3B, 4 layers", random_models.QWEN4, 4000),
+}
 _TINY = replace(random_models.MOE, name="tiny", layers=4, hidden=256, experts=8, experts_used=2)
 
 
 def measure(setting: Setting) -> Iterator[Table]:
-    tokens = setting.size(8000, 64)
-    rows: list[list[Cell]] = []
-    for name, shape in setting.size(_SHAPES, {"Tiny": _TINY}).items():
-        if not (path := setting.llama.models / f"random-{shape.name}.gguf").exists():
-            random_models.write(shape, path)
-        runtime = setting.load(path)
+    over = "Over llama.cpp"
+    columns = ["Shape", "Prompt", "Its tok/s", over, "1 row, ms", over, "8 rows, ms", over]
+    for case in setting.cases(list(_CASES)):
+        name, shape, tokens = setting.size(_CASES[case], ("Tiny", _TINY, 64))
+        runtime = setting.load(path := random_models.file(shape, setting.llama.models))
         ours, theirs = passes.prompt_speeds(setting, runtime, path, tokens)
-        times = passes.rows_ms(setting, runtime, path, (1, 8))
-        rows.append([name, ours, passes.ratio(ours, theirs)])
-        rows[-1] += [cell for own, other in times for cell in (own, passes.ratio(other, own))]
+        row: list[Cell] = [name, tokens, ours, passes.ratio(ours, theirs)]
+        for own, other in passes.rows_ms(setting, runtime, path, (1, 8)):
+            row += [own, passes.ratio(other, own)]
         runtime.close()
-    over = "Speed over llama.cpp's"
-    yield Table(
-        "hybrids",
-        f"A prompt of {tokens:,} tokens, and single passes after {passes.CONTEXT}:",
-        ["Shape", "Prompt, tok/s", over, "1 row, ms", over, "8 rows, ms", over],
-        rows,
-    )
+        caption = f"Speed on a prompt, and of single passes after {passes.CONTEXT} tokens:"
+        yield Table(case, caption, columns, [row])

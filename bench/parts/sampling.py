@@ -48,8 +48,7 @@ def added_ms(runtime: Runtime, options: Mapping[str, float], streams: int, turns
 
 
 def measure(setting: Setting) -> Iterator[Table]:
-    if not (path := setting.llama.models / f"random-{_SHAPE.name}.gguf").exists():
-        random_models.write(_SHAPE, path)
+    path = random_models.file(_SHAPE, setting.llama.models)
     runtime, turns = setting.load(path), setting.size(21, 1)
     yield Table(
         "sampling",
