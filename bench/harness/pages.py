@@ -82,7 +82,7 @@ def _headline(found: Results) -> str:
 def chart_data(found: Results) -> str | None:
     """The chart's file holds this as its description, which shows whether it is up to date."""
     entry = found.get("rows", {}).get("rows")
-    return entry and json.dumps([row[:3] for row in entry["rows"]])
+    return json.dumps([row[:3] for row in entry["rows"]]) if entry else None
 
 
 def _chart(found: Results) -> str:

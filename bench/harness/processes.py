@@ -56,7 +56,7 @@ class Child:
 
 @contextmanager
 def started(*command: object, **options: Any) -> Iterator[Child]:
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE} | options
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE} | options
     with subprocess.Popen(list(map(str, command)), text=True, **pipes) as process:
         try:
             yield Child(process)

@@ -12,7 +12,7 @@ import onnxruntime
 from tokenizers import Tokenizer
 
 from harness.processes import our_server
-from harness.results import Table
+from harness.results import Cell, Table
 from harness.setting import Setting, label
 from harness.timing import in_turns, median_ms
 from kapitsa._embedding.source import EncoderSource, find_encoder
@@ -60,7 +60,8 @@ def _texts(count: int, fewest: int, most: int) -> list[str]:
 def measure(setting: Setting) -> Iterator[Table]:
     source = find_encoder(_MODEL)
     assert source is not None
-    direct, many, rows = Direct(source, setting.threads), setting.size(256, 4), []
+    direct, many = Direct(source, setting.threads), setting.size(256, 4)
+    rows: list[list[Cell]] = []
     cases = {  # with the calls in a turn
         "1 text of 12 words": (_texts(1, 12, 12), setting.size(100, 2)),
         "1 text of 200 words": (_texts(1, 200, 200), setting.size(20, 1)),

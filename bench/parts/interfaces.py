@@ -55,8 +55,12 @@ def _steps_ms(runtime: Runtime, text: str, features: dict[str, Options]) -> list
     constraint.mask()
     first = 1000 * (time.perf_counter() - start)
     tokens = iter(runtime.generate([1], {"json_schema": schema, "max_tokens": 21}).tokens)
-    each = median_ms(lambda: (constraint.advance(next(tokens)), constraint.mask()), 20)
-    return [tokenize, chat, first, each]
+
+    def step() -> None:
+        constraint.advance(next(tokens))
+        constraint.mask()
+
+    return [tokenize, chat, first, median_ms(step, 20)]
 
 
 def measure(setting: Setting) -> Iterator[Table]:

@@ -22,7 +22,8 @@ _TASKS = (
     "Write a short story in which {} matters.",
     "List ten common faults of {}, and how to fix each.",
 )
-_THINGS = "lift thermostat dam printer library bakery telescope windmill harbour loom".split()
+_THINGS = ["lift", "thermostat", "dam", "printer", "library", "bakery", "telescope", "windmill"]
+_THINGS += ["harbour", "loom"]
 _PEER_STREAMS = 4
 
 
@@ -87,7 +88,7 @@ def _beside_peer(setting: Setting, prompts: list[list[int]], tokens: int) -> Tab
         with side as server:
             _job_speed(server, extra, tokens // 4, warm_up)
             rows.append((name, _job_speed(server, extra, tokens, timed)))
-    caption = f"{_PEER_STREAMS} clients ask for {len(timed)} replies of {tokens} tokens, prompts included:"
+    caption = f"{_PEER_STREAMS} clients get {len(timed)} replies of {tokens} tokens:"
     return Table("servers", caption, ["Server", "Tok/s in all"], rows)
 
 

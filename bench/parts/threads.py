@@ -28,7 +28,10 @@ def _run(
     pool, passes = runtime.backend.threads, [1]
     if work == _PROMPT:
         scorer = _core.Scorer(runtime.model, runtime.backend)
-        action = partial(scorer.read, random_ids(runtime, setting.size(256, 32)), 1)
+        ids = random_ids(runtime, setting.size(256, 32))
+
+        def action() -> None:
+            scorer.read(ids, 1)
     else:
         engine, prompt = runtime.fresh(1 << 30), as_prompt(runtime, setting.prompts()[0].text)
         options = _GREEDY | ({"rows": 6} if work == _TREES else {"speculate": False})

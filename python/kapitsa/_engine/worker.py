@@ -112,7 +112,12 @@ class Worker:
 
     def limit_memory(self, size: int) -> None:
         """From the next step on. It never waits."""
-        self._commands.put(lambda: self._closed or setattr(self.engine, "memory_limit", size))
+
+        def limit() -> None:
+            if not self._closed:
+                self.engine.memory_limit = size
+
+        self._commands.put(limit)
 
     def close(self) -> None:
         """Returns when the engine is freed. Every task and call, now or later, gets an error."""

@@ -142,7 +142,8 @@ class Service:
             assert isinstance(encoder, Encoder)
             step = partial(next, answer(encoder, name, fields))
             while not self._stopped:
-                if (reply := await self.in_thread(url, step)) is not None:
+                reply: bytes | None = await self.in_thread(url, step)
+                if reply is not None:
                     return reply
         raise _stopping()
 

@@ -46,7 +46,7 @@ class _Pickler(pickle.Pickler):
 
 class _Process:
     def __init__(self) -> None:
-        program = Path(__file__).with_name("template_process.py")
+        program = str(Path(__file__).with_name("template_process.py"))
         paths = [os.path.abspath(path) for path in (program, *sys.path) if path]  # noqa: PTH100
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-S", "-c", _START, *paths],

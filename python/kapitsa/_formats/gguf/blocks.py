@@ -186,7 +186,8 @@ def _q2_0(blocks: Bytes) -> Block:
 
 
 def _q1_0(blocks: Bytes) -> Block:
-    return ternary(np.unpackbits(blocks[:, 2:], axis=1, bitorder="little") << 1, blocks[:, :2])
+    signs = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little")
+    return ternary(signs << np.uint8(1), blocks[:, :2])
 
 
 def _ptq1_0(blocks: Bytes) -> Block:
