@@ -21,6 +21,7 @@ def scorers(request, checkpoint):
 
     def with_threads(threads):
         backend = _core.cpu_backend(threads, request.param)
+        backend.threads.pin(threads)  # or else it would use no more than there are cores
         model = load_target(str(checkpoint[0]), checkpoint[1], backend).builder.model
         return lambda: _core.Scorer(model, backend)
 

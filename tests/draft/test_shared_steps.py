@@ -2,8 +2,10 @@
 
 import pytest
 
-from support.llms import PROMPT, load, outcome, set_clock
+import kapitsa
+from support.llms import PROMPT, engine_of, load, outcome, pin_threads, request_of, set_clock
 from support.tiny import HYBRID, make_cousin, make_model, save_model
+from support.trained import save_drafter
 
 PROMPTS = [PROMPT, PROMPT[:1], PROMPT[::-1] * 5, PROMPT[2:]]
 SAMPLED = {"max_tokens": 24, "ignore_eos": True, "temperature": 0.1, "seed": 5, "logprobs": 1}
@@ -37,8 +39,42 @@ def test_the_target_is_a_perfect_drafter_for_each_of_its_trees(pair):
     "sampling", [{}, {"temperature": 0.3, "top_p": 0.8, "repetition_penalty": 1.3}], ids=str
 )
 def test_replies_that_the_budget_sizes_equal_plain_decoding(pair, sampling):
-    llm, options = set_clock(load(pair[0], [pair[1], "context"], threads=3)), SAMPLED | sampling
+    llm = pin_threads(set_clock(load(pair[0], [pair[1], "context"], threads=3)))
+    options = SAMPLED | sampling
     replies = llm.generate_batch(PROMPTS, **options)
     plain = [llm.generate(prompt, speculate=False, **options) for prompt in PROMPTS]
     assert [*map(outcome, replies)] == [*map(outcome, plain)]
     assert all(reply.stats.drafted > 0 for reply in replies)
+
+
+class FailingMidway(kapitsa.Drafter):
+    """For one prompt, once the other drafters have taken a step of the round."""
+
+    def propose(self, context, path):
+        if path and context[0] == PROMPTS[2][0] and len(context) > len(PROMPTS[2]) + 3:
+            raise LookupError("no more")
+        return []
+
+
+@pytest.mark.parametrize("shape", [{"rows": 8}, {}], ids=["pinned", "budget"])
+def test_one_that_ends_fails_or_is_cancelled_leaves_the_others_their_replies(pair, tmp_path, shape):
+    drafters = [pair[0], save_drafter(tmp_path, pair[0], "dflash2"), FailingMidway()]
+    llm = set_clock(load(pair[0], drafters))
+    engine, options = engine_of(llm), SAMPLED | {"temperature": 0, "max_tokens": 60}
+    jobs = [*zip(PROMPTS, (60, 6, 60, 60), strict=True), (PROMPT[3:], 60)]
+    ids = [engine.add(request_of(llm, p, options | shape | {"max_tokens": n})) for p, n in jobs]
+    for step in range(200):
+        if step == 7:
+            engine.cancel(ids[3])
+        try:
+            engine.step()
+        except LookupError:
+            assert engine.failed() == [ids[2]]
+            engine.cancel(ids[2])
+            ids[2] = None
+    assert ids[2] is None
+    outputs = {at: engine.take(ids[at]).tokens for at in (0, 1, 4)}
+    assert (engine.kv_blocks_in_use, engine.busy()) == (0, False)
+    for at, tokens in outputs.items():
+        plain = options | {"max_tokens": jobs[at][1], "speculate": False}
+        assert tokens == llm.generate(jobs[at][0], **plain).tokens

@@ -8,7 +8,7 @@ import torch
 
 from kapitsa._base.home import home
 from support.checkpoints import refusal
-from support.llms import load, outcome
+from support.llms import load, outcome, pin_threads
 from support.tiny import GEMMA4, HYBRID, make_model, save_model
 
 OPTIONS = {"max_tokens": 40, "temperature": 0.8, "seed": 3, "ignore_eos": True, "logprobs": 2}
@@ -73,7 +73,7 @@ def test_trees_threads_and_both_caches_change_no_bit(tmp_path, family):
     assert outcome(expected) != outcome(load(folder, kv="f16").generate(IDS, **OPTIONS))
 
     def reader(kv="q8"):
-        return load(folder, [folder, "context"], kv=kv, threads=3, cache_dir=tmp_path)
+        return pin_threads(load(folder, [folder, "context"], kv=kv, threads=3, cache_dir=tmp_path))
 
     llm = reader()
     replies = [each.generate(IDS, rows=12, **OPTIONS) for each in (llm, llm)]

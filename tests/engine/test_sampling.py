@@ -10,7 +10,8 @@ import torch
 import transformers
 
 from support.distributions import SOFTMAX_ROUNDING, assert_drawn_from, distribution
-from support.llms import PROMPT, outcome
+from support.llms import PROMPT, load, outcome
+from support.tiny import make_model, save_model
 
 
 @pytest.mark.parametrize(
@@ -118,3 +119,17 @@ def test_logprobs_are_the_models_own_log_softmax(llm, rehearse, count):
         assert (entry.token, entry.logprob) == (token, close(row[token]))
         best = np.argsort(-row, kind="stable")[:count]
         assert entry.top == [(other, close(row[other])) for other in best]
+
+
+def test_the_shortlist_gives_the_token_of_the_exact_sums_in_a_real_vocabulary(tmp_path):
+    """Any top_k takes the exact sums, and one as large as the vocabulary leaves nothing out."""
+    size = 152_000
+    llm = load(save_model(tmp_path, make_model(vocab_size=size), tokenizer=False), quantize="q8")
+    for temperature, top_p, min_p in [(1, 0.95, 0), (0.3, 0.8, 0), (0.6, 1, 0.02), (2, 0.05, 0)]:
+        options = {"temperature": temperature, "top_p": top_p, "min_p": min_p, "seed": 1}
+        quick, exact = (
+            llm.generate(PROMPT, top_k=top_k, max_tokens=25, ignore_eos=True, **options).tokens
+            for top_k in (0, size)
+        )
+        assert quick == exact
+        assert max(quick) > size / 2

@@ -26,6 +26,13 @@ def load(model, draft="none", **options):
     return kapitsa.load(model, draft=draft, **({"quantize": "none", "threads": 1} | options))
 
 
+def pin_threads(llm):
+    """Makes it use all of its threads. It would start with one for each core, and learn."""
+    threads = llm._runtime.backend.threads
+    threads.pin(threads.most)
+    return llm
+
+
 def engine_of(llm):
     """Once its worker has done all that it was asked to."""
     worker = llm._runtime.worker
