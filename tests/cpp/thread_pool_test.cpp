@@ -123,6 +123,25 @@ TEST(a_products_tasks_cover_each_panel_and_row_once_and_start_on_its_node) {
   }
 }
 
+// Ternary weights take their input by group, or by two groups if they rotate it.
+TEST(a_block_of_rows_starts_at_its_own_rounded_input) {
+  cpu::ThreadPool pool(2);
+  cpu::PanelTasks tasks(pool);
+  constexpr int kRows = 4 * cpu::kBandRows;
+  tasks.add(1, 1000, kRows);
+  std::vector<float> values(size_t{kRows} * 3 * kGroup);
+  const std::vector<cpu::ActivationGroup> rounded(size_t{kRows} * 4);
+  for (const int span : {1, 2}) {
+    cpu::PanelProduct product = {.type = DType::kQ2G64,
+                                 .in = {values.data(), kRows, 3 * kGroup},
+                                 .quantized = rounded.data(),
+                                 .input_span = span * kGroup,
+                                 .out = values.data()};
+    CHECK(tasks.keep_rows(1, product), "the second half of the rows");
+    CHECK(product.quantized - rounded.data() == kRows / 2 * (2 + span), "a span of ", span);
+  }
+}
+
 TEST(a_prompts_product_of_2048_outputs_keeps_up_to_64_threads_busy) {
   cpu::ThreadPool pool(64);
   for (int threads = 1; threads <= 64; ++threads) {

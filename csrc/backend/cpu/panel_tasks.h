@@ -57,7 +57,7 @@ class PanelTasks {
     product.in = slice(product.in, first, end - first);
     product.out += ptrdiff_t{first} * product.out_stride;
     if (product.quantized != nullptr) {
-      product.quantized += first * round_up(product.in.width, input_span(product.type)) / kGroup;
+      product.quantized += first * round_up(product.in.width, product.input_span) / kGroup;
     }
     return end > first;
   }
