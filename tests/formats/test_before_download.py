@@ -15,7 +15,7 @@ from support.checkpoints import logits, refusal
 from support.gguf_files import BLOCK_SIZES, Type, contents_of
 from support.llms import load
 from support.mock_hub import REPO
-from support.tiny import make_model
+from support.tiny import QWEN4_MOE, make_model, save_model
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +72,33 @@ def test_safetensors_are_sized_at_the_precision_asked_for(hub, sharded, monkeypa
     assert "too large" in refusal(REPO)
     assert not [name for name, _ in hub.downloads if name.endswith(".safetensors")]
     load(REPO, quantize="q4")
+
+
+def test_an_ngram_table_in_safetensors_does_not_count(hub, tmp_path, monkeypatch):
+    folder = save_model(tmp_path / "model", make_model(QWEN4_MOE, ngram_vocab_size_base=30_000))
+    expected, weights = logits(folder), load(folder)._runtime.model.weight_bytes
+    assert (folder / "model.safetensors").stat().st_size > 3 * weights
+    hub.publish(folder)
+    monkeypatch.setattr(_core, "usable_memory", lambda _: weights // 2)
+    assert "too large" in refusal(REPO)
+    assert not [name for name, _ in hub.downloads if name.endswith(".safetensors")]
+    monkeypatch.setattr(_core, "usable_memory", lambda _: 2 * weights)
+    assert_array_equal(logits(REPO), expected)
+
+
+def test_an_ngram_table_in_gguf_does_not_count(hub, ggufs, tmp_path, monkeypatch):
+    """Only the tensors' names tell that a model has one."""
+    (folder := tmp_path / "repository").mkdir()
+    for kind in ("F32", "Q8_0", "Q4_0"):
+        contents = contents_of(make_model(**BLOCK_SIZES), [kind])
+        for name, rows in (("blk.0.ple_key", 1), ("per_layer_token_embd", 50_000)):
+            zeros = gguf.quantize(np.zeros((rows, 32), np.float32), Type[kind])
+            contents.tensors[f"{name}.weight"] = zeros, Type[kind]
+        contents.write(folder / f"x-{kind}.gguf")
+    hub.publish(folder)
+    monkeypatch.setattr(_core, "usable_memory", lambda _: (ggufs / "x-Q8_0.gguf").stat().st_size)
+    assert refusal(f"{REPO}:F32").endswith(f"these would load: {REPO}:Q4_0")
+    assert hub.downloads == []
 
 
 def test_a_mirror_without_ranges_still_serves(hub, folder, expected):

@@ -72,43 +72,60 @@ def _least_bytes(entries: dict[str, Any], config: Config, precision: str) -> int
 
 def check_gguf_model(repository: Repository, model: str) -> None:
     """If its types or its size are at fault, names others in the repository that would load."""
+    table_bytes = 0
     with contextlib.suppress(NoRangesError):
         try:
-            header = _fitting_header(repository, model)
+            metadata, stored = _header(repository, model)
+            table_bytes = _bytes_of(stored, _table_names(stored))
+            _check_gguf_fits(repository, model, stored)
         except KapitsaError as error:
-            others = ", ".join(map(str, _working(repository, model)))
+            others = ", ".join(map(str, _working(repository, model, table_bytes)))
             raise KapitsaError(
                 f"{error}; these would load: {others}" if others else error
             ) from None
-        check_gguf(*header)
+        check_gguf(metadata, stored)
 
 
-def _fitting_header(repository: Repository, model: str) -> tuple[Config, dict[str, Tensor]]:
-    metadata, stored = read_parts(list(map(repository.path, part_names(model))), repository.open)
+def _header(repository: Repository, model: str) -> tuple[Config, dict[str, Tensor]]:
+    return read_parts(list(map(repository.path, part_names(model))), repository.open)
+
+
+def _table_names(stored: dict[str, Tensor]) -> set[str]:
+    """Of an n-gram table, which stays on disk. Gemma's table has the same name, and is loaded."""
     has_ngrams = any(".ple_key." in name for name in stored)
-    sizes = (
+    return {name for name in stored if has_ngrams and name.startswith("per_layer_")}
+
+
+def _bytes_of(stored: dict[str, Tensor], names: set[str]) -> int:
+    return sum(
         tensor.rows * _core.tensor_bytes(tensor.dtype, 1, min(tensor.shape[-1], 2**30))
-        for name, tensor in stored.items()
-        if name.startswith(("blk.", "token_embd.", "output.", "per_layer_"))
-        and not (has_ngrams and name.startswith("per_layer_"))  # that table stays on disk
+        for tensor in map(stored.__getitem__, names)
     )
-    _check_fits(repository.name._replace(quant=short_name(repository.files, model)), sum(sizes))
-    return metadata, stored
 
 
-def _working(repository: Repository, refused: str) -> list[object]:
-    """Those that are nearest to it in size, and that leave room for the context."""
+def _check_gguf_fits(repository: Repository, model: str, stored: dict[str, Tensor]) -> None:
+    weights = {n for n in stored if n.startswith(("blk.", "token_embd.", "output.", "per_layer_"))}
+    name = repository.name._replace(quant=short_name(repository.files, model))
+    _check_fits(name, _bytes_of(stored, weights - _table_names(stored)))
+
+
+def _working(repository: Repository, refused: str, table_bytes: int) -> list[object]:
+    """Those that are nearest to it in size, and that leave room for the context. An n-gram table is
+    taken to be the same share of each."""
 
     def size(model: str) -> int:
         return sum(repository.size(part) for part in part_names(model) if part in repository.files)
 
+    loaded = 1 - table_bytes / max(1, size(refused))
     room = _core.usable_memory("/") * 3 // 4
     others = [name for name in gguf_models(repository.files) if not _HOPELESS.search(name)]
-    others = [name for name in others if name != refused and size(name) <= room]
+    others = [name for name in others if name != refused and loaded * size(name) <= room]
     found: list[object] = []
     for model in sorted(others, key=lambda name: abs(size(name) - size(refused)))[:_MOST_TRIED]:
         with contextlib.suppress(KapitsaError):
-            check_gguf(*_fitting_header(repository, model))
+            metadata, stored = _header(repository, model)
+            _check_gguf_fits(repository, model, stored)
+            check_gguf(metadata, stored)
             found.append(repository.name._replace(quant=short_name(repository.files, model)))
         if len(found) == _MOST_NAMED:
             break
