@@ -24,6 +24,7 @@ SNAPSHOT = f"/hub/models--Qwen--Qwen3-8B/snapshots/{'9c92' * 10}/"
         ("./Qwen_Qwen3.8-27B-Q6_K.gguf", 5120, QWEN35, "z-lab/Qwen3.8-27B-DFlash2"),
         ("/m/qwen3.6-27b/Qwen3.8-27B-Q4_0.gguf", 5120, QWEN35, "z-lab/Qwen3.8-27B-DFlash2"),
         ("Qwen/Qwen3.6-27B", 5120, QWEN35, "z-lab/Qwen3.6-27B-DFlash"),
+        ("unsloth/Qwen4-35B-A3B-GGUF:Q4_K_M", 2048, QWEN35, "RadixArk/Qwen4-35B-A3B-Dflash2"),
         ("./qwen3-4b-trials/Qwen3-8B", 4096, QWEN3, "z-lab/Qwen3-8B-DFlash-b16"),
         ("/home/ann@corp/Qwen3-8B", 4096, QWEN3, "z-lab/Qwen3-8B-DFlash-b16"),
         ("/runs/10:30/Qwen3-8B", 4096, QWEN3, "z-lab/Qwen3-8B-DFlash-b16"),
