@@ -65,7 +65,7 @@ const DiskTable::Source& DiskTable::source(const std::string& path, File::Stamp 
     return source.file.path() == path && source.stamp == stamp;
   });
   if (found != sources_.end()) return *found;
-  require_unchanged(File::stamp_of(path) == stamp, path);
+  require_unchanged(stamp.size >= 0 && File::stamp_of(path) == stamp, path);
   return sources_.emplace_back(path, stamp);
 }
 

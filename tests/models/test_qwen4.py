@@ -4,13 +4,17 @@ import functools
 import importlib
 import os
 import shutil
+import struct
 
 import pytest
 import torch
 from numpy.testing import assert_array_equal
 
+from kapitsa import _core
+from kapitsa._chat.reply.forms.qwen_xml import QwenXml
 from kapitsa._cli.main import main
 from kapitsa._loading import disk_table
+from support.call_forms import FORMS
 from support.checkpoints import edit_json, edit_tensors, read_tensors, refusal, refusal_of
 from support.draft_scores import assert_drafts_as_reference
 from support.drafters import Scripted
@@ -68,6 +72,28 @@ def test_the_table_takes_no_memory(tmp_path, qwen4):
     assert len({load(folder)._runtime.model.weight_bytes for folder in (qwen4, large)}) == 1
 
 
+def test_a_copied_table_counts_toward_no_limit(tmp_path, monkeypatch):
+    folder = save_model(tmp_path / "model", make_model(QWEN4_MOE, ngram_vocab_size_base=30_000))
+    out = tmp_path / "a.kap"
+    assert main(["convert", str(folder), str(out), "--quantize", "none"]) == 0
+    expected = load(out).logits(TEXT)
+    monkeypatch.setattr(_core, "usable_memory", lambda _: out.stat().st_size // 2)
+    assert_array_equal(load(out).logits(TEXT), expected)
+
+
+@pytest.mark.parametrize("family", [QWEN4, QWEN4_MOE, QWEN4_EXP])
+def test_its_template_gives_its_reply_format_and_its_sampling(tmp_path, family):
+    folder = save_model(tmp_path, make_model(family))
+    (folder / "chat_template.jinja").write_text(FORMS["xml"].template + "{# <think> #}")
+    llm = load(folder)
+
+    def tokens(**options):
+        return llm.generate(TEXT[:9], seed=1, max_tokens=30, ignore_eos=True, **options).tokens
+
+    assert tokens() == tokens(temperature=1, top_k=20, top_p=0.95) != tokens(temperature=0)
+    assert isinstance(llm._runtime.tokenizer.reply_format.calls, QwenXml)
+
+
 def test_a_table_in_fp8_has_one_scale(tmp_path):
     model = make_model(QWEN4_MOE)
     table = model.get_parameter(f"{TABLE}.ngram_embedding.weight").data
@@ -117,6 +143,17 @@ def test_a_table_that_has_changed_is_never_read(qwen4, home, change):
     change(qwen4 / "model.safetensors")
     assert "moved or changed" in refusal_of(llm.generate, TEXT, max_tokens=1)
     assert "moved or changed" in refusal(next(home.rglob("*.kap")))
+
+
+def test_a_link_to_what_is_no_plain_file_is_not_opened(qwen4, tmp_path, monkeypatch):
+    """Opening a pipe would wait for ever. The link has the stamp that all such things have."""
+
+    def link(place):
+        numbers = struct.pack("<5qQ", place.row_bytes, place.offset, -1, 0, 0, 0)
+        return disk_table._text(str(tmp_path)) + numbers
+
+    monkeypatch.setattr(disk_table, "_in_checkpoint", link)
+    assert "moved or changed" in refusal(qwen4)
 
 
 def test_a_link_that_no_longer_leads_to_the_table_is_mended(qwen4, tmp_path, home):
