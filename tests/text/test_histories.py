@@ -156,3 +156,13 @@ def test_a_template_with_another_syntax_between_the_tags_gets_the_generic_form()
         True,
         True,
     )
+
+
+@pytest.mark.parametrize("shown", ["messages[-1:]", "messages if m.role == 'user'"])
+def test_a_template_that_drops_turns_gets_a_transcript(shown):
+    source = "{% for m in " + shown + " %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    roles = zip(("user", "assistant", "user"), "abc", strict=True)
+    messages = [{"role": role, "content": text} for role, text in roles]
+    forgetful = ChatTemplate(source, {})
+    assert forgetful.render(messages[:1], {}, []) == "[user]a"
+    assert forgetful.render(messages, {}, []) == "[user]User: a\n\nAssistant: b\n\nUser: c"

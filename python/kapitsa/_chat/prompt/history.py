@@ -249,6 +249,12 @@ def alternating(messages: list[Message]) -> list[Message]:
     return [joined(run[0], run) for run in ordered]
 
 
+def as_one_question(messages: list[Message]) -> list[Message]:
+    """A transcript, for a template that shows only one turn or only the user's."""
+    lines = [{"content": f"{m['role'].capitalize()}: {m['content']}"} for m in messages]
+    return [joined({"role": "user"}, lines)]
+
+
 def _is_plain(message: Message, role: str) -> bool:
     return message["role"] == role and "tool_calls" not in message
 
@@ -298,6 +304,7 @@ def _calling(*ids: str, text: str = "") -> list[Message]:
 
 
 _CALLING = _calling("a" * 9)
+_TURNS = [USER, ASSISTANT, USER, ASSISTANT, USER]
 
 
 class Capabilities:
@@ -311,13 +318,16 @@ class Capabilities:
         """Changes only what the template would refuse or drop. Without `own_calls`, the template's
         way of writing calls is not the one that the model is being taught."""
         repaired = self._repair_tools(self._repair_system(messages), own_calls)
-        if not _is_usual(repaired) and not self._keeps(*repaired):
+        safe = _is_usual(repaired) and (len(repaired) <= 2 or self._keeps_turns)
+        if not safe and not self._keeps(*repaired):
             plain = results_as_user(calls_as_text(messages, self._form))
-            repairs = (
+            repairs = [
                 alternating(self._repair_system(repaired)),
                 alternating(self._repair_system(plain)),
                 alternating(fold_system_messages(plain, keep_first=False)),
-            )
+            ]
+            if self._drops_turns:
+                repairs.append(as_one_question(plain))
             repaired = next((repair for repair in repairs if self._keeps(*repair)), repaired)
         if any(message.get("reasoning_content") for message in repaired):
             return reasoning_as(repaired, self._reasoning_way)
@@ -365,6 +375,15 @@ class Capabilities:
         if any(message.get("reasoning_content") for message in probe):
             probe = reasoning_as(probe, self._reasoning_way)
         return (text := self.text_of(probe)) is not None and words <= set(_WORD.findall(text))
+
+    @cached_property
+    def _keeps_turns(self) -> bool:
+        return self._keeps(*_TURNS)
+
+    @cached_property
+    def _drops_turns(self) -> bool:
+        """Without a word. One that refuses them has a message of its own for the user."""
+        return not self._keeps_turns and self.text_of(_TURNS) is not None
 
     @cached_property
     def _keeps_first_system(self) -> bool:
