@@ -24,10 +24,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--quantize",
         default="auto",
         choices=(*QUANTIZATIONS, DRAFT_MODEL_PRECISION),
-        help="auto (default) is q8, or q4 for a block drafter; q6 suits a draft model",
+        help="auto (default) is q8, or less for a trained drafter, and leaves quantised weights as "
+        "they are; q6 suits a draft model",
     )
     add("--adapter", metavar="FOLDER", help="a LoRA adapter to merge in; may be a hub id")
-    add("--calibration", metavar="FILE", help="text like that which q4 will meet; - is stdin")
+    add(
+        "--calibration",
+        metavar="FILE",
+        help="text like that which q4 will meet; up to 24,000 characters from all over it are "
+        "used, and none is stored; - is stdin",
+    )
 
 
 def main(arguments: argparse.Namespace) -> int:

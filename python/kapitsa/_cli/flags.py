@@ -19,20 +19,25 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--draft", action="append", help="auto (default), none, context, mtp or a model; may repeat"
     )
-    add("--quantize", default="auto", choices=QUANTIZATIONS, help="auto (default) is q8")
+    add(
+        "--quantize",
+        default="auto",
+        choices=QUANTIZATIONS,
+        help="auto (default) is q8, and leaves quantised weights as they are",
+    )
     add(
         "--kv",
         default="auto",
         choices=KV_TYPES,
         help="of keys and values; auto is q8 if that is safe",
     )
-    add("--adapter", metavar="FOLDER", help="a LoRA adapter to merge in; may be a hub id")
-    add("--device", default="auto", choices=DEVICES)
-    add("--threads", type=int, metavar="N", help="default: the usable physical cores")
+    add("--adapter", metavar="FOLDER", help="a LoRA adapter to merge in, its hub id, or none")
+    add("--device", default="auto", choices=DEVICES, help="auto is Metal if it works and pays")
+    add("--threads", type=int, metavar="N", help="the most to use; default: the physical cores")
     add("--max-context", type=int, metavar="N", help="most tokens in a prompt and its reply")
-    add("--cache-mb", type=int, metavar="N", help="memory for reusing earlier prompts; 0 is off")
+    add("--cache-mb", type=int, metavar="N", help="MiB for reusing earlier prompts; 0 is off")
     add("--cache-dir", metavar="FOLDER", help="keep earlier prompts here, for the next run")
-    add("--cache-dir-mb", type=int, metavar="N", help="the most that it holds; default: 16384")
+    add("--cache-dir-mb", type=int, metavar="N", help="the most MiB there; default: 16384")
     add("--chat-template", metavar="FILE", help="a Jinja template, in place of the model's own")
 
 

@@ -17,7 +17,11 @@ from kapitsa._loading.inventory import LocalModel, advice_for, find
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
-        "models", metavar="MODEL", nargs="+", help="as `kapitsa list` names it, or as it was loaded"
+        "models",
+        metavar="MODEL",
+        nargs="+",
+        help="as `kapitsa list` names it or as it was loaded; the end of a hub id will do if "
+        "only one model has it",
     )
     add("-y", "--yes", action="store_true", help="remove a download without asking")
 

@@ -23,7 +23,9 @@ class LLM:
     """A model with its drafters, made by `kapitsa.load`. It may be used from several threads.
 
     A prompt is a list of messages, which goes through the model's chat template, or a string or a
-    list of token ids, which the model continues as it is.
+    list of token ids, which the model continues as it is. A message's content is a string or a list
+    of text parts, and the arguments of its tool calls are a dict or a JSON string. The options are
+    described at `generate`.
     """
 
     def __init__(self, runtime: Runtime) -> None:
@@ -49,7 +51,75 @@ class LLM:
         self.close()
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
-        """The whole reply. Its text is the same with speculation on or off."""
+        """The whole reply. Its text is the same with speculation on or off.
+
+        An option of None is the same as leaving it out. The defaults for sampling and `max_tokens`
+        come from the model's generation_config.json, whose temperature counts only with do_sample.
+
+        Sampling:
+            temperature: 0 is greedy, which is the default if the model has none.
+            top_k, top_p, min_p: Filters, applied in this order after the temperature; 0, 1 and 0
+                are off. Turning one on makes a greedy model's default temperature 1.
+            seed: From 0 to 2^64 - 1; random by default.
+            repetition_penalty: For each token in the prompt or the reply, divides a positive logit
+                and multiplies a negative one; 1 is off.
+            presence_penalty: Subtracted once from the logit of each token in the reply.
+            frequency_penalty: Subtracted for each time that the token is in the reply.
+            logit_bias: From token ids to numbers between -100 and 100, which are added to their
+                logits before the penalties. In practice -100 bans a token. The model's
+                suppress_tokens have -100 unless they are named here.
+
+        Stopping:
+            max_tokens: At least 1, for reasoning and answer together; by default, the reply may
+                run to the end of the context.
+            min_tokens: No end token is chosen, and no stop string starts, within this many tokens,
+                unless a schema or a constraint allows nothing else.
+            stop: A string or a list of them, which also apply to the reasoning. One that starts
+                with a special token's name stops at that token.
+            stop_token_ids: Further end tokens. Like the model's own, they add no text.
+            ignore_eos: Go on past the model's own end tokens.
+
+        The form of the answer:
+            json_schema: A dict or a pydantic class that the answer must fit; {"type": "object"}
+                allows any object. A bounded number stays within 2^63 - 1024 of zero.
+            tools: For messages, what the model may call: functions, or dicts with "name",
+                "description", "parameters" and "strict", alone or under the key "function". A
+                function's arguments are described by an "Args:" section or by Annotated[int,
+                "text"], and those that a functools.partial has bound are not offered.
+            tool_choice: "auto", which is the default, "none", "required" or a tool's name.
+            parallel_tool_calls: False ends the reply with its first call.
+            constraint: A Constraint, for one reply, so `generate_batch` does not take it.
+
+        The chat template, for messages:
+            enable_thinking: Whether a reasoning model thinks first; by default, the template's
+                choice.
+            template_options: A dict of the template's other variables, which also work as keywords.
+                One that the template does not read is an error.
+            parse_special: Read the name of a special token in a message as that token.
+
+        Speculation:
+            speculate: False is plain decoding.
+            prediction: A text that the reply is likely to resemble. It only adds speed.
+            rows: Pins the tree's size, from 1 to 64, in place of the budget's choice. A tree is
+                smaller only if the drafters run out of guesses.
+            chain: Draft without branches.
+            accept: "match", which is the default, or "ratio", which samples a chain from the
+                drafter and keeps each token with probability min(1, p/q). That keeps the
+                distribution, but not the text of a seed.
+
+        The caches:
+            cache_salt: A text of up to 4,096 bytes. Only requests with the same one, or with none,
+                share what was read.
+            cache_prompt: With False, the request takes nothing from the caches and leaves nothing.
+
+        Reports:
+            logprobs: Report each token's logprob, with this many alternatives, from 0 to 100.
+            trace: Keep each round in the reply.
+            on_progress: A function of (done, total, seconds_left). It is called on the caller's
+                thread or event loop after each chunk of the prompt, and last with done == total.
+                Cached tokens count as done. If it raises, the request ends with that error.
+                `generate_batch` reports on its prompts one after another.
+        """
         return self._runtime.generate(prompt, options)
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Chunk, None, None]:

@@ -45,26 +45,29 @@ def load(
         model: A Hugging Face hub id, a folder of safetensors, a GGUF file, "hub/id:quant" for one
             on the hub, or a native file.
         draft: "auto", "none", "context", "mtp", a trained drafter, any smaller model,
-            a Drafter, or a list of them. "auto" is "context" plus the model's trained drafter or
-            MTP head, or else a small model if that can pay.
+            a Drafter, or a list of up to 8. "auto" is "context" plus the model's trained drafter
+            or MTP head, or else a small model if that can pay.
         quantize: "none", "q8" or "q4". "auto" is "q8", and leaves quantised weights and
-            native files as they are.
+            native files as they are. Drafters are quantised too, unless this is "none".
         device: "cpu" or "metal". "auto" is Metal if it passes its self-test and can run the model,
             unless the CPU is clearly faster at the first load.
-        threads: By default, the physical cores that the process may use.
+        threads: The most to use: the engine learns whether fewer are faster. By default, the
+            physical cores that the process's affinity and cgroup quota allow.
         max_context: The most tokens in a prompt and its reply; by default, the model's limit, or
-            as many as fit in memory.
+            as many as fit in memory. Memory is taken only as it is used.
         cache_mb: The most memory, in MiB, for keeping what was read of earlier prompts; 0 for none.
             By default 2048, or an eighth of the machine's memory if that is less.
-        chat_template: A file whose template replaces the model's own.
+        chat_template: A file whose template replaces the model's own: Jinja, or JSON with the key
+            "chat_template". The end tokens stay the model's.
         adapter: The folder or hub id of a LoRA adapter from PEFT or mlx-lm, to merge in; or
             "none", for the base alone where its folder holds an adapter too.
         cache_dir: A folder that keeps what was read of prompts from one run to the next. It then
-            holds their text, readable by its owner alone.
+            holds their text in a subfolder "snapshots", readable by its owner alone. Other files
+            are never touched.
         cache_dir_mb: The most that this folder may hold, in MiB; by default 16384.
         kv: How keys and values are kept: "f16", or "q8", which is faster on long texts and half as
             large. "auto" is "q8" if the weights are quantised and a short measurement shows that
-            this model loses next to nothing by it.
+            this model loses next to nothing by it. Drafters keep theirs as the model does.
     """
     name = checks.location("model", model)
     quantize = checks.choice("quantize", quantize, QUANTIZATIONS)

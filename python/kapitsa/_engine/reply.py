@@ -11,7 +11,7 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True)
 class Logprob:
-    """From the model's own distribution, before penalties, temperature and filters."""
+    """From the model's own distribution, before bias, penalties, temperature and filters."""
 
     token: int
     logprob: float
@@ -31,7 +31,7 @@ class Round:
     calibrated_probs: list[float]
     """For each row, the budget's estimate that it is accepted if its parent is."""
     proposers: list[list[str]]
-    """For each row, the drafters that offered it."""
+    """For each row, the drafters that offered it, or "grammar" if only that forced it."""
     expected: dict[int, float]
     """E(n) for each size that the tree could have had; with `cost_ms`, what the budget chose by."""
     cost_ms: dict[int, float]
@@ -52,10 +52,12 @@ class Stats:
     """Time before the first token that went to other requests."""
     prefill_s: float
     ttft_s: float
+    """Time to the first token, of which the three above are the parts."""
     decode_s: float
     """Wall time from the first token to the last."""
     draft_s: float
     verify_s: float
+    """Replies that share a pass each count all of its time."""
     total_s: float
     no_speculation: str | None
     """Why nothing was drafted, if nothing was."""
@@ -71,7 +73,8 @@ class Stats:
 
 @dataclass(frozen=True)
 class Chunk:
-    """What is new in a stream. Its text is whole characters, and may lag behind its tokens."""
+    """What is new in a stream. Its text is whole characters and never the start of a stop string,
+    so it may lag behind its tokens."""
 
     text: str
     reasoning: str
@@ -98,6 +101,7 @@ class Reply:
     rounds: list[Round]
     """Empty unless trace=True."""
     finish_reason: FinishReason
+    """It is also "length" if a stop string has cut off a tool call."""
     stats: Stats
     stop: str | None
     """The stop string that ended it, if one did."""

@@ -31,7 +31,7 @@ ACCEPT_RULES = ("match", "ratio")
 
 
 class Options(TypedDict, total=False):
-    """Python's keywords. None is the same as leaving one out. docs/python.md describes each."""
+    """Python's keywords. `LLM.generate` describes each."""
 
     max_tokens: int | None
     temperature: float | None

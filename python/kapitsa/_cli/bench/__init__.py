@@ -33,10 +33,24 @@ _MEASURES = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser)
     add = parser.add_argument
-    add("--prompts", metavar="PATH", help="Spec-Bench JSON lines, or a prompt on each line")
+    add(
+        "--prompts",
+        metavar="PATH",
+        help="a prompt on each line, or Spec-Bench's JSON lines (category, and the first of "
+        "turns); default: 16 built-in prompts",
+    )
     add("--repeats", type=int, default=1, metavar="N", help="times through the prompts")
-    add("--fixed-length", action="store_true", help="make every reply --max-tokens long")
-    add("--scaling", action="store_true", help="time each thread count up to --threads")
+    add(
+        "--fixed-length",
+        action="store_true",
+        help="make every reply --max-tokens long; text forced past its end tends to loop, which "
+        "flatters the context drafter",
+    )
+    add(
+        "--scaling",
+        action="store_true",
+        help="time each thread count up to --threads, and then the counts that the engine learns",
+    )
     add("--json", action="store_true", help="print JSON instead of tables")
     flags.add_sampling_flags(parser, max_tokens=128)
 

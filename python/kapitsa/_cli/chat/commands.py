@@ -18,10 +18,11 @@ _HELP = """\
 /think [on|off]  whether a reasoning model thinks before it answers
 /save FILE       write the conversation to a file
 /load FILE       go on with a saved conversation
-/clear           start over
+/clear           start over, with the same system message
 /exit            end the chat, as Ctrl-D does
 /help            show this
 Alt-Enter, or \\ at the end of a line, adds a line. Ctrl-C stops a reply.
+The arrow keys bring back earlier messages.
 To send a message that starts with a slash, type two: //tmp is full"""
 _COMMAND = re.compile(r"(/[\w?-]*)(?:\s+(.*))?", re.DOTALL)  # not /etc/hosts, nor a /* comment
 

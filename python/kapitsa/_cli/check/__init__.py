@@ -26,7 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser)
     parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="default: a built-in one")
     parser.add_argument("--max-tokens", type=int, default=48, metavar="N", help="default: 48")
-    parser.add_argument("--file", metavar="FILE", help="text to measure --quantize on; - is stdin")
+    parser.add_argument(
+        "--file",
+        metavar="FILE",
+        help="text to measure --quantize on, of which up to 24,000 characters are used; - is stdin",
+    )
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="explain.html",
         metavar="PATH",
-        help="also write a page on which to step through the rounds; default: explain.html",
+        help="also write a page on which to step through the rounds, where #7 after its address "
+        "opens round 7; default: explain.html",
     )
     add("--system", metavar="TEXT", help="a system message")
     add("--ignore-eos", action="store_true", help="go on past the model's end token")

@@ -25,6 +25,7 @@ def _spec(config: Config) -> Spec:
     attention = replace(common.attention(config), sinks=True)
     experts = common.experts(config, "intermediate_size", renormalize=True)
     experts = replace(experts, bias=True, interleaved=True)
+    # GGUF files do not state these, so the defaults are the published model's.
     slope, limit = config.positive("swiglu_alpha", 1.702), config.positive("swiglu_limit", 7)
     activation = Activation(slope, limit=limit, shift=1)
     return common.decoder(

@@ -29,6 +29,7 @@ _TEXT = Conventions(
 )
 _GGUF = Gguf(
     "phi3",
+    # The window applies as in transformers, although llama.cpp ignores it.
     keys={"attention.sliding_window": "sliding_window"},
     names={"ffn_up": "mlp.gate_up_proj"},
 )
