@@ -1,12 +1,12 @@
 # The shipped Metal host over CUDA, whose toolkit is in CUDA. The rest of the core comes ready-made
 # from the build in CORE, and the kernels from support/cuda.py.
-cmake_minimum_required(VERSION 3.20)
+cmake_minimum_required(VERSION 3.21)
 project(kapitsa_gpu_rig LANGUAGES CXX)
 include(../metal/over_core.cmake)
 
 add_compile_options(-O1)
 find_package(Threads REQUIRED)
-find_library(cudart cudart_static PATHS ${CUDA} PATH_SUFFIXES lib lib64 REQUIRED)
+find_library(cudart cudart_static HINTS ${CUDA} PATH_SUFFIXES lib lib64 NO_CACHE REQUIRED)
 
 add_library(host OBJECT driver.cpp)
 kapitsa_add_metal_host(host)

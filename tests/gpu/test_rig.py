@@ -29,8 +29,6 @@ def test_the_sanitizer_finds_nothing(rig, check):
     if program is None:
         not_tested(f"{name} is missing; pip install --group gpu")
     options = ["--tool", check, "--error-exitcode", 1]
-    if (toolkit() / "lib" / "libsanitizer-collection.so").exists():  # where its wheel has them
-        options += ["--injection-path", toolkit() / "lib"]
     printed = rig.run(program, *options, rig.folder / "metal_tests", "a_short_self_test")
     assert PASSED in printed
     assert " SUMMARY: 0 " in printed
