@@ -1,5 +1,5 @@
 // Weight types and their canonical layout: the one in native files, from which backends load.
-// docs/native-file.md describes it byte by byte.
+// docs/native-file.md describes it.
 //
 // There are floats, and one quantised family: codes of 2, 4, 6 or 8 bits in groups of 32 columns,
 // and a record of scales for each span of groups. A code stands for its distance from the centre,

@@ -24,7 +24,7 @@ FEATURES = """\
 {{ eos_token }}{{ sep_token }}{{ bos_token is defined }}{{ tools is none }}
 {% set seen = namespace(count=0) %}
 {% for message in messages %}
-    {% if message.role == 'assistant' %}{% continue %}{% endif %}
+    {% if message.role == 'assistant' %}{{ message.content }}{% continue %}{% endif %}
     {% set seen.count = seen.count + 1 %}
     {% generation %}{{ message | tojson(indent=1) }}{% endgeneration %}
     {{- message.content | trim }}

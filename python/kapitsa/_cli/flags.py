@@ -5,7 +5,7 @@ import json
 import os
 from typing import cast
 
-from kapitsa import KapitsaError
+from kapitsa import KapitsaError, _core
 from kapitsa._cli.prompts import argument_text, read_text
 from kapitsa._engine.kv import KV_TYPES
 from kapitsa._engine.load import DEVICES, QUANTIZATIONS, load_runtime
@@ -57,7 +57,7 @@ def add_sampling_flags(parser: argparse.ArgumentParser, max_tokens: int | None =
     add("--stop-token-ids", type=int, action="append", metavar="ID", help="likewise; may repeat")
     add("--min-tokens", type=int, metavar="N", help="do not end the reply before this many")
     add("--logit-bias", type=_json_object, metavar="JSON", help='such as {"504": -100}')
-    add("--rows", type=int, metavar="N", help="pin the tree size, 1 to 64")
+    add("--rows", type=int, metavar="N", help=f"pin the tree size, 1 to {_core.MOST_TREE_ROWS}")
     add("--chain", action="store_true", default=None, help="draft without branches")
     add("--accept", choices=ACCEPT_RULES, help="ratio keeps the distribution, not a seed's text")
 

@@ -57,7 +57,7 @@ ENCODER_APIS = {
     "/v1/rerank": ("rerank", embeddings.rerank),
 }
 
-_CHOICES_AT_ONCE = 32  # so that other requests need not wait for all of a long list
+_CHOICES_AT_ONCE = _core.MOST_RUNNING  # so that other requests need not wait for all of a long list
 _SEED_STEP = 0x9E3779B97F4A7C15  # between choices, so that nearby seeds share none
 _THREADS = 2  # of each pool: one slow request holds up nobody, and many cannot fill the memory
 _MOST_NOTES = 1000

@@ -18,7 +18,7 @@ from kapitsa._engine.request import Options
 from kapitsa._engine.runtime import Runtime
 
 _PROMPT = "List the days of the week, and give each one a short sentence about the weather."
-_TREE_SIZES = (2, 5, 8, 16, 33, 64)
+_TREE_SIZES = (2, 5, 8, 16, 33, _core.MOST_TREE_ROWS)
 _PINNED_ROWS = (4, 16)
 
 
@@ -91,7 +91,7 @@ def _findings(
         yield label, compare_tokens(reply, other.tokens, plain)
 
     trees = _in_trees(_core.Scorer(model, backend, len(prompt)), prompt, reply, model.vocabulary)
-    yield "random trees of 2 to 64 rows", compare_logits(plain, trees, exact=True)
+    yield f"random trees of 2 to {_TREE_SIZES[-1]} rows", compare_logits(plain, trees, exact=True)
     chains = _in_chains(_core.Scorer(model, backend, len(prompt)), prompt, reply)
     yield "the reply read as a prompt", compare_logits(plain, chains, exact=True)
 
