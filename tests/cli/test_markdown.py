@@ -80,6 +80,10 @@ def test_text_stays_as_it_was_written(show, text):
     assert show([text]) == text
 
 
+def test_a_list_keeps_its_numbers(show):
+    assert show(["10. a\n9. b\n1990. c"]).split() == ["10", "a", "9", "b", "1990", "c"]
+
+
 def test_commands_are_spelled_out(show):
     assert show(["`\x1b", "[2J` \x9b\u202e"]) == r"\x1b[2J \x9b\u202e"
 

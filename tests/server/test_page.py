@@ -29,9 +29,12 @@ MARKDOWN = [
     ("````\n```\nunclosed", "<pre><code>```\nunclosed</code></pre>"),
     (
         "3. a\n   - b\n\n4. c\n- d",
-        '<ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>c</p></li></ol>'
+        '<ol><li value="3"><p>a</p><ul><li><p>b</p></li></ul></li><li value="4"><p>c</p></li></ol>'
         "<ul><li><p>d</p></li></ul>",
     ),
+    ("9. a\n7. b", '<ol><li value="9"><p>a</p></li><li value="7"><p>b</p></li></ol>'),
+    ("x**2 + y**2 = (a)*b*(c)", "<p>x**2 + y**2 = (a)*b*(c)</p>"),
+    (r"\\host\.ssh", r"<p>\\host\.ssh</p>"),
     ("> a\n> b", "<blockquote><p>a\nb</p></blockquote>"),
     (
         "t\n| a | b |\n|:-|--:|\n| 1 \\| 2 | 3 |",

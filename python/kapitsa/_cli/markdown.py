@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
-from rich.markdown import Markdown, MarkdownElement, TableElement
+from rich.markdown import ListItem, Markdown, MarkdownElement, TableElement
 from rich.segment import Segment, SegmentLines
 from rich.table import Table
 from rich.text import Text
@@ -37,9 +37,27 @@ class _FoldedTable(TableElement):
             yield table
 
 
+class _Item(ListItem):
+    """It keeps its own number, as in a countdown or a list of years."""
+
+    _number = 0
+
+    @classmethod
+    def create(cls, markdown: Markdown, token: Token) -> "_Item":
+        item = cls()
+        item._number = int(token.info or 0)
+        return item
+
+    def render_number(
+        self, console: Console, options: ConsoleOptions, number: int, last_number: int
+    ) -> RenderResult:
+        return super().render_number(console, options, self._number, max(self._number, last_number))
+
+
 class _Markdown(Markdown):
     elements: ClassVar[dict[str, type[MarkdownElement]]] = Markdown.elements | {
-        "table_open": _FoldedTable
+        "table_open": _FoldedTable,
+        "list_item_open": _Item,
     }
 
     def __init__(self, text: str) -> None:

@@ -5,11 +5,11 @@
 const DEEPEST = 12;
 const SPAN = new RegExp(
   [
-    /\\(?<escaped>[\\`*_~|#>!.+-])/,
+    /\\(?<escaped>[`*_~|])/, // no others, which paths such as \\host\.ssh would lose
     /(?<!`)(?<ticks>`{1,3})(?!`)(?<code>.{1,500}?)(?<!`)\k<ticks>(?!`)/,
     /!?\[(?<label>[^[\]\n]{0,300})\]\((?<url>https?:\/\/(?:[^\s()]|\([^\s()]{0,99}\)){1,500})\)/,
-    /\*\*(?<strong>[^\s].{0,500}?)(?<!\s)\*\*(?!\*)/,
-    /(?<![\w*])(?<mark>[*_])(?<em>[^\s*_].{0,500}?)(?<![\s*_])\k<mark>(?![\w*])/,
+    /(?<![\w)\]])\*\*(?<strong>[^\s].{0,500}?)(?<!\s)\*\*(?!\*)/,
+    /(?<![\w)\]*])(?<mark>[*_])(?<em>[^\s*_].{0,500}?)(?<![\s*_])\k<mark>(?![\w*])/,
     /~~(?<del>[^\s~].{0,500}?)~~/,
   ]
     .map((part) => part.source)
@@ -73,11 +73,12 @@ function addCode(parent, lines, at) {
 
 function addList(parent, lines, at, depth) {
   const first = lines[at].match(ITEM)[2];
-  const list = first ? add(parent, "ol", { start: first }) : add(parent, "ul");
+  const list = add(parent, first ? "ol" : "ul");
   for (let item; (item = lines[at]?.match(ITEM)) && !item[2] === !first; ) {
     const end = endOf(lines, at + 1, (line) => isBlank(line) || indentOf(line) > item[1].length + 1);
     const rest = lines.slice(at + 1, end).map((line) => unindented(line, item[0].length));
-    addBlocks(add(list, "li"), [lines[at].slice(item[0].length), ...rest], depth + 1);
+    const entry = add(list, "li", first ? { value: item[2] } : {});
+    addBlocks(entry, [lines[at].slice(item[0].length), ...rest], depth + 1);
     at = end;
   }
   return at;
