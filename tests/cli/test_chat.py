@@ -76,6 +76,12 @@ def test_a_mistyped_command_with_arguments_is_caught(chat):
     assert result.err.count("start it with //") == 3
 
 
+def test_a_command_with_punctuation_is_caught_and_can_be_sent_as_advised(chat):
+    typed = ["/system: be brief", "/think=off", "/?", "/"]
+    result = chat(*typed, *(f"/{line}" for line in typed), "/ 2", "/save chat.json")
+    assert (result.err.count("unknown command"), saved()) == (4, [*typed, "/ 2"])
+
+
 def test_a_message_can_start_with_a_slash(chat):
     chat("//tmp is full", "//exit", "/etc/hosts", "// a comment", "/* too */", "/save chat.json")
     assert saved() == ["/tmp is full", "/exit", "/etc/hosts", "// a comment", "/* too */"]

@@ -24,20 +24,20 @@ _HELP = """\
 Alt-Enter, or \\ at the end of a line, adds a line. Ctrl-C stops a reply.
 The arrow keys bring back earlier messages.
 To send a message that starts with a slash, type two: //tmp is full"""
-_COMMAND = re.compile(r"(/[\w?-]*)(?:\s+(.*))?", re.DOTALL)  # not /etc/hosts, nor a /* comment
+_COMMAND = re.compile(r"/\Z|/[\w?][^\s/]*(?!\S)")  # not /etc/hosts, nor a /* comment
 
 
 def is_command(text: str) -> bool:
-    return _COMMAND.fullmatch(text) is not None
+    return _COMMAND.match(text) is not None
 
 
 def is_known(text: str) -> bool:
-    return (match := _COMMAND.fullmatch(text)) is not None and match[1] in _NAMES
+    return (match := _COMMAND.match(text)) is not None and match[0] in _NAMES
 
 
 def unescaped(text: str) -> str:
     """A pasted `// comment` keeps both of its slashes."""
-    return text[1:] if re.match(r"//\w", text) else text
+    return text[1:] if re.match(r"//(\Z|[\w?])", text) else text
 
 
 def run(text: str, conversation: Conversation) -> None:
