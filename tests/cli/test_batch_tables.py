@@ -105,6 +105,20 @@ def test_one_column_is_not_split():
     assert asked('Text\na, b; c\n"d, ""e"""\n', "{text}") == ["a, b; c", 'd, "e"']
 
 
+@pytest.mark.parametrize("at", range(4))
+@pytest.mark.parametrize(("header", "start"), [("title", ""), ("id,title", "7,")])
+def test_a_cell_that_holds_a_columns_name_is_no_header(header, start, at):
+    cells = ["a", "b", "c"]
+    cells.insert(at, "Home | Title | Shop")
+    assert asked("\n".join([header, *(start + cell for cell in cells)]), "{title}") == cells
+
+
+def test_a_title_that_is_a_columns_name_is_left_out_with_a_warning(batch, caplog):
+    assert batch("City\ncity;zip\na;1\nb\n", "--prompt={city}", "--quiet").status == 0
+    assert [row[:2] for row in table(separator=";")] == [["city", "zip"], ["a", "1"], ["b", ""]]
+    assert "the header of in.csv is at line 2" in caplog.text
+
+
 def test_a_name_in_braces_is_only_a_name():
     prompt = '{No. 1} {2024} {a.__class__} {{"x": {two lines}}}'
     assert asked('No. 1,2024,a.__class__,"two\nlines"\na,b,c,d\n', prompt) == ['a b c {"x": d}']

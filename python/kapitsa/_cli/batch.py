@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeRemainingColumn
 
 from kapitsa import KapitsaError
-from kapitsa._base.progress import hint, progress_bar, status
+from kapitsa._base.errors import notice
+from kapitsa._base.progress import progress_bar, status
 from kapitsa._batch.input_file import open_file
 from kapitsa._batch.output import Output, Result, open_output
 from kapitsa._batch.rows import Input, alike_together
@@ -123,7 +124,7 @@ def _open_job(arguments: argparse.Namespace) -> Iterator[tuple[Input | TableInpu
         prompt = RowPrompt(argument_text(arguments.prompt))
         table = TableInput(file, prompt, system, arguments.encoding)
         if (line := table.reader.header_line) > 1:
-            hint(f"the header of {file.path} is at line {line}, and what is above it is left out")
+            notice(f"the header of {file.path} is at line {line}, and what is above it is left out")
         with open_table_output(arguments.output, table, arguments.json_schema) as output:
             yield table, output
 

@@ -28,6 +28,7 @@ class _Header:
     separator: str
     first_line: int
     last_line: int
+    suits_rows: bool  # its separator splits at least half of those below it, or it needs none
 
     @property
     def names(self) -> list[str]:
@@ -109,19 +110,23 @@ class TableReader:
                     f'quote ({error}): put its cell in quotes, and write each " inside as ""'
                 ) from None
 
+    def _first_rows(self, separator: str) -> Iterator[_Header]:
+        rows = list(itertools.islice(self._split(separator, 1, True), _HEADER_ROWS))
+        are_split = [len(cells) > 1 for _, _, cells in rows]
+        for at, (start, end, cells) in enumerate(rows):
+            below = are_split[at + 1 :] or are_split
+            suits_rows = len(cells) == 1 or 2 * sum(below) >= len(below)
+            yield _Header(cells, separator, start, end, suits_rows)
+
     def _find_header(self, wanted: Sequence[str]) -> _Header:
         keys = {name.casefold() for name in wanted}
 
-        def rank(row: _Header) -> tuple[int, int, int, int]:
+        def rank(row: _Header) -> tuple[int, ...]:
             found = keys & {name.casefold() for name in row.names}
             width = len(row.names) if found else min(len(row.names), 2)  # for the error alone
-            return len(found), width, -row.first_line, len(row.cells)
+            return len(found), row.suits_rows or not found, width, -row.first_line, len(row.cells)
 
-        rows = (
-            _Header(cells, separator, start, end)
-            for separator in _SEPARATORS
-            for start, end, cells in itertools.islice(self._split(separator, 1, True), _HEADER_ROWS)
-        )
+        rows = (row for separator in _SEPARATORS for row in self._first_rows(separator))
         if (header := max(rows, key=rank, default=None)) is None:
             raise KapitsaError(f"{self._file.path} has no rows")
         return header
