@@ -1,15 +1,18 @@
 """Several models behind one server: choosing, loading, unloading, and sharing the cores."""
 
 import json
+import platform
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import openai
+import psutil
 import pytest
 
 from kapitsa import KapitsaError
 from kapitsa._base.turns import Turns
+from kapitsa._cli.serve import name_of
 from support.gate import PATIENCE, Gate, wait_until
 from support.llms import load
 from support.mock_hub import REPO, MockHub
@@ -151,6 +154,25 @@ def test_an_idle_model_is_unloaded_and_a_busy_one_is_not(several, loaders):
     assert busy.getresponse().status == 200
     wait_until(lambda: loaded(several) == "")
     ask(several, "b")
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators keep other memory")
+def test_an_unloaded_models_memory_goes_back_to_the_system(several, loaders, monkeypatch):
+    ask(several, "a")
+    blocks = [b"x" * (50 << 10) for _ in range(4096)]  # 200 MiB, of which a few blocks stay in use
+    in_use, close = blocks[::64], loaders["a"].runtime.close
+    monkeypatch.setattr(loaders["a"].runtime, "close", lambda: (close(), blocks.clear()))
+    before = psutil.Process().memory_info().rss
+    several.service.models.idle_seconds = 0
+    wait_until(lambda: not blocks)
+    ask(several, "b")  # which loads only after that unload
+    assert before - psutil.Process().memory_info().rss > 100 << 20
+    del in_use
+
+
+def test_a_missing_model_is_named_as_it_would_be_if_it_were_there(tmp_path):
+    given = [str(tmp_path / "gone"), "~/secret/gone.gguf", "./gone/", "owner/model:Q4_0"]
+    assert list(map(name_of, given)) == ["gone", "gone.gguf", "gone", "owner/model:Q4_0"]
 
 
 def test_a_model_that_cannot_load_fails_only_its_own_requests(loaders, tmp_path):

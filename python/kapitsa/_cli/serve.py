@@ -14,6 +14,7 @@ from kapitsa._base.home import expand
 from kapitsa._base.terminal import say
 from kapitsa._cli import flags
 from kapitsa._cli.any_model import Loader, add_pooling_flag
+from kapitsa._loading.source import hub_name
 
 _EXIT_SECONDS = 3
 _NEEDED = ("fastapi", "uvicorn", "prometheus_client", "psutil")
@@ -108,5 +109,4 @@ def _check_single(arguments: argparse.Namespace, language_models: int) -> None:
 
 def name_of(model: str) -> str:
     """Clients are not told where a file lies."""
-    path = expand(model)
-    return Path(os.path.normpath(path.absolute())).name if os.path.lexists(path) else model
+    return model if hub_name(model) else Path(os.path.normpath(expand(model).absolute())).name

@@ -4,6 +4,7 @@ Apart from `start`, all of it runs on the event loop.
 """
 
 import asyncio
+import ctypes
 import logging
 import re
 import time
@@ -58,6 +59,13 @@ def free_memory() -> int:
     return int(psutil.virtual_memory().available)
 
 
+def _release(model: Model) -> None:
+    """glibc would keep much of what ONNX Runtime and the tokenizer have freed."""
+    model.close()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 class Models:
     def __init__(
         self,
@@ -91,7 +99,7 @@ class Models:
             return
         for count, listing in enumerate(self.listings.values(), 1):
             try:
-                self._open(listing).close()
+                _release(self._open(listing))
             except Exception as error:
                 if count == len(self.listings) and not any(x.task for x in self.listings.values()):
                     raise
@@ -214,7 +222,7 @@ class Models:
             slot.left.clear()
             await slot.left.wait()
         assert slot.model is not None
-        await in_thread(slot.model.close, self._thread)
+        await in_thread(partial(_release, slot.model), self._thread)
         slot.model = None
         self._share_memory()
         notice(f"unloaded {listing.name}, because {reason}", logging.INFO)
