@@ -439,12 +439,17 @@ class Backend {
   virtual void describe_ranks(const Ranking& ranking, const float* gain, const float* bias,
                               Rows out) = 0;
 
-  // These three are sequences of the operations above. A backend may fuse one, if no bit changes.
+  // These four are sequences of the operations above. A backend may fuse one, if no bit changes.
 
   virtual void norm_and_project(const Norm& norm, Rows in,
                                 std::span<const Projection> projections) {
     if (norm.gain != nullptr) rms_norm(norm.from, norm.gain, norm.epsilon, in);
     project(in, projections);
+  }
+
+  // The same, where the first projection is a router, which is small and on the critical path.
+  virtual void norm_and_route(const Norm& norm, Rows in, std::span<const Projection> projections) {
+    norm_and_project(norm, in, projections);
   }
 
   // The first projection's rows get the result, and the second's may be left as they are. Neither

@@ -191,7 +191,7 @@ void Sublayers::mix(const Mixture& mixture, Rows state, const float* router_gain
                                   projected_[3].holding(mixture.shared.up, in.count)};
   const auto& [scores, shared_gate, gate, up] = projections;
   const bool gated = shared_gate.matrix != nullptr;
-  backend_.norm_and_project(norm, state, std::span(projections).first(gated ? 4 : 1));
+  backend_.norm_and_route(norm, state, std::span(projections).first(gated ? 4 : 1));
 
   if (!sink.accumulate) backend_.scale(in, 0, sink.rows, false);  // experts are always added
   backend_.add_experts({.gate = mixture.experts.gate.matrix.get(),

@@ -17,7 +17,7 @@ Token by_definition(std::span<const float> logits, const Sampling& sampling, int
   for (Token token = 0; token < count_of(logits); ++token) {
     all[token] = {token, static_cast<float>((logits[token] - highest) / sampling.temperature)};
   }
-  std::ranges::stable_sort(all, std::greater(), &Scored::score);
+  std::ranges::sort(all, {}, [](const Scored& one) { return std::pair(-one.score, one.token); });
   if (sampling.top_k > 0) all.resize(std::min(sampling.top_k, count_of(all)));
   double total = 0;
   for (const Scored& entry : all) total += std::exp(entry.score);

@@ -72,6 +72,7 @@ def test_no_family_is_named_outside_its_file():
     names = {re.match("[a-z]+", family.model_type)[0] for family in registry.all_families()}
     other_senses = r'llama\.cpp|llama3|kind == "(llama|gpt2)"|gpt-(2|4o)|gptq|phi_form'
     other_senses += r"|llama_?infill|mistral's (clients|tekken)"
+    other_senses += r"|prism(\.hadamard|\\\.)"  # keys of GGUF, which any family's file may have
     folders = [ROOT / "python", ROOT / "csrc", ROOT / "metal"]
     suffixes = (".py", ".pyi", ".cpp", ".h", ".mm", ".metal")
     sources = [path for folder in folders for path in folder.rglob("*") if path.suffix in suffixes]

@@ -91,12 +91,11 @@ class MetalBackend final : public Backend {
     metal::project(stream_, in, projections);
   }
 
-  void norm_and_project(const Norm& norm, Rows in,
-                        std::span<const Projection> projections) override {
+  void norm_and_route(const Norm& norm, Rows in, std::span<const Projection> projections) override {
     const bool fused =
         norm.gain != nullptr &&
         metal::norm_and_project(stream_, norm.from, norm.gain, norm.epsilon, projections[0]);
-    Backend::norm_and_project(norm, in, projections.subspan(fused ? 1 : 0));
+    norm_and_project(norm, in, projections.subspan(fused ? 1 : 0));
   }
 
   void project_and_glu(const Norm& norm, Rows in, std::span<const Projection, 2> gate_and_up,

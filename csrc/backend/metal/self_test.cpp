@@ -159,8 +159,8 @@ void try_fusing(Probe& probe, Outcome& outcome) {
                           probe.zeros(27, 20)};
   for (const auto& [first, count] : {std::pair{0, 18}, {18, 1}, {19, 8}}) {
     const auto own = [&, from = first, rows = count](int at) { return slice(out[at], from, rows); };
-    backend.norm_and_project({slice(in[0], 18 - count, count), in[1].data, 1e-5F}, own(0),
-                             std::array{Projection{weights[0], nullptr, own(1)}});
+    backend.norm_and_route({slice(in[0], 18 - count, count), in[1].data, 1e-5F}, own(0),
+                           std::array{Projection{weights[0], nullptr, own(1)}});
     backend.project_and_glu({}, own(0),
                             std::array{Projection{weights[0], nullptr, own(2)},
                                        Projection{weights[1], nullptr, own(3)}},

@@ -24,7 +24,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     r"rope\.scaling\.attn_factor|num_loops|expert_(gating_func|group_count)": _ONE,
 }
 _NEUTRAL_ANYWHERE: dict[str, tuple[object, ...]] = {
-    r"prism\..*": (),  # any that prism.py has not read
+    r"prism\..*": (),  # any that rotations.py has not read
     r"general\.type": ("model",),
     r"tokenizer\.ggml\.(normalizer\.(lowercase|strip_accents)|remove_extra_whitespaces)": _OFF,
 }

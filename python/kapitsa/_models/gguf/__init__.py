@@ -14,7 +14,7 @@ from kapitsa._formats.gguf import vocabulary
 from kapitsa._formats.gguf.container import read_container
 from kapitsa._formats.gguf.metadata import OwnMetadata, check_general, in_usual_form
 from kapitsa._formats.gguf.pre_tokenizers import COMMON
-from kapitsa._formats.gguf.prism import read_rotations
+from kapitsa._formats.gguf.rotations import read_rotations
 from kapitsa._formats.tensors import Tensor
 from kapitsa._formats.weights import Weights
 from kapitsa._models.checkpoint import Checkpoint
