@@ -53,15 +53,20 @@ def test_attention_spreads_one_row_over_the_gpu(emulation):
     assert counts(emulation.metered(), "attention")["working simdgroups"] >= 160
 
 
-# The most other instructions for each weight, at 1 and 8 rows. The docs say why some exceed 2.5.
+# The most other instructions for each weight, at 1 and 8 rows. The aim is 2.5, and these keep a
+# type above it: codes of 6 bits lie in two planes; a bias for every 32 columns, or a scale for every
+# 16, is shared by few weights; and a lane needs one more shift to find its 2-bit codes in a word.
 INSTRUCTIONS = {
-    "f32|f16|bf16|q[24]g.*|q4|q8|a[248]g(64|128).*|iq[34].*|mxfp4": (2.5, 2.5),
+    "f32|f16|bf16|q[24]g.*|q4|q8|a[48]g(64|128).*|iq[34].*|mxfp4": (2.5, 2.5),
     "iq2": (2.5, 2.87),
     "a8g32.*": (2.5, 2.82),
-    "a[24]g32.*": (2.5, 3.04),
+    "a4g32.*": (2.5, 3.04),
+    "a2g(64|128).*": (2.5, 2.62),
+    "a2g32.*": (2.5, 3.17),
     "k4": (2.5, 3.15),
     "k4h": (2.52, 3.0),
-    "k2|k4hf": (2.75, 4.39),
+    "k4hf": (2.75, 4.39),
+    "k2": (2.75, 4.51),
     "q6|q6g64": (2.95, 3.39),
     "a6g(64|128).*": (2.97, 3.43),
     "a6g32.*": (2.99, 3.98),
