@@ -8,6 +8,7 @@ import importlib.util
 import itertools
 import json
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -29,7 +30,7 @@ STEP_SECONDS = 1.0
 MOST_MIB = 768
 
 _KEPT_GRAMMARS = 8
-_POLL_SECONDS = 0.05
+_POLL_MS = 50
 _LONGEST_ERROR = 300
 
 Vocabulary = tuple[list[bytes], list[int]]  # each token's bytes or none, and the end tokens
@@ -218,7 +219,9 @@ class Grammar:
 
 def _receive(connection: Connection) -> Any:
     check_cancelled()
-    while not connection.poll(_POLL_SECONDS):
+    readable = select.poll()  # Connection.poll takes longer than most answers do
+    readable.register(connection, select.POLLIN)
+    while not readable.poll(_POLL_MS):
         check_cancelled()
     return connection.recv()
 
@@ -229,6 +232,7 @@ class Matcher:
     def __init__(self, grammar: Grammar, number: int) -> None:
         self._grammar, self._number = grammar, number
         self._tokens: list[int] = []
+        self._mask: bytes | None = None
 
     def __del__(self) -> None:
         self._grammar.ended.append(self._number)
@@ -238,13 +242,21 @@ class Matcher:
 
     def advance(self, token: int) -> None:
         self._tokens.append(token)
+        self._mask = None
 
     def mask(self) -> bytes:
         """Bit t % 8 of byte t // 8 is set if token t may come next."""
-        return bytes(self._ask("mask"))
+        if self._mask is None:
+            self._mask = bytes(self._ask("mask"))
+        return self._mask
 
     def look_ahead(self, paths: list[list[int]]) -> list[list[int] | None]:
-        """For each way to go on: the tokens that it forces next, or None if it is forbidden."""
+        """For each way to go on: the tokens that it forces next, or None if it is forbidden.
+
+        The round will need the mask too, and a question costs far more than its answer."""
+        if self._mask is None:
+            self._mask, answers = self._ask("mask_and_look_ahead", paths)
+            return list(answers)
         return list(self._ask("look_ahead", paths))
 
     def count_allowed(self, tokens: list[int]) -> int:

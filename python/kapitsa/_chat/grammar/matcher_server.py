@@ -121,6 +121,7 @@ def _look_ahead(matcher: Any, paths: list[list[int]]) -> list[list[int] | None]:
 _QUESTIONS: dict[str, Callable[..., Any]] = {
     "mask": lambda matcher: matcher.compute_bitmask(),
     "look_ahead": _look_ahead,
+    "mask_and_look_ahead": lambda at, paths: (at.compute_bitmask(), _look_ahead(at, paths)),
     "count_allowed": lambda matcher, tokens: matcher.validate_tokens(tokens),
 }
 
