@@ -21,7 +21,13 @@ from kapitsa._engine.runtime import Runtime
 
 _MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _INTERFACES = ["Python", "run", "batch", *clients.ROUTES, *["C"] * (sys.platform == "linux")]
-_QUESTION = "Write a long story about a ferry."
+# Each request has a subject of its own. A repeated one would be drafted from the earlier reply, and
+# take the engine a fraction of its usual time.
+_QUESTION = "Write a long story about a {}."
+_SUBJECTS = {
+    "small": ["ferry", "beekeeper", "volcano", "chess match", "lost dog", "robot", "wedding"],
+    "large": ["desert", "violin", "submarine", "bank robbery", "garden", "glacier", "circus"],
+}
 _PREDICTION = topics["lambda"]
 
 
@@ -66,12 +72,12 @@ def _steps_ms(runtime: Runtime, text: str, features: dict[str, Options]) -> list
 def measure(setting: Setting) -> Iterator[Table]:
     model, tokens = setting.model(_MODEL), setting.size(128, 2)
     manual = "".join(topics[name] for name in ("types", "compound"))[: setting.size(8000, 50)]
-    sizes = {"small": (_QUESTION, _features(12, 3))}
-    sizes["large"] = (f"{manual}\n\n{_QUESTION}", _features(*setting.size((100, 20), (13, 1))))
+    sizes = {"small": ("", _features(12, 3))}
+    sizes["large"] = (f"{manual}\n\n", _features(*setting.size((100, 20), (13, 1))))
     common = {"max_tokens": tokens, "temperature": 0}
     with closing(setting.load(model, quantize="q8")) as runtime:
         runtime.generate([1], {"json_schema": {}, "max_tokens": 1})
-        steps = [_steps_ms(runtime, *size) for size in sizes.values()]
+        steps = [_steps_ms(runtime, lead + _QUESTION, wanted) for lead, wanted in sizes.values()]
         length = len(runtime.tokenizer.encode(manual))
 
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
@@ -84,12 +90,15 @@ def measure(setting: Setting) -> Iterator[Table]:
             clients.opened(name, setting, model, _PREDICTION, Path(folder)) as client,
         ):
             firsts: list[Any] = [{}, {"json_schema": _schema(1, "first")}, {"prediction": "."}]
-            firsts = [client.send(_QUESTION, {"max_tokens": 2} | first) for first in firsts]
+            firsts = [client.send("Hello.", {"max_tokens": 2} | first) for first in firsts]
             starts.append(
                 [name, 1000 * client.start_s, *(t and 1000 * (t[0] - t[1]) for t in firsts)]
             )
-            for size, (text, features) in list(sizes.items())[: setting.size(None, 1)]:
-                for feature, options in features.items():
+            for size, (lead, features) in list(sizes.items())[: setting.size(None, 1)]:
+                for subject, (feature, options) in zip(
+                    _SUBJECTS[size], features.items(), strict=True
+                ):
+                    text = lead + _QUESTION.format(subject)
                     endless = {} if feature == "Schema" else {"ignore_eos": True}
                     times = client.send(text, common | endless | options)
                     share = times and 100 * (times[0] / times[1] - 1)
