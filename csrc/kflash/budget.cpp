@@ -15,7 +15,10 @@ constexpr int kNarrowRows = 8;
 constexpr int kRoundsBeforeRate = 8;
 constexpr double kRateDecay = 1 - 1.0 / 24;
 constexpr int kChoicesPerProbe = 24;
-constexpr uint64_t kFormat = 4;  // the checksum's key, so that another format reads as damage
+constexpr int kPassesThatATimeLasts = 64;
+constexpr double kClearlyMoreTokens = 1.5;
+constexpr double kClearlyFaster = 0.9;
+constexpr uint64_t kFormat = 5;  // the checksum's key, so that another format reads as damage
 
 uint64_t seal(std::string_view bytes) { return checksum(std::as_bytes(std::span(bytes)), kFormat); }
 
@@ -107,6 +110,10 @@ void KfBudget::allocate_rows(std::span<DraftedTree> trees, const Batch& others, 
     const bool go_up = chosen == options.begin() || choices_ / kChoicesPerProbe % 2 == 1;
     chosen = go_up ? std::min(chosen + 1, options.end() - 1) : chosen - 1;
   }
+  // A small gain may be only an error in the cost of a pass without guesses, so that is timed too.
+  const bool small_gain = chosen->expected < kClearlyMoreTokens * options[0].expected;
+  const bool stale = passes_ > timed_until_[next_allowed(options[0].rows - 1)];
+  if (small_gain && stale) chosen = options.begin();
   allocation.assign(*chosen, trees);
 }
 
@@ -171,6 +178,10 @@ void KfBudget::observe_tree(const Candidates& candidates, std::span<const Token>
 
 void KfBudget::observe_pass(const PassOutcome& outcome) {
   const Load load = billed(outcome.load);
+  // One fast pass moves the cost only a little, so that size is due to be timed again at once.
+  const bool as_expected = outcome.verify_ms > kClearlyFaster * cost_(load);
+  timed_until_[next_allowed(load.rows - 1)] = as_expected ? passes_ + kPassesThatATimeLasts : 0;
+  ++passes_;
   cost_.record(load, outcome.verify_ms);
   const double steps_ms = std::exchange(steps_ms_, 0);
   if (outcome.pinned) return;

@@ -67,8 +67,8 @@ class KfBudget {
   // Whether a pass of so many rows can take a guess.
   bool has_room(int rows) const { return rows < allowed_.back(); }
 
-  // Sets each tree's rows by the best size, except that now and then it tries a neighbouring one,
-  // to keep its cost fresh.
+  // Sets each tree's rows by the best size, except that now and then it tries a neighbouring one
+  // or the smallest, to keep its cost fresh.
   void allocate_rows(std::span<DraftedTree> trees, const Batch& others, double spent_ms);
 
   // The same for one tree alone.
@@ -141,6 +141,8 @@ class KfBudget {
   double steps_ms_ = 0;  // what this round's draft steps usually take
   int64_t rounds_ = 0;
   int64_t choices_ = 0;
+  int64_t passes_ = 0;
+  std::array<int64_t, kMaxTreeRows + 1> timed_until_ = {};  // by rows, the pass when it is stale
 };
 
 }  // namespace kapitsa

@@ -6,9 +6,11 @@
 namespace kapitsa {
 namespace {
 
-constexpr float kFewestSamples = 3;
-constexpr float kMostSamples = 32;
-constexpr int kDeclinesPerProbe = 32;
+// The tokens that a kind of step may lose, for one sequence, before it is given up. The past also
+// fades a little whenever the step is declined, so it is tried again now and then.
+constexpr double kLuck = 1;
+constexpr double kDecayPerStep = 1 - 1.0 / 32;
+constexpr double kDecayPerDecline = 1 - 1.0 / 128;
 constexpr double kShareForProbes = 0.01;
 constexpr int kFewTokens = 4;  // a step reads this many missed tokens at no further cost
 
@@ -24,35 +26,37 @@ void follow(double& usual, double ms) {
 
 }  // namespace
 
-int StepValue::need_of(const DraftStep& step) {
-  return std::min(static_cast<int>(step.need * kNeeds), kNeeds - 1);
+// Whether the step would pay if the past ones had gained `luck` more tokens in all.
+bool StepValue::pays_with(double luck, const DraftStep& step, double rate) const {
+  const double price = rate * usual_ms(step.first);
+  const Gains& past = gains_[step.first ? 1 : 0];
+  return price < kNegligibleTokens * step.batch ||
+         (past.tokens + luck) * step.need * step.need > price * past.squared_need;
 }
 
-bool StepValue::pays(const DraftStep& step, double rate) const {
-  const int kind = step.first ? 1 : 0;
-  const double price = rate * ms_[kind];
-  const Gain& gain = gains_[kind][need_of(step)];
-  return price < kNegligibleTokens * step.batch ||
-         (gain.samples >= kFewestSamples && gain.tokens > price);
+void StepValue::decay(const DraftStep& step, double factor) {
+  Gains& past = gains_[step.first ? 1 : 0];
+  past = {factor * past.tokens, factor * past.squared_need};
 }
+
+bool StepValue::pays(const DraftStep& step, double rate) const { return pays_with(0, step, rate); }
 
 bool StepValue::worth_taking(const DraftStep& step, double rate) {
-  Gain& gain = gain_of(step);
-  return pays(step, rate) || gain.samples < kFewestSamples || ++gain.declined >= kDeclinesPerProbe;
+  // The luck of a sum grows as the root of its terms.
+  if (pays_with(kLuck * std::sqrt(step.batch), step, rate)) return true;
+  decay(step, kDecayPerDecline);
+  return false;
 }
 
 void StepValue::record(const DraftStep& step, double gain, double ms, double rate) {
-  Gain& known = gain_of(step);
-  // After a long pause the old samples say little.
-  if (known.declined >= kDeclinesPerProbe) known.samples = std::min(known.samples, kFewestSamples);
-  known.declined = 0;
-  known.samples = std::min(known.samples + 1, kMostSamples);
-  known.tokens += (static_cast<float>(gain) - known.tokens) / known.samples;
+  decay(step, kDecayPerStep);
+  Gains& past = gains_[step.first ? 1 : 0];
+  past.tokens += gain;
+  past.squared_need += step.need * step.need;
   follow(ms_[step.first ? 1 : 0], ms);
   if (!step.first) return;
-  constexpr double kDecay = 1 - 1 / kMostSamples;
-  recent_profit_ = kDecay * recent_profit_ + gain - rate * usual_ms(true);
-  recent_need_ = kDecay * recent_need_ + step.need * step.batch;
+  recent_profit_ = kDecayPerStep * recent_profit_ + gain - rate * usual_ms(true);
+  recent_need_ = kDecayPerStep * recent_need_ + step.need * step.batch;
 }
 
 std::optional<double> StepValue::profit() const {
@@ -95,12 +99,9 @@ void StepValue::load(ByteReader& in) {
   }
   for (const double ms : {ms_[0], ms_[1], token_ms_})
     require(ms >= 0 && ms < 1e9, "a stored step time is out of range");
-  for (auto& gains : gains_) {
-    for (Gain& gain : gains) {
-      require(std::isfinite(gain.tokens) && gain.samples >= 0 && gain.samples <= kMostSamples,
-              "a stored step gain is out of range");
-      gain.declined = 0;
-    }
+  for (const auto [tokens, squared_need] : gains_) {
+    require(std::isfinite(tokens) && squared_need >= 0 && squared_need < 1e9,
+            "a stored step gain is out of range");
   }
 }
 

@@ -32,8 +32,11 @@ struct Backlog {
 };
 
 // Learns what one drafter's steps cost and what they add to a pass, in batches of about one size,
-// so that drafting stops when it no longer pays. A kind of step that does not pay is still tried
-// now and then.
+// so that drafting stops when it no longer pays.
+//
+// Most steps gain little and a few gain much, so a mean of a few steps is usually too low, and a
+// step that is declined for that reason never corrects it. Hence steps of every need share one
+// estimate, and a step is tried for as long as a little more luck would have made it pay.
 class StepValue {
  public:
   // Whether the step is known to pay, and whether it either is or should be tried. `rate` is in
@@ -65,18 +68,17 @@ class StepValue {
   void load(ByteReader& in);
 
  private:
-  static constexpr int kNeeds = 8;
-  struct Gain {
-    float tokens = 0;
-    float samples = 0;
-    int declined = 0;
+  // Decaying sums. On real text a step's gain is about in proportion to the square of its need.
+  struct Gains {
+    double tokens = 0;
+    double squared_need = 0;
   };
 
-  static int need_of(const DraftStep& step);
-  Gain& gain_of(const DraftStep& step) { return gains_[step.first ? 1 : 0][need_of(step)]; }
+  bool pays_with(double luck, const DraftStep& step, double rate) const;
+  void decay(const DraftStep& step, double factor);
 
   // Both are indexed by DraftStep::first.
-  std::array<std::array<Gain, kNeeds>, 2> gains_ = {};
+  std::array<Gains, 2> gains_ = {};
   std::array<double, 2> ms_ = {};
   double token_ms_ = 0;
   double recent_profit_ = 0;  // these two are decaying sums over first steps

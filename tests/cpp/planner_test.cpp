@@ -206,6 +206,38 @@ TEST(a_perfect_drafter_is_never_dropped) {
   }
 }
 
+// At this rate a step of 3 ms costs 0.15 tokens.
+TEST(a_kind_of_step_is_given_up_only_after_losing_about_a_token) {
+  const DraftStep step = {.first = false, .need = 0.4};
+  StepValue value;
+  int taken = 0;
+  for (; taken < 100 && value.worth_taking(step, 0.05); ++taken) value.record(step, 0, 3, 0.05);
+  CHECK(taken >= 7 && taken <= 8, taken);
+  value.record({.first = false, .need = 0.8}, 3, 3, 0.05);
+  CHECK(value.pays(step, 0.05), "a gain at one need must count for the others");
+}
+
+// A ninth row begins to wait for arithmetic, which the times of wider passes do not show.
+TEST(a_batch_that_gains_little_times_a_pass_without_guesses) {
+  KfBudget budget;
+  const auto run = [&](int rows) {
+    const double ms = rows == 8 ? 23 : 22 + rows;
+    budget.observe_pass({.load = {8, rows}, .tokens = 10, .expected = 10, .verify_ms = ms});
+  };
+  for (int round = 0; round < 100; ++round) run(11 + round % 4);
+  const std::array weights = {1.0, 0.4};
+  int plain = 0;
+  for (int round = 0; round < 20; ++round) {
+    std::vector<DraftedTree> trees(8, {weights});
+    budget.allocate_rows(trees, {}, 0);
+    int rows = 0;
+    for (const DraftedTree& tree : trees) rows += tree.rows;
+    run(rows);
+    plain += rows == 8 ? 1 : 0;
+  }
+  CHECK(plain >= 14, plain);
+}
+
 TEST(only_the_backends_row_counts_are_chosen) {
   const std::vector<int> counts = {8, 16, 32};
   std::set<int> used;
