@@ -113,7 +113,7 @@ void KfBudget::allocate_rows(std::span<DraftedTree> trees, const Batch& others, 
   // A small gain may be only an error in the cost of a pass without guesses, so that is timed too.
   const bool small_gain = chosen->expected < kClearlyMoreTokens * options[0].expected;
   const bool stale = passes_ > timed_until_[next_allowed(options[0].rows - 1)];
-  if (small_gain && stale) chosen = options.begin();
+  if (small_gain && stale && cost_.measured()) chosen = options.begin();
   allocation.assign(*chosen, trees);
 }
 

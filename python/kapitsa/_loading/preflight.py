@@ -91,7 +91,7 @@ def _header(repository: Repository, model: str) -> tuple[Config, dict[str, Tenso
 
 
 def _table_names(stored: dict[str, Tensor]) -> set[str]:
-    """Of an n-gram table, which stays on disk. Gemma's table has the same name, and is loaded."""
+    """Of an n-gram table, which stays on disk. Other per-layer tables are loaded."""
     has_ngrams = any(".ple_key." in name for name in stored)
     return {name for name in stored if has_ngrams and name.startswith("per_layer_")}
 
