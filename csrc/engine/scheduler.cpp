@@ -59,7 +59,7 @@ Scheduler::Id Scheduler::add(Request request, int context, double now_ms) {
   Sequence sequence(std::move(request), decoder_.model(), context, empty_cache());
   sequence.open_sessions(drafters_);
   if (sequence.drafting() && sequence.request().sampling.by_ratio()) {
-    sequence.sampled_chain.emplace();
+    sequence.sampled_chain = std::make_unique<SampledChain>();
   }
   sequence.added_ms = now_ms;
   sequences_.emplace(next_id_, std::move(sequence));

@@ -88,7 +88,7 @@ class Sequence {
   SequenceCache cache;
   std::array<Backlog, kMaxDrafters> backlogs = {};
   std::vector<std::unique_ptr<DraftSession>> sessions;  // none if it does not speculate
-  std::optional<SampledChain> sampled_chain;
+  std::unique_ptr<SampledChain> sampled_chain;
   // The size of its latest tree. Other sequences assume it when they choose their chains' lengths.
   TreeOption usual;
   Output output;

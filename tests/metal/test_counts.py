@@ -54,8 +54,8 @@ def test_attention_spreads_one_row_over_the_gpu(emulation):
 
 
 # The most other instructions for each weight, at 1 and 8 rows. The aim is 2.5, and these keep a
-# type above it: codes of 6 bits lie in two planes; a bias for every 32 columns, or a scale for every
-# 16, is shared by few weights; and a lane needs one more shift to find its 2-bit codes in a word.
+# type above it: codes of 6 bits lie in two planes; a bias for every 32 columns, or a scale for
+# every 16, is shared by few weights; and a lane needs one more shift to find its 2-bit codes.
 INSTRUCTIONS = {
     "f32|f16|bf16|q[24]g.*|q4|q8|a[48]g(64|128).*|iq[34].*|mxfp4": (2.5, 2.5),
     "iq2": (2.5, 2.87),

@@ -36,7 +36,7 @@ class SparseOps {
 
   struct Row {
     Path path;
-    int input;
+    int input = 0;
   };
 
   void score_groups(const Indexing& indexing, const Segment& index);

@@ -491,7 +491,7 @@ Trial trial_of(std::string part, std::string kernel, float tolerance, Run run,
 // Weight types, attention and the delta rule. A model needs few of them.
 std::vector<Trial> variant_trials() {
   std::vector<Trial> trials;
-  const auto add = [&](auto... arguments) { trials.push_back(trial_of(arguments...)); };
+  const auto add = [&](auto... arguments) { trials.push_back(trial_of(std::move(arguments)...)); };
   for (int index = static_cast<int>(DType::kF32); index < kDTypeCount; ++index) {
     const auto type = static_cast<DType>(index);
     const std::string part = type == DType::kF32 ? kCommonPart : dtype_name(type);

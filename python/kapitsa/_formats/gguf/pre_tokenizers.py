@@ -1,6 +1,6 @@
 """The pre-tokenizers that belong to no one family, by their names in GGUF files.
 
-tekken and gpt-4o follow the patterns of mistral-common and tiktoken, which llama.cpp approximates.
+tekken and gpt-4o follow the patterns of their own tokenizers, which llama.cpp approximates.
 """
 
 from kapitsa._formats.gguf.vocabulary import PreTokenizer, word_pattern
