@@ -17,10 +17,26 @@ void GrowingTree::restart(Sequence& sequence, int most_rows) {
   most_rows_ = sequence.request().rows.value_or(most_rows);
   horizon_ = most_rows_ - 1;
   candidates_.reset(sequence.tokens().back());
+  marked_.clear();
   rebuild();
 }
 
 void GrowingTree::rebuild() { builder_.build(candidates_, most_rows_, sequence_->request().chain); }
+
+void GrowingTree::mark(int rows) {
+  marked_.clear();
+  for (int row = 0; row < rows; ++row) marked_.push_back(builder_.node(row));
+}
+
+double GrowingTree::marked_tokens() const {
+  double tokens = 0;
+  for (const int node : marked_) {
+    double weight = 1;
+    for (int at = node; at > 0; at = candidates_[at].parent) weight *= candidates_[at].probability;
+    tokens += weight;
+  }
+  return tokens;
+}
 
 bool GrowingTree::find_frontier(int drafter) {
   const bool pinned = sequence_->request().rows.has_value();

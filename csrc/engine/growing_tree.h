@@ -19,6 +19,11 @@ class GrowingTree {
   // The horizon is the number of rows whose children might still get into the verified tree.
   void set_horizon(int rows) { horizon_ = rows; }
 
+  // Remembers the nodes of the first rows, and gives the tokens that just those would yield by
+  // what the drafters have said since.
+  void mark(int rows);
+  double marked_tokens() const;
+
   // Collects the nodes within the horizon that this drafter has not been asked about, and returns
   // whether there are any. The need is the chance that the target reaches one and finds no guess.
   bool find_frontier(int drafter);
@@ -46,6 +51,7 @@ class GrowingTree {
   int horizon_ = 0;
   Candidates candidates_;
   TreeBuilder builder_;
+  std::vector<int> marked_;
   std::vector<int> frontier_;
   double need_ = 0;
 };

@@ -60,6 +60,7 @@ void Planner::share_rows() {
   for (size_t at = 0; at < trees_.size(); ++at) {
     const int own = shares_[at].rows;
     const int more = budget_.next_allowed(best_.rows + own / 4) - best_.rows;
+    trees_[at]->mark(own);
     trees_[at]->set_horizon(std::min(own + more, budget_.allowed_rows().back() - 1));
   }
 }
@@ -166,8 +167,11 @@ void Planner::take(const DraftStep& step) {
   shared.run(drafters_, step.first);
   asked_ |= 1U << step.drafter;
 
-  const TreeOption before = best_;
   for (GrowingTree* tree : members_) tree->take_answer(step.drafter, budget_.acceptance());
+  // To confirm or doubt the guesses that were chosen anyway wins or loses no token. So the pass
+  // without this step is valued by the new probabilities too.
+  TreeOption before = {.expected = others_.expected, .cost_ms = best_.cost_ms};
+  for (const GrowingTree* tree : trees_) before.expected += tree->marked_tokens();
   share_rows();
   apply_constraints();
   const double gain = best_.expected - before.expected - rate_ * (best_.cost_ms - before.cost_ms);
