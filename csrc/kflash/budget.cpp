@@ -129,10 +129,12 @@ size_t KfBudget::class_of(int batch) {
 }
 
 // A sudden run of good guesses suggests that the text has changed, so the drafter is asked whatever
-// its record. That is done only for a sequence that runs alone, since a batch's record comes from
-// many texts. For the same reason observe_tree() forgets only the record for batches of one.
+// its record, unless a cheaper one has most of the guesses already, as in a copy. That is done only
+// for a sequence that runs alone, since a batch's record comes from many texts. For the same reason
+// observe_tree() forgets only the record for batches of one.
 bool KfBudget::worth_taking(const DraftStep& step, double rate) {
-  if (step.first && step.batch == 1 && acceptance_.of(step.drafter).improving()) return true;
+  const bool wanted = step.first && step.batch == 1 && step.need > 0.5;
+  if (wanted && acceptance_.of(step.drafter).improving()) return true;
   return value_of(step).worth_taking(step, rate);
 }
 
