@@ -65,6 +65,12 @@ void LogitBlocks::read(std::span<const float> logits, double temperature) {
   highest_ = std::ranges::max(maxima_);
 }
 
+Token LogitBlocks::best() const {
+  const auto block = static_cast<int>(std::ranges::max_element(maxima_) - maxima_.begin());
+  const float* values = values_of(block);
+  return block * kTokens + static_cast<Token>(std::max_element(values, values + kTokens) - values);
+}
+
 float LogitBlocks::score_reached_by(int count) const {
   if (count > blocks()) return kNoLogit;
   std::vector<float> maxima = maxima_;

@@ -21,6 +21,8 @@ class LogitBlocks {
   // A token's score is the logarithm of its weight, and the best token's is 0.
   float score(float logit) const { return static_cast<float>((logit - highest_) / temperature_); }
 
+  Token best() const;  // the lowest, if several tie
+
   // A score that at least `count` tokens reach.
   float score_reached_by(int count) const;
 

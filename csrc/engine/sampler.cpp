@@ -1,6 +1,7 @@
 #include "engine/sampler.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <utility>
@@ -20,6 +21,21 @@ constexpr float kForbidden = -std::numeric_limits<float>::infinity();
 // winner's score plus noise falls below that bar about once in 500 million draws.
 constexpr double kShortlistMargin = 3;
 constexpr double kColdestEstimate = 1e-30;  // a lower temperature's inverse overflows a float
+
+// A grammar usually allows nearly all tokens or nearly none, so most words need no look at a bit.
+void apply_mask(std::span<const uint32_t> allowed, std::span<float> logits) {
+  for (const uint32_t word : allowed) {
+    const std::span<float> own = logits.first(std::min<size_t>(32, logits.size()));
+    logits = logits.subspan(own.size());
+    if (word == 0) {
+      std::ranges::fill(own, kForbidden);
+      continue;
+    }
+    for (uint32_t rest = ~word; rest != 0; rest &= rest - 1) {
+      if (const int bit = std::countr_zero(rest); bit < count_of(own)) own[bit] = kForbidden;
+    }
+  }
+}
 
 }  // namespace
 
@@ -133,11 +149,9 @@ bool Sampler::adjust(std::span<const float> logits, int position) {
     if (token < count_of(logits)) adjusted_[token] = penalized(adjusted_[token], uses);
   }
   if (masked) {
-    for (Token token = 0; token < count_of(logits); ++token) {
-      if ((allowed_[token / 32] >> token % 32 & 1) == 0) adjusted_[token] = kForbidden;
-    }
-    require(std::ranges::max(adjusted_) > kForbidden, "the constraint allows no token at position ",
-            position);
+    apply_mask(allowed_, adjusted_);
+    require(std::ranges::any_of(adjusted_, [](float logit) { return logit > kForbidden; }),
+            "the constraint allows no token at position ", position);
   }
   if (early) forbid_endings();
   return true;
@@ -160,14 +174,15 @@ Token Sampler::sample(std::span<const float> logits, const TopChoices& top, int 
   const bool adjusted = adjust(logits, position);
   if (adjusted) logits = adjusted_;
   Token token = top.token[0];
+  thread_local LogitBlocks blocks;  // so that many sequences need no more memory than one
   if (settings_.temperature > 0) {
-    thread_local LogitBlocks blocks;  // so that many sequences need no more memory than one
     blocks.read(logits, settings_.temperature);
     token = proposal != nullptr ? judge(blocks, position, *proposal)
                                 : draw_from_shortlist(logits, blocks, position);
     if (token == kNoToken) token = draw(blocks, position);
   } else if (adjusted) {
-    token = static_cast<Token>(std::ranges::max_element(logits) - logits.begin());
+    blocks.read(logits, 1);
+    token = blocks.best();
   }
   count(token);
   if (constraint_) constraint_->advance(token);
