@@ -7,6 +7,7 @@ import json
 import resource
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import kapitsa
@@ -38,9 +39,11 @@ def pass_ms(llm: kapitsa.LLM, context: int, rows: int) -> list[Any]:
 
 
 def memory(llm: kapitsa.LLM) -> list[Any]:
-    """The MB of the weights, and the most that was ever resident."""
+    """The bytes of the weights, and the most that were ever resident."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return [llm._runtime.model.weight_bytes / 1e6, peak / 1e6 * (1, 1024)[sys.platform != "darwin"]]
+    if sys.platform == "linux":  # where that includes the size of the parent
+        peak = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    return [llm._runtime.model.weight_bytes, peak]
 
 
 def close(llm: kapitsa.LLM) -> list[Any]:

@@ -36,6 +36,9 @@ class Child:
     def call(self, *arguments: object) -> Any:
         return self.ask(json.dumps(arguments))
 
+    def resident_bytes(self) -> int:
+        return 1024 * int(run("ps", "-o", "rss=", "-p", self.process.pid))
+
     @contextmanager
     def limited(self, seconds: float) -> Iterator[None]:
         """Kills it after so long, and then raises TimeoutError in a wait for its answer."""

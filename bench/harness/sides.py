@@ -41,13 +41,6 @@ class Side:
     learns: bool = False  # if so, it needs more than a few tokens to warm up
 
 
-def kept_home(setting: Setting, release: bool) -> Path:
-    """Releases keep their converted models apart."""
-    if release and setting.release is None:
-        sys.exit("this needs --release")
-    return setting.llama.models / f"home-{digest(str(setting.release))}" if release else home()
-
-
 @contextmanager
 def kapitsa(
     setting: Setting,
@@ -58,7 +51,10 @@ def kapitsa(
     **loading: Any,
 ) -> Iterator[Side]:
     """With converted models at hand, and a budget that has learned nothing."""
-    kept, python = kept_home(setting, release), setting.release if release else sys.executable
+    kept, python = home(), Path(sys.executable)
+    if release:  # releases keep their converted models apart
+        python = setting.release or sys.exit("this needs --release")
+        kept = setting.llama.models / f"home-{digest(str(python))}"
     loading = {"model": str(model), **setting.loading(model), **loading}
     common = {"temperature": 0, **TEMPLATE, **(options or {})}
     with tempfile.TemporaryDirectory() as new_home:

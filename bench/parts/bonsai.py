@@ -1,7 +1,6 @@
 """Ternary Bonsai on random weights: its memory, and its passes beside 4 bits and llama.cpp."""
 
 import random
-import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,8 +10,7 @@ from pathlib import Path
 from statistics import median
 from unittest import mock
 
-from harness import passes, random_models
-from harness.processes import run
+from harness import passes, random_models, sides
 from harness.results import Table
 from harness.setting import Setting
 from harness.timing import median_ms
@@ -28,12 +26,6 @@ _SHAPE = random_models.Shape(
 )
 _TINY = replace(_SHAPE, name="tiny-Bonsai", layers=4, hidden=1024, feed_forward=1024, vocabulary=64)
 _RIGHT = 0.8  # how often the scripted drafter's guess is
-_MEMORY = """
-import re, sys, kapitsa
-llm = kapitsa.load(sys.argv[1], threads=int(sys.argv[2]), device="cpu")
-llm.generate(list(range(60)), max_tokens=16, ignore_eos=True)
-print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-"""
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -81,7 +73,7 @@ def measure(setting: Setting) -> Iterator[Table]:
     ]
     rows = []
     for at, size in enumerate(sizes):
-        ours, q4 = (median(turn[side][at][0] for turn in turns) for side in (0, 1))
+        ours, q4 = (median(turn[kind][at][0] for turn in turns) for kind in (0, 1))
         beside, theirs = turns[0][0][at]
         rows.append([size, ours, q4 / ours, passes.ratio(theirs, beside)])
     yield Table(
@@ -91,10 +83,10 @@ def measure(setting: Setting) -> Iterator[Table]:
         rows,
     )
     chosen = [_rows_chosen(runtime, rounds) for runtime in (ternary, wide)]
-    peak, size = (
-        1024 * int(run(sys.executable, "-c", _MEMORY, gguf, setting.threads)),
-        gguf.stat().st_size,
-    )
+    with sides.kapitsa(setting, gguf) as side:
+        side.child.call("reply", list(range(60)), {"max_tokens": 16, "ignore_eos": True})
+        _, peak = side.child.call("memory")
+    size = gguf.stat().st_size
     yield Table(
         "bonsai-memory",
         f"A whole process that replies, and the budget's choice if {_RIGHT:.0%} of guesses hold:",

@@ -3,13 +3,8 @@
 from collections.abc import Iterator
 
 from harness import long_work, sides
-from harness.processes import run
 from harness.results import Cell, Table
 from harness.setting import LONG, Setting, label
-
-
-def _resident_mb(side: sides.Side) -> float:
-    return int(run("ps", "-o", "rss=", "-p", side.child.process.pid)) * 1024 / 1e6
 
 
 def _kv_share(setting: Setting, model: str, tokens: int) -> float:
@@ -28,13 +23,13 @@ def measure(setting: Setting) -> Iterator[Table]:
         ]
         with sides.warmed_up(setting, {"": sides.kapitsa(setting, model)}) as ready:
             side, count = ready[""], setting.size(96, 4)
-            before = _resident_mb(side)
+            before = side.child.resident_bytes()
             turn = side.answer(messages, count)
             options = {"temperature": 0, "speculate": False, "max_tokens": count, **sides.TEMPLATE}
-            after = _resident_mb(side)
+            after = side.child.resident_bytes()
             plain = sides.Turn(*side.child.call("reply", messages, options))
         speeds = [turn.prompt_tokens / turn.prompt_s, sides.speed([turn]), sides.speed([plain])]
-        rows.append([tokens, *speeds, after - before, _kv_share(setting, model, tokens)])
+        rows.append([tokens, *speeds, (after - before) / 1e6, _kv_share(setting, model, tokens)])
     yield Table(
         "growth",
         f"The first turn of that sitting on {label(model)}, at other lengths:",

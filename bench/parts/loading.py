@@ -1,10 +1,8 @@
 """The time and the peak memory of a first load, which converts, and the time of the next."""
 
-import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from harness import sides
 from harness.results import Cell, Table
@@ -19,11 +17,8 @@ def _row(setting: Setting, model: str, release: bool) -> list[Cell]:
             start, variables = time.perf_counter(), {"KAPITSA_HOME": empty}
             with sides.kapitsa(setting, model, None, release, variables, draft="none") as side:
                 found.append([*side.child.call("memory"), time.perf_counter() - start])
-        for path in Path(empty).glob("models/*.kap"):  # which saves other parts the conversion
-            if not (kept := sides.kept_home(setting, release) / "models" / path.name).exists():
-                shutil.move(path, kept)
     (weights, peak, first_s), (_, _, next_s) = found
-    return ["The release" if release else "Kapitsa", first_s, peak, peak / weights, next_s]
+    return ["The release" if release else "Kapitsa", first_s, peak / 1e6, peak / weights, next_s]
 
 
 def measure(setting: Setting) -> Iterator[Table]:

@@ -1,13 +1,12 @@
 """Qwen4 on random weights: its sparse attention and its memory."""
 
-import sys
+import random
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from statistics import median
 
-from harness import passes, random_models
-from harness.processes import run
+from harness import passes, random_models, sides
 from harness.results import Table
 from harness.setting import Setting
 from harness.timing import in_turns, median_ms
@@ -16,23 +15,16 @@ from kapitsa import _core
 # Qwen4's attention, in a model whose other parts take too little time to hide it.
 _SMALL = replace(random_models.QWEN4, hidden=512, vocabulary=512, table_bytes=1)
 _NARROW = replace(_SMALL, name="narrow-Qwen4", experts=8, experts_used=1)
-_MEMORY = """
-import random, re, sys, kapitsa
-llm = kapitsa.load(sys.argv[1], threads=int(sys.argv[2]), device="cpu")
-half = int(sys.argv[3]) // 2
-llm.generate(random.choices(range(512), k=half), max_tokens=half, ignore_eos=True, temperature=2)
-print(re.search(r"VmRSS:\\s*(\\d+)", open("/proc/self/status").read())[1])
-"""
 
 
 def _attention(setting: Setting) -> Table:
     runtime = setting.load(random_models.file(_NARROW, setting.llama.models), kv="q8")
-    lengths, sides = setting.size((1, 2000, 2100, 20_000), (1, 40)), []
+    lengths, timers = setting.size((1, 2000, 2100, 20_000), (1, 40)), []
     for length in lengths:
         scorer = _core.Scorer(runtime.model, runtime.backend)
         passes.read(scorer, passes.random_ids(runtime, length))
-        sides.append(partial(median_ms, partial(scorer.branch, _core.Tree([0], [-1])), 21))
-    start, *later = map(median, in_turns(sides, setting.size(15, 1)))
+        timers.append(partial(median_ms, partial(scorer.branch, _core.Tree([0], [-1])), 21))
+    start, *later = map(median, in_turns(timers, setting.size(15, 1)))
     return Table(
         "qwen4-attention",
         "What one sparse layer adds to a token's pass, with a budget of 2,048 and 8-bit keys:",
@@ -43,10 +35,13 @@ def _attention(setting: Setting) -> Table:
 
 def _memory(setting: Setting) -> Table:
     path = random_models.file(setting.size(random_models.QWEN4, _NARROW), setting.llama.models)
-    tokens, runtime = setting.size(1000, 16), setting.load(path)
-    weights = runtime.model.weight_bytes
-    runtime.close()
-    resident = 1024 * int(run(sys.executable, "-c", _MEMORY, path, setting.threads, tokens))
+    setting.load(path).close()  # so that the process below does not convert it
+    tokens = setting.size(1000, 16)
+    with sides.kapitsa(setting, path) as side:
+        options = {"max_tokens": tokens // 2, "ignore_eos": True, "temperature": 2}
+        side.child.call("reply", random.choices(range(512), k=tokens // 2), options)
+        weights, _ = side.child.call("memory")
+        resident = side.child.resident_bytes()
     return Table(
         "qwen4-memory",
         f"A whole process after {tokens:,} tokens, half of them its prompt:",
