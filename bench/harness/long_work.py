@@ -11,6 +11,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from harness.setting import Setting
+from harness.sides import Conversation
 from kapitsa._chat.prompt.tokenizer import Tokenizer
 
 _MODULES = ("smtplib", "imaplib")  # together they have over 16,000 tokens
@@ -31,8 +32,7 @@ def _start_of(text: str, tokens: int, count: Callable[[str], int]) -> str:
     return "".join(lines[:fitting])
 
 
-def sitting(tokenizer: Tokenizer, tokens: int) -> tuple[str, list[str]]:
-    """The system prompt and the questions."""
+def sitting(tokenizer: Tokenizer, tokens: int) -> Conversation:
     folder = Path(sysconfig.get_path("stdlib"))
     sources = [(folder / f"{name}.py").read_text("utf-8") for name in _MODULES]
     code = _start_of("\n".join(sources), tokens, lambda text: len(tokenizer.encode(text)))
@@ -47,8 +47,9 @@ def sitting(tokenizer: Tokenizer, tokens: int) -> tuple[str, list[str]]:
     names = sorted(bodies, key=lambda name: abs(bodies[name].count("\n") - _FUNCTION_LINES))
     explained, rewritten, *_ = [*names, "sendmail", "login"]  # a short text may hold no function
     page = topics["exceptions"][: min(_PAGE_CHARACTERS, 2 * tokens)]
+    system = f"You help a programmer with this Python code.\n\n```python\n{code}```"
     return (
-        f"You help a programmer with this Python code.\n\n```python\n{code}```",
+        [{"role": "system", "content": system}],
         [
             f"Explain what `{explained}` does, and why this code needs it.",
             f"Here is a page of Python's manual.\n\n{page}\n\nWhat in the code should change, "

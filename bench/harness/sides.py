@@ -23,7 +23,7 @@ KAPITSA_SIDE = Path(__file__).with_name("kapitsa_side.py")
 TEMPLATE = {"enable_thinking": False}
 
 Messages = list[dict[str, str]]
-Conversation = tuple[str, Sequence[str]]  # a system prompt, which may be empty, and questions
+Conversation = tuple[Messages, Sequence[str]]  # what precedes the questions, and those
 
 
 class Turn(NamedTuple):
@@ -37,7 +37,7 @@ class Turn(NamedTuple):
 @dataclass(frozen=True)
 class Side:
     child: Child
-    answer: Callable[[Messages, int], Turn]  # given the most tokens
+    answer: Callable[..., Turn]  # given messages, the most tokens and, for Kapitsa, more options
     learns: bool = False  # if so, it needs more than a few tokens to warm up
 
 
@@ -64,8 +64,9 @@ def kapitsa(
         env = {**os.environ, "KAPITSA_HOME": new_home, **(variables or {})}
         with started(python, "-I", KAPITSA_SIDE, json.dumps(loading), env=env) as child:
 
-            def answer(messages: Messages, max_tokens: int) -> Turn:
-                return Turn(*child.call("reply", messages, common | {"max_tokens": max_tokens}))
+            def answer(messages: Messages, max_tokens: int, **more: Any) -> Turn:
+                more["max_tokens"] = max_tokens
+                return Turn(*child.call("reply", messages, common | more))
 
             yield Side(child, answer, learns=loading.get("draft") != "none")
 
@@ -108,6 +109,10 @@ def warmed_up(
         yield sides
 
 
+def short_talks(setting: Setting) -> list[Conversation]:
+    return [([], [prompt.text]) for prompt in setting.prompts()]
+
+
 def converse(
     setting: Setting, sides: Mapping[str, Side], talks: Sequence[Conversation], max_tokens: int
 ) -> dict[str, list[Turn]]:
@@ -115,8 +120,8 @@ def converse(
     time limit is killed, and left out of the result."""
     turns: dict[str, list[Turn]] = {name: [] for name in sides}
     order = list(sides)
-    for system, questions in talks:
-        histories = {n: [{"role": "system", "content": system}] if system else [] for n in sides}
+    for opening, questions in talks:
+        histories = {name: list(opening) for name in sides}
         for question in questions:
             for name in [name for name in order if name in turns]:
                 history, left = histories[name], setting.limit - wait_s(turns[name])

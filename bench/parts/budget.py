@@ -27,24 +27,22 @@ def _speeds(
 
 def _long(setting: Setting, model: str) -> list[Cell]:
     """The prompt is read once, and the others take it from the disk."""
-    system, questions = long_work.sitting(setting.tokenizer(model), long_work.context(setting))
-    messages = [{"role": "system", "content": system}, {"role": "user", "content": questions[0]}]
+    opening, questions = long_work.sitting(setting.tokenizer(model), long_work.context(setting))
     with tempfile.TemporaryDirectory() as folder:
         with sides.kapitsa(setting, model, cache_dir=folder) as first:
-            first.answer(messages, 1)
+            first.answer([*opening, {"role": "user", "content": questions[0]}], 1)
             first.child.call("close")
-        return _speeds(setting, model, [(system, questions)], cache_dir=folder)
+        return _speeds(setting, model, [(opening, questions)], cache_dir=folder)
 
 
 def measure(setting: Setting) -> Iterator[Table]:
     columns = ["Work", *(f"{n} rows" for n in _SIZES), "The budget", "Over the best size"]
     for case in setting.cases(["short", "long"]):
         if case == "short":
-            talks = [("", [prompt.text]) for prompt in setting.prompts()]
-            row = [
-                f"{label(model := setting.model())}, short prompts",
-                *_speeds(setting, model, talks),
-            ]
+            model, work = setting.model(), "short prompts"
+            speeds = _speeds(setting, model, sides.short_talks(setting))
         else:
-            row = [f"{label(model := setting.model(LONG))}, a long sitting", *_long(setting, model)]
+            model, work = setting.model(LONG), "a long sitting"
+            speeds = _long(setting, model)
+        row = [f"{label(model)}, {work}", *speeds]
         yield Table(case, "Tokens a second with trees of fixed sizes:", columns, [row])

@@ -16,18 +16,14 @@ def measure(setting: Setting) -> Iterator[Table]:
     model = setting.model(LONG)
     rows: list[list[Cell]] = []
     for tokens in setting.size((1600, 16_000), (100, 200)):
-        system, questions = long_work.sitting(setting.tokenizer(model), tokens)
-        messages = [
-            {"role": "system", "content": system},
-            {"role": "user", "content": questions[0]},
-        ]
+        opening, questions = long_work.sitting(setting.tokenizer(model), tokens)
+        messages = [*opening, {"role": "user", "content": questions[0]}]
         with sides.warmed_up(setting, {"": sides.kapitsa(setting, model)}) as ready:
             side, count = ready[""], setting.size(96, 4)
             before = side.child.resident_bytes()
             turn = side.answer(messages, count)
-            options = {"temperature": 0, "speculate": False, "max_tokens": count, **sides.TEMPLATE}
             after = side.child.resident_bytes()
-            plain = sides.Turn(*side.child.call("reply", messages, options))
+            plain = side.answer(messages, count, speculate=False)
         speeds = [turn.prompt_tokens / turn.prompt_s, sides.speed([turn]), sides.speed([plain])]
         rows.append([tokens, *speeds, (after - before) / 1e6, _kv_share(setting, model, tokens)])
     yield Table(

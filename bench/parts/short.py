@@ -42,10 +42,9 @@ def _table(setting: Setting, model: str, cases: list[tuple[str, str, str]]) -> T
             attention = attention or passes.faster_attention(setting, gguf)
             flags = ["-fa", attention, "--spec-type", draft, *(["-md", *small] if small else [])]
             wanted[name] = sides.llama_cpp(setting, gguf, tokenizer, *flags)
-    talks = [("", [prompt.text]) for prompt in setting.prompts()]
     tokens = setting.size(96, 4)
     with sides.warmed_up(setting, wanted) as ready:
-        turns = sides.converse(setting, ready, talks, tokens)
+        turns = sides.converse(setting, ready, sides.short_talks(setting), tokens)
     sides.require_same_text(*(turns[name] for name in turns if name.startswith("Kapitsa")))
 
     rows: list[list[Cell]] = []
