@@ -4,13 +4,11 @@ import inspect
 import shlex
 import textwrap
 from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from harness.results import Table
 from harness.setting import Setting, label
 from harness.sides import TEMPLATE
-from harness.timing import in_turns
 from kapitsa import Reply
 from kapitsa._cli.bench.comparison import warmed_up
 from kapitsa._cli.prompts import as_prompt
@@ -30,23 +28,15 @@ _KEYS = ("customer_full_name", "customer_home_city", "product", "date_of_order",
 _SCHEMA = {"properties": {key: {"type": "string"} for key in _KEYS}, "required": _KEYS}
 _SCHEMA_OPTIONS = {"json_schema": _SCHEMA | {"type": "object", "additionalProperties": False}}
 _UNRELATED = "The committee will meet again in March to review the harbour's dredging contract. "
-
-
-class _Case(NamedTuple):
-    work: str
-    texts: Sequence[str]
-    base: str  # one of _BASES
-    options: dict[str, Any]
-
-
 _BASES = {"none": "Plain decoding", "context": "The context drafter alone", "auto": "No prediction"}
-_CASES = {
-    "edits": _Case("Edits that copy most of the prompt", _EDITS, "context", {}),
-    "sampled": _Case("Prose at temperature 0.7", _PROSE, "none", {"temperature": 0.7, "seed": 1}),
-    "chinese": _Case("Chinese", _CHINESE, "none", {}),
-    "json": _Case("JSON under a schema", _RECORDS, "none", _SCHEMA_OPTIONS),
-    "prediction": _Case("A prediction with a wrong word in 30", _PROSE, "auto", {}),
-    "useless": _Case("A useless prediction", _PROSE, "auto", {"prediction": _UNRELATED * 8}),
+# For each case: the name of its row, its prompts, one of _BASES, and options.
+_CASES: dict[str, tuple[str, Sequence[str], str, dict[str, Any]]] = {
+    "edits": ("Edits that copy most of the prompt", _EDITS, "context", {}),
+    "sampled": ("Prose at temperature 0.7", _PROSE, "none", {"temperature": 0.7, "seed": 1}),
+    "chinese": ("Chinese", _CHINESE, "none", {}),
+    "json": ("JSON under a schema", _RECORDS, "none", _SCHEMA_OPTIONS),
+    "prediction": ("A prediction with a wrong word in 30", _PROSE, "auto", {}),
+    "useless": ("A useless prediction", _PROSE, "auto", {"prediction": _UNRELATED * 8}),
 }
 
 
@@ -65,20 +55,17 @@ def measure(setting: Setting) -> Iterator[Table]:
     common: Any = {"temperature": 0, "max_tokens": setting.size(96, 4), **TEMPLATE}
     for name in setting.cases(list(_CASES)):
         work, texts, base, options = _CASES[name]
-        engines = [
+        default, other = (
             loaded[d].fresh() if setting.smoke or d == "none" else warmed_up(loaded[d], common)
             for d in ("auto", base)
-        ]
+        )
         ours, theirs = [], []
         for text in texts:
-            own = common | options
+            prompt, own = as_prompt(default, text), common | options
             if name == "prediction":
                 own["prediction"] = _nearly(loaded["auto"], text, common)
-            pairs = zip(engines, (own, own | {"prediction": None}), strict=True)
-            calls = [partial(engine.generate, as_prompt(engine, text), o) for engine, o in pairs]
-            [first], [second] = in_turns(calls, 1)
-            ours.append(first)
-            theirs.append(second)
+            ours.append(default.generate(prompt, own))
+            theirs.append(other.generate(prompt, own | {"prediction": None}))
         per_round = sum(len(r.tokens) - 1 for r in ours) / sum(r.stats.rounds for r in ours)
         yield Table(
             name,
