@@ -1,6 +1,5 @@
 """Training a tiny Qwen3.5, and each kind of drafter for it, and writing their checkpoints."""
 
-import json
 import random
 import sys
 import time
@@ -10,12 +9,13 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn import functional
 
 from harness.synthetic import MASK, VOCABULARY
 from support import authors
+from support.checkpoints import edit_tensors
+from support.trained import save
 
 BLOCK = 8
 LENGTH = 48  # of each text
@@ -167,12 +167,6 @@ def train_drafter(
 def save_drafter(name: str, drafter: authors.Reference, target: Path) -> Path | str:
     """Beside the target or, for the MTP head, within it. Returns what `load` takes as its draft."""
     if name == MTP:
-        path = target / "model.safetensors"
-        kept = {key: tensor.clone() for key, tensor in load_file(path).items()}
-        save_file(kept | drafter.tensors(), path)
+        edit_tensors(target, drafter.tensors())
         return "mtp"
-    folder = target.with_name(name)
-    folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(_BACKBONE | DRAFTERS[name]))
-    save_file(drafter.tensors(), folder / "model.safetensors")
-    return folder
+    return Path(save(target.with_name(name), _BACKBONE | DRAFTERS[name], drafter.tensors()))

@@ -6,10 +6,10 @@ code's, and its tree beats its chain. The figures say nothing of real text.
 
 import os
 import random
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +20,12 @@ from harness import training
 from harness.results import Table
 from harness.setting import Setting
 from harness.synthetic import Language
-from kapitsa._base.home import home
 from kapitsa._engine.load import load_runtime
 from kapitsa._engine.request import Options
 from support import authors
 
 _TEXTS, _PROMPTS, _PROMPT_LENGTH, _REPLY_LENGTH = 4096, 100, 8, 32
 _REFERENCE = "Authors' chain"
-_SHAPES: dict[str, Options] = {
-    f"{shape} of {rows}": {"rows": rows, "chain": shape == "Chain"}
-    for rows in (8, 16)
-    for shape in ("Chain", "Tree")
-}
 
 
 def _greedy_texts(target: Any, prompts: list[list[int]]) -> torch.Tensor:
@@ -57,14 +51,19 @@ def _reference_chain(drafter: authors.Reference, target: Any, texts: torch.Tenso
     return len(texts) * (_REPLY_LENGTH - 1) / rounds
 
 
-def _per_round(
+def _rates(
     target: Path, draft: Path | str, prompts: list[list[int]], options: Options
-) -> float:
-    shutil.rmtree(home() / "budgets", ignore_errors=True)
-    runtime = load_runtime(target, draft, "none", threads=1)
-    options = options | {"max_tokens": _REPLY_LENGTH, "ignore_eos": True}
-    stats = [runtime.generate(p, options | {"seed": n}).stats for n, p in enumerate(prompts)]
-    return 1 + sum(s.accepted for s in stats) / sum(s.rounds for s in stats)
+) -> dict[str, float]:
+    """Tokens a round for each shape, with a budget that is new."""
+    loaded, rates = load_runtime(target, draft, "none", threads=1), {}
+    for rows, shape in product((8, 16), ("Chain", "Tree")):
+        runtime = loaded.fresh(loaded.cache_bytes)
+        own = {**options, "rows": rows, "chain": shape == "Chain"}
+        own |= {"max_tokens": _REPLY_LENGTH, "ignore_eos": True}
+        stats = [runtime.generate(p, own | {"seed": n}).stats for n, p in enumerate(prompts)]
+        accepted, rounds = sum(s.accepted for s in stats), sum(s.rounds for s in stats)
+        rates[f"{shape} of {rows}"] = 1 + accepted / rounds
+    return rates
 
 
 def _as_promised(rates: dict[str, float]) -> bool:
@@ -93,15 +92,9 @@ def measure(setting: Setting) -> Iterator[Table]:
             drafter = training.new_drafter(name, model)
             training.train_drafter(name, drafter, texts, states, setting.size(500, 2))
             draft = training.save_drafter(name, drafter, target)
-            greedy[name], sampled[name] = (
-                {_REFERENCE: _reference_chain(drafter, model, replies)},
-                {},
-            )
-            for shape, options in _SHAPES.items():
-                greedy[name][shape] = _per_round(target, draft, prompts, options)
-                sampled[name][shape] = _per_round(
-                    target, draft, prompts, options | {"temperature": 1}
-                )
+            greedy[name] = {_REFERENCE: _reference_chain(drafter, model, replies)}
+            greedy[name] |= _rates(target, draft, prompts, {})
+            sampled[name] = _rates(target, draft, prompts, {"temperature": 1})
     for title, found in (("in greedy decoding", greedy), ("at temperature 1", sampled)):
         rows: list[list[Any]] = [[name, *rates.values()] for name, rates in found.items()]
         yield Table(title, f"Tokens a round {title}:", ["Drafter", *found[training.MTP]], rows)
