@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import gguf
 import numpy as np
 
-from harness import random_qwen4
-
-VOCABULARY = 248_320
 _HEAD, _DELTA_HEAD, _KEY_HEADS, _TAPS, _INTERVAL = 256, 128, 16, 4, 4
+# Of Qwen4 alone.
+_STREAMS, _RANK, _INDEX_HEADS, _INDEX_SIZE = 4, 320, 4, 256
+_TABLE_LAYER, _TABLE_HEADS, _REPEATED_ROWS = 1, 16, 4096
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Shape:
     experts: int = 0
     experts_used: int = 0
     kv_heads: int = 2
-    vocabulary: int = VOCABULARY
+    vocabulary: int = 248_320
     ternary: bool = False  # as Bonsai: rotated Q2_0, with the delta layer's small gates in floats
     table_bytes: int = 0  # of the n-gram table, for Qwen4
 
@@ -60,19 +60,39 @@ def _delta_inputs(shape: Shape) -> dict[str, int]:
     }
 
 
+def _qwen4_tensors(shape: Shape) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """What it has beyond Qwen3.5's layers."""
+    hidden, wide = shape.hidden, _STREAMS * shape.hidden
+    gated = [f"blk.{n}.hc_{part}" for n in range(shape.layers) for part in ("attn", "ffn")]
+    for at in [*gated, "output_hc"]:
+        yield f"{at}_norm.weight", (wide,)
+        down, rows = ("down_inject", _RANK + _STREAMS) if at in gated else ("down", _RANK)
+        yield f"{at}_{down}.weight", (rows, wide)
+        yield f"{at}_up.weight", (wide, _RANK)
+    for layer in shape.attention_layers:
+        for part, heads in (("q", _INDEX_HEADS), ("k", 1)):
+            yield f"blk.{layer}.indexer.{part}_proj.weight", (heads * _INDEX_SIZE, hidden)
+            yield f"blk.{layer}.indexer.{part}_norm.weight", (_INDEX_SIZE,)
+    at = f"blk.{_TABLE_LAYER}.ple"
+    yield from ((f"{at}_norm_{part}.weight", (wide,)) for part in ("key", "query", "conv"))
+    yield f"{at}_key.weight", (wide, hidden)
+    yield f"{at}_value.weight", (hidden, hidden)
+    yield f"{at}_conv1d.weight", (wide, _TAPS)
+
+
 def _tensors(shape: Shape) -> Iterator[tuple[str, tuple[int, ...]]]:
     hidden, width, values = shape.hidden, shape.feed_forward, shape.value_heads * _DELTA_HEAD
     yield "token_embd.weight", (shape.vocabulary, hidden)
     if shape.ternary or shape.table_bytes:
         yield "output.weight", (shape.vocabulary, hidden)
     if shape.table_bytes:
-        yield from random_qwen4.tensors(shape.layers, hidden, shape.attention_layers)
+        yield from _qwen4_tensors(shape)
     else:
         yield "output_norm.weight", (hidden,)
     for layer in range(shape.layers):
         norms = () if shape.table_bytes else ("attn_norm.weight", "post_attention_norm.weight")
         sizes: dict[str, tuple[int, ...]] = dict.fromkeys(norms, (hidden,))
-        if (layer + 1) % _INTERVAL:
+        if layer not in shape.attention_layers:
             sizes |= {name: (rows, hidden) for name, rows in _delta_inputs(shape).items()}
             sizes |= {
                 "ssm_conv1d.weight": (shape.channels, _TAPS),
@@ -129,6 +149,48 @@ def _add_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_vocab_size(shape.vocabulary)
 
 
+class _Repeated(np.ndarray[Any, Any]):
+    """Copies of one matrix, which NumPy would write a byte at a time."""
+
+    def tofile(self, file: Any, *_: Any, **__: Any) -> None:
+        for _copy in self:
+            file.write(self[0].tobytes())
+
+
+def _add_qwen4_table_and_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:
+    """The table is Q4_0, and repeats a few thousand random rows."""
+    width = shape.hidden // _TABLE_HEADS
+    values = np.random.default_rng(0).normal(size=(_REPEATED_ROWS, width)).astype(np.float32)
+    rows = gguf.quantize(values, gguf.GGMLQuantizationType.Q4_0)
+    copies = shape.table_bytes // rows.nbytes + 1
+    table = np.broadcast_to(rows, (copies, *rows.shape)).view(_Repeated)
+    whole, size = (copies * len(rows), rows.shape[1]), copies * len(rows) // _TABLE_HEADS
+    writer.add_tensor("per_layer_token_embd.weight", table, whole, gguf.GGMLQuantizationType.Q4_0)
+    for key, value in {
+        "hyper_connection.count": _STREAMS,
+        "hyper_connection.low_rank": _RANK,
+        "attention.indexer.head_count": _INDEX_HEADS,
+        "attention.indexer.key_length": _INDEX_SIZE,
+        "attention.indexer.top_k": 2048,
+        "embedding_length_per_layer_input": width,
+        "ple.ngram_size": 3,
+        "ple.heads_per_ngram": _TABLE_HEADS // 2,
+        "ple.conv_kernel": _TAPS,
+        "ple.eos_token_id": 0,
+    }.items():
+        writer.add_uint32(f"{writer.arch}.{key}", value)
+    ratios = [4 * (layer in shape.attention_layers) for layer in range(shape.layers)]
+    writer.add_array(f"{writer.arch}.attention.compress_ratios", ratios)
+    writer.add_array(f"{writer.arch}.ple.layers", [_TABLE_LAYER])
+    for key, numbers in {
+        "layer_multipliers": [3**27, 5**19, 7**15],
+        "head_offsets": [head * size for head in range(_TABLE_HEADS)],
+        "head_vocab_sizes": [size - head for head in range(_TABLE_HEADS)],
+    }.items():
+        kinds = gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64
+        writer.add_key_value(f"{writer.arch}.ple.{key}", numbers, *kinds)
+
+
 def _add_ternary(writer: gguf.GGUFWriter, name: str, size: tuple[int, ...], scale: float) -> None:
     fours = [byte for byte in range(256) if not byte & byte >> 1 & 0x55]  # with no code of 3
     count = size[0] * size[1] // 64
@@ -166,8 +228,7 @@ def file(shape: Shape, folder: Path) -> Path:
     architecture = "qwen4exp" if shape.table_bytes else "qwen35moe" if shape.experts else "qwen35"
     writer = gguf.GGUFWriter(partial, architecture)
     if shape.table_bytes:
-        sizes = (shape.layers, shape.hidden, shape.attention_layers, shape.table_bytes)
-        random_qwen4.add_table_and_metadata(writer, *sizes)
+        _add_qwen4_table_and_metadata(writer, shape)
     _add_metadata(writer, shape)
     writer.add_tokenizer_model("no_vocab")
     rotated = {}
