@@ -28,15 +28,6 @@ _TEXTS, _PROMPTS, _PROMPT_LENGTH, _REPLY_LENGTH = 4096, 100, 8, 32
 _REFERENCE = "Authors' chain"
 
 
-def _greedy_texts(target: Any, prompts: list[list[int]]) -> torch.Tensor:
-    texts = unread = torch.tensor(prompts)
-    cache = transformers.DynamicCache(config=target.config)
-    for _ in range(_REPLY_LENGTH + training.BLOCK):
-        unread = target(unread, cache=cache, use_cache=True).logits[:, -1:].argmax(-1)
-        texts = torch.cat([texts, unread], 1)
-    return texts
-
-
 def _reference_chain(drafter: authors.Reference, target: Any, texts: torch.Tensor) -> float:
     """A greedy chain is accepted for as long as its best guess after the true parent is right."""
     features = drafter.features(training.hidden_states(target, texts))
@@ -82,7 +73,8 @@ def measure(setting: Setting) -> Iterator[Table]:
     )
     prompts = [language.text(_PROMPT_LENGTH, dice) for _ in range(setting.size(_PROMPTS, 1))]
     model = training.train_target(texts, setting.size(700, 2))
-    states, replies = training.hidden_states(model, texts), _greedy_texts(model, prompts)
+    states = training.hidden_states(model, texts)
+    replies = model.generate(torch.tensor(prompts), max_new_tokens=_REPLY_LENGTH + training.BLOCK)
     greedy: dict[str, dict[str, float]] = {}
     sampled: dict[str, dict[str, float]] = {}
     with tempfile.TemporaryDirectory() as folder:
