@@ -4,10 +4,11 @@ import json
 import os
 import struct
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from subprocess import DEVNULL
@@ -35,7 +36,7 @@ BATCH_ROWS = 4
 class Client:
     """`send` gives None for a request that its interface has no way to make."""
 
-    send: Callable[[str, Options], Times | None] = field(init=False)
+    send: Callable[[str, Options], Times | None]
     start_s: float = 0  # from the start of its process until the model is loaded
 
 
@@ -91,7 +92,7 @@ def _body(api: str, text: str, options: Options) -> Options | None:
 
 
 def _python(stack: ExitStack, setting: Setting, model: str, clock: _Clock) -> Client:
-    client, start = Client(), time.monotonic()
+    start = time.monotonic()
     loading = json.dumps({"model": model, **setting.loading(model), "quantize": "q8"})
     child = stack.enter_context(started(sys.executable, *clock.launch, KAPITSA_SIDE, loading))
     child.call("memory")
@@ -100,12 +101,11 @@ def _python(stack: ExitStack, setting: Setting, model: str, clock: _Clock) -> Cl
         verb = "stream" if (options := dict(options)).pop("stream", False) else "reply"
         return clock.time(child.call, verb, [{"role": "user", "content": text}], options)
 
-    client.send, client.start_s = send, clock.read()[0] - start
-    return client
+    return Client(send, clock.read()[0] - start)
 
 
 def _http(stack: ExitStack, api: str, model: str, flags: list[str], clock: _Clock) -> Client:
-    client, start = Client(), time.monotonic()
+    start = time.monotonic()
     server = stack.enter_context(our_server(model, *flags, launch=clock.launch))
     server.call("/health")
 
@@ -113,13 +113,12 @@ def _http(stack: ExitStack, api: str, model: str, flags: list[str], clock: _Cloc
         body = _body(api, text, options)
         return None if body is None else clock.time(server.request, ROUTES[api], body)
 
-    client.send, client.start_s = send, time.monotonic() - start
-    return client
+    return Client(send, time.monotonic() - start)
 
 
 def _command(name: str, model: str, flags: list[str], clock: _Clock, folder: Path) -> Client:
     """A process for each request, which is timed from when the model is loaded to its exit."""
-    client, source, out = Client(), folder / "in", folder / "out"
+    source, out = folder / "in", folder / "out"
 
     def send(text: str, options: Options) -> Times | None:
         if "stream" in options or (name == "run" and "tools" in options):
@@ -141,7 +140,7 @@ def _command(name: str, model: str, flags: list[str], clock: _Clock, folder: Pat
         client.start_s = clock.read()[0] - start
         return whole - client.start_s, engine
 
-    client.send = send
+    client = Client(send)
     return client
 
 
@@ -152,7 +151,7 @@ def _c(stack: ExitStack, setting: Setting, model: str, prediction: str, folder: 
     run(os.environ.get("CXX", "c++"), source, *flags)
     with closing(setting.load(model, quantize="q8")) as runtime:
         words = (model_file(model, "q8"), setting.threads, runtime.builder.kv, prediction)
-    client, start = Client(), time.monotonic()
+    start = time.monotonic()
     child = stack.enter_context(started(program, *words))
     child.ask("0 0 0 0")
 
@@ -166,21 +165,16 @@ def _c(stack: ExitStack, setting: Setting, model: str, prediction: str, folder: 
         )
         return whole, engine
 
-    client.send, client.start_s = send, time.monotonic() - start
-    return client
+    return Client(send, time.monotonic() - start)
 
 
-@contextmanager
-def opened(
-    name: str, setting: Setting, model: str, prediction: str, folder: Path
-) -> Iterator[Client]:
+def opened(stack: ExitStack, name: str, setting: Setting, model: str, prediction: str) -> Client:
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     clock, flags = _Clock(folder), _flags(setting.loading(model) | {"quantize": "q8"})
-    with ExitStack() as stack:
-        if name == "Python":
-            yield _python(stack, setting, model, clock)
-        elif name == "C":
-            yield _c(stack, setting, model, prediction, folder)
-        elif name in ROUTES:
-            yield _http(stack, name, model, flags, clock)
-        else:
-            yield _command(name, model, flags, clock, folder)
+    if name == "Python":
+        return _python(stack, setting, model, clock)
+    if name == "C":
+        return _c(stack, setting, model, prediction, folder)
+    if name in ROUTES:
+        return _http(stack, name, model, flags, clock)
+    return _command(name, model, flags, clock, folder)

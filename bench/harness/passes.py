@@ -76,9 +76,7 @@ def read(scorer: _core.Scorer, ids: list[int]) -> None:
         ids = ids[size:]
 
 
-def prompt_speeds(
-    setting: Setting, runtime: Runtime, gguf: Path | None, tokens: int
-) -> tuple[float, float | None]:
+def prompt_speeds(setting: Setting, runtime: Runtime, gguf: Path, tokens: int) -> list[float]:
     """Our tokens a second and llama.cpp's. The sides take turns at eighths of the prompt, and after
     three of them llama.cpp goes on only with the setting that read the third faster."""
     piece, ours = tokens // 8, 0.0
@@ -92,9 +90,9 @@ def prompt_speeds(
             ours += median_ms(partial(read, scorer, random_ids(runtime, piece)), 1)
             for at, times in theirs.items():
                 times.append(probes[at].pass_ms(done * piece, piece, all_logits=False))
-            if done == 2 and theirs:
+            if done == 2:
                 theirs = dict([min(theirs.items(), key=lambda side: side[1][-1])])
-    return 8000 * piece / ours, next((8000 * piece / sum(t) for t in theirs.values()), None)
+    return [8000 * piece / ms for ms in (ours, *map(sum, theirs.values()))]
 
 
 def ratio(top: float | None, bottom: float | None) -> float | None:

@@ -23,7 +23,7 @@ def measure(setting: Setting) -> Iterator[Table]:
         name, shape, tokens = setting.size(_CASES[case], ("Tiny", _TINY, 64))
         runtime = setting.load(path := random_models.file(shape, setting.llama.models))
         ours, theirs = passes.prompt_speeds(setting, runtime, path, tokens)
-        row: list[Cell] = [name, tokens, ours, passes.ratio(ours, theirs)]
+        row: list[Cell] = [name, tokens, ours, ours / theirs]
         for own, other in passes.rows_ms(setting, runtime, path, (1, 8)):
             row += [own, passes.ratio(other, own)]
         runtime.close()

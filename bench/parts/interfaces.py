@@ -2,12 +2,10 @@
 
 import os
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
-from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -85,20 +83,16 @@ def measure(setting: Setting) -> Iterator[Table]:
     shares: dict[str, list[Cell]] = {}
     starts: list[list[Cell]] = []
     for name in (names := setting.cases(_INTERFACES)):
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            clients.opened(name, setting, model, _PREDICTION, Path(folder)) as client,
-        ):
+        with ExitStack() as stack:
+            client = clients.opened(stack, name, setting, model, _PREDICTION)
             firsts: list[Any] = [{}, {"json_schema": _schema(1, "first")}, {"prediction": "."}]
             firsts = [client.send("Hello.", {"max_tokens": 2} | first) for first in firsts]
             starts.append(
                 [name, 1000 * client.start_s, *(t and 1000 * (t[0] - t[1]) for t in firsts)]
             )
             for size, (lead, features) in list(sizes.items())[: setting.size(None, 1)]:
-                for subject, (feature, options) in zip(
-                    _SUBJECTS[size], features.items(), strict=True
-                ):
-                    text = lead + _QUESTION.format(subject)
+                for at, (feature, options) in enumerate(features.items()):
+                    text = lead + _QUESTION.format(_SUBJECTS[size][at])
                     endless = {} if feature == "Schema" else {"ignore_eos": True}
                     times = client.send(text, common | endless | options)
                     share = times and 100 * (times[0] / times[1] - 1)
