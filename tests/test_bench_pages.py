@@ -42,6 +42,12 @@ def test_a_table_replaces_only_its_namesake(save):
     assert values == [4, 2, 3, None]
 
 
+def test_a_new_table_joins_those_of_its_model(save):
+    for name in ("B, q8", "A, q8", "B, q4"):
+        save("a", Table(name, "", ["ms"], [[1]]))
+    assert list(results.load()["a"]) == ["B, q8", "B, q4", "A, q8"]
+
+
 def test_a_block_is_rewritten_and_follows_its_references(save):
     kl = Reference("b", "x", "q4", "KL")
     save("a", Table("x", "Speed:", ["Side", "s", "n", "KL"], [["ours", 12.345, 8000, kl]]))

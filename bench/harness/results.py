@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kapitsa._base.whole_files import write_whole
+
 ROOT = Path(__file__).resolve().parents[2]
 FILE = ROOT / "docs" / "performance.json"
 
@@ -68,12 +70,14 @@ def load() -> Results:
 
 def save(part: str, name: str, entry: Entry) -> None:
     found = load()
-    found.setdefault(part, {})[name] = entry
+    tables = found.get(part, {}) | {name: entry}
+    # A new "MODEL, CASE" goes with the others of its model.
+    models = [each.partition(",")[0] for each in tables]
+    found[part] = dict(sorted(tables.items(), key=lambda t: models.index(t[0].partition(",")[0])))
     text = json.dumps(dict(sorted(found.items())), indent=1)
     # A line for each row, and one for the columns.
     text = re.sub(r'\n {5,}|\n {4}(?=[]"])|(?<=")\n {3}(?=])', " ", text)
-    (partial := FILE.with_suffix(".partial")).write_text(text + "\n", "utf-8")
-    partial.replace(FILE)
+    write_whole(FILE, f"{text}\n".encode())
 
 
 def look_up(found: Results, part: str, table: str, row: str, column: str) -> Any:
