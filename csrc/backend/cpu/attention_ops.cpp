@@ -10,6 +10,10 @@ namespace {
 
 constexpr int kSplitTokens = kSplitBlocks * kBlockTokens;
 constexpr int kEvenRuns = 4;  // for each thread; with so many, it matters little if one has more
+constexpr int kSlotsPerQuery = 128;  // rotating and rounding it cost as much as scoring so many
+// In multiplications of a KV head's queries by its keys. To divide less than this among threads
+// saves less time than the separate job for storing then takes.
+constexpr int64_t kLeastDividedWork = 256 << 10;
 
 int slots_of(const Segment& segment) { return segment.history + segment.first + segment.count; }
 
@@ -23,13 +27,12 @@ std::pair<int, int> splits_of(const Segment& segment, int window) {
 
 struct AttentionOps::Call {
   const KvLayer& cache;
-  Rows queries = {};
-  const Rotary& rotary;
+  const AttentionInputs& in;
   Rows out = {};
   int size = cache.shape.head_size;
   int padded = padded_size(cache.shape);
   int part_size = padded + kLanes;
-  int group = queries.width / size / cache.shape.heads;
+  int group = in.queries.width / size / cache.shape.heads;
 
   struct Query {
     int row;  // in its tree or chain
@@ -43,14 +46,14 @@ struct AttentionOps::Call {
     const int row = (run.first + index) / group;
     const int head = run.kv_head * group + (run.first + index) % group;
     const int input = run.input_row + row;
-    return {run.segment->first + row, input, row_of(queries, input) + head * size,
+    return {run.segment->first + row, input, row_of(in.queries, input) + head * size,
             cache.sinks != nullptr ? cache.sinks + head : nullptr,
             row_of(out, input) + head * size};
   }
 };
 
-void AttentionOps::attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Rows out) {
-  const Call call = {cache, queries, rotary, out};
+void AttentionOps::attend(const KvLayer& cache, const AttentionInputs& in, Rows out) {
+  const Call call = {cache, in, out};
   if (cache.shape.type == KvType::kQ8) return attend_in_integers(call);
   attend_in_floats(call);
 }
@@ -65,8 +68,10 @@ void AttentionOps::plan_runs(const Call& call, int most_queries, int pieces) {
   int input_row = 0;
   for (const Segment& segment : call.cache.segments) {
     const int queries = segment.count * call.group;
-    const auto length = static_cast<int>(
-        ceil_div(queries, std::max(runs_for_threads, ceil_div(queries, most_queries))));
+    const int64_t work = int64_t{queries} * call.size * (slots_of(segment) + kSlotsPerQuery);
+    const int64_t wanted = work < kLeastDividedWork ? 1 : runs_for_threads;
+    const auto length =
+        static_cast<int>(ceil_div(queries, std::max(wanted, ceil_div(queries, most_queries))));
     for (int head = 0; head < heads; ++head) {
       for (int first = 0; first < queries; first += length) {
         runs_.push_back({&segment, input_row, head, first, std::min(length, queries - first)});
@@ -74,6 +79,24 @@ void AttentionOps::plan_runs(const Call& call, int most_queries, int pieces) {
     }
     input_row += segment.count;
   }
+}
+
+// Where a run has all of a segment's queries for its KV head, no other run reads that head's new
+// keys and values. It then stores them itself, which saves the threads a hand-over.
+template <typename Task>
+void AttentionOps::for_each_run(const Call& call, const Task& task) {
+  const bool stores = call.in.keys.count > 0;
+  const bool alone = std::ranges::all_of(runs_, [](const QueryRun& run) { return run.first == 0; });
+  if (stores && !alone) kv_.store(call.cache, call.in);
+  pool_.run(count_of(runs_), [&](int index, int thread) {
+    const QueryRun& run = runs_[index];
+    if (stores && alone) {
+      kv_.store(call.cache, call.in,
+                {run.segment, run.kv_head, run.segment->first, run.segment->count, run.input_row},
+                scratch_[thread]);
+    }
+    task(run, thread);
+  });
 }
 
 void AttentionOps::attend_in_floats(const Call& call) {
@@ -86,8 +109,7 @@ void AttentionOps::attend_in_floats(const Call& call) {
   const int score_stride = static_cast<int>(round_up(slots, kBlockTokens)) + kLanes;
   scratch_.reserve(size_t{kMaxQueries} * (2 * call.padded + score_stride));
 
-  pool_.run(count_of(runs_), [&](int index, int thread) {
-    const QueryRun& run = runs_[index];
+  for_each_run(call, [&](const QueryRun& run, int thread) {
     float* rotated = scratch_[thread];
     const Segment& segment = *run.segment;
     const auto [window, bidirectional] = cache.visibility;
@@ -114,7 +136,7 @@ void AttentionOps::attend_in_floats(const Call& call) {
       task.row[at] = query.row;
       task.out[at] = query.out;
       task.sink[at] = query.sink;
-      kernels_.rotate_head(query.values, call.size, call.rotary, query.input,
+      kernels_.rotate_head(query.values, call.size, call.in.query_rotary, query.input,
                            rotated + at * call.padded);
     }
     kernels_.attend(task);
@@ -136,7 +158,7 @@ void AttentionOps::attend_in_integers(const Call& call) {
   if (splits > 1 && runs < even && runs % pool_.active() != 0) {
     return attend_in_pieces(call, splits, std::min(splits, static_cast<int>(ceil_div(even, runs))));
   }
-  pool_.run(runs, [&](int index, int thread) { attend_whole(call, runs_[index], thread); });
+  for_each_run(call, [&](const QueryRun& run, int thread) { attend_whole(call, run, thread); });
 }
 
 // A thread's scratch has the Q8Scratch, two sets of parts, and the queries' codes.
@@ -165,7 +187,7 @@ Q8Task AttentionOps::begin_task(const Call& call, const QueryRun& run, int threa
     task.first = std::min(task.first, own.first);
     task.end = std::max(task.end, own.end);
     prefetch_head(call.query(run, std::min(at + 4, run.count - 1)).values, call.size);
-    kernels_.rotate_head(query.values, call.size, call.rotary, query.input, floats);
+    kernels_.rotate_head(query.values, call.size, call.in.query_rotary, query.input, floats);
     kernels_.round_query(task, at, floats, call.cache.scale());
   }
   return task;
@@ -192,6 +214,7 @@ void AttentionOps::attend_whole(const Call& call, const QueryRun& run, int threa
 
 // The parts are folded in the same order as above, so the threads change no bit.
 void AttentionOps::attend_in_pieces(const Call& call, int splits, int pieces) {
+  if (call.in.keys.count > 0) kv_.store(call.cache, call.in);
   const int window = call.cache.visibility.window;
   const int most = std::ranges::max(runs_, {}, &QueryRun::count).count;
   const ptrdiff_t split_size = ptrdiff_t{most} * call.part_size;

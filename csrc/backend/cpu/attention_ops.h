@@ -4,18 +4,20 @@
 
 #include "backend/backend.h"
 #include "backend/cpu/kernels.h"
+#include "backend/cpu/kv_ops.h"
 #include "backend/cpu/thread_pool.h"
 #include "backend/cpu/thread_scratch.h"
 
 namespace kapitsa::cpu {
 
-// Backend::attend. Threads divide it by head and by query, and with 8 bits also by split.
+// Stores new keys and values, if there are any, and attends. Threads divide it by head and by
+// query, and with 8 bits also by split.
 class AttentionOps {
  public:
-  AttentionOps(const Kernels& kernels, ThreadPool& pool)
-      : kernels_(kernels), pool_(pool), scratch_(pool.threads()) {}
+  AttentionOps(const Kernels& kernels, ThreadPool& pool, KvOps& kv)
+      : kernels_(kernels), pool_(pool), kv_(kv), scratch_(pool.threads()) {}
 
-  void attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Rows out);
+  void attend(const KvLayer& cache, const AttentionInputs& in, Rows out);  // without its gate
 
  private:
   struct Call;
@@ -31,6 +33,8 @@ class AttentionOps {
   };
 
   void plan_runs(const Call& call, int most_queries, int pieces);
+  template <typename Task>
+  void for_each_run(const Call& call, const Task& task);
   void attend_in_floats(const Call& call);
   void attend_in_integers(const Call& call);
   Q8Task begin_task(const Call& call, const QueryRun& run, int thread) const;
@@ -39,6 +43,7 @@ class AttentionOps {
 
   const Kernels& kernels_;
   ThreadPool& pool_;
+  KvOps& kv_;
   std::vector<QueryRun> runs_;
   ThreadScratch scratch_;
   ThreadScratch parts_{1};  // of all runs, while threads divide their splits

@@ -34,7 +34,7 @@ class CpuBackend final : public Backend {
         isa_(isa),
         kernels_(*isa.kernels),
         kv_(kernels_, pool_),
-        attention_(kernels_, pool_),
+        attention_(kernels_, pool_, kv_),
         sparse_(kernels_, pool_, attention_),
         delta_(kernels_, pool_),
         products_(kernels_, pool_, std::move(hook)),
@@ -142,11 +142,16 @@ class CpuBackend final : public Backend {
   }
 
   void store_kv(const KvLayer& cache, Rows keys, Rows values, const Rotary& rotary) override {
-    kv_.store(cache, keys, values, rotary);
+    kv_.store(cache, {.keys = keys, .values = values, .key_rotary = rotary});
   }
 
   void attend(const KvLayer& cache, Rows queries, const Rotary& rotary, Rows out) override {
-    attention_.attend(cache, queries, rotary, out);
+    attention_.attend(cache, {.queries = queries, .query_rotary = rotary}, out);
+  }
+
+  void store_and_attend(const KvLayer& cache, const AttentionInputs& in, Rows out) override {
+    attention_.attend(cache, in, out);
+    if (in.gate.count > 0) sigmoid_gate(out, in.gate);
   }
 
   void store_index(const Indexing& indexing) override { sparse_.store_index(indexing); }

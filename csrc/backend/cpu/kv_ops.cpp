@@ -110,31 +110,48 @@ void KvOps::copy_slots(KvType type, const KvHead& from, std::span<const int> slo
   }
 }
 
-void KvOps::store(const KvLayer& cache, Rows keys, Rows values, const Rotary& rotary) {
-  const int size = cache.shape.head_size;
-  const int padded = padded_size(cache.shape);
-  scratch_.reserve(size_t{3} * padded);
-  pool_.run(cache.shape.heads, [&](int head, int thread) {
-    float* key = scratch_[thread];
+// Runs end at multiples of kLanes slots, so that threads seldom write to the same cache line.
+void KvOps::store(const KvLayer& cache, const AttentionInputs& in) {
+  runs_.clear();
+  for (int head = 0; head < cache.shape.heads; ++head) {
     int input = 0;
     for (const Segment& segment : cache.segments) {
-      const KvHead stored = head_of(cache.shape, segment.blocks, cache.layer, head);
-      for (int row = segment.first; row < segment.first + segment.count; ++row, ++input) {
-        const int ahead = std::min(input + 3, keys.count - 1);
-        prefetch_head(row_of(keys, ahead) + head * size, size);
-        prefetch_head(row_of(values, ahead) + head * size, size);
-        kernels_.rotate_head(row_of(keys, input) + head * size, size, rotary, input, key);
-        const float* value = row_of(values, input) + head * size;
-        if (cache.shape.type == KvType::kF16) {
-          kernels_.store_kv(stored, segment.history + row, key, value);
-          continue;
-        }
-        std::copy_n(value, size, key + padded);
-        kernels_.store_kv_q8(stored, segment.history + row, key, key + padded,
-                             reinterpret_cast<int8_t*>(key + 2 * padded));
+      const int end = segment.first + segment.count;
+      for (int row = segment.first; row < end;) {
+        const int count = std::min(end - row, kLanes - (segment.history + row) % kLanes);
+        runs_.push_back({&segment, head, row, count, input});
+        row += count;
+        input += count;
       }
     }
-  });
+  }
+  scratch_.reserve(size_t{3} * padded_size(cache.shape));
+  pool_.run(count_of(runs_),
+            [&](int index, int thread) { store(cache, in, runs_[index], scratch_[thread]); });
+}
+
+void KvOps::store(const KvLayer& cache, const AttentionInputs& in, const RowRun& run,
+                  float* scratch) const {
+  const int size = cache.shape.head_size;
+  const int padded = padded_size(cache.shape);
+  const KvHead stored = head_of(cache.shape, run.segment->blocks, cache.layer, run.head);
+  const auto own = [&](Rows rows, int input) { return row_of(rows, input) + run.head * size; };
+  float* key = scratch;
+  for (int at = 0; at < run.count; ++at) {
+    const int input = run.input + at;
+    const int slot = run.segment->history + run.first + at;
+    const int ahead = std::min(input + 3, in.keys.count - 1);
+    prefetch_head(own(in.keys, ahead), size);
+    prefetch_head(own(in.values, ahead), size);
+    kernels_.rotate_head(own(in.keys, input), size, in.key_rotary, input, key);
+    if (cache.shape.type == KvType::kF16) {
+      kernels_.store_kv(stored, slot, key, own(in.values, input));
+      continue;
+    }
+    std::copy_n(own(in.values, input), size, key + padded);
+    kernels_.store_kv_q8(stored, slot, key, key + padded,
+                         reinterpret_cast<int8_t*>(key + 2 * padded));
+  }
 }
 
 void KvOps::compact(KvShape shape, std::span<std::byte* const> blocks, const CompactionPlan& plan) {

@@ -19,13 +19,13 @@ int64_t groups_of(Rows in, const Matrix& matrix) {
   return round_up(in.width, input_span(matrix)) / kGroup;
 }
 
-PanelProduct at_panel(PanelProduct job, const Product& product, int panel) {
+// In place, since a copy of fields that were just written would wait for the last task's stores.
+void move_to_panel(PanelProduct& job, const Product& product, int panel) {
   const int first = panel * kPanel;
   job.panel = packed(*product.projection.matrix).panel(product.part, panel);
   job.outputs = std::min(kPanel, job.out_stride - first);
   job.out += first;
   if (job.bias != nullptr) job.bias += first;
-  return job;
 }
 
 }  // namespace
@@ -56,10 +56,12 @@ void Products::run(Rows in, std::span<Product> products, Fused fused) {
     auto [panel, block] = tasks[task];
     const auto index = std::ranges::upper_bound(panel_ends_, panel) - panel_ends_.begin();
     if (index > 0) panel -= panel_ends_[index - 1];
-    PanelProduct job = at_panel(first_panels_[index], products[index], panel);
+    PanelProduct job = first_panels_[index];
+    move_to_panel(job, products[index], panel);
     if (!tasks.keep_rows(block, job)) return;
     if (gated) {
-      PanelProduct up = at_panel(first_panels_[index + count], products[index + count], panel);
+      PanelProduct up = first_panels_[index + count];
+      move_to_panel(up, products[index + count], panel);
       tasks.keep_rows(block, up);
       job.up = up.out = ups_[thread];
       up.out_stride = kPanel;

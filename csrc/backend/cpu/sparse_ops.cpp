@@ -70,8 +70,9 @@ void SparseOps::attend(const KvLayer& cache, const Indexing& indexing, Rows quer
         own.layer = 0;
         own.segments = {&chosen, 1};
         const int first = rows_[row].input;
-        attention_.attend(own, slice(queries, first, 1), slice(rotary, first, 1),
-                          slice(out, first, 1));
+        attention_.attend(
+            own, {.queries = slice(queries, first, 1), .query_rotary = slice(rotary, first, 1)},
+            slice(out, first, 1));
       }
     }
   }
