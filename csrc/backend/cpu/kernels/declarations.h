@@ -36,18 +36,26 @@ inline constexpr int kCacheLine = 64;
 // Far enough ahead to cover the latency of memory at full bandwidth.
 inline constexpr int kPrefetchBytes = 8192;
 
-// Writes one row's sums for a panel, after the bias and whatever was there before.
-KAPITSA_INLINE void write_sums(const PanelProduct& product, int row, const float* sums) {
-  float* out = product.out + static_cast<ptrdiff_t>(row) * product.out_stride;
-  for (int at = 0; at < product.outputs; at += kLanes) {
-    const int count = product.outputs - at;
-    Floats value = load(sums + at);
-    if (product.bias != nullptr) value = value + load(product.bias + at, count);
-    if (product.accumulate) value = value + load(out + at, count);
-    store(out + at, value, count);
+// Writes some rows' sums for a panel, after the bias, the gate and whatever was there before.
+// The gate takes all rows in one call. In the output, each row's arithmetic would wait for the last
+// row's store, since rows often lie a multiple of 4 KB apart.
+KAPITSA_INLINE void write_sums(const PanelProduct& product, int first_row, int rows,
+                               float (*sums)[kPanel]) {
+  for (int row = 0; product.bias != nullptr && row < rows; ++row) {
+    for (int at = 0; at < product.outputs; at += kLanes) {
+      store(sums[row] + at, load(sums[row] + at) + load(product.bias + at, product.outputs - at));
+    }
   }
   if (product.activation != nullptr) {
-    glu(*product.activation, out, product.up + row * kPanel, product.outputs);
+    glu(*product.activation, sums[0], product.up + first_row * kPanel, rows * kPanel);
+  }
+  for (int row = 0; row < rows; ++row) {
+    float* out = product.out + static_cast<ptrdiff_t>(first_row + row) * product.out_stride;
+    for (int at = 0; at < product.outputs; at += kLanes) {
+      const int count = product.outputs - at;
+      const Floats value = load(sums[row] + at);
+      store(out + at, product.accumulate ? value + load(out + at, count) : value, count);
+    }
   }
 }
 

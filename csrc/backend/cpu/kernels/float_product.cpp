@@ -33,7 +33,7 @@ void multiply_panel(const PanelProduct& product) {
           .upcoming = weights + kColumns * kPanel,
       });
     }
-    for (int row = 0; row < rows; ++row) write_sums(product, first + row, sums[row]);
+    write_sums(product, first, rows, sums);
   }
 }
 

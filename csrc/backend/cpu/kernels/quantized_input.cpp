@@ -70,10 +70,15 @@ void quantize_long_spans(const float* in, int width, ActivationGroup* out, int s
 }  // namespace
 
 void rotate(const float* in, int width, const Rotation& rotation, float* out) {
-  for (int at = 0; at < width; at += kLanes) {
-    store(out + at, load(in + at) * load(rotation.factors + at));
+  for (int first = 0; first < width; first += rotation.block) {
+    for (int at = first; at < first + rotation.block; at += kLanes) {
+      // The input comes from other cores, and the factors from memory.
+      __builtin_prefetch(in + at + kLongestRotation / 2);
+      __builtin_prefetch(rotation.factors + at + kLongestRotation / 2);
+      store(out + at, load(in + at) * load(rotation.factors + at));
+    }
+    hadamard(out + first, rotation.block);
   }
-  for (int at = 0; at < width; at += rotation.block) hadamard(out + at, rotation.block);
 }
 
 // The transpose of that, which turns a row of weights into those of the unrotated input.

@@ -288,14 +288,14 @@ void multiply_band(const PanelProduct& product, int first_row) {
       add_scaled_rows<Rows>(sums, scales, totals);
     }
   }
+  alignas(kCacheLine) float sums[Rows][kPanel];
   for (int row = 0; row < Rows; ++row) {
-    float sums[kPanel];
     for (int v = 0; v < kVectors; ++v) {
       if constexpr (kHasTable<Kind>) totals[row][v] = totals[row][v] * splat(table->unit);
-      store(sums + v * kLanes, totals[row][v]);
+      store(sums[row] + v * kLanes, totals[row][v]);
     }
-    write_sums(product, first_row + row, sums);
   }
+  write_sums(product, first_row, Rows, sums);
 }
 
 template <int Bits, Scaling Kind, int Groups = 1, int Rows = kBandRows>
