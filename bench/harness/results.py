@@ -52,8 +52,10 @@ def _output(*command: str) -> str:
 def _processor() -> str:
     if platform.system() == "Darwin":
         return _output("sysctl", "-n", "machdep.cpu.brand_string")
-    named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return named[1] if named else platform.machine()
+    # A virtual machine may give several generations one name.
+    text = Path("/proc/cpuinfo").read_text()
+    named = re.search(r"cpu family\s*: (\d+).*?model name\s*: ([^\n]*)", text, re.DOTALL)
+    return f"{named[2]}, family {named[1]}" if named else platform.machine()
 
 
 def origin(threads: int) -> Entry:
