@@ -74,6 +74,40 @@ TEST(a_sampled_token_is_the_one_that_the_definition_gives) {
 }
 
 // No estimate can tell on which side of the edge the second token is.
+struct FixedMask final : Constraint {
+  bool mask(std::span<uint32_t> allowed) override {
+    std::ranges::copy(words, allowed.begin());
+    return true;
+  }
+  void advance(Token /*token*/) override {}
+
+  std::vector<uint32_t> words;
+};
+
+// The bits beyond the last token are arbitrary.
+TEST(a_greedy_token_is_the_lowest_of_the_best_that_the_mask_allows) {
+  Random random(5);
+  for (int trial = 0; trial < 500; ++trial) {
+    const std::vector<float> logits = random_logits(random);
+    const auto mask = std::make_shared<FixedMask>();
+    for (int first = 0; first < count_of(logits); first += 32) {
+      const uint32_t some = 0x10001U * random.below(1 << 16);
+      mask->words.push_back(one_of(random, {0U, ~0U, some}));
+    }
+    auto expected = static_cast<Token>(std::ranges::min_element(logits) - logits.begin());
+    if (!std::isfinite(logits[expected])) continue;
+    mask->words[expected / 32] |= 1U << expected % 32;
+    for (Token token = count_of(logits) - 1; token >= 0; --token) {
+      const bool allowed = (mask->words[token / 32] >> token % 32 & 1) != 0;
+      if (allowed && logits[token] >= logits[expected]) expected = token;
+    }
+    Request request;
+    request.sampling.temperature = 0;
+    request.constraint = mask;
+    CHECK(Sampler(request).sample(logits, {}, 0) == expected, "trial ", trial);
+  }
+}
+
 TEST(the_edge_of_the_nucleus_is_exact) {
   const std::array<float, 3> logits = {0, -0.5F, -1};
   const double first = 1 / (1 + std::exp(-0.5) + std::exp(-1));
