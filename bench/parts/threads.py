@@ -63,12 +63,22 @@ def _checked(setting: Setting) -> Table:
     return Table("checked", f"The simulator against {label(setting.model())}:", columns, rows)
 
 
+def _usual_jobs(
+    setting: Setting, runtime: Runtime, work: str, cores: int
+) -> tuple[int, list[_core.RecordedJob]]:
+    """Passes, and each job as the middle one of three recordings has it. When the system pauses the
+    recording thread, a task looks long, and all the simulated cores would wait for it."""
+    runs = [_run(setting, runtime, work, cores, record=True) for _ in range(3)]
+    copies = zip(*(jobs for _, _, jobs in runs), strict=True)
+    return runs[0][1], [sorted(c, key=lambda j: j.serial_ms + sum(j.task_ms))[1] for c in copies]
+
+
 def _simulated(setting: Setting) -> Table:
     runtime = setting.load(setting.model(LONG), [SMALL], threads=max(_MACHINES))
     rows: list[list[Cell]] = []
     for work in (_PLAIN, _TREES, _PROMPT):
         for cores, machine in _MACHINES.items():
-            _, passes, jobs = _run(setting, runtime, work, cores, record=True)
+            passes, jobs = _usual_jobs(setting, runtime, work, cores)
             ms, *shares = simulate(jobs, cores, machine)
             shared = round(sum(job.threads > 1 for job in jobs) / passes)
             rows.append([work, cores, shared, ms / passes, *(100 * share for share in shares)])
