@@ -63,7 +63,7 @@ class PanelTasks {
   }
 
  private:
-  static constexpr int kTasksPerThread = 9;  // so the last one leaves a thread idle a tenth at most
+  static constexpr int kTasksPerThread = 16;  // so that the last one leaves the others idle briefly
   static constexpr int kFewestRows = 2 * kBandRows;
 
   int threads_;
