@@ -136,7 +136,8 @@ struct RecurrentBytes {
   size_t footprint() const { return state + stash(); }
 };
 
-// The rows of one sequence in a pass. Row r keeps its keys and values in slot history + r.
+// The rows of one sequence in a pass. Row r keeps its keys and values in slot history + r. No
+// other segment of the pass reads or writes those slots, so a backend may take them in any order.
 struct Segment {
   // The sequence's KV blocks, enough for every row. Those that a window has left may be null. A
   // cache gives one such table for each of its groups, end to end, and a backend is given just one.

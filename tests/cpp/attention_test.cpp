@@ -1,5 +1,6 @@
 // Attention and the KV cache.
 #include <cstring>
+#include <utility>
 
 #include "backend/cpu/cpu_backend.h"
 #include "operands.h"
@@ -350,6 +351,51 @@ TEST(attention_gives_the_same_bits_on_any_threads_and_instruction_set) {
       if (fused.empty()) fused = plain;
       CHECK(isa == "portable" || plain == fused, "by instruction set");
     });
+  }
+}
+
+// A sequence in chunks of 1, 5 and 40 rows. The tasks that attend store a small chunk themselves.
+std::vector<float> attend_in_chunks(KvType type, int history, int threads, bool in_one_call) {
+  const KvShape shape = {1, 3, 24, type};
+  constexpr int kRows = 46;
+  const auto backend = cpu::make_backend(threads, "");
+  Random random(6);
+  Table keys = random_table(random, history + kRows, 72);
+  Table values = random_table(random, history + kRows, 72);
+  Table queries = random_table(random, history + kRows, 144);
+  std::vector<float> out(size_t{kRows} * 144);
+  std::vector<Buffer> buffers;
+  std::vector<std::byte*> blocks;
+  while (count_of(blocks) * kBlockTokens < history + kRows) {
+    blocks.push_back(buffers.emplace_back(backend->allocate_kv_block(shape)).get());
+  }
+  Segment segment = {.blocks = blocks, .count = history};
+  const KvLayer layer = {shape, 0, {&segment, 1}};
+  backend->store_kv(layer, keys.rows(0, history), values.rows(0, history), {});
+  for (const int count : {1, 5, 40}) {
+    const int first = segment.history += std::exchange(segment.count, count);
+    const AttentionInputs in = {.keys = keys.rows(first, count),
+                                .values = values.rows(first, count),
+                                .queries = queries.rows(first, count)};
+    const Rows own = {&out[(first - history) * 144L], count, 144};
+    if (in_one_call) {
+      backend->store_and_attend(layer, in, own);
+    } else {
+      backend->Backend::store_and_attend(layer, in, own);
+    }
+  }
+  return out;
+}
+
+TEST(storing_and_attending_in_one_call_gives_the_bits_of_two) {
+  for (const KvType type : {KvType::kF16, KvType::kQ8}) {
+    for (const int history : {61, 1100}) {
+      const std::vector<float> expected = attend_in_chunks(type, history, 1, false);
+      for (const int threads : {1, 2, 3, 16}) {
+        CHECK(attend_in_chunks(type, history, threads, true) == expected, history, " tokens on ",
+              threads, " threads");
+      }
+    }
   }
 }
 

@@ -73,7 +73,6 @@ TEST(a_sampled_token_is_the_one_that_the_definition_gives) {
   }
 }
 
-// No estimate can tell on which side of the edge the second token is.
 struct FixedMask final : Constraint {
   bool mask(std::span<uint32_t> allowed) override {
     std::ranges::copy(words, allowed.begin());
@@ -108,6 +107,7 @@ TEST(a_greedy_token_is_the_lowest_of_the_best_that_the_mask_allows) {
   }
 }
 
+// No estimate can tell on which side of the edge the second token is.
 TEST(the_edge_of_the_nucleus_is_exact) {
   const std::array<float, 3> logits = {0, -0.5F, -1};
   const double first = 1 / (1 + std::exp(-0.5) + std::exp(-1));
