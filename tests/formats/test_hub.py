@@ -101,10 +101,13 @@ def test_a_push_during_the_download_does_not_mix_revisions(folder, hub, run, exp
     assert run() == expected[-1].tolist()
 
 
-def test_an_unknown_architecture_is_refused_before_its_weights_come(folder, hub, run):
-    edit_json(folder / "config.json", model_type="mamba", architectures=["MambaForCausalLM"])
+@pytest.mark.parametrize(("kind", "name"), [("mamba", "MambaForCausalLM"), ("bert", "BertModel")])
+def test_an_unknown_architecture_is_refused_before_its_weights_come(folder, hub, run, kind, name):
+    edit_json(folder / "config.json", model_type=kind, architectures=[name])
     hub.publish(folder)
-    assert "unknown architecture MambaForCausalLM" in run(status=3)
+    message = run(status=3)
+    assert f"unknown architecture {name}" in message
+    assert ("For embedding and reranking models" in message) == (kind == "bert")
     assert downloaded(hub) == ["config.json"]
 
 

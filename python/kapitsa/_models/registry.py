@@ -27,6 +27,8 @@ def family_of(config: Config) -> Family:
         if (typed and not architecture) or (named and (typed or kind is None)):
             return family
     known = ", ".join(family.model_type for family in all_families())
+    if not architecture.endswith(("ForCausalLM", "ForConditionalGeneration")):
+        known += ". For embedding and reranking models, use `kapitsa serve` or `kapitsa batch`"
     raise KapitsaError(
         f"unknown architecture {architecture or kind} (model_type {kind}): Kapitsa runs {known}"
     )
