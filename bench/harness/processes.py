@@ -92,8 +92,12 @@ def our_server(model: object, *flags: object, launch: Sequence[object] = ()) -> 
         log = child.process.stderr or ()
         for line in log:
             if address := re.search(r"serving .* at http://127.0.0.1:(\d+)", line):
-                threading.Thread(target=list, args=[log], daemon=True).start()  # or it would fill
-                yield Server(int(address[1]), child)
+                (reader := threading.Thread(target=list, args=[log])).start()  # or it would fill
+                try:
+                    yield Server(int(address[1]), child)
+                finally:
+                    child.process.kill()
+                    reader.join()  # before its pipe is closed
                 return
             print(line, end="", file=sys.stderr)
         sys.exit("kapitsa serve did not start")
