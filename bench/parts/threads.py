@@ -2,9 +2,12 @@
 
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 from statistics import median
+
+import numpy as np
 
 from harness.passes import random_ids
 from harness.processes import started
@@ -48,19 +51,29 @@ def _run(
     return median_ms(action, 1), passes[0], pool.stop_recording()
 
 
+def _gb_per_s(setting: Setting) -> float:
+    """What two threads read from memory here, by NumPy and so independently of the engine."""
+    halves = np.ones((2, setting.size(1 << 27, 1 << 10)), np.float32)
+    with ThreadPoolExecutor(2) as pool:
+        return halves.nbytes / median_ms(lambda: list(pool.map(np.max, halves)), 9) / 1e6
+
+
 def _checked(setting: Setting) -> Table:
     runtime = setting.load(setting.model(), [SMALL], threads=2)
+    machine = Machine(_gb_per_s(setting))
 
     def ms(work: str, threads: int, record: bool) -> float:
         measured, passes, jobs = _run(setting, runtime, work, threads, record)
-        return (simulate(jobs, threads, _MACHINES[8])[0] if record else measured) / passes
+        return (simulate(jobs, threads, machine)[0] if record else measured) / passes
 
     rows: list[list[Cell]] = []
     for work in (_PLAIN, _TREES):
         sides = [partial(ms, work, n, record) for n in (1, 2) for record in (False, True)]
         rows.append([work, *map(median, in_turns(sides, setting.size(3, 1)))])
     columns = ["", "1 thread, ms", "simulated", "2 threads, ms", "simulated"]
-    return Table("checked", f"The simulator against {label(setting.model())}:", columns, rows)
+    caption = f"The simulator against {label(setting.model())}, "
+    caption += f"given the {machine.gb_per_s:.0f} GB/s that this machine's memory delivers:"
+    return Table("checked", caption, columns, rows)
 
 
 def _usual_jobs(
