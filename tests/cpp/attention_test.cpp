@@ -360,9 +360,9 @@ std::vector<float> attend_in_chunks(KvType type, int history, int threads, bool 
   constexpr int kRows = 46;
   const auto backend = cpu::make_backend(threads, "");
   Random random(6);
-  Table keys = random_table(random, history + kRows, 72);
-  Table values = random_table(random, history + kRows, 72);
-  Table queries = random_table(random, history + kRows, 144);
+  std::vector<float> keys = random.floats((history + kRows) * 72);
+  std::vector<float> values = random.floats((history + kRows) * 72);
+  std::vector<float> queries = random.floats((history + kRows) * 144);
   std::vector<float> out(size_t{kRows} * 144);
   std::vector<Buffer> buffers;
   std::vector<std::byte*> blocks;
@@ -371,12 +371,12 @@ std::vector<float> attend_in_chunks(KvType type, int history, int threads, bool 
   }
   Segment segment = {.blocks = blocks, .count = history};
   const KvLayer layer = {shape, 0, {&segment, 1}};
-  backend->store_kv(layer, keys.rows(0, history), values.rows(0, history), {});
+  backend->store_kv(layer, {keys.data(), history, 72}, {values.data(), history, 72}, {});
   for (const int count : {1, 5, 40}) {
     const int first = segment.history += std::exchange(segment.count, count);
-    const AttentionInputs in = {.keys = keys.rows(first, count),
-                                .values = values.rows(first, count),
-                                .queries = queries.rows(first, count)};
+    const AttentionInputs in = {.keys = {&keys[first * 72L], count, 72},
+                                .values = {&values[first * 72L], count, 72},
+                                .queries = {&queries[first * 144L], count, 144}};
     const Rows own = {&out[(first - history) * 144L], count, 144};
     if (in_one_call) {
       backend->store_and_attend(layer, in, own);
