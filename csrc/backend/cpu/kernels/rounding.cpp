@@ -5,6 +5,7 @@ namespace kapitsa::cpu::KAPITSA_ISA {
 namespace {
 
 constexpr int kTrials = 8;
+constexpr int kColumnsAtOnce = 16;  // that share the loads of earlier columns' errors
 
 // The codes to which a group's extreme weight is mapped, less their sign. Codes reach one further
 // below zero than above, so that weight is made the negative one.
@@ -28,11 +29,29 @@ KAPITSA_INLINE Floats extreme_of(const float* targets) {
 }
 
 struct Trials {
-  alignas(kCacheLine) float errors[kRoundedGroup][kTrials][kLanes];
-  float codes[kRoundedGroup][kTrials][kLanes];  // centred
+  // Each column's target until it is rounded, and then its error.
+  alignas(kCacheLine) float columns[kRoundedGroup][kTrials][kLanes];
   float scales[kTrials][kLanes];
   float losses[kTrials][kLanes];
 };
+
+KAPITSA_INLINE Floats inverse_of(Floats scale) { return scale / fma(scale, scale, splat(1e-30F)); }
+
+// Gives kColumnsAtOnce columns from `start` on the feedback of the group's earlier ones.
+void feed_columns(const RoundingTask& task, int first, int start, Trials& trials) {
+  multiply_add(MultiplyAdd<float>{.rows = kColumnsAtOnce,
+                                  .vectors = kTrials,
+                                  .steps = start,
+                                  .left = task.feedback + (first + start) * task.columns + first,
+                                  .left_stride = task.columns,
+                                  .right = trials.columns[0][0],
+                                  .right_step = kTrials * kLanes,
+                                  .right_vector = kLanes,
+                                  .sums = trials.columns[start][0],
+                                  .sums_stride = kTrials * kLanes,
+                                  .from_zero = false,
+                                  .upcoming = trials.columns});
+}
 
 // Rounds one vector of a group under each trial scale. `targets` are its weights, with the feedback
 // of earlier groups.
@@ -44,21 +63,28 @@ void try_scales(const RoundingTask& task, int first, const float* weights, const
   for (int trial = 0; trial < kTrials; ++trial) {
     Half halves[kLanes];
     store(halves, extreme / splat(-(task.bits == 4 ? kFourBitTrials : kSixBitTrials)[trial]));
-    const Floats scale = load(halves);
-    store(trials.scales[trial], scale);
+    store(trials.scales[trial], load(halves));
     store(trials.losses[trial], splat(0));
-    inverses[trial] = scale / fma(scale, scale, splat(1e-30F));
+    inverses[trial] = inverse_of(load(halves));
   }
+  const bool feeds = task.feedback != nullptr;
   for (int column = 0; column < kRoundedGroup; ++column) {
+    const int start = column - column % kColumnsAtOnce;
+    if (column == start) {
+      for (int at = start; at < start + kColumnsAtOnce; ++at) {
+        for (float* target : trials.columns[at]) store(target, load(targets + at * kStrip));
+      }
+      if (feeds && start > 0) feed_columns(task, first, start, trials);
+    }
     Floats target[kTrials];
     KAPITSA_UNROLL
-    for (Floats& each : target) each = load(targets + column * kStrip);
-    const bool feeds = task.feedback != nullptr;
-    for (int earlier = 0; feeds && earlier < column; ++earlier) {
+    for (int trial = 0; trial < kTrials; ++trial)
+      target[trial] = load(trials.columns[column][trial]);
+    for (int earlier = start; feeds && earlier < column; ++earlier) {
       const Floats share = splat(task.feedback[(first + column) * task.columns + first + earlier]);
       KAPITSA_UNROLL
       for (int trial = 0; trial < kTrials; ++trial) {
-        target[trial] = fma(share, load(trials.errors[earlier][trial]), target[trial]);
+        target[trial] = fma(share, load(trials.columns[earlier][trial]), target[trial]);
       }
     }
     const Floats cost = splat(feeds ? task.costs[first + column] : 1);
@@ -69,28 +95,35 @@ void try_scales(const RoundingTask& task, int first, const float* weights, const
           clamp(target[trial] * inverses[trial], -limit, limit - 1) + rounder - rounder;
       const Floats rounded = code * load(trials.scales[trial]);
       const Floats miss = target[trial] - rounded;
-      store(trials.codes[column][trial], code);
-      store(trials.errors[column][trial], load(weights + column * kStrip) - rounded);
+      store(trials.columns[column][trial], load(weights + column * kStrip) - rounded);
       store(trials.losses[trial], fma(miss * cost, miss, load(trials.losses[trial])));
     }
   }
 }
 
+// Each lane's best trial gives its errors, and the codes follow from those.
 void keep_best(const RoundingTask& task, int first, int first_output, const Trials& trials) {
+  float* scales = task.scales + first / kRoundedGroup * kStrip + first_output;
+  float chosen[kTrials][kLanes] = {};
   for (int lane = 0; lane < kLanes; ++lane) {
     int best = 0;
     for (int trial = 1; trial < kTrials; ++trial) {
       if (trials.losses[trial][lane] < trials.losses[best][lane]) best = trial;
     }
-    task.scales[first / kRoundedGroup * kStrip + first_output + lane] = trials.scales[best][lane];
-    float* errors = task.weights + first * kStrip + first_output + lane;
-    uint8_t* codes = task.codes + first * kStrip + first_output + lane;
-    const int centre = 1 << (task.bits - 1);
-    for (int column = 0; column < kRoundedGroup; ++column) {
-      errors[column * kStrip] = trials.errors[column][best][lane];
-      codes[column * kStrip] =
-          static_cast<uint8_t>(static_cast<int>(trials.codes[column][best][lane]) + centre);
-    }
+    chosen[best][lane] = 1;
+    scales[lane] = trials.scales[best][lane];
+  }
+  const Floats inverse = inverse_of(load(scales));
+  const Floats centre = splat(static_cast<float>(1 << (task.bits - 1)));
+  for (int column = 0; column < kRoundedGroup; ++column) {
+    Floats error = splat(0);
+    KAPITSA_UNROLL
+    for (int trial = 0; trial < kTrials; ++trial)
+      error = fma(load(chosen[trial]), load(trials.columns[column][trial]), error);
+    const int at = (first + column) * kStrip + first_output;
+    store_codes(reinterpret_cast<int8_t*>(task.codes + at),
+                fma(load(task.weights + at) - error, inverse, centre));
+    store(task.weights + at, error);
   }
 }
 
