@@ -109,37 +109,47 @@ int64_t extra_bytes(const Job& job, std::span<const int> candidate) {
   return bytes;
 }
 
+// The originals of the candidates that are worth a trial, those with the most KL for a byte first.
+std::vector<int> by_worth(const NativeWriter& writer, const Job& job,
+                          std::span<const std::vector<int>> candidates, int64_t spare_bytes) {
+  Trials trials(writer, job);
+  std::vector<std::pair<double, std::span<const int>>> tried;
+  for (int index = 0; index < count_of(candidates); ++index) {
+    // Small matrices have the most error for their size, so the largest are seldom chosen.
+    if (extra_bytes(job, candidates[index]) <= spare_bytes / 2)
+      tried.emplace_back(trials.divergence_with_six_bits(candidates[index]), candidates[index]);
+    job.progress(static_cast<double>(index + 1) / count_of(candidates));
+  }
+  // Any change makes later layers round their inputs differently. That adds about the same KL to
+  // every trial, and would put the smallest candidates first.
+  double noise = INFINITY;
+  for (const auto& [kl, candidate] : tried) noise = std::min(noise, kl);
+  std::ranges::stable_sort(tried, std::greater(), [&](const auto& trial) {
+    return (trial.first - noise) / static_cast<double>(extra_bytes(job, trial.second));
+  });
+  std::vector<int> originals;
+  for (const auto& [kl, candidate] : tried)
+    originals.insert(originals.end(), candidate.begin(), candidate.end());
+  return originals;
+}
+
 }  // namespace
 
 void widen_most_sensitive(NativeWriter& writer, const Job& job,
                           std::span<const std::vector<int>> candidates, int64_t spare_bytes) {
-  std::multimap<double, const std::vector<int>*, std::greater<>> ranked;  // by KL for a byte
-  {
-    Trials trials(writer, job);
-    for (int index = 0; index < count_of(candidates); ++index) {
-      const int64_t bytes = extra_bytes(job, candidates[index]);
-      if (bytes <= spare_bytes) {
-        const double kl = trials.divergence_with_six_bits(candidates[index]);
-        ranked.emplace(kl / static_cast<double>(bytes), &candidates[index]);
-      }
-      job.progress(static_cast<double>(index + 1) / count_of(candidates));
-    }
-  }
-
   const NativeFile file = writer.written();
   cpu::ThreadPool pool(job.threads);
-  for (const auto& [worth, candidate] : ranked) {
-    if (extra_bytes(job, *candidate) > spare_bytes) continue;
-    spare_bytes -= extra_bytes(job, *candidate);
-    for (const int index : *candidate) {
-      const Original& original = job.originals[index];
-      std::vector<float> factors(original.shape.cols);
-      std::memcpy(factors.data(), file.read(original.name + kRotationSuffix).data(),
-                  factors.size() * sizeof(float));
-      write_rounded(writer, writer.retype(writer.number_of(original.name), DType::kQ6G64),
-                    {cpu::find_isa(job.isa).kernels, &original, DType::kQ6G64, factors, {}}, 0,
-                    original.shape.rows, pool);
-    }
+  for (const int index : by_worth(writer, job, candidates, spare_bytes)) {
+    const int64_t bytes = extra_bytes(job, {&index, 1});
+    if (bytes > spare_bytes) continue;
+    spare_bytes -= bytes;
+    const Original& original = job.originals[index];
+    std::vector<float> factors(original.shape.cols);
+    std::memcpy(factors.data(), file.read(original.name + kRotationSuffix).data(),
+                factors.size() * sizeof(float));
+    write_rounded(writer, writer.retype(writer.number_of(original.name), DType::kQ6G64),
+                  {cpu::find_isa(job.isa).kernels, &original, DType::kQ6G64, factors, {}}, 0,
+                  original.shape.rows, pool);
   }
 }
 
