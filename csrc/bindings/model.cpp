@@ -79,9 +79,14 @@ void bind_calibration(py::module_& module) {
             }};
       }));
   py::class_<Job>(module, "CalibrationJob")
-      .def(py::init([](std::vector<Original> originals, std::vector<std::vector<Token>> texts,
-                       int threads, std::string isa, py::object progress) {
-        return Job{std::move(originals), std::move(texts), threads, std::move(isa),
+      .def(py::init([](std::vector<Original> originals, std::optional<Original> head,
+                       std::vector<std::vector<Token>> texts, int threads, std::string isa,
+                       py::object progress) {
+        return Job{std::move(originals),
+                   std::move(head),
+                   std::move(texts),
+                   threads,
+                   std::move(isa),
                    [held = share(std::move(progress))](double done) {
                      const WithGil gil;
                      (*held)(done);

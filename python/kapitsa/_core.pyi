@@ -112,6 +112,7 @@ class CalibrationJob:
     def __init__(
         self,
         originals: Sequence[Original],
+        head: Original | None,
         texts: Sequence[Sequence[int]],
         threads: int,
         isa: str,

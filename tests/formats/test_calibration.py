@@ -86,6 +86,19 @@ def test_heads_and_embeddings_keep_6_bits(tmp_path, tied):
     assert {types[name] for name in ("embedding", "head") if name in types} == {"q6"}
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_calibrated_head_errs_less_than_a_plainly_rounded_one(tmp_path, tied):
+    """The layers add nothing here, so all of the error is the head's and the embedding's."""
+    model = make_model(tie_word_embeddings=tied, **WIDE)
+    model.model.norm.weight.data[::16] *= 30
+    for name, values in model.named_parameters():
+        if re.search("(o|down)_proj", name):
+            values.data.zero_()
+    ours = load(save_model(tmp_path, model), quantize="q4").logits(IDS)
+    error = functools.partial(errors, theirs=reference(model))
+    assert np.median(error(ours)) < 0.8 * np.median(error(reference(plainly_rounded(model))))
+
+
 @pytest.fixture(scope="module")
 def deep(tmp_path_factory):
     """Large enough to have bytes to spare. One kind of matrix matters far more than the others."""

@@ -1,6 +1,7 @@
 #include "model/calibration/calibrate.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <map>
 #include <utility>
@@ -41,6 +42,7 @@ class Calibrator {
         backend_(
             cpu::make_backend(job.threads, job.isa, std::bind_front(&Calibrator::on_input, this))) {
     for (const Original& original : job.originals) all_bytes_ += original.shape.bytes();
+    if (job.head) all_bytes_ += job.head->shape.bytes();
   }
 
   void run() {
@@ -58,11 +60,12 @@ class Calibrator {
       segments.push_back(caches.emplace_back(blocks, model->recurrent_bytes).chain(count_of(text)));
       tokens.insert(tokens.end(), text.begin(), text.end());
     }
-    // Asking for the last layer's output takes every row through every matrix.
+    // Asking for the head's input takes every row through every other matrix.
     Scratch output(*backend_);
-    const Capture last = {count_of(model->layers) - 1,
+    const Capture last = {count_of(model->layers),
                           output.rows(count_of(tokens), model->spec.hidden), 0};
     Decoder(model, backend_).start(segments, tokens, {.captures = {&last, 1}});
+    if (job_.head) round_head(*job_.head, last.out);
   }
 
  private:
@@ -86,7 +89,7 @@ class Calibrator {
     }
     if (matrices.empty()) return;
     loaded_.clear();
-    round(in, matrices, products);
+    round(in, matrices, products, DType::kQ4G64);
 
     const NativeFile file = writer_.written();
     for (const Unrounded* matrix : matrices) {
@@ -97,8 +100,15 @@ class Calibrator {
     }
   }
 
+  void round_head(const Original& head, Rows in) {
+    writer_.retype(writer_.number_of(head.name), DType::kQ6G64);
+    writer_.add_tensor(head.name + kRotationSuffix, {DType::kF32, 1, in.width});
+    const Unrounded matrix(head, 1);
+    round(in, std::array{&matrix}, {}, DType::kQ6G64);
+  }
+
   void round(Rows in, std::span<const Unrounded* const> matrices,
-             std::span<const cpu::Product> products) {
+             std::span<const cpu::Product> products, DType type) {
     std::vector<float> sizes(in.width);
     for (const Unrounded* matrix : matrices) add_column_squares(*matrix->original, sizes);
     for (float& size : sizes) size = std::sqrt(size);
@@ -118,7 +128,7 @@ class Calibrator {
       for (const Unrounded* matrix : matrices) {
         const Original& original = *matrix->original;
         write_rounded(writer_, writer_.number_of(original.name),
-                      {&kernels_, &original, DType::kQ4G64, statistics.factors(), feedback},
+                      {&kernels_, &original, type, statistics.factors(), feedback},
                       part * matrix->part_rows(), matrix->part_rows(), pool_);
         done_bytes_ += original.shape.bytes() / parts;
         job_.progress(static_cast<double>(done_bytes_) / static_cast<double>(all_bytes_));

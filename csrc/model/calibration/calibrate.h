@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,9 @@ namespace kapitsa::calibration {
 struct Job {
   // The writer has each as an unwritten q4g64 with an unwritten rotation, and all else complete.
   std::vector<Original> originals;
+  // The writer has this one complete, since the pass may need it as its embedding. It is then
+  // written again, as q6g64.
+  std::optional<Original> head;
   std::vector<std::vector<Token>> texts;
   int threads = 1;
   std::string isa = {};                        // as in cpu::make_backend

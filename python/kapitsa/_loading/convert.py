@@ -22,7 +22,7 @@ from kapitsa._loading.precision import CALIBRATED, ROTATION, ROTATION_BLOCK, nat
 from kapitsa._models.checkpoint import Checkpoint
 
 # Part of every fingerprint. Raise it whenever the same checkpoint would give another file.
-CONVERTER_VERSION = 8
+CONVERTER_VERSION = 9
 
 _MOST_WORKERS = 8  # each holds a slice, and the disk is the limit before this
 

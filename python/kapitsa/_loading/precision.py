@@ -26,8 +26,14 @@ _AT_LEAST_6_BITS = ("embedding", "head", "per_layer.embedding")
 
 # The bits for a weight in llama.cpp's usual Q4_0, and in its head. Our q4 is never larger.
 _Q4_0_BITS, _Q4_0_HEAD_BITS = 4.5, 6.5625
-# Decoding waits for memory, so of the bytes that this leaves, only these are spent.
-_MOST_SPARE_BITS = 0.2
+
+
+def can_rotate(tensor: Tensor) -> bool:
+    return tensor.shape[-1] % 64 == 0
+
+
+def head_of(checkpoint: Checkpoint) -> str:
+    return "head" if "head" in checkpoint.tensors else "embedding"
 
 
 def native_types(checkpoint: Checkpoint, quantize: str) -> dict[str, str]:
@@ -45,8 +51,7 @@ def native_types(checkpoint: Checkpoint, quantize: str) -> dict[str, str]:
         # A trained drafter or an MTP head cannot read a text by itself, and a rotation without
         # calibration does more harm than good.
         in_a_pass = is_model and name.startswith("layers.")
-        fits = tensor.shape[-1] % 64 == 0
-        return CALIBRATED if quantize == "q4" and in_a_pass and fits else quantize
+        return CALIBRATED if quantize == "q4" and in_a_pass and can_rotate(tensor) else quantize
 
     return {name: type_of(name, tensor) for name, tensor in checkpoint.tensors.items()}
 
@@ -60,16 +65,12 @@ def _bytes(dtype: str, tensor: Tensor) -> int:
 
 def spare_bytes(checkpoint: Checkpoint, types: dict[str, str]) -> int:
     """What may go into giving some calibrated matrices 6 bits."""
-    head = "head" if "head" in types else "embedding"
-    room = most = 0.0
+    head, room = head_of(checkpoint), 0.0
     for name, tensor in checkpoint.tensors.items():
-        weights = tensor.rows * tensor.shape[-1]
         if types[name] in (CALIBRATED, "q6"):
             bits = _Q4_0_HEAD_BITS if name == head else _Q4_0_BITS
-            room += weights * bits / 8 - _bytes(types[name], tensor)
-        if types[name] == CALIBRATED:
-            most += weights * _MOST_SPARE_BITS / 8
-    return max(0, int(min(room, most)))
+            room += tensor.rows * tensor.shape[-1] * bits / 8 - _bytes(types[name], tensor)
+    return max(0, int(room))
 
 
 def weight_bytes(checkpoint: Checkpoint, quantize: str) -> int:
