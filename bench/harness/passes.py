@@ -68,7 +68,7 @@ def faster_attention(setting: Setting, gguf: Path) -> str:
     return min(zip(map(median, turns), FLASH_ATTENTION, strict=True))[1]
 
 
-def read(scorer: _core.Scorer, ids: list[int]) -> None:
+def _read(scorer: _core.Scorer, ids: list[int]) -> None:
     """In the chunks that the engine would choose."""
     while ids:
         size = scorer.chunk_size()
@@ -87,7 +87,7 @@ def prompt_speeds(setting: Setting, runtime: Runtime, gguf: Path, tokens: int) -
         for probe in probes:
             probe.pass_ms(0, 1)  # its first pass also reads the file
         for done in range(8):
-            ours += median_ms(partial(read, scorer, random_ids(runtime, piece)), 1)
+            ours += median_ms(partial(_read, scorer, random_ids(runtime, piece)), 1)
             for at, times in theirs.items():
                 times.append(probes[at].pass_ms(done * piece, piece, all_logits=False))
             if done == 2:
