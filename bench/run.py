@@ -32,7 +32,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--model", help="a hub id, in place of each part's own models")
     add("--prompts", help="in Spec-Bench's format; by default those of `kapitsa bench`")
     add("--threads", type=int, default=2)
-    add("--limit", type=float, default=300, help="seconds, after which a side is stopped")
     add("--llama-cpp", type=Path, default=_PEERS / "llama.cpp", help="its tree, built in build/")
     add("--openvino", type=Path, help="a Python that has openvino-genai")
     add("--release", type=Path, help="the Python of another installation of Kapitsa")
@@ -76,7 +75,7 @@ def main() -> None:
     wanted = [word.partition(":") for word in flags.parts or PARTS]
     if unknown := [part for part, _, _ in wanted if part not in PARTS]:
         parser.error(f"there is no part {unknown[0]}; the parts are {', '.join(PARTS)}")
-    names = ("smoke", "threads", "model", "prompts", "limit", "openvino", "release")
+    names = ("smoke", "threads", "model", "prompts", "openvino", "release")
     setting = Setting(Llama(flags.llama_cpp, flags.threads), *(getattr(flags, n) for n in names))
     save = not (flags.smoke or flags.no_save)
     _unwind_on_termination()

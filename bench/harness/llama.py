@@ -16,6 +16,7 @@ from kapitsa._loading import hub
 FLASH_ATTENTION = ("on", "off")  # which is faster depends on the processor and the context
 GREEDY = {"temperature": 0, "samplers": ["top_k"], "top_k": 1}
 FASTEST = "Q4_0-pure"  # of the 4-bit files, and the least accurate
+_START_S = 120
 
 
 @dataclass(frozen=True)
@@ -87,15 +88,15 @@ class Llama:
         command = [self._bin / "llama-server", "-m", gguf, "-t", self.threads, "--cache-ram", 0]
         command += ["--host", "127.0.0.1", "--port", port, "-c", 2048, "-np", 1, *options]
         with started(*command, cwd=self._bin, stdout=DEVNULL, stderr=DEVNULL) as child:
-            with child.limited(120):
-                server = _when_ready(Server(port, child))
+            server, deadline = Server(port, child), time.monotonic() + _START_S
+            while not _is_ready(server):
+                if child.process.poll() is not None or time.monotonic() > deadline:
+                    sys.exit(f"llama-server did not start: {command}")
+                time.sleep(0.2)
             yield server
 
 
-def _when_ready(server: Server) -> Server:
-    while server.child.process.poll() is None:
-        with suppress(ConnectionError):
-            server.call("/health")
-            return server
-        time.sleep(0.2)
-    sys.exit(f"llama-server did not start: {server.child.process.args!r}")
+def _is_ready(server: Server) -> bool:
+    with suppress(ConnectionError):
+        return bool(server.call("/health"))
+    return False

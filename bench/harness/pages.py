@@ -67,9 +67,7 @@ def _headline(found: Results) -> str:
         for model, entry in found.get(part, {}).items():
             sides = {row[0]: dict(zip(entry["columns"], row, strict=True)) for row in entry["rows"]}
             if ours := sides.get("Kapitsa"):
-                peers = [
-                    s for name, s in sides.items() if name.startswith("llama.cpp") and s[ratio]
-                ]
+                peers = [side for name, side in sides.items() if name.startswith("llama.cpp")]
                 peer = min(peers, key=itemgetter(ratio), default={ratio: "Not timed"})
                 plain = sides.get("Kapitsa, plain", {}).get(ratio)
                 rows.append([f"{model}, {work}", peer[ratio], plain, ours["KL"], peer.get("KL")])

@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -38,23 +37,6 @@ class Child:
 
     def resident_bytes(self) -> int:
         return 1024 * int(run("ps", "-o", "rss=", "-p", self.process.pid))
-
-    @contextmanager
-    def limited(self, seconds: float) -> Iterator[None]:
-        """Kills it after so long, and then raises TimeoutError in a wait for its answer."""
-        deadline = time.monotonic() + seconds
-        (timer := threading.Timer(seconds, self.process.kill)).start()
-        try:
-            yield
-        except ConnectionError:
-            if time.monotonic() < deadline:
-                raise
-        finally:
-            timer.cancel()
-        if time.monotonic() >= deadline:
-            self.process.kill()
-            self.process.wait()
-            raise TimeoutError(f"no answer in {seconds:.0f} s from {self.process.args!r}")
 
 
 @contextmanager

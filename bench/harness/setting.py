@@ -32,7 +32,6 @@ class Setting:
     threads: int
     chosen_model: str | None
     prompt_file: str | None
-    limit: float  # seconds
     openvino: Path | None  # a Python that has it
     release: Path | None  # likewise
     only: Sequence[str] = ()  # the cases that were named after the part

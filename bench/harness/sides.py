@@ -114,28 +114,20 @@ def short_talks(setting: Setting) -> list[Conversation]:
 
 
 def converse(
-    setting: Setting, sides: Mapping[str, Side], talks: Sequence[Conversation], max_tokens: int
+    sides: Mapping[str, Side], talks: Sequence[Conversation], max_tokens: int
 ) -> dict[str, list[Turn]]:
-    """The sides alternate turn by turn, and each goes on from its own replies. One that passes the
-    time limit is killed, and left out of the result."""
+    """The sides alternate turn by turn, and each goes on from its own replies."""
     turns: dict[str, list[Turn]] = {name: [] for name in sides}
     order = list(sides)
     for opening, questions in talks:
         histories = {name: list(opening) for name in sides}
         for question in questions:
-            for name in [name for name in order if name in turns]:
-                history, left = histories[name], setting.limit - wait_s(turns[name])
-                history.append({"role": "user", "content": question})
-                try:
-                    with sides[name].child.limited(left):
-                        turns[name].append(turn := sides[name].answer(history, max_tokens))
-                except TimeoutError:
-                    print(f"{name} was stopped after {setting.limit:.0f} s", file=sys.stderr)
-                    del turns[name]
-                else:
-                    history.append({"role": "assistant", "content": turn.text})
-                    note = "{}: read {} in {:.1f} s, and wrote {} more in {:.1f} s"
-                    print(note.format(name, *turn[1:]), file=sys.stderr)
+            for name in order:
+                histories[name].append({"role": "user", "content": question})
+                turns[name].append(turn := sides[name].answer(histories[name], max_tokens))
+                histories[name].append({"role": "assistant", "content": turn.text})
+                note = "{}: read {} in {:.1f} s, and wrote {} more in {:.1f} s"
+                print(note.format(name, *turn[1:]), file=sys.stderr)
             order.reverse()
     return turns
 
@@ -154,6 +146,6 @@ def mean_speed(turns: Sequence[Turn]) -> float:
     return geometric_mean(speed([turn]) for turn in turns if turn.tokens > 0)
 
 
-def require_same_text(*sides: Sequence[Turn] | None) -> None:
-    if len({tuple(turn.text for turn in turns) for turns in sides if turns}) > 1:
+def require_same_text(*sides: Sequence[Turn]) -> None:
+    if len({tuple(turn.text for turn in turns) for turns in sides}) > 1:
         sys.exit("speculation has changed a reply")

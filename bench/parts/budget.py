@@ -19,7 +19,7 @@ def _speeds(
         str(n): sides.kapitsa(setting, model, {"rows": n}, **loading) for n in (*_SIZES, None)
     }
     with sides.warmed_up(setting, wanted) as ready:
-        turns = sides.converse(setting, ready, talks, setting.size(64, 3))
+        turns = sides.converse(ready, talks, setting.size(64, 3))
     sides.require_same_text(*turns.values())
     *fixed, chosen = (sides.mean_speed(turns[name]) for name in wanted)
     return [*fixed, chosen, chosen / max(fixed)]

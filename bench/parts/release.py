@@ -41,7 +41,7 @@ def measure(setting: Setting) -> Iterator[Table]:
             for timer in timers:
                 new, old = in_turns([partial(timer, side) for side in ready.values()], count)
                 row.append(median(before / now for now, before in zip(new, old, strict=True)))
-            turns = sides.converse(setting, ready, sides.short_talks(setting), setting.size(96, 4))
+            turns = sides.converse(ready, sides.short_talks(setting), setting.size(96, 4))
         row.append(sides.mean_speed(turns["new"]) / sides.mean_speed(turns["old"]))
         columns = ["Model", f"Prompt of {tokens}", "1 row", "16 rows", "Default decoding"]
         yield Table(label(model), "Speed over the last release's, both at q4:", columns, [row])

@@ -44,17 +44,15 @@ def _table(setting: Setting, model: str, cases: list[tuple[str, str, str]]) -> T
             wanted[name] = sides.llama_cpp(setting, gguf, tokenizer, *flags)
     tokens = setting.size(96, 4)
     with sides.warmed_up(setting, wanted) as ready:
-        turns = sides.converse(setting, ready, sides.short_talks(setting), tokens)
+        turns = sides.converse(ready, sides.short_talks(setting), tokens)
     sides.require_same_text(*(turns[name] for name in turns if name.startswith("Kapitsa")))
 
     rows: list[list[Cell]] = []
     for name, weights, _ in cases:
-        if (done := turns.get(name)) is None:
-            rows.append([name, weights, kl(model, weights), "Stopped", None, None])
-            continue
+        done = turns[name]
         long = [turn for turn in done if turn.prompt_tokens >= _LONG_PROMPT]
         reading = passes.ratio(sum(t.prompt_tokens for t in long), sum(t.prompt_s for t in long))
-        gain = sides.mean_speed(turns.get("Kapitsa", done)) / sides.mean_speed(done)
+        gain = sides.mean_speed(turns["Kapitsa"]) / sides.mean_speed(done)
         rows.append([name, weights, kl(model, weights), sides.mean_speed(done), gain, reading])
     return Table(
         label(model),

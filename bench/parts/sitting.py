@@ -11,15 +11,14 @@ from parts.quality import kl
 
 # The sides of a table alternate, and are compared with its first. Each case has a row's name.
 _TABLES = {
-    "q4": {
+    "at q4": {
         "default": "Kapitsa",
         "plain": "Kapitsa, plain",
         "release": "The release",
         "llama.cpp": "llama.cpp, n-grams",
         "llama.cpp-kv8": "llama.cpp, n-grams, 8-bit KV",
     },
-    "Q4_K_M": {"file": "Kapitsa from the file", "file-release": "The release from the file"},
-    "AVX2": {"avx2": "Kapitsa with AVX2", "avx2-plain": "Kapitsa with AVX2, plain"},
+    "with only AVX2": {"avx2": "Kapitsa with AVX2", "avx2-plain": "Kapitsa with AVX2, plain"},
 }
 _LATER_TOKENS = 2048  # of context, for all that follows the code
 _COLUMNS = ["Side", "KL", "Wait, s", "Prompts, s", "Decoding, tok/s"]
@@ -32,44 +31,32 @@ def _side(setting: Setting, model: str, case: str) -> AbstractContextManager[sid
         flags += ["-fa", "on", *(["-ctk", "q8_0", "-ctv", "q8_0"] if "kv8" in case else [])]
         gguf = setting.gguf(model, FASTEST)
         return sides.llama_cpp(setting, gguf, setting.tokenizer(model), *flags)
-    return sides.kapitsa(
-        setting,
-        setting.gguf(model, "Q4_K_M") if "file" in case else model,
-        release="release" in case,
-        variables={"KAPITSA_ISA": "avx2"} if "avx2" in case else {},
-        draft="none" if "plain" in case else "auto",
-    )
-
-
-def _kl(model: str, case: str) -> Cell:
-    if case == "release":
-        return None  # its q4 is another
-    return kl(model, "Q4_K_M" if "file" in case else FASTEST if "llama" in case else "q4")
+    variables = {"KAPITSA_ISA": "avx2"} if "avx2" in case else {}
+    draft = "none" if "plain" in case else "auto"
+    return sides.kapitsa(setting, model, None, case == "release", variables, draft=draft)
 
 
 def _rows(setting: Setting, model: str, cases: Mapping[str, str]) -> Iterator[list[Cell]]:
     talk = long_work.sitting(setting.tokenizer(model), long_work.context(setting))
     with sides.warmed_up(setting, {case: _side(setting, model, case) for case in cases}) as ready:
-        turns = sides.converse(setting, ready, [talk], setting.size(128, 4))
-    sides.require_same_text(*(turns[c] for c in turns if "release" not in c and "llama" not in c))
-    ours = turns.get(next(iter(cases)))
-    for case, name in cases.items():
-        cells: list[Cell] = [f"Stopped at {setting.limit:.0f}", None, None, None, None]
-        if done := turns.get(case):
-            wait, speed = sides.wait_s(done), sides.speed(done)
-            cells = [wait, sum(turn.prompt_s for turn in done), speed]
-            cells += [wait / sides.wait_s(ours), sides.speed(ours) / speed] if ours else [None] * 2
-        yield [name, _kl(model, case), *cells]
+        turns = sides.converse(ready, [talk], setting.size(128, 4))
+    sides.require_same_text(*(turns[c] for c in turns if c != "release" and "llama" not in c))
+    ours = turns[next(iter(cases))]
+    for case, done in turns.items():
+        # The release's q4 has other weights, whose KL is not measured.
+        loss = None if case == "release" else kl(model, FASTEST if "llama" in case else "q4")
+        wait, speed = sides.wait_s(done), sides.speed(done)
+        ratios = [wait / sides.wait_s(ours), sides.speed(ours) / speed]
+        yield [cases[case], loss, wait, sum(turn.prompt_s for turn in done), speed, *ratios]
 
 
 def measure(setting: Setting) -> Iterator[Table]:
     model, known = setting.model(LONG), [case for cases in _TABLES.values() for case in cases]
-    without = [case for case in known if "release" in case and setting.release is None]
-    chosen = setting.cases([case for case in known if case not in without], without)
+    others = ["llama.cpp-kv8"] if setting.release else ["llama.cpp-kv8", "release"]
+    chosen = setting.cases([case for case in known if case not in others], others)
     for name, cases in _TABLES.items():
         if {*cases} & {*chosen}:
             wanted = {c: cases[c] for at, c in enumerate(cases) if at == 0 or c in chosen}
-            caption = f"{label(model)} on {long_work.context(setting):,} tokens of code, "
-            caption += {"q4": "at q4", "Q4_K_M": "from Q4_K_M", "AVX2": "with only AVX2"}[name]
-            title = label(model) if name == "q4" else f"{label(model)}, {name}"
-            yield Table(title, f"{caption}:", _COLUMNS, list(_rows(setting, model, wanted)))
+            caption = f"{label(model)} on {long_work.context(setting):,} tokens of code, {name}:"
+            title = label(model) if "default" in cases else f"{label(model)}, AVX2"
+            yield Table(title, caption, _COLUMNS, list(_rows(setting, model, wanted)))
