@@ -6,6 +6,7 @@ import io
 import json
 import shutil
 import signal
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -255,3 +256,16 @@ def test_an_edited_output_stays_an_emptied_one_returns_and_a_deleted_one_starts_
 def test_a_table_needs_a_prompt_and_a_workbook_saving_as_one(kapitsa_command, tiny):
     kapitsa_command("batch", tiny, "in.CSV", OUT).assert_fails_with("add a prompt")
     kapitsa_command("batch", tiny, "in.xlsx", OUT).assert_fails_with("CSV UTF-8")
+
+
+def test_a_table_is_never_held_in_memory(batch):
+    assert batch(CLEAN, out="first.csv").status == 0  # which converts, and imports what it needs
+    text = b"city,country,note\n" + b"Lima,Peru,%s\n" % (b"a note " * 10_000) * 1000
+    tracemalloc.start()
+    try:
+        assert batch(text, "--max-tokens=1").status == 0
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert OUT.stat().st_size > len(text)
+    assert peak < len(text) / 2
