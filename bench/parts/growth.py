@@ -7,11 +7,6 @@ from harness.results import Cell, Table
 from harness.setting import LONG, Setting, label
 
 
-def _kv_share(setting: Setting, model: str, tokens: int) -> float:
-    chosen, wide = (setting.load(model, kv=kv) for kv in ("auto", "f16"))
-    return chosen.model.kv_bytes(chosen.backend, tokens) / wide.model.kv_bytes(wide.backend, tokens)
-
-
 def measure(setting: Setting) -> Iterator[Table]:
     model = setting.model(LONG)
     rows: list[list[Cell]] = []
@@ -25,17 +20,7 @@ def measure(setting: Setting) -> Iterator[Table]:
             after = side.child.resident_bytes()
             plain = side.answer(messages, count, speculate=False)
         speeds = [turn.prompt_tokens / turn.prompt_s, sides.speed([turn]), sides.speed([plain])]
-        rows.append([tokens, *speeds, (after - before) / 1e6, _kv_share(setting, model, tokens)])
-    yield Table(
-        "growth",
-        f"The first turn of that sitting on {label(model)}, at other lengths:",
-        [
-            "Context",
-            "Prompt, tok/s",
-            "Decoding, tok/s",
-            "Plain, tok/s",
-            "Added memory, MB",
-            "KV over 16-bit",
-        ],
-        rows,
-    )
+        rows.append([tokens, *speeds, (after - before) / 1e6])
+    caption = f"The first turn of that sitting on {label(model)}, at other lengths:"
+    columns = ["Context", "Prompt, tok/s", "Decoding, tok/s", "Plain, tok/s", "Added memory, MB"]
+    yield Table("growth", caption, columns, rows)
