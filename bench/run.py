@@ -45,7 +45,7 @@ def _unwind_on_termination() -> None:
 
 def _measure(part: str, setting: Setting, save: bool) -> None:
     _unwind_on_termination()
-    sys.path.append(str(results.ROOT / "tests"))  # for the drafters' reference code
+    sys.path.append(str(results.ROOT / "tests"))  # whose `support` helps to build models
     origin = results.origin(setting.threads)
     for table in importlib.import_module(f"parts.{part}").measure(setting):
         entry = table.entry() | origin

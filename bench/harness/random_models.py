@@ -2,12 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import gguf
 import numpy as np
+from gguf import GGUFValue, GGUFValueType
 
+from support.bonsai import as_tensor, hadamard_keys
+from support.gguf_files import Contents
+
+_Q4_0 = gguf.GGMLQuantizationType.Q4_0
 _HEAD, _DELTA_HEAD, _KEY_HEADS, _TAPS, _INTERVAL = 256, 128, 16, 4, 4
 # Of Qwen4 alone.
 _STREAMS, _RANK, _INDEX_HEADS, _INDEX_SIZE = 4, 320, 4, 256
@@ -121,32 +127,35 @@ def _tensors(shape: Shape) -> Iterator[tuple[str, tuple[int, ...]]]:
         yield from ((f"blk.{layer}.{name}", size) for name, size in sizes.items())
 
 
-def _add_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:
-    writer.add_block_count(shape.layers)
-    writer.add_context_length(32768 if shape.table_bytes else 4096)
-    writer.add_embedding_length(shape.hidden)
-    writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(shape.kv_heads)
-    writer.add_key_length(_HEAD)
-    writer.add_value_length(_HEAD)
-    writer.add_layer_norm_rms_eps(1e-6)
-    writer.add_rope_freq_base(1e7)
-    writer.add_rope_dimension_count(_HEAD // 4)
-    writer.add_rope_dimension_sections([11, 11, 10, 0])
-    writer.add_ssm_conv_kernel(_TAPS)
-    writer.add_ssm_state_size(_DELTA_HEAD)
-    writer.add_ssm_group_count(_KEY_HEADS)
-    writer.add_ssm_time_step_rank(shape.value_heads)
-    writer.add_ssm_inner_size(shape.value_heads * _DELTA_HEAD)
-    writer.add_uint32(f"{writer.arch}.full_attention_interval", _INTERVAL)
-    if shape.experts:
-        writer.add_expert_count(shape.experts)
-        writer.add_expert_used_count(shape.experts_used)
-        writer.add_expert_feed_forward_length(shape.feed_forward)
-        writer.add_expert_shared_feed_forward_length(shape.feed_forward)
-    else:
-        writer.add_feed_forward_length(shape.feed_forward)
-    writer.add_vocab_size(shape.vocabulary)
+def _keys(shape: Shape) -> dict[str, Any]:
+    """Without the architecture's name, which precedes them in the file."""
+    experts = {
+        "expert_count": shape.experts,
+        "expert_used_count": shape.experts_used,
+        "expert_feed_forward_length": shape.feed_forward,
+        "expert_shared_feed_forward_length": shape.feed_forward,
+    }
+    return {
+        "block_count": shape.layers,
+        "context_length": 32768 if shape.table_bytes else 4096,
+        "embedding_length": shape.hidden,
+        "vocab_size": shape.vocabulary,
+        "attention.head_count": shape.heads,
+        "attention.head_count_kv": shape.kv_heads,
+        "attention.key_length": _HEAD,
+        "attention.value_length": _HEAD,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "rope.freq_base": 1e7,
+        "rope.dimension_count": _HEAD // 4,
+        "rope.dimension_sections": [11, 11, 10, 0],
+        "ssm.conv_kernel": _TAPS,
+        "ssm.state_size": _DELTA_HEAD,
+        "ssm.group_count": _KEY_HEADS,
+        "ssm.time_step_rank": shape.value_heads,
+        "ssm.inner_size": shape.value_heads * _DELTA_HEAD,
+        "full_attention_interval": _INTERVAL,
+        **(experts if shape.experts else {"feed_forward_length": shape.feed_forward}),
+    }
 
 
 class _Repeated(np.ndarray[Any, Any]):
@@ -157,107 +166,77 @@ class _Repeated(np.ndarray[Any, Any]):
             file.write(self[0].tobytes())
 
 
-def _add_qwen4_table_and_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:
-    """The table is Q4_0, and repeats a few thousand random rows."""
-    width = shape.hidden // _TABLE_HEADS
-    values = np.random.default_rng(0).normal(size=(_REPEATED_ROWS, width)).astype(np.float32)
-    rows = gguf.quantize(values, gguf.GGMLQuantizationType.Q4_0)
+def _qwen4_table(shape: Shape) -> tuple[Any, ...]:
+    """It is Q4_0, and repeats a few thousand random rows."""
+    values = np.random.default_rng(0).normal(size=(_REPEATED_ROWS, shape.hidden // _TABLE_HEADS))
+    rows = gguf.quantize(values.astype(np.float32), _Q4_0)
     copies = shape.table_bytes // rows.nbytes + 1
     table = np.broadcast_to(rows, (copies, *rows.shape)).view(_Repeated)
-    whole, size = (copies * len(rows), rows.shape[1]), copies * len(rows) // _TABLE_HEADS
-    writer.add_tensor("per_layer_token_embd.weight", table, whole, gguf.GGMLQuantizationType.Q4_0)
-    for key, value in {
+    return table, _Q4_0, (copies * len(rows), rows.shape[1])
+
+
+def _qwen4_keys(shape: Shape, table_rows: int) -> dict[str, Any]:
+    wide = partial(GGUFValue, type=GGUFValueType.ARRAY, sub_type=GGUFValueType.UINT64)
+    size, attends = table_rows // _TABLE_HEADS, shape.attention_layers
+    return {
         "hyper_connection.count": _STREAMS,
         "hyper_connection.low_rank": _RANK,
         "attention.indexer.head_count": _INDEX_HEADS,
         "attention.indexer.key_length": _INDEX_SIZE,
         "attention.indexer.top_k": 2048,
-        "embedding_length_per_layer_input": width,
+        "attention.compress_ratios": [4 * (layer in attends) for layer in range(shape.layers)],
+        "embedding_length_per_layer_input": shape.hidden // _TABLE_HEADS,
         "ple.ngram_size": 3,
         "ple.heads_per_ngram": _TABLE_HEADS // 2,
         "ple.conv_kernel": _TAPS,
         "ple.eos_token_id": 0,
-    }.items():
-        writer.add_uint32(f"{writer.arch}.{key}", value)
-    ratios = [4 * (layer in shape.attention_layers) for layer in range(shape.layers)]
-    writer.add_array(f"{writer.arch}.attention.compress_ratios", ratios)
-    writer.add_array(f"{writer.arch}.ple.layers", [_TABLE_LAYER])
-    for key, numbers in {
-        "layer_multipliers": [3**27, 5**19, 7**15],
-        "head_offsets": [head * size for head in range(_TABLE_HEADS)],
-        "head_vocab_sizes": [size - head for head in range(_TABLE_HEADS)],
-    }.items():
-        kinds = gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64
-        writer.add_key_value(f"{writer.arch}.ple.{key}", numbers, *kinds)
+        "ple.layers": [_TABLE_LAYER],
+        "ple.layer_multipliers": wide([3**27, 5**19, 7**15]),
+        "ple.head_offsets": wide([head * size for head in range(_TABLE_HEADS)]),
+        "ple.head_vocab_sizes": wide([size - head for head in range(_TABLE_HEADS)]),
+    }
 
 
-def _add_ternary(writer: gguf.GGUFWriter, name: str, size: tuple[int, ...], scale: float) -> None:
-    fours = [byte for byte in range(256) if not byte & byte >> 1 & 0x55]  # with no code of 3
-    count = size[0] * size[1] // 64
-    picks = np.random.default_rng(list(name.encode())).integers(0, 81, (count, 18), np.uint8)
-    blocks = np.array(fours, np.uint8)[picks]
-    blocks[:, :2] = np.array([scale / 0.82], np.float16).view(np.uint8)  # digits spread by 0.82
-    # The gguf package lacks the type, but takes any number and shape for an array of int8.
-    writer.add_tensor(name, blocks.view(np.int8), size, cast(gguf.GGMLQuantizationType, 42))
-
-
-def _add_rotations(writer: gguf.GGUFWriter, widths: dict[str, int]) -> None:
-    distinct = sorted({*widths.values()})
-    for key, value in {
-        "transform": "normalized-sylvester-walsh-hadamard",
-        "axis": "input-last-dimension",
-        "sign_mode": "explicit",
-        "sign_widths": distinct,
-        "sign_values": np.random.default_rng(0).choice([-1, 1], sum(distinct)).tolist(),
-        "weight_names": [name for name in widths if name != "token_embd.weight"],
-        "inverse_weight_names": ["token_embd.weight"],
-        "gdn_v_grouped": True,
-    }.items():
-        writer.add_key_value(f"prism.hadamard.{key}", value, gguf.GGUFValueType.get_type(value))
-    writer.add_uint32("prism.hadamard.version", 1)
-    writer.add_uint32("prism.hadamard.block_size", 1024)
+def _tensor(name: str, size: tuple[int, ...], ternary: bool, random: np.random.Generator) -> Any:
+    """As Contents holds it. Weights have a mean of zero and keep the size of their input, so that
+    tokens stay distinct and rows spread over the experts."""
+    spread = 1 if name == "token_embd.weight" else size[-1] ** -0.5
+    if "_norm" in name:
+        return np.ones(size, np.float32), None
+    if name.endswith("ssm_a"):
+        return -random.uniform(0.01, 1, size).astype(np.float32), None
+    if len(size) == 1 or "conv1d" in name or "gate_inp" in name:
+        return random.normal(0, spread, size).astype(np.float32), None
+    if "indexer" in name or (ternary and name.endswith(("alpha.weight", "beta.weight"))):
+        return random.normal(0, spread, size).astype(np.float16), None
+    if ternary:
+        fours = [byte for byte in range(256) if not byte & byte >> 1 & 0x55]  # with no code of 3
+        own, count = np.random.default_rng(list(name.encode())), size[0] * size[1] // 64
+        blocks = np.array(fours, np.uint8)[own.integers(0, 81, (count, 18), np.uint8)]
+        blocks[:, :2] = np.array([spread / 0.82], np.float16).view(np.uint8)  # the digits' spread
+        return as_tensor("Q2_0", blocks, size)
+    blocks = random.integers(0, 256, (*size[:-1], size[-1] // 32, 18), np.uint8)
+    scales = np.array([-spread / 4.6, spread / 4.6], np.float16)  # the codes spread by 4.6
+    blocks[..., :2] = random.choice(scales, (*blocks.shape[:-1], 1)).view(np.uint8)
+    return blocks.reshape(*size[:-1], -1), _Q4_0
 
 
 def file(shape: Shape, folder: Path) -> Path:
-    """It is written once. Weights have a mean of zero and keep the size of their input, so that
-    tokens stay distinct and rows spread over the experts."""
+    """It is written once."""
     if (path := folder / f"random-{shape.name}.gguf").exists():
         return path
-    random = np.random.default_rng(0)
-    partial = path.with_suffix(".partial")
     architecture = "qwen4exp" if shape.table_bytes else "qwen35moe" if shape.experts else "qwen35"
-    writer = gguf.GGUFWriter(partial, architecture)
+    keys, tensors, random = _keys(shape), {}, np.random.default_rng(0)
     if shape.table_bytes:
-        _add_qwen4_table_and_metadata(writer, shape)
-    _add_metadata(writer, shape)
-    writer.add_tokenizer_model("no_vocab")
-    rotated = {}
-    for name, size in _tensors(shape):
-        spread = size[-1] ** -0.5
-        if "_norm" in name:
-            writer.add_tensor(name, np.ones(size, np.float32))
-        elif name.endswith("ssm_a"):
-            writer.add_tensor(name, -random.uniform(0.01, 1, size).astype(np.float32))
-        elif len(size) == 1 or "conv1d" in name or "gate_inp" in name:
-            writer.add_tensor(name, random.normal(0, spread, size).astype(np.float32))
-        elif "indexer" in name or (
-            shape.ternary and name.endswith(("alpha.weight", "beta.weight"))
-        ):
-            writer.add_tensor(name, random.normal(0, spread, size).astype(np.float16))
-        elif shape.ternary:
-            _add_ternary(writer, name, size, 1 if name == "token_embd.weight" else spread)
-            rotated[name] = size[-1]
-        else:
-            blocks = random.integers(0, 256, (*size[:-1], size[-1] // 32, 18), np.uint8)
-            scale = (1 if name == "token_embd.weight" else spread) / 4.6  # codes spread by 4.6
-            scales = random.choice(np.array([-scale, scale], np.float16), (*blocks.shape[:-1], 1))
-            blocks[..., :2] = scales.view(np.uint8)
-            data = blocks.reshape(*size[:-1], -1)
-            writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType.Q4_0)
-    if rotated:
-        _add_rotations(writer, rotated)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return partial.replace(path)
+        _, _, (rows, _) = tensors["per_layer_token_embd.weight"] = _qwen4_table(shape)
+        keys |= _qwen4_keys(shape, rows)
+    tensors |= {name: _tensor(name, size, shape.ternary, random) for name, size in _tensors(shape)}
+    keys = {f"{architecture}.{key}": value for key, value in keys.items()}
+    if shape.ternary:
+        widths = {name: size[-1] for name, size in _tensors(shape) if tensors[name][1]}
+        keys |= hadamard_keys([*widths], 1024, sorted({*widths.values()}), grouped=True)
+    # llama.cpp takes a single integer only if it is unsigned.
+    keys |= {key: GGUFValue(n, GGUFValueType.UINT32) for key, n in keys.items() if type(n) is int}
+    contents = Contents(architecture, keys | {"tokenizer.ggml.model": "no_vocab"}, tensors)
+    contents.write(unfinished := path.with_suffix(".partial"))
+    return unfinished.replace(path)

@@ -111,11 +111,13 @@ def bonsai_gguf(model, kinds=("Q2_0",), block=128, signed=True, grouped=True, **
             model.get_parameter(parameter).detach().numpy().ravel()[to] = weights[: len(at)]
             weights = weights[len(at) :]
     if block:
-        contents.metadata |= _metadata(rotated, block, sorted(widths) if signed else [], grouped)
+        contents.metadata |= hadamard_keys(
+            rotated, block, sorted(widths) if signed else [], grouped
+        )
     return contents, quantized
 
 
-def _metadata(rotated, block, widths, grouped):
+def hadamard_keys(rotated, block, widths, grouped):
     tied = "output.weight" not in rotated
     keys = {
         "version": 1 + tied,

@@ -68,7 +68,7 @@ class Contents:
     """Change them, and then write them."""
 
     architecture: str
-    metadata: dict
+    metadata: dict  # a GGUFValue keeps its type, and other values get the usual one
     tensors: dict  # by name: the data, its type if that is not f32, and perhaps its shape
 
     def set(self, key, value):
@@ -77,7 +77,10 @@ class Contents:
     def write(self, path, **options):
         writer = gguf.GGUFWriter(path, self.architecture, **options)
         for key, value in self.metadata.items():
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            if isinstance(value, gguf.GGUFValue):
+                writer.add_key_value(key, value.value, value.type, value.sub_type)
+            else:
+                writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         for name, (data, kind, *shape) in self.tensors.items():
             writer.add_tensor(name, data, *shape, raw_dtype=kind)
         writer.write_header_to_file()
