@@ -9,8 +9,7 @@ from typing import Any
 from harness.results import Table
 from harness.setting import Setting, label
 from harness.sides import TEMPLATE
-from kapitsa import Reply
-from kapitsa._cli.bench.comparison import warmed_up
+from kapitsa._cli.bench.comparison import Pair, summarize, warmed_up
 from kapitsa._cli.prompts import as_prompt
 from kapitsa._engine.runtime import Runtime
 
@@ -38,10 +37,7 @@ _CASES: dict[str, tuple[str, Sequence[str], str, dict[str, Any]]] = {
     "prediction": ("A prediction with a wrong word in 30", _PROSE, "auto", {}),
     "useless": ("A useless prediction", _PROSE, "auto", {"prediction": _UNRELATED * 8}),
 }
-
-
-def _speed(replies: Sequence[Reply]) -> float:
-    return sum(len(r.tokens) - 1 for r in replies) / sum(r.stats.decode_s for r in replies)
+_COLUMNS = ["Work", "Tokens a round", "Compared with", "Speed over that"]
 
 
 def _nearly(runtime: Runtime, text: str, options: dict[str, Any]) -> str:
@@ -53,23 +49,20 @@ def measure(setting: Setting) -> Iterator[Table]:
     model = setting.model()
     loaded = {draft: setting.load(model, draft) for draft in _BASES}
     common: Any = {"temperature": 0, "max_tokens": setting.size(96, 4), **TEMPLATE}
+    caption = f"{label(model)} with its default drafters, on a few prompts of each kind:"
     for name in setting.cases(list(_CASES)):
         work, texts, base, options = _CASES[name]
         default, other = (
             loaded[d].fresh() if setting.smoke or d == "none" else warmed_up(loaded[d], common)
             for d in ("auto", base)
         )
-        ours, theirs = [], []
+        pairs = []
         for text in texts:
             prompt, own = as_prompt(default, text), common | options
             if name == "prediction":
                 own["prediction"] = _nearly(loaded["auto"], text, common)
-            ours.append(default.generate(prompt, own))
-            theirs.append(other.generate(prompt, own | {"prediction": None}))
-        per_round = sum(len(r.tokens) - 1 for r in ours) / sum(r.stats.rounds for r in ours)
-        yield Table(
-            name,
-            f"{label(model)} with its default drafters, on a few prompts of each kind:",
-            ["Work", "Tokens a round", "Compared with", "Speed over that"],
-            [[work, per_round, _BASES[base], _speed(ours) / _speed(theirs)]],
-        )
+            ours = default.generate(prompt, own)
+            pairs.append(Pair(name, other.generate(prompt, own | {"prediction": None}), ours))
+        found = summarize(pairs)["overall"]
+        row = [work, found["speculative"]["tokens_per_round"], _BASES[base], found["speedup"]]
+        yield Table(name, caption, _COLUMNS, [row])
