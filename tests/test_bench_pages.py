@@ -24,8 +24,7 @@ def test_a_page_shows_the_results_file(page):
 
 
 def test_the_chart_shows_the_results_file():
-    data = pages.chart_data(results.load())
-    assert data in pages.CHART.read_text() if data else not pages.CHART.exists(), STALE
+    assert pages.chart_data(results.load()) in pages.CHART.read_text(), STALE
 
 
 def test_each_part_has_one_place_and_each_result_a_part():

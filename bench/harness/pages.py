@@ -72,19 +72,12 @@ def _headline(found: Results) -> str:
                 plain = sides.get("Kapitsa, plain", {}).get(ratio)
                 rows.append([f"{model}, {work}", peer[ratio], plain, ours["KL"], peer.get("KL")])
     columns = ["Work", "Speed over llama.cpp's", "Over our plain decoding", "Our KL", "Its KL"]
-    return (
-        table({"columns": columns, "rows": rows}, found) if rows else "Not measured on this code."
-    )
+    return table({"columns": columns, "rows": rows}, found)
 
 
-def chart_data(found: Results) -> str | None:
+def chart_data(found: Results) -> str:
     """The chart's file holds this as its description, which shows whether it is up to date."""
-    entry = found.get("rows", {}).get("rows")
-    return json.dumps([row[:3] for row in entry["rows"]]) if entry else None
-
-
-def _chart(found: Results) -> str:
-    return f"![The time of a pass against its rows]({CHART.name})" if chart_data(found) else ""
+    return json.dumps(found["rows"]["rows"]["rows"])
 
 
 def _draw(data: str) -> None:
@@ -103,17 +96,14 @@ def _draw(data: str) -> None:
         figure.savefig(CHART, metadata={"Date": None, "Creator": None, "Description": data})
 
 
-_SUMMARIES = {"origins": _origins, "headline": _headline, "chart": _chart}
+_SUMMARIES = {"origins": _origins, "headline": _headline}
 
 
 def filled(text: str, found: Results) -> str:
     def block(name: str) -> str:
         if name in _SUMMARIES:
             return _SUMMARIES[name](found)
-        return (
-            _tables(found.get(name, {}).values(), found)
-            or f"The part `{name}` has not been measured on this code."
-        )
+        return _tables(found.get(name, {}).values(), found) or "This has not been measured."
 
     return BLOCK.sub(lambda match: f"{match[1]}{block(match[2])}\n{match[3]}", text)
 
@@ -123,5 +113,5 @@ def write() -> None:
     for page in PAGES:
         if (new := filled(old := page.read_text("utf-8"), found)) != old:
             page.write_text(new, "utf-8")
-    if (data := chart_data(found)) and not (CHART.exists() and data in CHART.read_text("utf-8")):
+    if (data := chart_data(found)) not in CHART.read_text("utf-8"):
         _draw(data)

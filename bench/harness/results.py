@@ -4,12 +4,12 @@ import datetime
 import json
 import platform
 import re
-import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from harness.processes import run
 from kapitsa._base.whole_files import write_whole
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -45,13 +45,9 @@ class Table:
         return {"caption": self.caption, "columns": list(self.columns), "rows": rows}
 
 
-def _output(*command: str) -> str:
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip()
-
-
 def _processor() -> str:
     if platform.system() == "Darwin":
-        return _output("sysctl", "-n", "machdep.cpu.brand_string")
+        return run("sysctl", "-n", "machdep.cpu.brand_string").strip()
     # A virtual machine may give several generations one name.
     text = Path("/proc/cpuinfo").read_text()
     named = re.search(r"cpu family\s*: (\d+).*?model name\s*: ([^\n]*)", text, re.DOTALL)
@@ -59,8 +55,8 @@ def _processor() -> str:
 
 
 def origin(threads: int) -> Entry:
-    changed = _output("git", "status", "--porcelain", "bench", "csrc", "metal", "python")
-    commit = _output("git", "rev-parse", "--short=7", "HEAD") + (" with changes" if changed else "")
+    changed = run("git", "status", "--porcelain", "bench", "csrc", "metal", "python", cwd=ROOT)
+    commit = run("git", "rev-parse", "HEAD", cwd=ROOT)[:7] + (" with changes" if changed else "")
     date = datetime.date.today().isoformat()
     return {"commit": commit, "date": date, "processor": _processor(), "threads": threads}
 
