@@ -50,24 +50,16 @@ class Llama:
         """The model as llama.cpp's own tools convert it for people to download. With "-pure" after
         the kind, every matrix has that type, the head too."""
         path = self.models / f"{model.replace('/', '--')}-{kind}.gguf"
-        if not path.exists():
-            partial, plain = path.with_suffix(".partial"), kind.removesuffix("-pure")
-            if kind == "bf16":
-                script = self.tree / "convert_hf_to_gguf.py"
-                run(
-                    sys.executable,
-                    script,
-                    hub.fetch(model),
-                    "--outtype",
-                    kind,
-                    "--outfile",
-                    partial,
-                )
-            else:
-                pure = ["--pure"] if kind != plain else []
-                run(self._bin / "llama-quantize", *pure, self.gguf(model, "bf16"), partial, plain)
-            partial.replace(path)
-        return path
+        if path.exists():
+            return path
+        partial, plain = path.with_suffix(".partial"), kind.removesuffix("-pure")
+        if kind == "bf16":
+            script = self.tree / "convert_hf_to_gguf.py"
+            run(sys.executable, script, hub.fetch(model), "--outtype", kind, "--outfile", partial)
+        else:
+            pure = ["--pure"] if kind != plain else []
+            run(self._bin / "llama-quantize", *pure, self.gguf(model, "bf16"), partial, plain)
+        return partial.replace(path)
 
     @contextmanager
     def probe(self, gguf: Path, flash_attention: str, context: int) -> Iterator[Probe]:
@@ -76,9 +68,8 @@ class Llama:
             flags = [f"-I{self.tree / 'include'}", f"-I{self.tree / 'ggml' / 'include'}"]
             flags += [f"-L{self._bin}", f"-Wl,-rpath,{self._bin}", "-lllama", "-std=c++20"]
             run(os.environ.get("CXX", "c++"), source, *flags, "-o", program)
-        with started(
-            program, gguf, self.threads, flash_attention, context, stderr=DEVNULL
-        ) as child:
+        command = (program, gguf, self.threads, flash_attention, context)
+        with started(*command, stderr=DEVNULL) as child:
             yield Probe(child)
 
     @contextmanager

@@ -77,7 +77,3 @@ class Setting:
         for prompt in read_prompt_set(self.prompt_file):
             firsts.setdefault(prompt.category, prompt)
         return list(firsts.values())[: self.size(None, 2)]
-
-    @property
-    def prompts_in_words(self) -> str:
-        return f"{len(self.prompts())} {'outside' if self.prompt_file else 'built-in'} prompts"

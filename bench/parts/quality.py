@@ -94,10 +94,8 @@ def _references(setting: Setting, model: str) -> Path:
     """A file of the samples and then their unquantised logprobs, which later runs reuse."""
     key = digest(model, setting.smoke, _TEXTS, repr(read_prompt_set(setting.prompt_file)))
     if not (path := setting.llama.models / f"reference-{label(model)}-{key}").exists():
-        samples, exact = (
-            _samples(setting, _load(setting, model, "q8")),
-            _load(setting, model, "none"),
-        )
+        samples = _samples(setting, _load(setting, model, "q8"))
+        exact = _load(setting, model, "none")
         with (partial := Path(f"{path}.partial")).open("wb") as stream:
             pickle.dump(samples, stream)
             for _, sample in samples:

@@ -25,6 +25,7 @@ _OTHER_CASES = {
     "draft": ("llama.cpp, draft model", FASTEST, "ngram-simple,draft-simple"),
 }
 _LONG_PROMPT = 200  # tokens; only these count for the speed of reading
+_COLUMNS = ["Side", "Weights", "KL", "Decoding, tok/s", "Our decoding over it", "Prompts, tok/s"]
 
 
 def _table(setting: Setting, model: str, cases: list[tuple[str, str, str]]) -> Table:
@@ -54,12 +55,9 @@ def _table(setting: Setting, model: str, cases: list[tuple[str, str, str]]) -> T
         reading = passes.ratio(sum(t.prompt_tokens for t in long), sum(t.prompt_s for t in long))
         gain = sides.mean_speed(turns["Kapitsa"]) / sides.mean_speed(done)
         rows.append([name, weights, kl(model, weights), sides.mean_speed(done), gain, reading])
-    return Table(
-        label(model),
-        f"{label(model)} answers {setting.prompts_in_words} with up to {tokens} tokens:",
-        ["Side", "Weights", "KL", "Decoding, tok/s", "Our decoding over it", "Prompts, tok/s"],
-        rows,
-    )
+    prompts = f"{len(setting.prompts())} {'outside' if setting.prompt_file else 'built-in'} prompts"
+    caption = f"{label(model)} answers {prompts} with up to {tokens} tokens:"
+    return Table(label(model), caption, _COLUMNS, rows)
 
 
 def measure(setting: Setting) -> Iterator[Table]:
