@@ -24,9 +24,9 @@ def random_ids(runtime: Runtime, count: int) -> list[int]:
     return random.choices(range(runtime.model.vocabulary), k=count)
 
 
-def _probes(stack: ExitStack, setting: Setting, gguf: Path | None, context: int) -> list[Probe]:
+def _probes(stack: ExitStack, setting: Setting, gguf: Path, context: int) -> list[Probe]:
     probe = setting.llama.probe
-    return [stack.enter_context(probe(gguf, fa, context)) for fa in FLASH_ATTENTION if gguf]
+    return [stack.enter_context(probe(gguf, fa, context)) for fa in FLASH_ATTENTION]
 
 
 def _our_pass(runtime: Runtime, scorer: _core.Scorer, rows: int) -> None:
@@ -36,9 +36,9 @@ def _our_pass(runtime: Runtime, scorer: _core.Scorer, rows: int) -> None:
 
 
 def rows_ms(
-    setting: Setting, runtime: Runtime, gguf: Path | None, sizes: Sequence[int]
-) -> list[tuple[float, float | None]]:
-    """For each number of rows, our milliseconds and, if it has a file to read, llama.cpp's."""
+    setting: Setting, runtime: Runtime, gguf: Path, sizes: Sequence[int]
+) -> list[tuple[float, float]]:
+    """For each number of rows, our milliseconds and llama.cpp's."""
     turns, found = setting.size(5, 1), []
     room = CONTEXT + turns * _PASSES * max(sizes)
     with ExitStack() as stack:
@@ -51,7 +51,7 @@ def rows_ms(
             sides = [partial(median_ms, partial(_our_pass, runtime, scorer, rows), _PASSES)]
             sides += [partial(probe.pass_ms, context, rows, _PASSES) for probe in probes]
             ours, *theirs = map(median, in_turns(sides, turns))
-            found.append((ours, min(theirs, default=None)))
+            found.append((ours, min(theirs)))
     return found
 
 
@@ -93,7 +93,3 @@ def prompt_speeds(setting: Setting, runtime: Runtime, gguf: Path, tokens: int) -
             if done == 2:
                 theirs = dict([min(theirs.items(), key=lambda side: side[1][-1])])
     return [8000 * piece / ms for ms in (ours, *map(sum, theirs.values()))]
-
-
-def ratio(top: float | None, bottom: float | None) -> float | None:
-    return top / bottom if top and bottom else None

@@ -51,6 +51,8 @@ MOE = Shape(
 )
 # A tenth of Qwen4-35B-A3B's layers and of its vocabulary, so that the head keeps its share.
 QWEN4 = replace(MOE, name="Qwen4", layers=4, experts=256, vocabulary=24_832, table_bytes=4 * 10**9)
+# Likewise an eighth of Ternary Bonsai 27B's.
+BONSAI = Shape("Bonsai", 8, 5120, 24, 48, 17408, kv_heads=4, vocabulary=31_040, ternary=True)
 
 
 def _delta_inputs(shape: Shape) -> dict[str, int]:

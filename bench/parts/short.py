@@ -52,7 +52,9 @@ def _table(setting: Setting, model: str, cases: list[tuple[str, str, str]]) -> T
     for name, weights, _ in cases:
         done = turns[name]
         long = [turn for turn in done if turn.prompt_tokens >= _LONG_PROMPT]
-        reading = passes.ratio(sum(t.prompt_tokens for t in long), sum(t.prompt_s for t in long))
+        reading = (
+            sum(t.prompt_tokens for t in long) / sum(t.prompt_s for t in long) if long else None
+        )
         gain = sides.mean_speed(turns["Kapitsa"]) / sides.mean_speed(done)
         rows.append([name, weights, kl(model, weights), sides.mean_speed(done), gain, reading])
     prompts = f"{len(setting.prompts())} {'outside' if setting.prompt_file else 'built-in'} prompts"
