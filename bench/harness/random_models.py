@@ -9,6 +9,7 @@ from typing import Any
 import gguf
 import numpy as np
 from gguf import GGUFValue, GGUFValueType
+from numpy.typing import NDArray
 
 from support.bonsai import as_tensor, hadamard_keys
 from support.gguf_files import Contents
@@ -160,21 +161,11 @@ def _keys(shape: Shape) -> dict[str, Any]:
     }
 
 
-class _Repeated(np.ndarray[Any, Any]):
-    """Copies of one matrix, which NumPy would write a byte at a time."""
-
-    def tofile(self, file: Any, *_: Any, **__: Any) -> None:
-        for _copy in self:
-            file.write(self[0].tobytes())
-
-
-def _qwen4_table(shape: Shape) -> tuple[Any, ...]:
+def _qwen4_table(shape: Shape) -> NDArray[np.uint8]:
     """It is Q4_0, and repeats a few thousand random rows."""
     values = np.random.default_rng(0).normal(size=(_REPEATED_ROWS, shape.hidden // _TABLE_HEADS))
     rows = gguf.quantize(values.astype(np.float32), _Q4_0)
-    copies = shape.table_bytes // rows.nbytes + 1
-    table = np.broadcast_to(rows, (copies, *rows.shape)).view(_Repeated)
-    return table, _Q4_0, (copies * len(rows), rows.shape[1])
+    return np.tile(rows, (shape.table_bytes // rows.nbytes + 1, 1))
 
 
 def _qwen4_keys(shape: Shape, table_rows: int) -> dict[str, Any]:
@@ -230,8 +221,8 @@ def file(shape: Shape, folder: Path) -> Path:
     architecture = "qwen4exp" if shape.table_bytes else "qwen35moe" if shape.experts else "qwen35"
     keys, tensors, random = _keys(shape), {}, np.random.default_rng(0)
     if shape.table_bytes:
-        _, _, (rows, _) = tensors["per_layer_token_embd.weight"] = _qwen4_table(shape)
-        keys |= _qwen4_keys(shape, rows)
+        tensors["per_layer_token_embd.weight"] = (table := _qwen4_table(shape)), _Q4_0
+        keys |= _qwen4_keys(shape, len(table))
     tensors |= {name: _tensor(name, size, shape.ternary, random) for name, size in _tensors(shape)}
     keys = {f"{architecture}.{key}": value for key, value in keys.items()}
     if shape.ternary:
