@@ -19,16 +19,13 @@ FASTEST = "Q4_0-pure"  # of the 4-bit files, and the least accurate
 _START_S = 120
 
 
-@dataclass(frozen=True)
-class Probe:
+class Probe(Child):
     """A loaded model with a text of random tokens."""
-
-    child: Child
 
     def pass_ms(self, keep: int, rows: int, count: int = 1, all_logits: bool = True) -> float:
         """Cuts the text to `keep` tokens, and gives the median time of passes that add to it.
         A recurrent model's text can only be cut to nothing, and otherwise grows."""
-        return float(self.child.ask(f"{keep} {rows} {count} {int(all_logits)}")[0])
+        return float(self.ask(f"{keep} {rows} {count} {int(all_logits)}")[0])
 
 
 @dataclass(frozen=True)
@@ -70,7 +67,7 @@ class Llama:
             run(os.environ.get("CXX", "c++"), source, *flags, "-o", program)
         command = (program, gguf, self.threads, flash_attention, context)
         with started(*command, stderr=DEVNULL) as child:
-            yield Probe(child)
+            yield Probe(child.process)
 
     @contextmanager
     def serve(self, gguf: Path, *options: object) -> Iterator[Server]:

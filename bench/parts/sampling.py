@@ -1,7 +1,6 @@
 """What sampling adds to a token, with a large vocabulary and a model that takes little time."""
 
 import statistics
-import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -9,7 +8,7 @@ from functools import partial
 from harness import random_models
 from harness.results import Table
 from harness.setting import Setting
-from harness.timing import in_turns
+from harness.timing import in_turns, median_ms
 from kapitsa._engine.runtime import Runtime
 
 _SHAPE = replace(
@@ -22,41 +21,30 @@ _SETTINGS: dict[str, dict[str, float]] = {
     "top_p 0.9, a peaked distribution": {"temperature": 1, "top_p": 0.9},
     "top_p 0.9, a flat distribution": {"temperature": 8, "top_p": 0.9},
 }
-_BATCHES = (1, 8)
+_BATCHES, _PASSES = (1, 8), 20
 
 
-def token_ms(runtime: Runtime, options: Mapping[str, float], streams: int, passes: int) -> float:
+def _token_ms(runtime: Runtime, options: Mapping[str, float], streams: int) -> float:
     engine = runtime.builder.build(runtime.context, 0)
     for seed in range(streams):
-        engine.add(
-            runtime.prepare([seed + 1], {"seed": seed, "ignore_eos": True, **options}).request
-        )
+        job = runtime.prepare([seed + 1], {"seed": seed, "ignore_eos": True, **options})
+        engine.add(job.request)
     while len(engine.ready()) < streams:
         engine.step()
-    started = time.perf_counter()
-    for _ in range(passes):
-        engine.step()
-    return 1000 * (time.perf_counter() - started) / (passes * streams)
-
-
-def added_ms(runtime: Runtime, options: Mapping[str, float], streams: int, turns: int) -> float:
-    sides = [
-        partial(token_ms, runtime, each, streams, 20) for each in ({"temperature": 0}, options)
-    ]
-    greedy, sampled = in_turns(sides, turns)
-    return statistics.median(b - a for a, b in zip(greedy, sampled, strict=True))
+    return median_ms(lambda: [engine.step() for _ in range(_PASSES)], 1) / (_PASSES * streams)
 
 
 def measure(setting: Setting) -> Iterator[Table]:
-    path = random_models.file(_SHAPE, setting.llama.models)
-    runtime, turns = setting.load(path), setting.size(21, 1)
+    runtime = setting.load(random_models.file(_SHAPE, setting.llama.models))
+
+    def added_ms(options: Mapping[str, float], streams: int) -> float:
+        sides = [partial(_token_ms, runtime, o, streams) for o in ({"temperature": 0}, options)]
+        greedy, sampled = in_turns(sides, setting.size(21, 1))
+        return statistics.median(b - a for a, b in zip(greedy, sampled, strict=True))
+
     yield Table(
         "sampling",
         f"The time that sampling from {_SHAPE.vocabulary:,} tokens adds to a greedy token:",
         ["Sampling", *(f"{streams} at once, ms" for streams in _BATCHES)],
-        [
-            [name, *(added_ms(runtime, options, streams, turns) for streams in _BATCHES)]
-            for name, options in _SETTINGS.items()
-        ],
+        [[name, *(added_ms(options, n) for n in _BATCHES)] for name, options in _SETTINGS.items()],
     )
-    runtime.close()
