@@ -27,7 +27,7 @@ def _cell(value: Any, found: Results) -> str:
     if isinstance(value, list | tuple):
         return _cell(results.look_up(found, *value), found)
     if isinstance(value, float) and abs(value) < 99.95:
-        return f"{value:.{1 if abs(value) >= 10 else 2 if abs(value) >= 0.3 else 3}f}"
+        return f"{value:.{1 if abs(value) >= 9.995 else 2 if abs(value) >= 0.3 else 3}f}"
     return f"{value:,.0f}" if isinstance(value, int | float) else value or ""
 
 

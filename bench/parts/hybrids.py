@@ -24,7 +24,7 @@ def _tiny(shape: random_models.Shape) -> random_models.Shape:
 
 def measure(setting: Setting) -> Iterator[Table]:
     over = "Over llama.cpp"
-    columns = ["Shape", "Prompt", "Its tok/s", over, "1 row, ms", over, "8 rows, ms", over]
+    columns = ["Shape", "Prompt", "Prompt, tok/s", over, "1 row, ms", over, "8 rows, ms", over]
     for case in setting.cases(list(_CASES)):
         name, shape, tokens = _CASES[case]
         shape, tokens = setting.size((shape, tokens), (_tiny(shape), 64))
