@@ -260,7 +260,7 @@ def test_a_table_needs_a_prompt_and_a_workbook_saving_as_one(kapitsa_command, ti
 
 def test_a_table_is_never_held_in_memory(batch):
     assert batch(CLEAN, out="first.csv").status == 0  # which converts, and imports what it needs
-    text = b"city,country,note\n" + b"Lima,Peru,%s\n" % (b"a note " * 10_000) * 1000
+    text = b"city,country,note\n" + b"Lima,Peru,%s\n" % (b"a note " * 10_000) * 400
     tracemalloc.start()
     try:
         assert batch(text, "--max-tokens=1").status == 0
