@@ -31,7 +31,7 @@ def _token_ms(runtime: Runtime, options: Mapping[str, float], streams: int) -> f
         engine.add(job.request)
     while len(engine.ready()) < streams:
         engine.step()
-    return median_ms(lambda: [engine.step() for _ in range(_PASSES)], 1) / (_PASSES * streams)
+    return sum(median_ms(engine.step, 1) for _ in range(_PASSES)) / (_PASSES * streams)
 
 
 def measure(setting: Setting) -> Iterator[Table]:
