@@ -96,7 +96,7 @@ def measure(setting: Setting) -> Iterator[Table]:
                     endless = {} if feature == "Schema" else {"ignore_eos": True}
                     times = client.send(text, common | endless | options)
                     share = times and 100 * (times[0] / times[1] - 1)
-                    shares.setdefault(f"{feature}, {size}", []).append(share and round(share, 1))
+                    shares.setdefault(f"{feature}, {size}", []).append(share and f"{share:.1f}")
                     print(name, feature, size, times, file=sys.stderr)
 
     caption = f"Percent added to the engine's time, for {tokens} tokens of {label(model)} at q8. "

@@ -24,7 +24,6 @@ void bind_request(py::module_& module) {
       .def_readwrite("presence_penalty", &Sampling::presence_penalty)
       .def_readwrite("frequency_penalty", &Sampling::frequency_penalty)
       .def_readwrite("ratio_rule", &Sampling::ratio_rule)
-      .def_readwrite("keyed_drafts", &Sampling::keyed_drafts)
       .def_readwrite("logit_bias", &Sampling::logit_bias);
   const py::classh<Constraint> constraint(module, "Constraint");
   module.def("python_constraint", make_python_constraint);

@@ -24,7 +24,6 @@ struct Sampling {
   double presence_penalty = 0;    // these two, for tokens in the reply
   double frequency_penalty = 0;
   bool ratio_rule = false;   // keeps the distribution, but not the text of a seed
-  bool keyed_drafts = true;  // drafters add the sampler's noise; turned off only to measure that
   std::map<Token, double> logit_bias = {};
 
   bool by_ratio() const { return ratio_rule && temperature > 0; }

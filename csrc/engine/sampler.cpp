@@ -67,9 +67,7 @@ std::optional<Draw> Sampler::plain_draw(int position, int choices) const {
 
 std::optional<Draw> Sampler::likely_draw(int position) const {
   if (settings_.by_ratio()) return std::nullopt;
-  Draw draw = draw_at(position, kTopChoices);
-  if (!settings_.keyed_drafts) draw.temperature = 0;
-  return draw;
+  return draw_at(position, kTopChoices);
 }
 
 Draw Sampler::draw_at(int position, int choices) const {
@@ -107,7 +105,6 @@ float Sampler::steer(Token token, float logit, int position) const {
   }
   if (settings_.temperature == 0) return logit;
   if (settings_.ratio_rule) return static_cast<float>(logit / settings_.temperature);
-  if (!settings_.keyed_drafts) return logit;
   const GumbelNoise noise(settings_.seed, position);
   return logit + static_cast<float>(settings_.temperature * noise(token));
 }

@@ -158,7 +158,6 @@ class Sampling:
     presence_penalty: float
     frequency_penalty: float
     ratio_rule: bool
-    keyed_drafts: bool
     logit_bias: dict[int, float]
 
 class Constraint: ...

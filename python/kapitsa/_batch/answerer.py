@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from kapitsa import _core
 from kapitsa._base.home import digest
 from kapitsa._batch.output import Result
 from kapitsa._batch.rows import Row
@@ -16,7 +17,7 @@ from kapitsa._engine.runtime import Runtime
 from kapitsa._protocol.models import Model, Models
 from kapitsa._protocol.service import Service, as_api_error
 
-_IN_FLIGHT = 64  # twice what the engine runs at once, so that a free place is filled at once
+_IN_FLIGHT = 2 * _core.MOST_RUNNING  # so that a free place is filled at once
 # Rows come sorted, so only the latest snapshots serve. The memory of the others is better reused.
 _SNAPSHOTS = 16
 _SPEED_OPTIONS = ("rows", "chain", "accept")  # these change no result

@@ -38,7 +38,7 @@ class Prefilled(NamedTuple):
 Delivery = _core.Output | Prefilled | BaseException
 
 # More than the engine runs at once. Each sequence in it takes memory, and time in every step.
-_MOST_ADMITTED = 64
+_MOST_ADMITTED = 2 * _core.MOST_RUNNING
 _TURN_SECONDS = 0.05  # far longer than a pool goes on spinning after its last step
 _EXIT_SECONDS = 10  # that the end of the program waits for a step
 
