@@ -110,7 +110,7 @@ Device::Device(std::string name, int threads, const std::string& notes_file, Tas
           "device must be 'auto', 'cpu' or 'metal', not '", name_, "'");
   require(threads >= 0 && threads <= cpu::kMaxThreads,
           "threads must be from 0 (the usable cores) to ", cpu::kMaxThreads, ", not ", threads);
-  if (name_ == "metal" || (name_ == "auto" && metal::present())) {
+  if (name_ == "metal" || (name_ == "auto" && metal::find_gpu() != metal::Gpu::kNone)) {
     try {
       open_metal(notes_file);
       return;

@@ -102,7 +102,7 @@ struct Driver::State {
 };
 
 // So that without a GPU the tests fail, and do not pass on the CPU alone.
-bool present() { return true; }
+Gpu find_gpu() { return Gpu::kPresent; }
 
 Driver::Driver() : state_(std::make_unique<State>()) {
   check(cudaGetDeviceProperties(&state_->properties, 0));

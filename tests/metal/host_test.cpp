@@ -83,6 +83,7 @@ TEST(host_opening_fails_with_metals_message_and_leaks_nothing) {
   };
   for (const auto& [setting, chosen, message] :
        {Case{"no_device", 1, "no Apple GPU"},
+        {"family", 6, "lacks simdgroup matrices"},
         {"failing_buffer", 2, "cannot make a buffer"},
         {"longest_buffer", 1 << 21, "exceeds the 2.09715 MB of a Metal buffer"},
         {"working_set", 1 << 21, "iogpu.wired_limit_mb"}}) {

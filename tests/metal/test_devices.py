@@ -124,7 +124,7 @@ def check_passing_trouble(folder):
     assert "Metal cannot compile draft.metal" in told
     assert "unknown type name 'an'" in told
 
-    value("broken_product_f32_8").value = 1  # as on a GPU without simdgroup matrices
+    value("broken_product_f32_8").value = 1
     device, told, _ = open_automatically(folder)
     assert device == "cpu"
     assert "Metal cannot be used: Metal cannot compile product_f32_8" in told
@@ -138,6 +138,23 @@ def check_passing_trouble(folder):
     assert open_automatically(folder) == ("cpu", "", False)
     assert refusal(folder) == "device 'metal' is not available: this machine has no Apple GPU"
     assert value("live_objects").value == 0
+
+
+def check_unsupported_gpu(folder):
+    value("family").value = 6
+    cause = "the GPU 'Emulated GPU' lacks simdgroup matrices, which came with the family Apple7"
+    with counting("compiled f32", "pipelines", "buffers") as counts:
+        device, told, _ = open_automatically(folder)
+        assert device == "cpu"
+        assert f"on the CPU, because Metal cannot be used: {cause}" in told
+        assert refusal(folder).startswith(f"device 'metal' is not available: {cause}")
+        status, printed = run_check(folder, "--max-tokens", 2)
+    assert (status, "FAULT" in printed) == (0, False)
+    assert set(counts.values()) == {0}
+    assert not (kapitsa_home() / "devices").exists()
+
+    value("family").value = 9
+    assert open_automatically(folder)[0] == "metal"
 
 
 def check_failures_in_a_reply(folder):
@@ -264,6 +281,14 @@ def test_a_wrong_kernel_is_named_and_the_cpu_takes_over(emulation, tiny, home, t
 
 def test_errors_from_metal_are_passed_on_and_not_remembered(emulation, tiny, home):
     emulation.call(check_passing_trouble, tiny)
+
+
+def test_a_gpu_without_simdgroup_matrices_is_refused_and_is_no_fault(emulation, tiny, home):
+    emulation.call(check_unsupported_gpu, tiny)
+
+
+def test_the_operation_suite_leaves_out_a_gpu_without_simdgroup_matrices(emulation):
+    emulation.check("rms_norm", family=6)
 
 
 def test_a_failure_in_a_reply_returns_no_wrong_token_and_leaks_nothing(emulation, targets):

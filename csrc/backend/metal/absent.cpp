@@ -7,18 +7,18 @@ namespace {
 
 // sources.cmake writes this file, a string, if the Metal host does not compile.
 #if __has_include("metal_compile_error.inc")
-constexpr bool kWanted = true;
+constexpr Gpu kGpu = Gpu::kPresent;
 constexpr const char* kAbsent = "its host did not compile when Kapitsa was built: "
 #include "metal_compile_error.inc"
     ;
 #else
-constexpr bool kWanted = false;
+constexpr Gpu kGpu = Gpu::kNone;
 constexpr const char* kAbsent = "this build has no Metal backend, which needs Apple silicon";
 #endif
 
 }  // namespace
 
-bool present() { return kWanted; }
+Gpu find_gpu() { return kGpu; }
 std::shared_ptr<Backend> make_backend(int /*host_threads*/, Limits /*limits*/,
                                       const Admission& /*admit*/) {
   fail(kAbsent);

@@ -32,7 +32,7 @@ struct Grid {
 // Any thread may call it. It must outlive all that it makes.
 class Driver {
  public:
-  Driver();  // throws if there is no GPU
+  Driver();  // throws if there is no GPU, or an unsupported one
   ~Driver();
 
   std::string name() const;

@@ -44,6 +44,11 @@ id<MTLDevice> find_device() {
   return [device hasUnifiedMemory] ? device : nil;
 }
 
+// Each family includes the earlier ones.
+bool has_simdgroup_matrices(id<MTLDevice> device) {
+  return [device supportsFamily:MTLGPUFamilyApple7];
+}
+
 MTLCompileOptions* compile_options() {
   MTLCompileOptions* options = [MTLCompileOptions new];
   // The default follows the SDK that the program was linked with, which under Python is not ours.
@@ -203,19 +208,25 @@ struct Driver::State {
   std::unique_ptr<Residency> residency;
 };
 
-bool present() {
+Gpu find_gpu() {
   @autoreleasepool {
-    return find_device() != nil;
+    id<MTLDevice> device = find_device();
+    if (device == nil) return Gpu::kNone;
+    return has_simdgroup_matrices(device) ? Gpu::kPresent : Gpu::kUnsupported;
   }
 }
 
 Driver::Driver() : state_(std::make_unique<State>()) {
+  bool supported = false;
   id set = nil;
   @autoreleasepool {
     state_->device = find_device();
-    set = make_residency_set(state_->device);
+    supported = has_simdgroup_matrices(state_->device);
+    if (supported) set = make_residency_set(state_->device);
   }
   require(state_->device != nil, "this machine has no Apple GPU");
+  require(supported, "the GPU '", name(),
+          "' lacks simdgroup matrices, which came with the family Apple7 (M1)");
   state_->residency = std::make_unique<Residency>(set);
 }
 

@@ -1,6 +1,7 @@
 // Apple GPUs. In a build without Metal these come from absent.cpp. docs/metal.md has the design.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -35,8 +36,13 @@ inline constexpr const char* kSparsePart = "sparse attention";
 // Hears of each other part when a model first needs it, and may refuse it by throwing Unfit.
 using Admission = std::function<void(const std::string& part)>;
 
-// Whether there is a GPU to try. If its host did not compile, make_backend says so.
-bool present();
+// A GPU is unsupported if it lacks simdgroup matrices. One whose host did not compile counts as
+// present. In both cases make_backend throws, and says why.
+enum class Gpu : uint8_t { kNone, kUnsupported, kPresent };
+Gpu find_gpu();
+
+// Whether there is a GPU on which the kernels should work, so that a failure there is a fault.
+inline bool present() { return find_gpu() == Gpu::kPresent; }
 
 // `host_threads` is for Backend::host(), as in cpu::make_backend.
 std::shared_ptr<Backend> make_backend(int host_threads = 0, Limits limits = {},

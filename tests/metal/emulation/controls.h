@@ -5,6 +5,7 @@
 //   eager             runs a command buffer when it is committed, and not as late as possible
 //   dry               checks and counts dispatches without running them
 //   no_device, no_default_device, old_system (macOS 14), silent_errors (no NSError)
+//   family            the GPU's latest, such as 6 for Apple6; by default 7
 //   most_threads, longest_buffer, working_set
 //   delay_ms, slow_ms before the GPU starts, and while it runs
 //   failing_library, failing_pipeline, failing_buffer, failing_encoder, failing_commands

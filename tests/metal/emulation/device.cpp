@@ -12,6 +12,9 @@ namespace {
 struct Device : Object {
   Object* name() { return autorelease(new String("Emulated GPU")); }
   bool unified() { return true; }
+  bool supports(MTLGPUFamily family) {
+    return family - MTLGPUFamilyApple7 + 7 <= static_cast<NSInteger>(setting_or("family", 7));
+  }
   size_t longest_buffer() { return setting_or("longest_buffer", size_t{4} << 30); }
   size_t working_set() { return setting_or("working_set", size_t{64} << 30); }
   Object* queue() { return new_queue(); }
@@ -48,6 +51,7 @@ struct Device : Object {
     static const Methods methods = {
         {"name", method<&Device::name>()},
         {"hasUnifiedMemory", method<&Device::unified>()},
+        {"supportsFamily:", method<&Device::supports>()},
         {"maxBufferLength", method<&Device::longest_buffer>()},
         {"recommendedMaxWorkingSetSize", method<&Device::working_set>()},
         {"newCommandQueue", method<&Device::queue>()},

@@ -15,6 +15,7 @@ inline MTLSize MTLSizeMake(NSUInteger width, NSUInteger height, NSUInteger depth
   return {width, height, depth};
 }
 
+enum MTLGPUFamily : NSInteger { MTLGPUFamilyApple7 = 1007 };
 enum MTLLanguageVersion : NSUInteger { MTLLanguageVersion3_1 = 196609 };
 enum MTLMathMode : NSInteger { MTLMathModeSafe = 0 };
 enum MTLMathFloatingPointFunctions : NSInteger { MTLMathFloatingPointFunctionsPrecise = 1 };

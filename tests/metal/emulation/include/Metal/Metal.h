@@ -87,6 +87,7 @@ SINCE_MACOS_15
 @protocol MTLDevice <NSObject>
 - (NSString*)name;
 - (BOOL)hasUnifiedMemory;
+- (BOOL)supportsFamily:(MTLGPUFamily)family;
 - (NSUInteger)maxBufferLength;
 - (uint64_t)recommendedMaxWorkingSetSize;
 - (id<MTLCommandQueue>)newCommandQueue;
