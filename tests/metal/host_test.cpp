@@ -75,6 +75,12 @@ TEST(the_self_test_passes_and_runs_every_kernel) {
   check_nothing_is_alive();
 }
 
+// Short, for the planted faults.
+TEST(the_trials_of_qwen4s_kernels_pass) {
+  const std::optional<std::string> fault = metal::self_test(metal::kSparsePart);
+  CHECK(!fault, fault.value_or(""));
+}
+
 TEST(host_opening_fails_with_metals_message_and_leaks_nothing) {
   struct Case {
     const char* setting;

@@ -6,6 +6,9 @@ BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 TREES = "attention_over_chains"
 DEVICE_BARRIER = "threadgroup_barrier(mem_flags::mem_device);"
 MISMATCH = "(metal)"
+QWEN4 = "trials_of_qwen4"
+# The self-test says this only of values that are all within its tolerance.
+INEXACT = "gives a row other bits beside other rows than alone"
 
 # The shader, what it says, what it is made to say, the tests to run, and what they must print.
 FAULTS = {
@@ -74,6 +77,54 @@ FAULTS = {
         "if (false)",
         "delta_rule",
         MISMATCH,
+    ),
+    "a sibling's group in sparse attention": (
+        "sparse.metal",
+        "slot_at(piece, at * args.group_size + member)",
+        "at * args.group_size + member",
+        QWEN4,
+        "where the CPU gives",
+    ),
+    "a tree's unfinished group in another order": (
+        "sparse.metal",
+        "= slot_at(piece, unfinished + at);",
+        "= slot_at(piece, piece.tree != nullptr ? position_of(piece, piece.first) - at"
+        " : unfinished + at);",
+        QWEN4,
+        f"sparse.metal {INEXACT}",
+    ),
+    "a tree's index key rounded in another way": (
+        "sparse.metal",
+        "mean[at] = sum / float(args.group_size);",
+        "mean[at] = piece.tree != nullptr ? sum * (1.0f / float(args.group_size))"
+        " : sum / float(args.group_size);",
+        QWEN4,
+        f"sparse.metal {INEXACT}",
+    ),
+    "a lone row's streams summed in another way": (
+        "streams.metal",
+        "sum += times_sigmoid(values[at], gates[at]);",
+        "sum = args.wide.count == 1 ? fma(values[at], times_sigmoid(1.0f, gates[at]), sum)"
+        " : sum + times_sigmoid(values[at], gates[at]);",
+        QWEN4,
+        f"streams.metal {INEXACT}",
+    ),
+    "a lone row's n-grams added in another order": (
+        "streams.metal",
+        "row_of(args.state, group.y)[at] += silu(sum) + row_of(args.taken, group.y)[at];",
+        "if (args.state.count == 1) row_of(args.state, group.y)[at] += silu(sum);"
+        " row_of(args.state, group.y)[at] +="
+        " (args.state.count == 1 ? 0.0f : silu(sum)) + row_of(args.taken, group.y)[at];",
+        QWEN4,
+        f"streams.metal {INEXACT}",
+    ),
+    "a tree's short convolution without fused sums": (
+        "short_convolution.metal",
+        "sum = fma(weights.back[back], inputs.back[back], sum);",
+        "sum = args.parents != nullptr ? sum + weights.back[back] * inputs.back[back]"
+        " : fma(weights.back[back], inputs.back[back], sum);",
+        "self_test_passes",
+        f"short_convolution {INEXACT}",
     ),
     "an overrun of a buffer": (
         "rows.metal",

@@ -22,6 +22,14 @@ Rows Probe::rows(int count, int width, float low, float high) {
   return rows;
 }
 
+Rows Probe::copy_of(Rows from, std::span<const int> chosen) {
+  const Rows copy = zeros(count_of(chosen), from.width);
+  for (int at = 0; at < copy.count; ++at) {
+    std::copy_n(row_of(from, chosen[at]), from.width, row_of(copy, at));
+  }
+  return copy;
+}
+
 // Each group of 32 starts with the largest code, which fixes its scale.
 Rows Probe::rounded_rows(int count, int width) {
   const Rows rows = zeros(count, width);

@@ -22,6 +22,9 @@ class Probe {
   Rows zeros(int count, int width) { return {zeros<float>(count * width), count, width}; }
   Rows rows(int count, int width, float low = -1, float high = 1);
 
+  // Of the chosen rows, which no recorded operation may be about to write.
+  Rows copy_of(Rows from, std::span<const int> chosen);
+
   // From -1 to 1, and unchanged by the CPU's rounding to 8 bits.
   Rows rounded_rows(int count, int width);
   // Cosines and sines of random angles.

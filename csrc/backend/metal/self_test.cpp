@@ -34,10 +34,11 @@ struct Outcome {
   std::vector<float> values;
   bool exact = true;
 
-  // These two read, so they come after finish().
+  // These read, so they come after finish().
   void add(Rows rows) { values.insert(values.end(), rows.data, row_of(rows, rows.count)); }
-  void expect_same(Rows a, Rows b) {
-    exact = exact && std::memcmp(a.data, b.data, values_of(a).size_bytes()) == 0;
+  void expect_same(Rows a, Rows b) { expect_same(a.data, b.data, values_of(a).size_bytes()); }
+  void expect_same(const void* a, const void* b, size_t bytes) {
+    exact = exact && std::memcmp(a, b, bytes) == 0;
   }
 };
 
@@ -69,8 +70,10 @@ void try_embedding(Probe& probe, Outcome& outcome, DType type) {
 void try_mapping(Probe& probe, Outcome& outcome) {
   const MatrixShape shape = {DType::kF32, 3, 40};
   const std::vector<std::byte> bytes = probe.weight_bytes(shape);
-  const std::string path = std::filesystem::temp_directory_path() /
-                           ("kapitsa-self-test-" + std::to_string(std::random_device()()));
+  std::error_code error;
+  const std::filesystem::path folder = std::filesystem::temp_directory_path(error);
+  require(!error, "the self-test has no temporary folder (", error.message(), "): set TMPDIR");
+  const std::string path = folder / ("kapitsa-self-test-" + std::to_string(std::random_device()()));
   File(path, File::Mode::kCreatePrivate).write(0, bytes);
   const File file(path, File::Mode::kRead);
   std::filesystem::remove(path);
@@ -176,8 +179,12 @@ void try_fusing(Probe& probe, Outcome& outcome) {
 
 KfTree forked_tree() { return make_tree(std::array{0, 1, 2, 3, 4}, std::array{-1, 0, 0, 1, 2}); }
 
+constexpr std::array kForkedPath = {0, 2, 4};
+
 CompactionPlan forked_compaction(int history) {
-  return plan_compaction({.length = 3, .row = {0, 2, 4}, .next = kNoToken}, history);
+  KfPath path = {.length = count_of(kForkedPath), .row = {}, .next = kNoToken};
+  std::ranges::copy(kForkedPath, std::begin(path.row));
+  return plan_compaction(path, history);
 }
 
 void try_cache(Probe& probe, Outcome& outcome, bool compact) {
@@ -240,50 +247,123 @@ void try_attention(Probe& probe, Outcome& outcome, int size, int history, int he
   outcome.expect_same(slice(rows[1], 4, 1), slice(rows[1], 5, 1));
 }
 
+// Every kernel of the streams and of the n-gram layer, over a tree. Its path is then decoded row by
+// row, and finds its earlier inputs where they were copied to.
 void try_streams(Probe& probe, Outcome& outcome) {
   StreamOps& ops = probe.backend().stream_ops();
-  const std::array wide = {probe.rows(2, 450), probe.rows(2, 450), probe.rows(2, 450)};
-  const Rows narrow = probe.zeros(2, 150);
-  const float* weights = probe.rows(2, 450).data;
-  ops.norm(wide[0], 3, weights, 1e-5F, wide[0]);
-  ops.gated_sum(wide[0], wide[1], narrow);
-  ops.add_shares(narrow, probe.rows(2, 3), wide[2]);
-  ops.take_values(wide[1], probe.rows(2, 450), narrow);
-  ops.copy_rows(std::array{RowCopy{wide[1].data, wide[0].data}}, 450);
-  const std::array<const float*, 4> inputs = {wide[0].data, weights, row_of(wide[1], 1), weights};
-  ops.add_convolution(weights, inputs, wide[1], wide[2]);
+  constexpr int kTaps = 3;
+  const KfTree tree = forked_tree();
+  const std::array in = {probe.rows(5, 450), probe.rows(5, 450), probe.rows(5, 450),
+                         probe.rows(5, 3)};
+  const float* weights = probe.rows(kTaps, 450).data;
+  const Rows history = probe.rows(kTaps - 1, 450);  // the newest first
+  const Rows kept = probe.zeros(5, 450);
+  // A pass of one row reads its ancestors from `kept`, and leaves itself there.
+  const auto run = [&](std::span<const int> rows) {
+    const auto own = [&](int at) { return probe.copy_of(in[at], rows); };
+    const std::array wide = {own(0), own(1), own(2)};  // the state, the keys and the queries
+    const Rows normed = probe.zeros(count_of(rows), 450);
+    const Rows narrow = probe.zeros(count_of(rows), 150);
+    std::vector<const float*> inputs;
+    for (int at = 0; at < count_of(rows); ++at) {
+      for (int back = 0, row = rows[at]; back < kTaps; ++back) {
+        inputs.push_back(back == 0 ? row_of(normed, at)
+                         : row < 0 ? row_of(history, -1 - row)
+                                   : row_of(rows.size() == 1 ? kept : normed, row));
+        row = row > 0 ? tree.parent[row] : row - 1;
+      }
+    }
+    ops.norm(wide[0], 3, weights, 1e-5F, normed);
+    ops.gated_sum(normed, wide[1], narrow);
+    ops.add_shares(narrow, own(3), wide[0]);
+    ops.take_values(wide[1], wide[2], narrow);
+    ops.norm(wide[1], 3, weights, 1e-5F, normed);
+    ops.add_convolution(weights, inputs, wide[1], wide[0]);
+    if (rows.size() == 1)
+      ops.copy_rows(std::array{RowCopy{normed.data, row_of(kept, rows[0])}}, 450);
+    return wide[0];
+  };
+  const Rows together = run(std::array{0, 1, 2, 3, 4});
+  std::vector<Rows> alone;
+  alone.reserve(kForkedPath.size());
+  for (const int row : kForkedPath) alone.push_back(run(std::array{row}));
   probe.backend().finish();
-  outcome.add(wide[2]);
+  outcome.add(together);
+  for (int at = 0; at < count_of(alone); ++at) {
+    outcome.add(alone[at]);
+    outcome.expect_same(slice(together, kForkedPath[at], 1), alone[at]);
+  }
 }
 
-// A tree whose rows end groups on two branches, and each choose 3 of 20 or so.
-void try_sparse_attention(Probe& probe, Outcome& outcome) {
+// A tree whose rows end groups on two branches, and each choose so many of 20 or so. A second
+// sequence decodes the tree's path row by row, and both then go on by two rows. The indexer's keys
+// reach the output only through the choice, which hides their last bits, so their cache is
+// compared too.
+void try_sparse_attention(Probe& probe, Outcome& outcome, int groups) {
   Backend& backend = probe.backend();
   constexpr int kHistory = 60;
+  constexpr int kSlots = kHistory + 5;
+  constexpr int kInputs = kSlots + 2;
   const KfTree tree = forked_tree();
   const std::array shapes = {KvShape{1, 1, 24}, KvShape{1, 1, 20, KvType::kFloatKeys}};
-  const std::array blocks = {probe.blocks(shapes[0], 65), probe.blocks(shapes[1], 65)};
-  const Rows out = probe.zeros(5, 48);
-  for (const auto& [history, count] : {std::pair{0, kHistory}, {kHistory, 5}}) {
-    const KfTree* own = history > 0 ? &tree : nullptr;
-    const std::array segments = {Segment{blocks[0], history, own, 0, count},
-                                 Segment{blocks[1], history, own, 0, count}};
+  const Rows keys = probe.rows(kInputs, 24);
+  const Rows values = probe.rows(kInputs, 24);
+  const Rows queries = probe.rows(kInputs, 48);
+  const Rows index_keys = probe.rows(kInputs, 20);
+  const Rows index_queries = probe.rows(kInputs, 40);
+  const Rows turns = probe.turns(kInputs, 4);
+  const float* gain = probe.rows(1, 24).data;
+
+  using Caches = std::array<std::vector<std::byte*>, 2>;
+  const auto run = [&](const Caches& blocks, int history, const KfTree* own_tree, int first_input,
+                       int count) {
+    const auto own = [&](Rows rows) { return slice(rows, first_input, count); };
+    const std::array segments = {Segment{blocks[0], history, own_tree, 0, count},
+                                 Segment{blocks[1], history, own_tree, 0, count}};
     const KvLayer cache = {shapes[0], 0, std::span(segments).first(1)};
-    const Rotary rotary = {probe.rows(1, 24).data, 1e-5F, probe.turns(count, 4)};
+    const Rotary rotary = {gain, 1e-5F, own(turns)};
     const Indexing indexing = {.cache = {shapes[1], 0, std::span(segments).last(1)},
-                               .keys = probe.rows(count, 20),
+                               .keys = own(index_keys),
                                .key_rotary = rotary,
-                               .queries = probe.rows(count, 40),
+                               .queries = own(index_queries),
                                .query_rotary = rotary,
                                .group_size = 3,
-                               .groups = 3};
-    const std::array stored = {probe.rows(count, 24), probe.rows(count, 24)};
-    backend.store_kv(cache, stored[0], stored[1], rotary);
+                               .groups = groups};
+    const Rows out = probe.zeros(count, 48);
+    backend.store_kv(cache, own(keys), own(values), rotary);
     backend.store_index(indexing);
-    if (history > 0) backend.attend_sparsely(cache, indexing, probe.rows(5, 48), rotary, out);
+    if (history > 0) backend.attend_sparsely(cache, indexing, own(queries), rotary, out);
+    return out;
+  };
+  const auto start = [&] {
+    Caches blocks = {probe.blocks(shapes[0], kSlots), probe.blocks(shapes[1], kSlots)};
+    run(blocks, 0, nullptr, 0, kHistory);
+    return blocks;
+  };
+
+  const Caches forked = start();
+  const Rows together = run(forked, kHistory, &tree, kHistory, 5);
+  for (const int at : {0, 1})
+    backend.compact_kv(shapes[at], forked[at], forked_compaction(kHistory));
+  const Caches plain = start();
+  std::vector<Rows> alone;
+  alone.reserve(kForkedPath.size());
+  for (const int row : kForkedPath) {
+    alone.push_back(run(plain, kHistory + count_of(alone), nullptr, kHistory + row, 1));
   }
+  // These overwrite what the tree has left behind its path.
+  const std::array later = {run(forked, kSlots - 2, nullptr, kSlots, 2),
+                            run(plain, kSlots - 2, nullptr, kSlots, 2)};
   backend.finish();
-  outcome.add(out);
+  outcome.add(together);
+  outcome.add(later[0]);
+  for (int at = 0; at < count_of(alone); ++at) {
+    outcome.expect_same(slice(together, kForkedPath[at], 1), alone[at]);
+  }
+  outcome.expect_same(later[0], later[1]);
+  for (int block = 0; block < count_of(plain[1]); ++block) {
+    outcome.expect_same(forked[1][block], plain[1][block], backend.kv_block_bytes(shapes[1]));
+  }
 }
 
 // A chain, a tree, and then the tree's last row again, after the rest of its path is committed.
@@ -291,7 +371,6 @@ template <typename Layer>
 void try_recurrent(Probe& probe, Outcome& outcome, RecurrentBytes bytes, const Layer& run_layer) {
   const Rows out = probe.zeros(10, 10);
   const KfTree tree = forked_tree();
-  const std::array path = {0, 2};
   Segment segment = {.blocks = {}, .count = 4, .recurrent = probe.recurrent(bytes)};
   const auto run = [&](int first_in, int first_out) {
     run_layer(RecurrentLayer{{}, bytes, {&segment, 1}}, first_in,
@@ -303,7 +382,7 @@ void try_recurrent(Probe& probe, Outcome& outcome, RecurrentBytes bytes, const L
   run(4, 4);
   segment.tree = nullptr;
   segment.count = 1;
-  segment.recurrent.pending = path;
+  segment.recurrent.pending = std::span(kForkedPath).first(2);
   run(8, 9);
   probe.backend().finish();
   outcome.add(out);
@@ -542,7 +621,10 @@ std::vector<Trial> all_trials() {
   add("penalize", kFloatTolerance, try_penalties);
   add("guess", kFloatTolerance, try_guessing);
   trials.push_back(trial_of(kSparsePart, "of streams.metal", kFloatTolerance, try_streams));
-  trials.push_back(trial_of(kSparsePart, "of sparse.metal", kHalfTolerance, try_sparse_attention));
+  for (const int groups : {3, 18}) {  // with most of them, a group that ends in the tree is chosen
+    trials.push_back(
+        trial_of(kSparsePart, "of sparse.metal", kHalfTolerance, try_sparse_attention, groups));
+  }
   return trials;
 }
 
