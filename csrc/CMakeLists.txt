@@ -114,6 +114,7 @@ foreach(source IN LISTS sources)
 endforeach()
 set_target_properties(kapitsa PROPERTIES UNITY_BUILD ${KAPITSA_UNITY} UNITY_BUILD_MODE GROUP)
 target_include_directories(kapitsa INTERFACE $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+target_compile_definitions(kapitsa PRIVATE KAPITSA_VERSION="${PROJECT_VERSION}")
 target_compile_features(kapitsa PUBLIC cxx_std_20)
 target_link_libraries(kapitsa PUBLIC Threads::Threads)
 

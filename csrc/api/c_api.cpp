@@ -14,6 +14,7 @@
 
 struct kapitsa_llm {
   kapitsa::Llm llm;
+  std::string device = llm.device();
   std::deque<kapitsa::Chunk> waiting = {};
   kapitsa::Chunk current = {};
   kapitsa_chunk view = {};  // of the current chunk
@@ -83,7 +84,8 @@ LoadOptions converted(const kapitsa_load_options& options) {
           .threads = options.threads,
           .max_context = options.max_context,
           .cache_bytes = options.cache_bytes,
-          .kv = options.kv != nullptr ? options.kv : "auto"};
+          .kv = options.kv != nullptr ? options.kv : "auto",
+          .device_notes = options.device_notes != nullptr ? options.device_notes : ""};
 }
 
 ReplyOptions converted(const kapitsa_reply_options& options) {
@@ -135,7 +137,8 @@ kapitsa_status kapitsa_open(const char* path, const kapitsa_load_options* option
                             kapitsa_llm** llm) {
   return guarded([&] {
     *given(llm, "llm") = nullptr;
-    const auto known = or_defaults(options, {offsetof(kapitsa_load_options, kv)});
+    const auto known = or_defaults(options, {offsetof(kapitsa_load_options, kv),
+                                             offsetof(kapitsa_load_options, device_notes)});
     *llm = new kapitsa_llm{kapitsa::Llm(given(path, "path"), converted(known))};
     return KAPITSA_OK;
   });
@@ -187,6 +190,14 @@ kapitsa_status kapitsa_settings_json(const kapitsa_llm* llm, const char** data, 
 
 kapitsa_status kapitsa_kv(const kapitsa_llm* llm, const char** data, size_t* size) {
   return guarded([&] { return hand_out(given(llm, "llm")->llm.kv(), data, size); });
+}
+
+kapitsa_status kapitsa_device(const kapitsa_llm* llm, const char** data, size_t* size) {
+  return guarded([&] { return hand_out(given(llm, "llm")->device, data, size); });
+}
+
+kapitsa_status kapitsa_device_reason(const kapitsa_llm* llm, const char** data, size_t* size) {
+  return guarded([&] { return hand_out(given(llm, "llm")->llm.device_reason(), data, size); });
 }
 
 void kapitsa_close(kapitsa_llm* llm) { delete llm; }

@@ -37,7 +37,7 @@ void admit_part(const std::string& part, const DeviceNotes& notes, const TaskPro
   std::optional<std::string> fault = notes.find(part);
   if (fault == kPassed) return;
   if (fault && fault->starts_with(kFault)) {
-    if (!notes.file().empty()) *fault += " (kapitsa check tests it again)";
+    if (!notes.only_in_this_process(part)) *fault += " (delete " + notes.file() + " to test again)";
   } else {
     try {
       fault = test_part(part, notes, [&](double share) {
@@ -76,6 +76,13 @@ double time_of_a_pass(const std::shared_ptr<Model>& model, const std::shared_ptr
   return best;
 }
 
+// Tells a choice that other processes will share from one that they will make anew.
+std::string when_noted(const DeviceNotes& notes, const std::string& key) {
+  if (!notes.only_in_this_process(key)) return "when the model was first loaded";
+  const std::string when = "when this process first loaded the model";
+  return notes.file().empty() ? when : when + " (" + notes.file() + " cannot be written)";
+}
+
 }  // namespace
 
 uint64_t contents_digest(const NativeFile& file) {
@@ -84,9 +91,10 @@ uint64_t contents_digest(const NativeFile& file) {
   return digest;
 }
 
-std::optional<std::string> test_metal(const std::string& notes_file, const TaskProgress& progress) {
+std::optional<std::string> test_metal(const std::string& notes_folder,
+                                      const TaskProgress& progress) {
   const std::shared_ptr<Backend> gpu = metal::make_backend(1);  // keeps what the parts compile
-  const DeviceNotes notes(notes_file, gpu->name());
+  const DeviceNotes notes(notes_folder, gpu->name());
   const std::vector<std::string> parts = metal::self_test_parts();
   std::optional<std::string> faults;
   for (int done = 0; done < count_of(parts); ++done) {
@@ -104,28 +112,31 @@ std::optional<std::string> test_metal(const std::string& notes_file, const TaskP
   return faults;
 }
 
-Device::Device(std::string name, int threads, const std::string& notes_file, TaskProgress progress)
+Device::Device(std::string name, int threads, const std::string& notes_folder,
+               TaskProgress progress)
     : name_(std::move(name)), threads_(threads), progress_(std::move(progress)) {
   require(name_ == "auto" || name_ == "cpu" || name_ == "metal",
           "device must be 'auto', 'cpu' or 'metal', not '", name_, "'");
   require(threads >= 0 && threads <= cpu::kMaxThreads,
           "threads must be from 0 (the usable cores) to ", cpu::kMaxThreads, ", not ", threads);
-  if (name_ == "metal" || (name_ == "auto" && metal::find_gpu() != metal::Gpu::kNone)) {
-    try {
-      open_metal(notes_file);
-      return;
-    } catch (const Error& error) {
-      require(name_ == "auto", "device 'metal' is not available: ", error.what());
-      refusal_ = error.what();
-    }
+  if (name_ == "cpu" || (name_ == "auto" && metal::find_gpu() == metal::Gpu::kNone)) {
+    backend_ = make_cpu();
+    if (name_ == "auto") reason_ = "there is no GPU that this build can use";
+    return;
   }
-  backend_ = make_cpu();
+  try {
+    open_metal(notes_folder);
+    if (name_ == "auto") reason_ = "it passed its self-test";
+  } catch (const Error& error) {
+    require(name_ == "auto", "device 'metal' is not available: ", error.what());
+    pass_over_gpu(std::string("Metal cannot be used: ") + error.what());
+  }
 }
 
-void Device::open_metal(const std::string& notes_file) {
+void Device::open_metal(const std::string& notes_folder) {
   // The notes need the GPU's name, and the real backend needs the notes.
   const std::shared_ptr<Backend> first = metal::make_backend(1, {.scratch_bytes = 1});
-  const DeviceNotes notes(notes_file, first->name());
+  const DeviceNotes notes(notes_folder, first->name());
   const auto admit = [notes, progress = progress_](const std::string& part) {
     admit_part(part, notes, progress);
   };
@@ -141,7 +152,10 @@ bool Device::take_cpu_if_faster(const NativeFile& file, int64_t memory, const Cl
   std::optional<std::string> choice = notes_->find(key);
   if (!choice) {
     // The CPU's copy of the weights must fit beside the file's pages, which Metal shares.
-    if (file.weight_bytes() > memory / 2) return false;
+    if (file.weight_bytes() > memory / 2) {
+      reason_ = "the model is too large to be timed on the CPU as well";
+      return false;
+    }
     double gpu_ms = 0;
     std::shared_ptr<Model> model = load_model(file, *backend_, poll);
     try {
@@ -155,14 +169,27 @@ bool Device::take_cpu_if_faster(const NativeFile& file, int64_t memory, const Cl
     choice = notes_->write(key, kClearlyFaster * cpu_ms < gpu_ms ? "cpu" : "metal",
                            /*replace=*/false);
   }
-  return choice == "cpu" && fall_back();
+  const std::string when = when_noted(*notes_, key);
+  if (choice != "cpu") {
+    reason_ = "the CPU was not clearly faster " + when;
+    return false;
+  }
+  pass_over_gpu("it was clearly faster than Metal " + when +
+                "; set device to metal to use the GPU");
+  return true;
 }
 
-bool Device::fall_back() {
+bool Device::fall_back(const std::string& cause) {
   if (name_ != "auto") return false;
+  pass_over_gpu("Metal cannot run the model: " + cause);
+  return true;
+}
+
+void Device::pass_over_gpu(std::string reason) {
   backend_ = make_cpu();
   notes_.reset();
-  return true;
+  reason_ = std::move(reason);
+  passed_over_gpu_ = true;
 }
 
 std::shared_ptr<Backend> Device::make_cpu() const {

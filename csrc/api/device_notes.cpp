@@ -9,7 +9,6 @@
 #include <fstream>
 #include <map>
 #include <mutex>
-#include <utility>
 
 #include "backend/metal/metal_backend.h"
 
@@ -43,6 +42,7 @@ class OpenNotes {
   }
 
   NotesByKey& notes() { return notes_; }
+  const NotesByKey& unwritten() const { return unwritten_; }
 
   void save(const std::string& file, const std::string& conditions) {
     std::ofstream out(file);
@@ -69,7 +69,9 @@ class OpenNotes {
 
 }  // namespace
 
-DeviceNotes::DeviceNotes(std::string file, const std::string& gpu_name) : file_(std::move(file)) {
+DeviceNotes::DeviceNotes(const std::string& folder, const std::string& gpu_name) {
+  // Releases that share a folder must not overwrite each other's choices.
+  if (!folder.empty()) file_ = std::filesystem::path(folder) / "kapitsa-" KAPITSA_VERSION ".txt";
   utsname system = {};  // it compiles the shaders, so its version counts too
   ::uname(&system);
   conditions_ = gpu_name + " " + metal::shader_digest() + " " + system.version;
@@ -79,6 +81,10 @@ std::optional<std::string> DeviceNotes::find(const std::string& key) const {
   OpenNotes open(file_, conditions_);
   const auto found = open.notes().find(key);
   return found != open.notes().end() ? std::optional(found->second) : std::nullopt;
+}
+
+bool DeviceNotes::only_in_this_process(const std::string& key) const {
+  return OpenNotes(file_, conditions_).unwritten().contains(key);
 }
 
 std::string DeviceNotes::write(const std::string& key, const std::string& value,

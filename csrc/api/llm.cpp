@@ -66,7 +66,7 @@ std::string read_optional(const NativeFile& file, std::string_view name) {
   return file.has(name) ? file.read(name) : "";
 }
 
-// "auto" takes a while, and the library writes no files, so the process remembers its outcome.
+// "auto" takes a while, so the process remembers its outcome. Another would find the same.
 void choose_kv(api::EngineBuilder& builder, const NativeFile& file, const std::string& name) {
   if (name != "auto") return builder.choose_kv(name);
   const uint64_t weights = api::contents_digest(file);
@@ -88,6 +88,7 @@ FinishReason reason_of(Finish finish) {
 struct Llm::State {
   State(const NativeFile& file, const api::Device& device, const LoadOptions& options)
       : backend(device.backend()),
+        device_reason(device.reason()),
         end_tokens(api::read_tokens(file, "end_tokens")),
         tokenizer(read_optional(file, "tokenizer")),
         settings(read_optional(file, "settings")) {
@@ -134,6 +135,7 @@ struct Llm::State {
   }
 
   std::shared_ptr<Backend> backend;
+  std::string device_reason;
   std::shared_ptr<const Model> model;
   std::vector<Token> end_tokens;
   std::string tokenizer;
@@ -146,12 +148,12 @@ struct Llm::State {
 
 Llm::Llm(const std::string& path, const LoadOptions& options) {
   const NativeFile file(path);
-  api::Device device(options.device, options.threads);
+  api::Device device(options.device, options.threads, options.device_notes);
   try {
     device.take_cpu_if_faster(file, usable_memory());
     state_ = std::make_unique<State>(file, device, options);
-  } catch (const metal::Unfit&) {
-    if (!device.fall_back()) throw;
+  } catch (const metal::Unfit& error) {
+    if (!device.fall_back(error.what())) throw;
     state_ = std::make_unique<State>(file, device, options);
   }
 }
@@ -210,5 +212,7 @@ std::string_view Llm::settings_json() const { return state_->settings; }
 std::string_view Llm::kv() const { return state_->kv; }
 
 std::string Llm::device() const { return state_->backend->name(); }
+
+std::string_view Llm::device_reason() const { return state_->device_reason; }
 
 }  // namespace kapitsa

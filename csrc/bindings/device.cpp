@@ -49,14 +49,16 @@ void bind_device(py::module_& module) {
       .def_property_readonly("name", &Backend::name)
       .def_property_readonly("threads", &cpu::tuner_of);
   py::class_<api::Device>(module, "Device")
-      .def(py::init(
-          [](const std::string& name, int threads, const std::string& notes_file, py::object show) {
-            const api::TaskProgress progress = task_progress(std::move(show));
-            const WithoutGil released;
-            return api::Device(name, threads, notes_file, progress);
-          }))
+      .def(py::init([](const std::string& name, int threads, const std::string& notes_folder,
+                       py::object show) {
+        const api::TaskProgress progress = task_progress(std::move(show));
+        const WithoutGil released;
+        return api::Device(name, threads, notes_folder, progress);
+      }))
       .def_property_readonly("backend", &api::Device::backend)
-      .def_property_readonly("refusal", &api::Device::refusal)
+      .def_property_readonly("reason",  // as bytes, since it may hold a path
+                             [](const api::Device& device) { return py::bytes(device.reason()); })
+      .def_property_readonly("passed_over_gpu", &api::Device::passed_over_gpu)
       .def(
           "take_cpu_if_faster",
           [](api::Device& device, const NativeFile& file, int64_t memory, const py::object& clock) {
@@ -82,10 +84,10 @@ void bind_device(py::module_& module) {
 
   module.def("metal_present", &metal::present);
   module.def("metal_failed", &metal::failed);
-  module.def("test_metal", [](const std::string& notes_file, py::object show) {
+  module.def("test_metal", [](const std::string& notes_folder, py::object show) {
     const api::TaskProgress progress = task_progress(std::move(show));
     const WithoutGil released;
-    return api::test_metal(notes_file, progress);
+    return api::test_metal(notes_folder, progress);
   });
 }
 

@@ -47,6 +47,8 @@ class Host:
     def __init__(self, api, path, drafters=(), **options):
         self.api, self.handle = api, c_void_p()
         layout = c_api.KvOptions if "kv" in options else c_api.LoadOptions
+        if "device_notes" in options:
+            layout = c_api.NotingOptions
         options = layout(
             sizeof(layout), strings(drafters), len(drafters), **{"threads": 1} | options
         )
@@ -312,6 +314,14 @@ def test_keys_and_values_are_kept_as_in_python(api, model_file, kv):
     assert tokens_of(host.generate(max_tokens=30)) == llm.generate(IDS, max_tokens=30).tokens
     with pytest.raises(RefusedError, match="kv must be"):
         Host(api, model_file, kv=b"q4")
+
+
+def test_a_host_learns_its_device_and_why(api, model_file, tmp_path):
+    host = Host(api, model_file, device=b"cpu", device_notes=os.fsencode(tmp_path / "notes"))
+    backend = load(model_file, quantize="auto", device="cpu", threads=1)._runtime.backend
+    assert host.read(api.kapitsa_device).decode() == backend.name
+    assert host.read(api.kapitsa_device_reason) == b"it was asked for"
+    assert not (tmp_path / "notes").exists()
 
 
 def test_null_pointers_and_unsized_options_are_errors(api, model_file):

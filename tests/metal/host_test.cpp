@@ -103,7 +103,14 @@ TEST(the_library_takes_the_cpu_for_a_model_that_metal_cannot_run) {
   const RandomModelFile file({.types = {DType::kF32}, .hybrid = true, .delta_key_size = 288});
   const std::string& path = file.path();
   LoadOptions options;
-  CHECK(Llm(path, options).device().starts_with("cpu"), path);
+  {
+    const Llm llm(path, options);
+    const std::string_view reason = llm.device_reason();
+    CHECK(llm.device().starts_with("cpu"), llm.device());
+    CHECK(reason.starts_with("Metal cannot run the model: ") &&
+              reason.find("keys of up to 256") != std::string::npos,
+          reason);
+  }
   options.device = "metal";
   check_fails([&] { const Llm llm(path, options); }, "keys of up to 256");
   check_nothing_is_alive();
@@ -121,6 +128,14 @@ TEST(the_library_takes_the_cpu_if_that_is_clearly_faster) {
   CHECK(chosen().starts_with("cpu"), "at first");
   const int64_t before = value("dispatches");
   CHECK(chosen().starts_with("cpu") && value("dispatches") == before, "from then on");
+}
+
+TEST(a_model_of_over_half_the_memory_stays_on_metal_and_says_so) {
+  const RandomModelFile file({.types = {DType::kF32}, .hidden = 40});  // that no test has timed
+  const NativeFile model(file.path());
+  api::Device device("auto", 1);
+  CHECK(!device.take_cpu_if_faster(model, model.weight_bytes()), device.reason());
+  CHECK(device.reason().find("too large to be timed") != std::string::npos, device.reason());
 }
 
 TEST(host_builds_a_pipeline_on_first_use_and_passes_on_metals_message) {

@@ -13,6 +13,7 @@ import pytest
 import kapitsa
 from kapitsa import KapitsaError, _core
 from kapitsa._base.home import home as kapitsa_home
+from kapitsa._base.home import own_files
 from kapitsa._cli.main import main
 from kapitsa._engine import device as choosing
 from support.emulation import counting, value
@@ -53,6 +54,7 @@ def check_memory(folder):
     assert "kapitsa:" not in told
     assert open_automatically(folder) == ("metal", "", False)
     [record] = (kapitsa_home() / "devices").iterdir()
+    assert list(own_files("devices")) == [record]  # so kapitsa cache can clear it
     record.write_bytes(b"\xff")
     assert open_automatically(folder)[::2] == ("metal", True)
 
@@ -102,7 +104,7 @@ def check_wrong_weight_type(folder):
 def check_speed(folder, other, third):
     device, told, _ = open_automatically(folder, speeds=(1, 2))
     assert device == "cpu"
-    assert "running on the CPU, because it was clearly faster than Metal" in told
+    assert f"running {folder} on the CPU, because it was clearly faster than Metal" in told
     with counting("dispatches") as counts:
         device, told, _ = open_automatically(folder, speeds=(2, 1), threads=2)
     assert (device, counts["dispatches"]) == ("cpu", 0)
@@ -192,7 +194,9 @@ def check_fallback(folder, reason, draft="none", share=0):
         llm = load(folder, draft)
     assert llm._runtime.backend.name.startswith("cpu")
     [said] = re.findall("kapitsa: (.*)", told.getvalue())
-    assert re.fullmatch(f"running on the CPU, because Metal cannot run .*{reason}.*", said)
+    assert re.fullmatch(
+        f"running .* on the CPU, because Metal cannot run the model: .*{reason}.*", said
+    )
     assert value("live_objects").value == 0
     assert llm.generate(PROMPT, **options).tokens == right
     with pytest.raises(KapitsaError, match=reason):
@@ -272,7 +276,8 @@ def test_a_wrong_kernel_is_named_and_the_cpu_takes_over(emulation, tiny, home, t
     for tested in (True, False):
         device, told, ran = faulty.call(open_automatically, tiny)
         assert (device, ran) == ("cpu", tested)
-        assert "running on the CPU, because Metal cannot be used: the kernel glu gives" in told
+        assert "on the CPU, because Metal cannot be used: the kernel glu gives" in told
+        assert (f"(delete {home / 'devices'}/kapitsa-" in told) is not tested
     assert "the kernel glu gives" in faulty.call(refusal, tiny)
     status, printed = faulty.call(run_check, tiny, "--max-tokens", 2)
     assert status == 1

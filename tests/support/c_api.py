@@ -25,6 +25,10 @@ class KvOptions(LoadOptions):
     _fields_ = (("kv", c_char_p),)
 
 
+class NotingOptions(KvOptions):
+    _fields_ = (("device_notes", c_char_p),)
+
+
 class ReplyOptions(ctypes.Structure):
     _fields_ = (
         ("size", c_size_t),
@@ -85,8 +89,8 @@ def declare(path):
     )
     api.kapitsa_step.argtypes = (c_void_p, POINTER(POINTER(Chunk)))
     api.kapitsa_cancel.argtypes = (c_void_p, c_int64)
-    for getter in (api.kapitsa_tokenizer_zlib, api.kapitsa_settings_json, api.kapitsa_kv):
-        getter.argtypes = (c_void_p, POINTER(c_void_p), POINTER(c_size_t))
+    for name in ("tokenizer_zlib", "settings_json", "kv", "device", "device_reason"):
+        getattr(api, f"kapitsa_{name}").argtypes = (c_void_p, POINTER(c_void_p), POINTER(c_size_t))
     api.kapitsa_close.argtypes = (c_void_p,)
     api.kapitsa_last_error.restype = c_char_p
     return api

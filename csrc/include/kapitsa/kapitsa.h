@@ -45,6 +45,9 @@ typedef struct kapitsa_load_options {
   int32_t max_context; /* by default, the model's limit or as many tokens as fit in memory */
   size_t cache_bytes;  /* for keeping what was read of earlier prompts */
   const char* kv;      /* how keys and values are kept: "auto", "f16" or "q8" */
+  /* A folder, made when needed, where Metal's self-test and the device that "auto" chose are
+   * remembered for later processes. By default each process tests and chooses anew. */
+  const char* device_notes;
 } kapitsa_load_options;
 
 typedef struct kapitsa_reply_options {
@@ -112,6 +115,15 @@ KAPITSA_API kapitsa_status kapitsa_settings_json(const kapitsa_llm* llm, const c
 /* "f16" or "q8". As the option `kv`, it saves a later run the measurement behind "auto". The text
  * is valid until kapitsa_close. */
 KAPITSA_API kapitsa_status kapitsa_kv(const kapitsa_llm* llm, const char** data, size_t* size);
+
+/* What runs the model, such as "cpu-avx2-8t". It starts with "cpu" or "metal". The text is valid
+ * until kapitsa_close. */
+KAPITSA_API kapitsa_status kapitsa_device(const kapitsa_llm* llm, const char** data, size_t* size);
+
+/* Why that device runs it, in words that follow "because". They are for people, and may change
+ * between releases. The text is valid until kapitsa_close. */
+KAPITSA_API kapitsa_status kapitsa_device_reason(const kapitsa_llm* llm, const char** data,
+                                                 size_t* size);
 
 /* Frees the model and its replies. `llm` may be NULL. */
 KAPITSA_API void kapitsa_close(kapitsa_llm* llm);

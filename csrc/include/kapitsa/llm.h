@@ -26,6 +26,9 @@ struct LoadOptions {
   int max_context = 0;          // most tokens in a prompt and its reply; 0 for all that fit
   size_t cache_bytes = 0;       // for keeping what was read of earlier prompts
   std::string kv = "auto";  // "f16" or "q8"; "auto" measures whether the model suffers from "q8"
+  // A folder, made when needed, where Metal's self-test and the device that "auto" chose are
+  // remembered for later processes. Without one, each process tests and chooses anew.
+  std::string device_notes = {};
 };
 
 // Applied in this order: the penalties, the temperature, top_k, top_p, min_p.
@@ -100,8 +103,11 @@ class Llm {
   // and its sampling `defaults`. docs/c-api.md describes them.
   std::string_view settings_json() const;
 
-  // For logs, such as "cpu-avx2-8t".
+  // What runs the model, such as "cpu-avx2-8t". It starts with "cpu" or "metal".
   std::string device() const;
+
+  // Why, in words that follow "because". They are for people, and may change between releases.
+  std::string_view device_reason() const;
 
   // "f16" or "q8". As LoadOptions::kv, it saves a later run the measurement.
   std::string_view kv() const;

@@ -17,7 +17,7 @@ OWN_NAMES = {
     ),
     "budgets": re.compile(r"[0-9a-f]{24}\.(budget|\d+-\d+\.partial)"),
     "kv": re.compile(r"[0-9a-f]{24}\.(f16|q8)"),
-    "devices": re.compile(r"[0-9a-f]{24}\.txt"),
+    "devices": re.compile(r"(kapitsa-[\d.]+|[0-9a-f]{24})\.txt"),
     "revisions": re.compile(r"[0-9a-f]{24}\.main"),
 }
 
@@ -67,5 +67,6 @@ def kv_note(*setup: object) -> Path:
     return home() / "kv" / digest(*setup, _core.VERSION)
 
 
-def device_notes_file() -> bytes:
-    return os.fsencode(home() / "devices" / f"{digest(_core.VERSION)}.txt")
+def device_notes_folder() -> bytes:
+    """The core names its file, so that C++ and C programs can share it."""
+    return os.fsencode(home() / "devices")

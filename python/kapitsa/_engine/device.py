@@ -1,13 +1,14 @@
 """Chooses between Metal and the CPU, and tells the user what takes time and what was chosen."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from kapitsa import _core
 from kapitsa._base.errors import UnfitError, notice
-from kapitsa._base.home import device_notes_file
+from kapitsa._base.home import device_notes_folder
 from kapitsa._base.progress import task_bar
 
 T = TypeVar("T")
@@ -40,24 +41,25 @@ def _progress_bars() -> Iterator[Callable[[str, float], None]]:
 def load_on_device(device: str, threads: int, model: str, load: Callable[[BackendFor], T]) -> T:
     """Calls `load`, and again for the CPU if "auto" finds that Metal cannot run the model."""
     with _progress_bars() as progress:
-        chosen = _core.Device(device, threads, device_notes_file(), progress)
-        if chosen.refusal is not None:
-            notice(f"running on the CPU, because Metal cannot be used: {chosen.refusal}")
+        chosen = _core.Device(device, threads, device_notes_folder(), progress)
+
+        def tell() -> None:
+            notice(f"running {model} on the CPU, because {os.fsdecode(chosen.reason)}")
+
+        if chosen.passed_over_gpu:
+            tell()
 
         def backend_for(file: _core.NativeFile) -> _core.Backend:
             if chosen.take_cpu_if_faster(file, _core.usable_memory("/"), _clock_ms):
-                notice(
-                    f"running on the CPU, because it was clearly faster than Metal when {model} "
-                    "was first loaded; set device to metal to use the GPU"
-                )
+                tell()
             return chosen.backend
 
         try:
             return load(backend_for)
         except UnfitError as error:
-            if not chosen.fall_back():
+            if not chosen.fall_back(str(error).encode(errors="replace")):
                 raise
-            notice(f"running on the CPU, because Metal cannot run {model}: {error}")
+            tell()
     # Outside the handler, whose traceback holds what was loaded on the GPU.
     return load(backend_for)
 
@@ -65,4 +67,4 @@ def load_on_device(device: str, threads: int, model: str, load: Callable[[Backen
 def metal_faults() -> str | None:
     """Runs all of the self-test anew."""
     with _progress_bars() as progress:
-        return _core.test_metal(device_notes_file(), progress)
+        return _core.test_metal(device_notes_folder(), progress)
