@@ -19,30 +19,26 @@ KAPITSA_INLINE void store_sums_of_two(ActivationGroup& first, Floats sums) {
   first.pair_offsets[1] = static_cast<int16_t>(-8 * (all - some));
 }
 
-// Values from `count` on read as zero.
-KAPITSA_INLINE Floats vector_of(const float* in, int count, int at) {
-  return count > at ? load(in + at, count - at) : splat(0);
-}
-
 // Sets the scale that the values share, and returns its inverse.
 KAPITSA_INLINE Floats choose_scale(const float* in, int count, ActivationGroup& first) {
   Floats highs = splat(0);
   Floats lows = splat(0);
-  for (int at = 0; at < count; at += kLanes) {
-    highs = max(highs, vector_of(in, count, at));
-    lows = min(lows, vector_of(in, count, at));
+  for (int at = 0; at < count; at += kGroup) {
+    highs = max(highs, max(load(in + at), load(in + at + kLanes)));
+    lows = min(lows, min(load(in + at), load(in + at + kLanes)));
   }
   const float largest = max_of_lanes(max(highs, splat(0) - lows));
   first.scale = largest / 127;
   return splat(largest > 1e-30F ? 127 / largest : 0);
 }
 
+// These two take whole spans of the weights' scales.
 void quantize_groups(const float* in, int width, ActivationGroup* out, int stride) {
   for (; width > 0; width -= kGroup, in += kGroup, out += stride) {
-    const Floats inverse = choose_scale(in, lesser(width, kGroup), *out);
-    const int32_t low_sum = store_codes(out->codes, vector_of(in, width, 0) * inverse);
+    const Floats inverse = choose_scale(in, kGroup, *out);
+    const int32_t low_sum = store_codes(out->codes, load(in) * inverse);
     const int32_t high_sum =
-        store_codes(out->codes + kLanes, vector_of(in, width, kLanes) * inverse);
+        store_codes(out->codes + kLanes, load(in + kLanes) * inverse);
     out->total = out->scale * static_cast<float>(low_sum + high_sum);
     out->negated_sums[0] = -low_sum;
     out->negated_sums[1] = -high_sum;
@@ -58,7 +54,7 @@ void quantize_long_spans(const float* in, int width, ActivationGroup* out, int s
       Floats sums = splat(0);
       KAPITSA_UNROLL
       for (int v = 0; v < 4; ++v) {
-        const Floats codes = vector_of(in, width, at + v * kLanes) * inverse + rounder - rounder;
+        const Floats codes = load(in + at + v * kLanes) * inverse + rounder - rounder;
         store_codes(out[v / 2 * stride].codes + v % 2 * kLanes, codes);
         sums = sums + codes;
       }
@@ -70,14 +66,15 @@ void quantize_long_spans(const float* in, int width, ActivationGroup* out, int s
 }  // namespace
 
 void rotate(const float* in, int width, const Rotation& rotation, float* out) {
-  for (int first = 0; first < width; first += rotation.block) {
-    for (int at = first; at < first + rotation.block; at += kLanes) {
+  const auto [factors, block] = rotation;
+  for (int first = 0; first < width; first += block) {
+    for (int at = first; at < first + block; at += kLanes) {
       // The input comes from other cores, and the factors from memory.
       __builtin_prefetch(in + at + kLongestRotation / 2);
-      __builtin_prefetch(rotation.factors + at + kLongestRotation / 2);
-      store(out + at, load(in + at) * load(rotation.factors + at));
+      __builtin_prefetch(factors + at + kLongestRotation / 2);
+      store(out + at, load(in + at) * load(factors + at));
     }
-    hadamard(out + first, rotation.block);
+    hadamard(out + first, block);
   }
 }
 
@@ -92,12 +89,18 @@ void rotate_back(float* weights, int width, const Rotation& rotation) {
 void quantize_row(const InputRow& row) {
   const auto quantize = row.span == kGroup ? quantize_groups : quantize_long_spans;
   const auto [factors, block] = row.rotation;
-  if (factors == nullptr) return quantize(row.values, row.width, row.out, row.stride);
-  alignas(kCacheLine) float rotated[kLongestRotation];
+  if (factors == nullptr && row.width % row.span == 0)
+    return quantize(row.values, row.width, row.out, row.stride);
+  alignas(kCacheLine) float piece[kLongestRotation];
   for (int at = 0; at < row.width; at += kLongestRotation) {
-    const int count = lesser(kLongestRotation, row.width - at);
-    rotate(row.values + at, count, {factors + at, block}, rotated);
-    quantize(rotated, count, row.out + at / kGroup * row.stride, row.stride);
+    int count = lesser(kLongestRotation, row.width - at);
+    if (factors != nullptr) {
+      rotate(row.values + at, count, {factors + at, block}, piece);
+    } else {
+      std::memcpy(piece, row.values + at, count * sizeof(float));
+    }
+    while (count % row.span != 0) piece[count++] = 0;
+    quantize(piece, count, row.out + at / kGroup * row.stride, row.stride);
   }
 }
 
