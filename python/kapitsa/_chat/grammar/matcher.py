@@ -8,7 +8,7 @@ import importlib.util
 import itertools
 import json
 import os
-import select
+import pickle
 import signal
 import socket
 import subprocess
@@ -17,18 +17,19 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from kapitsa._base.cancellation import check_cancelled
 from kapitsa._base.errors import KapitsaError, SchemaError, one_line
+from kapitsa._chat.grammar.matcher_server import Channel
 
 # Of processor time, so a busy machine does not count.
 COMPILE_SECONDS = 5.0  # for all checks of one grammar together
 STEP_SECONDS = 1.0
 MOST_MIB = 768
 
+_PROGRAM = Path(__file__).with_name("matcher_server.py")
 _KEPT_GRAMMARS = 8
 _POLL_MS = 50
 _LONGEST_ERROR = 300
@@ -59,21 +60,16 @@ class Launcher:
         self._control: socket.socket | None = None
         self.close: Callable[[], object] = lambda: None
 
-    def connect(self) -> Connection:
+    def connect(self) -> Channel:
         """To a new process."""
-        ours, theirs = socket.socketpair()
-        with ours, theirs, self._lock:
-            for last_try in (False, True):
+        with self._lock:
+            for _ in range(2):
                 try:
                     self._control = self._control or self._start()
-                    socket.send_fds(self._control, [b"."], [theirs.fileno()])
-                    break
+                    return _channel_through(self._control)
                 except OSError as error:  # something has ended it
-                    self._control = None
-                    if last_try:
-                        raise _cannot_start(one_line(error)) from None
-            ours.setblocking(True)
-            return Connection(ours.detach())
+                    self._control, cause = None, one_line(error)
+        raise _cannot_start(cause)
 
     def _start(self) -> socket.socket:
         library = importlib.util.find_spec("llguidance")
@@ -83,7 +79,7 @@ class Launcher:
         with theirs:
             theirs.setblocking(True)
             process = subprocess.Popen(
-                [sys.executable, "-I", "-S", str(Path(__file__).with_name("matcher_server.py"))],
+                [sys.executable, "-I", "-S", _PROGRAM, Path(library.origin).parents[1]],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -91,13 +87,20 @@ class Launcher:
             )
         self.close = weakref.finalize(self, _stop, process, ours, os.getpid())
         ours.setblocking(True)
-        folder = str(Path(library.origin).parents[1])
-        with Connection(os.dup(ours.fileno())) as connection:
-            connection.send((folder, MOST_MIB << 20, self._vocabulary()))  # made while it starts
+        vocabulary = self._vocabulary()  # made while it starts
+        _channel_through(ours).send((MOST_MIB << 20, vocabulary))
         return ours
 
 
 OVER_BYTES = Launcher()
+
+
+def _channel_through(control: socket.socket) -> Channel:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        channel = Channel(ours)
+        socket.send_fds(control, [b"."], [theirs.fileno()])
+    return channel
 
 
 def _stop(process: "subprocess.Popen[bytes]", control: socket.socket, owner: int) -> None:
@@ -117,7 +120,7 @@ class Grammar:
     def __init__(self, launcher: "Launcher") -> None:
         self._launcher = launcher
         self._lock = threading.RLock()
-        self._connection: Connection | None = None
+        self._connection: Channel | None = None
         self._owner = self._process = 0
         self._seconds_left = COMPILE_SECONDS
         self._lark: str | None = None
@@ -201,7 +204,7 @@ class Grammar:
                 if done:
                     return result
                 connection.send(self._launcher.tokenize(result))
-        except (EOFError, OSError):
+        except (EOFError, OSError, pickle.UnpicklingError):
             self._connection = None
             if not self._process:
                 raise _cannot_start("it ended at once") from None
@@ -217,13 +220,11 @@ class Grammar:
             raise
 
 
-def _receive(connection: Connection) -> Any:
+def _receive(connection: Channel) -> Any:
     check_cancelled()
-    readable = select.poll()  # Connection.poll takes longer than most answers do
-    readable.register(connection, select.POLLIN)
-    while not readable.poll(_POLL_MS):
+    while not connection.poll(_POLL_MS):
         check_cancelled()
-    return connection.recv()
+    return connection.receive()
 
 
 class Matcher:

@@ -7,17 +7,42 @@ socket that it is sent. A fork serves one grammar, and the system ends it at a l
 
 import contextlib
 import functools
+import importlib
 import os
 import pickle
 import resource
+import select
 import signal
 import socket
 import sys
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import Connection
 from typing import Any
 
 Vocabulary = tuple[list[bytes], list[int]]  # each token's bytes, and the end tokens
+
+
+class Channel:
+    """One end of a socket, on which the two sides take turns to send a pickle. A constrained token
+    waits for several exchanges, and `multiprocessing` takes a third longer over each."""
+
+    def __init__(self, end: socket.socket) -> None:
+        end.setblocking(True)
+        self._end, self._reader = end, end.makefile("rb")
+        self._readable = select.poll()
+        self._readable.register(end, select.POLLIN)
+
+    def __del__(self) -> None:
+        self._reader.close()
+        self._end.close()
+
+    def send(self, message: object) -> None:
+        self._end.sendall(pickle.dumps(message))
+
+    def poll(self, ms: int = 0) -> bool:
+        return bool(self._readable.poll(ms))
+
+    def receive(self) -> Any:
+        return pickle.load(self._reader)
 
 
 class _Tokens:
@@ -58,16 +83,16 @@ class _Server:
         text = self._library.LLMatcher.grammar_from_lark(grammar)
         return self._library.LLMatcher(tokens, text, log_level=0, limits=limits)
 
-    def serve(self, connection: Connection) -> None:
+    def serve(self, connection: Channel) -> None:
         def tokenize(text: bytes) -> Any:
             connection.send((False, text))
-            return connection.recv()
+            return connection.receive()
 
         if self._index is not self._bytes:
             self._tokens.tokenize = functools.lru_cache(1024)(tokenize)
         connection.send(os.getpid())
         while True:
-            seconds, request, arguments = connection.recv()
+            seconds, request, arguments = connection.receive()
             signal.setitimer(signal.ITIMER_PROF, seconds)  # whose signal ends the process
             result = getattr(self, request)(*arguments)
             left, _ = signal.setitimer(signal.ITIMER_PROF, 0)
@@ -127,11 +152,13 @@ _QUESTIONS: dict[str, Callable[..., Any]] = {
 
 
 def _main() -> None:
-    """Standard input is a socket. It brings the settings, and then the sockets to serve."""
+    """The argument is llguidance's folder. Standard input is a socket that brings others: one with
+    the settings, and then those to serve."""
+    sys.path.append(sys.argv[1])
+    importlib.import_module("llguidance")  # while the settings are being made
     control = socket.socket(fileno=0)
-    with Connection(os.dup(0)) as settings:
-        library_folder, most_bytes, vocabulary = pickle.loads(settings.recv_bytes())
-    sys.path.append(library_folder)
+    [first] = socket.recv_fds(control, 1, 1)[1]
+    most_bytes, vocabulary = Channel(socket.socket(fileno=first)).receive()
     server = _Server(vocabulary)
     del vocabulary
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -143,7 +170,7 @@ def _main() -> None:
                 control.close()
                 with contextlib.suppress(ValueError):  # there is a lower limit already
                     resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, most_bytes))
-                server.serve(Connection(sockets[0]))
+                server.serve(Channel(socket.socket(fileno=sockets[0])))
             finally:
                 os._exit(0)
         os.close(sockets[0])
