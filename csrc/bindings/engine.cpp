@@ -189,6 +189,11 @@ void bind_engine(py::module_& module) {
       .def("step", &Engine::step, ReleaseGil())
       .def("ready", &Engine::ready)
       .def("failed", &Engine::failed)
+      .def("pending",  // how many tokens `take` would give, and whether they are the last
+           [](Engine& engine, Engine::Id id) {
+             const Output& output = engine.scheduler().sequences().at(id).output;
+             return py::make_tuple(output.tokens.size(), output.finish != Finish::kNotYet);
+           })
       .def("prefilled",
            [](Engine& engine, Engine::Id id) {
              const Sequence& sequence = engine.scheduler().sequences().at(id);

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from kapitsa._engine.job import Job
 from support.gate import gated
 from support.llms import PROMPT, engine_of, load, outcome, request_of
 from support.tiny import make_tokenizer
@@ -44,6 +45,20 @@ def test_an_unfinished_stream_is_freed(mixed, close):
     else:
         del stream
     assert (engine_of(mixed).kv_blocks_in_use, engine_of(mixed).busy()) == (0, False)
+
+
+def test_a_reply_that_nobody_watches_seldom_wakes_its_reader(plain, monkeypatch):
+    options = OPTIONS | {"max_tokens": 150, "speculate": False}
+    streamed = list(plain.stream(PROMPT, **options))
+    sizes, read = [], Job.read
+
+    def counted(job, output):
+        sizes.append(len(output.tokens))
+        return read(job, output)
+
+    monkeypatch.setattr(Job, "read", counted)
+    assert plain.generate(PROMPT, **options).text == "".join(chunk.text for chunk in streamed)
+    assert (len(streamed), sizes) == (150, [1, 64, 64, 21])
 
 
 def test_a_stream_that_is_not_read_does_no_work(tiny):

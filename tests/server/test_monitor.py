@@ -54,6 +54,18 @@ def test_refusals_failures_and_disconnects_have_their_statuses(server, log, monk
     assert "secret" not in "".join(log())
 
 
+def test_the_tokens_of_a_client_that_left_are_counted(server, log):
+    server.gate.hold_after(10)
+    endless = {"max_tokens": 50, "ignore_eos": True, "speculate": False}
+    connection = server.send(CHAT, GOOD | endless | {"stream": False})
+    server.gate.wait()
+    connection.close()
+    wait_until(log)
+    server.gate.open()
+    # The prompt may take a few of the steps.
+    assert 5 < int(re.search(r" 499 .* generated=(\d+) ", log()[0])[1]) <= 10
+
+
 def test_the_metrics_add_up_the_replies_usage(server):
     before = metrics(server)
     usages = [server.chat(ASK, max_tokens=9, extra_body={"rows": 2}).usage for _ in range(2)]

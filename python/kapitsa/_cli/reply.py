@@ -25,7 +25,7 @@ def stream_reply(
     thinking = False
     with showing_progress(options) as watched:
         job = runtime.prepare(prompt, watched)
-        with closing(runtime.stream(job)) as stream, _writer(markdown) as write:
+        with closing(runtime.stream(job, lazy=False)) as stream, _writer(markdown) as write:
             for chunk in stream:
                 chunks.append(chunk)
                 thinking = thinking or bool(chunk.reasoning)

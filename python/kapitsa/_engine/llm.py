@@ -129,6 +129,7 @@ class LLM:
     async def agenerate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
         """`generate` for asyncio. Cancelling the task ends the work after the pass in progress."""
         job = await in_thread(lambda: self._runtime.prepare(prompt, options))
+        job.streamed = False
         async with self._runtime.stream_async(job) as stream:
             return join([chunk async for chunk, _ in stream])
 

@@ -151,6 +151,8 @@ class Runtime:
     def run(self, jobs: Sequence[Job]) -> list[Reply]:
         """Whole replies, in shared passes."""
         inboxes = list(map(_inbox_of, jobs))
+        for job in jobs:
+            job.streamed = False
         try:
             self.worker.submit(jobs)
             return [join(chunks) for chunks in map(self._chunks, jobs, inboxes)]
@@ -158,9 +160,9 @@ class Runtime:
             for job in jobs:
                 self.worker.cancel(job)
 
-    def stream(self, job: Job) -> Generator[Chunk, None, None]:
-        """It advances only while it is read, or while others are."""
-        inbox, job.lazy = _inbox_of(job), True
+    def stream(self, job: Job, lazy: bool = True) -> Generator[Chunk, None, None]:
+        """A `lazy` one advances only while it is read, or while others are."""
+        inbox, job.lazy = _inbox_of(job), lazy
         try:
             self.worker.submit([job])
             yield from self._chunks(job, inbox)
@@ -180,8 +182,7 @@ class Runtime:
     def stream_async(
         self, job: Job, lazy: bool = False
     ) -> "contextlib.aclosing[AsyncGenerator[tuple[Chunk, list[Event]], None]]":
-        """Leaving it ends the work after the step in progress. A `lazy` one advances as `stream`
-        does."""
+        """Leaving it ends the work after the step in progress. `lazy` is as in `stream`."""
         return contextlib.aclosing(self._updates(job, lazy))
 
     async def _updates(

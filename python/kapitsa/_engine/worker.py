@@ -39,6 +39,7 @@ Delivery = _core.Output | Prefilled | BaseException
 
 # More than the engine runs at once. Each sequence in it takes memory, and time in every step.
 _MOST_ADMITTED = 2 * _core.MOST_RUNNING
+_GATHERED_TOKENS = 64  # of a reply that is not streamed
 _TURN_SECONDS = 0.05  # far longer than a pool goes on spinning after its last step
 _EXIT_SECONDS = 10  # that the end of the program waits for a step
 
@@ -55,6 +56,10 @@ class Task:
     deliver: Callable[[Delivery], object] = id  # called on the worker's thread
     # A lazy task asks for no step between an output and `resume`. It still joins others' passes.
     lazy: bool = False
+    # Each output wakes its reader, which then keeps the GIL and a core from the next step. So if
+    # nobody watches the reply grow, its tokens after the first come many at a time.
+    streamed: bool = True
+    withheld: int = 0  # tokens that it has made since its latest output
     wants_step: bool = True
     prefilled: int | None = None  # tokens, while it is to be told of each further chunk
     sequence: int | None = None
@@ -193,11 +198,17 @@ class Worker:
             for sequence in self.engine.failed() or list(self._admitted):
                 self._deliver(self._admitted[sequence], error)
         for sequence in self.engine.ready():
+            task = self._admitted[sequence]
+            tokens, ended = self.engine.pending(sequence)
+            if task.delivered and not (task.streamed or ended or tokens >= _GATHERED_TOKENS):
+                task.withheld = tokens
+                continue
             try:
                 item: _core.Output | BaseException = self.engine.take(sequence)
+                task.withheld = 0
             except Exception as error:  # such as a lack of memory, which must not end this thread
                 item = error
-            self._deliver(self._admitted[sequence], item)
+            self._deliver(task, item)
         for sequence, task in self._admitted.items():
             if task.prefilled is not None:
                 now = Prefilled(*self.engine.prefilled(sequence))

@@ -269,6 +269,9 @@ class Run:
                 for _ in range(min(self.unfinished, _CHOICES_AT_ONCE)):
                     group.create_task(self._work_on(waiting))
         finally:
+            self.usage.tokens += sum(
+                job.withheld for job in self._jobs
+            )  # of replies that broke off
             self._over.set()
 
     def _compile_calls(self) -> None:
@@ -325,6 +328,7 @@ class Run:
         if rank > 0:  # so that it finds the prompt in the prefix cache
             await self._read[prompt].wait()
         job, end = self._jobs[index], End("stop")
+        job.streamed = endpoint.stream
         streams_input, tools = endpoint.stream and endpoint.streams_custom_input, endpoint.tools
         custom = CustomCalls(tools.custom, streams_input) if tools.custom else None
         pieces = PieceReader(self._runtime) if endpoint.request.trace else None
