@@ -7,7 +7,7 @@ from harness import long_work, sides
 from harness.llama import FASTEST
 from harness.results import Cell, Table
 from harness.setting import LONG, Setting, label
-from parts.quality import kl
+from parts.quality import RELEASE, kl
 
 # The sides of a table alternate, and are compared with its first. Each case has a row's name.
 _TABLES = {
@@ -43,8 +43,7 @@ def _rows(setting: Setting, model: str, cases: Mapping[str, str]) -> Iterator[li
     sides.require_same_text(*(turns[c] for c in turns if c != "release" and "llama" not in c))
     ours = turns[next(iter(cases))]
     for case, done in turns.items():
-        # The release's q4 has other weights, whose KL is not measured.
-        loss = None if case == "release" else kl(model, FASTEST if "llama" in case else "q4")
+        loss = kl(model, FASTEST if "llama" in case else RELEASE if case == "release" else "q4")
         wait, speed = sides.wait_s(done), sides.speed(done)
         ratios = [wait / sides.wait_s(ours), sides.speed(ours) / speed]
         yield [cases[case], loss, wait, sum(turn.prompt_s for turn in done), speed, *ratios]
