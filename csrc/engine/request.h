@@ -23,7 +23,7 @@ struct Sampling {
   double repetition_penalty = 1;  // for tokens in the prompt or the reply
   double presence_penalty = 0;    // these two, for tokens in the reply
   double frequency_penalty = 0;
-  bool ratio_rule = false;   // keeps the distribution, but not the text of a seed
+  bool ratio_rule = false;  // keeps the distribution, but not the text of a seed
   std::map<Token, double> logit_bias = {};
 
   bool by_ratio() const { return ratio_rule && temperature > 0; }

@@ -37,8 +37,7 @@ void quantize_groups(const float* in, int width, ActivationGroup* out, int strid
   for (; width > 0; width -= kGroup, in += kGroup, out += stride) {
     const Floats inverse = choose_scale(in, kGroup, *out);
     const int32_t low_sum = store_codes(out->codes, load(in) * inverse);
-    const int32_t high_sum =
-        store_codes(out->codes + kLanes, load(in + kLanes) * inverse);
+    const int32_t high_sum = store_codes(out->codes + kLanes, load(in + kLanes) * inverse);
     out->total = out->scale * static_cast<float>(low_sum + high_sum);
     out->negated_sums[0] = -low_sum;
     out->negated_sums[1] = -high_sum;
