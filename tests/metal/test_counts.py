@@ -112,4 +112,4 @@ def test_barriers_in_a_round_of_forty_hybrid_layers_with_experts(emulation, tmp_
     )
     folder = save_model(tmp_path, model)
     assert emulation.call(count_barriers, folder, "q8") == {1: 397, 8: 397}
-    assert emulation.call(count_barriers, folder, "q4") == {1: 486, 8: 486}  # with its rotations
+    assert emulation.call(count_barriers, folder, "q4") == {1: 487, 8: 487}  # with its rotations

@@ -124,11 +124,11 @@ std::vector<int> by_worth(const NativeWriter& writer, const Job& job,
   // every trial, and would put the smallest candidates first.
   double noise = INFINITY;
   for (const auto& [kl, candidate] : tried) noise = std::min(noise, kl);
-  std::ranges::stable_sort(tried, std::greater(), [&](const auto& trial) {
-    return (trial.first - noise) / static_cast<double>(extra_bytes(job, trial.second));
-  });
-  std::vector<int> originals;
+  std::multimap<double, std::span<const int>, std::greater<>> ranked;
   for (const auto& [kl, candidate] : tried)
+    ranked.emplace((kl - noise) / static_cast<double>(extra_bytes(job, candidate)), candidate);
+  std::vector<int> originals;
+  for (const auto& [worth, candidate] : ranked)
     originals.insert(originals.end(), candidate.begin(), candidate.end());
   return originals;
 }
