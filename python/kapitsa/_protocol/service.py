@@ -269,9 +269,8 @@ class Run:
                 for _ in range(min(self.unfinished, _CHOICES_AT_ONCE)):
                     group.create_task(self._work_on(waiting))
         finally:
-            self.usage.tokens += sum(
-                job.withheld for job in self._jobs
-            )  # of replies that broke off
+            # Only a reply that broke off has any.
+            self.usage.tokens += sum(job.withheld for job in self._jobs)
             self._over.set()
 
     def _compile_calls(self) -> None:

@@ -22,7 +22,7 @@ from typing import Any
 
 from kapitsa._base.cancellation import check_cancelled
 from kapitsa._base.errors import KapitsaError, SchemaError, one_line
-from kapitsa._chat.grammar.matcher_server import Channel
+from kapitsa._chat.grammar.matcher_server import Channel, Vocabulary
 
 # Of processor time, so a busy machine does not count.
 COMPILE_SECONDS = 5.0  # for all checks of one grammar together
@@ -33,8 +33,6 @@ _PROGRAM = Path(__file__).with_name("matcher_server.py")
 _KEPT_GRAMMARS = 8
 _POLL_MS = 50
 _LONGEST_ERROR = 300
-
-Vocabulary = tuple[list[bytes], list[int]]  # each token's bytes or none, and the end tokens
 
 
 class GrammarLimitError(SchemaError):

@@ -18,7 +18,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-Vocabulary = tuple[list[bytes], list[int]]  # each token's bytes, and the end tokens
+Vocabulary = tuple[list[bytes], list[int]]  # each token's bytes or none, and the end tokens
 
 
 class Channel:

@@ -9,7 +9,8 @@ from typing import Any, Protocol
 
 from kapitsa._base.errors import SchemaError
 from kapitsa._chat.grammar.lark import Rules, quoted
-from kapitsa._chat.grammar.matcher import Grammar, Grammars, Launcher, Vocabulary
+from kapitsa._chat.grammar.matcher import Grammar, Grammars, Launcher
+from kapitsa._chat.grammar.matcher_server import Vocabulary
 from kapitsa._chat.prompt.tokenizer import Tokenizer
 from kapitsa._chat.reply.parser import Event, ReplyParser
 from kapitsa._chat.tools import Tool, ToolSet
