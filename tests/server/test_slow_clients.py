@@ -1,5 +1,6 @@
 """One client's slow or heavy request holds up nobody else, nor the server's exit."""
 
+import asyncio
 import json
 import logging
 import socket
@@ -13,6 +14,7 @@ from kapitsa._chat.prompt.sandbox import Sandbox
 from kapitsa._http import access
 from kapitsa._protocol import endpoint
 from kapitsa._protocol import openai_chat as chat_api
+from kapitsa._protocol.service import Run
 from support.gate import PATIENCE, wait_until
 from support.llms import load
 from support.serving import ASK, CHAT, GOOD, TEXT, serving
@@ -85,3 +87,22 @@ def test_a_reader_that_has_stalled_does_not_spoil_the_exit(agent, caplog, monkey
         wait_until(lambda: any(item.flow.write_paused for item in list(connections)))
     stalled.close()
     assert [record.getMessage() for record in caplog.records if record.levelname == "ERROR"] == []
+
+
+def test_a_backlog_of_events_is_not_written_to_a_reader_that_has_left(server, caplog, monkeypatch):
+    backlog, left, next_events = threading.Event(), threading.Event(), Run.next_events
+
+    async def late(run, patience):
+        while not left.is_set() and run._queue.qsize() < 16:
+            await asyncio.sleep(0.001)
+        backlog.set()
+        left.wait(PATIENCE)  # blocks the loop, which therefore has not seen the reader leave
+        return await next_events(run, patience)
+
+    monkeypatch.setattr(Run, "next_events", late)
+    reader = server.send(TEXT, {"prompt": "a", "n": 16, "max_tokens": 1, "stream": True})
+    assert backlog.wait(PATIENCE)
+    reader.close()
+    left.set()
+    server.wait_for_requests(0)
+    assert [record.getMessage() for record in caplog.records if record.name == "asyncio"] == []
