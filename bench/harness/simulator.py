@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from kapitsa._core import RecordedJob
@@ -21,7 +21,11 @@ class Machine:
     byte_ms: float = 1 / 30e6  # of input from other cores' caches
 
 
-def job_ms(job: RecordedJob, machine: Machine) -> float:
+def job_ms(job: RecordedJob, machine: Machine, lead_ms: float) -> float:
+    """Its hand-over began `lead_ms` ago, with its prologue."""
+    if job.prologue:  # its threads take turns at one cache line
+        machine = replace(machine, per_thread_ms=machine.look_ms)
+        lead_ms = min(lead_ms, machine.hand_over_ms)
     ends, threads = [0.0, *accumulate(job.task_ms)], job.threads
     memory_ms = job.weight_bytes / machine.gb_per_s / 1e6
     if threads == 1:
@@ -30,10 +34,9 @@ def job_ms(job: RecordedJob, machine: Machine) -> float:
     edges = [-(-thread * (len(ends) - 1) // threads) for thread in range(threads + 1)]
     fronts, backs = edges[:-1], edges[1:]
     # For each thread: when it is free, the queue that it is at, and how many were empty.
-    start_ms = machine.hand_over_ms + fetch_ms
-    free = [(t * machine.per_thread_ms + start_ms, t, t, 0) for t in range(1, threads)]
-    heapq.heappush(free, (threads * machine.per_thread_ms + fetch_ms, 0, 0, 0))
-    last = 0.0
+    told = [t * machine.per_thread_ms + machine.hand_over_ms for t in range(1, threads)]
+    starts = [max(ms - lead_ms, 0) + fetch_ms for ms in (threads * machine.per_thread_ms, *told)]
+    free, last = sorted((ms, t, t, 0) for t, ms in enumerate(starts)), 0.0
     while free:
         now, thread, owner, empty = heapq.heappop(free)
         if (left := backs[owner] - fronts[owner]) > 0:
@@ -48,15 +51,17 @@ def job_ms(job: RecordedJob, machine: Machine) -> float:
             heapq.heappush(free, (now, 0, owner + 1, 0))
         elif thread > 0 and empty < _EMPTY_QUEUES and (owner + 1) % threads != thread:
             heapq.heappush(free, (now + machine.look_ms, thread, (owner + 1) % threads, empty + 1))
-    start_ms += threads * machine.per_thread_ms / 2
-    return max(last, start_ms + memory_ms) + machine.hand_over_ms
+    return max(last, sum(starts) / threads + memory_ms) + machine.hand_over_ms
 
 
 def simulate(jobs: Sequence[RecordedJob], cores: int, machine: Machine) -> tuple[float, ...]:
     """Milliseconds in all; the share of hand-overs and serial work; that of uneven tasks."""
-    total = sum(job.serial_ms + job_ms(job, machine) for job in jobs)
+    total = lead_ms = 0.0
+    for job in jobs:
+        total += job.serial_ms + (ms := job_ms(job, machine, lead_ms))
+        lead_ms = lead_ms + ms if job.prologue else 0
     shared = [job for job in jobs if job.threads > 1 or cores == 1]
-    free = sum(job_ms(job, Machine(machine.gb_per_s, 0, 0, 0, 0)) for job in shared)
+    free = sum(job_ms(job, Machine(machine.gb_per_s, 0, 0, 0, 0), 0) for job in shared)
     even = sum(
         max(sum(job.task_ms) / cores, job.weight_bytes / machine.gb_per_s / 1e6) for job in shared
     )

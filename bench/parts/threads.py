@@ -93,7 +93,7 @@ def _simulated(setting: Setting) -> Table:
         for cores, machine in _MACHINES.items():
             passes, jobs = _usual_jobs(setting, runtime, work, cores)
             ms, *shares = simulate(jobs, cores, machine)
-            shared = round(sum(job.threads > 1 for job in jobs) / passes)
+            shared = round(sum(job.threads > 1 and not job.prologue for job in jobs) / passes)
             rows.append([work, cores, shared, ms / passes, *(100 * share for share in shares)])
     columns = ["", "Cores", "Shared jobs", "ms", "Serial and hand-overs, %", "Uneven tasks, %"]
     return Table("simulated", f"Simulated, for {label(setting.model(LONG))}:", columns, rows)

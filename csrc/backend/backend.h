@@ -440,7 +440,7 @@ class Backend {
   virtual void describe_ranks(const Ranking& ranking, const float* gain, const float* bias,
                               Rows out) = 0;
 
-  // These four are sequences of the operations above. A backend may fuse one, if no bit changes.
+  // These five are sequences of the operations above. A backend may fuse one, if no bit changes.
 
   virtual void norm_and_project(const Norm& norm, Rows in,
                                 std::span<const Projection> projections) {
@@ -466,6 +466,12 @@ class Backend {
     if (in.keys.count > 0) store_kv(cache, in.keys, in.values, in.key_rotary);
     attend(cache, in.queries, in.query_rotary, out);
     if (in.gate.count > 0) sigmoid_gate(out, in.gate);
+  }
+
+  virtual void attend_and_project(const KvLayer& cache, const AttentionInputs& in, Rows mixed,
+                                  const Projection& projection) {
+    store_and_attend(cache, in, mixed);
+    project(mixed, {&projection, 1});
   }
 
   // See PhaseScope.

@@ -28,6 +28,7 @@ void bind_device(py::module_& module) {
       .def_readonly("threads", &cpu::RecordedJob::threads)
       .def_readonly("weight_bytes", &cpu::RecordedJob::weight_bytes)
       .def_readonly("input_bytes", &cpu::RecordedJob::input_bytes)
+      .def_readonly("prologue", &cpu::RecordedJob::prologue)
       .def_readonly("task_ms", &cpu::RecordedJob::task_ms);
   using cpu::ThreadTuner;
   py::class_<ThreadTuner>(module, "Threads")

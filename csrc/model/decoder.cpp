@@ -145,7 +145,7 @@ Logits Decoder::start(std::span<const Segment> segments, Rows state, Wanted want
     copy_captures(wanted.captures, last + 1,
                   normed(state, model_->final_gain, model_->final_gates));
   }
-  return wanted.rows > 0 ? read_out(wanted.pick(state, branch_), wanted.tokens, top) : Logits{};
+  return wanted.rows > 0 ? read_out(wanted.pick(state, branch_), wanted, top) : Logits{};
 }
 
 void Decoder::flush(SequenceCache& cache) {
@@ -179,9 +179,10 @@ Rows Decoder::normed(Rows state, const float* gain, const StreamGates& gates) {
   return normed_.normed(state, gain, model_->norm_epsilon);
 }
 
-Logits Decoder::read_out(Rows state, int tokens, Scratch& top_memory) {
-  Rows logits = logits_.rows(state.count, model_->spec.vocabulary);
-  if (tokens > 0) logits.width = std::min(logits.width, tokens);
+Logits Decoder::read_out(Rows state, const Wanted& wanted, Scratch& top_memory) {
+  Scratch& memory = wanted.logits != nullptr ? *wanted.logits : logits_;
+  Rows logits = memory.rows(state.count, model_->spec.vocabulary);
+  if (wanted.tokens > 0) logits.width = std::min(logits.width, wanted.tokens);
   const int choosable = std::min(model_->choosable_tokens(), logits.width);
   auto* top = top_memory.items<TopChoices>(state.count);
   const Rows hidden = normed(state, model_->final_gain, model_->final_gates);

@@ -43,6 +43,7 @@ struct Wanted {
   std::span<const Capture> captures = {};
   int unfinished = 0;  // earlier passes that have yet to be waited for, whose top choices are kept
   std::span<const int> only = {};  // if not all of the last `rows`: which, by their row in the pass
+  Scratch* logits = nullptr;       // their memory, if they must outlast the next pass
 
   // The rows of the pass's final state that get logits.
   Rows pick(Rows state, Scratch& memory) const {
@@ -95,7 +96,7 @@ class Decoder {
   Rows embed_per_layer(std::span<const Token> tokens, Rows state);
   void add_layer_embedding(int index, Rows state);
   void copy_captures(std::span<const Capture> captures, int layer, Rows state);
-  Logits read_out(Rows state, int tokens, Scratch& top_memory);
+  Logits read_out(Rows state, const Wanted& wanted, Scratch& top_memory);
   Rows before_norm(Rows state, const float* gain, const StreamGates& gates);
   Rows normed(Rows state, const float* gain, const StreamGates& gates);  // by one or the other
 

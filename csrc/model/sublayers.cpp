@@ -108,6 +108,9 @@ void Sublayers::run(const Attention& attention, Rows in, const Pass& pass, Sink 
 
   Rows mixed = mixed_.rows(in.count, queries.out.width);
   inputs.query_rotary = {attention.query_gain, epsilon, turns_of(pass, attention.query_rope)};
+  const Projection out = {attention.out.matrix.get(), attention.out.bias, sink.rows,
+                          sink.accumulate};
+  if (!attention.indexer && !by_head) return backend_.attend_and_project(cache, inputs, mixed, out);
   if (attention.indexer) {
     attend_sparsely(attention, cache, in, inputs, pass, mixed);
   } else {
@@ -118,7 +121,7 @@ void Sublayers::run(const Attention& attention, Rows in, const Pass& pass, Sink 
     backend_.scale(heads, 0, in_pieces(mixed, heads.width), false);
     backend_.add_gated(heads, in_pieces(gate.out, 1), in_pieces(mixed, heads.width));
   }
-  project(backend_, attention.out, mixed, sink.rows, sink.accumulate);
+  backend_.project(mixed, {&out, 1});
 }
 
 // Rows within the budget attend as in any layer. It borrows the experts' memory.

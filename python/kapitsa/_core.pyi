@@ -46,6 +46,7 @@ class RecordedJob:
     threads: int
     weight_bytes: int
     input_bytes: int
+    prologue: bool
     task_ms: list[float]
 
 class Threads:

@@ -17,6 +17,7 @@ add_executable(kapitsa_tests EXCLUDE_FROM_ALL
   rounding_test.cpp
   sampler_test.cpp
   short_convolution_test.cpp
+  text_encoder_test.cpp
   thread_pool_test.cpp
   thread_tuner_test.cpp
   top_choices_test.cpp

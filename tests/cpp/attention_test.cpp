@@ -4,6 +4,7 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "operands.h"
+#include "weights.h"
 
 namespace kapitsa::testing {
 namespace {
@@ -363,7 +364,9 @@ std::vector<float> attend_in_chunks(KvType type, int history, int threads, bool 
   std::vector<float> keys = random.floats((history + kRows) * 72);
   std::vector<float> values = random.floats((history + kRows) * 72);
   std::vector<float> queries = random.floats((history + kRows) * 144);
-  std::vector<float> out(size_t{kRows} * 144);
+  std::vector<float> out(size_t{kRows} * 512);
+  std::vector<float> mixed(size_t{kRows} * 144);
+  const auto matrix = Weights(random, {DType::kQ8, 512, 144}).load(*backend);
   std::vector<Buffer> buffers;
   std::vector<std::byte*> blocks;
   while (count_of(blocks) * kBlockTokens < history + kRows) {
@@ -377,17 +380,21 @@ std::vector<float> attend_in_chunks(KvType type, int history, int threads, bool 
     const AttentionInputs in = {.keys = {&keys[first * 72L], count, 72},
                                 .values = {&values[first * 72L], count, 72},
                                 .queries = {&queries[first * 144L], count, 144}};
-    const Rows own = {&out[(first - history) * 144L], count, 144};
+    const Rows own = {&mixed[(first - history) * 144L], count, 144};
+    const Projection product = {
+        matrix.get(), nullptr, {&out[(first - history) * 512L], count, 512}};
     if (in_one_call) {
-      backend->store_and_attend(layer, in, own);
+      backend->attend_and_project(layer, in, own, product);
     } else {
       backend->Backend::store_and_attend(layer, in, own);
+      backend->project(own, {&product, 1});
     }
   }
+  out.insert(out.end(), mixed.begin(), mixed.end());
   return out;
 }
 
-TEST(storing_and_attending_in_one_call_gives_the_bits_of_two) {
+TEST(storing_attending_and_projecting_in_one_call_gives_the_bits_of_three) {
   for (const KvType type : {KvType::kF16, KvType::kQ8}) {
     for (const int history : {61, 1100}) {
       const std::vector<float> expected = attend_in_chunks(type, history, 1, false);

@@ -99,6 +99,50 @@ TEST(a_recording_has_each_job_as_it_would_have_been_shared) {
         jobs[1].threads);
 }
 
+TEST(a_stage_starts_when_the_one_before_it_has_ended) {
+  for (const int threads : {1, 2, 5, 13}) {
+    cpu::ThreadPool pool(threads);
+    Random random(threads);
+    for (int job = 0; job < 1000; ++job) {
+      if (job % 200 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(3));
+      pool.set_active(job % 3 == 0 ? 1 + random.below(threads) : threads);
+      const std::array counts = {random.below(10), random.below(10), random.below(30)};
+      std::array<std::atomic<int>, 3> done = {};  // a bit for each task
+      std::atomic<bool> wrong = false;
+      const auto complete = [&](int stage) {
+        return done.at(stage) == (1 << counts.at(stage)) - 1;
+      };
+      const auto task_of = [&](int stage) {
+        return [&, stage](int index, int /*thread*/) {
+          if (stage > 0 && !complete(stage - 1)) wrong = true;
+          if ((job + index) % 8 == 0) std::this_thread::yield();
+          if ((done.at(stage).fetch_or(1 << index) >> index & 1) != 0) wrong = true;
+        };
+      };
+      const std::array tasks = {task_of(0), task_of(1), task_of(2)};
+      const auto stage = [&](int at) { return cpu::Stage({.tasks = counts.at(at)}, tasks.at(at)); };
+      pool.run(std::array{stage(0), stage(1), stage(2)});
+      CHECK(!wrong && complete(0) && complete(1) && complete(2), "job ", job, " on ", threads);
+    }
+  }
+}
+
+TEST(only_small_jobs_that_would_be_shared_lead_a_prologue) {
+  cpu::ThreadPool pool(4);
+  const auto nothing = [](int /*index*/, int /*thread*/) {};
+  const auto prologue_of = [&](int first, int second, int last) {
+    const auto stage = [&](int tasks) { return cpu::Stage({.tasks = tasks}, nothing); };
+    pool.start_recording();
+    pool.run(std::array{stage(first), stage(second), stage(last)});
+    return std::ranges::count(pool.stop_recording(), true, &cpu::RecordedJob::prologue);
+  };
+  CHECK(prologue_of(3, 1, 64) == 2, "a single task rides along");
+  CHECK(prologue_of(1, 6, 64) == 1, "the caller runs a single task at once");
+  CHECK(prologue_of(32, 6, 64) == 1, "many tasks need the queues");
+  CHECK(prologue_of(3, 32, 64) == 0, "the order is kept");
+  CHECK(prologue_of(4, 4, 2) == 0, "the last job has too few threads");
+}
+
 TEST(a_products_tasks_cover_each_panel_and_row_once_and_start_on_its_node) {
   Random random(1);
   for (const int nodes : {1, 2, 3}) {

@@ -1,5 +1,6 @@
 // For ThreadSanitizer. The tasks touch plain memory, so the pool alone must order what the caller
 // wrote before a job, what its tasks do, and what the caller reads after it.
+#include <array>
 #include <chrono>
 #include <iostream>
 #include <numeric>
@@ -10,6 +11,8 @@
 
 namespace {
 
+using kapitsa::cpu::Stage;
+
 // Returns how many tasks the workers ran, or -1 if a result is wrong.
 int exercise(int threads) {
   kapitsa::cpu::ThreadPool pool(threads);
@@ -18,12 +21,27 @@ int exercise(int threads) {
     // Idle workers go to sleep, and the next job has to cope with their waking.
     if (job % 50 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(3));
     std::vector<int> values(job * 7 % 41, job);
-    pool.run(static_cast<int>(values.size()), [&](int index, int thread) {
-      if (job % 20 == 1) std::this_thread::sleep_for(std::chrono::microseconds(100));
-      values[index] += index;
+    // Two stages lead up to it, of which none, one or both are its prologue.
+    std::vector<int> first(job % 5);
+    std::vector<int> second(job % 11);
+    const auto sum = [](const std::vector<int>& all) {
+      return std::reduce(all.begin(), all.end());
+    };
+    const auto pause = [&](int period) {
+      if (job % period == 1) std::this_thread::sleep_for(std::chrono::microseconds(100));
+    };
+    const auto fill_first = [&](int index, int /*thread*/) { pause(7), first[index] += 1; };
+    const auto fill_second = [&](int index, int /*thread*/) {
+      pause(6), second[index] += sum(first);
+    };
+    const auto fill_values = [&](int index, int thread) {
+      pause(20), values[index] += index + sum(second);
       ++tasks_run[thread];
-    });
-    int expected = job;
+    };
+    pool.run(std::array{Stage({.tasks = job % 5}, fill_first),
+                        Stage({.tasks = job % 11}, fill_second),
+                        Stage({.tasks = job * 7 % 41}, fill_values)});
+    int expected = job + job % 5 * (job % 11);
     for (const int value : values) {
       if (value != expected++) return -1;
     }
@@ -34,7 +52,7 @@ int exercise(int threads) {
 }  // namespace
 
 int main() {
-  for (const int threads : {2, 3, 9}) {
+  for (const int threads : {2, 3, 9, 12}) {
     const int shared = exercise(threads);
     std::cout << threads << " threads: the workers ran " << shared << " tasks\n";
     if (shared <= 0) return 1;

@@ -29,6 +29,7 @@ struct AttentionOps::Call {
   const KvLayer& cache;
   const AttentionInputs& in;
   Rows out = {};
+  const Finisher& finisher;
   int size = cache.shape.head_size;
   int padded = padded_size(cache.shape);
   int part_size = padded + kLanes;
@@ -52,8 +53,9 @@ struct AttentionOps::Call {
   }
 };
 
-void AttentionOps::attend(const KvLayer& cache, const AttentionInputs& in, Rows out) {
-  const Call call = {cache, in, out};
+void AttentionOps::attend(const KvLayer& cache, const AttentionInputs& in, Rows out,
+                          const Finisher& finisher) {
+  const Call call = {cache, in, out, finisher};
   if (cache.shape.type == KvType::kQ8) return attend_in_integers(call);
   attend_in_floats(call);
 }
@@ -81,6 +83,12 @@ void AttentionOps::plan_runs(const Call& call, int most_queries, int pieces) {
   }
 }
 
+template <typename Task>
+void AttentionOps::finish(const Call& call, int tasks, const Task& task) {
+  const Stage last({.tasks = tasks}, task);
+  call.finisher ? call.finisher(last) : pool_.run({&last, 1});
+}
+
 // Where a run has all of a segment's queries for its KV head, no other run reads that head's new
 // keys and values. It then stores them itself, which saves the threads a hand-over.
 template <typename Task>
@@ -88,7 +96,7 @@ void AttentionOps::for_each_run(const Call& call, const Task& task) {
   const bool stores = call.in.keys.count > 0;
   const bool alone = std::ranges::all_of(runs_, [](const QueryRun& run) { return run.first == 0; });
   if (stores && !alone) kv_.store(call.cache, call.in);
-  pool_.run(count_of(runs_), [&](int index, int thread) {
+  finish(call, count_of(runs_), [&](int index, int thread) {
     const QueryRun& run = runs_[index];
     if (stores && alone) {
       kv_.store(call.cache, call.in,
@@ -232,7 +240,7 @@ void AttentionOps::attend_in_pieces(const Call& call, int splits, int pieces) {
       kernels_.attend_split(task, first + at, parts_of(index / pieces) + at * split_size);
     }
   });
-  pool_.run(count_of(runs_) * most, [&](int index, int /*thread*/) {
+  finish(call, count_of(runs_) * most, [&](int index, int /*thread*/) {
     const QueryRun& run = runs_[index / most];
     if (index % most >= run.count) return;
     const auto [first, end] = splits_of(*run.segment, window);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "backend/backend.h"
@@ -17,7 +18,12 @@ class AttentionOps {
   AttentionOps(const Kernels& kernels, ThreadPool& pool, KvOps& kv)
       : kernels_(kernels), pool_(pool), kv_(kv), scratch_(pool.threads()) {}
 
-  void attend(const KvLayer& cache, const AttentionInputs& in, Rows out);  // without its gate
+  // Runs the job that writes the output, which lets other jobs share its hand-over.
+  using Finisher = std::function<void(const Stage& last)>;
+
+  // Leaves out the gate.
+  void attend(const KvLayer& cache, const AttentionInputs& in, Rows out,
+              const Finisher& finisher = {});
 
  private:
   struct Call;
@@ -33,6 +39,8 @@ class AttentionOps {
   };
 
   void plan_runs(const Call& call, int most_queries, int pieces);
+  template <typename Task>
+  void finish(const Call& call, int tasks, const Task& task);
   template <typename Task>
   void for_each_run(const Call& call, const Task& task);
   void attend_in_floats(const Call& call);

@@ -154,6 +154,15 @@ class CpuBackend final : public Backend {
     if (in.gate.count > 0) sigmoid_gate(out, in.gate);
   }
 
+  void attend_and_project(const KvLayer& cache, const AttentionInputs& in, Rows mixed,
+                          const Projection& projection) override {
+    if (in.gate.count > 0) return Backend::attend_and_project(cache, in, mixed, projection);
+    const auto finisher = [&](const Stage& last) {
+      multiply(mixed, {&projection, 1}, {.producer = &last});
+    };
+    attention_.attend(cache, in, mixed, std::cref(finisher));
+  }
+
   void store_index(const Indexing& indexing) override { sparse_.store_index(indexing); }
 
   void attend_sparsely(const KvLayer& cache, const Indexing& indexing, Rows queries,

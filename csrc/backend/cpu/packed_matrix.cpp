@@ -135,7 +135,8 @@ PackedMatrix::PackedMatrix(MatrixShape shape, int parts, std::span<WeightArena> 
     : Matrix(shape, parts), panel_bytes_(bytes_per_panel(shape)) {
   for (int at = 0; at < count_of(arenas); ++at) {
     const int panels = (panels_per_part() - at + count_of(arenas) - 1) / count_of(arenas);
-    shares_.push_back({arenas[at].take(panel_bytes_ * panels * parts), panels});
+    Share& share = at == 0 ? first_ : others_.emplace_back();
+    share = {arenas[at].take(panel_bytes_ * panels * parts), panels};
   }
   const int64_t value_bytes = shape.value_bytes_per_row();
   const int64_t scale_bytes = shape.scale_bytes_per_row();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdlib>
 #include <span>
 #include <vector>
 
@@ -36,9 +37,9 @@ class PackedMatrix final : public Matrix {
   size_t panel_bytes() const { return panel_bytes_; }
   int panels_per_part() const { return static_cast<int>(ceil_div(part_rows(), kPanel)); }
   std::byte* panel(int part, int index) const {
-    const int arenas = count_of(shares_);
-    const Share& share = shares_[index % arenas];
-    return share.memory.get() + (part * share.panels + index / arenas) * panel_bytes_;
+    if (others_.empty()) return panel(first_, part, index);
+    const auto [place, arena] = std::div(index, 1 + count_of(others_));
+    return panel(arena == 0 ? first_ : others_[arena - 1], part, place);
   }
 
   // The weights of one output of the first part, as floats.
@@ -50,10 +51,15 @@ class PackedMatrix final : public Matrix {
     int panels = 0;  // of each part
   };
 
+  std::byte* panel(const Share& share, int part, int place) const {
+    return share.memory.get() + (part * share.panels + place) * panel_bytes_;
+  }
   void pack_row(int row, const std::byte* values, const std::byte* scales) const;
 
-  std::vector<Share> shares_;  // one for each arena
   size_t panel_bytes_;
+  // A share for each arena. The first is held here, which saves each product a cache miss.
+  Share first_;
+  std::vector<Share> others_;
 };
 
 inline const PackedMatrix& packed(const Matrix& matrix) {

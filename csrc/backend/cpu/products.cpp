@@ -1,6 +1,7 @@
 #include "backend/cpu/products.h"
 
 #include <algorithm>
+#include <array>
 
 #include "backend/cpu/for_each_row.h"
 #include "backend/cpu/panel_tasks.h"
@@ -32,14 +33,16 @@ void move_to_panel(PanelProduct& job, const Product& product, int panel) {
 
 void Products::run(Rows in, std::span<Product> products, Fused fused) {
   inputs_used_ = 0;
+  const auto prepare = [&](int row, int /*thread*/) { prepare_row(in, fused.norm, row); };
   if (hook_) {
-    prepare_input(in, std::exchange(fused.norm, {}));
+    if (fused.producer != nullptr) pool_.run({fused.producer, 1});
+    if (fused.norm.gain != nullptr) pool_.run(row_job(in), prepare);
+    fused = {.activation = fused.activation};
     hook_(in, products);
   }
   find_bands(in, products);
   first_panels_.clear();
   for (const Product& product : products) first_panels_.push_back(first_panel(in, product));
-  prepare_input(in, fused.norm);
 
   const bool gated = fused.activation != nullptr;
   if (gated) ups_.reserve(static_cast<size_t>(in.count) * kPanel);
@@ -52,7 +55,7 @@ void Products::run(Rows in, std::span<Product> products, Fused fused) {
               first_panels_[at].panel_bytes + up_bytes, products[at].rows);
     panel_ends_.push_back(tasks.panels());
   }
-  pool_.run(tasks.job(in.width), [&](int task, int thread) {
+  const auto multiply_panel = [&](int task, int thread) {
     auto [panel, block] = tasks[task];
     const auto index = std::ranges::upper_bound(panel_ends_, panel) - panel_ends_.begin();
     if (index > 0) panel -= panel_ends_[index - 1];
@@ -69,26 +72,30 @@ void Products::run(Rows in, std::span<Product> products, Fused fused) {
       job.activation = fused.activation;
     }
     multiply(job);
-  });
+  };
+
+  std::array<Stage, 3> stages;
+  size_t used = 0;
+  if (fused.producer != nullptr) stages[used++] = *fused.producer;
+  if (fused.norm.gain != nullptr || inputs_used_ > 0) stages[used++] = {row_job(in), prepare};
+  stages[used++] = {tasks.job(in.width), multiply_panel};
+  pool_.run(std::span(stages).first(used));
 }
 
 void Products::multiply(const PanelProduct& job) const {
   (job.quantized != nullptr ? kernels_.quantized_product : kernels_.float_product)(job);
 }
 
-void Products::prepare_input(Rows in, const Norm& norm) {
-  if (norm.gain == nullptr && inputs_used_ == 0) return;
-  for_each_row(pool_, in, [&](int row) {
-    float* values = row_of(in, row);
-    if (norm.gain != nullptr)
-      kernels_.rms_norm(row_of(norm.from, row), norm.gain, norm.epsilon, in.width, values);
-    for (Quantized& input : std::span(inputs_).first(inputs_used_)) {
-      const Matrix& matrix = *input.matrix;
-      const auto [first, rows] = bands_[row];
-      kernels_.quantize_row({values, in.width, matrix.rotation(), input_span(matrix),
-                             &input.groups[first * groups_of(in, matrix) + row - first], rows});
-    }
-  });
+void Products::prepare_row(Rows in, const Norm& norm, int row) {
+  float* values = row_of(in, row);
+  if (norm.gain != nullptr)
+    kernels_.rms_norm(row_of(norm.from, row), norm.gain, norm.epsilon, in.width, values);
+  for (Quantized& input : std::span(inputs_).first(inputs_used_)) {
+    const Matrix& matrix = *input.matrix;
+    const auto [first, rows] = bands_[row];
+    kernels_.quantize_row({values, in.width, matrix.rotation(), input_span(matrix),
+                           &input.groups[first * groups_of(in, matrix) + row - first], rows});
+  }
 }
 
 void Products::find_bands(Rows in, std::span<const Product> products) {
@@ -102,7 +109,7 @@ void Products::find_bands(Rows in, std::span<const Product> products) {
   }
 }
 
-// Where prepare_input will put it. Matrices that round and rotate their input alike share the work.
+// Where prepare_row will put it. Matrices that round and rotate their input alike share the work.
 const ActivationGroup* Products::quantized(Rows in, const Product& product) {
   const Matrix& matrix = *product.projection.matrix;
   const int span = input_span(matrix);

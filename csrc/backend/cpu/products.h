@@ -21,12 +21,13 @@ struct Product {
 // Sees each input before it is multiplied, and may give its products other matrices.
 using InputHook = std::function<void(Rows in, std::span<Product> products)>;
 
-// What shares a hand-over with the products, or with the rounding of their input.
+// What shares a hand-over with the products.
 struct Fused {
   Norm norm = {};
   // With one, the first half of the products are gates, and the second half their ups. Only the
   // gates' rows are written.
   const Activation* activation = nullptr;
+  const Stage* producer = nullptr;  // of the input
 };
 
 // Runs any number of products of one input as one job, which threads divide by panel.
@@ -53,7 +54,7 @@ class Products {
   void find_bands(Rows in, std::span<const Product> products);
   const ActivationGroup* quantized(Rows in, const Product& product);
   PanelProduct first_panel(Rows in, const Product& product);
-  void prepare_input(Rows in, const Norm& norm);
+  void prepare_row(Rows in, const Norm& norm, int row);
   void multiply(const PanelProduct& job) const;
 
   const Kernels& kernels_;

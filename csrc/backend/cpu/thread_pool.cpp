@@ -18,6 +18,8 @@ constexpr int kSpinsPerYield = 256;
 constexpr int kUntimedSpins = 16;  // most waits are too short to be worth reading the clock
 // A thread claims a quarter of a queue at once, so even one at a quarter speed delays nobody.
 constexpr int kShareOfQueue = 4;
+// A prologue's tasks are claimed from one cache line, so it has few, and few threads try.
+constexpr int kPrologueTasks = 8;
 // A worker stops helping its neighbours after finding this many of their queues empty.
 constexpr int kEmptyQueues = 2;
 // An idle worker spins for one or two such periods before it sleeps. That bridges the usual gap
@@ -77,17 +79,40 @@ void ThreadPool::stop() {
   for (std::thread& worker : *workers_) worker.join();
 }
 
-void ThreadPool::dispatch(const Job& job, const void* context, Call call) {
-  totals_.work += job.work.value_or(0);
+int ThreadPool::threads_for(const Job& job) const {
   const int64_t worth = job.work ? *job.work / kWorkPerThread : job.tasks;
-  const auto used =
-      static_cast<int>(std::clamp<int64_t>(std::min<int64_t>(worth, job.tasks), 1, active_));
-  if (recording_) return record(job, used, context, call);
-  if (used == 1) {
-    for (int index = 0; index < job.tasks; ++index) call(context, index, 0);
-    return;
+  return static_cast<int>(std::clamp<int64_t>(std::min<int64_t>(worth, job.tasks), 1, active_));
+}
+
+// A prologue starts with a job that would have been shared, so that it saves a hand-over.
+void ThreadPool::run(std::span<const Stage> stages) {
+  const int used = threads_for(stages.back().job);
+  const auto small = [&](const Stage& stage) {
+    return stage.job.tasks > 0 && stage.job.tasks <= kPrologueTasks &&
+           threads_for(stage.job) <= used;
+  };
+  std::span before = stages.first(stages.size() - 1);
+  for (; !before.empty(); before = before.subspan(1)) {
+    if (threads_for(before[0].job) > 1 && std::ranges::all_of(before, small)) break;
+    dispatch({}, before[0]);
   }
-  hand_out(job.tasks, used, context, call);
+  dispatch(before, stages.back());
+}
+
+void ThreadPool::dispatch(std::span<const Stage> prologue, const Stage& stage) {
+  for (const Stage& each : prologue) totals_.work += each.job.work.value_or(0);
+  totals_.work += stage.job.work.value_or(0);
+  const int used = threads_for(stage.job);
+  if (used == 1 || recording_) {
+    for (const Stage& each : prologue) run_alone(each, true);
+    return run_alone(stage, false);
+  }
+  if (!prologue.empty()) {
+    prologue_.over.store(false, std::memory_order_relaxed);
+    open_prologue(prologue);
+  }
+  hand_out(stage, used);
+  pass_prologue(0);
   drain(0, 0);
   // All are asked for at once, so that the cache misses overlap.
   for (int owner = 1; owner < used; ++owner) __builtin_prefetch(&queues_[owner]);
@@ -95,17 +120,17 @@ void ThreadPool::dispatch(const Job& job, const void* context, Call call) {
   wait_for(used);
 }
 
-void ThreadPool::hand_out(int tasks, int used, const void* context, Call call) {
+void ThreadPool::hand_out(const Stage& stage, int used) {
   const int stride = used >= node_count() ? node_count() : 1;
   for (int node = 0; node < stride; ++node) {
-    const uint64_t places = (tasks - node + stride - 1) / stride;
+    const uint64_t places = (stage.job.tasks - node + stride - 1) / stride;
     const uint64_t sharers = (used - node + stride - 1) / stride;
     uint64_t front = 0;
     for (uint64_t rank = 0; rank < sharers; ++rank) {
       const uint64_t back = ((rank + 1) * places + sharers - 1) / sharers;
       Queue& queue = queues_[rank * stride + node];
-      queue.context = context;
-      queue.call = call;
+      queue.context = stage.context;
+      queue.call = stage.call;
       queue.threads.store(used, std::memory_order_relaxed);
       queue.stride.store(stride, std::memory_order_relaxed);
       queue.unfinished.store(static_cast<int>(back - front), std::memory_order_relaxed);
@@ -117,6 +142,29 @@ void ThreadPool::hand_out(int tasks, int used, const void* context, Call call) {
   // A worker that falls asleep just after this check misses only this job. Others take its tasks.
   for (Queue& queue : std::span(queues_).first(used)) {
     if (queue.asleep.load(std::memory_order_relaxed) != 0) wake(queue.asleep);
+  }
+}
+
+void ThreadPool::open_prologue(std::span<const Stage> stages) {
+  if (stages.empty()) return prologue_.over.store(true, std::memory_order_release);
+  prologue_.stages = stages;
+  prologue_.unfinished.store(stages[0].job.tasks, std::memory_order_relaxed);
+  prologue_.unclaimed.store(stages[0].job.tasks, std::memory_order_release);
+}
+
+// Helps with the prologue, if there is one, until it is over. Whoever ends a stage opens the next.
+void ThreadPool::pass_prologue(int thread) {
+  for (unsigned turn = 1; !prologue_.over.load(std::memory_order_acquire); ++turn) {
+    int left = thread <= kPrologueTasks ? prologue_.unclaimed.load(std::memory_order_relaxed) : 0;
+    if (left == 0) {
+      relax(turn);
+    } else if (prologue_.unclaimed.compare_exchange_weak(left, left - 1,
+                                                         std::memory_order_acquire)) {
+      const std::span stages = prologue_.stages;
+      stages[0].call(stages[0].context, stages[0].job.tasks - left, thread);
+      if (prologue_.unfinished.fetch_sub(1, std::memory_order_acq_rel) == 1)
+        open_prologue(stages.subspan(1));
+    }
   }
 }
 
@@ -145,7 +193,8 @@ bool ThreadPool::drain(int owner, int thread) {
     const int count = std::max(1, (back - front) / kShareOfQueue);
     const uint64_t rest = range + (owner == thread ? count : -(int64_t{count} << 32));
     if (!queue.range.compare_exchange_weak(range, rest, std::memory_order_acquire)) continue;
-    const Call call = queue.call;
+    pass_prologue(thread);  // a helper from the last job may have come upon this one's tasks
+    const Stage::Call call = queue.call;
     const void* context = queue.context;
     const int stride = queue.stride.load(std::memory_order_relaxed);
     const int first = (owner == thread ? front : back - count) * stride + owner % stride;
@@ -196,6 +245,7 @@ bool ThreadPool::await_tasks(Queue& queue) {
 void ThreadPool::work(int thread) {
   if (!nodes_.empty()) run_this_thread_on(nodes_[thread % nodes_.size()]);
   while (await_tasks(queues_[thread])) {
+    pass_prologue(thread);
     drain(thread, thread);
     help_neighbours(thread);
   }
@@ -211,12 +261,16 @@ std::vector<RecordedJob> ThreadPool::stop_recording() {
   return std::exchange(recorded_, {});
 }
 
-void ThreadPool::record(const Job& job, int used, const void* context, Call call) {
-  recorded_.push_back({steady_ms() - recorded_until_ms_, used, job.weight_bytes, job.input_bytes,
-                       std::vector<float>(job.tasks)});
-  recorded_until_ms_ = steady_ms();
+void ThreadPool::run_alone(const Stage& stage, bool prologue) {
+  const Job& job = stage.job;
+  if (recording_) {
+    recorded_.push_back({steady_ms() - recorded_until_ms_, threads_for(job), job.weight_bytes,
+                         job.input_bytes, prologue, std::vector<float>(job.tasks)});
+    recorded_until_ms_ = steady_ms();
+  }
   for (int index = 0; index < job.tasks; ++index) {
-    call(context, index, 0);
+    stage.call(stage.context, index, 0);
+    if (!recording_) continue;
     const double started = std::exchange(recorded_until_ms_, steady_ms());
     recorded_.back().task_ms[index] = static_cast<float>(recorded_until_ms_ - started);
   }

@@ -28,12 +28,31 @@ struct Job {
   int64_t input_bytes = 0;
 };
 
+// A job with its tasks: task(index, thread) for each index below job.tasks. They must not throw,
+// and must outlive this.
+class Stage {
+ public:
+  using Call = void (*)(const void* context, int index, int thread);
+
+  Stage() = default;
+  template <typename Task>
+  Stage(const Job& its_job, const Task& task)
+      : job(its_job), context(&task), call([](const void* own, int index, int thread) {
+          (*static_cast<const Task*>(own))(index, thread);
+        }) {}
+
+  Job job;
+  const void* context = nullptr;
+  Call call = nullptr;
+};
+
 // A job as it ran on one thread, from which bench/ simulates more of them.
 struct RecordedJob {
   double serial_ms = 0;  // since the job before it
   int threads = 0;       // that it would have been given
   int64_t weight_bytes = 0;
   int64_t input_bytes = 0;
+  bool prologue = false;  // of the next job
   std::vector<float> task_ms = {};
 };
 
@@ -43,6 +62,9 @@ struct RecordedJob {
 // on its own run of tasks, so that it streams through memory, and then helps its neighbours. The
 // caller helps everyone, and waits for tasks and never for threads, so a worker that is asleep or
 // has lost its core delays only the tasks that it has taken.
+//
+// Small jobs that lead up to a large one are its prologue, and share its hand-over: the first
+// workers run them while the caller is still telling the others, who then wait for one flag.
 //
 // With N nodes, worker t runs on node t % N, and task i starts out with a thread of node i % N.
 class ThreadPool {
@@ -72,12 +94,12 @@ class ThreadPool {
   void start_recording();
   std::vector<RecordedJob> stop_recording();
 
-  // Calls task(index, thread) for each index below job.tasks. Tasks must not throw.
+  // Each stage starts when the one before it has ended.
+  void run(std::span<const Stage> stages);
+
   template <typename Task>
   void run(const Job& job, const Task& task) {
-    dispatch(job, &task, [](const void* context, int index, int thread) {
-      (*static_cast<const Task*>(context))(index, thread);
-    });
+    dispatch({}, Stage(job, task));
   }
 
   template <typename Task>
@@ -102,7 +124,6 @@ class ThreadPool {
   }
 
  private:
-  using Call = void (*)(const void* context, int index, int thread);
   static constexpr size_t kCacheLine = 128;  // Apple's, and the pair that x86 fetches together
 
   // All that passes between the caller and one thread. Place p of thread t's queue stands for task
@@ -115,12 +136,23 @@ class ThreadPool {
     std::atomic<int> stride = 1;
     // Read only while holding a task, which keeps the caller from moving on to the next job.
     const void* context = nullptr;
-    Call call = nullptr;
+    Stage::Call call = nullptr;
   };
 
-  void dispatch(const Job& job, const void* context, Call call);
-  void record(const Job& job, int used, const void* context, Call call);
-  void hand_out(int tasks, int used, const void* context, Call call);
+  // The stage of a prologue that is under way.
+  struct alignas(kCacheLine) Prologue {
+    std::atomic<int> unclaimed = 0;
+    std::atomic<int> unfinished = 0;
+    std::span<const Stage> stages;  // from that one on; read only while holding a task
+    alignas(kCacheLine) std::atomic<bool> over = true;
+  };
+
+  int threads_for(const Job& job) const;
+  void dispatch(std::span<const Stage> prologue, const Stage& stage);
+  void run_alone(const Stage& stage, bool prologue);
+  void hand_out(const Stage& stage, int used);
+  void open_prologue(std::span<const Stage> stages);
+  void pass_prologue(int thread);
   void wait_for(int used);
   bool drain(int owner, int thread);
   void help_neighbours(int thread);
@@ -133,6 +165,7 @@ class ThreadPool {
   std::unique_ptr<std::vector<std::thread>> workers_;
   pid_t owner_;
   std::atomic<bool> stopping_ = false;
+  Prologue prologue_;
 
   // Only the caller writes these, so they start a cache line. Idle workers read shared_jobs_ now
   // and then, to learn whether the pool is still in use.

@@ -2,31 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <deque>
 #include <span>
-#include <vector>
 
 #include "kflash/tree.h"
 #include "model/decoder.h"
 
 namespace kapitsa {
-
-// Copies of the logits of all the rows that a drafter has run in this round, for all sequences.
-class KeptLogits {
- public:
-  void clear() { used_ = 0; }
-
-  // The copy lasts until clear().
-  std::span<const float> keep(std::span<const float> logits) {
-    if (used_ == rows_.size()) rows_.emplace_back();
-    rows_[used_].assign(logits.begin(), logits.end());
-    return rows_[used_++];
-  }
-
- private:
-  std::deque<std::vector<float>> rows_;
-  size_t used_ = 0;
-};
 
 // The rows that a drafter has run in this round, in its own tokens, with their logits. The final
 // tokens that it had not read yet are a trunk, whose last row is the root of all guesses.
@@ -54,11 +35,11 @@ class ScoredTree {
     return row;
   }
 
-  // The rows at the end that need logits, and a copy of those from a finished pass.
+  // The rows at the end that need logits, and those of a finished pass, which must last the round.
   int unscored() const { return tree_.rows - scored_; }
-  void keep(const Logits& logits, KeptLogits& memory) {
+  void keep(const Logits& logits) {
     for (int at = 0; scored_ < tree_.rows; ++at, ++scored_) {
-      logits_[scored_] = memory.keep(logits[at]);
+      logits_[scored_] = logits[at];
       top_[scored_] = logits.top[at];
     }
   }

@@ -42,7 +42,8 @@ class TextDrafter final : public Drafter {
   KvPool pool_;
   Decoder decoder_;
   bool frequent_only_;
-  KeptLogits kept_;
+  std::vector<Scratch> logits_;  // for each pass of a round
+  int passes_ = 0;
   PerScope<Translator> translators_{kMostScopes};  // each learns from the texts that it sees
 };
 
@@ -99,7 +100,7 @@ class TextSession final : public DraftSession {
   }
 
   void keep(const Logits& logits) {
-    if (share_.count > 0) rows_.keep(share_.of(logits), drafter_.kept_);
+    if (share_.count > 0) rows_.keep(share_.of(logits));
   }
 
   void expand(const Expansion& expansion) override {
@@ -186,14 +187,17 @@ std::unique_ptr<DraftSession> TextDrafter::open() {
 }
 
 void TextDrafter::run_step(std::span<const Expansion> expansions, bool first) {
-  if (first) kept_.clear();
+  if (first) passes_ = 0;
   SharedPass pass;
   for (const Expansion& each : expansions) each.own<TextSession>().join(pass, each);
   if (pass.empty()) return;
   const auto text_of = [](const Expansion& each) { return each.own<TextSession>().own_tokens(); };
   const int scored =
       frequent_only_ ? frequent_tokens(expansions, text_of, decoder_.model().vocabulary) : 0;
-  const Logits logits = decoder_.start(pass.segments(), pass.tokens(), pass.wanted(scored));
+  if (passes_ == count_of(logits_)) logits_.emplace_back(decoder_.backend());
+  Wanted wanted = pass.wanted(scored);
+  wanted.logits = &logits_[passes_++];
+  const Logits logits = decoder_.start(pass.segments(), pass.tokens(), wanted);
   decoder_.backend().finish();
   for (const Expansion& each : expansions) each.own<TextSession>().keep(logits);
 }

@@ -1,27 +1,46 @@
 #include "draft/text/text_encoder.h"
 
 #include <algorithm>
+#include <bit>
+#include <functional>
 #include <numeric>
+
+#include "base/numbers.h"
 
 namespace kapitsa {
 namespace {
 
 constexpr size_t kLongestTag = 32;
 
+uint32_t hash_of(std::string_view bytes) {
+  return static_cast<uint32_t>(std::hash<std::string_view>()(bytes));
+}
+
 }  // namespace
 
 // Of two tokens with the same bytes, the earlier is the byte fallback.
 TextEncoder::TextEncoder(const Vocabulary& vocabulary, int tokens)
-    : vocabulary_(vocabulary), rule_(guess_pre_tokenizer(vocabulary)) {
-  ids_.reserve(std::min(tokens, vocabulary.size()));
+    : vocabulary_(vocabulary),
+      rule_(guess_pre_tokenizer(vocabulary)),
+      slots_(std::bit_ceil(size_t{2} * vocabulary.size())) {
   for (Token token = 0; token < std::min(tokens, vocabulary.size()); ++token) {
-    if (!vocabulary[token].empty()) ids_[vocabulary[token]] = token;
+    const std::string_view text = vocabulary[token];
+    if (const uint32_t hash = hash_of(text); !text.empty())
+      slots_[place_of(text, hash)] = {hash, token};
+  }
+}
+
+size_t TextEncoder::place_of(std::string_view bytes, uint32_t hash) const {
+  for (size_t place = hash;; ++place) {
+    place &= slots_.size() - 1;
+    const Slot& slot = slots_[place];
+    if (slot.token == kNoToken || (slot.hash == hash && vocabulary_[slot.token] == bytes))
+      return place;
   }
 }
 
 Token TextEncoder::find(std::string_view bytes) const {
-  const auto found = ids_.find(bytes);
-  return found != ids_.end() ? found->second : kNoToken;
+  return slots_[place_of(bytes, hash_of(bytes))].token;
 }
 
 // No merge leads to an added token such as <think>, nor to "don't" from the two words that most
@@ -82,17 +101,32 @@ void TextEncoder::encode_word(std::string_view word, std::vector<Token>& tokens)
 }
 
 PrefixIndex::PrefixIndex(const Vocabulary& vocabulary, int tokens)
-    : vocabulary_(vocabulary), sorted_(std::min(tokens, vocabulary.size())) {
+    : vocabulary_(vocabulary),
+      sorted_(std::min(tokens, vocabulary.size())),
+      extensions_(vocabulary.size()) {
   std::iota(sorted_.begin(), sorted_.end(), 0);
   std::ranges::sort(sorted_, {}, [&](Token token) { return vocabulary[token]; });
+  for (int place = count_of(sorted_) - 1; place >= 0; --place) {
+    const std::string_view bytes = vocabulary[sorted_[place]];
+    int end = place + 1;
+    while (end < count_of(sorted_) && vocabulary[sorted_[end]].starts_with(bytes)) {
+      end = extensions_[sorted_[end]].second;
+    }
+    extensions_[sorted_[place]] = {place + 1, end};
+  }
 }
 
-std::span<const Token> PrefixIndex::longer_than(std::string_view start) const {
-  const auto first = std::ranges::partition_point(
-      sorted_, [&](Token token) { return vocabulary_[token] <= start; });
-  const auto last = std::partition_point(
-      first, sorted_.end(), [&](Token token) { return vocabulary_[token].starts_with(start); });
-  return {first, last};
+std::span<const Token> PrefixIndex::longer_than(std::string_view start, Token first) const {
+  std::span<const Token> among = sorted_;
+  if (!vocabulary_[first].empty()) {
+    const auto [begin, end] = extensions_[first];
+    among = among.subspan(begin, end - begin);
+  }
+  const auto from =
+      std::ranges::partition_point(among, [&](Token token) { return vocabulary_[token] <= start; });
+  const auto to = std::partition_point(
+      from, among.end(), [&](Token token) { return vocabulary_[token].starts_with(start); });
+  return {from, to};
 }
 
 }  // namespace kapitsa

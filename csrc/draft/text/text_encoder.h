@@ -1,8 +1,9 @@
 #pragma once
 
+#include <cstdint>
 #include <span>
 #include <string_view>
-#include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "draft/text/pre_tokenizer.h"
@@ -28,11 +29,19 @@ class TextEncoder {
   void encode_word(std::string_view word, std::vector<Token>& tokens) const;
 
  private:
+  struct Slot {
+    uint32_t hash = 0;
+    Token token = kNoToken;
+  };
+
+  size_t place_of(std::string_view bytes, uint32_t hash) const;  // of its slot, or a free one
   Token find(std::string_view bytes) const;
 
   const Vocabulary& vocabulary_;
   PreTokenizer rule_;
-  std::unordered_map<std::string_view, Token> ids_;
+  // Open addressing. Each pass empties the processor's caches while the other threads wait for
+  // these lookups, and std::unordered_map would take three more cache misses for each.
+  std::vector<Slot> slots_;
 };
 
 // Finds the tokens that start with some bytes.
@@ -40,12 +49,15 @@ class PrefixIndex {
  public:
   PrefixIndex(const Vocabulary& vocabulary, int tokens);
 
-  // Those that go on beyond `start`.
-  std::span<const Token> longer_than(std::string_view start) const;
+  // Those that go on beyond `start`, which begins with the bytes of the token `first`.
+  std::span<const Token> longer_than(std::string_view start, Token first) const;
 
  private:
   const Vocabulary& vocabulary_;
   std::vector<Token> sorted_;
+  // By token: where those that extend it lie in sorted_. A search of it all would miss the cache
+  // at every step.
+  std::vector<std::pair<int, int>> extensions_;
 };
 
 }  // namespace kapitsa

@@ -107,7 +107,7 @@ void Translator::heal(int row, float weight) {
     start.insert(0, vocabularies_.own.bytes(tree.token[row]));
     replaced += rows_->log_probability(parent, tree.token[row]);
     std::vector<Share> longer;
-    for (const Token token : vocabularies_.own_by_prefix.longer_than(start)) {
+    for (const Token token : vocabularies_.own_by_prefix.longer_than(start, tree.token[row])) {
       const float ratio = rows_->log_probability(parent, token) - replaced;
       if (ratio > std::log(kLeastBranch)) longer.push_back({token, ratio});
     }
