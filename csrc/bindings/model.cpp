@@ -129,6 +129,14 @@ void bind_model(py::module_& module) {
       .def("kv_bytes", [](const Model& model, const Backend& backend, int64_t tokens) {
         return kv_bytes(backend, model.kv_groups, tokens);
       });
+  module.def("read_vocabulary", [](std::string_view stored) {
+    const Vocabulary vocabulary(stored);
+    py::list tokens(vocabulary.size());
+    for (Token token = 0; token < vocabulary.size(); ++token) {
+      tokens[token] = py::bytes(vocabulary[token]);
+    }
+    return tokens;
+  });
   module.def("weight_types", weight_types);
   module.def("has_mtp_head", has_mtp_head);
   module.def("tensor_bytes", [](std::string_view type, int rows, int cols) {

@@ -31,7 +31,7 @@ class Loader:
         return self._encoder
 
     @waiting_once()
-    def load(self) -> Runtime | Encoder:
+    def load(self, needs_grammars: bool = False) -> Runtime | Encoder:
         if (source := self.encoder()) is None:
-            return flags.load(self._arguments)
+            return flags.load(self._arguments, needs_grammars)
         return Encoder(source, self._arguments.threads)

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 _TABLES = (".csv", ".tsv")
 _WORKBOOKS = (".numbers", ".ods", ".xls", ".xlsx")
+_GRAMMAR_WORDS = ('"tools": [', '"json_schema"', '"json_object"')
 _ESTIMATE_SECONDS = 600  # rows end in bursts, so the time left needs a long average
 
 
@@ -75,7 +76,7 @@ def main(arguments: argparse.Namespace) -> int:
     _check_files(arguments)
     with (
         _open_job(arguments) as (source, output),
-        _workers(arguments, source.digest, output.started) as workers,
+        _workers(arguments, source, output.started) as workers,
     ):
         output.begin(workers.job, name_of(arguments.model), arguments.allow_mixed)
         is_new = output.done == 0
@@ -130,18 +131,19 @@ def _open_job(arguments: argparse.Namespace) -> Iterator[tuple[Input | TableInpu
 
 
 def _workers(
-    arguments: argparse.Namespace, input_digest: str, started: str
+    arguments: argparse.Namespace, source: Input | TableInput, started: str
 ) -> "AbstractContextManager[Answerer | Cluster]":
     from kapitsa._batch.answerer import Answerer, JobSpec
 
+    first = next(source.rows()).body  # a job's rows are usually alike
     spec = JobSpec(
-        load=partial(_load, arguments),
+        load=partial(_load, arguments, any(word in first for word in _GRAMMAR_WORDS)),
         threads=arguments.threads,
         max_context=arguments.max_context,
         name=name_of(arguments.model),
         options=flags.options(arguments),
         strict=arguments.strict,
-        input=input_digest,
+        input=source.digest,
         started=started,
     )
     if arguments.ray is None:
@@ -151,9 +153,11 @@ def _workers(
     return open_cluster(arguments.ray, spec)
 
 
-def _load(arguments: argparse.Namespace, threads: int | None) -> Runtime | Encoder:
+def _load(
+    arguments: argparse.Namespace, needs_grammars: bool, threads: int | None
+) -> Runtime | Encoder:
     own = argparse.Namespace(**vars(arguments) | {"threads": threads})
-    return Loader(own, arguments.model).load()
+    return Loader(own, arguments.model).load(needs_grammars)
 
 
 @contextmanager

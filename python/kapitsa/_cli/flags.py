@@ -127,7 +127,7 @@ def add_reply_flags(parser: argparse.ArgumentParser) -> None:
     add("--trace", action="store_true", help="list each round")
 
 
-def load(arguments: argparse.Namespace) -> Runtime:
+def load(arguments: argparse.Namespace, needs_grammars: bool = False) -> Runtime:
     return load_runtime(
         arguments.model,
         draft=arguments.draft or "auto",
@@ -141,6 +141,7 @@ def load(arguments: argparse.Namespace) -> Runtime:
         cache_dir=arguments.cache_dir,
         cache_dir_mb=arguments.cache_dir_mb,
         kv=arguments.kv,
+        needs_grammars=needs_grammars or getattr(arguments, "json_schema", None) is not None,
     )
 
 

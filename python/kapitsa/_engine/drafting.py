@@ -14,7 +14,7 @@ from kapitsa._engine.target import Target
 from kapitsa._formats.settings import Settings
 from kapitsa._loading.loader import open_model
 from kapitsa._loading.mtp_file import find_mtp_file
-from kapitsa._loading.native import unpack_tokenizer
+from kapitsa._loading.native import read_tokenizer
 from kapitsa._models.pairs import small_models, trained_drafter
 
 Location = str | os.PathLike[str]
@@ -80,7 +80,7 @@ class Drafting:
             return self.add("mtp")
         if (head := find_mtp_file(target.name)) and self._try_checkpoint(head, "mtp"):
             return None
-        if target.packed_tokenizer is None:
+        if not target.file.has("tokenizer"):
             return None  # it has no text to meet another vocabulary in
         # Unquantised, a small model is that much larger too.
         megabytes = self._builder.bytes_per_token / 1e6 / (_BF16_OVER_Q6 if self._exact else 1)
@@ -110,9 +110,8 @@ class Drafting:
 
     def _add_checkpoint(self, name: str, label: str | None = None) -> None:
         def build(file: _core.NativeFile, settings: Settings) -> str:
-            packed = file.read("tokenizer") if file.has("tokenizer") else None
             if self._builder.add_drafter(file, self._exact):
-                self.tokenizers[len(self.labels)] = unpack_tokenizer(packed, settings)
+                self.tokenizers[len(self.labels)] = read_tokenizer(file, settings)
             self.weight_bytes += file.weight_bytes
             return settings.fingerprint
 

@@ -1,6 +1,6 @@
 """From a model's name to an LLM."""
 
-from dataclasses import replace
+from contextvars import ContextVar
 from typing import Any
 
 from kapitsa import _core
@@ -14,7 +14,6 @@ from kapitsa._engine.llm import LLM
 from kapitsa._engine.runtime import Runtime
 from kapitsa._engine.target import load_target
 from kapitsa._formats.settings import read_template_file
-from kapitsa._loading.native import unpack_tokenizer
 from kapitsa._loading.remote import waiting_once
 
 QUANTIZATIONS = ("auto", "none", "q8", "q4")
@@ -22,6 +21,7 @@ DEVICES = ("auto", "cpu", "metal")
 
 _MB = 1 << 20
 _USUAL_CACHE_BYTES = 2048 * _MB
+_NEEDS_GRAMMARS = ContextVar("needs_grammars", default=False)
 
 
 @waiting_once()
@@ -86,10 +86,8 @@ def load(
     disk = open_disk_cache(cache_dir, cache_dir_mb)
 
     def load_on(backend_for: BackendFor) -> Runtime:
-        target = load_target(name, quantize, backend_for, lora)
+        target = load_target(name, quantize, backend_for, lora, template, _NEEDS_GRAMMARS.get())
         backend = target.builder.backend
-        if template is not None:
-            target = replace(target, settings=replace(target.settings, chat_template=template))
         choose_kv(target.builder, kv, target.weights_digest)
         drafting = Drafting(target, exact=quantize == "none")
         for item in wanted:
@@ -98,7 +96,7 @@ def load(
         runtime = Runtime(
             target.builder,
             settings,
-            unpack_tokenizer(target.packed_tokenizer, settings),
+            target.grammars,
             drafting.labels,
             max_context,
             cache_bytes,
@@ -118,6 +116,10 @@ def load(
     return LLM(load_on_device(checks.choice("device", device, DEVICES), count, name, load_on))
 
 
-def load_runtime(*arguments: Any, **options: Any) -> Runtime:
-    """`load`, for the command line and the server."""
-    return load(*arguments, **options)._runtime  # noqa: SLF001
+def load_runtime(*arguments: Any, needs_grammars: bool = False, **options: Any) -> Runtime:
+    """`load`, for the command line and the server. They may know that a grammar will be needed."""
+    token = _NEEDS_GRAMMARS.set(needs_grammars)
+    try:
+        return load(*arguments, **options)._runtime  # noqa: SLF001
+    finally:
+        _NEEDS_GRAMMARS.reset(token)

@@ -171,15 +171,14 @@ class Preparer:
         vocabulary: int,
         token_bytes: Callable[[int], bytes],
         settings: Settings,
-        tokenizer: Tokenizer,
+        grammars: ModelGrammars,
         context: int,
         drafters: Sequence[str],
         draft_tokenizers: Mapping[int, Tokenizer],  # of the drafters with another vocabulary
     ) -> None:
         self._vocabulary, self._token_bytes, self._context = vocabulary, token_bytes, context
-        self._settings, self._tokenizer = settings, tokenizer
+        self._settings, self._tokenizer, self.grammars = settings, grammars.tokenizer, grammars
         self._drafters, self._draft_tokenizers = drafters, draft_tokenizers
-        self.grammars = ModelGrammars(tokenizer, settings.end_tokens)
         self._may_think_greedily = "temperature" not in settings.defaults  # until that is said
 
     def request(self, prompt: Prompt, options: Mapping[str, Any]) -> Request:

@@ -14,6 +14,7 @@ from kapitsa._base import checks
 from kapitsa._base.cancellation import in_thread
 from kapitsa._base.errors import KapitsaError
 from kapitsa._chat.prompt.tokenizer import Tokenizer
+from kapitsa._chat.reply.constraint import ModelGrammars
 from kapitsa._chat.reply.parser import Event
 from kapitsa._engine.budget_store import BudgetStore
 from kapitsa._engine.job import Job, join
@@ -30,7 +31,7 @@ class Runtime:
         self,
         builder: _core.EngineBuilder,
         settings: Settings,
-        tokenizer: Tokenizer,
+        grammars: ModelGrammars,
         drafters: Sequence[str],  # their labels
         max_context: int | None,
         cache_bytes: int,
@@ -40,7 +41,7 @@ class Runtime:
         drafter_bytes: int = 0,
     ) -> None:
         self._builder: _core.EngineBuilder | None = builder
-        self.settings, self.tokenizer, self.drafters = settings, tokenizer, drafters
+        self.settings, self.tokenizer, self.drafters = settings, grammars.tokenizer, drafters
         self.cache_bytes, self.weights_digest = cache_bytes, weights_digest
         self._draft_tokenizers = draft_tokenizers or {}
         engine, budgets = builder.build(max_context, cache_bytes), BudgetStore(budget_file)
@@ -53,7 +54,7 @@ class Runtime:
             self.model.vocabulary,
             token_bytes,
             settings,
-            tokenizer,
+            grammars,
             self.context,
             drafters,
             self._draft_tokenizers,
@@ -97,7 +98,7 @@ class Runtime:
         return Runtime(
             self.builder,
             self.settings,
-            self.tokenizer,
+            ModelGrammars(self.tokenizer, self.settings.end_tokens),
             self.drafters,
             self.context,
             cache_bytes,

@@ -1,13 +1,16 @@
 """The model that decides, loaded on a backend."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from kapitsa import _core
 from kapitsa._base.home import digest, expand
+from kapitsa._chat.reply.constraint import ModelGrammars
 from kapitsa._engine.device import BackendFor
 from kapitsa._formats.settings import Settings
 from kapitsa._loading.loader import open_model
+from kapitsa._loading.native import read_tokenizer
 from kapitsa._loading.source import NO_ADAPTER, hub_name
 
 
@@ -19,13 +22,14 @@ class Target:
     file: _core.NativeFile
     settings: Settings
     sizes: dict[str, int]  # the lines of its spec
-    packed_tokenizer: bytes | None  # read with the weights, so that damage to it shows as early
+    grammars: ModelGrammars  # and with them the tokenizer
 
-    @property
+    @cached_property
     def weights_digest(self) -> str:
         """The same on every machine, unlike the fingerprint in the settings and unlike the bytes
         that a compressor makes of the tokenizer."""
-        unpacked = (self.packed_tokenizer or b"")[-4:].hex()  # zlib ends with the text's checksum
+        packed = self.file.read("tokenizer") if self.file.has("tokenizer") else b""
+        unpacked = packed[-4:].hex()  # zlib ends with the text's checksum
         return digest(self.file.checksums() | {"settings": 0, "tokenizer": unpacked})
 
 
@@ -38,13 +42,23 @@ def _full_name(name: str) -> str:
 
 
 def load_target(
-    name: str, quantize: str, backend: _core.Backend | BackendFor, adapter: str | None = None
+    name: str,
+    quantize: str,
+    backend: _core.Backend | BackendFor,
+    adapter: str | None = None,
+    template: str | None = None,  # in place of its own
+    needs_grammars: bool = False,
 ) -> Target:
     def build(file: _core.NativeFile, settings: Settings) -> Target:
+        if template is not None:
+            settings = replace(settings, chat_template=template)
+        # Before the weights, so that the processes of templates and grammars start meanwhile.
+        grammars = ModelGrammars(read_tokenizer(file, settings), settings.end_tokens)
+        if needs_grammars:
+            grammars.start_early()
         chosen = backend(file) if callable(backend) else backend
         builder = _core.EngineBuilder(file, chosen, _core.usable_memory("/"))
         lines = (line.split("=") for line in file.read("spec").decode().splitlines())
-        tokenizer = file.read("tokenizer") if file.has("tokenizer") else None
         return Target(
             _full_name(name),
             adapter not in (None, NO_ADAPTER),
@@ -52,7 +66,7 @@ def load_target(
             file,
             settings,
             {k: int(v) for k, v in lines},
-            tokenizer,
+            grammars,
         )
 
     return open_model(name, quantize, build, adapter=adapter)

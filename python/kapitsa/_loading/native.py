@@ -6,6 +6,7 @@ A checksum shows that an entry is as it was written, and not that Kapitsa wrote 
 import contextlib
 import os
 import zlib
+from functools import partial
 from pathlib import Path
 
 from kapitsa import _core
@@ -24,10 +25,14 @@ def open_native(path: Path) -> tuple[_core.NativeFile, Settings]:
     return file, settings
 
 
-def unpack_tokenizer(packed: bytes | None, settings: Settings) -> Tokenizer:
+def read_tokenizer(file: _core.NativeFile, settings: Settings) -> Tokenizer:
+    packed = file.read("tokenizer") if file.has("tokenizer") else None
+    stored = partial(
+        _core.read_vocabulary, file.read("vocabulary") if file.has("vocabulary") else b""
+    )
     try:
         definition = None if packed is None else _inflate(packed).decode()
-        return Tokenizer(definition, settings.chat_template, settings.special_tokens)
+        return Tokenizer(definition, settings.chat_template, settings.special_tokens, stored)
     except KapitsaError:
         raise
     except Exception as error:  # the tokenizers library raises nothing more specific

@@ -58,6 +58,11 @@ class Launcher:
         self._control: socket.socket | None = None
         self.close: Callable[[], object] = lambda: None
 
+    def start(self) -> None:
+        """`connect` does this if need be, and it alone reports a failure."""
+        with self._lock, contextlib.suppress(OSError, KapitsaError):
+            self._control = self._control or self._start()
+
     def connect(self) -> Channel:
         """To a new process."""
         with self._lock:

@@ -6,7 +6,7 @@ token however long it has become.
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tokenizers
@@ -16,17 +16,24 @@ from kapitsa._chat.reply.formats import markers
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-def token_bytes(tokenizer: tokenizers.Tokenizer) -> list[bytes]:
-    """By id. Special tokens add nothing, except those that mark reasoning and tool calls."""
-    names = {token: name for name, token in tokenizer.get_vocab().items()}
+def token_bytes(tokenizer: tokenizers.Tokenizer, stored: Sequence[bytes] = ()) -> list[bytes]:
+    """By id. Special tokens add nothing, except those that mark reasoning and tool calls.
+
+    `stored` is what this gave when the model was converted, and saves nearly all of the time. Added
+    tokens are spelled anew, since that release may have known fewer markers.
+    """
     added = tokenizer.get_added_tokens_decoder()
+    names = {token: entry.content for token, entry in added.items()}
+    if len(stored) != tokenizer.get_vocab_size():
+        stored, names = (), {token: name for name, token in tokenizer.get_vocab().items()}
     kept = markers({entry.content for entry in added.values()})
     special = {t for t, entry in added.items() if entry.special and entry.content not in kept}
-    spell = _speller(tokenizer, min(names.keys() - special, default=0))
-    return [
-        spell(token, names[token]) if token in names and token not in special else b""
-        for token in range(max(names, default=-1) + 1)
-    ]
+    spellings = [*stored, *[b""] * (max(names, default=-1) + 1 - len(stored))]
+    defined = range(len(stored)) or sorted(names)
+    spell = _speller(tokenizer, next((token for token in defined if token not in special), 0))
+    for token, name in names.items():
+        spellings[token] = b"" if token in special else spell(token, name)
+    return spellings
 
 
 def strips_first_space(tokenizer: tokenizers.Tokenizer) -> bool:

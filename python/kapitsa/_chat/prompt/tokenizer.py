@@ -41,12 +41,17 @@ class Tokenizer:
     """A model may lack a tokenizer or a template. It then fails only where one is needed."""
 
     def __init__(
-        self, definition: str | None, chat_template: str | None, special_tokens: Mapping[str, str]
+        self,
+        definition: str | None,
+        chat_template: str | None,
+        special_tokens: Mapping[str, str],
+        stored_spellings: Callable[[], Sequence[bytes]] = tuple,
     ) -> None:
         # The template first, since its process starts while the definition is parsed.
         self.template = ChatTemplate(chat_template, special_tokens) if chat_template else None
         self._loaded = None if definition is None else tokenizers.Tokenizer.from_str(definition)
         self.reply_format = self.template.reply_format if self.template else ReplyFormat()
+        self._stored_spellings = stored_spellings
         self._controls: dict[bool, dict[int, str]] = {}
 
     def _needed_for(self, purpose: str) -> tokenizers.Tokenizer:
@@ -208,7 +213,8 @@ class Tokenizer:
     @cached_property
     def spellings(self) -> list[bytes]:
         """What each token adds to a text."""
-        return token_bytes(self._needed_for("grammars and spelled logprobs"))
+        tokenizer = self._needed_for("grammars and spelled logprobs")
+        return token_bytes(tokenizer, self._stored_spellings())
 
     def spell_out(self, text: bytes) -> list[int]:
         """Tokens that add exactly these bytes in the middle of a text, if there are any."""

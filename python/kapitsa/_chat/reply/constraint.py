@@ -1,6 +1,7 @@
 """Which tokens may come next in a reply: the grammars of its calls and answer, and its masks."""
 
 import json
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import astuple, replace
@@ -50,6 +51,10 @@ class ModelGrammars:
 
         self._launcher = Launcher(vocabulary, tokenizer.spell_out)
         self.cache = Grammars(self._launcher)
+
+    def start_early(self) -> None:
+        """In the background, since the first grammar would wait for the vocabulary's index."""
+        threading.Thread(target=self._launcher.start, daemon=True).start()
 
     def close(self) -> None:
         self.cache = Grammars(self._launcher)
