@@ -8,6 +8,7 @@ import pytest
 import kapitsa
 from kapitsa._batch import rows as batch_rows
 from kapitsa._batch.answerer import Answerer, JobSpec
+from kapitsa._chat.reply.constraint import ModelGrammars
 from support.batches import choices, read_lines, sampled_rows, write_rows
 from support.llms import engine_of, load
 from support.text_files import SAVED
@@ -205,3 +206,22 @@ def test_a_job_keeps_few_snapshots_and_still_shares_starts(tmp_path, family):
     assert cached.count(200) >= (117 if family == HYBRID else 118)
     assert engine_of(llm).kv_blocks_in_use <= 2 * 3 + 16 * 2
     answerer.close()
+
+
+@pytest.mark.parametrize(
+    ("fields", "flags", "early"),
+    [
+        ({}, (), False),
+        ({"tools": None}, (), False),
+        ({}, ("--json",), True),
+        ({"response_format": {"type": "json_object"}}, (), True),
+    ],
+)
+def test_grammars_start_with_the_model_only_if_the_job_has_one(
+    batch, monkeypatch, fields, flags, early
+):
+    started, start_early = [], ModelGrammars.start_early
+    monkeypatch.setattr(ModelGrammars, "start_early", lambda own: started.append(start_early(own)))
+    result, [line] = batch([{"messages": MESSAGES, "max_tokens": 3} | fields], *flags)
+    assert (result.status, len(started)) == (0, early)
+    assert line["response"]["body"]["choices"][0]["message"]["content"].startswith("{") == early

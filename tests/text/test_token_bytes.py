@@ -79,6 +79,15 @@ def test_every_token_is_spelled_as_it_is_decoded(spelled):
     assert texts == tokenizer.decode_batch(pairs)
 
 
+def test_a_stored_table_is_taken_but_for_added_tokens_and_only_if_it_fits(spelled):
+    tokenizer, table = spelled
+    added = tokenizer.get_added_tokens_decoder()
+    stored = [b"stored"] * len(table)
+    expected = [table[token] if token in added else b"stored" for token in range(len(table))]
+    assert token_bytes(tokenizer, stored) == expected
+    assert token_bytes(tokenizer, stored[1:]) == table
+
+
 @given(st.lists(st.integers(0, 319), max_size=12))
 def test_bytes_that_are_no_character_are_replaced_alike(byte_level, ids):
     tokenizer, table = byte_level
