@@ -55,9 +55,8 @@ def _measure(part: str, setting: Setting, save: bool) -> None:
 
 
 def _succeeds(part: str, setting: Setting, save: bool) -> bool:
-    child = multiprocessing.get_context("spawn").Process(
-        None, _measure, part, (part, setting, save)
-    )
+    context = multiprocessing.get_context("spawn")
+    child = context.Process(None, _measure, part, (part, setting, save))
     started = time.monotonic()
     child.start()
     try:
@@ -72,6 +71,8 @@ def _succeeds(part: str, setting: Setting, save: bool) -> bool:
 def main() -> None:
     parser = _parser()
     flags = parser.parse_args()
+    if flags.pages:
+        return pages.write()
     wanted = [word.partition(":") for word in flags.parts or PARTS]
     if unknown := [part for part, _, _ in wanted if part not in PARTS]:
         parser.error(f"there is no part {unknown[0]}; the parts are {', '.join(PARTS)}")
@@ -80,15 +81,12 @@ def main() -> None:
     save = not (flags.smoke or flags.no_save)
     _unwind_on_termination()
     failed = []
-    for part, _, cases in [] if flags.pages else wanted:
+    for part, _, cases in wanted:
         if not _succeeds(part, replace(setting, only=cases.split(",") if cases else ()), save):
             failed.append(part)
         if save:
             pages.write()
-    if flags.pages:
-        pages.write()
-    if failed:
-        sys.exit(f"failed: {' '.join(failed)}")
+    sys.exit(f"failed: {' '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":

@@ -28,9 +28,9 @@ def job_ms(job: RecordedJob, machine: Machine, lead_ms: float) -> float:
         lead_ms = min(lead_ms, machine.hand_over_ms)
     ends, threads = [0.0, *accumulate(job.task_ms)], job.threads
     memory_ms = job.weight_bytes / machine.gb_per_s / 1e6
-    if threads == 1:
-        return max(ends[-1], memory_ms)
     fetch_ms = job.input_bytes * machine.byte_ms
+    if threads == 1:
+        return max(ends[-1], memory_ms) + fetch_ms * job.prologue
     edges = [-(-thread * (len(ends) - 1) // threads) for thread in range(threads + 1)]
     fronts, backs = edges[:-1], edges[1:]
     # For each thread: when it is free, the queue that it is at, and how many were empty.

@@ -1,5 +1,6 @@
+import gc
 import statistics
-import time
+import timeit
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -7,12 +8,7 @@ _Result = TypeVar("_Result")
 
 
 def median_ms(action: Callable[[], object], count: int) -> float:
-    times = []
-    for _ in range(count):
-        started = time.perf_counter()
-        action()
-        times.append(1000 * (time.perf_counter() - started))
-    return statistics.median(times)
+    return 1000 * statistics.median(timeit.repeat(action, gc.enable, number=1, repeat=count))
 
 
 def in_turns(sides: Sequence[Callable[[], _Result]], turns: int) -> list[list[_Result]]:

@@ -39,6 +39,11 @@ void relax(unsigned turn) {
 #endif
 }
 
+int threads_worth(const Job& job) {
+  const int64_t worth = job.work ? *job.work / kWorkPerThread : job.tasks;
+  return std::max(1, static_cast<int>(std::min<int64_t>(worth, job.tasks)));
+}
+
 bool holds_tasks(uint64_t range) { return static_cast<uint32_t>(range) < range >> 32; }
 
 void wake(std::atomic<int>& asleep) {
@@ -79,10 +84,7 @@ void ThreadPool::stop() {
   for (std::thread& worker : *workers_) worker.join();
 }
 
-int ThreadPool::threads_for(const Job& job) const {
-  const int64_t worth = job.work ? *job.work / kWorkPerThread : job.tasks;
-  return static_cast<int>(std::clamp<int64_t>(std::min<int64_t>(worth, job.tasks), 1, active_));
-}
+int ThreadPool::threads_for(const Job& job) const { return std::min(threads_worth(job), active_); }
 
 // A prologue starts with a job that would have been shared, so that it saves a hand-over.
 void ThreadPool::run(std::span<const Stage> stages) {
@@ -109,7 +111,7 @@ void ThreadPool::dispatch(std::span<const Stage> prologue, const Stage& stage) {
   }
   if (!prologue.empty()) {
     prologue_.over.store(false, std::memory_order_relaxed);
-    open_prologue(prologue);
+    open_prologue(prologue, 0);
   }
   hand_out(stage, used);
   pass_prologue(0);
@@ -145,7 +147,24 @@ void ThreadPool::hand_out(const Stage& stage, int used) {
   }
 }
 
-void ThreadPool::open_prologue(std::span<const Stage> stages) {
+// Only the caller's waits are timed.
+template <typename Condition>
+void ThreadPool::spin_until(int thread, const Condition& condition) {
+  double started = 0;
+  for (unsigned turn = 1; !condition(); ++turn) {
+    if (turn == kUntimedSpins && thread == 0) started = steady_ms();
+    relax(turn);
+  }
+  if (started > 0) totals_.waited_ms += steady_ms() - started;
+}
+
+// A stage that is not worth sharing is run at once, by the thread that has ended the one before it.
+void ThreadPool::open_prologue(std::span<const Stage> stages, int thread) {
+  for (; !stages.empty() && threads_worth(stages[0].job) == 1; stages = stages.subspan(1)) {
+    for (int index = 0; index < stages[0].job.tasks; ++index) {
+      stages[0].call(stages[0].context, index, thread);
+    }
+  }
   if (stages.empty()) return prologue_.over.store(true, std::memory_order_release);
   prologue_.stages = stages;
   prologue_.unfinished.store(stages[0].job.tasks, std::memory_order_relaxed);
@@ -154,30 +173,28 @@ void ThreadPool::open_prologue(std::span<const Stage> stages) {
 
 // Helps with the prologue, if there is one, until it is over. Whoever ends a stage opens the next.
 void ThreadPool::pass_prologue(int thread) {
-  for (unsigned turn = 1; !prologue_.over.load(std::memory_order_acquire); ++turn) {
-    int left = thread <= kPrologueTasks ? prologue_.unclaimed.load(std::memory_order_relaxed) : 0;
-    if (left == 0) {
-      relax(turn);
-    } else if (prologue_.unclaimed.compare_exchange_weak(left, left - 1,
-                                                         std::memory_order_acquire)) {
+  while (!prologue_.over.load(std::memory_order_acquire)) {
+    int left = 0;
+    spin_until(thread, [&] {
+      if (thread <= kPrologueTasks) left = prologue_.unclaimed.load(std::memory_order_relaxed);
+      return left > 0 || prologue_.over.load(std::memory_order_relaxed);
+    });
+    if (left > 0 &&
+        prologue_.unclaimed.compare_exchange_weak(left, left - 1, std::memory_order_acquire)) {
       const std::span stages = prologue_.stages;
       stages[0].call(stages[0].context, stages[0].job.tasks - left, thread);
       if (prologue_.unfinished.fetch_sub(1, std::memory_order_acq_rel) == 1)
-        open_prologue(stages.subspan(1));
+        open_prologue(stages.subspan(1), thread);
     }
   }
 }
 
 void ThreadPool::wait_for(int used) {
-  double started = 0;
-  unsigned turn = 0;
-  for (const Queue& queue : std::span(queues_).first(used)) {
-    while (queue.unfinished.load(std::memory_order_acquire) > 0) {
-      if (++turn == kUntimedSpins) started = steady_ms();
-      relax(turn);
-    }
-  }
-  if (turn >= kUntimedSpins) totals_.waited_ms += steady_ms() - started;
+  int owner = 0;
+  spin_until(0, [&] {
+    while (owner < used && queues_[owner].unfinished.load(std::memory_order_acquire) == 0) ++owner;
+    return owner == used;
+  });
 }
 
 // Runs tasks from the owner's queue until it is empty, and tells whether there were any.

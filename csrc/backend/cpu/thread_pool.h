@@ -151,7 +151,9 @@ class ThreadPool {
   void dispatch(std::span<const Stage> prologue, const Stage& stage);
   void run_alone(const Stage& stage, bool prologue);
   void hand_out(const Stage& stage, int used);
-  void open_prologue(std::span<const Stage> stages);
+  template <typename Condition>
+  void spin_until(int thread, const Condition& condition);
+  void open_prologue(std::span<const Stage> stages, int thread);
   void pass_prologue(int thread);
   void wait_for(int used);
   bool drain(int owner, int thread);

@@ -54,9 +54,9 @@ def load_target(
             settings = replace(settings, chat_template=template)
         # Before the weights, so that the processes of templates and grammars start meanwhile.
         grammars = ModelGrammars(read_tokenizer(file, settings), settings.end_tokens)
-        if needs_grammars:
-            grammars.start_early()
         chosen = backend(file) if callable(backend) else backend
+        if needs_grammars and file.has("tokenizer"):  # after the devices have been timed
+            grammars.start_early()
         builder = _core.EngineBuilder(file, chosen, _core.usable_memory("/"))
         lines = (line.split("=") for line in file.read("spec").decode().splitlines())
         return Target(

@@ -60,7 +60,7 @@ class Launcher:
 
     def start(self) -> None:
         """`connect` does this if need be, and it alone reports a failure."""
-        with self._lock, contextlib.suppress(OSError, KapitsaError):
+        with self._lock, contextlib.suppress(Exception):
             self._control = self._control or self._start()
 
     def connect(self) -> Channel:

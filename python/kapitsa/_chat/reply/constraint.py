@@ -50,13 +50,17 @@ class ModelGrammars:
             return spellings, ends
 
         self._launcher = Launcher(vocabulary, tokenizer.spell_out)
+        self._starting: threading.Thread | None = None
         self.cache = Grammars(self._launcher)
 
     def start_early(self) -> None:
         """In the background, since the first grammar would wait for the vocabulary's index."""
-        threading.Thread(target=self._launcher.start, daemon=True).start()
+        self._starting = threading.Thread(target=self._launcher.start, daemon=True)
+        self._starting.start()
 
     def close(self) -> None:
+        if self._starting is not None:
+            self._starting.join()
         self.cache = Grammars(self._launcher)
         self._launcher.close()
 
