@@ -144,7 +144,7 @@ std::unique_ptr<Engine> EngineBuilder::build(std::optional<int> context, size_t 
 
   const int64_t limit = spare * 3 / 4;  // the rest is for scratch and others
   int fitting = 0;                      // by bisection, since sliding layers stop growing
-  for (int step = 1 << 24; step >= kBlockTokens; step /= 2) {
+  for (int step = kLongestContext; step >= kBlockTokens; step /= 2) {
     if (running_bytes(*model_, *backend_, drafters, fitting + step) <= limit) fitting += step;
   }
   fitting = std::min(std::max(fitting, kBlockTokens), model_->spec.context);

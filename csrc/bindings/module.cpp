@@ -1,6 +1,7 @@
 #include <exception>
 #include <new>
 
+#include "backend/cpu/cpu_backend.h"
 #include "backend/metal/metal_backend.h"
 #include "base/check.h"
 #include "bindings/bindings.h"
@@ -39,6 +40,12 @@ PYBIND11_MODULE(_core, module) {
   module.attr("VERSION") = KAPITSA_VERSION;
   module.attr("MOST_RUNNING") = kapitsa::kMostRunning;
   module.attr("MOST_TREE_ROWS") = kapitsa::kMaxTreeRows;
+  module.attr("MOST_THREADS") = kapitsa::cpu::kMaxThreads;
+  module.attr("MOST_LOGPROBS") = kapitsa::kMostLogprobs;
+  module.attr("MOST_BIAS") = static_cast<int>(kapitsa::kMostBias);
+  module.attr("LONGEST_CONTEXT") = kapitsa::kLongestContext;
+  module.attr("SHORTEST_ROTATION") = kapitsa::kShortestRotation;
+  module.attr("LONGEST_ROTATION") = kapitsa::kLongestRotation;
   kapitsa::bindings::bind_kflash(module);
   kapitsa::bindings::bind_device(module);
   kapitsa::bindings::bind_model(module);

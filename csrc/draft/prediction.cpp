@@ -66,7 +66,7 @@ PredictionSession::Belief PredictionSession::advance(const Belief& belief, Token
     next.lost += weight * moves.leave * chance;
   }
 
-  // Of a common token's places, those next after home are tried.
+  // For a common token, only the kMostPlaces places that follow the last likely one are tried.
   if (at(belief.home) == token) add({belief.home + 1, belief.lost * kReturn, 1});
   const auto count = std::min<ptrdiff_t>(kMostPlaces, last - first);
   const auto from = std::min(std::lower_bound(first, last, belief.home), last - count);

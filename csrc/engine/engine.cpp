@@ -52,7 +52,8 @@ void Engine::step() {
   if (error) std::rethrow_exception(error);
 }
 
-// One round, unless pinned trees would make its logits too large.
+// Runs one round, or several if trees of a fixed size exceed kMostPinnedRows, which bounds the
+// logits.
 void Engine::run_rounds(const Schedule& schedule) {
   auto [rest, chunk] = schedule;
   while (!rest.empty() || chunk.sequence != nullptr) {

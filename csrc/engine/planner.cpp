@@ -168,8 +168,8 @@ void Planner::take(const DraftStep& step) {
   asked_ |= 1U << step.drafter;
 
   for (GrowingTree* tree : members_) tree->take_answer(step.drafter, budget_.acceptance());
-  // To confirm or doubt the guesses that were chosen anyway wins or loses no token. So the pass
-  // without this step is valued by the new probabilities too.
+  // New probabilities for guesses that were already in the tree gain no token. So the pass without
+  // this step is valued by the new probabilities too.
   TreeOption before = {.expected = others_.expected, .cost_ms = best_.cost_ms};
   for (const GrowingTree* tree : trees_) before.expected += tree->marked_tokens();
   share_rows();

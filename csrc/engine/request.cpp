@@ -6,9 +6,7 @@
 namespace kapitsa {
 namespace {
 
-constexpr int kMostLogprobs = 100;
 constexpr double kMostPenalty = 100;
-constexpr double kMostBias = 100;
 constexpr size_t kLongestSalt = 4096;
 
 // Written so that a value that is not a number fails too.

@@ -13,6 +13,9 @@
 
 namespace kapitsa {
 
+inline constexpr int kMostLogprobs = 100;
+inline constexpr double kMostBias = 100;
+
 // Applied in this order: the bias, the penalties, the temperature, top_k, top_p, min_p.
 struct Sampling {
   double temperature = 0;  // 0 takes the highest logit

@@ -5,6 +5,8 @@
 
 namespace kapitsa {
 
+inline constexpr int kLongestContext = 1 << 24;
+
 // The sizes of one layer. Its kinds of mixer and feed-forward, and options such as biases, gates,
 // head norms and multipliers, follow from which tensors it has.
 struct LayerSpec {

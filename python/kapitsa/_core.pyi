@@ -7,6 +7,12 @@ from numpy.typing import NDArray
 VERSION: str
 MOST_RUNNING: int  # sequences at once
 MOST_TREE_ROWS: int
+MOST_THREADS: int
+MOST_LOGPROBS: int
+MOST_BIAS: int
+LONGEST_CONTEXT: int
+SHORTEST_ROTATION: int
+LONGEST_ROTATION: int
 
 class Tree:
     def __init__(self, tokens: Sequence[int], parents: Sequence[int], /) -> None: ...

@@ -16,8 +16,6 @@
 namespace kapitsa::metal {
 namespace {
 
-constexpr int kWideRows = 4 * shader::kTile;
-
 static_assert(static_cast<int>(Combine::kCopy) == shader::kCopy &&
               static_cast<int>(Combine::kAdd) == shader::kAdd &&
               static_cast<int>(Combine::kMultiply) == shader::kMultiply);
@@ -39,10 +37,10 @@ class MetalBackend final : public Backend {
 
   // A tile costs the same however few of its 8 rows are used, but a thin one is cheaper.
   RowCounts row_counts(bool has_experts) const override {
-    if (has_experts) return RowCounts::all_up_to(kWideRows);
+    if (has_experts) return RowCounts::all_up_to(kWidestRows);
     std::vector<int> counts = RowCounts::all_up_to(thin_rows_).counts;
-    counts.insert(counts.end(), {shader::kTile, 2 * shader::kTile, kWideRows});
-    return {counts, kWideRows};
+    counts.insert(counts.end(), {shader::kTile, 2 * shader::kTile, kWidestRows});
+    return {counts, kWidestRows};
   }
 
   std::optional<size_t> memory_share() const override { return stream_.device().memory_share(); }

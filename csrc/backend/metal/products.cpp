@@ -11,7 +11,6 @@ namespace {
 using shader::kPanel;
 using shader::kTile;
 
-constexpr int kWidestRows = 4 * kTile;
 // Up to this many rows, one threadgroup routes and sorts, which saves two barriers.
 constexpr int kRowsRoutedAtOnce = 16;
 // Up to this many threadgroups, as in a router, each norms the input for itself to save a barrier.
@@ -122,7 +121,7 @@ class Products {
       product.first_panel = panels;
       panels += static_cast<int>(ceil_div(product.out.width, kPanel >> args_.gated));
     }
-    // Uses that spread over the experts make at least this many tiles, or nearly.
+    // About the number of tiles, if the rows spread evenly over the experts.
     args_.grid_width =
         std::max(std::min(rows, experts_), static_cast<int>(ceil_div(rows, kTile << size)));
     stream_.dispatch(product_kernels(last_->shape().type)[size], args_, {args_.grid_width, panels},
@@ -207,7 +206,8 @@ DType kernel_type(DType type) {
   const Format format = format_of(type);
   if (format.scaling == Scaling::kTableSteps) return DType::kIq4Steps;
   if (type == DType::kQ2G128) return DType::kQ2G64;
-  // Each span has a type for each of three kinds of float.
+  // Each affine span has three types in a row, one for each kind of float. So the type three places
+  // back has the next shorter span.
   const bool longest = format.scaling == Scaling::kAffine && format.span > 2 * kGroup;
   return longest ? static_cast<DType>(static_cast<int>(type) - 3) : type;
 }

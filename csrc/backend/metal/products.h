@@ -8,6 +8,8 @@
 
 namespace kapitsa::metal {
 
+inline constexpr int kWidestRows = 4 * shader::kTile;  // that one product kernel takes
+
 // Both planes of the canonical layout, in one buffer.
 class MetalMatrix final : public Matrix {
  public:

@@ -14,7 +14,7 @@ int slice_size_for(int width) {
   return static_cast<int>(std::max<int64_t>(1024, ceil_div(width, shader::kMostSlices)));
 }
 
-// Only a pointer to const names them as read and not written.
+// Top is const for rankings that the kernel only reads, so that the stream records no write.
 template <typename Top>
 shader::RankingView view_of(Stream& stream, Top* top, int rows) {
   const uint64_t address = stream.pointer(top, rows).address;

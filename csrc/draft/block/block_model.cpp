@@ -33,7 +33,7 @@ void load_layers(TensorSource& source, NamedIntegers& settings, BlockModel& draf
     require(attention != nullptr && std::holds_alternative<FeedForward>(layer.feed_forward) &&
                 layer.residual_scale == 1,
             "a block drafter's layers must be attention and a dense feed-forward, unscaled");
-    attention->visibility = {.window = settings.take(at + "window", 0, 1 << 24),
+    attention->visibility = {.window = settings.take(at + "window", 0, kLongestContext),
                              .bidirectional = settings.take(at + "bidirectional", 0, 1) != 0};
     drafter.convolutions.push_back(
         {convolution(at + "mixer_convolution"), convolution(at + "feed_forward_convolution")});

@@ -13,12 +13,13 @@ namespace {
 // stream's columns are the most correlated, and the feed-forward's inner ones the most numerous.
 constexpr int usual_block(int width) { return width <= 4096 ? 1024 : 512; }
 
-// On the 360M model that these were chosen on, the KL is flat around them.
-constexpr float kLongestRow = 2;    // over the median
-constexpr float kFloor = 0.05F;     // added to each column's size, over their mean
-constexpr float kShrinkage = 0.3F;  // added to H's diagonal, over itself: the text is short
-constexpr float kDamping = 0.05F;   // and over its mean
-constexpr float kPriorRows = 256;   // an expert's H starts from so many rows' worth of everyone's
+// H is the covariance of a matrix's inputs. The calibration text is short, so H's diagonal is
+// raised. These were chosen on a 360M model, whose KL hardly changes around them.
+constexpr float kLongestRow = 2;    // as a multiple of the median row's length
+constexpr float kFloor = 0.05F;     // the share of the columns' mean size that is added to each
+constexpr float kShrinkage = 0.3F;  // the share of each diagonal entry that is added to it
+constexpr float kDamping = 0.05F;   // the share of the diagonal's mean that is added too
+constexpr float kPriorRows = 256;   // an expert's H starts as so many rows of all experts' H
 
 constexpr int kMostPooledRows = 4096;
 constexpr int kRowsAtOnce = 112;

@@ -48,7 +48,7 @@ class Trials {
                  [&](const Logits& logits, int row) { reference_.push_back(logits.top[row]); });
   }
 
-  // From the rows' square roots, since a few rows would otherwise decide.
+  // Adds up the square roots of the rows' KL, so that a few rows with a large one cannot decide.
   double divergence_with_six_bits(std::span<const int> candidate) {
     Matrices matrices = matrices_;
     const auto backend = cpu::make_backend(job_.threads, job_.isa);  // whose memory goes with it

@@ -6,6 +6,7 @@ from kapitsa._base import checks
 from kapitsa._cli import flags
 from kapitsa._embedding.encoder import Encoder
 from kapitsa._embedding.source import POOLINGS, EncoderSource, find_encoder
+from kapitsa._engine.load import THREADS
 from kapitsa._engine.runtime import Runtime
 from kapitsa._loading.remote import waiting_once
 
@@ -22,7 +23,7 @@ class Loader:
     def __init__(self, arguments: argparse.Namespace, model: str) -> None:
         self._arguments = argparse.Namespace(**vars(arguments) | {"model": model})
         if arguments.threads is not None:
-            checks.integer("threads", arguments.threads, range(1, 1025))
+            checks.integer("threads", arguments.threads, THREADS)
         self._encoder: EncoderSource | None = None
 
     def encoder(self) -> EncoderSource | None:

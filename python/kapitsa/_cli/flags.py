@@ -7,6 +7,7 @@ from typing import cast
 
 from kapitsa import KapitsaError, _core
 from kapitsa._cli.prompts import argument_text, read_text
+from kapitsa._engine.disk_cache import USUAL_DISK_MB
 from kapitsa._engine.kv import KV_TYPES
 from kapitsa._engine.load import DEVICES, QUANTIZATIONS, load_runtime
 from kapitsa._engine.request import ACCEPT_RULES, OPTION_NAMES, Options
@@ -37,7 +38,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-context", type=int, metavar="N", help="most tokens in a prompt and its reply")
     add("--cache-mb", type=int, metavar="N", help="MiB for reusing earlier prompts; 0 is off")
     add("--cache-dir", metavar="FOLDER", help="keep earlier prompts here, for the next run")
-    add("--cache-dir-mb", type=int, metavar="N", help="the most MiB there; default: 16384")
+    add("--cache-dir-mb", type=int, metavar="N", help=f"MiB there; default: {USUAL_DISK_MB}")
     add("--chat-template", metavar="FILE", help="a Jinja template, in place of the model's own")
 
 

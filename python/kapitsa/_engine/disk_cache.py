@@ -10,7 +10,7 @@ from kapitsa._base.errors import KapitsaError
 from kapitsa._base.home import digest, expand
 from kapitsa._engine.kv import arithmetic_of
 
-_USUAL_MB = 16384
+USUAL_DISK_MB = 16384
 _LAYOUT = 3  # raise it when a snapshot's bytes change, by a new layout or by a kernel's rounding
 
 
@@ -30,7 +30,7 @@ def open_disk_cache(cache_dir: object, megabytes: object) -> DiskCache | None:
         if megabytes is not None:
             raise KapitsaError("cache_dir_mb does nothing without cache_dir")
         return None
-    size = _USUAL_MB if megabytes is None else megabytes
+    size = USUAL_DISK_MB if megabytes is None else megabytes
     capacity = checks.integer("cache_dir_mb", size, range(1, 2**31)) << 20
     folder = expand(checks.location("cache_dir", cache_dir)).absolute() / "snapshots"
     try:

@@ -18,6 +18,7 @@ from kapitsa._loading.remote import waiting_once
 
 QUANTIZATIONS = ("auto", "none", "q8", "q4")
 DEVICES = ("auto", "cpu", "metal")
+THREADS = range(1, _core.MOST_THREADS + 1)
 
 _MB = 1 << 20
 _USUAL_CACHE_BYTES = 2048 * _MB
@@ -112,7 +113,7 @@ def load(
             runtime.worker.call(disk.attach, runtime.worker.engine, target.builder, *weights)
         return runtime
 
-    count = 0 if threads is None else checks.integer("threads", threads, range(1, 1025))
+    count = 0 if threads is None else checks.integer("threads", threads, THREADS)
     return LLM(load_on_device(checks.choice("device", device, DEVICES), count, name, load_on))
 
 

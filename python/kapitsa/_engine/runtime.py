@@ -23,7 +23,7 @@ from kapitsa._engine.request import Preparer, Prompt
 from kapitsa._engine.worker import Delivery, Prefilled, Worker, closed_error
 from kapitsa._formats.settings import Settings
 
-_ALTERNATIVES = range(101)
+_ALTERNATIVES = range(_core.MOST_LOGPROBS + 1)
 
 
 class Runtime:

@@ -9,11 +9,14 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from kapitsa import _core
 from kapitsa._base.errors import KapitsaError
 from kapitsa._formats.tensors import Block, Rotation, Tensor, as_floats
 from kapitsa._formats.weight_types import FLOATS
 
-_BLOCKS = (64, 128, 256, 512, 1024)  # as in Rotation, in csrc/backend/views.h
+_BLOCKS = [
+    n for n in range(_core.SHORTEST_ROTATION, _core.LONGEST_ROTATION + 1) if n.bit_count() == 1
+]
 
 
 def rotation_of(where: str, signs: NDArray[np.number], block: int) -> Rotation:

@@ -8,6 +8,7 @@ from typing import Any
 
 import tokenizers
 
+from kapitsa import _core
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError, one_line
 from kapitsa._chat.prompt.sandbox import Sandbox
@@ -148,7 +149,7 @@ def _defaults(path: Path, conventions: Conventions, template: str | None) -> dic
 def suppressing(name: str, tokens: object) -> dict[str, Any]:
     """The default options that keep these tokens out of replies."""
     banned = [] if tokens is None else checks.integers(name, tokens)
-    return {"logit_bias": dict.fromkeys(map(str, banned), -100)} if banned else {}
+    return {"logit_bias": dict.fromkeys(map(str, banned), -_core.MOST_BIAS)} if banned else {}
 
 
 def read_chat_template(folder: Path) -> str | None:

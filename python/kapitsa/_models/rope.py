@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kapitsa import _core
 from kapitsa._base import checks
 from kapitsa._base.errors import KapitsaError
 from kapitsa._formats.config import Config
 
 _DEFAULT_THETA = 10_000.0  # what configs from before the key existed were trained with
-_LONGEST_CONTEXT = 1 << 24
 _NEVER_TURNS = 1e29  # as a divisor; the files have 1e30
 
 
@@ -55,7 +55,7 @@ def context_length(config: Config) -> int:
     if rope_kind(config) != "yarn":
         return stated
     extended = rope_settings(config).positive("factor") * original_context(config)
-    return max(stated, int(min(extended, _LONGEST_CONTEXT)))
+    return max(stated, int(min(extended, _core.LONGEST_CONTEXT)))
 
 
 def read_rope(config: Config, size: int, partial: bool) -> Rope:

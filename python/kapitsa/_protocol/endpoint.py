@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from kapitsa import KapitsaError, Logprob, Stats
+from kapitsa import KapitsaError, Logprob, Stats, _core
 from kapitsa._chat.prompt.tokenizer import Tokenizer
 from kapitsa._chat.reply import parser
 from kapitsa._engine.proposers import Piece
@@ -25,7 +25,6 @@ LONGEST_STOP = 256
 MOST_CHOICES = 128
 
 _NO_LIMIT = 2**31 - 1
-_MOST_BIAS = 100
 _WHOLE_NUMBERS = ("max_tokens", "min_tokens", "top_k", "rows")
 _OPTIONS = ["temperature", "top_p", "min_p", "stop_token_ids", "ignore_eos", "speculate"]
 _OPTIONS += ["repetition_penalty", "presence_penalty", "frequency_penalty"]
@@ -363,7 +362,7 @@ def _logit_bias(value: Any) -> Json | None:
     if value is None:
         return None
     biases = checked("logit_bias", value, dict).items()
-    return {token: -_MOST_BIAS if bias is False else bias for token, bias in biases}
+    return {token: -_core.MOST_BIAS if bias is False else bias for token, bias in biases}
 
 
 def _prediction(body: Fields) -> str | None:

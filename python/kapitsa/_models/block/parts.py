@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from kapitsa import _core
 from kapitsa._base.errors import KapitsaError
 from kapitsa._formats.config import Config
 from kapitsa._formats.weights import Weights
 from kapitsa._models.placed import Placed
 from kapitsa._models.spec import Spec
 
-LONGEST_CONTEXT = 1 << 24  # it drafts for as long as the target goes on
+LONGEST_CONTEXT = _core.LONGEST_CONTEXT  # it drafts for as long as the target goes on
 
 
 @dataclass
