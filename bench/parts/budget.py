@@ -22,7 +22,7 @@ def _speeds(
         turns = sides.converse(ready, talks, setting.size(64, 3))
     sides.require_same_text(*turns.values())
     *fixed, chosen = (sides.mean_speed(turns[name]) for name in wanted)
-    return [*fixed, chosen, chosen / max(fixed)]
+    return [chosen / speed for speed in fixed]
 
 
 def _long(setting: Setting, model: str) -> list[Cell]:
@@ -36,7 +36,7 @@ def _long(setting: Setting, model: str) -> list[Cell]:
 
 
 def measure(setting: Setting) -> Iterator[Table]:
-    columns = ["Work", *(f"{n} rows" for n in _SIZES), "The budget", "Over the best size"]
+    columns = ["Work", *(f"{n} rows" for n in _SIZES)]
     for case in setting.cases(["short", "long"]):
         if case == "short":
             model, work = setting.model(), "short prompts"
@@ -45,4 +45,4 @@ def measure(setting: Setting) -> Iterator[Table]:
             model, work = setting.model(LONG), "a long sitting"
             speeds = _long(setting, model)
         row = [f"{label(model)}, {work}", *speeds]
-        yield Table(case, "Tokens a second with trees of fixed sizes:", columns, [row])
+        yield Table(case, "The budget's speed over that of fixed trees:", columns, [row])

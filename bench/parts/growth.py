@@ -19,8 +19,9 @@ def measure(setting: Setting) -> Iterator[Table]:
             turn = side.answer(messages, count)
             after = side.child.resident_bytes()
             plain = side.answer(messages, count, speculate=False)
-        speeds = [turn.prompt_tokens / turn.prompt_s, sides.speed([turn]), sides.speed([plain])]
+        speed = sides.speed([turn])
+        speeds = [turn.prompt_tokens / turn.prompt_s, speed, speed / sides.speed([plain])]
         rows.append([tokens, *speeds, (after - before) / 1e6])
     caption = f"The first turn of that sitting on {label(model)}, at other lengths:"
-    columns = ["Context", "Prompt, tok/s", "Decoding, tok/s", "Plain, tok/s", "Added memory, MB"]
+    columns = ["Context", "Prompt, tok/s", "Decoding, tok/s", "Over plain", "Added memory, MB"]
     yield Table("growth", caption, columns, rows)

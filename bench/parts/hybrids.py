@@ -23,8 +23,8 @@ def _tiny(shape: random_models.Shape) -> random_models.Shape:
 
 
 def measure(setting: Setting) -> Iterator[Table]:
-    over = "Over llama.cpp"
-    columns = ["Shape", "Prompt", "Prompt, tok/s", over, "1 row, ms", over, "8 rows, ms", over]
+    over = "Times faster"
+    columns = ["Shape", "Tokens", "Prompt, tok/s", over, "1 row, ms", over, "8 rows, ms", over]
     for case in setting.cases(list(_CASES)):
         name, shape, tokens = _CASES[case]
         shape, tokens = setting.size((shape, tokens), (_tiny(shape), 64))
@@ -34,5 +34,5 @@ def measure(setting: Setting) -> Iterator[Table]:
         for own, other in passes.rows_ms(setting, runtime, path, (1, 8)):
             row += [own, other / own]
         runtime.close()
-        caption = f"Speed on a prompt, and of single passes after {passes.CONTEXT} tokens:"
+        caption = f"A prompt, and single passes after {passes.CONTEXT} tokens, beside llama.cpp:"
         yield Table(case, caption, columns, [row])

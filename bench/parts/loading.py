@@ -26,6 +26,6 @@ def measure(setting: Setting) -> Iterator[Table]:
     yield Table(
         "loading",
         f"{label(model)} at q4 without drafters, from the start of Python, after its download:",
-        ["Side", "First load, s", "Its peak memory, MB", "Over the weights", "Next load, s"],
+        ["Side", "First load, s", "Its peak memory, MB", "Peak over weights", "Next load, s"],
         [_row(setting, model, release) for release in (False, True)[: 1 + bool(setting.release)]],
     )

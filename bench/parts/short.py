@@ -14,6 +14,7 @@ _CASES = {
     "default": ("Kapitsa", "q4", "auto"),
     "plain": ("Kapitsa, plain", "q4", "none"),
     "ngram": ("llama.cpp, n-grams", FASTEST, "ngram-simple"),
+    "draft": ("llama.cpp, draft model", FASTEST, "ngram-simple,draft-simple"),
     "Q4_K_M": ("llama.cpp, n-grams, usual file", "Q4_K_M", "ngram-simple"),
     "openvino-lookup": ("OpenVINO, prompt lookup", FASTEST, "lookup"),
     "openvino-draft": ("OpenVINO, draft model", FASTEST, "draft"),
@@ -22,7 +23,6 @@ _CASES = {
 _OTHER_CASES = {
     "context": ("Kapitsa, context drafter", "q4", "context"),
     "Q4_0": ("llama.cpp, n-grams, stock file", "Q4_0", "ngram-simple"),
-    "draft": ("llama.cpp, draft model", FASTEST, "ngram-simple,draft-simple"),
 }
 _LONG_PROMPT = 200  # tokens; only these count for the speed of reading
 _COLUMNS = ["Side", "Weights", "KL", "Decoding, tok/s", "Our decoding over it", "Prompts, tok/s"]

@@ -16,6 +16,7 @@ _TABLES = {
         "plain": "Kapitsa, plain",
         "release": "The release",
         "llama.cpp": "llama.cpp, n-grams",
+        "llama.cpp-no-fa": "llama.cpp, n-grams, no flash attention",
         "llama.cpp-kv8": "llama.cpp, n-grams, 8-bit KV",
     },
     "with only AVX2": {"avx2": "Kapitsa with AVX2", "avx2-plain": "Kapitsa with AVX2, plain"},
@@ -28,9 +29,9 @@ _COLUMNS += ["Its wait over ours", "Our decoding over it"]
 def _side(setting: Setting, model: str, case: str) -> AbstractContextManager[sides.Side]:
     if case.startswith("llama.cpp"):
         flags = ["-c", long_work.context(setting) + _LATER_TOKENS, "--spec-type", "ngram-simple"]
-        flags += ["-fa", "on", *(["-ctk", "q8_0", "-ctv", "q8_0"] if "kv8" in case else [])]
-        gguf = setting.gguf(model, FASTEST)
-        return sides.llama_cpp(setting, gguf, setting.tokenizer(model), *flags)
+        flags += ["-ctk", "q8_0", "-ctv", "q8_0"] if "kv8" in case else []
+        gguf, attention = setting.gguf(model, FASTEST), "off" if "no-fa" in case else "on"
+        return sides.llama_cpp(setting, gguf, setting.tokenizer(model), *flags, "-fa", attention)
     variables = {"KAPITSA_ISA": "avx2"} if "avx2" in case else {}
     draft = "none" if "plain" in case else "auto"
     return sides.kapitsa(setting, model, None, case == "release", variables, draft=draft)

@@ -95,17 +95,17 @@ def _beside_peer(setting: Setting, prompts: list[list[int]], tokens: int) -> Tab
 def measure(setting: Setting) -> Iterator[Table]:
     model, tokens = setting.model(), setting.size(64, 4)
     runtime = setting.load(model, setting.size("auto", "context"))
-    prompts, rows = prompts_for(runtime), []
+    prompts, speeds = prompts_for(runtime), []
     for streams in setting.size((1, 2, 4, 8, _core.MOST_RUNNING), (2,)):
         engines = [runtime.builder.build(runtime.context, 0) for _ in range(2)]
         decoding_speeds(runtime, engines, prompts[-min(streams, 8) :], tokens // 4)
         plain, ours = decoding_speeds(runtime, engines, prompts[:streams], tokens)
-        rows.append((streams, plain, ours, ours / plain))
+        speeds.append((streams, plain, ours / plain))
     runtime.close()
     yield Table(
         "streams",
         f"{label(model)} decodes {tokens} tokens for each stream, with a budget that is new:",
-        ["Streams", "Plain, tok/s in all", "With speculation", "Over plain"],
-        rows,
+        ["Streams", "Plain in all, over one stream", "Speculation over plain"],
+        [(streams, plain / speeds[0][1], gain) for streams, plain, gain in speeds],
     )
     yield _beside_peer(setting, prompts, tokens)

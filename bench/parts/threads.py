@@ -69,11 +69,11 @@ def _checked(setting: Setting) -> Table:
     rows: list[list[Cell]] = []
     for work in (_PLAIN, _TREES):
         sides = [partial(ms, work, n, record) for n in (1, 2) for record in (False, True)]
-        rows.append([work, *map(median, in_turns(sides, setting.size(3, 1)))])
-    columns = ["", "1 thread, ms", "simulated", "2 threads, ms", "simulated"]
-    caption = f"The simulator against {label(setting.model())}, "
+        times = list(map(median, in_turns(sides, setting.size(3, 1))))
+        rows.append([work, times[1] / times[0], times[3] / times[2]])
+    caption = f"Simulated over measured time for {label(setting.model())}, "
     caption += f"given the {machine.gb_per_s:.0f} GB/s that this machine's memory delivers:"
-    return Table("checked", caption, columns, rows)
+    return Table("checked", caption, ["", "1 thread", "2 threads"], rows)
 
 
 def _usual_jobs(
@@ -95,7 +95,7 @@ def _simulated(setting: Setting) -> Table:
             ms, *shares = simulate(jobs, cores, machine)
             shared = round(sum(job.threads > 1 and not job.prologue for job in jobs) / passes)
             rows.append([work, cores, shared, ms / passes, *(100 * share for share in shares)])
-    columns = ["", "Cores", "Shared jobs", "ms", "Serial and hand-overs, %", "Uneven tasks, %"]
+    columns = ["", "Cores", "Hand-overs", "ms", "Serial and hand-overs, %", "Idle, %"]
     return Table("simulated", f"Simulated, for {label(setting.model(LONG))}:", columns, rows)
 
 
@@ -113,7 +113,7 @@ def _crowded(setting: Setting) -> Table:
         with started(sys.executable, "-c", "while True: pass") if busy else nullcontext():
             speeds = map(median, in_turns(sides, setting.size(3, 1)))
             rows.append(["Beside a busy process" if busy else "Alone", *speeds])
-    columns = ["", "Fixed at 1", "at 2", "at 16", "`threads=2`", "`threads=4`", "`threads=16`"]
+    columns = ["Threads", "1", "2", "16", *(f"Up to {most}" for most in (2, 4, 16))]
     return Table("crowded", f"Plain decoding of {label(SMALL)} at q8, tokens/s:", columns, rows)
 
 
