@@ -1,5 +1,6 @@
 """Ctrl-C takes effect at the end of a short step, and the model works afterwards."""
 
+import gc
 import itertools
 import signal
 import subprocess
@@ -91,7 +92,9 @@ def interrupt_at(moment):
     return profile
 
 
-def test_an_interrupt_at_any_moment_leaves_the_model_in_order(tiny):
+def test_an_interrupt_at_any_moment_leaves_the_model_in_order(tiny, request):
+    gc.disable()  # a collection runs other libraries' callbacks, which would swallow the interrupt
+    request.addfinalizer(gc.enable)
     llm = load(tiny)
     options = OPTIONS | {"max_tokens": 3}
     expected = llm.generate([9], **options).tokens

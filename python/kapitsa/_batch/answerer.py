@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -11,7 +12,7 @@ from kapitsa import _core
 from kapitsa._base.home import digest
 from kapitsa._batch.output import Result
 from kapitsa._batch.rows import Row
-from kapitsa._batch.stamp import stamp_of
+from kapitsa._batch.stamp import stamp_of, this_build
 from kapitsa._engine.batch_generator import seed_from
 from kapitsa._engine.runtime import Runtime
 from kapitsa._protocol.models import Model, Models
@@ -39,7 +40,9 @@ class JobSpec:
 
 class Answerer:
     def __init__(self, spec: JobSpec) -> None:
-        model = self._model = spec.load(spec.threads)
+        with ThreadPoolExecutor(1) as meanwhile:
+            meanwhile.submit(this_build)  # which is kept
+            model = self._model = spec.load(spec.threads)
         if isinstance(model, Runtime):
             model.worker.call(model.worker.engine.set_cache_entries, _SNAPSHOTS)
             if template := model.tokenizer.template:

@@ -53,17 +53,17 @@ def stamp_of(
     """The model's digest is of its contents, so a copy or a new download is the same model."""
     if isinstance(runtime, Encoder):
         model, backend = runtime.digest()[:16], f"onnxruntime {metadata.version('onnxruntime')}"
-        return JobStamp(started, input_digest, options_digest, "onnx", model, _build(), backend)
+        return JobStamp(started, input_digest, options_digest, "onnx", model, this_build(), backend)
     settings = runtime.settings
     model = digest(runtime.weights_digest, asdict(settings) | {"fingerprint": ""})[:16]
     backend = arithmetic_of(runtime.builder)
     return JobStamp(
-        started, input_digest, options_digest, settings.precision, model, _build(), backend
+        started, input_digest, options_digest, settings.precision, model, this_build(), backend
     )
 
 
 @cache
-def _build() -> str:
+def this_build() -> str:
     """Of the code itself, since builds of one version differ too."""
     code = hashlib.sha256()
     for path in (Path(_core.__file__), *sorted(Path(kapitsa.__file__).parent.rglob("*.py"))):

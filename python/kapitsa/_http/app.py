@@ -118,9 +118,6 @@ async def _stream(service: Service, run: Run, record: Record, send: Send) -> Non
             due = time.monotonic() + KEEP_ALIVE_SECONDS
         if not more:
             return
-        # A backlog of events needs no waiting, so the loop would get no turn: other requests would
-        # stall, and a lost connection would be written to, of which asyncio warns each time.
-        await asyncio.sleep(0)
         try:
             choice, events = await run.next_events(due - time.monotonic())
         except ApiError as error:

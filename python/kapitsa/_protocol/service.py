@@ -288,6 +288,10 @@ class Run:
     async def next_events(self, patience: float | None) -> tuple[int, list[Event]]:
         """A choice and its events: none, if none have come after `patience` seconds. Each choice's
         last event is an End."""
+        if not self._queue.empty():
+            # A backlog needs no waiting, so the loop would get no turn: other requests would stall,
+            # and a lost connection would be written to, of which asyncio warns each time.
+            await asyncio.sleep(0)
         try:
             async with asyncio.timeout(patience):
                 item = await self._queue.get()
