@@ -38,7 +38,12 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-context", type=int, metavar="N", help="most tokens in a prompt and its reply")
     add("--cache-mb", type=int, metavar="N", help="MiB for reusing earlier prompts; 0 is off")
     add("--cache-dir", metavar="FOLDER", help="keep earlier prompts here, for the next run")
-    add("--cache-dir-mb", type=int, metavar="N", help=f"MiB there; default: {USUAL_DISK_MB}")
+    add(
+        "--cache-dir-mb",
+        type=int,
+        metavar="N",
+        help=f"the most MiB there; default: {USUAL_DISK_MB}",
+    )
     add("--chat-template", metavar="FILE", help="a Jinja template, in place of the model's own")
 
 
