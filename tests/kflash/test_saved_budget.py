@@ -5,6 +5,7 @@ import random
 import pytest
 
 from kapitsa import _core
+from kapitsa._engine import budget_store
 from support.drafters import Scripted
 from support.llms import PROMPT, engine_of, load
 from support.tiny import make_model, save_model
@@ -66,6 +67,16 @@ def test_a_stream_that_is_closed_early_still_saves(tiny, home):
     stream.close()
     state = learned(llm)  # closing does not wait for the worker, and this does
     assert learned(load(tiny, "context")) == state != FRESH
+
+
+@pytest.mark.parametrize(("seconds", "writes"), [(3600, 1), (0, 5)])
+def test_a_batch_saves_at_its_end_and_now_and_then(tiny, home, monkeypatch, seconds, writes):
+    written = []
+    monkeypatch.setattr(budget_store, "_SECONDS_BETWEEN_SAVES", seconds)
+    monkeypatch.setattr(budget_store, "write_whole", lambda _, state: written.append(state))
+    llm = load(tiny, "context")
+    llm.generate_batch([PROMPT] * 5, max_tokens=20, rows=4, ignore_eos=True)
+    assert (len(written), written[-1]) == (writes, learned(llm))
 
 
 @pytest.mark.parametrize(

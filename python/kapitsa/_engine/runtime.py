@@ -60,10 +60,9 @@ class Runtime:
             self._draft_tokenizers,
         )
 
-        def on_end(engine: _core.Engine, request: _core.Request) -> None:
+        def on_end(engine: _core.Engine, request: _core.Request, others_run: bool) -> None:
             """Without `self`, or the worker's thread would keep a dropped model in memory."""
-            if drafters and request.speculate:
-                budgets.save(engine.budget.save())
+            budgets.reply_ended(engine.budget, bool(drafters) and request.speculate, others_run)
 
         self.worker = Worker(engine, on_end)
         weakref.finalize(self, self.worker.stop).atexit = False

@@ -69,7 +69,7 @@ class Task:
 
 class Worker:
     def __init__(
-        self, engine: _core.Engine, on_end: Callable[[_core.Engine, _core.Request], None]
+        self, engine: _core.Engine, on_end: Callable[[_core.Engine, _core.Request, bool], None]
     ) -> None:
         self.engine = engine
         self.cache_bytes = 0  # after the latest command or step, for any thread to read
@@ -238,7 +238,7 @@ class Worker:
                 self._waiting.remove(task)
         elif self._admitted.pop(task.sequence, None):
             self.engine.cancel(task.sequence)
-            self._on_end(self.engine, task.request)
+            self._on_end(self.engine, task.request, bool(self._admitted))
 
     def _abandon_others(self) -> None:
         """Their threads are gone, or may not go on. A lazy task may still be read by this one."""
