@@ -97,6 +97,15 @@ def test_a_process_that_ends_while_masking_fails_only_the_reply_that_asked(cold)
     assert second.mask() == expected
 
 
+def test_a_process_that_ends_over_a_guess_fails_no_reply(cold):
+    grammar = cold._runtime.preparer.grammars.json({"enum": ["south"]}, False)
+    reply = grammar.matcher()
+    expected = grammar.matcher().mask()
+    os.kill(grammar._process, signal.SIGSEGV)
+    assert reply.look_ahead([cold.tokenize('"')]) == []
+    assert reply.mask() == expected
+
+
 @pytest.mark.parametrize("wrap", ["{}", "```json\n{}\n```"], ids=["bare", "fenced"])
 @pytest.mark.parametrize(("code", "delivered"), [("AB", True), ("ab", False)])
 def test_a_call_that_no_grammar_held_must_fit_a_strict_schema(server, wrap, code, delivered):

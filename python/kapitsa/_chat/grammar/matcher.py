@@ -237,6 +237,7 @@ class Matcher:
         self._grammar, self._number = grammar, number
         self._tokens: list[int] = []
         self._mask: bytes | None = None
+        self._looks_ahead = True
 
     def __del__(self) -> None:
         self._grammar.ended.append(self._number)
@@ -257,11 +258,17 @@ class Matcher:
     def look_ahead(self, paths: list[list[int]]) -> list[list[int] | None]:
         """For each way to go on: the tokens that it forces next, or None if it is forbidden.
 
-        The round will need the mask too, and a question costs far more than its answer."""
-        if self._mask is None:
+        It gives no answers once guesses have run into a limit, which the reply may never meet."""
+        try:
+            if not self._looks_ahead:
+                return []
+            if self._mask is not None:
+                return list(self._ask("look_ahead", paths))
+            # The round will need the mask too, and a question costs far more than its answer.
             self._mask, answers = self._ask("mask_and_look_ahead", paths)
-            return list(answers)
-        return list(self._ask("look_ahead", paths))
+        except SchemaError:
+            self._looks_ahead, answers = False, []
+        return list(answers)
 
     def count_allowed(self, tokens: list[int]) -> int:
         """How many of these could come next."""
