@@ -130,6 +130,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     _limit_memory()
     environment = _Environment()
+    environment.variables("{{ a }}")  # which builds Jinja's lexer while the model is still loading
     while sys.stdin.buffer.peek():  # type: ignore[union-attr]
         seconds, job = marshal.load(sys.stdin.buffer)
         signal.setitimer(signal.ITIMER_PROF, seconds)

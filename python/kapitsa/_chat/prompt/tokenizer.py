@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import tokenizers
@@ -252,6 +252,10 @@ def _longest_of(words: Iterable[str]) -> str:
     return branches and f"(?:{branches}){'?' if '' in words else ''}"
 
 
+def _starts_of(names: set[str], own_tags: set[str], spare_own: bool) -> re.Pattern[str]:
+    return re.compile(f"(?={_longest_of(names - own_tags if spare_own else names) or '(?!)'})")
+
+
 def _new_mark() -> str:
     return str(10**24 + secrets.randbelow(10**24))
 
@@ -268,25 +272,18 @@ class SpecialTokens:
         self, tokenizer: tokenizers.Tokenizer, tags: Container[str], own_tags: set[str]
     ) -> None:
         """`tags` count as special tokens, even if the tokenizer does not mark them so."""
-        self._tokenizer, self._own_tags = tokenizer, own_tags
+        self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder().items()
         self._entries = {t: e for t, e in added if e.content and (e.special or e.content in tags)}
         self.marked = {e.content: token for token, e in self._entries.items() if e.special}
         self.ids = {entry.content: token for token, entry in self._entries.items()}
+        self._name_starts = cache(partial(_starts_of, set(self.ids), own_tags))  # few texts need it
         self.mark = _new_mark()
         self.alias_pattern = rf"<{self.mark[::-1]}:\d+>"
 
     @cached_property
     def _names(self) -> re.Pattern[str]:
         return re.compile(_longest_of(self.ids) or "(?!)")
-
-    @cached_property
-    def _name_starts(self) -> re.Pattern[str]:
-        return re.compile(f"(?={self._names.pattern})")
-
-    @cached_property
-    def _foreign_starts(self) -> re.Pattern[str]:
-        return re.compile(f"(?={_longest_of(self.ids.keys() - self._own_tags) or '(?!)'})")
 
     @cached_property
     def _open_ends(self) -> re.Pattern[str]:
@@ -310,7 +307,7 @@ class SpecialTokens:
 
     def _escape_text(self, text: str, own_tags: bool) -> str:
         if self._names.search(text):
-            text = (self._foreign_starts if own_tags else self._name_starts).sub(self.mark, text)
+            text = self._name_starts(own_tags).sub(self.mark, text)
         return self.seal(text)
 
     @property
@@ -321,7 +318,7 @@ class SpecialTokens:
     def stand_ins(self) -> tuple["SpecialTokens", "SpecialTokens"]:
         """Two copies for one rendering, whose new marks differ in every digit. A template that is
         shown only these cannot give away the lasting mark."""
-        _ = self._name_starts, self._foreign_starts, self._open_ends  # so that copies share them
+        _ = self._names, self._open_ends  # so that copies share them
         first, second = copy(self), copy(self)
         first.mark = _new_mark()
         second.mark = "".join(str((int(digit) + 1) % 10) for digit in first.mark)
