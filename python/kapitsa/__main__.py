@@ -1,5 +1,3 @@
-import sys
+from kapitsa._cli.main import program
 
-from kapitsa._cli.main import main
-
-sys.exit(main())
+program()

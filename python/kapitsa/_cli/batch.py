@@ -91,6 +91,7 @@ def main(arguments: argparse.Namespace) -> int:
             f"{output.failed} of {source.count} rows failed, and have their errors in "
             f"{arguments.output}; one is {output.first_error}"
         )
+    arguments.spent = workers
     return 0
 
 

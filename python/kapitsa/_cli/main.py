@@ -67,11 +67,24 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: Sequence[str]) -> int:
+    return _execute(_parse(arguments))
+
+
+def program() -> NoReturn:
+    """The `kapitsa` command. Freeing a model and Python's modules piece by piece takes as long as
+    several tokens, so a command that has finished may leave its model in `spent` for the system."""
+    atexit.register(gc.freeze)  # or Python would search every imported module for garbage
+    status = _execute(parsed := _parse(sys.argv[1:]))
+    if status == 0 and "spent" in parsed:
+        atexit._run_exitfuncs()  # noqa: SLF001
+        os._exit(0)
+    sys.exit(status)
+
+
+def _execute(parsed: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a reply may not fit the terminal's encoding
-    atexit.register(gc.freeze)  # or Python would search every imported module for garbage
-    parsed = _parse(sys.argv[1:] if arguments is None else arguments)
     try:
         with quietly() if parsed.quiet else contextlib.nullcontext():
             status: int = parsed.command(parsed)

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     question = Question(arguments)
-    runtime = flags.load(arguments)
+    runtime = arguments.spent = flags.load(arguments)
     stream_reply(runtime, question.prompt(runtime), flags.options(arguments), [])
     question.check_nothing_was_missed()
     return 0
