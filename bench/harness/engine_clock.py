@@ -35,7 +35,7 @@ if __name__ == "__main__":
         clock = memoryview(mmap.mmap(file.fileno(), 16)).cast("d")
     _watch(Runtime, "__init__", lambda _: clock.__setitem__(0, time.monotonic()))
     _watch(_core.Engine, "step", lambda seconds: clock.__setitem__(1, clock[1] + seconds))
-    for name in ("advance", "mask", "look_ahead"):
+    for name in ("advance", "mask", "look_ahead", "expect"):
         _watch(ReplyConstraint, name, lambda seconds: clock.__setitem__(1, clock[1] - seconds))
     is_module = sys.argv[2] == "-m"
     del sys.argv[: 2 + is_module]

@@ -35,8 +35,14 @@ class PythonConstraint final : public Constraint {
     return object_->attr("look_ahead")(paths).cast<std::vector<Continuation>>();
   }
 
+  void expect(const std::vector<std::vector<Token>>& favourites) override {
+    if (!looks_ahead_) return;
+    const WithGil gil;
+    object_->attr("expect")(favourites);
+  }
+
  private:
-  bool looks_ahead_;
+  bool looks_ahead_;  // a grammar does, and a user's constraint does not
   std::shared_ptr<py::object> object_;
 };
 

@@ -27,6 +27,11 @@ class Constraint {
   virtual std::vector<Continuation> look_ahead(const std::vector<std::vector<Token>>& /*paths*/) {
     return {};
   }
+
+  // Says what the sampler will probably choose, so that all the masks of a round can be made at
+  // once. For each coming position it has its favourite tokens, of which it will take the first
+  // that is allowed. The next position follows only the last of them. This too affects only time.
+  virtual void expect(const std::vector<std::vector<Token>>& /*favourites*/) {}
 };
 
 }  // namespace kapitsa

@@ -16,6 +16,7 @@ constexpr int kStepsBeforeCosts = 6;  // in the very first round, when no time i
 constexpr int kRoundsOfCredit = 32;
 // The time that one drafter may spend in one round on reading tokens that it has missed.
 constexpr double kMostCatchUpMs = 200;
+constexpr double kConstraintMs = 0.2;  // about what a question to a grammar takes
 
 // The tokens that the drafter must read before it can guess for this sequence.
 int unread(const Sequence& sequence, int drafter) {
@@ -42,7 +43,8 @@ void Planner::grow(std::span<GrowingTree* const> trees, const Batch& others) {
   std::ranges::sort(drafters, {}, [this](int drafter) {
     return std::pair(budget_.usual_ms({.drafter = drafter, .batch = plain_.rows}), drafter);
   });
-  while (std::ranges::any_of(drafters, [this](int drafter) { return try_step(drafter); })) {
+  while (std::ranges::any_of(drafters, [this](int drafter) { return try_step(drafter); }) ||
+         apply_constraints()) {
   }
   if (!pinned() && budget_.cost().measured()) report_steps();
 }
@@ -66,13 +68,27 @@ void Planner::share_rows() {
 }
 
 // A constraint's answers reorder a tree, so it is asked again about the rows that have moved up.
-void Planner::apply_constraints() {
-  while (std::ranges::count_if(trees_, &GrowingTree::apply_constraint) > 0) share_rows();
+// Returns whether there was anything to ask.
+bool Planner::apply_constraints() {
+  bool asked = false;
+  while (std::ranges::count_if(trees_, &GrowingTree::apply_constraint) > 0) {
+    share_rows();
+    asked = true;
+  }
+  return asked;
 }
 
+// A quick drafter takes all its steps before a constraint is asked about any of them. A slow one
+// must not spend a step on forbidden guesses, nor be credited for them.
+bool Planner::is_slow(const DraftStep& step) const {
+  return budget_.usual_ms(step) > kConstraintMs;
+}
+
+// Returns whether the trees may have changed.
 bool Planner::try_step(int drafter) {
   if (contains(declined_, drafter)) return false;
   DraftStep step = {.drafter = drafter, .first = !contains(asked_, drafter), .batch = plain_.rows};
+  if (is_slow(step) && apply_constraints()) return true;
   find_members(step);
   if (members_.empty()) return false;  // until another drafter adds nodes
   if (step.first && !pinned()) leave_out_laggards(step);
@@ -173,7 +189,7 @@ void Planner::take(const DraftStep& step) {
   TreeOption before = {.expected = others_.expected, .cost_ms = best_.cost_ms};
   for (const GrowingTree* tree : trees_) before.expected += tree->marked_tokens();
   share_rows();
-  apply_constraints();
+  if (is_slow(step)) apply_constraints();
   const double gain = best_.expected - before.expected - rate_ * (best_.cost_ms - before.cost_ms);
   steps_.push_back({step, gain, clock_() - started, !budget_.pays(step, rate_)});
 }

@@ -32,7 +32,8 @@ class Planner {
 
   bool pinned() const { return trees_[0]->sequence().request().rows.has_value(); }
   void share_rows();
-  void apply_constraints();
+  bool apply_constraints();
+  bool is_slow(const DraftStep& step) const;
   bool try_step(int drafter);
   void find_members(const DraftStep& step);
   void leave_out_laggards(const DraftStep& step);

@@ -186,6 +186,32 @@ Token Sampler::sample(std::span<const float> logits, const TopChoices& top, int 
   return token;
 }
 
+// At each row the favourites are the best child, and before it the top choices that outscore it.
+void Sampler::announce(const KfTree& tree, const Logits& logits, int position) {
+  if (!constraint_) return;
+  std::vector<std::vector<Token>> favourites;
+  kf_accept(tree, [&](int row) {
+    if (!std::isfinite(logits.top[row].log_total)) return kNoToken;
+    const auto enter = [&](Token token) {
+      if (token < 0 || token >= logits.choosable) return;
+      pool_.push_back({token, steer(token, logits[row][token], position + tree.depth[row])});
+    };
+    pool_.clear();
+    std::ranges::for_each(logits.top[row].token, enter);
+    for (int child = row + 1; child < tree.rows; ++child) {
+      if (tree.parent[child] == row) enter(tree.token[child]);
+    }
+    keep_best(count_of(pool_));
+    std::vector<Token>& ranked = favourites.emplace_back();
+    for (const Scored& entry : pool_) {
+      ranked.push_back(entry.token);
+      if (kf_child(tree, row, entry.token) >= 0) return entry.token;
+    }
+    return kNoToken;
+  });
+  constraint_->expect(favourites);
+}
+
 void Sampler::count(Token token) {
   if (penalizing()) ++uses_[token];
 }

@@ -45,6 +45,8 @@ class Sampler final : public Steering {
   // otherwise replaced by a sample of what p has beyond q. That too is a sample of p.
   Token sample(std::span<const float> logits, const TopChoices& top, int position,
                const Proposal* proposal = nullptr);
+  // Tells the constraint, if there is one, which way sample() will probably take through a tree.
+  void announce(const KfTree& tree, const Logits& logits, int position);
   // Counts a token for the penalties without sampling it, for a path that walk() has found.
   void count(Token token);
 

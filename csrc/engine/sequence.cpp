@@ -76,6 +76,7 @@ int Sequence::next_checkpoint() const {
 }
 
 KfPath Sequence::accept(const KfTree& tree, const Logits& logits, const KfPath* walked) {
+  sampler_.announce(tree, logits, count_of(tokens_));
   const KfPath path = kf_accept(tree, [&](int row) {
     const TopChoices& top = logits.top[row];
     const int position = count_of(tokens_);

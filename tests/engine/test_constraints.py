@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import kapitsa
+from kapitsa._chat.grammar.matcher import Grammar
 from support.agent import agent_tokenizer, turns
 from support.constraints import Alternating
 from support.drafters import Scripted
@@ -68,6 +69,21 @@ def test_a_schema_holds_a_random_model_with_and_without_drafts(llm, rehearse, se
     assert reply.finish_reason == "stop"
     assert reply.stats.accepted > len(reply.tokens) / 2
     assert_fits(reply.text)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_rounds_masks_are_fetched_together(llm, rehearse, monkeypatch, temperature):
+    options = {"json_schema": SCHEMA, "temperature": temperature, "seed": 1, "max_tokens": 900}
+    expected, questions, follow = rehearse(options, right=6), [], Grammar.follow
+
+    def noted(self, number, tokens, question, *rest):
+        questions.append(question)
+        return follow(self, number, tokens, question, *rest)
+
+    monkeypatch.setattr(Grammar, "follow", noted)
+    reply = llm.generate(PROMPT, rows=12, **options)
+    assert outcome(reply) == outcome(expected)
+    assert 0 < questions.count("places") < len(reply.tokens) / 2
 
 
 def test_each_prompt_of_a_batch_has_its_own_place_in_the_schema(plain):

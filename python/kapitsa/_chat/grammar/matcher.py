@@ -22,7 +22,7 @@ from typing import Any
 
 from kapitsa._base.cancellation import check_cancelled
 from kapitsa._base.errors import KapitsaError, SchemaError, one_line
-from kapitsa._chat.grammar.matcher_server import Channel, Vocabulary
+from kapitsa._chat.grammar.matcher_server import Channel, Place, Vocabulary
 
 # Of processor time, so a busy machine does not count.
 COMPILE_SECONDS = 5.0  # for all checks of one grammar together
@@ -231,13 +231,15 @@ def _receive(connection: Channel) -> Any:
 
 
 class Matcher:
-    """One reply's way through a grammar. At its end only an end token may come."""
+    """One reply's way through a grammar. At its end only an end token may come.
+
+    A question to the grammar's process costs far more than its answer, so it asks few."""
 
     def __init__(self, grammar: Grammar, number: int) -> None:
         self._grammar, self._number = grammar, number
         self._tokens: list[int] = []
-        self._mask: bytes | None = None
-        self._looks_ahead = True
+        self._places: list[Place] = []  # where it stands, and where it is expected to go
+        self._may_guess = True
 
     def __del__(self) -> None:
         self._grammar.ended.append(self._number)
@@ -245,30 +247,41 @@ class Matcher:
     def _ask(self, *question: object) -> Any:
         return self._grammar.follow(self._number, self._tokens, *question)
 
+    def _ask_about_guesses(self, *question: object) -> list[Any]:
+        """Empty once guesses have run into a limit, which the reply itself may never meet."""
+        if self._may_guess:
+            with contextlib.suppress(SchemaError):
+                return list(self._ask(*question))
+        self._may_guess = False
+        return []
+
+    def _here(self) -> Place:
+        self._places = self._places or self._ask("places", [])
+        return self._places[0]
+
     def advance(self, token: int) -> None:
         self._tokens.append(token)
-        self._mask = None
+        ahead = self._places[1:]
+        self._places = ahead if ahead and ahead[0][0] == token else []
 
     def mask(self) -> bytes:
         """Bit t % 8 of byte t // 8 is set if token t may come next."""
-        if self._mask is None:
-            self._mask = bytes(self._ask("mask"))
-        return self._mask
+        _, mask, _ = self._here()
+        return mask
+
+    def expect(self, favourites: list[list[int]]) -> None:
+        """Fetches the masks on the likeliest way. Each coming position has tokens in the order of
+        preference, and the next position follows the last of them."""
+        if len(favourites) > 1 or not self._places:
+            self._places = self._ask_about_guesses("places", favourites)
 
     def look_ahead(self, paths: list[list[int]]) -> list[list[int] | None]:
-        """For each way to go on: the tokens that it forces next, or None if it is forbidden.
-
-        It gives no answers once guesses have run into a limit, which the reply may never meet."""
-        try:
-            if not self._looks_ahead:
-                return []
-            if self._mask is not None:
-                return list(self._ask("look_ahead", paths))
-            # The round will need the mask too, and a question costs far more than its answer.
-            self._mask, answers = self._ask("mask_and_look_ahead", paths)
-        except SchemaError:
-            self._looks_ahead, answers = False, []
-        return list(answers)
+        """For each way to go on: the tokens that it forces next, or None if it is forbidden. It is
+        empty if it cannot tell."""
+        if paths == [[]]:
+            _, _, forced = self._here()
+            return [forced]
+        return self._ask_about_guesses("look_ahead", paths)
 
     def count_allowed(self, tokens: list[int]) -> int:
         """How many of these could come next."""

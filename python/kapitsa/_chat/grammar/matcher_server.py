@@ -19,10 +19,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 Vocabulary = tuple[list[bytes], list[int]]  # each token's bytes or none, and the end tokens
+# A point in a reply: the token that leads to it, its mask, and the tokens that must follow.
+Place = tuple[int | None, bytes, list[int]]
 
 
 class Channel:
-    """One end of a socket, on which the two sides take turns to send a pickle. A constrained token
+    """One end of a socket, on which the two sides take turns to send a pickle. A constrained round
     waits for several exchanges, and `multiprocessing` takes a third longer over each."""
 
     def __init__(self, end: socket.socket) -> None:
@@ -72,7 +74,7 @@ class _Server:
             self._tokens = _Tokens(*vocabulary)
             words = llguidance.TokenizerWrapper(self._tokens)
             self._index = llguidance.LLTokenizer(words, eos_token=vocabulary[1])
-        self._matchers: dict[int, Any] = {}
+        self._replies: dict[int, _Reply] = {}
         self._over_bytes = functools.cache(functools.partial(self._matcher, self._bytes))
 
     def _matcher(self, tokens: Any, grammar: str) -> Any:
@@ -123,32 +125,65 @@ class _Server:
     ) -> tuple[Any, str]:
         """Advances one reply's matcher and asks it a question. Gives the answer, and any error."""
         for other in ended:
-            self._matchers.pop(other, None)
-        if number not in self._matchers:
-            self._matchers[number] = self._start.deep_copy()
-        matcher = self._matchers[number]
+            self._replies.pop(other, None)
+        if number not in self._replies:
+            self._replies[number] = _Reply(self._start.deep_copy())
+        reply = self._replies[number]
+        reply.advance(tokens)
+        return getattr(reply, question)(*arguments), reply.matcher.get_error()
+
+
+class _Reply:
+    """One reply's matcher. Guesses are tried on copies, so that none can change a later mask."""
+
+    def __init__(self, matcher: Any) -> None:
+        self.matcher = self._ahead = matcher
+        self._expected: list[int] = []  # the tokens that `_ahead` has read beyond it
+
+    def advance(self, tokens: list[int]) -> None:
+        """The copy takes over if it guessed right, since a matcher is faster where it has been."""
+        if self._expected and tokens[: len(self._expected)] == self._expected:
+            self.matcher, tokens = self._ahead, tokens[len(self._expected) :]
+        self._expected = []
         for token in tokens:
-            matcher.consume_token(token)
-        return _QUESTIONS[question](matcher, *arguments), matcher.get_error()
+            self.matcher.consume_token(token)
+
+    def places(self, favourites: list[list[int]]) -> list[Place]:
+        """Where it stands, and then where the first allowed favourite of each position leads."""
+        places = [_place(self.matcher, None)]
+        self._ahead = self.matcher.deep_copy() if favourites else self.matcher
+        for ranked in favourites:
+            _, mask, _ = places[-1]
+            allowed = (t for t in ranked if t >> 3 < len(mask) and mask[t >> 3] >> (t & 7) & 1)
+            if (token := next(allowed, None)) is None:
+                break
+            self._ahead.consume_token(token)
+            place = _place(self._ahead, token)
+            if self._ahead.is_error():
+                self._expected = []
+                break
+            places.append(place)
+            self._expected.append(token)
+            if token != ranked[-1]:
+                break
+        return places
+
+    def look_ahead(self, paths: list[list[int]]) -> list[list[int] | None]:
+        trial, answers = self.matcher.deep_copy(), list[list[int] | None]()
+        for path in paths:
+            taken = trial.try_consume_tokens(path)
+            answers.append(trial.compute_ff_tokens() if taken == len(path) else None)
+            if not trial.rollback(taken) or trial.is_error():
+                trial = self.matcher.deep_copy()
+        return answers
+
+    def count_allowed(self, tokens: list[int]) -> int:
+        return int(self.matcher.validate_tokens(tokens))
 
 
-def _look_ahead(matcher: Any, paths: list[list[int]]) -> list[list[int] | None]:
-    """On copies, so that no guess can change the masks of the reply itself."""
-    trial, answers = matcher.deep_copy(), list[list[int] | None]()
-    for path in paths:
-        taken = trial.try_consume_tokens(path)
-        answers.append(trial.compute_ff_tokens() if taken == len(path) else None)
-        if not trial.rollback(taken) or trial.is_error():
-            trial = matcher.deep_copy()
-    return answers
-
-
-_QUESTIONS: dict[str, Callable[..., Any]] = {
-    "mask": lambda matcher: matcher.compute_bitmask(),
-    "look_ahead": _look_ahead,
-    "mask_and_look_ahead": lambda at, paths: (at.compute_bitmask(), _look_ahead(at, paths)),
-    "count_allowed": lambda matcher, tokens: matcher.validate_tokens(tokens),
-}
+def _place(matcher: Any, token: int | None) -> Place:
+    forced = matcher.compute_ff_tokens()  # first, since the mask then reuses them
+    return token, matcher.compute_bitmask(), forced
 
 
 def _main() -> None:

@@ -199,6 +199,10 @@ class ReplyConstraint:
         matcher = self._parser.matcher
         return [] if matcher is None else matcher.look_ahead(paths)
 
+    def expect(self, favourites: list[list[int]]) -> None:
+        if self._parser.matcher is not None:
+            self._parser.matcher.expect(favourites)
+
     def _mask(self) -> bytes | None:
         parser, model = self._parser, self._model
         if self._forced:
