@@ -1,5 +1,6 @@
 """Whatever a grammar does to llguidance, only its own request fails."""
 
+import itertools
 import json
 import os
 import signal
@@ -104,6 +105,33 @@ def test_a_process_that_ends_over_a_guess_fails_no_reply(cold):
     os.kill(grammar._process, signal.SIGSEGV)
     assert reply.look_ahead([cold.tokenize('"')]) == []
     assert reply.mask() == expected
+
+
+@pytest.mark.parametrize("guessed", [True, False], ids=["a guess", "another reply"])
+def test_a_lexer_that_ran_into_its_limit_serves_no_other_mask(guessed):
+    costly = {"type": "string", "pattern": "e.{8}$", "maxLength": 200}
+    schema = {"type": "array", "items": {"anyOf": [costly, {"type": "null"}]}}
+    words = [
+        bytes(word) for word in itertools.product(b"ea", repeat=14)
+    ]  # each leads to new states
+    spellings = [*(bytes([byte]) for byte in range(256)), b"", *words]
+    grammar = matcher.Grammar(matcher.Launcher(lambda: (spellings, [256])))
+    grammar.compile(f"start: %json {json.dumps(schema)}")
+    (bracket, quote), tokens = b'["', b"[null,"
+
+    def masks(reply):
+        return [(reply.advance(token), reply.mask())[1] for token in tokens]
+
+    expected, reply, other = masks(grammar.matcher()), grammar.matcher(), grammar.matcher()
+    if guessed:
+        reply.expect([[bracket], [quote], [quote]])
+        assert not reply._may_guess
+    else:
+        other.advance(bracket)
+        other.advance(quote)
+        with pytest.raises(SchemaError, match="lexer error"):
+            other.mask()
+    assert masks(reply) == expected
 
 
 @pytest.mark.parametrize("wrap", ["{}", "```json\n{}\n```"], ids=["bare", "fenced"])

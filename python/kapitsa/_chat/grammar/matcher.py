@@ -175,8 +175,9 @@ class Grammar:
                 )
             except GrammarLimitError as limit:
                 error = str(limit)
-        if error:
-            raise SchemaError(f"the schema cannot be followed: {first_line(error)}")
+            if error:
+                self._connection = None  # the error may have spoilt the lexer that replies share
+                raise SchemaError(f"the schema cannot be followed: {first_line(error)}")
         return answer
 
     def _check(self, *request: Any) -> Any:

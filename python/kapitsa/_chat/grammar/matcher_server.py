@@ -130,15 +130,22 @@ class _Server:
             self._replies[number] = _Reply(self._start.deep_copy())
         reply = self._replies[number]
         reply.advance(tokens)
-        return getattr(reply, question)(*arguments), reply.matcher.get_error()
+        return getattr(reply, question)(*arguments), reply.matcher.get_error() or reply.lexer_error
 
 
 class _Reply:
-    """One reply's matcher. Guesses are tried on copies, so that none can change a later mask."""
+    """One reply's matcher. Guesses are tried on copies. All copies in the process share a lexer,
+    which gives wrong masks after an error, so that one is reported even if a guess caused it."""
 
     def __init__(self, matcher: Any) -> None:
         self.matcher = self._ahead = matcher
         self._expected: list[int] = []  # the tokens that `_ahead` has read beyond it
+        self.lexer_error = ""
+
+    def _failed(self, copy: Any) -> bool:
+        if "lexer error" in (error := copy.get_error()):
+            self.lexer_error = error
+        return bool(error)
 
     def advance(self, tokens: list[int]) -> None:
         """The copy takes over if it guessed right, since a matcher is faster where it has been."""
@@ -159,7 +166,7 @@ class _Reply:
                 break
             self._ahead.consume_token(token)
             place = _place(self._ahead, token)
-            if self._ahead.is_error():
+            if self._failed(self._ahead):
                 self._expected = []
                 break
             places.append(place)
@@ -173,7 +180,7 @@ class _Reply:
         for path in paths:
             taken = trial.try_consume_tokens(path)
             answers.append(trial.compute_ff_tokens() if taken == len(path) else None)
-            if not trial.rollback(taken) or trial.is_error():
+            if self._failed(trial) or not trial.rollback(taken):
                 trial = self.matcher.deep_copy()
         return answers
 
