@@ -69,6 +69,14 @@ def test_a_stream_that_is_closed_early_still_saves(tiny, home):
     assert learned(load(tiny, "context")) == state != FRESH
 
 
+def test_a_stream_that_nobody_reads_does_not_put_off_saving(tiny, home):
+    llm = load(tiny, "context")
+    paused = llm.stream(PROMPT, max_tokens=60, ignore_eos=True)
+    next(paused)
+    llm.generate(PROMPT, max_tokens=20, rows=4, ignore_eos=True)
+    assert learned(load(tiny, "context")) != FRESH
+
+
 @pytest.mark.parametrize(("seconds", "writes"), [(3600, 1), (0, 5)])
 def test_a_batch_saves_at_its_end_and_now_and_then(tiny, home, monkeypatch, seconds, writes):
     written = []

@@ -238,7 +238,8 @@ class Worker:
                 self._waiting.remove(task)
         elif self._admitted.pop(task.sequence, None):
             self.engine.cancel(task.sequence)
-            self._on_end(self.engine, task.request, bool(self._admitted))
+            others_run = any(other.wants_step for other in self._admitted.values())
+            self._on_end(self.engine, task.request, others_run)
 
     def _abandon_others(self) -> None:
         """Their threads are gone, or may not go on. A lazy task may still be read by this one."""
