@@ -18,8 +18,8 @@ CHART = ROOT / "docs" / "rows.svg"
 BLOCK = re.compile(r"(<!-- bench: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _HEADLINES = (  # a part, its work, and the column of the ratio
     ("short", "decoding after short prompts", "Our decoding over it"),
-    ("sitting", "decoding in a long sitting", "Our decoding over it"),
-    ("sitting", "the whole of that sitting", "Its wait over ours"),
+    ("sitting", "decoding in a long chat", "Our decoding over it"),
+    ("sitting", "the whole of that chat", "Its wait over ours"),
 )
 
 

@@ -73,7 +73,7 @@ def main(arguments: Sequence[str]) -> int:
 
 def program() -> NoReturn:
     """The `kapitsa` command. Freeing a model and Python's modules piece by piece takes as long as
-    several tokens, so a command that has finished may leave its model in `spent` for the system."""
+    several tokens, so a command that has finished may leave objects in `spent` to the system."""
     atexit.register(gc.freeze)  # or Python would search every imported module for garbage
     status = _execute(parsed := _parse(sys.argv[1:]))
     if status == 0 and "spent" in parsed:
