@@ -1,6 +1,7 @@
 """Answer OpenAI's and Anthropic's APIs over HTTP."""
 
 import argparse
+import gc
 import importlib.util
 import itertools
 import os
@@ -48,6 +49,9 @@ def main(arguments: argparse.Namespace) -> int:
     from kapitsa._protocol.models import Listing, Models
     from kapitsa._protocol.service import Service
 
+    # A search of the modules' objects for garbage would stop all replies for tens of milliseconds.
+    # This comes before the models, which must be freed when they are unloaded.
+    gc.freeze()
     port = checks.integer("--port", arguments.port, range(2**16))
     max_requests = checks.integer("--max-requests", arguments.max_requests, range(1, 4097))
     key = os.environ.get("KAPITSA_API_KEY") if arguments.api_key is None else arguments.api_key
