@@ -29,7 +29,7 @@ def test_the_chart_shows_the_results_file():
 
 def test_each_part_has_one_place_and_each_result_a_part():
     places = [m[2] for page in pages.PAGES for m in pages.BLOCK.finditer(page.read_text())]
-    assert sorted(places) == sorted([*run.PARTS, *pages._SUMMARIES])
+    assert sorted(places) == sorted([*run.PARTS, "headline"])
     assert set(results.load()) <= set(run.PARTS)
 
 

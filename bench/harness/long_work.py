@@ -1,4 +1,4 @@
-"""The texts of a long sitting: source code in the system prompt, and three questions.
+"""The texts of a long chat: source code in the system prompt, and three questions.
 
 They come from the standard library of this Python, on which nothing in Kapitsa was fitted.
 """
@@ -32,7 +32,7 @@ def _start_of(text: str, tokens: int, count: Callable[[str], int]) -> str:
     return "".join(lines[:fitting])
 
 
-def sitting(tokenizer: Tokenizer, tokens: int) -> Conversation:
+def chat(tokenizer: Tokenizer, tokens: int) -> Conversation:
     folder = Path(sysconfig.get_path("stdlib"))
     sources = [(folder / f"{name}.py").read_text("utf-8") for name in _MODULES]
     code = _start_of("\n".join(sources), tokens, lambda text: len(tokenizer.encode(text)))

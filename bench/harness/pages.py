@@ -1,11 +1,10 @@
 """Writes the results into the pages, between `<!-- bench: NAME -->` and `<!-- end -->`.
 
-NAME is a part, for all of its tables, or one of `_SUMMARIES`.
+NAME is a part, for all of its tables, or "headline".
 """
 
 import json
 import re
-from collections import defaultdict
 from collections.abc import Iterable
 from operator import itemgetter
 from typing import Any
@@ -13,13 +12,13 @@ from typing import Any
 from harness import results
 from harness.results import ROOT, Entry, Results
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 CHART = ROOT / "docs" / "rows.svg"
 BLOCK = re.compile(r"(<!-- bench: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _HEADLINES = (  # a part, its work, and the column of the ratio
-    ("short", "decoding after short prompts", "Our decoding over it"),
-    ("sitting", "decoding in a long chat", "Our decoding over it"),
-    ("sitting", "the whole of that chat", "Its wait over ours"),
+    ("short", "decoding after short prompts", "Our decoding speed-up"),
+    ("long_chat", "decoding in a long chat", "Our decoding speed-up"),
+    ("long_chat", "the whole of that chat", "Our overall speed-up"),
 )
 
 
@@ -47,19 +46,6 @@ def _tables(entries: Iterable[Entry], found: Results) -> str:
     return "\n\n".join(table(entry, found) for entry in joined.values())
 
 
-def _origins(found: Results) -> str:
-    parts: dict[tuple[Any, ...], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    columns = ["Commit", "Date", "Processor", "Threads"]
-    for part, tables in found.items():
-        for name, entry in tables.items():
-            parts[tuple(entry[column.lower()] for column in columns)][part].append(name)
-    rows = []
-    for origin, names in parts.items():
-        shares = (f"`{p}`" + " in part" * (len(names[p]) < len(found[p])) for p in names)
-        rows.append([", ".join(shares), *origin])
-    return table({"columns": ["Parts", *columns], "rows": rows}, found)
-
-
 def _headline(found: Results) -> str:
     """Our default over llama.cpp's fastest side."""
     rows = []
@@ -71,7 +57,7 @@ def _headline(found: Results) -> str:
                 peer = min(peers, key=itemgetter(ratio), default={ratio: "Not timed"})
                 plain = sides.get("Kapitsa, plain", {}).get(ratio)
                 rows.append([f"{model}, {work}", peer[ratio], plain, ours["KL"], peer.get("KL")])
-    columns = ["Work", "Speed over llama.cpp's", "Over our plain decoding", "Our KL", "Its KL"]
+    columns = ["Work", "Speed-up over llama.cpp", "Over our plain decoding", "Our KL", "Its KL"]
     return table({"columns": columns, "rows": rows}, found)
 
 
@@ -96,13 +82,10 @@ def _draw(data: str) -> None:
         figure.savefig(CHART, metadata={"Date": None, "Creator": None, "Description": data})
 
 
-_SUMMARIES = {"origins": _origins, "headline": _headline}
-
-
 def filled(text: str, found: Results) -> str:
     def block(name: str) -> str:
-        if name in _SUMMARIES:
-            return _SUMMARIES[name](found)
+        if name == "headline":
+            return _headline(found)
         return _tables(found.get(name, {}).values(), found) or "This has not been measured."
 
     return BLOCK.sub(lambda match: f"{match[1]}{block(match[2])}\n{match[3]}", text)

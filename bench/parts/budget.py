@@ -27,7 +27,7 @@ def _speeds(
 
 def _long(setting: Setting, model: str) -> list[Cell]:
     """The prompt is read once, and the others take it from the disk."""
-    opening, questions = long_work.sitting(setting.tokenizer(model), long_work.context(setting))
+    opening, questions = long_work.chat(setting.tokenizer(model), long_work.context(setting))
     with tempfile.TemporaryDirectory() as folder:
         with sides.kapitsa(setting, model, cache_dir=folder) as first:
             first.answer([*opening, {"role": "user", "content": questions[0]}], 1)
@@ -42,7 +42,7 @@ def measure(setting: Setting) -> Iterator[Table]:
             model, work = setting.model(), "short prompts"
             speeds = _speeds(setting, model, sides.short_talks(setting))
         else:
-            model, work = setting.model(LONG), "a long sitting"
+            model, work = setting.model(LONG), "a long chat"
             speeds = _long(setting, model)
         row = [f"{label(model)}, {work}", *speeds]
         yield Table(case, "The budget's speed over that of fixed trees:", columns, [row])

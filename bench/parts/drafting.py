@@ -37,7 +37,7 @@ _CASES: dict[str, tuple[str, Sequence[str], str, dict[str, Any]]] = {
     "prediction": ("A prediction with a wrong word in 30", _PROSE, "auto", {}),
     "useless": ("A useless prediction", _PROSE, "auto", {"prediction": _UNRELATED * 8}),
 }
-_COLUMNS = ["Work", "Tokens a round", "Compared with", "Speed over that"]
+_COLUMNS = ["Work", "Tokens a round", "Compared with", "Speed-up"]
 
 
 def _nearly(runtime: Runtime, text: str, options: dict[str, Any]) -> str:

@@ -11,7 +11,7 @@ def measure(setting: Setting) -> Iterator[Table]:
     model = setting.model(LONG)
     rows: list[list[Cell]] = []
     for tokens in setting.size((1600, 16_000), (100, 200)):
-        opening, questions = long_work.sitting(setting.tokenizer(model), tokens)
+        opening, questions = long_work.chat(setting.tokenizer(model), tokens)
         messages = [*opening, {"role": "user", "content": questions[0]}]
         with sides.warmed_up(setting, {"": sides.kapitsa(setting, model)}) as ready:
             side, count = ready[""], setting.size(96, 4)
@@ -22,6 +22,12 @@ def measure(setting: Setting) -> Iterator[Table]:
         speed = sides.speed([turn])
         speeds = [turn.prompt_tokens / turn.prompt_s, speed, speed / sides.speed([plain])]
         rows.append([tokens, *speeds, (after - before) / 1e6])
-    caption = f"The first turn of that sitting on {label(model)}, at other lengths:"
-    columns = ["Context", "Prompt, tok/s", "Decoding, tok/s", "Over plain", "Added memory, MB"]
+    caption = f"The first turn of that chat on {label(model)}, at other lengths:"
+    columns = [
+        "Context",
+        "Prompt, tok/s",
+        "Decoding, tok/s",
+        "Speed-up over plain",
+        "Added memory, MB",
+    ]
     yield Table("growth", caption, columns, rows)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from functools import partial
+from itertools import islice
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -13,11 +14,11 @@ from harness import clients
 from harness.clients import Options
 from harness.processes import run
 from harness.results import Cell, Table
-from harness.setting import Setting, label
+from harness.setting import USUAL, Setting, label
 from harness.timing import median_ms
 from kapitsa._engine.runtime import Runtime
 
-_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_QUICK = "HuggingFaceTB/SmolLM2-360M-Instruct"  # beside whose passes all else weighs more
 _INTERFACES = ["Python", "run", "batch", *clients.ROUTES, *["C"] * (sys.platform == "linux")]
 # Each request has a subject of its own. A repeated one would be drafted from the earlier reply, and
 # take the engine a fraction of its usual time.
@@ -67,8 +68,8 @@ def _steps_ms(runtime: Runtime, text: str, features: dict[str, Options]) -> list
     return [tokenize, chat, first, median_ms(step, 20)]
 
 
-def measure(setting: Setting) -> Iterator[Table]:
-    model, tokens = setting.model(_MODEL), setting.size(128, 2)
+def _tables(setting: Setting, model: str) -> Iterator[Table]:
+    tokens = setting.size(128, 2)
     manual = "".join(topics[name] for name in ("types", "compound"))[: setting.size(8000, 50)]
     sizes = {"small": ("", _features(12, 3))}
     sizes["large"] = (f"{manual}\n\n", _features(*setting.size((100, 20), (13, 1))))
@@ -101,7 +102,7 @@ def measure(setting: Setting) -> Iterator[Table]:
 
     caption = f"Percent added to the engine's time, for {tokens} tokens of {label(model)} at q8. "
     caption += f"A large prompt has {length:,} tokens:"
-    yield Table("features", caption, ["Request", *names], [[k, *v] for k, v in shares.items()])
+    yield Table(label(model), caption, ["Request", *names], [[k, *v] for k, v in shares.items()])
     columns = [
         "Interface",
         "Start-up",
@@ -113,3 +114,8 @@ def measure(setting: Setting) -> Iterator[Table]:
     rows = ["Tokenizing", "The same with the template and tools", "A new grammar's first token"]
     cells: list[Any] = list(zip([*rows, "Each constrained token"], *steps, strict=True))
     yield Table("steps", "Milliseconds for single steps:", ["Step", "Small", "Large"], cells)
+
+
+def measure(setting: Setting) -> Iterator[Table]:
+    for at, model in enumerate(setting.models(USUAL, _QUICK)):
+        yield from islice(_tables(setting, model), 1 if at else None)

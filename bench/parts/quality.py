@@ -21,7 +21,6 @@ from unittest import mock
 import numpy as np
 
 from harness.llama import FASTEST
-from harness.processes import run
 from harness.results import Cell, Reference, Table
 from harness.setting import LONG, USUAL, Setting, label
 from kapitsa._base.home import digest
@@ -32,7 +31,7 @@ from kapitsa._engine.runtime import Runtime
 from kapitsa._loading.calibration_text import encoded
 
 _EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
-RELEASE, _FILES = "q4-release", ("Q4_K_M", "Q4_0", FASTEST)
+_FILES = ("Q4_K_M", "Q4_0", FASTEST)
 _COLUMNS = ["Weights", "MB", "Chat", "Code", "Tool turns", "Italian"]
 _COLUMNS += ["Same first choice in chat, %", "Chance of a call"]
 _QUESTIONS, _LONGEST_QUESTION, _REPLY_TOKENS = 8, 400, 80
@@ -88,9 +87,6 @@ def _load(setting: Setting, model: str, weights: str) -> Runtime:
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ):
         if weights != "q4":
             os.environ["KAPITSA_HOME"] = folder
-        if weights == RELEASE:
-            source = Path(folder, "old.kap")
-            run(setting.release, "-I", "-m", "kapitsa", "convert", model, source, "--quantize=q4")
         return setting.load(source, "context", kv="f16", **quantize)
 
 
@@ -122,7 +118,7 @@ def _figures(runtime: Runtime, references: Path) -> list[Cell]:
 def measure(setting: Setting) -> Iterator[Table]:
     for model in setting.models(USUAL, LONG, _EXPERTS):
         references = _references(setting, model)
-        for weights in setting.cases(["q8", "q4", *_FILES, *[RELEASE] * bool(setting.release)]):
+        for weights in setting.cases(["q8", "q4", *_FILES]):
             runtime, name = _load(setting, model, weights), kl(model, weights).row
             size = runtime.model.weight_bytes
             if weights in _FILES:

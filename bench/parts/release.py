@@ -10,7 +10,6 @@ from harness import passes, sides
 from harness.results import Cell, Table
 from harness.setting import LONG, USUAL, Setting, label
 from harness.timing import in_turns
-from parts.quality import RELEASE, kl
 
 
 def _prompt_s(side: sides.Side, tokens: int) -> float:
@@ -30,7 +29,7 @@ def measure(setting: Setting) -> Iterator[Table]:
     tokens, count = setting.size((512, 5), (16, 1))
     timers = [partial(_prompt_s, tokens=tokens), *(partial(_pass_ms, rows=n) for n in (1, 16))]
     for model in setting.models(USUAL, LONG):
-        row: list[Cell] = [label(model), kl(model, "q4"), kl(model, RELEASE)]
+        row: list[Cell] = [label(model)]
         wanted = {
             name: sides.kapitsa(setting, model, release=name == "old") for name in ("new", "old")
         }
@@ -40,5 +39,5 @@ def measure(setting: Setting) -> Iterator[Table]:
                 row.append(median(before / now for now, before in zip(new, old, strict=True)))
             turns = sides.converse(ready, sides.short_talks(setting), setting.size(96, 4))
         row.append(sides.mean_speed(turns["new"]) / sides.mean_speed(turns["old"]))
-        columns = ["Model", "KL", "Its KL", f"Prompt of {tokens}", "1 row", "16 rows", "Decoding"]
+        columns = ["Model", f"Prompt of {tokens}", "Pass of 1 row", "Of 16 rows", "Decoding"]
         yield Table(label(model), "Speed over the last release's, both at q4:", columns, [row])

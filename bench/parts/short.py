@@ -25,7 +25,8 @@ _OTHER_CASES = {
     "Q4_0": ("llama.cpp, n-grams, stock file", "Q4_0", "ngram-simple"),
 }
 _LONG_PROMPT = 200  # tokens; only these count for the speed of reading
-_COLUMNS = ["Side", "Weights", "KL", "Decoding, tok/s", "Our decoding over it", "Prompts, tok/s"]
+_COLUMNS = ["Side", "Weights", "KL", "Decoding, tok/s", "Our decoding speed-up"]
+_COLUMNS += ["Reading prompts, tok/s"]
 
 
 def _table(setting: Setting, model: str, cases: list[tuple[str, str, str]]) -> Table:

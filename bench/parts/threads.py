@@ -113,7 +113,8 @@ def _crowded(setting: Setting) -> Table:
         with started(sys.executable, "-c", "while True: pass") if busy else nullcontext():
             speeds = map(median, in_turns(sides, setting.size(3, 1)))
             rows.append(["Beside a busy process" if busy else "Alone", *speeds])
-    columns = ["Threads", "1", "2", "16", *(f"Up to {most}" for most in (2, 4, 16))]
+    columns = ["Threads", *(f"{count} fixed" for count in (1, 2, 16))]
+    columns += [f"Learned, up to {most}" for most in (2, 4, 16)]
     return Table("crowded", f"Plain decoding of {label(SMALL)} at q8, tokens/s:", columns, rows)
 
 
