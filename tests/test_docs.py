@@ -56,7 +56,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     """In their order, on a smaller model. Installing is left to tests/packaging/."""
     text = (ROOT / page).read_text().replace("SmolLM2-1.7B", "SmolLM2-135M")
     blocks = re.findall(r"```(\w*)\n(.*?)```", text, re.DOTALL)
-    blocks = [(language, block) for language, block in blocks if 'pip install ".' not in block]
+    blocks = [(language, block) for language, block in blocks if "bin/activate" not in block]
     assert blocks
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
