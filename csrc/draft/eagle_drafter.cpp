@@ -117,8 +117,9 @@ std::shared_ptr<EagleModel> load_eagle_model(const NativeFile& file,
   eagle->context = source.linear("context", hidden, taps * tap_width);
   eagle->state_gain = source.vector("state_norm", hidden);
   for (int index = 0; index < count_of(model.spec.layers); ++index) {
-    const Layer& layer = load_layer(source, model, "layers." + std::to_string(index) + ".",
-                                    index == 0 ? LayerKind::kDoubleInput : LayerKind::kUsual);
+    const std::string prefix = "layers." + std::to_string(index) + ".";
+    const Layer& layer =
+        load_layer(source, model, prefix, index == 0 ? LayerKind::kDoubleInput : LayerKind::kUsual);
     require(std::holds_alternative<Attention>(layer.mixer) &&
                 std::holds_alternative<FeedForward>(layer.feed_forward),
             "an EAGLE-3 drafter's layers must be attention and a dense feed-forward");
