@@ -71,17 +71,32 @@ void GrowingTree::take_answer(int drafter, const Acceptance& acceptance) {
   rebuild();
 }
 
+// The unchecked rows up to the horizon, parents first. Where one guess was forbidden, its siblings
+// probably are too. They would move up and cost a question each, so they are all included at once.
+std::vector<int> GrowingTree::nodes_to_check() const {
+  std::vector<int> nodes;
+  const auto include = [&](int node) {
+    const bool is_new = std::ranges::find(nodes, node) == nodes.end();
+    if (is_new && candidates_[node].verdict == Verdict::kUnchecked) nodes.push_back(node);
+  };
+  for (int row = 0; row < std::min(horizon_ + 1, builder_.size()); ++row) {
+    include(builder_.node(row));
+  }
+  for (int at = count_of(nodes) - 1; at >= 0; --at) {
+    const int parent = candidates_[nodes[at]].parent;
+    if (parent >= 0 && candidates_[parent].has_forbidden_child) {
+      candidates_.for_each_child(parent, include);
+    }
+  }
+  return nodes;
+}
+
 bool GrowingTree::apply_constraint() {
   if (constraint_ == nullptr) return false;
-  std::vector<int> unchecked;
-  std::vector<std::vector<Token>> paths;
-  for (int row = 0; row < std::min(horizon_ + 1, builder_.size()); ++row) {
-    const int node = builder_.node(row);
-    if (candidates_[node].verdict != Verdict::kUnchecked) continue;
-    unchecked.push_back(node);
-    candidates_.path_to(node, paths.emplace_back());
-  }
+  const std::vector<int> unchecked = nodes_to_check();
   if (unchecked.empty()) return false;
+  std::vector<std::vector<Token>> paths;
+  for (const int node : unchecked) candidates_.path_to(node, paths.emplace_back());
 
   std::vector<Constraint::Continuation> answers;
   on_behalf_of(*sequence_, [&] { answers = constraint_->look_ahead(paths); });

@@ -44,6 +44,7 @@ class GrowingTree {
  private:
   int max_depth() const { return sequence_->tokens_left() - 1; }  // by the length limit
   void rebuild();
+  std::vector<int> nodes_to_check() const;
 
   Sequence* sequence_ = nullptr;
   Constraint* constraint_ = nullptr;  // until it has nothing to say in this round

@@ -27,6 +27,7 @@ int Candidates::child_for(int parent, Token token) {
 void Candidates::forbid(int node) {
   nodes_[node].verdict = Verdict::kForbidden;
   nodes_[node].probability = 0;
+  if (node > 0) nodes_[nodes_[node].parent].has_forbidden_child = true;
 }
 
 int Candidates::force(int parent, Token token) {

@@ -33,6 +33,7 @@ struct Candidate {
   float probability = 0;                       // the calibrated one; see Acceptance::weigh
   Verdict verdict = Verdict::kUnchecked;
   bool has_forced_child = false;
+  bool has_forbidden_child = false;
 };
 
 // Every guess of one round, from all drafters, with equal children merged. Node 0 is the anchor.

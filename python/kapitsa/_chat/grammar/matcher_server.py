@@ -1,8 +1,8 @@
 """The program in which llguidance runs. It imports nothing of Kapitsa.
 
 llguidance recurses and allocates without a limit of its own, so a client's grammar can end the
-process that compiles or follows it. This program indexes a vocabulary once, and then forks for each
-socket that it is sent. A fork serves one grammar, and the system ends it at a limit.
+process that compiles or follows it. This program indexes a vocabulary once, and then keeps a fork
+ready for the next socket. A fork serves one grammar, and the system ends it at a limit.
 """
 
 import contextlib
@@ -21,6 +21,8 @@ from typing import Any
 Vocabulary = tuple[list[bytes], list[int]]  # each token's bytes or none, and the end tokens
 # A point in a reply: the token that leads to it, its mask, and the tokens that must follow.
 Place = tuple[int | None, bytes, list[int]]
+
+_SAMPLE = 'start: %json {"properties": {"a": {"type": "string"}, "b": {"type": "integer"}}}'
 
 
 class Channel:
@@ -84,6 +86,12 @@ class _Server:
         )
         text = self._library.LLMatcher.grammar_from_lark(grammar)
         return self._library.LLMatcher(tokens, text, log_level=0, limits=limits)
+
+    def warm_up(self) -> None:
+        """A new fork must copy the pages that it writes to, which takes longer than compiling a
+        usual schema. This has it copy most of them."""
+        self.fault(_SAMPLE)
+        self._matcher(self._index, _SAMPLE).compute_bitmask()
 
     def serve(self, connection: Channel) -> None:
         def tokenize(text: bytes) -> Any:
@@ -193,6 +201,25 @@ def _place(matcher: Any, token: int | None) -> Place:
     return token, matcher.compute_bitmask(), forced
 
 
+def _fork_was_taken(server: _Server, control: socket.socket, most_bytes: int) -> bool:
+    """Forks, and waits until the fork has a socket to serve, or has ended without one."""
+    ours, theirs = socket.socketpair()
+    if os.fork() == 0:
+        try:
+            with contextlib.suppress(ValueError):  # there is a lower limit already
+                resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, most_bytes))
+            server.warm_up()
+            [end] = socket.recv_fds(control, 1, 1)[1]
+            control.close()
+            theirs.send(b".")
+            server.serve(Channel(socket.socket(fileno=end)))
+        finally:
+            os._exit(0)
+    theirs.close()
+    with ours:
+        return bool(ours.recv(1))
+
+
 def _main() -> None:
     """The argument is llguidance's folder. Standard input is a socket that brings others: one with
     the settings, and then those to serve."""
@@ -206,16 +233,8 @@ def _main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no fork has to be waited for
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    while sockets := socket.recv_fds(control, 1, 1)[1]:
-        if os.fork() == 0:
-            try:
-                control.close()
-                with contextlib.suppress(ValueError):  # there is a lower limit already
-                    resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, most_bytes))
-                server.serve(Channel(socket.socket(fileno=sockets[0])))
-            finally:
-                os._exit(0)
-        os.close(sockets[0])
+    while _fork_was_taken(server, control, most_bytes):
+        pass
 
 
 if __name__ == "__main__":
