@@ -72,12 +72,12 @@ void GrowingTree::take_answer(int drafter, const Acceptance& acceptance) {
 }
 
 // The unchecked rows up to the horizon, parents first. Where one guess was forbidden, its siblings
-// probably are too. They would move up and cost a question each, so they are all included at once.
+// probably are too. They would move up and cost a question each, so they are included at once.
 std::vector<int> GrowingTree::nodes_to_check() const {
   std::vector<int> nodes;
   const auto include = [&](int node) {
-    const bool is_new = std::ranges::find(nodes, node) == nodes.end();
-    if (is_new && candidates_[node].verdict == Verdict::kUnchecked) nodes.push_back(node);
+    if (candidates_[node].verdict != Verdict::kUnchecked || count_of(nodes) == kMaxTreeRows) return;
+    if (std::ranges::find(nodes, node) == nodes.end()) nodes.push_back(node);
   };
   for (int row = 0; row < std::min(horizon_ + 1, builder_.size()); ++row) {
     include(builder_.node(row));

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import kapitsa
+from kapitsa import _core
 from kapitsa._chat.grammar.matcher import Grammar
 from support.agent import agent_tokenizer, turns
 from support.constraints import Alternating
@@ -84,6 +85,32 @@ def test_a_rounds_masks_are_fetched_together(llm, rehearse, monkeypatch, tempera
     reply = llm.generate(PROMPT, rows=12, **options)
     assert outcome(reply) == outcome(expected)
     assert 0 < questions.count("places") < len(reply.tokens) / 2
+
+
+class Letters(kapitsa.Drafter):
+    def __init__(self):
+        self.guesses = []
+
+    def propose(self, context, path):
+        return [] if path else self.guesses
+
+
+@pytest.mark.parametrize("count", [40, 150])
+def test_forbidden_siblings_are_asked_about_together(tiny, monkeypatch, count):
+    llm, sizes, follow = load(tiny, drafter := Letters()), [], Grammar.follow
+    useless = (t for t in range(VOCABULARY) if not set(llm.detokenize([t])) <= set('01"'))
+    drafter.guesses = [(token, 1 / 200) for token in useless][:count]
+
+    def noted(self, number, tokens, question, *rest):
+        sizes.extend(map(len, rest if question == "look_ahead" else ()))
+        return follow(self, number, tokens, question, *rest)
+
+    monkeypatch.setattr(Grammar, "follow", noted)
+    schema = {"type": "string", "pattern": "^[01]{30}$"}
+    stats = llm.generate(PROMPT, json_schema=schema, rows=4, max_tokens=10).stats
+    assert stats.drafted == 0
+    assert count / 4 < max(sizes) <= _core.MOST_TREE_ROWS
+    assert len(sizes) <= 4 * stats.rounds
 
 
 def test_each_prompt_of_a_batch_has_its_own_place_in_the_schema(plain):

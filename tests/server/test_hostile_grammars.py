@@ -5,6 +5,7 @@ import json
 import os
 import signal
 
+import psutil
 import pytest
 
 from kapitsa._base.errors import SchemaError
@@ -96,6 +97,42 @@ def test_a_process_that_ends_while_masking_fails_only_the_reply_that_asked(cold)
     with pytest.raises(SchemaError, match="cannot be followed"):
         first.mask()
     assert second.mask() == expected
+
+
+@pytest.fixture
+def launched():
+    """A launcher that is idle, its process, and that one's spare fork."""
+    before, launcher = psutil.Process().children(), matcher.Launcher()
+    launcher.start()
+    [parent] = set(psutil.Process().children()) - set(before)
+    wait_until(parent.children)
+    yield launcher, parent, *parent.children()
+    launcher.close()
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("victim", ["parent", "spare"])
+def test_grammars_go_on_after_an_idle_process_was_killed(launched, victim):
+    launcher, parent, spare = launched
+    (parent if victim == "parent" else spare).kill()
+    wait_until(lambda: is_gone(parent))
+    for _ in range(3):
+        assert matcher.Grammar(launcher).accepts('start: "a"', "a")
+    assert not parent.is_running()  # not even as a zombie
+    wait_until(lambda: is_gone(spare))
+
+
+def test_closing_ends_the_spare_though_a_fork_of_the_host_holds_the_socket(launched):
+    launcher, _, spare = launched
+    with launcher._control.dup():
+        launcher.close()
+        wait_until(lambda: is_gone(spare))
 
 
 def test_a_process_that_ends_over_a_guess_fails_no_reply(cold):

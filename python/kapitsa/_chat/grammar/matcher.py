@@ -71,6 +71,7 @@ class Launcher:
                     self._control = self._control or self._start()
                     return _channel_through(self._control)
                 except OSError as error:  # something has ended it
+                    self.close()
                     self._control, cause = None, one_line(error)
         raise _cannot_start(cause)
 
@@ -107,10 +108,12 @@ def _channel_through(control: socket.socket) -> Channel:
 
 
 def _stop(process: "subprocess.Popen[bytes]", control: socket.socket, owner: int) -> None:
-    control.close()
     if os.getpid() == owner:
+        with contextlib.suppress(OSError):  # ends its spare fork, even if our forks hold the socket
+            control.shutdown(socket.SHUT_RDWR)
         process.kill()
         process.wait()
+    control.close()
 
 
 def _cannot_start(cause: str) -> KapitsaError:

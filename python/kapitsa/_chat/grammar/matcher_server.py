@@ -211,7 +211,7 @@ def _fork_was_taken(server: _Server, control: socket.socket, most_bytes: int) ->
             server.warm_up()
             [end] = socket.recv_fds(control, 1, 1)[1]
             control.close()
-            theirs.send(b".")
+            theirs.send(b".")  # `ours` is open here too, so this works even if the parent has ended
             server.serve(Channel(socket.socket(fileno=end)))
         finally:
             os._exit(0)
