@@ -70,10 +70,10 @@ def units(folder):
     return {path.stem: path.read_text() for path in sorted(folder.glob("metal/*.metal"))}
 
 
-def compile_shaders(name, tiles, architecture="sm_90", only=".*"):
+def compile_shaders(name, tiles, architecture="sm_90", only=".*", without=""):
     """Compiles the units whose names match into build/`name`, unless they are there already.
 
-    Gives that folder, and each kernel's Usage.
+    Gives that folder, and each kernel's Usage. Leaving out the text `without` plants a fault.
     """
     folder = ROOT / "build" / name
     command = [toolkit() / "bin" / "nvcc", *FLAGS, f"-arch={architecture}"]
@@ -83,6 +83,8 @@ def compile_shaders(name, tiles, architecture="sm_90", only=".*"):
     setup = f"{command} {run(command[0], '--version')} {HEADER.read_text()}"
 
     def compile_unit(unit, source):
+        assert without in source
+        source = source.replace(without, "")
         for pattern, replacement in REPLACEMENTS.items():
             source = re.sub(pattern, replacement, source)
         source += f"// {hashlib.sha256(setup.encode()).hexdigest()}\n"
