@@ -23,8 +23,8 @@ def _tiny(shape: random_models.Shape) -> random_models.Shape:
 
 
 def measure(setting: Setting) -> Iterator[Table]:
-    over = "Times faster"
-    columns = ["Shape", "Tokens", "Prompt, tok/s", over, "1 row, ms", over, "8 rows, ms", over]
+    columns = ["Shape", "Tokens", "Prompt, tok/s", "Prompt speed-up"]
+    columns += ["1 row, ms", "1-row speed-up", "8 rows, ms", "8-row speed-up"]
     for case in setting.cases(list(_CASES)):
         name, shape, tokens = _CASES[case]
         shape, tokens = setting.size((shape, tokens), (_tiny(shape), 64))

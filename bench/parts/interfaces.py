@@ -100,8 +100,8 @@ def _tables(setting: Setting, model: str) -> Iterator[Table]:
                     shares.setdefault(f"{feature}, {size}", []).append(share and f"{share:.1f}")
                     print(name, feature, size, times, file=sys.stderr)
 
-    caption = f"Percent added to the engine's time, for {tokens} tokens of {label(model)} at q8. "
-    caption += f"A large prompt has {length:,} tokens:"
+    caption = f"Percent added to the engine's time, for up to {tokens} tokens of {label(model)} "
+    caption += f"at q8. A large prompt has {length:,} tokens:"
     yield Table(label(model), caption, ["Request", *names], [[k, *v] for k, v in shares.items()])
     columns = [
         "Interface",

@@ -104,8 +104,8 @@ def measure(setting: Setting) -> Iterator[Table]:
     runtime.close()
     yield Table(
         "streams",
-        f"{label(model)} decodes {tokens} tokens for each stream, with a budget that is new:",
-        ["Streams", "Plain in all, over one stream", "Speculation over plain"],
+        f"{label(model)} decodes {tokens} tokens for each stream, with an untrained budget:",
+        ["Streams", "Total plain speed, relative", "Speculation over plain"],
         [(streams, plain / speeds[0][1], gain) for streams, plain, gain in speeds],
     )
     yield _beside_peer(setting, prompts, tokens)
