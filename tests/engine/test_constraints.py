@@ -72,19 +72,26 @@ def test_a_schema_holds_a_random_model_with_and_without_drafts(llm, rehearse, se
     assert_fits(reply.text)
 
 
+def arguments_of(question, monkeypatch):
+    """A list that gains this question's argument each time that a grammar is asked it."""
+    seen, follow = [], Grammar.follow
+
+    def noted(self, number, tokens, name, argument):
+        if name == question:
+            seen.append(argument)
+        return follow(self, number, tokens, name, argument)
+
+    monkeypatch.setattr(Grammar, "follow", noted)
+    return seen
+
+
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_rounds_masks_are_fetched_together(llm, rehearse, monkeypatch, temperature):
     options = {"json_schema": SCHEMA, "temperature": temperature, "seed": 1, "max_tokens": 900}
-    expected, questions, follow = rehearse(options, right=6), [], Grammar.follow
-
-    def noted(self, number, tokens, question, *rest):
-        questions.append(question)
-        return follow(self, number, tokens, question, *rest)
-
-    monkeypatch.setattr(Grammar, "follow", noted)
+    expected, asked = rehearse(options, right=6), arguments_of("places", monkeypatch)
     reply = llm.generate(PROMPT, rows=12, **options)
     assert outcome(reply) == outcome(expected)
-    assert 0 < questions.count("places") < len(reply.tokens) / 2
+    assert 0 < len(asked) < len(reply.tokens) / 2
 
 
 class Letters(kapitsa.Drafter):
@@ -97,20 +104,14 @@ class Letters(kapitsa.Drafter):
 
 @pytest.mark.parametrize("count", [40, 150])
 def test_forbidden_siblings_are_asked_about_together(tiny, monkeypatch, count):
-    llm, sizes, follow = load(tiny, drafter := Letters()), [], Grammar.follow
+    llm, asked = load(tiny, drafter := Letters()), arguments_of("look_ahead", monkeypatch)
     useless = (t for t in range(VOCABULARY) if not set(llm.detokenize([t])) <= set('01"'))
     drafter.guesses = [(token, 1 / 200) for token in useless][:count]
-
-    def noted(self, number, tokens, question, *rest):
-        sizes.extend(map(len, rest if question == "look_ahead" else ()))
-        return follow(self, number, tokens, question, *rest)
-
-    monkeypatch.setattr(Grammar, "follow", noted)
     schema = {"type": "string", "pattern": "^[01]{30}$"}
     stats = llm.generate(PROMPT, json_schema=schema, rows=4, max_tokens=10).stats
     assert stats.drafted == 0
-    assert count / 4 < max(sizes) <= _core.MOST_TREE_ROWS
-    assert len(sizes) <= 4 * stats.rounds
+    assert count / 4 < max(map(len, asked)) <= _core.MOST_TREE_ROWS
+    assert len(asked) <= 4 * stats.rounds
 
 
 def test_each_prompt_of_a_batch_has_its_own_place_in_the_schema(plain):
